@@ -1,0 +1,20 @@
+"""The suites. To add one, write a module here with a docstring and `run(bench)`, and add its name to `NAMES`."""
+
+from importlib import import_module
+
+NAMES = (
+    "demo",
+    "transfers",
+    "strided",
+    "rate",
+    "epochs",
+    "contention",
+    "busy",
+    "regions",
+    "creation",
+    "examples",
+    "scale",
+)
+ON_REQUEST = ("demo", "scale")
+
+SUITES = {name: import_module(f"{__name__}.{name}") for name in NAMES}

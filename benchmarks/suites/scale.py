@@ -1,0 +1,93 @@
+"""What a window costs against the number of ranks: time, memory, descriptors and mappings.
+
+Run it by itself, once for each rank count, since the first window of a process pays for what later ones share. With
+more ranks than cores, the times of collective calls are mostly the scheduler's.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from mpi4py import MPI
+from numpy.testing import assert_array_equal
+from numpy.typing import NDArray
+
+from ..harness import Batch, Bench
+from ..results import MICROSECONDS, Case
+from ..windows import Target, from_all, from_origin
+from . import creation, epochs
+
+WINDOW_BYTES = 4096
+RESOURCES = {"memory": "KiB", "descriptors": "fds", "mappings": "maps"}
+
+
+def usage() -> NDArray[np.float64]:
+    """Return this process's use of `RESOURCES`. Memory is proportional: a shared page counts once over all ranks."""
+    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
+    memory = next(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
+    return np.array([memory, len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count("\n")], float)
+
+
+def footprints(window_class: type[MPI.Win], comm: MPI.Intracomm, further: int) -> list[NDArray[np.float64]]:
+    """Return the mean growth of a rank for its first window, and for each further one."""
+    windows, growth = [], []
+    comm.allreduce(usage())  # so that the measurement's own memory is not counted
+    for count in (1, further):
+        before = comm.allreduce(usage())
+        windows += [window_class.Allocate(WINDOW_BYTES, comm=comm) for _ in range(count)]
+        comm.Barrier()
+        growth.append((comm.allreduce(usage()) - before) / (count * comm.size))
+    for win in windows:
+        win.Free()
+    return growth
+
+
+@contextmanager
+def lock_all(target: Target) -> Iterator[Batch]:
+    win = target.win
+
+    def batch(count: int) -> None:
+        for _ in range(count):
+            win.Lock_all()
+            win.Unlock_all()
+
+    yield batch
+
+
+@contextmanager
+def flush_all(target: Target) -> Iterator[Batch]:
+    win, rank, start = target.win, target.rank, target.start
+    data = np.array([7])
+
+    def batch(count: int) -> None:
+        for _ in range(count):
+            win.Put(data, rank, start)
+            win.Flush_all()
+
+    with target.epoch():
+        yield batch
+        assert_array_equal(target.read(), data)
+
+
+def run(bench: Bench) -> None:
+    comm = bench.comm
+
+    def case(group: str, unit: str = MICROSECONDS) -> Case:
+        return Case(group, f"{comm.size} ranks", comm.size, "ranks", unit=unit)
+
+    further = bench.choose(full=8, quick=2)
+    # Whichever goes first also pays for buffers that the MPI touches for the first time. Let that be osc_rdma.
+    growth = {name: footprints(bench.windows[name], comm, further) for name in reversed(bench.windows)}
+    for stage, which in enumerate(("the first window", "each further window")):
+        for index, (resource, unit) in enumerate(RESOURCES.items()):
+            costs = {name: float(stages[stage][index]) for name, stages in growth.items()}
+            bench.record(case(f"{resource} on a rank for {which}", unit), costs)
+
+    create = partial(creation.create_and_free, comm=comm, method="Allocate", nbytes=WINDOW_BYTES)
+    bench.compare(case("Allocate and Free"), create, repeats=3)
+    bench.compare(case("one put and Fence"), from_all(comm, "allocate", epochs.fence), repeats=3)
+    bench.compare(case("Lock_all and Unlock_all on one rank"), from_origin(comm, "allocate", lock_all), repeats=3)
+    bench.compare(case("one put and Flush_all on one rank"), from_origin(comm, "allocate", flush_all), repeats=3)
