@@ -1,0 +1,55 @@
+"""Rank 1 runs out of descriptors or of address space, as the argument says, while windows are made."""
+
+import contextlib
+import os
+import resource
+import sys
+
+import numpy as np
+from mpi4py import MPI
+from support.process import MIB, Usage, status_bytes
+from support.reporting import finish
+from support.windows import WORLD, expose, fails_with
+
+from osc_rdma import Win
+
+
+@contextlib.contextmanager
+def limited(kind, limit):
+    usual = resource.getrlimit(kind)
+    resource.setrlimit(kind, (limit, usual[1]))
+    yield
+    resource.setrlimit(kind, usual)
+
+
+@contextlib.contextmanager
+def shortage():
+    with contextlib.ExitStack() as stack:
+        if WORLD.rank == 1 and sys.argv[1] == "memory":
+            stack.enter_context(limited(resource.RLIMIT_AS, status_bytes("VmSize") + 32 * MIB))
+        elif WORLD.rank == 1:
+            stack.enter_context(limited(resource.RLIMIT_NOFILE, 256))
+            with contextlib.suppress(OSError):
+                while True:
+                    stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        yield
+
+
+def check_that_windows_work():
+    with expose("allocate", np.zeros(1)) as w:
+        with w.epoch():
+            w.win.Accumulate(np.ones(1), w.right)
+        assert w.settled()[0] == 1
+
+
+check_that_windows_work()
+before = Usage.now()
+for allocate in (Win.Allocate, Win.Allocate_shared) * 3:
+    with shortage(), fails_with(MPI.ERR_NO_MEM, "rank 1"):
+        allocate(128 * MIB, comm=WORLD)
+growth = before.growth()
+assert growth.descriptors <= 0, growth
+assert growth.mappings < 6, growth
+assert growth.resident < 64 * MIB, growth
+check_that_windows_work()
+finish()

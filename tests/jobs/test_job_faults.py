@@ -1,0 +1,57 @@
+"""Signals, dead ranks and shortages end in an exception or an abort: never in a hang or a wrong byte."""
+
+import os
+
+import pytest
+from support.launch import assert_finished, run_program
+
+# Outlives a killed rank for a while, so that the launcher does not notice the death before the survivor does.
+HIDE_DEATH = ("sh", "-c", '"$@"; status=$?; if [ $status = 137 ]; then sleep 20; echo outlived; fi; exit $status', "sh")
+
+
+@pytest.mark.parametrize("transports", ["^mpi", "mpi"])
+def test_blocked_calls_answer_ctrl_c_and_can_go_on(transports):
+    assert_finished(run_program("interrupted", 2, OSC_RDMA_TRANSPORTS=transports))
+
+
+def test_a_wait_on_a_stopped_rank_goes_on_when_that_rank_does():
+    assert_finished(run_program("stopped_rank", 2))
+
+
+@pytest.mark.parametrize("call", ["Lock", "Fence"])
+def test_a_wait_on_a_killed_rank_ends_in_an_exception_or_an_abort(call):
+    outcome = run_program("killed_rank", 2, call, around_rank=HIDE_DEATH)
+    assert outcome.status != 0
+    assert outcome.reports("dying")
+    assert not outcome.reports("returned")
+    assert not outcome.reports("outlived")
+    assert all(verdict.startswith("right class") and "rank 1" in verdict for verdict in outcome.reports("raised:"))
+
+
+def test_no_file_is_left_after_sigkill():
+    outcome = run_program("killed_with_windows", 2)
+    assert outcome.status != 0
+    assert outcome.reports("dying")
+    assert [path for path in outcome.reports("in use:") if os.path.lexists(path)] == []
+
+
+@pytest.mark.parametrize("resource", ["descriptors", "memory"])
+def test_a_shortage_on_one_rank_fails_creation_on_all_and_leaks_nothing(resource):
+    assert_finished(run_program("shortage", 2, resource))
+
+
+def test_a_forked_child_cannot_use_or_disturb_a_window():
+    assert_finished(run_program("forked_child", 2))
+
+
+@pytest.mark.parametrize("moment", ["start", "later"])
+def test_a_denied_cma_never_passes_for_a_transfer(moment):
+    outcome = run_program("cma_denied", 2, moment)
+    if reasons := outcome.reports("unavailable:"):
+        pytest.skip(reasons[0])
+    assert_finished(outcome)
+
+
+@pytest.mark.parametrize("transports", ["^mpi", "shm,fifo"])
+def test_a_program_may_exit_without_freeing_its_windows(transports):
+    assert_finished(run_program("never_freed", 2, OSC_RDMA_TRANSPORTS=transports))

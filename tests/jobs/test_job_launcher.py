@@ -1,0 +1,66 @@
+"""`python -m osc_rdma` and `install()` run unchanged programs as Python would, but on our windows."""
+
+import sys
+
+import pytest
+from support.launch import PROGRAMS, assert_finished, run, run_program, run_python
+
+LAUNCHER = ("-m", "osc_rdma")
+RUNNERS = {
+    "alone": LAUNCHER,
+    "inside mpi4py": ("-m", "mpi4py", *LAUNCHER),
+    "around mpi4py": (*LAUNCHER, "-m", "mpi4py"),
+}
+SURROUNDINGS = PROGRAMS / "surroundings.py"
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_an_unchanged_program_gets_our_windows(runner):
+    assert_finished(run_program("unchanged", 2, runner=RUNNERS[runner]))
+
+
+def test_install_does_the_same_from_code():
+    code = "import osc_rdma; osc_rdma.install(); osc_rdma.install(); import unchanged"
+    assert_finished(run_python(2, "-m", "mpi4py", "-c", code))
+
+
+@pytest.mark.parametrize(
+    "form", [[SURROUNDINGS], ["-m", "surroundings"], ["-c", SURROUNDINGS.read_text()]], ids=["script", "module", "code"]
+)
+def test_a_program_has_the_surroundings_of_plain_python(form):
+    arguments = [*form, "one", "--info", "-m", "two words"]
+    plain = run([sys.executable, *arguments]).reports("surroundings:")
+    assert plain
+    assert run_python(1, *LAUNCHER, *arguments).reports("surroundings:") == plain
+
+
+@pytest.mark.parametrize(("argument", "status"), [("None", 0), ("7", 7), ("'a complaint'", 1)])
+def test_the_exit_status_is_the_programs(argument, status):
+    assert run_python(1, *LAUNCHER, "-c", f"raise SystemExit({argument})").status == status
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_an_uncaught_exception_ends_the_ranks_that_wait(runner):
+    outcome = run_program("uncaught", 2, runner=RUNNERS[runner])
+    assert outcome.status != 0
+    assert "rank 1 gives up" in outcome.output
+
+
+@pytest.mark.parametrize("arguments", [[], ["--no-such-option"], ["-m"], ["-c"]], ids=" ".join)
+def test_a_bad_command_line_prints_the_usage(arguments):
+    outcome = run([sys.executable, *LAUNCHER, *arguments])
+    assert outcome.status == 2
+    assert "usage" in outcome.output.lower()
+
+
+@pytest.mark.parametrize("runner", [(), LAUNCHER], ids=["imported", "launched"])
+def test_a_program_may_initialise_mpi_itself(runner):
+    assert_finished(run_program("own_init", 2, runner=runner))
+
+
+def test_the_window_users_of_mpi4py_util_work():
+    assert_finished(run_program("util_sync", 3))
+
+
+def test_share_numpy_makes_ordinary_arrays_shareable():
+    assert_finished(run_program("share_numpy", 2, runner=(*LAUNCHER, "--share-numpy")))

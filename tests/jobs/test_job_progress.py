@@ -1,0 +1,17 @@
+"""Operations need no help from their target, and waiting costs others little."""
+
+import pytest
+from support.launch import assert_finished, run_program
+
+
+@pytest.mark.parametrize("transports", ["^mpi", "shm,fifo"])
+def test_operations_finish_while_the_target_holds_the_gil(transports):
+    assert_finished(run_program("busy_target", 2, OSC_RDMA_TRANSPORTS=transports))
+
+
+def test_an_idle_agent_uses_under_one_percent_of_a_core():
+    assert_finished(run_program("idle_agent", 2, OSC_RDMA_TRANSPORTS="shm,fifo"))
+
+
+def test_sixteen_ranks_share_one_lock_and_one_counter():
+    assert_finished(run_program("crowd", 16))

@@ -1,0 +1,16 @@
+"""Fixtures for tests that all ranks of one job run together, in the same order. A skip must be unanimous."""
+
+import pytest
+from support.windows import FLAVORS, MAIN_FLAVORS
+
+
+@pytest.fixture(params=MAIN_FLAVORS)
+def flavor(request):
+    """One flavor for each way of finding a target's memory."""
+    return request.param
+
+
+@pytest.fixture(params=FLAVORS)
+def any_flavor(request):
+    """Every flavor, over ordinary and shareable memory."""
+    return request.param

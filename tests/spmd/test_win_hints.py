@@ -1,0 +1,84 @@
+"""Hints take effect, are reported as they are in effect, and are checked."""
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from numpy.testing import assert_array_equal
+from support.windows import WORLD, expose, fails_with, hinted, hints_of, host_comm
+
+from osc_rdma import Win
+
+
+@pytest.mark.parametrize("alignment", [None, 256, 1 << 16])
+def test_allocated_memory_is_aligned(alignment):
+    hints = {"mpi_minimum_memory_alignment": str(alignment)} if alignment else {}
+    with hinted(**hints) as info, expose("allocate", np.zeros(1001 + 2 * WORLD.rank, "u1"), info=info) as w:
+        assert w.local.ctypes.data % (alignment or 64) == 0
+        assert hints.items() <= hints_of(w.win).items()
+        with w.epoch():
+            w.win.Put(b"\x09", w.right)
+        assert w.settled()[0] == 9
+
+
+def test_noncontiguous_shared_segments_are_each_aligned():
+    with (
+        hinted(alloc_shared_noncontig="true") as info,
+        expose("shared", np.full(3, host_comm().rank, "u1"), info=info) as w,
+    ):
+        assert hints_of(w.win)["alloc_shared_noncontig"] == "true"
+        for rank in range(w.size):
+            segment, _ = w.win.Shared_query(rank)
+            assert (segment.address % 64, bytes(segment)) == (0, bytes([rank] * 3))
+
+
+def test_the_standards_hints_are_reported():
+    hints = {"accumulate_ordering": "none", "accumulate_ops": "same_op", "same_size": "true", "same_disp_unit": "true"}
+    with hinted(**hints, unheard_of="1") as info:
+        win = Win.Allocate(8, 1, info, WORLD)
+    assert hints.items() <= hints_of(win).items()
+    assert hints_of(win)["no_locks"] == "false"
+    assert "unheard_of" not in hints_of(win)
+    with hinted(accumulate_ops="same_op_no_op") as info:
+        win.info = info
+    assert (hints | {"accumulate_ops": "same_op_no_op"}).items() <= hints_of(win).items()
+    win.Free()
+
+
+@pytest.mark.parametrize("accumulate", ["fragments", "native"])
+def test_a_window_may_choose_its_transport_and_how_accumulates_travel(flavor, accumulate):
+    with (
+        hinted(osc_rdma_transports="mpi", osc_rdma_accumulate=accumulate) as info,
+        expose(flavor, np.zeros(300, "i8"), info=info) as w,
+    ):
+        assert w.transports == {"mpi"}
+        assert hints_of(w.win)["osc_rdma_accumulate"] == accumulate
+        ones, ticket = np.ones(299, "i8"), np.zeros(1, "i8")
+        with w.epoch():
+            w.win.Accumulate(ones, 0, w.at(0, 1))
+            w.win.Fetch_and_op(ones[:1], ticket, 0, w.at(0))
+        assert sorted(w.comm.allgather(ticket[0])) == list(range(w.size))
+        assert_array_equal(w.settled(), w.size if w.rank == 0 else 0)
+
+
+def test_fragments_may_be_forced_on_any_transport(flavor):
+    with hinted(osc_rdma_accumulate="fragments") as info, expose(flavor, np.zeros(70_001, "i2"), info=info) as w:
+        ones = np.ones(w.scaled(70_000, 3000), "i2")
+        with w.epoch():
+            w.win.Accumulate(ones, 0, w.at(0, 1))
+        assert_array_equal(w.settled()[: ones.size + 1], np.append(0, ones) * (w.size if w.rank == 0 else 0))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "valid"),
+    [
+        ("osc_rdma_transports", "smh", "shm"),
+        ("osc_rdma_transports", "^cam", "cma"),
+        ("osc_rdma_accumulate", "fragmnets", "fragments"),
+        ("alloc_shared_noncontig", "maybe", "true"),
+        ("mpi_minimum_memory_alignment", "48", "power of (two|2)"),
+        ("mpi_minimum_memory_alignment", "wide", "power of (two|2)"),
+    ],
+)
+def test_a_bad_value_on_one_rank_names_the_valid_ones_on_all(key, value, valid):
+    with hinted(**({key: value} if WORLD.rank == 0 else {})) as info, fails_with(MPI.ERR_INFO_VALUE, valid):
+        Win.Allocate(8, 1, info, WORLD)

@@ -1,0 +1,1 @@
+"""Helpers that the tests share. Importing `launch`, `process` or `reporting` does not initialise MPI."""

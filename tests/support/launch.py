@@ -1,0 +1,98 @@
+"""Starts MPI jobs with a time limit. A job that overruns prints its stacks, and is killed by process id."""
+
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from support.process import descendants
+from support.reporting import FINISHED
+
+TESTS = Path(__file__).resolve().parents[1]
+PROGRAMS = TESTS / "jobs" / "programs"
+TIME_LIMIT = 60  # below the limit of a test, which would end pytest and leave the job running
+OPEN_MPI_SETTINGS = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
+
+
+@dataclass
+class Outcome:
+    status: int
+    output: str  # both streams, of all ranks
+
+    def reports(self, label):
+        """What follows `label` on each line that has it. Launchers and MPIs add lines of their own."""
+        return [line.partition(label)[2].strip() for line in self.output.splitlines() if label in line]
+
+
+def _environment(settings):
+    """The caller's settings of osc_rdma are left out: each test names those that it is about."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("OSC_RDMA_")}
+    inherited.pop("PYTHONOPTIMIZE", None)  # it would strip the programs' assertions
+    path = os.pathsep.join(filter(None, [str(TESTS), str(PROGRAMS), os.environ.get("PYTHONPATH")]))
+    python = {"PYTHONPATH": path, "PYTHONFAULTHANDLER": "1", "OPENBLAS_NUM_THREADS": "1"}
+    return OPEN_MPI_SETTINGS | inherited | python | settings
+
+
+def _signal(pids, number):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
+            os.kill(pid, number)
+
+
+def _stop(job):
+    members = descendants(job.pid)
+    _signal([pid for pid in members if not descendants(pid)], signal.SIGABRT)  # faulthandler prints the stacks
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        job.communicate(timeout=3)
+    _signal([*members, job.pid] if job.poll() is None else members, signal.SIGKILL)
+    return job.communicate()[0]
+
+
+def run(command, **settings):
+    """Run a command to its end, with these environment variables added."""
+    job = subprocess.Popen(
+        [str(word) for word in command],
+        env=_environment(settings),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    try:
+        output, _ = job.communicate(timeout=TIME_LIMIT)
+    except subprocess.TimeoutExpired:
+        pytest.fail(f"still running after {TIME_LIMIT} s: {job.args}\n{_stop(job)}", pytrace=False)
+    except KeyboardInterrupt:
+        _stop(job)
+        raise
+    print(output)  # shown if the test fails
+    return Outcome(job.returncode, output)
+
+
+def run_python(ranks, *arguments, around_job=(), around_rank=(), **settings):
+    """Run Python under mpiexec. The two prefixes are commands that run the rest of their arguments."""
+    return run([*around_job, "mpiexec", "-n", ranks, *around_rank, sys.executable, *arguments], **settings)
+
+
+def run_program(name, ranks, *arguments, runner=("-m", "mpi4py"), **options):
+    """Run a file of `jobs/programs`. Under the default runner, an exception on one rank ends all."""
+    return run_python(ranks, *runner, PROGRAMS / f"{name}.py", *arguments, **options)
+
+
+def assert_finished(outcome):
+    """The program's own assertions all held, and it reached its last line, `finish()`."""
+    assert outcome.status == 0
+    assert FINISHED in outcome.output

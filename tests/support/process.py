@@ -1,0 +1,63 @@
+"""What Linux says about a process: its state, its descendants and the resources that it holds."""
+
+import contextlib
+import gc
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+MIB = 1 << 20
+
+
+def _stat(pid):
+    """The fields after the command's name, which may itself contain spaces."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+
+
+def wait_until_stopped(pid):
+    while _stat(pid)[0] != b"T":
+        time.sleep(0.001)
+
+
+def descendants(pid):
+    """Launchers move ranks to sessions of their own, so only ancestry finds them all."""
+    children = {}
+    for entry in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError):
+            children.setdefault(int(_stat(entry)[1]), []).append(int(entry))
+    family = [pid]
+    for member in family:
+        family.extend(children.get(member, ()))
+    return family[1:]
+
+
+def status_bytes(field):
+    """A memory figure of this process, such as VmRSS, VmHWM or VmSize."""
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(fields[field].split()[0]) * 1024
+
+
+def files_in_use():
+    """The paths of everything that this process has open or mapped."""
+    lines = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines())
+    paths = {fields[5] for fields in lines if len(fields) == 6}
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            paths.add(os.readlink(descriptor))
+    return paths
+
+
+class Usage(NamedTuple):
+    descriptors: int
+    mappings: int
+    resident: int
+
+    @classmethod
+    def now(cls):
+        gc.collect()
+        mappings = Path("/proc/self/maps").read_text().count("\n")
+        return cls(len(os.listdir("/proc/self/fd")), mappings, status_bytes("VmRSS"))
+
+    def growth(self):
+        return Usage(*(now - before for now, before in zip(Usage.now(), self, strict=True)))

@@ -1,0 +1,18 @@
+"""How the programs of `jobs/programs` speak to the test that started them."""
+
+import os
+
+FINISHED = "all ranks finished"
+
+
+def report(label, text=""):
+    """Print one line in one write, so that the ranks' lines don't mix."""
+    os.write(1, f"{label} {text}\n".encode())
+
+
+def finish():
+    """Collective: the last line of a program."""
+    from mpi4py import MPI
+
+    MPI.COMM_WORLD.Barrier()
+    report(FINISHED)
