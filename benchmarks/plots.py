@@ -61,8 +61,8 @@ def bar_label(row: Row, name: str) -> str:
     if name != OURS or row.speedup is None:
         return label
     if row.speedup < 1:
-        return f"{label}, {figure(1 / row.speedup)} times slower"
-    return f"{label}, {figure(row.speedup)} times faster"
+        return f"{label}, {figure(1 / row.speedup)}x slower"
+    return f"{label}, {figure(row.speedup)}x faster"
 
 
 def costs(axes: Axes, rows: list[Row]) -> None:
@@ -84,7 +84,7 @@ def draw_panels(report: Report, panel: Callable[[Axes, list[Row]], None], path: 
         axes.spines[["top", "right"]].set_visible(False)
         if any(row.costs for row in rows):
             axes.legend(frameon=False)
-    picture.savefig(path, dpi=120)
+    picture.savefig(path, dpi=120, bbox_inches="tight")
     return path
 
 

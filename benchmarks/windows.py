@@ -56,7 +56,7 @@ def open_target(window_class: type[MPI.Win], comm: MPI.Intracomm, flavor: str, n
     size = nbytes if comm.rank == rank else 8
     if flavor == "allocate":
         win = window_class.Allocate(size, 1, comm=comm)
-        memory = np.frombuffer(win.tomemory(), np.uint8)
+        memory = np.asarray(win.tomemory())
     else:
         shareable = flavor == "shareable" and window_class is not NativeWin
         memory = osc_rdma.zeros(size, np.uint8) if shareable else np.zeros(size, np.uint8)

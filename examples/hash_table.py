@@ -28,7 +28,7 @@ class HashTable:
         self.store = window_class.Create_dynamic(comm=comm)
         self.counters.Lock_all()
         self.store.Lock_all()
-        self.used = np.frombuffer(self.counters.tomemory(), np.int64, BUCKETS)
+        self.used = np.asarray(self.counters.tomemory()).view(np.int64)[:BUCKETS]
         self.used[:] = 0
         self.buckets = [np.zeros((4, 2), np.int64) for _ in range(BUCKETS)]
         for bucket in self.buckets:

@@ -4,7 +4,6 @@ Run it by itself, once for each rank count, since the first window of a process 
 more ranks than cores, the times of collective calls are mostly the scheduler's.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -28,7 +27,9 @@ def usage() -> NDArray[np.float64]:
     """Return this process's use of `RESOURCES`. Memory is proportional: a shared page counts once over all ranks."""
     lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
     memory = next(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
-    return np.array([memory, len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count("\n")], float)
+    descriptors = len(list(Path("/proc/self/fd").iterdir()))
+    mappings = len(Path("/proc/self/maps").read_text().splitlines())
+    return np.array([memory, descriptors, mappings], float)
 
 
 def footprints(window_class: type[MPI.Win], comm: MPI.Intracomm, further: int) -> list[NDArray[np.float64]]:
