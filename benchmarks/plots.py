@@ -40,6 +40,10 @@ def curves(axes: Axes, rows: list[Row], bandwidth: bool = False) -> None:
     positive = all(cost > 0 for row in rows for cost in row.costs.values())
     axes.set(xscale="log", xlabel=rows[0].case.axis)
     axes.set(yscale="log" if positive else "linear", ylabel="GB/s" if bandwidth else rows[0].case.unit)
+    axes.tick_params(axis="x", which="minor", labelbottom=False)
+    if len(rows) <= 8:
+        ticks = [row.case.x or 0 for row in rows]
+        axes.set_xticks(ticks, [f"{x:,.0f}" for x in ticks])
     axes.grid(alpha=0.25)
 
 

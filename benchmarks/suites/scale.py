@@ -33,17 +33,19 @@ def usage() -> NDArray[np.float64]:
 
 
 def footprints(window_class: type[MPI.Win], comm: MPI.Intracomm, further: int) -> list[NDArray[np.float64]]:
-    """Return the mean growth of a rank for its first window, and for each further one."""
-    windows, growth = [], []
+    """Return the mean growth of a rank for its first window, and for each further one.
+
+    The largest further step is left out: MPICH grows a pool by megabytes once, at one of the first few windows.
+    """
     comm.allreduce(usage())  # so that the measurement's own memory is not counted
-    for count in (1, further):
-        before = comm.allreduce(usage())
-        windows += [window_class.Allocate(WINDOW_BYTES, comm=comm) for _ in range(count)]
-        comm.Barrier()
-        growth.append((comm.allreduce(usage()) - before) / (count * comm.size))
+    windows, readings = [], [usage()]
+    for _ in range(1 + further):
+        windows.append(window_class.Allocate(WINDOW_BYTES, comm=comm))
+        readings.append(usage())
+    steps = np.diff(comm.allreduce(np.array(readings)), axis=0) / comm.size
     for win in windows:
         win.Free()
-    return growth
+    return [steps[0], np.sort(steps[1:], axis=0)[:-1].mean(axis=0)]
 
 
 @contextmanager
@@ -79,7 +81,7 @@ def run(bench: Bench) -> None:
     def case(group: str, unit: str = MICROSECONDS) -> Case:
         return Case(group, f"{comm.size} ranks", comm.size, "ranks", unit=unit)
 
-    further = bench.choose(full=8, quick=2)
+    further = bench.choose(full=16, quick=3)
     # Whichever goes first also pays for buffers that the MPI touches for the first time. Let that be osc_rdma.
     growth = {name: footprints(bench.windows[name], comm, further) for name in reversed(bench.windows)}
     for stage, which in enumerate(("the first window", "each further window")):
