@@ -33,7 +33,7 @@ def usage() -> NDArray[np.float64]:
 
 
 def footprints(window_class: type[MPI.Win], comm: MPI.Intracomm, further: int) -> list[NDArray[np.float64]]:
-    """Return the mean growth of a rank for its first window, and for each further one."""
+    """Return the mean growth of a rank for its first window, and the median of that over further ones."""
     # MPICH grows its pool of communicators in steps of megabytes, which would be charged to whichever class goes first.
     for duplicate in [comm.Dup() for _ in range(4 * further)]:
         duplicate.Free()
@@ -45,7 +45,7 @@ def footprints(window_class: type[MPI.Win], comm: MPI.Intracomm, further: int) -
     steps = np.diff(comm.allreduce(np.array(readings)), axis=0) / comm.size
     for win in windows:
         win.Free()
-    return [steps[0], steps[1:].mean(axis=0)]
+    return [steps[0], np.median(steps[1:], axis=0)]
 
 
 @contextmanager
@@ -81,7 +81,7 @@ def run(bench: Bench) -> None:
     def case(group: str, unit: str = MICROSECONDS) -> Case:
         return Case(group, f"{comm.size} ranks", comm.size, "ranks", unit=unit)
 
-    further = bench.choose(full=8, quick=2)
+    further = bench.choose(full=9, quick=3)
     # Whichever goes first also pays for buffers that the MPI touches for the first time. Let that be osc_rdma.
     growth = {name: footprints(bench.windows[name], comm, further) for name in reversed(bench.windows)}
     for stage, which in enumerate(("the first window", "each further window")):
