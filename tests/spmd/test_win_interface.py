@@ -134,7 +134,7 @@ def test_the_window_is_a_buffer_over_its_own_memory(win):
 
 
 def test_copies_and_handles_lead_to_the_same_window(win):
-    aliases = [Win(win), copy.copy(win), copy.deepcopy(win), Win.fromhandle(win.handle), Win.f2py(win.py2f())]
+    aliases = [Win(win), Win.fromhandle(win.handle), Win.f2py(win.py2f())]
     for alias in aliases:
         assert alias == win
         assert (alias != win) is False
@@ -172,10 +172,11 @@ def test_equality_and_truth_tell_windows_apart(win):
         null.free()
 
 
-def test_only_a_null_window_can_be_pickled(win):
-    assert pickle.loads(pickle.dumps(Win())) == MPI.WIN_NULL
-    with pytest.raises(ValueError, match=r"serialize|pickle"):
-        pickle.dumps(win)
+def test_only_a_null_window_can_be_pickled_or_cloned(win):
+    for clone in (copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))):
+        assert clone(Win()) == MPI.WIN_NULL
+        with pytest.raises(ValueError, match=r"serialize|pickle"):
+            clone(win)
 
 
 def test_a_window_may_be_weakly_referenced():
@@ -214,14 +215,18 @@ def test_every_use_of_a_null_window_raises(state):
     samples = dict.fromkeys(["origin", "result", "compare", "memory"], word)
     samples |= {"group": MPI.GROUP_EMPTY, "info": MPI.INFO_ENV, "errhandler": MPI.ERRORS_RETURN, "name": "name"}
     samples |= {"keyval": MPI.WIN_BASE, "errorcode": MPI.ERR_OTHER}
-    for name in set(PUBLIC) - {"free", "handle", "py2f", "toint"}:
-        member = getattr(MPI.Win, name)
-        if not callable(member):
-            with fails_with(MPI.ERR_WIN):
-                getattr(win, name)
-        elif not inspect.ismethod(member):
-            arguments = [samples.get(p.name, 0) for p in _parameters(member) if p.default is p.empty]
-            with fails_with(MPI.ERR_WIN):
-                getattr(win, name)(*arguments)
+
+    def error_class_of(name):
+        try:
+            member = getattr(win, name)
+            if callable(member):
+                member(*[samples.get(p.name, 0) for p in _parameters(member) if p.default is p.empty])
+        except MPI.Exception as error:
+            return error.Get_error_class()
+        return None
+
+    uses = {name for name in PUBLIC if not inspect.ismethod(getattr(MPI.Win, name))}  # not the class methods
+    uses -= {"free", "handle", "py2f", "toint"}
+    assert [name for name in uses if error_class_of(name) != MPI.ERR_WIN] == []
     with pytest.raises((MPI.Exception, BufferError)):
         memoryview(win)
