@@ -1,0 +1,38 @@
+"""Fast, truly one-sided MPI windows for mpi4py.
+
+Importing this package does not initialise MPI: each name is loaded when it is first used.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from osc_rdma._install import install
+    from osc_rdma._memory.arrays import empty, zeros
+    from osc_rdma._transports.base import Transport
+    from osc_rdma._window.win import Win
+
+__version__ = "0.1.0"
+__all__ = ["Transport", "Win", "empty", "install", "zeros"]
+
+_HOMES = {
+    "Transport": "_transports.base",
+    "Win": "_window.win",
+    "empty": "_memory.arrays",
+    "install": "_install",
+    "zeros": "_memory.arrays",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, "__version__"})

@@ -1,0 +1,88 @@
+"""Predefined datatypes and operators, by the numbers that the kernels know them by (see kernels.h)."""
+
+from __future__ import annotations
+
+import functools
+
+from mpi4py import MPI
+
+Element = tuple[int, int]  # the type, and for a pair the type of its index
+MIXED: Element = (0, 0)
+
+OPERATOR_NAMES = "SUM PROD MIN MAX BAND BOR BXOR LAND LOR LXOR MINLOC MAXLOC REPLACE NO_OP".split()
+OPERATORS: list[MPI.Op] = [getattr(MPI, name) for name in OPERATOR_NAMES]
+_TYPES = "none i1 i2 i4 i8 i16 u1 u2 u4 u8 b1 b2 b4 b8 b16 f2 brain f4 f8 long quad c4 c8 c16 clong cquad".split()
+
+# A letter stands for the type of that kind and of the datatype's size. The first datatype of a type represents it.
+_NAMED = {
+    "i": "INT8_T INT16_T INT32_T INT64_T SIGNED_CHAR SHORT INT LONG LONG_LONG AINT OFFSET COUNT CHAR WCHAR CHARACTER "
+    "INTEGER INTEGER1 INTEGER2 INTEGER4 INTEGER8 INTEGER16",
+    "u": "UINT8_T UINT16_T UINT32_T UINT64_T BYTE PACKED UNSIGNED_CHAR UNSIGNED_SHORT UNSIGNED UNSIGNED_LONG "
+    "UNSIGNED_LONG_LONG",
+    "b": "C_BOOL CXX_BOOL LOGICAL LOGICAL1 LOGICAL2 LOGICAL4 LOGICAL8 LOGICAL16",
+    "f": "FLOAT DOUBLE FLOAT16_T FLOAT32_T FLOAT64_T REAL DOUBLE_PRECISION REAL2 REAL4 REAL8 REAL16",
+    "c": "C_FLOAT_COMPLEX C_DOUBLE_COMPLEX CXX_FLOAT_COMPLEX CXX_DOUBLE_COMPLEX COMPLEX DOUBLE_COMPLEX COMPLEX4 "
+    "COMPLEX8 COMPLEX16 COMPLEX32",
+    "brain": "BFLOAT16_T",
+    "long": "LONG_DOUBLE",
+    "clong": "C_LONG_DOUBLE_COMPLEX CXX_LONG_DOUBLE_COMPLEX",
+}
+_PAIRS = {
+    "SHORT_INT": MPI.SHORT,
+    "INT_INT": MPI.INT,
+    "LONG_INT": MPI.LONG,
+    "FLOAT_INT": MPI.FLOAT,
+    "DOUBLE_INT": MPI.DOUBLE,
+    "LONG_DOUBLE_INT": MPI.LONG_DOUBLE,
+}
+# mpi4py has no names for Fortran's pairs, but their handles can come from other languages.
+_FORTRAN_PAIRS = {"MPI_2INTEGER": MPI.INTEGER, "MPI_2REAL": MPI.REAL, "MPI_2DOUBLE_PRECISION": MPI.DOUBLE_PRECISION}
+
+
+def sized_type(kind: str, size: int) -> int:
+    name = {"f16": "quad", "c32": "cquad"}.get(f"{kind}{size}", f"{kind}{size}") if len(kind) == 1 else kind
+    return _TYPES.index(name) if name in _TYPES else 0
+
+
+@functools.cache
+def _named_types() -> dict[int, tuple[int, MPI.Datatype]]:
+    types: dict[int, tuple[int, MPI.Datatype]] = {}
+    for kind, names in _NAMED.items():
+        for name in names.split():
+            datatype = getattr(MPI, name, MPI.DATATYPE_NULL)
+            try:
+                if datatype and datatype.size:
+                    types.setdefault(datatype.handle, (sized_type(kind, datatype.size), datatype))
+            except MPI.Exception:  # an optional type that this MPI names but was built without
+                continue
+    return types
+
+
+def named_type(datatype: MPI.Datatype) -> int:
+    """The kernels' number for a named datatype that is no pair; 0 if there is none."""
+    return _named_types().get(datatype.handle, (0,))[0]
+
+
+def pair_members(datatype: MPI.Datatype) -> tuple[MPI.Datatype, MPI.Datatype] | None:
+    for name, value in _PAIRS.items():
+        if datatype == getattr(MPI, name):
+            return value, MPI.INT
+    member = None if named_type(datatype) else _FORTRAN_PAIRS.get(datatype.Get_name())
+    return (member, member) if member else None
+
+
+@functools.cache
+def datatype_of(element: Element) -> MPI.Datatype:
+    """A predefined datatype that stands for `element`."""
+    value, index = element
+    if not index:
+        return next(datatype for number, datatype in _named_types().values() if number == value)
+    for name, member in _PAIRS.items():
+        if (named_type(member), named_type(MPI.INT)) == element:
+            pair: MPI.Datatype = getattr(MPI, name)
+            return pair
+    return MPI.Datatype.Get_value_index(datatype_of((value, 0)), datatype_of((index, 0)))
+
+
+def describe(element: Element) -> str:
+    return "mixed types" if element == MIXED else datatype_of(element).Get_name() or "pairs"

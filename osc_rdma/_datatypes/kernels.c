@@ -1,0 +1,160 @@
+#include "kernels.h"
+
+#include <stdatomic.h>
+#include <string.h>
+
+/* The loader picks a clone by processor, so one wheel is fast everywhere. It needs glibc's indirect functions. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_ADDRESS__)
+#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORISED
+#endif
+
+#ifdef __FLT128_MANT_DIG__
+typedef _Float128 quad;
+#elif defined(__SIZEOF_FLOAT128__)
+typedef __float128 quad;
+#else
+typedef long double quad;
+#endif
+
+#define STORED(name, T) typedef T name##_t __attribute__((aligned(1), may_alias));
+#define STORED_COMPLEX(name, T) typedef struct __attribute__((packed, may_alias)) { T re, im; } name##_t;
+STORED(i1, int8_t) STORED(i2, int16_t) STORED(i4, int32_t) STORED(i8, int64_t) STORED(i16, __int128)
+STORED(u1, uint8_t) STORED(u2, uint16_t) STORED(u4, uint32_t) STORED(u8, uint64_t)
+STORED(f2, uint16_t) STORED(brain, uint16_t) STORED(f4, float) STORED(f8, double)
+STORED(long, long double) STORED(quad, quad)
+STORED_COMPLEX(c4, uint16_t) STORED_COMPLEX(c8, float) STORED_COMPLEX(c16, double)
+STORED_COMPLEX(clong, long double) STORED_COMPLEX(cquad, quad)
+
+static inline float float_of(uint32_t bits) { float value; memcpy(&value, &bits, 4); return value; }
+static inline uint32_t bits_of(float value) { uint32_t bits; memcpy(&bits, &value, 4); return bits; }
+
+static inline float from_half(uint16_t half) {
+    uint32_t sign = (uint32_t)(half & 0x8000) << 16, rest = (uint32_t)(half & 0x7fff) << 13;
+    if ((half & 0x7c00) == 0x7c00) return float_of(sign | 0x7f800000 | rest);
+    return float_of(sign | bits_of(float_of(rest) * 0x1p112f));
+}
+
+/* Drop `count` low bits, rounding to nearest and ties to even. */
+static inline uint32_t round_off(uint32_t bits, int count) {
+    return (bits + (1u << (count - 1)) - 1 + ((bits >> count) & 1)) >> count;
+}
+
+static inline uint16_t to_half(float value) {
+    uint32_t sign = (bits_of(value) >> 16) & 0x8000, rest = bits_of(value) & 0x7fffffff;
+    if (value != value) return sign | 0x7e00;
+    if (rest >= bits_of(0x1p16f)) return sign | 0x7c00;
+    /* Next to 0.5, floats are as far apart as subnormal halves, so the addition does the rounding. */
+    if (rest < bits_of(0x1p-14f)) return sign | (bits_of(float_of(rest) + 0.5f) - bits_of(0.5f));
+    return sign | round_off(rest - (112u << 23), 13);
+}
+
+static inline float from_brain(uint16_t brain) { return float_of((uint32_t)brain << 16); }
+static inline uint16_t to_brain(float value) { return value != value ? 0x7fc0 : round_off(bits_of(value), 16); }
+#define SAME(x) (x)
+
+#define KERNEL(name, op, ...)                                                                                   \
+    static inline name##_t name##_##op(name##_t a, name##_t b) { return __VA_ARGS__; }                          \
+    VECTORISED static void name##_##op##_contiguous(char *target, const char *source, int64_t count) {          \
+        name##_t *t = (name##_t *)target;                                                                       \
+        const name##_t *s = (const name##_t *)source;                                                           \
+        for (int64_t i = 0; i < count; i++) t[i] = name##_##op(t[i], s[i]);                                     \
+    }                                                                                                           \
+    static void name##_##op##_indexed(char *base, const int64_t *offsets, const char *source, char *result,     \
+                                      int64_t count) {                                                          \
+        for (int64_t i = 0; i < count; i++) {                                                                   \
+            name##_t *t = (name##_t *)((uintptr_t)base + offsets[i]), old = *t;                                 \
+            *t = name##_##op(old, ((const name##_t *)source)[i]);                                               \
+            if (result) ((name##_t *)result)[i] = old;                                                          \
+        }                                                                                                       \
+    }
+
+#define ORDERED(name, load)                                                                                     \
+    KERNEL(name, MIN, load(b) < load(a) ? b : a)                                                                \
+    KERNEL(name, MAX, load(b) > load(a) ? b : a)                                                                \
+    static int name##_less(const char *a, const char *b) {                                                      \
+        return load(*(const name##_t *)a) < load(*(const name##_t *)b);                                         \
+    }
+
+/* Signed and unsigned integers share all but their order; `U` makes overflow wrap. */
+#define INTEGER(name, U)                                                                                        \
+    KERNEL(name, SUM, (U)a + (U)b) KERNEL(name, PROD, (U)a * (U)b)                                              \
+    KERNEL(name, BAND, a & b) KERNEL(name, BOR, a | b) KERNEL(name, BXOR, a ^ b)                                \
+    KERNEL(name, LAND, (a != 0) & (b != 0)) KERNEL(name, LOR, (a | b) != 0) KERNEL(name, LXOR, !a != !b)        \
+    ORDERED(name, SAME)
+
+#define REAL(name, load, store)                                                                                 \
+    KERNEL(name, SUM, store(load(a) + load(b))) KERNEL(name, PROD, store(load(a) * load(b))) ORDERED(name, load)
+
+#define COMPLEX(name, load, store)                                                                              \
+    KERNEL(name, SUM, (name##_t){store(load(a.re) + load(b.re)), store(load(a.im) + load(b.im))})               \
+    KERNEL(name, PROD, (name##_t){store(load(a.re) * load(b.re) - load(a.im) * load(b.im)),                     \
+                                  store(load(a.re) * load(b.im) + load(a.im) * load(b.re))})
+
+INTEGER(i1, uint32_t) INTEGER(i2, uint32_t) INTEGER(i4, uint32_t) INTEGER(i8, uint64_t) INTEGER(i16, unsigned __int128)
+ORDERED(u1, SAME) ORDERED(u2, SAME) ORDERED(u4, SAME) ORDERED(u8, SAME)
+REAL(f2, from_half, to_half) REAL(brain, from_brain, to_brain)
+REAL(f4, SAME, SAME) REAL(f8, SAME, SAME) REAL(long, SAME, SAME) REAL(quad, SAME, SAME)
+COMPLEX(c4, from_half, to_half) COMPLEX(c8, SAME, SAME) COMPLEX(c16, SAME, SAME)
+COMPLEX(clong, SAME, SAME) COMPLEX(cquad, SAME, SAME)
+
+#define ENTRY(name, op) [OP_##op] = {name##_##op##_contiguous, name##_##op##_indexed}
+#define ARITHMETIC(name) ENTRY(name, SUM), ENTRY(name, PROD)
+#define ORDER(name) ENTRY(name, MIN), ENTRY(name, MAX)
+#define LOGIC(name) ENTRY(name, LAND), ENTRY(name, LOR), ENTRY(name, LXOR)
+#define INTEGER_ROW(name, bits) \
+    [TYPE_##name] = {ARITHMETIC(bits), ORDER(name), LOGIC(bits), ENTRY(bits, BAND), ENTRY(bits, BOR), ENTRY(bits, BXOR)}
+#define REAL_ROW(name) [TYPE_##name] = {ARITHMETIC(name), ORDER(name)}
+#define COMPLEX_ROW(name) [TYPE_##name] = {ARITHMETIC(name)}
+
+const osc_kernel osc_kernels[TYPE_COUNT][OP_MINLOC] = {
+    INTEGER_ROW(i1, i1), INTEGER_ROW(i2, i2), INTEGER_ROW(i4, i4), INTEGER_ROW(i8, i8), INTEGER_ROW(i16, i16),
+    INTEGER_ROW(u1, i1), INTEGER_ROW(u2, i2), INTEGER_ROW(u4, i4), INTEGER_ROW(u8, i8),
+    [TYPE_b1] = {LOGIC(i1)}, [TYPE_b2] = {LOGIC(i2)}, [TYPE_b4] = {LOGIC(i4)}, [TYPE_b8] = {LOGIC(i8)},
+    [TYPE_b16] = {LOGIC(i16)},
+    REAL_ROW(f2), REAL_ROW(brain), REAL_ROW(f4), REAL_ROW(f8), REAL_ROW(long), REAL_ROW(quad),
+    COMPLEX_ROW(c4), COMPLEX_ROW(c8), COMPLEX_ROW(c16), COMPLEX_ROW(clong), COMPLEX_ROW(cquad),
+};
+
+const uint8_t osc_type_sizes[TYPE_COUNT] = {
+    0, 1, 2, 4, 8, 16, 1, 2, 4, 8, 1, 2, 4, 8, 16,
+    2, 2, 4, 8, sizeof(long_t), sizeof(quad_t), 4, 8, 16, sizeof(clong_t), sizeof(cquad_t),
+};
+
+#define LESS(name) [TYPE_##name] = name##_less
+static int (*const less[TYPE_COUNT])(const char *, const char *) = {
+    LESS(i1), LESS(i2), LESS(i4), LESS(i8), LESS(i16), LESS(u1), LESS(u2), LESS(u4), LESS(u8),
+    LESS(f2), LESS(brain), LESS(f4), LESS(f8), LESS(long), LESS(quad),
+};
+
+int osc_allows(osc_operator o) {
+    if (o.op >= OP_COUNT || o.type == TYPE_NONE || o.type >= TYPE_COUNT || o.index >= TYPE_COUNT) return 0;
+    if (o.op == OP_REPLACE || o.op == OP_NO_OP) return 1;
+    if (o.op == OP_MINLOC || o.op == OP_MAXLOC) return less[o.type] && less[o.index];
+    if (o.index != TYPE_NONE) return 0;
+    return o.op == OP_SWAP_IF_EQUAL ? o.type <= TYPE_b16 : osc_kernels[o.type][o.op].contiguous != NULL;
+}
+
+void osc_reduce_pairs(osc_operator o, char *target, const char *source, int64_t count) {
+    int value = osc_type_sizes[o.type], size = value + osc_type_sizes[o.index];
+    for (; count > 0; count--, target += size, source += size) {
+        int below = less[o.type](source, target), above = less[o.type](target, source);
+        int wins = o.op == OP_MINLOC ? below : above;
+        if (wins || (!below && !above && less[o.index](source + value, target + value))) memmove(target, source, size);
+    }
+}
+
+void osc_swap_if_equal(char *target, const char *source, const char *compare, char *result, int64_t size) {
+    char old[16];
+    if (size == 8 && (uintptr_t)target % 8 == 0) {
+        /* Atomic with plain stores too, so that a swap of a whole word never undoes a neighbour's write. */
+        uint64_t seen = *(const u8_t *)compare;
+        atomic_compare_exchange_strong((_Atomic uint64_t *)target, &seen, *(const u8_t *)source);
+        *(u8_t *)result = seen;
+        return;
+    }
+    memcpy(old, target, size);
+    if (memcmp(old, compare, size) == 0) memmove(target, source, size);
+    memcpy(result, old, size);
+}

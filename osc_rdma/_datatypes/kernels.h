@@ -1,0 +1,36 @@
+/* Reduction kernels: target[i] = target[i] op source[i], at any alignment. */
+#ifndef OSC_RDMA_KERNELS_H
+#define OSC_RDMA_KERNELS_H
+
+#include <stdint.h>
+
+/* Both lists travel in messages, and elements.py names their members in the same order. */
+enum {
+    OP_SUM, OP_PROD, OP_MIN, OP_MAX, OP_BAND, OP_BOR, OP_BXOR, OP_LAND, OP_LOR, OP_LXOR,
+    OP_MINLOC, OP_MAXLOC, OP_REPLACE, OP_NO_OP, OP_SWAP_IF_EQUAL, OP_COUNT
+};
+enum {
+    TYPE_NONE,
+    TYPE_i1, TYPE_i2, TYPE_i4, TYPE_i8, TYPE_i16, TYPE_u1, TYPE_u2, TYPE_u4, TYPE_u8,
+    TYPE_b1, TYPE_b2, TYPE_b4, TYPE_b8, TYPE_b16,
+    TYPE_f2, TYPE_brain, TYPE_f4, TYPE_f8, TYPE_long, TYPE_quad,
+    TYPE_c4, TYPE_c8, TYPE_c16, TYPE_clong, TYPE_cquad, TYPE_COUNT
+};
+
+/* A pair has a value `type` and an `index` type, and is packed without padding; otherwise `index` is TYPE_NONE. */
+typedef struct { uint8_t op, type, index; } osc_operator;
+
+typedef struct {
+    void (*contiguous)(char *target, const char *source, int64_t count);
+    /* Element i lies at base + offsets[i], and offsets may repeat. `result`, unless null, gets the old values. */
+    void (*indexed)(char *base, const int64_t *offsets, const char *source, char *result, int64_t count);
+} osc_kernel;
+
+extern const osc_kernel osc_kernels[TYPE_COUNT][OP_MINLOC];
+extern const uint8_t osc_type_sizes[TYPE_COUNT];
+
+int osc_allows(osc_operator operation);
+void osc_reduce_pairs(osc_operator operation, char *target, const char *source, int64_t count);
+void osc_swap_if_equal(char *target, const char *source, const char *compare, char *result, int64_t size);
+
+#endif

@@ -1,0 +1,125 @@
+from cpython.ref cimport PyObject
+from libc.stdint cimport uint8_t
+from libc.string cimport memcpy, memmove
+
+from osc_rdma._system.atomics cimport add_overflows, i64, multiply_overflows
+
+cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
+    enum: OP_SUM, OP_MINLOC, OP_REPLACE, OP_NO_OP, OP_SWAP_IF_EQUAL, TYPE_NONE, TYPE_u1
+    ctypedef struct Operator "osc_operator":
+        uint8_t op
+        uint8_t type
+        uint8_t index
+
+cdef enum:
+    MAX_RUNS = 256  # in a fragment; or as many offsets as take the same room
+    MAX_OFFSETS = 1024
+
+
+cdef struct Run:
+    # `count` blocks of `length` bytes, `stride` apart.
+    i64 offset, length, count, stride
+
+
+cdef struct Shape:
+    # One item of a datatype: runs in the order of packing, or blocks of one length at listed offsets.
+    const Run *runs
+    const i64 *offsets
+    i64 blocks        # how many runs or offsets
+    i64 size, extent
+    i64 low, high     # the bytes touched
+    bint dense        # items in a row are one block
+    Operator element  # its `op` is unused; its `type` is TYPE_NONE if the basic types differ
+
+
+cdef class Layout:
+    cdef Shape shape
+    cdef object storage
+    cdef readonly object signature
+
+
+cdef struct Span:
+    # The first `bytes` bytes of a row of items at an address. Without a shape, they are contiguous.
+    i64 address, bytes
+    i64 low, high
+    const Shape *shape
+    PyObject *owner  # borrowed: whoever keeps the span past the call holds this, for the memory and the shape
+
+
+cdef struct Cursor:
+    const Shape *shape
+    i64 address, left
+    i64 run, block, done  # the position in the item at `address`
+
+
+cdef struct Fragment:
+    # A bounded piece of a span, at offsets from `address`. With no blocks, it is contiguous.
+    i64 address, bytes, blocks
+    const Run *runs
+    const i64 *offsets
+
+
+cdef struct Operands:
+    # The packed data of an accumulate. `result` may be null.
+    const char *source
+    const char *compare
+    char *result
+
+
+cdef bint allows(Operator operator) noexcept nogil
+cdef i64 element_size(Operator operator) noexcept nogil
+cdef void advance(Cursor *cursor, i64 budget, Fragment *fragment, Run *runs, i64 most_runs) noexcept nogil
+cdef bint bounds(const Fragment *fragment, i64 *low, i64 *high) noexcept nogil
+cdef void gather(const Fragment *fragment, i64 shift, char *packed) noexcept nogil
+cdef void scatter(const Fragment *fragment, i64 shift, const char *packed) noexcept nogil
+cdef void pack(Cursor *cursor, char *packed, i64 size) noexcept nogil
+cdef void unpack(Cursor *cursor, const char *packed, i64 size) noexcept nogil
+cdef void copy_span(const Span *to, i64 to_shift, const Span *source, i64 source_shift) noexcept nogil
+cdef void operate_block(Operator operator, char *target, Operands operands, i64 size) noexcept nogil
+cdef void operate(Operator operator, const Fragment *fragment, i64 shift, Operands operands) noexcept nogil
+cdef i64 element_budget(Operator operator, const Span *target, i64 budget) noexcept nogil
+
+
+cdef inline void copy(void *to, const void *source, i64 size) noexcept nogil:
+    # A word moves in one store, so a target that polls a flag sees it written whole, and once.
+    if size == 8:
+        memcpy(to, source, 8)
+    elif size == 4:
+        memcpy(to, source, 4)
+    else:
+        memmove(to, source, size)
+
+
+cdef inline void contiguous(Span *span, i64 address, i64 size, PyObject *owner) noexcept nogil:
+    span.address = span.low = address
+    span.bytes = size
+    span.high = address + size
+    span.shape = NULL
+    span.owner = owner
+
+
+cdef inline bint place(Span *span, i64 address, const Shape *shape, i64 count) noexcept nogil:
+    """Make `span` cover `count` items at `address`. False if that overflows 64 bits."""
+    cdef i64 reach
+    if multiply_overflows(count, shape.size, &span.bytes):
+        return False
+    if shape.dense or (count == 1 and shape.blocks == 1 and shape.runs and shape.runs.count == 1) or not span.bytes:
+        span.shape = NULL
+        if add_overflows(address, shape.low, &span.address):
+            return False
+        span.low = span.address
+        return not add_overflows(span.low, span.bytes, &span.high)
+    span.shape = shape
+    span.address = address
+    return not (
+        multiply_overflows(count - 1, shape.extent, &reach)
+        or add_overflows(address, shape.low, &span.low) or add_overflows(span.low, min(reach, 0), &span.low)
+        or add_overflows(address, shape.high, &span.high) or add_overflows(span.high, max(reach, 0), &span.high)
+    )
+
+
+cdef inline void rewind(Cursor *cursor, const Span *span) noexcept nogil:
+    cursor.shape = span.shape
+    cursor.address = span.address
+    cursor.left = span.bytes
+    cursor.run = cursor.block = cursor.done = 0

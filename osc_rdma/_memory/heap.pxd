@@ -1,0 +1,11 @@
+from osc_rdma._system.atomics cimport i64
+
+cdef enum Contents:
+    ANY       # about to be written in full, most likely
+    ZEROS     # pages come as they are touched
+
+
+cdef char *allocate(i64 size, i64 alignment, Contents contents) noexcept
+cdef void free(char *memory) noexcept
+cdef i64 size_of(char *memory) noexcept
+cdef bint resize(char *memory, i64 size) noexcept

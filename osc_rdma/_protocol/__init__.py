@@ -1,0 +1,1 @@
+"""How an operation becomes primitives. Each protocol is written once, for all transports."""

@@ -1,0 +1,1 @@
+# Everything here is declared in accumulate.pxd, for compiled callers.

@@ -1,0 +1,90 @@
+"""Active-target synchronisation, by counters in the control blocks. Every wait here can be interrupted and repeated.
+
+A fence is a dissemination barrier. A post sets the target's bit at each origin. It may come any number of the origin's
+epochs early, but never twice: the target's next post follows its wait, which follows the origin's start.
+"""
+
+cimport cython
+
+from osc_rdma._memory.control cimport POSTS_A_WORD
+from osc_rdma._protocol.peers cimport CLOSED, STARTED, Peer, finish_and_signal, peer_of
+from osc_rdma._protocol.words cimport Words, fetch_add, layout, offset_of, read, signal
+
+cdef enum:
+    COUNT_BITS = 40  # of a fence word; above them is a failing rank plus one
+
+cdef i64 COUNT_MASK = (<i64>1 << COUNT_BITS) - 1
+
+
+@cython.final
+cdef class Fences:
+    def __init__(self, Peers peers not None):
+        self.peers = peers
+
+    cdef int cross(self, bint failing) except -2:
+        """Return once all ranks have come; with a rank that was failing, or -1."""
+        cdef Peers peers = self.peers
+        cdef Words own = peer_of(peers, peers.rank).control
+        cdef i64 offset, word, distance
+        if not self.begun:
+            self.begun, self.round, self.failed = True, 0, peers.rank + 1 if failing else 0
+            self.count += 1
+        while (distance := <i64>1 << self.round) < peers.size:
+            # A rank is at most one fence ahead of another, so alternate words keep two fences' failures apart.
+            offset = offset_of(&layout().fences[self.count & 1][self.round])
+            if not self.signalled:
+                word = 1 + (<i64>self.failed << COUNT_BITS)
+                signal(peer_of(peers, (peers.rank + distance) % peers.size).control, offset, word)
+                self.signalled = True
+            word = own.wait_for(
+                offset, COUNT_MASK, (self.count + 1) // 2, False, (peers.rank + peers.size - distance) % peers.size)
+            if word >> COUNT_BITS:
+                self.failed = self.failed or word >> COUNT_BITS
+                fetch_add(own, offset, -(word & ~COUNT_MASK))
+            self.round, self.signalled = self.round + 1, False
+        self.begun = False
+        return self.failed - 1
+
+
+cdef inline i64 post_word(int rank) noexcept:
+    return offset_of(&layout().posts) + rank // POSTS_A_WORD * sizeof(i64)
+
+
+cdef inline i64 post_bit(int rank) noexcept:
+    return <i64>1 << rank % POSTS_A_WORD
+
+
+cdef int post(Peers peers, tuple origins) except -1:
+    cdef int rank
+    for rank in origins:
+        signal(peer_of(peers, rank).control, post_word(peers.rank), post_bit(peers.rank))
+    return 0
+
+
+cdef int start(Peers peers, tuple targets) except -1:
+    cdef Words own = peer_of(peers, peers.rank).control
+    cdef int rank
+    for rank in targets:
+        own.wait_for(post_word(rank), post_bit(rank), post_bit(rank), False, rank)
+    for rank in targets:
+        fetch_add(own, post_word(rank), -post_bit(rank))
+    return 0
+
+
+cdef int complete(Peers peers, tuple targets) except -1:
+    cdef Peer peer
+    cdef int rank
+    for rank in targets:
+        peer = peer_of(peers, rank)
+        if peer.access == STARTED:
+            finish_and_signal(peer, offset_of(&layout().completes), 1)
+            peer.access = CLOSED
+    return peers.complete_all(False)
+
+
+cdef bint completed(Peers peers, i64 count, bint block, int rank) except -1:
+    """Whether `count` origins have completed, since the window was made. `rank` is one that has yet to, or ANYONE."""
+    cdef Words own = peer_of(peers, peers.rank).control
+    if block:
+        own.wait_for(offset_of(&layout().completes), -1, count, True, rank)
+    return block or read(own, offset_of(&layout().completes)) >= count

@@ -1,0 +1,12 @@
+from typing import final
+
+from osc_rdma._memory.registration import Registrations
+from osc_rdma._protocol.peers import Peers
+
+@final
+class Attachments:
+    def __init__(
+        self, peers: Peers, anchor: int, registrations: Registrations | None, private_allowed: bool
+    ) -> None: ...
+    def attach(self, base: int, address: int, size: int, flags: int, owner: object) -> int: ...
+    def detach(self, base: int, size: int) -> int: ...

@@ -1,0 +1,1 @@
+# Everything here is declared in fragments.pxd, for compiled callers.

@@ -1,0 +1,115 @@
+from cpython.list cimport PyList_GET_ITEM
+
+from osc_rdma._datatypes.layout cimport Span, copy
+from osc_rdma._protocol.words cimport Words
+from osc_rdma._system.atomics cimport fence, i64
+from osc_rdma._system.wait cimport Watch
+from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Area, Endpoint, Transfer
+
+cdef enum:
+    HOLD_GIL = 65536  # bytes; larger copies let other threads run
+    # Measured: a ring beats a system call on small blocks, which it batches, and loses once its two copies tell.
+    DIRECT_FROM = 8192
+
+cpdef enum Accumulates:
+    IN_PLACE   # on mapped memory, or by the target's agent; else in fragments
+    FRAGMENTS
+    NATIVE
+
+cdef enum Access:
+    CLOSED
+    LOCKING
+    UNLOCKING  # the release is on its way, and the wait for it was interrupted
+    STARTED    # from here on, operations are allowed
+    SHARED
+    EXCLUSIVE
+
+
+cdef class Peer:
+    cdef readonly int rank
+    cdef i64 size, unit
+    cdef Area area
+    cdef bint mapped
+    cdef i64 shift
+    cdef Words control
+    cdef public Words counters       # of notified access
+    cdef public i64 counter_count
+    cdef readonly Endpoint endpoint  # reaches all of the peer's memory; None if the others do
+    cdef readonly Endpoint direct    # `cma`
+    cdef public object regions       # of a dynamic window
+    cdef object fragment_lock
+    cdef Access access
+    cdef bint unchecked              # the lock was taken with MODE_NOCHECK
+    cdef bint was_exclusive, listed
+    cdef i64 issued, completed       # transfers on `endpoint`
+    cdef readonly i64 mapped_operations, mapped_bytes
+
+    cdef int complete(self, bint local) except -1
+    cdef int report(self) except -1
+
+
+cdef class Peers:
+    cdef readonly int rank, size
+    cdef readonly list touched
+    cdef list table, dirty
+    cdef object connect
+    cdef Watch watch
+    cdef Accumulates accumulates
+    cdef bint carried      # all atomics go through one transport, even to this rank
+    cdef bint careful      # an access through that transport holds off `Detach`, at the cost of round trips
+    cdef i64 epoch         # counts the epochs begun
+    cdef i64 without_gil   # threads that are accumulating on mapped memory
+
+    cdef Peer add(self, int rank)
+    cdef int complete_all(self, bint local) except -1
+    cdef int report_all(self) except -1
+
+
+cdef int move(Peers peers, Peer peer, Transfer *transfer) except -1
+cdef int finish_and_signal(Peer peer, i64 offset, i64 value) except -1
+cdef int issue(Peers peers, Peer peer, Transfer *transfer) except -1
+
+
+cdef inline Peer peer_of(Peers peers, int rank):
+    cdef Peer peer = <Peer>PyList_GET_ITEM(peers.table, rank)
+    return peer if peer is not None else peers.add(rank)
+
+
+cdef inline int flush(Peer peer, bint local) except -1:
+    if peer.issued != peer.completed:
+        peer.complete(local)
+        peer.report()
+    if not local:
+        fence()  # stores on mapped memory are visible before anything that this rank loads next
+    return 0
+
+
+cdef inline bint goes_direct(Peer peer, const Transfer *transfer) noexcept:
+    cdef const Span *target = &transfer.target
+    if peer.direct is None or peer.endpoint is None:
+        return peer.direct is not None
+    if target.shape == NULL:
+        return target.bytes >= DIRECT_FROM
+    if target.shape.offsets:
+        return target.shape.size >= DIRECT_FROM * target.shape.blocks
+    return target.shape.runs[0].length >= 2 * DIRECT_FROM
+
+
+cdef inline bint goes_by_agent(Peers peers, Peer peer, const Transfer *transfer) noexcept:
+    if transfer.mapped or peer.endpoint is None:
+        return False
+    return peers.accumulates == IN_PLACE if transfer.kind == ACCUMULATE else not goes_direct(peer, transfer)
+
+
+cdef inline int put_or_get(Peers peers, Peer peer, Transfer *transfer) except -1:
+    cdef i64 size = transfer.target.bytes
+    cdef char *target = <char *>(transfer.target.address + transfer.shift)
+    if not transfer.mapped or size >= HOLD_GIL or transfer.target.shape or transfer.source.shape or transfer.result.shape:
+        return move(peers, peer, transfer)
+    peer.mapped_operations += 1
+    peer.mapped_bytes += size
+    if transfer.kind == PUT:
+        copy(target, <char *>transfer.source.address, size)
+    else:
+        copy(<char *>transfer.result.address, target, size)
+    return 0

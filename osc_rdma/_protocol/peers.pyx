@@ -1,0 +1,147 @@
+"""The ranks of a window as one origin sees them: how each is reached, and which have unfinished transfers.
+
+A rank that this origin never touches costs one empty place in a list.
+"""
+
+import threading
+
+cimport cython
+
+from osc_rdma._datatypes.layout cimport copy_span
+from osc_rdma._protocol.words cimport signal
+
+from mpi4py import MPI
+
+from osc_rdma._system.errors import Error
+
+
+@cython.final
+cdef class Peer:
+    def __init__(self, int rank, Words control not None, Endpoint endpoint, Endpoint direct):
+        self.rank, self.control, self.endpoint, self.direct = rank, control, endpoint, direct
+        self.unit, self.fragment_lock = 1, threading.Lock()
+
+    def set_memory(self, i64 size, i64 unit, i64 address, i64 key, mapped_at):
+        """`mapped_at` is the address of the memory here, or None."""
+        self.size, self.unit, self.area = size, unit, Area(address, key)
+        self.mapped, self.shift = mapped_at is not None, mapped_at or 0
+
+    cdef int complete(self, bint local) except -1:
+        cdef i64 issued = self.issued  # other threads may add to it while this one waits
+        if issued != self.completed:
+            self.endpoint.flush(local)
+            if not local:
+                self.completed = max(self.completed, issued)
+        return 0
+
+    cdef int report(self) except -1:
+        """Raise, once, if the target has refused a transfer that is now complete."""
+        cdef i64 low, high
+        if self.endpoint is None or not self.endpoint.take_rejection(&low, &high):
+            return 0
+        if self.regions is None:
+            raise Error(MPI.ERR_WIN, f"rank {self.rank} has freed the window")
+        self.regions.forget()
+        raise Error(MPI.ERR_RMA_RANGE, f"bytes {low:#x}..{high:#x} are no longer attached on rank {self.rank}")
+
+
+@cython.final
+cdef class Peers:
+    """`connect(rank)` makes a `Peer`."""
+
+    def __init__(self, int rank, int size, connect, Watch watch not None, Accumulates accumulates, bint carried,
+                 bint careful):
+        self.rank, self.size, self.connect, self.watch = rank, size, connect, watch
+        self.accumulates, self.carried, self.careful = accumulates, carried, careful
+        self.table, self.touched, self.dirty = [None] * size, [], []
+
+    cdef Peer add(self, int rank):
+        cdef Peer peer = self.connect(rank)
+        if self.table[rank] is None:  # or another thread was quicker
+            self.table[rank] = peer
+            self.touched.append(peer)
+        return self.table[rank]
+
+    def close(self):
+        """Break the cycle through `connect`, so that the window's memory goes at once."""
+        self.connect = None
+
+    cdef int complete_all(self, bint local) except -1:
+        cdef Peer peer
+        if len(self.dirty) > 1:
+            for peer in self.dirty[:]:
+                peer.endpoint.ask(local)  # so that the round trips overlap
+        if self.dirty:
+            for peer in self.dirty[:]:
+                peer.complete(local)
+        fence()
+        return 0
+
+    cdef int report_all(self) except -1:
+        cdef Peer peer
+        cdef Py_ssize_t index = len(self.dirty)
+        while index:
+            index -= 1
+            peer = self.dirty[index]
+            if peer.issued == peer.completed:
+                peer.listed = False
+                self.dirty[index] = self.dirty[len(self.dirty) - 1]
+                self.dirty.pop()
+            peer.report()
+        return 0
+
+
+cdef int issue(Peers peers, Peer peer, Transfer *transfer) except -1:
+    """Begin a transfer on the peer's endpoint."""
+    cdef Endpoint endpoint = peer.endpoint
+    if endpoint is None:
+        raise Error(MPI.ERR_UNSUPPORTED_OPERATION, f"no allowed transport reaches ordinary memory of rank {peer.rank}")
+    endpoint.operations += 1
+    endpoint.bytes += transfer.target.bytes
+    try:
+        endpoint.start(transfer)
+    finally:
+        peer.issued += 1
+        if not peer.listed:
+            peer.listed = True
+            peers.dirty.append(peer)
+    if endpoint.applies:
+        transfer.notify = 0
+    return 0
+
+
+cdef int move(Peers peers, Peer peer, Transfer *transfer) except -1:
+    """Begin a put or a get by the best way there is."""
+    if transfer.mapped:
+        peer.mapped_operations += 1
+        peer.mapped_bytes += transfer.target.bytes
+        if transfer.target.bytes < HOLD_GIL:
+            copy_mapped(transfer)
+        else:
+            with nogil:
+                copy_mapped(transfer)
+        return 0
+    if not goes_direct(peer, transfer):
+        return issue(peers, peer, transfer)
+    peer.direct.operations += 1
+    peer.direct.bytes += transfer.target.bytes
+    return peer.direct.start(transfer)
+
+
+cdef inline void copy_mapped(const Transfer *transfer) noexcept nogil:
+    if transfer.kind == PUT:
+        copy_span(&transfer.target, transfer.shift, &transfer.source, 0)
+    else:
+        copy_span(&transfer.result, 0, &transfer.target, transfer.shift)
+
+
+cdef int finish_and_signal(Peer peer, i64 offset, i64 value) except -1:
+    """Add to a word of the peer's once its transfers are done. Where the two can travel together, a flush must follow."""
+    cdef Words control = peer.control
+    if peer.issued != peer.completed:
+        if control.mapped == NULL and peer.endpoint.applies:
+            peer.endpoint.signal(control.area, offset, value, True)
+            peer.issued += 1
+            return 0
+        peer.complete(False)
+    return signal(control, offset, value)

@@ -1,0 +1,8 @@
+from typing import final
+
+from osc_rdma._memory.segments import PeerHeap
+
+@final
+class Regions:
+    def __init__(self, anchor: int, heap: PeerHeap | None) -> None: ...
+    def forget(self) -> None: ...

@@ -1,0 +1,1 @@
+# Everything here is declared in transfers.pxd, for compiled callers.

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, atomics, and the one routine that waits."""

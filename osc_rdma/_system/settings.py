@@ -1,0 +1,48 @@
+"""The environment variables that hold for the whole process."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+from mpi4py import MPI
+
+from osc_rdma._system.errors import Error
+
+_T = TypeVar("_T")
+
+
+def _read(name: str, default: str, parse: Callable[[str], _T], valid: Callable[[_T], bool], expected: str) -> _T:
+    text = os.environ.get(name) or default
+    try:
+        if valid(value := parse(text)):
+            return value
+    except ValueError:
+        pass
+    raise Error(MPI.ERR_INFO_VALUE, f"{name} must be {expected}, not {text!r}")
+
+
+def timeout() -> float:
+    """Seconds of silence from a peer's host after which the peer counts as lost."""
+    return _read("OSC_RDMA_TIMEOUT", "30", float, lambda seconds: 1 <= seconds <= 86400, "from 1 to 86400 seconds")
+
+
+def agent_nice() -> int:
+    return _read("OSC_RDMA_AGENT_NICE", "-15", int, lambda nice: -20 <= nice <= 19, "from -20 to 19")
+
+
+def allows_ptrace() -> bool:
+    return _read("OSC_RDMA_ALLOW_PTRACE", "0", str, {"0", "1"}.__contains__, "0 or 1") == "1"
+
+
+def tcp_ports() -> range:
+    def parse(text: str) -> range:
+        first, _, last = text.partition("-")
+        return range(int(first), int(last or first) + 1)
+
+    return _read("OSC_RDMA_TCP_PORTS", "0", parse, lambda ports: 0 <= ports.start < ports.stop <= 65536, "FIRST-LAST")
+
+
+def tcp_interfaces() -> list[str]:
+    return [name for name in os.environ.get("OSC_RDMA_TCP_INTERFACE", "").split(",") if name]

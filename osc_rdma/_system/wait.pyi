@@ -1,0 +1,14 @@
+from collections.abc import Callable
+from typing import TypeVar
+
+from typing_extensions import disjoint_base
+
+_T = TypeVar("_T")
+
+@disjoint_base
+class Watch:
+    crowded: bool
+    def progress(self) -> None: ...
+    def check(self, rank: int, seconds: float) -> None: ...
+
+def until(condition: Callable[[], _T | None], watch: Watch, rank: int = ...) -> _T: ...

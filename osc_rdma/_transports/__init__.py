@@ -1,0 +1,1 @@
+"""Transports move bytes. They know nothing of epochs, or of what MPI promises."""

@@ -1,0 +1,79 @@
+"""What this process exposes to messages at this moment, by key. A key is never used twice.
+
+One lock covers this table and all serving: whoever holds it, the agent or a waiting thread, is the one server.
+"""
+
+from libc.stdlib cimport realloc
+
+from osc_rdma._system.atomics cimport compare_swap, fetch_add, peek, release
+from osc_rdma._system.linux cimport sched_yield
+
+cdef enum:
+    PLACE_BITS = 24
+
+cdef Exposure *exposures = NULL
+cdef i64 capacity = 0, used = 0, serial = 0
+cdef list free_places = []
+cdef i64 lock = 0, wanted = 0
+
+
+cdef bint try_serving() noexcept nogil:
+    return not peek(&wanted) and not peek(&lock) and compare_swap(&lock, 0, 1) == 0
+
+
+cdef void stop_serving() noexcept nogil:
+    release(&lock, 0)  # pairs with the next holder's compare-and-swap
+
+
+cdef void lock_out_servers() noexcept nogil:
+    """Take the lock ahead of the servers. Their passes are short, and never need the GIL."""
+    fetch_add(&wanted, 1)
+    while compare_swap(&lock, 0, 1):
+        sched_yield()
+    fetch_add(&wanted, -1)
+
+
+cdef const Exposure *exposure_of(i64 key) noexcept nogil:
+    cdef i64 place = key & ((1 << PLACE_BITS) - 1)
+    return &exposures[place] if key and place < used and exposures[place].key == key else NULL
+
+
+cdef i64 add(Role role, i64 address, i64 size, i64 control) except 0:
+    global exposures, capacity, used, serial
+    cdef i64 place = free_places.pop() if free_places else used
+    cdef Exposure *grown
+    lock_out_servers()
+    if place == capacity and capacity < 1 << (PLACE_BITS - 1):
+        grown = <Exposure *>realloc(exposures, (2 * capacity + 64) * sizeof(Exposure))
+        if grown:
+            exposures, capacity = grown, 2 * capacity + 64
+    if place < capacity:
+        serial += 1
+        used = max(used, place + 1)
+        exposures[place] = Exposure(serial << PLACE_BITS | place, role, address, size, <Control *>control)
+    stop_serving()
+    if place == capacity:
+        raise MemoryError("no room to expose more windows")
+    return exposures[place].key
+
+
+def expose_words(i64 address, i64 size):
+    return add(WORDS, address, size, 0)
+
+
+def expose_memory(i64 address, i64 size, i64 control):
+    return add(MEMORY, address, size, control)
+
+
+def expose_regions(i64 control):
+    return add(REGIONS, 0, 0, control)
+
+
+def withdraw(i64 key):
+    """From now on no message touches the memory. A transfer that is under way loses its connection."""
+    cdef Exposure *exposure = <Exposure *>exposure_of(key)
+    if exposure:
+        lock_out_servers()
+        exposure.key = 0
+        stop_serving()
+        free_places.append(exposure - exposures)

@@ -1,0 +1,99 @@
+# The messages that `fifo` and `tcp` carry. Each is padded to a multiple of 8 bytes, unless it is streamed.
+# Requests on a link are numbered from 1 and served in order; a reply acknowledges all up to its number.
+
+from libc.stdint cimport uint8_t, uint16_t
+
+from osc_rdma._datatypes.layout cimport MAX_RUNS, Operator, Run
+from osc_rdma._system.atomics cimport Bell, i64
+
+cdef enum:  # kinds of request; the first three are those of `Kind`
+    REQUEST_PUT, REQUEST_GET, REQUEST_ACCUMULATE
+    REQUEST_ADD      # `size` is the value
+    REQUEST_SWAP     # `size` is the value, and the expected one follows
+    REQUEST_NOTIFY   # add 1, if the last `size` requests were accepted
+    REQUEST_LOOK_UP
+    REQUEST_NOTHING
+
+cdef enum:  # flags
+    ACKNOWLEDGE = 1
+    FETCH = 2     # reply with the old contents
+    INDEXED = 4   # the blocks are offsets, not runs
+    STREAMED = 8  # contiguous data of any size, which a socket moves from and to its place
+
+cdef enum:
+    SOCKET_FRAGMENT = 65536
+    MAX_LINKS = 1024
+
+
+cdef struct Request:
+    # Followed by `blocks` runs or offsets, the data, and for a swap of elements the values to compare with.
+    uint8_t kind, flags
+    uint16_t blocks
+    Operator operator
+    uint8_t unused
+    i64 key, offset, size
+
+
+cdef struct Reply:
+    # Followed by `size` bytes. REJECTED in place of a size: the request follows, and nothing was done.
+    i64 number, size
+
+cdef enum:
+    REJECTED = -1
+
+
+cdef struct Ring:
+    # One writer and one reader. Both counts only grow; the data follows.
+    i64 tail
+    i64[15] padding0
+    i64 head
+    i64[15] padding1
+
+
+cdef struct Slot:
+    # Opens the shared memory of one link. The ring of requests follows, then the ring of replies. All zeros is valid.
+    Bell bell
+    i64 origin_cpu
+    i64[13] padding
+
+
+cdef struct Port:
+    # Opens a process's rings. `MAX_LINKS` slots follow, which origins claim by counting `links` up.
+    i64 capacity, pipe, links
+    i64[13] padding0
+    i64 servers  # threads that are awake and will look at the rings
+    i64 woken    # the pipe has been written since the agent last went to sleep
+    i64[14] padding1
+
+
+cdef inline i64 padded(i64 size) noexcept nogil:
+    return (size + 7) & -8
+
+
+cdef inline i64 ring_fragment(i64 capacity) noexcept nogil:
+    return capacity // 8
+
+
+cdef inline i64 largest_record(i64 fragment) noexcept nogil:
+    return sizeof(Request) + MAX_RUNS * sizeof(Run) + fragment
+
+
+cdef inline i64 ring_size(i64 capacity) noexcept nogil:
+    # A record never wraps: the last of a lap runs on into slack after the ring.
+    return (sizeof(Ring) + capacity + largest_record(ring_fragment(capacity)) + 127) & -128
+
+
+cdef inline i64 slot_size(i64 capacity) noexcept nogil:
+    return sizeof(Slot) + 2 * ring_size(capacity)
+
+
+cdef inline Slot *slot_of(Port *port, i64 index) noexcept nogil:
+    return <Slot *>(<char *>(port + 1) + index * slot_size(port.capacity))
+
+
+cdef inline Ring *requests_of(Slot *slot) noexcept nogil:
+    return <Ring *>(slot + 1)
+
+
+cdef inline Ring *replies_of(Slot *slot, i64 capacity) noexcept nogil:
+    return <Ring *>(<char *>(slot + 1) + ring_size(capacity))

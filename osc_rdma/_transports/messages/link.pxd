@@ -1,0 +1,59 @@
+from cpython.ref cimport PyObject
+
+from osc_rdma._datatypes.layout cimport Cursor
+from osc_rdma._system.atomics cimport i64
+from osc_rdma._system.wait cimport Watch
+from osc_rdma._transports.messages.format cimport Port, Request, Slot
+from osc_rdma._transports.messages.stream cimport Stream
+
+cdef enum:
+    CREDITS = 1024
+
+
+cdef struct Expected:
+    # A request that still needs a local buffer: to send from, or for its reply.
+    i64 number
+    i64 size  # of the reply's data
+    bint streamed
+    Cursor result
+    PyObject *owner
+
+
+cdef struct State:
+    i64 lock  # between the thread that has the GIL and the agent
+    Stream stream
+    i64 sent, asked, acknowledged
+    Request *last  # the newest request, until it leaves
+    Expected *expected  # a circle of CREDITS
+    i64 added, answered, released
+    Request *rejections
+    i64 rejection_count
+    i64 sinking  # the number of the reply that is streaming in
+    i64 waiters, seen_by_agent
+    bint must_wake
+    Port *port
+    Slot *slot
+    int pipe
+    State *next
+
+
+cdef struct Ticker:
+    # How links ask the agent to send what nobody flushes.
+    i64 ticking, busy
+    int pipe
+
+
+cdef class Link:
+    cdef State *state
+    cdef Request *claim(self, i64 size, Watch watch, int rank) except NULL
+    cdef Expected *expect(self, PyObject *owner, i64 size) noexcept
+    cdef i64 commit(self, Request *request, i64 size) noexcept
+    cdef void send(self) noexcept
+    cdef int ask(self, i64 number, Watch watch, int rank) except -1
+    cdef int wait_for(self, i64 number, Watch watch, int rank) except -1
+    cdef bint take_rejection(self, i64 key, Request *request) noexcept
+
+
+cdef Ticker *ticker_state() noexcept nogil
+cdef bint tick() noexcept nogil
+cdef void wake(Port *port, int pipe) noexcept nogil

@@ -1,0 +1,408 @@
+"""The origin's end of a link: one ordered stream of requests to another process, and the replies to them.
+
+Requests are batched. A batch leaves when it is large, when someone waits, or at the agent's next tick. The thread
+that waits reads the replies itself, so a round trip involves no thread of this process but that one.
+"""
+
+import os
+
+cimport cython
+from cpython.ref cimport Py_XDECREF, Py_XINCREF
+from libc.errno cimport EINVAL, ENOMEM, EPROTO, errno
+from libc.stdlib cimport calloc, malloc, realloc
+from libc.string cimport memset
+from posix.mman cimport madvise
+from posix.unistd cimport write
+
+from osc_rdma._datatypes.layout cimport copy, unpack
+from osc_rdma._system.atomics cimport acquire, compare_swap, exchange, fence, fetch_add, load, peek, poke, release
+from osc_rdma._system.linux cimport MADV_POPULATE_WRITE, POLLIN, POLLOUT, sched_getcpu, sched_yield
+from osc_rdma._system.wait cimport Waiter, begin, end, pause, stay_awake
+from osc_rdma._transports.messages.format cimport (
+    ACKNOWLEDGE, FETCH, MAX_LINKS, REJECTED, REQUEST_NOTHING, Reply, padded, replies_of, requests_of, slot_of,
+    slot_size,
+)
+from osc_rdma._transports.messages.stream cimport (
+    CLOSED, consume, fill_sink, is_flushed, open_rings, open_socket, peek_record, push, reserve_buffered,
+    reserve_in_ring,
+)
+
+from osc_rdma._system.errors import lost
+
+cdef enum:
+    ASK_EVERY = 64
+    LOW_WATER = 16
+    EAGER = 1024         # a larger record waits for room in the ring, and is not copied to the pending list
+    RING_BATCH = 2048    # bytes
+    SOCKET_BATCH = 16384
+    TURNS_BEFORE_WAKING = 24  # a target that is between two waits of its own will be back sooner than its agent
+
+cdef State *links = NULL  # never shrinks: the release in `publish` pairs with the acquire in `tick`
+cdef Ticker ticker = Ticker(0, 0, -1)
+
+
+cdef Ticker *ticker_state() noexcept nogil:
+    return &ticker
+
+
+cdef inline void lock(State *link) noexcept nogil:
+    while compare_swap(&link.lock, 0, 1):
+        sched_yield()
+
+
+cdef inline void unlock(State *link) noexcept nogil:
+    release(&link.lock, 0)
+
+
+cdef void wake(Port *port, int pipe) noexcept nogil:
+    """See that someone serves the port's rings."""
+    fence()  # pairs with the one after a server counts itself out: it sees our tail, or we see that it is gone
+    if not peek(&port.servers) and not peek(&port.woken) and not exchange(&port.woken, 1):
+        write(pipe, b"w", 1)
+
+
+cdef inline bint send_batch(State *link) noexcept nogil:
+    link.last = NULL
+    cdef bint moved = push(&link.stream)
+    link.must_wake |= moved and link.port != NULL
+    return moved
+
+
+cdef inline void wake_target(State *link) noexcept nogil:
+    if link.port == NULL:
+        return
+    link.must_wake = False
+    cdef i64 cpu = sched_getcpu() + 1
+    if peek(&link.slot.origin_cpu) != cpu:
+        poke(&link.slot.origin_cpu, cpu)
+    wake(link.port, link.pipe)
+
+
+cdef inline void acknowledge(State *link, i64 number) noexcept nogil:
+    while link.answered < link.added and link.expected[link.answered % CREDITS].number <= number:
+        link.answered += 1
+    release(&link.acknowledged, number)  # pairs with the acquire in `wait_for`, when the agent has read the reply
+
+
+cdef void remember_rejection(State *link, const Request *request) noexcept nogil:
+    cdef i64 index
+    for index in range(link.rejection_count):
+        if link.rejections[index].key == request.key:
+            return
+    cdef Request *grown = <Request *>realloc(link.rejections, (link.rejection_count + 1) * sizeof(Request))
+    if grown == NULL:
+        link.stream.error = ENOMEM
+        return
+    link.rejections = grown
+    grown[link.rejection_count] = request[0]
+    link.rejection_count += 1
+
+
+cdef inline Expected *expected_for(State *link, const Reply *reply) noexcept nogil:
+    """The request that waits for this reply's data; null if none does."""
+    cdef i64 index
+    cdef Expected *expected
+    for index in range(link.answered, link.added):
+        expected = &link.expected[index % CREDITS]
+        if expected.number >= reply.number:
+            return expected if expected.number == reply.number and expected.size == reply.size else NULL
+    return NULL
+
+
+cdef bint read_replies(State *link) noexcept nogil:
+    cdef Stream *stream = &link.stream
+    cdef const char *record
+    cdef Expected *expected
+    cdef Reply reply
+    cdef i64 size
+    cdef bint moved = False
+    stream.readable = True
+    while not stream.error:
+        if stream.sink_left:
+            moved |= fill_sink(stream)
+            if stream.sink_left:
+                break
+            acknowledge(link, link.sinking)
+        record = peek_record(stream, sizeof(Reply))
+        if record == NULL:
+            break
+        reply = (<const Reply *>record)[0]
+        expected = expected_for(link, &reply) if reply.size > 0 else NULL
+        if not link.acknowledged <= reply.number <= link.sent or not (expected or REJECTED <= reply.size <= 0):
+            stream.error = EPROTO
+            break
+        if expected and expected.streamed:
+            consume(stream, sizeof(Reply))
+            stream.sink, stream.sink_left, link.sinking = <char *>expected.result.address, reply.size, reply.number
+            continue
+        size = sizeof(Reply) + (sizeof(Request) if reply.size == REJECTED else padded(reply.size))
+        record = peek_record(stream, size)
+        if record == NULL:
+            break
+        if reply.size == REJECTED:
+            remember_rejection(link, <const Request *>(record + sizeof(Reply)))
+        elif expected and expected.result.shape:
+            unpack(&expected.result, record + sizeof(Reply), reply.size)
+        elif expected:
+            copy(<char *>expected.result.address, record + sizeof(Reply), reply.size)
+        consume(stream, size)
+        acknowledge(link, reply.number)
+        moved = True
+    return moved
+
+
+cdef bint progress(State *link) noexcept nogil:
+    lock(link)
+    cdef bint moved = not is_flushed(&link.stream) and send_batch(link)
+    moved |= read_replies(link)
+    unlock(link)
+    return moved
+
+
+cdef bint tick() noexcept nogil:
+    """Move along the links that their owners have left alone since the last tick. Say whether any has work left."""
+    cdef State *link = <State *>acquire(<i64 *>&links)
+    cdef bint unfinished = False
+    while link:
+        if peek(&link.waiters) or compare_swap(&link.lock, 0, 1):
+            unfinished = True
+        else:
+            if not link.stream.error and (not is_flushed(&link.stream) or link.must_wake or link.acknowledged < link.asked):
+                unfinished = True
+                send_batch(link)
+                if link.seen_by_agent == link.sent:
+                    read_replies(link)
+                wake_target(link)
+            link.seen_by_agent = link.sent
+            unlock(link)
+        link = link.next
+    return unfinished
+
+
+@cython.final
+cdef class Link:
+    """Lives as long as the process, and serves all windows. A failure is final: nothing is ever sent again."""
+
+    def __cinit__(self):
+        self.state = <State *>calloc(1, sizeof(State))
+        if self.state:
+            self.state.expected = <Expected *>malloc(CREDITS * sizeof(Expected))
+        if self.state == NULL or self.state.expected == NULL:
+            raise MemoryError("no memory for a link")
+
+    @staticmethod
+    def over_socket(int fd):
+        cdef Link link = Link()
+        if not open_socket(&link.state.stream, fd):
+            raise MemoryError("no memory for a link")
+        return publish(link)
+
+    @staticmethod
+    def over_rings(i64 port_address, open_pipe):
+        """Claim a slot of the port that is mapped at this address. `open_pipe` opens the peer's descriptor."""
+        cdef Link link = Link()
+        cdef State *state = link.state
+        cdef Port *port = <Port *>port_address
+        state.pipe = open_pipe(port.pipe)
+        cdef i64 index = fetch_add(&port.links, 1), page = os.sysconf("SC_PAGESIZE")
+        cdef Slot *slot = slot_of(port, min(index, MAX_LINKS - 1))
+        if index >= MAX_LINKS or (
+            madvise(<void *>(<i64>slot & -page), slot_size(port.capacity) + <i64>slot % page, MADV_POPULATE_WRITE)
+            and errno != EINVAL  # an older kernel, where pages come when they are touched
+        ):
+            os.close(state.pipe)
+            raise MemoryError(f"no room for rings: a rank has them for at most {MAX_LINKS} origins of its host")
+        state.port, state.slot = port, slot
+        open_rings(&state.stream, requests_of(slot), replies_of(slot, port.capacity), port.capacity)
+        return publish(link)
+
+    @property
+    def descriptor(self):
+        return self.state.stream.fd
+
+    def failure(self):
+        """Why the link is broken, or None."""
+        progress(self.state)
+        cdef int error = self.state.stream.error
+        return None if not error else "it closed the connection" if error == CLOSED else os.strerror(error)
+
+    def fail(self, int error):
+        lock(self.state)
+        self.state.stream.error = self.state.stream.error or error
+        unlock(self.state)
+
+    cdef Request *claim(self, i64 size, Watch watch, int rank) except NULL:
+        """Wait for a credit and for room. The link is then locked until `commit`."""
+        cdef State *link = self.state
+        cdef Waiter waiter
+        cdef Request *request = try_claim(link, size)
+        if request:
+            return request
+        start_waiting(link, &waiter)
+        try:
+            while request == NULL:
+                step(self, &waiter, watch, rank, -1)
+                request = try_claim(link, size)
+        finally:
+            stop_waiting(link, &waiter)
+        return request
+
+    cdef Expected *expect(self, PyObject *owner, i64 size) noexcept:
+        """Hold `owner` until the claimed request is acknowledged. Its reply has `size` bytes."""
+        cdef Expected *expected = &self.state.expected[self.state.added % CREDITS]
+        expected.number, expected.size, expected.streamed, expected.owner = self.state.sent + 1, size, False, owner
+        Py_XINCREF(owner)
+        self.state.added += 1
+        return expected
+
+    cdef i64 commit(self, Request *request, i64 size) noexcept:
+        """Finish the claimed request, and return its number."""
+        cdef State *link = self.state
+        cdef Stream *stream = &link.stream
+        link.sent += 1
+        cdef i64 number = link.sent
+        if number - link.asked >= ASK_EVERY or number - link.acknowledged > CREDITS - LOW_WATER:
+            request.flags |= ACKNOWLEDGE
+        if request.flags & (ACKNOWLEDGE | FETCH):
+            link.asked = number
+        link.last = request
+        if stream.body_left or stream.outgoing.end >= SOCKET_BATCH or stream.written - stream.published >= RING_BATCH:
+            if stream.fd >= 0 and size >= SOCKET_BATCH:
+                with nogil:
+                    send_batch(link)
+                    unlock(link)
+                keep_ticking()
+                return number
+            send_batch(link)
+            wake_target(link)
+        unlock(link)
+        keep_ticking()
+        return number
+
+    cdef void send(self) noexcept:
+        lock(self.state)
+        send_batch(self.state)
+        wake_target(self.state)
+        unlock(self.state)
+
+    cdef int ask(self, i64 number, Watch watch, int rank) except -1:
+        """See that the request of this number will be acknowledged. The question rides on the batch, if it can."""
+        cdef State *link = self.state
+        cdef Request *request
+        if link.asked < number:
+            lock(link)
+            if link.last:
+                link.last.flags |= ACKNOWLEDGE
+                link.asked = link.sent
+            unlock(link)
+        if link.asked < number:
+            request = self.claim(sizeof(Request), watch, rank)
+            request.kind, request.flags = REQUEST_NOTHING, ACKNOWLEDGE
+            self.commit(request, 0)
+        return 0
+
+    cdef int wait_for(self, i64 number, Watch watch, int rank) except -1:
+        """Wait until the target has served the request of this number."""
+        cdef State *link = self.state
+        cdef Waiter waiter
+        if acquire(&link.acknowledged) < number:
+            self.ask(number, watch, rank)
+            start_waiting(link, &waiter)
+            try:
+                while not step(self, &waiter, watch, rank, number):
+                    pass
+            finally:
+                stop_waiting(link, &waiter)
+        release_owners(link)
+        return 0
+
+    cdef bint take_rejection(self, i64 key, Request *request) noexcept:
+        cdef State *link = self.state
+        cdef i64 index
+        cdef bint found = False
+        if not link.rejection_count:
+            return False
+        lock(link)
+        for index in range(link.rejection_count):
+            if link.rejections[index].key == key:
+                link.rejection_count -= 1
+                request[0], link.rejections[index] = link.rejections[index], link.rejections[link.rejection_count]
+                found = True
+                break
+        unlock(link)
+        return found
+
+
+cdef Link publish(Link link):
+    link.state.next = links
+    release(<i64 *>&links, <i64>link.state)
+    return link
+
+
+cdef inline void keep_ticking() noexcept nogil:
+    if peek(&ticker.busy):
+        return
+    # The agent clears `busy` before each tick, and stops only if a tick finds nothing and `busy` is still clear.
+    exchange(&ticker.busy, 1)
+    if not load(&ticker.ticking) and not exchange(&ticker.ticking, 1):
+        write(ticker.pipe, b"t", 1)
+
+
+cdef inline void release_owners(State *link) noexcept:
+    while link.released < peek(&link.answered):
+        link.released += 1  # first: dropping a reference may run code that comes back here
+        Py_XDECREF(link.expected[(link.released - 1) % CREDITS].owner)
+
+
+cdef inline Request *try_claim(State *link, i64 size) noexcept:
+    cdef Stream *stream = &link.stream
+    cdef char *record = NULL
+    release_owners(link)
+    lock(link)
+    if link.sent - link.acknowledged < CREDITS and link.added - link.released < CREDITS and not stream.error:
+        if stream.fd < 0 and stream.outgoing.start == stream.outgoing.end:
+            record = reserve_in_ring(stream, size)
+        if record == NULL and (stream.fd >= 0 or size <= EAGER):
+            record = reserve_buffered(stream, size)
+    if record == NULL:
+        unlock(link)
+        return NULL
+    (<i64 *>(record + size - 8))[0] = 0  # padding carries no stale bytes
+    memset(record, 0, sizeof(Request))
+    return <Request *>record
+
+
+cdef inline void start_waiting(State *link, Waiter *waiter) noexcept:
+    begin(waiter, &link.slot.bell if link.slot else NULL)
+    waiter.fd = link.stream.fd
+    poke(&link.waiters, link.waiters + 1)
+
+
+cdef inline void stop_waiting(State *link, Waiter *waiter) noexcept:
+    poke(&link.waiters, link.waiters - 1)
+    end(waiter)
+
+
+cdef int step(Link self, Waiter *waiter, Watch watch, int rank, i64 number) except -1:
+    """One turn of a wait. Return whether request `number` is served; with no number, return after any progress."""
+    cdef State *link = self.state
+    cdef bint moved
+    if link.stream.sink_left or link.stream.body_left:
+        with nogil:
+            moved = progress(link)
+    else:
+        moved = progress(link)
+    if 0 <= number <= acquire(&link.acknowledged):
+        return True
+    if link.stream.error:
+        raise lost(rank, self.failure())
+    if link.port and (waiter.turns >= TURNS_BEFORE_WAKING or watch.crowded):
+        lock(link)
+        wake_target(link)
+        unlock(link)
+    if moved:
+        stay_awake(waiter)
+    if not moved or number >= 0:
+        waiter.events = POLLIN if is_flushed(&link.stream) else POLLIN | POLLOUT
+        pause(waiter, watch, rank)
+    return False

@@ -1,0 +1,13 @@
+from libc.stdint cimport uint64_t
+
+cdef enum:
+    BY_ORIGIN = 0
+    BY_TARGET = 1
+
+
+cdef struct Block:
+    # A secret, a nonce or a proof.
+    uint64_t low, high
+
+
+cdef Block prove(Block secret, Block challenge, Block nonce, int side) noexcept nogil

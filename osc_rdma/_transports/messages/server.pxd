@@ -1,0 +1,21 @@
+from osc_rdma._system.atomics cimport i64
+from osc_rdma._transports.messages.stream cimport Stream
+
+cdef enum Stall:
+    RUNNING
+    FOR_ROOM  # the origin must read its replies first
+    FOR_LOCK  # an accumulate lock is busy, or the table is in flux
+
+
+cdef struct Session:
+    # The target's end of a link.
+    Stream stream
+    Stall stall
+    i64 served, last_rejected
+    bint owes_acknowledgement
+    i64 streaming  # the key of the exposure that the sink or the body points into
+    i64 detaches   # at which that transfer entered the regions; negative if it didn't
+
+
+cdef bint serve(Session *session) noexcept nogil
+cdef void end_streaming(Session *session) noexcept nogil

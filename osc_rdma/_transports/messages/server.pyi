@@ -1,0 +1,1 @@
+# Everything here is declared in server.pxd, for compiled callers.

@@ -1,0 +1,308 @@
+"""Serve the requests of one link, in order, without the GIL and without blocking.
+
+Nothing in a request is trusted. One that is malformed ends the link; one that reaches outside what is exposed is
+rejected whole. A request that can't go on stays where it is, untouched, and is tried again: none is applied twice.
+"""
+
+from libc.errno cimport EPROTO
+from libc.string cimport memcpy, memset
+
+from osc_rdma._datatypes.layout cimport (
+    MAX_OFFSETS, MAX_RUNS, OP_NO_OP, OP_SWAP_IF_EQUAL, Fragment, Operands, Run, allows, bounds, element_size, gather,
+    operate, scatter,
+)
+from osc_rdma._memory.control cimport lock_stripes, stripes_of, unlock_stripes
+from osc_rdma._memory.table cimport ABSENT, DEVICE, FOUND, Anchor, Region, Search, enter, leave, search
+from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, load, ring
+from osc_rdma._transports.messages.exposures cimport MEMORY, REGIONS, WORDS, Exposure, exposure_of
+from osc_rdma._transports.messages.format cimport (
+    ACKNOWLEDGE, FETCH, INDEXED, REJECTED, REQUEST_ACCUMULATE, REQUEST_ADD, REQUEST_GET, REQUEST_LOOK_UP,
+    REQUEST_NOTHING, REQUEST_NOTIFY, REQUEST_PUT, REQUEST_SWAP, STREAMED, Reply, Request, padded,
+)
+from osc_rdma._transports.messages.stream cimport (
+    consume, fill_sink, is_flushed, peek_record, push, reserve_buffered, reserve_in_ring,
+)
+
+cdef enum:
+    TURN = 1048576  # bytes' worth of work for one link, before the others have theirs
+    OVERHEAD = 2048  # what a request counts as
+
+
+cdef bint serve(Session *session) noexcept nogil:
+    """Do what can be done now, and say whether there was anything."""
+    cdef Stream *stream = &session.stream
+    cdef Request request
+    cdef const char *record
+    cdef i64 work = 0, size
+    cdef bint moved = False
+    session.stall = RUNNING
+    stream.readable = True
+    while not stream.error:
+        if stream.sink_left or stream.body_left:
+            moved |= go_on_streaming(session)
+            if stream.sink_left or stream.body_left:
+                break
+        if session.owes_acknowledgement:
+            if not reply(session, session.served, 0, 0):
+                break
+            session.owes_acknowledgement = False
+        if work > TURN:
+            stream.readable = False  # finish what has been read: nothing would announce it again
+            if stream.fd < 0:
+                break
+        record = peek_record(stream, sizeof(Request))
+        if record == NULL:
+            break
+        memcpy(&request, record, sizeof(Request))
+        size = record_size(&request, stream)
+        if size < 0:
+            stream.error = EPROTO
+            break
+        record = peek_record(stream, size)
+        if record == NULL or not execute(session, &request, record + sizeof(Request)):
+            break
+        consume(stream, size)
+        session.served += 1
+        work += OVERHEAD + (min(request.size, <i64>TURN) if request.kind <= REQUEST_ACCUMULATE else 0)
+        if stream.fd < 0 and stream.written - stream.published >= stream.fragment:
+            push(stream)
+    if not is_flushed(stream) and not (stream.body_left and moved):
+        moved |= push(stream)
+    if stream.fd >= 0 and not is_flushed(stream) and session.stall == RUNNING:
+        session.stall = FOR_ROOM
+    if session.streaming and not (stream.sink_left or stream.body_left):
+        end_streaming(session)
+        session.stall = FOR_ROOM  # come back for the requests that were read behind it
+    return moved or work > 0
+
+
+cdef inline i64 described(const Request *request) noexcept nogil:
+    return request.blocks * (sizeof(i64) if request.flags & INDEXED else sizeof(Run))
+
+
+cdef i64 record_size(const Request *request, const Stream *stream) noexcept nogil:
+    """Negative if the request is malformed."""
+    cdef i64 copies = request.kind == REQUEST_PUT
+    if request.kind > REQUEST_ACCUMULATE:
+        return -1 if request.kind > REQUEST_NOTHING else sizeof(Request) + sizeof(i64) * (request.kind == REQUEST_SWAP)
+    if request.size <= 0 or request.blocks > (MAX_OFFSETS if request.flags & INDEXED else MAX_RUNS):
+        return -1
+    if request.flags & STREAMED:
+        return -1 if request.blocks or request.kind == REQUEST_ACCUMULATE or stream.fd < 0 else sizeof(Request)
+    if request.kind == REQUEST_ACCUMULATE:
+        if not allows(request.operator) or request.size % element_size(request.operator):
+            return -1
+        if request.flags & INDEXED and request.blocks and request.size // request.blocks % element_size(request.operator):
+            return -1
+        if request.operator.op == OP_SWAP_IF_EQUAL and not request.flags & FETCH:
+            return -1
+        copies = 2 if request.operator.op == OP_SWAP_IF_EQUAL else request.operator.op != OP_NO_OP
+    if request.size > stream.fragment or copies * request.size > stream.fragment:
+        return -1
+    return sizeof(Request) + described(request) + padded(copies * request.size)
+
+
+cdef char *reply(Session *session, i64 number, i64 size, i64 room) noexcept nogil:
+    """Begin a reply that has `room` bytes after its head, or stall and return null."""
+    cdef Stream *stream = &session.stream
+    cdef i64 total = sizeof(Reply) + padded(room)
+    cdef char *record = reserve_in_ring(stream, total) if stream.fd < 0 else reserve_buffered(stream, total)
+    if record == NULL and stream.fd >= 0 and push(stream):
+        record = reserve_buffered(stream, total)
+    if record == NULL:
+        session.stall = FOR_ROOM
+        return NULL
+    if room & 7:
+        memset(record + total - 8, 0, 8)
+    (<Reply *>record)[0] = Reply(number, size)
+    return record + sizeof(Reply)
+
+
+cdef bint reject(Session *session, const Request *request) noexcept nogil:
+    cdef char *copy = reply(session, session.served + 1, REJECTED, sizeof(Request))
+    if copy == NULL:
+        return False
+    memcpy(copy, request, sizeof(Request))
+    session.last_rejected = session.served + 1
+    if request.kind == REQUEST_PUT and request.flags & STREAMED:
+        session.stream.sink, session.stream.sink_left = NULL, request.size
+    return True
+
+
+cdef bint execute(Session *session, const Request *request, const char *rest) noexcept nogil:
+    """False if the request must be tried again."""
+    cdef const Exposure *exposure = exposure_of(request.key)
+    cdef bint done = True
+    if request.kind <= REQUEST_ACCUMULATE:
+        done = transfer(session, request, exposure, rest)
+    elif request.kind == REQUEST_LOOK_UP:
+        done = look_up(session, request, exposure)
+    elif request.kind != REQUEST_NOTHING:
+        done = atomic(session, request, exposure, rest)
+    if done and request.flags & ACKNOWLEDGE and not request.flags & FETCH:
+        session.owes_acknowledgement = True
+    return done
+
+
+cdef bint atomic(Session *session, const Request *request, const Exposure *exposure, const char *rest) noexcept nogil:
+    cdef i64 old
+    cdef char *answer = NULL
+    if (
+        exposure == NULL or exposure.role != WORDS
+        or request.offset & 7 or not <i64>sizeof(Bell) <= request.offset <= exposure.size - 8
+    ):
+        # A signal may still be on its way when its window is freed; nobody waits for it.
+        return reject(session, request) if request.flags & FETCH else True
+    if request.flags & FETCH:
+        answer = reply(session, session.served + 1, 8, 8)
+        if answer == NULL:
+            return False
+    cdef i64 *word = <i64 *>(exposure.address + request.offset)
+    if request.kind == REQUEST_SWAP:
+        old = compare_swap(word, (<i64 *>rest)[0], request.size)
+    elif request.kind == REQUEST_ADD:
+        old = fetch_add(word, request.size)
+    else:
+        old = fetch_add(word, not session.last_rejected or session.served - session.last_rejected >= request.size)
+    if request.kind == REQUEST_NOTIFY or request.size:
+        ring(<Bell *>exposure.address)
+    if answer:
+        (<i64 *>answer)[0] = old
+    return True
+
+
+cdef inline Search find(const Anchor *anchor, i64 offset, Region *region) noexcept nogil:
+    return search(anchor, acquire(&anchor.table), 0, offset, region)
+
+
+cdef bint look_up(Session *session, const Request *request, const Exposure *exposure) noexcept nogil:
+    cdef Region region
+    if exposure == NULL or exposure.role != REGIONS:
+        return reject(session, request)
+    cdef Search outcome = find(&exposure.control.anchor, request.offset, &region)
+    if outcome == ABSENT:
+        memset(&region, 0, sizeof(Region))
+    elif outcome != FOUND:
+        session.stall = FOR_LOCK
+        return False
+    cdef char *answer = reply(session, session.served + 1, sizeof(Region), sizeof(Region))
+    if answer:
+        memcpy(answer, &region, sizeof(Region))
+    return answer != NULL
+
+
+cdef Search cover(const Anchor *anchor, i64 low, i64 high, i64 *shift, bint first) noexcept nogil:
+    """Check that regions of host memory cover the range without a gap, all at one shift."""
+    cdef Region region
+    cdef Search outcome
+    while low < high:
+        outcome = find(anchor, low, &region)
+        if outcome != FOUND:
+            return outcome
+        if region.flags & DEVICE or (not first and region.address - region.base != shift[0]):
+            return ABSENT
+        shift[0], first, low = region.address - region.base, False, region.base + region.size
+    return FOUND
+
+
+cdef Search cover_runs(const Anchor *anchor, const Fragment *fragment, i64 *shift) noexcept nogil:
+    """The origin may remember one region where there now are several, with the holes of its datatype between them."""
+    cdef i64 index, block, low
+    cdef Search outcome = ABSENT
+    cdef const Run *run
+    for index in range(fragment.blocks if fragment.runs else 0):
+        run = &fragment.runs[index]
+        for block in range(run.count):
+            low = fragment.address + (run.offset + block * run.stride)
+            outcome = cover(anchor, low, low + run.length, shift, index == 0 and block == 0)
+            if outcome != FOUND:
+                return outcome
+    return outcome
+
+
+cdef bint transfer(Session *session, const Request *request, const Exposure *exposure, const char *rest) noexcept nogil:
+    cdef Fragment fragment = Fragment(request.offset, request.size, request.blocks, NULL, NULL)
+    cdef i64 low, high, shift = 0, detaches
+    if request.blocks and request.flags & INDEXED:
+        fragment.offsets = <const i64 *>rest
+    elif request.blocks:
+        fragment.runs = <const Run *>rest
+    if exposure == NULL or exposure.role == WORDS or not bounds(&fragment, &low, &high):
+        return reject(session, request)
+    rest += described(request)
+    if exposure.role == MEMORY:
+        if low < 0 or high > exposure.size:
+            return reject(session, request)
+        session.detaches = -1
+        return apply(session, request, exposure, &fragment, exposure.address, stripes_of(low, high), rest)
+
+    cdef Anchor *anchor = &exposure.control.anchor
+    detaches = load(&anchor.detaches)
+    while not enter(anchor, detaches):
+        detaches = load(&anchor.detaches)
+    cdef Search outcome = cover(anchor, low, high, &shift, True)
+    if outcome == ABSENT:
+        outcome = cover_runs(anchor, &fragment, &shift)
+    cdef bint done = False
+    session.detaches = detaches
+    if outcome == FOUND:
+        done = apply(session, request, exposure, &fragment, shift, stripes_of(low, high), rest)
+    elif outcome == ABSENT:
+        done = reject(session, request)
+    else:
+        session.stall = FOR_LOCK
+    if not session.streaming:
+        leave(anchor, detaches)
+    return done
+
+
+cdef bint apply(Session *session, const Request *request, const Exposure *exposure, const Fragment *fragment, i64 shift,
+                unsigned stripes, const char *data) noexcept nogil:
+    cdef Stream *stream = &session.stream
+    cdef char *answer = NULL
+    cdef unsigned busy
+    if request.flags & STREAMED:
+        if request.kind == REQUEST_PUT:
+            stream.sink, stream.sink_left = <char *>(fragment.address + shift), request.size
+        elif reply(session, session.served + 1, request.size, 0):
+            stream.body, stream.body_left = <char *>(fragment.address + shift), request.size
+        else:
+            return False
+        session.streaming = request.key
+        return True
+    if request.kind == REQUEST_PUT:
+        scatter(fragment, shift, data)
+        return True
+    if request.kind == REQUEST_GET:
+        answer = reply(session, session.served + 1, request.size, request.size)
+        if answer:
+            gather(fragment, shift, answer)
+        return answer != NULL
+
+    busy = lock_stripes(exposure.control, stripes)
+    if busy:
+        session.stall = FOR_LOCK
+    elif request.flags & FETCH:
+        answer = reply(session, session.served + 1, request.size, request.size)
+    if session.stall == RUNNING:
+        operate(request.operator, fragment, shift, Operands(data, data + request.size, answer))
+    unlock_stripes(exposure.control, stripes & ~busy)
+    return session.stall == RUNNING
+
+
+cdef bint go_on_streaming(Session *session) noexcept nogil:
+    cdef Stream *stream = &session.stream
+    if session.streaming and exposure_of(session.streaming) == NULL:
+        stream.error = EPROTO
+        return False
+    cdef bint moved = fill_sink(stream) if stream.sink_left else push(stream)
+    if not (stream.sink_left or stream.body_left):
+        end_streaming(session)
+    return moved
+
+
+cdef void end_streaming(Session *session) noexcept nogil:
+    cdef const Exposure *exposure = exposure_of(session.streaming)
+    if exposure and session.detaches >= 0:
+        leave(&exposure.control.anchor, session.detaches)
+    session.streaming = 0

@@ -1,0 +1,87 @@
+from osc_rdma._system.atomics cimport acquire, i64, release
+from osc_rdma._transports.messages.format cimport Ring
+
+cdef enum:
+    CLOSED = -1  # in place of an error number
+
+
+cdef struct Buffer:
+    char *data
+    i64 start, end
+
+
+cdef struct Stream:
+    # Records out and records in: over a socket if `fd` is one, or else over two rings.
+    int fd
+    int error
+    i64 fragment
+    Buffer outgoing  # a socket's batch, or the pending list of a full ring
+    Buffer incoming
+
+    Ring *writing
+    Ring *reading
+    i64 capacity
+    i64 written, published, freed  # the writer's own tail, the tail in the ring, and the head when last read
+    i64 read, returned, arrived    # the reader's own head, the head in the ring, and the tail when last read
+
+    const char *body  # goes out after the batch, from where it lies
+    i64 body_left
+    char *sink        # takes the next bytes that come in; null drops them
+    i64 sink_left
+    bint readable     # the socket may hold more
+
+
+cdef bint open_socket(Stream *stream, int fd) noexcept nogil
+cdef void open_rings(Stream *stream, Ring *writing, Ring *reading, i64 capacity) noexcept nogil
+cdef void close_stream(Stream *stream) noexcept nogil
+cdef char *reserve_buffered(Stream *stream, i64 size) noexcept nogil
+cdef bint push(Stream *stream) noexcept nogil
+cdef const char *receive(Stream *stream, i64 size) noexcept nogil
+cdef bint fill_sink(Stream *stream) noexcept nogil
+
+
+cdef inline i64 stride(Stream *stream, i64 position, i64 size) noexcept nogil:
+    """How far a record moves a count: no further than the end of the lap."""
+    return min(size, stream.capacity - (position & (stream.capacity - 1)))
+
+
+cdef inline char *place_in(Stream *stream, Ring *ring, i64 position) noexcept nogil:
+    return <char *>(ring + 1) + (position & (stream.capacity - 1))
+
+
+cdef inline char *reserve_in_ring(Stream *stream, i64 size) noexcept nogil:
+    """Take room for a record, or return null. The next `push` publishes it."""
+    cdef i64 end = stream.written + stride(stream, stream.written, size)
+    if end - stream.freed > stream.capacity:
+        stream.freed = acquire(&stream.writing.head)  # pairs with the release in `consume`
+        if end - stream.freed > stream.capacity:
+            return NULL
+    cdef char *record = place_in(stream, stream.writing, stream.written)
+    stream.written = end
+    return record
+
+
+cdef inline bint is_flushed(Stream *stream) noexcept nogil:
+    return stream.outgoing.start == stream.outgoing.end and not stream.body_left and stream.written == stream.published
+
+
+cdef inline const char *peek_record(Stream *stream, i64 size) noexcept nogil:
+    """The first `size` bytes of the next record, or null if they aren't all here."""
+    if stream.fd >= 0:
+        return receive(stream, size)
+    if stream.read == stream.arrived:
+        stream.arrived = acquire(&stream.reading.tail)  # pairs with the release in `push`
+        if stream.read == stream.arrived:
+            return NULL
+    return place_in(stream, stream.reading, stream.read)
+
+
+cdef inline void consume(Stream *stream, i64 size) noexcept nogil:
+    if stream.fd >= 0:
+        stream.incoming.start += size
+        return
+    stream.read += stride(stream, stream.read, size)
+    # Slots are freed lazily, to spare the cache line. What is held back always leaves room for the largest record.
+    if stream.read - stream.returned >= stream.fragment:
+        stream.returned = stream.read
+        release(&stream.reading.head, stream.read)

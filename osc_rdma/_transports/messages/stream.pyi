@@ -1,0 +1,1 @@
+# Everything here is declared in stream.pxd, for compiled callers.

@@ -1,0 +1,149 @@
+"""Records over a pair of rings or over a socket. Nothing here blocks, and all memory is bounded."""
+
+from libc.errno cimport EAGAIN, EINTR, errno
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memmove, memset
+from posix.uio cimport iovec
+from posix.unistd cimport close
+
+from osc_rdma._system.linux cimport MSG_DONTWAIT, MSG_NOSIGNAL, msghdr, recv, send, sendmsg
+from osc_rdma._transports.messages.format cimport SOCKET_FRAGMENT, ring_fragment
+
+cdef enum:
+    BUFFER = 196608    # more than two of the largest records
+    READ_AHEAD = 8192  # beyond what is asked for: enough for a batch, little enough that bulk data isn't staged
+
+
+cdef bint open_socket(Stream *stream, int fd) noexcept nogil:
+    memset(stream, 0, sizeof(Stream))
+    stream.fd, stream.fragment = fd, SOCKET_FRAGMENT
+    stream.outgoing.data, stream.incoming.data = <char *>malloc(BUFFER), <char *>malloc(BUFFER)
+    return stream.outgoing.data != NULL and stream.incoming.data != NULL
+
+
+cdef void open_rings(Stream *stream, Ring *writing, Ring *reading, i64 capacity) noexcept nogil:
+    memset(stream, 0, sizeof(Stream))
+    stream.fd, stream.fragment = -1, ring_fragment(capacity)
+    stream.writing, stream.reading, stream.capacity = writing, reading, capacity
+
+
+cdef void close_stream(Stream *stream) noexcept nogil:
+    close(stream.fd)
+    free(stream.outgoing.data)
+    free(stream.incoming.data)
+
+
+cdef inline void compact(Buffer *buffer, i64 keep_alignment) noexcept nogil:
+    cdef i64 start = buffer.start & keep_alignment
+    memmove(buffer.data + start, buffer.data + buffer.start, buffer.end - buffer.start)
+    buffer.start, buffer.end = start, start + buffer.end - buffer.start
+
+
+cdef char *reserve_buffered(Stream *stream, i64 size) noexcept nogil:
+    """Take room in the batch or in the pending list, or return null."""
+    cdef Buffer *outgoing = &stream.outgoing
+    cdef i64 prefix = 0 if stream.fd >= 0 else sizeof(i64)  # the pending list keeps each record's size
+    if outgoing.data == NULL:
+        outgoing.data = <char *>malloc(BUFFER)
+    if outgoing.data == NULL or stream.body_left:
+        return NULL
+    if outgoing.end + prefix + size > BUFFER:
+        if outgoing.end - outgoing.start + prefix + size > BUFFER // 2:
+            return NULL
+        compact(outgoing, 7)
+    if prefix:
+        (<i64 *>(outgoing.data + outgoing.end))[0] = size
+    outgoing.end += prefix + size
+    return outgoing.data + outgoing.end - size
+
+
+cdef bint push(Stream *stream) noexcept nogil:
+    """Send what can be sent now. Say whether anything moved."""
+    cdef bint moved = push_socket(stream) if stream.fd >= 0 else push_ring(stream)
+    if stream.outgoing.start == stream.outgoing.end:
+        stream.outgoing.start = stream.outgoing.end = 0
+    return moved
+
+
+cdef inline bint push_ring(Stream *stream) noexcept nogil:
+    cdef Buffer *pending = &stream.outgoing
+    cdef char *record
+    cdef i64 size
+    while pending.start < pending.end:
+        size = (<i64 *>(pending.data + pending.start))[0]
+        record = reserve_in_ring(stream, size)
+        if record == NULL:
+            break
+        memcpy(record, pending.data + pending.start + sizeof(i64), size)
+        pending.start += sizeof(i64) + size
+    if stream.published == stream.written:
+        return False
+    stream.published = stream.written
+    release(&stream.writing.tail, stream.written)  # pairs with the acquire in `peek_record`: data before its slot
+    return True
+
+
+cdef inline bint push_socket(Stream *stream) noexcept nogil:
+    cdef Buffer *batch = &stream.outgoing
+    cdef iovec[2] parts
+    cdef msghdr message
+    cdef i64 batched = batch.end - batch.start, sent
+    if stream.error or not (batched or stream.body_left):
+        return False
+    if stream.body_left:
+        parts[0].iov_base, parts[0].iov_len = batch.data + batch.start, batched
+        parts[1].iov_base, parts[1].iov_len = <void *>stream.body, stream.body_left
+        memset(&message, 0, sizeof(message))
+        message.msg_iov, message.msg_iovlen = parts, 2
+        sent = sendmsg(stream.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
+    else:
+        sent = send(stream.fd, batch.data + batch.start, batched, MSG_DONTWAIT | MSG_NOSIGNAL)
+    if sent < 0:
+        if errno != EAGAIN and errno != EINTR:
+            stream.error = errno
+        return False
+    batch.start += min(sent, batched)
+    if sent > batched:
+        stream.body += sent - batched
+        stream.body_left -= sent - batched
+    return True
+
+
+cdef i64 read_socket(Stream *stream, char *into, i64 size) noexcept nogil:
+    if stream.error or not stream.readable:
+        return 0
+    cdef i64 count = recv(stream.fd, into, size, MSG_DONTWAIT)
+    stream.readable = count == size
+    if count == 0:
+        stream.error = CLOSED
+    elif count < 0 and errno != EAGAIN and errno != EINTR:
+        stream.error = errno
+    return max(count, 0)
+
+
+cdef const char *receive(Stream *stream, i64 size) noexcept nogil:
+    cdef Buffer *incoming = &stream.incoming
+    cdef i64 missing = size - (incoming.end - incoming.start)
+    if incoming.start & 7 or (missing > 0 and (missing == size or incoming.end + missing + READ_AHEAD > BUFFER)):
+        compact(incoming, 0)
+    if missing > 0:
+        incoming.end += read_socket(stream, incoming.data + incoming.end, missing + READ_AHEAD)
+    return incoming.data + incoming.start if incoming.end - incoming.start >= size else NULL
+
+
+cdef bint fill_sink(Stream *stream) noexcept nogil:
+    """Move what has arrived into the sink. Say whether anything moved."""
+    cdef Buffer *incoming = &stream.incoming
+    cdef i64 before = stream.sink_left, count = min(stream.sink_left, incoming.end - incoming.start)
+    if stream.sink:
+        memcpy(stream.sink, incoming.data + incoming.start, count)
+    incoming.start += count
+    if count < stream.sink_left:
+        if stream.sink:
+            count += read_socket(stream, stream.sink + count, stream.sink_left - count)
+        else:
+            count += read_socket(stream, incoming.data, min(stream.sink_left - count, <i64>BUFFER))
+    stream.sink_left -= count
+    if stream.sink:
+        stream.sink += count
+    return stream.sink_left < before

@@ -1,0 +1,160 @@
+"""`mpi`: a byte mover on native windows, each in one long `Lock_all` epoch. It reaches whatever the MPI reaches.
+
+A key is the base address of a fixed exposure, times four, plus its role; or zero, for a region of a dynamic window.
+"""
+
+from __future__ import annotations
+
+import array
+import os
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+from mpi4py import MPI
+
+from osc_rdma._datatypes.runs import Runs
+from osc_rdma._memory import segments
+from osc_rdma._memory.registration import Range, Registrations
+from osc_rdma._system.errors import Error
+from osc_rdma._transports import native_types
+from osc_rdma._transports.base import Transport
+from osc_rdma._transports.carrier import CONTROL, DATA
+from osc_rdma._transports.team import Team
+
+NativeWin: type[MPI.Win] = next(kind for kind in MPI.Win.__mro__ if kind.__module__ == "mpi4py.MPI")
+RDMA_PRIORITY = 40  # above `tcp`
+_REGIONS = 0
+_WORD = MPI.INT64_T
+
+
+def has_rdma_device() -> bool:
+    return any(any(Path("/sys/class", kind).glob("*")) for kind in ("infiniband", "cxi"))
+
+
+class Mpi(Transport):
+    name = "mpi"
+    priority = RDMA_PRIORITY if has_rdma_device() else 10
+
+
+def _widen(address: int, size: int) -> Range:
+    """An MPI holds few regions, so all shareable memory goes by its segment. Other ranges stay exact, and disjoint."""
+    return segments.segment_of(address, size) or (address, size)
+
+
+def _region_limit() -> tuple[int, str] | None:
+    """Open MPI keeps a lock after it refuses a region, so its limit must be respected and never probed."""
+    if MPI.get_vendor()[0] != "Open MPI":
+        return None
+    setting = "OMPI_MCA_osc_rdma_max_attach"
+    return int(os.environ.get(setting, 48 if has_rdma_device() else 64)), setting
+
+
+class NativeCarrier:
+    """A `Carrier` on mpi4py's one-sided primitives."""
+
+    name = Mpi.name
+
+    def __init__(self, team: Team) -> None:
+        self._team, self._crowded = team, team.crowded
+        self._windows: dict[int, MPI.Win] = {}
+        self._attached: dict[int, MPI.buffer] = {}
+        self._types = native_types.TypeCache()
+        self.registrations = Registrations(self._attach, self._detach, _widen, threading.RLock(), keyed=False)
+
+    def expose(self, role: int, address: int, size: int) -> int:
+        self._close([role] if role in self._windows else [])
+        self._open(role, NativeWin.Create(MPI.buffer.fromaddress(address, size), 1, comm=self._team.comm))
+        return 4 * address + role
+
+    def open_regions(self) -> int:
+        self._open(_REGIONS, NativeWin.Create_dynamic(comm=self._team.comm))
+        return _REGIONS
+
+    def put(self, rank: int, source: memoryview, address: int, key: int, runs: Runs | None) -> None:
+        if runs is None:
+            self._windows[key & 3].Put(source, rank, address - (key >> 2))
+        else:
+            self._windows[key & 3].Put(source, rank, self._types.target(address - (key >> 2), runs))
+
+    def get(self, rank: int, result: memoryview, address: int, key: int, runs: Runs | None) -> None:
+        if runs is None:
+            self._windows[key & 3].Get(result, rank, address - (key >> 2))
+        else:
+            self._windows[key & 3].Get(result, rank, self._types.target(address - (key >> 2), runs))
+
+    def accumulate(self, rank: int, action: native_types.Accumulate, address: int, key: int, runs: Runs | None) -> None:
+        """Hand an accumulate to the MPI beneath."""
+        action.run(self._data, rank, address - (key >> 2), runs, self._types, lambda: self.flush(rank, True))
+
+    def fetch_add(self, rank: int, address: int, key: int, value: int) -> int:
+        window, operand, old = self._windows[key & 3], array.array("q", [value]), array.array("q", [0])
+        if self._crowded:
+            self._yield_until(window.Rget_accumulate([operand, _WORD], [old, _WORD], rank, address - (key >> 2)))
+        else:
+            window.Fetch_and_op([operand, _WORD], [old, _WORD], rank, address - (key >> 2))
+        window.Flush(rank)
+        return old[0]
+
+    def compare_swap(self, rank: int, address: int, key: int, expected: int, value: int) -> int:
+        new, compare, old = (array.array("q", [word]) for word in (value, expected, 0))
+        window = self._windows[key & 3]
+        window.Compare_and_swap([new, _WORD], [compare, _WORD], [old, _WORD], rank, address - (key >> 2))
+        if self._crowded:
+            self._await_target(rank)
+        window.Flush(rank)
+        return old[0]
+
+    def flush(self, rank: int, local: bool) -> None:
+        if self._crowded:
+            self._await_target(rank)
+        if local:
+            self._data.Flush_local(rank)
+        else:
+            self._data.Flush(rank)
+
+    def close(self) -> None:
+        self.registrations.clear()
+        self._close(sorted(self._windows))
+        self._types.clear()
+
+    def _open(self, role: int, window: MPI.Win) -> None:
+        window.Set_errhandler(MPI.ERRORS_RETURN)
+        window.Lock_all(MPI.MODE_NOCHECK)
+        self._windows[role] = window
+        if role in (DATA, _REGIONS):
+            self._data = window
+
+    def _close(self, roles: Iterable[int]) -> None:
+        for role in roles:
+            window = self._windows.pop(role)
+            window.Unlock_all()
+            window.Free()
+
+    def _await_target(self, rank: int) -> None:
+        """Native calls spin. With more ranks than processors, let the target run until it has answered a later get."""
+        self._yield_until(self._windows[CONTROL].Rget(bytearray(1), rank, 0))
+
+    @staticmethod
+    def _yield_until(request: MPI.Request) -> None:
+        try:
+            while not request.Test():
+                os.sched_yield()
+        finally:
+            request.Wait()
+
+    def _attach(self, address: int, size: int) -> int:
+        limit = _region_limit()
+        if limit and len(self._attached) >= limit[0]:
+            raise Error(
+                MPI.ERR_RMA_ATTACH,
+                f"the MPI beneath holds {limit[0]} regions a window: raise {limit[1]}, "
+                "or attach shareable memory (osc_rdma.empty), which counts by the segment",
+            )
+        memory = MPI.buffer.fromaddress(address, size)
+        self._windows[_REGIONS].Attach(memory)
+        self._attached[address] = memory
+        return address
+
+    def _detach(self, address: int) -> None:
+        self._windows[_REGIONS].Detach(self._attached.pop(address))

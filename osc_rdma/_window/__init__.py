@@ -1,0 +1,1 @@
+"""The MPI interface: creation, argument forms, epochs, requests, hints and errors."""

@@ -1,0 +1,3 @@
+from osc_rdma._memory.view import View
+
+def view_of(thing: object) -> View: ...

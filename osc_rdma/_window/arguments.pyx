@@ -1,0 +1,231 @@
+"""Read buffers, targets and operators in every form that mpi4py takes, and refuse the others as it does."""
+
+cimport numpy as cnp
+from cpython.buffer cimport PyObject_CheckBuffer
+from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
+from cpython.number cimport PyIndex_Check, PyNumber_Index
+from cpython.object cimport Py_TYPE
+
+from osc_rdma._datatypes.layout cimport contiguous, place
+from osc_rdma._system.atomics cimport multiply_overflows
+
+from mpi4py import MPI
+
+from osc_rdma._datatypes import elements, flatten
+from osc_rdma._memory.view import View
+from osc_rdma._system.errors import Error
+from osc_rdma._window import buffers
+
+cdef extern from "Python.h":
+    int PyBuffer_IsContiguous(const Py_buffer *view, char order)
+
+cnp.import_array()
+
+cdef enum:
+    NUMBERS = 24  # NumPy's type numbers up to half precision
+    CONSTANTS = 1024
+    CONTIGUOUS = 3  # either of NumPy's flags
+
+cdef type Datatype = MPI.Datatype, Op = MPI.Op
+cdef object BOTTOM = MPI.BOTTOM
+cdef tuple operators = tuple(elements.OPERATORS)
+cdef dict predefined = {}  # layouts by handle, which for these is never reused
+cdef dict by_format = {}
+cdef (PyObject *)[NUMBERS] by_number
+cdef (PyObject *)[CONSTANTS] constant_objects, constant_layouts  # the layouts of mpi4py's own constants, by address
+cdef set constant_ids = {id(each) for each in vars(MPI).values() if isinstance(each, Datatype)}
+cdef object keyval = None
+
+
+cdef inline Py_ssize_t place_of(object thing) noexcept:
+    return (<Py_ssize_t><PyObject *>thing >> 4) % CONSTANTS
+
+
+cdef Layout layout_of(object datatype):
+    global keyval
+    cdef Py_ssize_t index = place_of(datatype)
+    if constant_objects[index] == <PyObject *>datatype:
+        return <Layout>constant_layouts[index]
+    if not isinstance(datatype, Datatype):
+        datatype = buffers.datatype_of(datatype)
+    if keyval is None:
+        keyval = flatten.keyval()
+    layout = predefined.get(datatype.handle)
+    if layout is None and datatype:
+        layout = datatype.Get_attr(keyval)
+        if layout is not None:
+            return layout
+    if layout is None:
+        layout = flatten.flatten(datatype)
+        if not datatype.is_predefined:
+            return layout
+        layout = predefined.setdefault(datatype.handle, layout)
+    if id(datatype) in constant_ids:
+        index = place_of(datatype)
+        constant_objects[index], constant_layouts[index] = <PyObject *>datatype, <PyObject *>layout
+    return layout
+
+
+cdef inline bint is_plain_array(object thing, bint writable) noexcept:
+    if <PyObject *>Py_TYPE(thing) != <PyObject *>cnp.ndarray:
+        return False
+    cdef int flags = cnp.PyArray_FLAGS(<cnp.ndarray>thing)
+    return (
+        flags & CONTIGUOUS and flags & cnp.NPY_ARRAY_ALIGNED and (flags & cnp.NPY_ARRAY_WRITEABLE or not writable)
+        and (cnp.PyArray_TYPE(<cnp.ndarray>thing) <= cnp.NPY_CLONGDOUBLE
+             or cnp.PyArray_TYPE(<cnp.ndarray>thing) == cnp.NPY_FLOAT16)
+        and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>thing)
+    )
+
+
+cdef inline i64 length_of(cnp.ndarray array) noexcept:
+    cdef i64 length = 1
+    cdef int axis
+    for axis in range(cnp.PyArray_NDIM(array)):
+        length *= cnp.PyArray_DIM(array, axis)
+    return length
+
+
+cdef object hold(object thing, bint writable, i64 *address, i64 *size, list formats):
+    """Return what keeps the memory of `thing` in place. Append its format to `formats`, unless that is None."""
+    cdef const Py_buffer *view
+    if formats is None and is_plain_array(thing, writable):
+        address[0] = <i64>cnp.PyArray_DATA(<cnp.ndarray>thing)
+        size[0] = length_of(<cnp.ndarray>thing) * cnp.PyArray_ITEMSIZE(<cnp.ndarray>thing)
+        return thing
+    if not PyObject_CheckBuffer(thing) and buffers.is_array_like(thing):
+        buffer, code = buffers.foreign_buffer(thing, writable)
+        address[0], size[0] = buffer.address, buffer.nbytes
+        if formats is not None:
+            formats.append(code)
+        return buffer
+    if formats is None and isinstance(thing, cnp.ndarray) and thing.dtype.kind in "mM":  # these have no format
+        thing = thing.view("i8")
+    held = PyMemoryView_FromObject(thing)
+    view = PyMemoryView_GET_BUFFER(held)
+    if (writable and view.readonly) or not PyBuffer_IsContiguous(view, b"A"):
+        MPI.buffer.frombuffer(thing, not writable)  # raises what the object's own type would
+        raise BufferError("the buffer is not contiguous, or not writable")
+    address[0], size[0] = <i64>view.buf, view.len
+    if formats is not None:
+        formats.append(held.format)
+    return (held, thing.obj) if type(thing) is MPI.buffer else held  # an MPI.buffer can be released under us
+
+
+cdef object hold_memory(object thing, i64 *address, i64 *size):
+    return hold(thing, True, address, size, None)
+
+
+def view_of(thing):
+    """Window memory, as a `View` that holds it."""
+    cdef i64 address = 0, size = 0
+    owner = None if thing is None or thing is BOTTOM else hold_memory(thing, &address, &size)
+    return View(address, size, owner)
+
+
+cdef object parse_buffer(object spec, bint writable, Span *span, Typed *typed):
+    """Describe a buffer specification, and return the owner of its memory and its layout."""
+    cdef int number
+    if is_plain_array(spec, writable):
+        number = cnp.PyArray_TYPE(<cnp.ndarray>spec)
+        if by_number[number] == NULL:
+            layout = layout_of(buffers.datatype_of_format(spec.data.format))
+            by_number[number] = <PyObject *>layout
+        typed.layout, typed.count = by_number[number], length_of(<cnp.ndarray>spec)
+        contiguous(span, <i64>cnp.PyArray_DATA(<cnp.ndarray>spec), typed.count * shape_of(typed).size, <PyObject *>spec)
+        return spec
+
+    count = displacement = datatype = None
+    if PyObject_CheckBuffer(spec):
+        thing = spec
+    elif not isinstance(spec, (list, tuple)):
+        if not buffers.is_array_like(spec):
+            raise TypeError("message: expecting buffer or list/tuple")
+        thing = spec
+    elif len(spec) == 2:
+        thing, count = spec
+        if isinstance(count, (Datatype, str)):
+            count, datatype = None, count
+    elif len(spec) == 3:
+        thing, count, datatype = spec
+    elif len(spec) == 4:
+        thing, count, displacement, datatype = spec
+    else:
+        raise ValueError("message: expecting 2 to 4 items")
+    if isinstance(count, (list, tuple)) and len(spec) < 4:
+        count, displacement = count
+    return parse_parts(thing, count, displacement, datatype, writable, span, typed)
+
+
+cdef object parse_parts(thing, count, displacement, datatype, bint writable, Span *span, Typed *typed):
+    cdef i64 start = 0, size = 0, skipped = 0
+    cdef list formats = [] if datatype is None else None
+    cdef Layout layout
+    absolute = thing is None or thing is BOTTOM
+    owner = None if absolute else hold(thing, writable, &start, &size, formats)
+    if formats:
+        layout = by_format.get(formats[0])
+        if layout is None:
+            layout = by_format[formats[0]] = layout_of(buffers.datatype_of_format(formats[0]))
+    elif size and (count is None or displacement) and isinstance(datatype, Datatype) and not datatype:
+        raise ValueError("message: cannot infer count or displacement, datatype is null")
+    else:
+        layout = layout_of(datatype)
+    cdef i64 extent = layout.shape.extent
+    if displacement is not None:
+        skipped = PyNumber_Index(displacement)
+        if skipped < 0:
+            raise ValueError(f"message: negative displacement {displacement}")
+        if skipped and (extent <= 0 or multiply_overflows(skipped, extent, &skipped) or skipped > size):
+            raise ValueError(f"message: displacement {displacement} out of bounds, with datatype extent {extent}")
+    if count is not None:
+        typed.count = PyNumber_Index(count)
+        if typed.count < 0:
+            raise ValueError(f"message: negative count {count}")
+        if typed.count and thing is None:
+            raise ValueError(f"message: buffer is None but count is {count}")
+    elif size > skipped and (extent <= 0 or (size - skipped) % extent):
+        raise ValueError(f"message: cannot infer count, buffer length {size - skipped} "
+                         f"is not a multiple of datatype extent {extent}")
+    else:
+        typed.count = (size - skipped) // extent if size > skipped else 0
+    if not place(span, start + skipped, &layout.shape, typed.count):
+        raise Error(MPI.ERR_COUNT, f"{count} items of the datatype overflow 64 bits")
+    if span.bytes and (span.low < start or span.high > start + size):
+        buffers.check_reach(thing, span.low, span.high)
+    owner = owner, layout
+    typed.layout, span.owner = <PyObject *>layout, <PyObject *>owner
+    return owner
+
+
+cdef object parse_target(object spec, i64 *displacement, Typed *typed):
+    """Override the origin's count and datatype in `typed` with the target's, and return the owner of the layout."""
+    if PyIndex_Check(spec):
+        displacement[0] = PyNumber_Index(spec)
+        return None
+    if not isinstance(spec, (list, tuple)):
+        raise ValueError("target: expecting integral or list/tuple")
+    cdef Py_ssize_t length = len(spec)
+    if length > 3:
+        raise ValueError("target: expecting 3 items at most")
+    if length > 0:
+        displacement[0] = PyNumber_Index(spec[0])
+    if length > 1:
+        typed.count = PyNumber_Index(spec[1])
+        if typed.count < 0:
+            raise Error(MPI.ERR_COUNT, f"the target count {typed.count} is negative")
+    layout = layout_of(spec[2]) if length > 2 else None
+    if layout is not None:
+        typed.layout = <PyObject *>layout
+    return layout
+
+
+cdef int parse_op(object op) except -2:
+    """The operator's number, or -1 if it is not predefined."""
+    cdef int number
+    for number in range(len(operators)):
+        if operators[number] is op:
+            return number
+    if not isinstance(op, Op):
+        raise TypeError(f"Argument 'op' has incorrect type (expected mpi4py.MPI.Op, got {type(op).__name__})")
+    return operators.index(op) if op in operators else -1

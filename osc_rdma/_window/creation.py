@@ -1,0 +1,195 @@
+"""Make a window. In the usual case that is one all-gather, which also tells every rank if one of them has failed."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+from mpi4py import MPI
+
+from osc_rdma._memory import capacity, segments
+from osc_rdma._memory.heap import Allocation
+from osc_rdma._memory.view import View
+from osc_rdma._protocol import words
+from osc_rdma._system.errors import Error
+from osc_rdma._transports import selection, shm
+from osc_rdma._transports.aligned import Aligned
+from osc_rdma._transports.carrier import CONTROL, DATA, Carrier
+from osc_rdma._transports.messages import exposures
+from osc_rdma._transports.mpi import Mpi, NativeCarrier
+from osc_rdma._transports.team import Team, agree
+from osc_rdma._window import arguments, hints
+from osc_rdma._window.epochs import Window
+from osc_rdma._window.state import PRIVATE, Record, State
+
+_FLAVOR, _SIZE, _HOME = map(Record._fields.index, ("flavor", "size", "home"))
+
+
+def create(flavor: int, memory: Any, unit: Any, info: MPI.Info, comm: MPI.Intracomm, careful: bool = False) -> Window:
+    """Collective. `memory` is a buffer, a size or None, as the flavor has it. For `careful`, see `Peers`."""
+    if not isinstance(comm, MPI.Intracomm):
+        raise TypeError(f"Argument 'comm' has incorrect type (expected mpi4py.MPI.Intracomm, got {type(comm).__name__})")
+    if not comm:
+        raise Error(MPI.ERR_COMM, "the communicator is null")
+    state = State(Team.of(comm), flavor)
+    try:
+        _exchange(state, comm, lambda: _prepare(state, memory, unit, info))
+        if flavor in (MPI.WIN_FLAVOR_ALLOCATE, MPI.WIN_FLAVOR_SHARED):
+            _finish_allocating(state, comm)
+        _choose_transports(state)
+        return state.open(careful)
+    except Exception:
+        state.release()
+        raise
+
+
+def _exchange(state: State, comm: MPI.Intracomm, step: Callable[[], Record]) -> None:
+    """Run `step` on every rank, and share the records that it makes."""
+    failure = None
+    try:
+        record = step()
+    except Exception as error:
+        record, failure = Record(failed=1), error
+
+    def fail() -> None:
+        if failure:
+            raise failure
+
+    state.records = table = state.team.gather(comm, record)
+    if not failure and table[:, :_SIZE].tobytes() == table[state.team.rank, :_SIZE].tobytes() * len(table):
+        return
+    agree(comm, fail)
+    if table[:, _FLAVOR].min() != table[:, _FLAVOR].max():
+        raise Error(MPI.ERR_RMA_FLAVOR, "the ranks are making windows of different flavors")
+    _refuse_different_hints(state, comm)
+
+
+def _refuse_different_hints(state: State, comm: MPI.Intracomm) -> NoReturn:
+    settings = comm.allgather((state.hints.get(hints.TRANSPORTS, ""), state.hints[hints.ACCUMULATE]))
+    for transports, _ in dict.fromkeys(settings):
+        selection.named(state.team, transports)
+    other = next(rank for rank, setting in enumerate(settings) if setting != settings[0])
+    keys = f"{hints.TRANSPORTS} and {hints.ACCUMULATE}"
+    raise Error(MPI.ERR_INFO_VALUE, f"{keys} must agree: rank 0 has {settings[0]}, rank {other} has {settings[other]}")
+
+
+def _prepare(state: State, memory: Any, unit: Any, info: MPI.Info) -> Record:
+    state.hints = hints.at_creation(info)
+    state.unit = _integer(unit)
+    if state.flavor == MPI.WIN_FLAVOR_CREATE:
+        state.memory = arguments.view_of(memory)
+    elif state.flavor != MPI.WIN_FLAVOR_DYNAMIC:
+        state.memory = View(0, _integer(memory), None)
+        if state.memory.size < 0:
+            raise Error(MPI.ERR_SIZE, f"the size {memory} is negative")
+    if state.unit <= 0:
+        raise Error(MPI.ERR_DISP, f"the displacement unit {unit} is not positive")
+    state.control = Allocation(words.control_size(state.team.size)).reserve()
+    if state.flavor == MPI.WIN_FLAVOR_ALLOCATE:
+        _allocate(state, state.memory.size)
+    return _record(state)
+
+
+def _integer(value: Any) -> int:
+    if not -(1 << 63) <= (number := operator.index(value)) < 1 << 63:
+        raise OverflowError(f"{value} does not fit in 64 bits")
+    return number
+
+
+def _allocate(state: State, size: int) -> Allocation:
+    block = state.block = Allocation(size, hints.alignment(state.hints))
+    state.memory = View(block.address, state.memory.size, block.reserve() if size < capacity.LARGE else block)
+    return block
+
+
+def _record(state: State, home: int | None = None, home_address: int = 0) -> Record:
+    control, memory = state.control, state.memory
+    state.withdraw()
+    state.keys = [exposures.expose_words(control.address, control.size)]
+    if state.flavor == MPI.WIN_FLAVOR_DYNAMIC:
+        state.keys.append(exposures.expose_regions(control.address))
+    else:
+        state.keys.append(exposures.expose_memory(memory.address, memory.size, control.address))
+    if home is None:
+        shareable = not memory.size or segments.segment_of(memory.address, memory.size)
+        home, home_address = state.team.rank if shareable else PRIVATE, memory.address
+    return Record(
+        hints=hints.digest(state.hints),
+        flavor=state.flavor,
+        size=memory.size,
+        unit=state.unit,
+        address=memory.address,
+        key=state.keys[1],
+        home=home,
+        home_address=home_address,
+        control=control.address,
+        control_key=state.keys[0],
+        apart=state.hints[hints.NONCONTIGUOUS] == "true",
+        alignment=hints.alignment(state.hints),
+    )
+
+
+def _finish_allocating(state: State, comm: MPI.Intracomm) -> None:
+    team, sizes = state.team, state.records[:, _SIZE]
+    if state.flavor == MPI.WIN_FLAVOR_SHARED:
+        reason = "they are on several hosts" if team.spans_hosts else shm.why_unmappable(team)
+        if reason:
+            raise Error(MPI.ERR_RMA_SHARED, f"the ranks cannot share memory: {reason}")
+        if state.column("apart").all():
+            _exchange(state, comm, lambda: (_allocate(state, state.memory.size), _record(state))[1])
+        else:
+            _allocate_together(state, comm, sizes.tolist())
+    if sizes.sum(dtype=float) >= capacity.LARGE:
+        wanted = sum(sizes[team.neighbours].tolist())
+        agree(comm, lambda: capacity.require(wanted))
+        agree(comm, lambda: bool(state.block and state.block.reserve()))
+
+
+def _allocate_together(state: State, comm: MPI.Intracomm, sizes: list[int]) -> None:
+    """Rank 0 allocates for all, and each of the others pins its part."""
+    state.hints |= {hints.NONCONTIGUOUS: "false", hints.ALIGNMENT: str(state.column("alignment").max())}
+    rank = state.team.rank
+
+    def allocate() -> Record:
+        if rank == 0:
+            _allocate(state, _integer(sum(sizes)))
+        return _record(state)
+
+    def take_part() -> Record:
+        address = state.record(0).address + sum(sizes[:rank])
+        if rank:
+            state.memory = state.pinned_view(0, address, sizes[rank])
+        return _record(state, 0, address)
+
+    _exchange(state, comm, allocate)
+    _exchange(state, comm, take_part)
+
+
+def _choose_transports(state: State) -> None:
+    team, dynamic = state.team, state.flavor == MPI.WIN_FLAVOR_DYNAMIC
+    private = dynamic or PRIVATE in state.records[:, _HOME].tolist()
+    state.plan = plan = selection.choose(team, state.hints.get(hints.TRANSPORTS, ""), private, dynamic)
+    transport = plan.carrier
+    if state.hints[hints.ACCUMULATE] != "fragments":
+        native = transport is Mpi and (state.hints[hints.ACCUMULATE] == "native" or plan.rdma)
+        state.hints[hints.ACCUMULATE] = "native" if native else "fragments" if transport else "auto"
+    state.hints[hints.TRANSPORTS] = ",".join(plan.names)
+    if transport is None:
+        return
+
+    def construct() -> None:
+        state.carrier = NativeCarrier(team) if transport is Mpi else Aligned(transport(team.comm), team)
+
+    def share_keys(column: str, expose: Callable[[Carrier], int]) -> None:
+        carrier = state.carrier
+        assert carrier
+        state.column(column)[:] = np.array(agree(team.comm, lambda: expose(carrier)))
+
+    agree(team.comm, construct)
+    share_keys("control_key", lambda carrier: carrier.expose(CONTROL, state.control.address, state.control.size))
+    if dynamic:
+        share_keys("key", lambda carrier: carrier.open_regions())
+    else:
+        share_keys("key", lambda carrier: carrier.expose(DATA, state.memory.address, state.memory.size))

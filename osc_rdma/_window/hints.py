@@ -1,0 +1,79 @@
+"""The Info keys of a window."""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from collections.abc import Callable
+
+from mpi4py import MPI
+
+from osc_rdma._system.errors import Error
+
+TRANSPORTS, ACCUMULATE = "osc_rdma_transports", "osc_rdma_accumulate"
+ALIGNMENT, NONCONTIGUOUS = "mpi_minimum_memory_alignment", "alloc_shared_noncontig"
+LEAST_ALIGNMENT = 64
+
+
+def _one_of(*values: str) -> tuple[Callable[[str], object], str]:
+    return values.__contains__, " or ".join(filter(None, values))
+
+
+def _is_power_of_two(text: str) -> bool:
+    return text.isdecimal() and int(text).bit_count() == 1 and int(text) <= 1 << 40
+
+
+_BOOLEAN = _one_of("true", "false")
+_ANYTHING = bool, "not empty"
+_ORDERINGS = re.compile(r"none|([rw]a[rw], *)*[rw]a[rw]").fullmatch, "none, or a list of rar, raw, war and waw"
+# The default of each key, a check of its value, and how to say what is valid.
+_KEYS: dict[str, tuple[str, Callable[[str], object], str]] = {
+    "no_locks": ("false", *_BOOLEAN),
+    "accumulate_ordering": ("rar,raw,war,waw", *_ORDERINGS),
+    "accumulate_ops": ("same_op_no_op", *_one_of("same_op", "same_op_no_op")),
+    "mpi_accumulate_granularity": ("0", str.isdecimal, "a number of bytes"),
+    "same_size": ("false", *_BOOLEAN),
+    "same_disp_unit": ("false", *_BOOLEAN),
+    "mpi_memory_alloc_kinds": ("mpi,system", *_ANYTHING),
+    "mpi_assert_memory_alloc_kinds": ("", *_ANYTHING),
+    NONCONTIGUOUS: ("false", *_BOOLEAN),
+    ALIGNMENT: (str(LEAST_ALIGNMENT), _is_power_of_two, "a power of two"),
+    TRANSPORTS: ("", *_ANYTHING),
+    ACCUMULATE: ("auto", *_one_of("auto", "fragments", "native")),
+}
+_DEFAULTS = {key: default for key, (default, _, _) in _KEYS.items() if default}
+_FIXED_AT_CREATION = (NONCONTIGUOUS, ALIGNMENT, TRANSPORTS, ACCUMULATE, "mpi_memory_alloc_kinds")
+
+
+def given(info: MPI.Info) -> dict[str, str]:
+    """The hints of `info` that windows know."""
+    if not isinstance(info, MPI.Info):
+        raise TypeError(f"Argument 'info' has incorrect type (expected mpi4py.MPI.Info, got {type(info).__name__})")
+    return _checked({key: value.strip() for key, value in info.items() if key in _KEYS}) if info else {}
+
+
+def at_creation(info: MPI.Info) -> dict[str, str]:
+    variables = {key: value for key in (TRANSPORTS, ACCUMULATE) if (value := os.environ.get(key.upper()))}
+    return _DEFAULTS | _checked(variables) | given(info)
+
+
+def changeable(info: MPI.Info) -> dict[str, str]:
+    return {key: value for key, value in given(info).items() if key not in _FIXED_AT_CREATION}
+
+
+def alignment(hints: dict[str, str]) -> int:
+    return max(int(hints.get(ALIGNMENT, 0)), LEAST_ALIGNMENT)
+
+
+def digest(hints: dict[str, str]) -> int:
+    """Of the hints that all ranks must agree on."""
+    return zlib.crc32(f"{hints.get(TRANSPORTS, '')} {hints[ACCUMULATE]}".encode())
+
+
+def _checked(hints: dict[str, str]) -> dict[str, str]:
+    for key, value in hints.items():
+        _, is_valid, valid = _KEYS[key]
+        if not is_valid(value):
+            raise Error(MPI.ERR_INFO_VALUE, f"{key} must be {valid}, not {value!r}")
+    return hints

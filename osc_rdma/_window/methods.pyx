@@ -1,0 +1,356 @@
+"""The methods of `Win` that run once an operation, as C method descriptors of that very class.
+
+That is the cheapest call that CPython has. `Win` can't be a Cython class: its base's layout is known only at run time.
+"""
+
+from cpython.buffer cimport PyObject_GetBuffer
+from cpython.object cimport Py_TYPE, PyTypeObject
+from cpython.ref cimport PyObject
+
+from osc_rdma._protocol.peers cimport Peer, flush
+from osc_rdma._protocol.words cimport fetch_add, read
+from osc_rdma._system.atomics cimport fence, i64
+from osc_rdma._system.wait cimport ANYONE
+from osc_rdma._transports.endpoint cimport GET, PUT, Kind
+from osc_rdma._window cimport operations
+from osc_rdma._window.arguments cimport hold_memory
+from osc_rdma._window.epochs cimport LOCKED, Window
+from osc_rdma._window.operations cimport Call, counter_offset
+
+from mpi4py import MPI
+
+from osc_rdma._system.errors import Error
+
+cdef extern from *:
+    """
+    #include <structmember.h>
+
+    /* A C method can't carry data, so each has an entry of its own that names its row of the table. */
+    static PyObject *(*osc_dispatch)(int, PyObject *, PyObject *const *, Py_ssize_t, PyObject *);
+    #define OSC_EACH(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15) \\
+        X(16) X(17) X(18) X(19) X(20) X(21) X(22) X(23) X(24) X(25) X(26) X(27) X(28) X(29) X(30) X(31)
+    #define OSC_ENTRY(i) static PyObject *osc_entry_##i(PyObject *self, PyObject *const *a, Py_ssize_t n, PyObject *k) \\
+        { return osc_dispatch(i, self, a, n, k); }
+    #define OSC_DEFINITION(i) {NULL, (PyCFunction)(void (*)(void))osc_entry_##i, METH_FASTCALL | METH_KEYWORDS, NULL},
+    OSC_EACH(OSC_ENTRY)
+    static PyMethodDef osc_definitions[] = {OSC_EACH(OSC_DEFINITION)};
+
+    static PyObject *osc_descriptor(PyObject *type, int i, const char *name, const char *doc) {
+        osc_definitions[i].ml_name = name;
+        osc_definitions[i].ml_doc = doc;
+        return PyDescr_NewMethod((PyTypeObject *)type, &osc_definitions[i]);
+    }
+    #define osc_slot_offset(descriptor) (((PyMemberDescrObject *)(descriptor))->d_member->offset)
+    #define osc_set_getbuffer(type, function) (((PyTypeObject *)(type))->tp_as_buffer->bf_getbuffer = (function))
+    """
+    object (*osc_dispatch)(int, object, PyObject *const *, Py_ssize_t, PyObject *)
+    object descriptor "osc_descriptor"(object type, int index, const char *name, const char *doc)
+    Py_ssize_t slot_offset "osc_slot_offset"(object descriptor)
+    void set_getbuffer "osc_set_getbuffer"(object type, int (*function)(object, Py_buffer *, int) except -1)
+
+cdef enum:
+    MOST_METHODS = 32
+    MOST_PARAMETERS = 5
+
+ctypedef PyObject **Arguments  # always MOST_PARAMETERS of them; those left out are null
+ctypedef object (*Body)(Window, Arguments)
+
+
+cdef struct Method:
+    Body body
+    Py_ssize_t required, most
+
+
+cdef Method[MOST_METHODS] methods
+cdef list names = [], parameters = [], texts = []
+cdef Py_ssize_t core_offset = 0
+cdef int LOCK_EXCLUSIVE = MPI.LOCK_EXCLUSIVE
+cdef object Exception_ = MPI.Exception, PROC_NULL = MPI.PROC_NULL, send_to_nobody = MPI.COMM_SELF.Isend
+
+
+cdef object dispatch(int index, object win, PyObject *const *given, Py_ssize_t count, PyObject *keywords):
+    cdef (PyObject *)[MOST_PARAMETERS] values
+    cdef const Method *method = &methods[index]
+    cdef PyObject *core = (<PyObject **>(<char *><PyObject *>win + core_offset))[0]
+    cdef Py_ssize_t position
+    for position in range(MOST_PARAMETERS):
+        values[position] = given[position] if position < count else NULL
+    if keywords or not method.required <= count <= method.most:
+        bind(index, given, count, <tuple>keywords if keywords else (), values)
+    if core == NULL or Py_TYPE(<object>core) != <PyTypeObject *>Window or (<Window>core).closed is not None:
+        return win._elsewhere(names[index], by_name(index, values))
+    try:
+        return method.body(<Window>core, values)
+    except Exception_ as error:
+        return win._failed(names[index], error, by_name(index, values))
+
+
+cdef int bind(int index, PyObject *const *given, Py_ssize_t count, tuple keywords, Arguments values) except -1:
+    cdef tuple known = parameters[index]
+    cdef Py_ssize_t number, position
+    if count > len(known):
+        raise TypeError(f"{names[index]}() takes at most {len(known)} positional arguments ({count} given)")
+    for number, keyword in enumerate(keywords):
+        if keyword not in known:
+            raise TypeError(f"{names[index]}() got an unexpected keyword argument {keyword!r}")
+        position = known.index(keyword)
+        if values[position]:
+            raise TypeError(f"{names[index]}() got multiple values for argument {keyword!r}")
+        values[position] = given[count + number]
+    for position in range(methods[index].required):
+        if not values[position]:
+            raise TypeError(f"{names[index]}() is missing the argument {known[position]!r}")
+    return 0
+
+
+cdef dict by_name(int index, Arguments values):
+    cdef Py_ssize_t position
+    return {name: <object>values[position] for position, name in enumerate(parameters[index]) if values[position]}
+
+
+cdef inline int integer(PyObject *value, int default) except? -1:
+    return <int><object>value if value else default
+
+
+cdef inline object finished():
+    # A real request, as `Waitall` and `Waitany` need, and the cheapest there is.
+    return send_to_nobody(None, PROC_NULL)
+
+
+cdef inline object transfer(Window window, Kind kind, Arguments a, PyObject *notification, bint wait):
+    cdef Call call = Call(a[0], NULL, NULL, a[1], a[2], NULL, notification, wait)
+    operations.put_or_get(window, kind, &call)
+    return finished() if wait else None
+
+
+cdef inline object reduce(Window window, PyObject *origin, PyObject *result, Arguments rest, bint wait):
+    cdef Call call = Call(origin, NULL, result, rest[0], rest[1], rest[2], NULL, wait)
+    operations.accumulate(window, &call)
+    return finished() if wait else None
+
+
+cdef object put(Window window, Arguments a):
+    return transfer(window, PUT, a, NULL, False)
+
+
+cdef object get(Window window, Arguments a):
+    return transfer(window, GET, a, NULL, False)
+
+
+cdef object rput(Window window, Arguments a):
+    return transfer(window, PUT, a, NULL, True)
+
+
+cdef object rget(Window window, Arguments a):
+    return transfer(window, GET, a, NULL, True)
+
+
+cdef object FIRST = 0
+
+
+cdef object put_notify(Window window, Arguments a):
+    return transfer(window, PUT, a, a[3] if a[3] else <PyObject *>FIRST, False)
+
+
+cdef object get_notify(Window window, Arguments a):
+    return transfer(window, GET, a, a[3] if a[3] else <PyObject *>FIRST, False)
+
+
+cdef object accumulate(Window window, Arguments a):
+    return reduce(window, a[0], NULL, a + 1, False)
+
+
+cdef object raccumulate(Window window, Arguments a):
+    return reduce(window, a[0], NULL, a + 1, True)
+
+
+cdef object get_accumulate(Window window, Arguments a):
+    return reduce(window, a[0], a[1], a + 2, False)
+
+
+cdef object rget_accumulate(Window window, Arguments a):
+    return reduce(window, a[0], a[1], a + 2, True)
+
+
+cdef object fetch_and_op(Window window, Arguments a):
+    cdef Call call = Call(a[0], NULL, a[1], a[2], a[3], a[4], NULL, False)
+    operations.single_element(window, &call)
+
+
+cdef object compare_and_swap(Window window, Arguments a):
+    cdef Call call = Call(a[0], a[1], a[2], a[3], a[4], NULL, NULL, False)
+    operations.single_element(window, &call)
+
+
+cdef inline int flush_one(Window window, int rank, bint local) except -1:
+    if window.all_state == LOCKED and 0 <= rank < window.size:
+        peer = window.peers.table[rank]
+        return 0 if peer is None else flush(<Peer>peer, local)
+    return window.flush(rank, local)
+
+
+cdef object flush_remote(Window window, Arguments a):
+    flush_one(window, <object>a[0], False)
+
+
+cdef object flush_local(Window window, Arguments a):
+    flush_one(window, <object>a[0], True)
+
+
+cdef object flush_all(Window window, Arguments a):
+    window.flush_all(False)
+
+
+cdef object flush_local_all(Window window, Arguments a):
+    window.flush_all(True)
+
+
+cdef object sync(Window window, Arguments a):
+    if window.peers.carried:
+        window.peers.watch.progress()  # a loop that polls its own memory must let the MPI beneath deliver
+    fence()
+
+
+cdef object lock(Window window, Arguments a):
+    window.lock(<object>a[0], integer(a[1], LOCK_EXCLUSIVE), integer(a[2], 0))
+
+
+cdef object unlock(Window window, Arguments a):
+    window.unlock(<object>a[0])
+
+
+cdef object lock_all(Window window, Arguments a):
+    window.lock_all(integer(a[0], 0))
+
+
+cdef object unlock_all(Window window, Arguments a):
+    window.unlock_all()
+
+
+cdef object fence_(Window window, Arguments a):
+    window.fence(integer(a[0], 0))
+
+
+cdef object post(Window window, Arguments a):
+    window.post(<object>a[0], integer(a[1], 0))
+
+
+cdef object start(Window window, Arguments a):
+    window.start(<object>a[0], integer(a[1], 0))
+
+
+cdef object complete(Window window, Arguments a):
+    window.complete()
+
+
+cdef object wait(Window window, Arguments a):
+    return window.test(True)
+
+
+cdef object test(Window window, Arguments a):
+    return window.test(False)
+
+
+cdef inline object dynamic_memory(Window window, PyObject *memory, i64 *address, i64 *size):
+    owner = hold_memory(<object>memory, address, size)
+    if window.attachments is None:
+        raise Error(MPI.ERR_RMA_FLAVOR, "the window is not dynamic")
+    return owner
+
+
+cdef object attach(Window window, Arguments a):
+    cdef i64 address, size
+    owner = dynamic_memory(window, a[0], &address, &size)
+    window.attachments.attach(address, address, size, 0, owner)
+
+
+cdef object detach(Window window, Arguments a):
+    cdef i64 address, size
+    dynamic_memory(window, a[0], &address, &size)
+    window.attachments.detach(address, size)
+
+
+cdef inline Peer own_counter(Window window, PyObject *index, i64 *offset):
+    cdef Peer own = window.peer(window.peers.rank)
+    offset[0] = counter_offset(own.counter_count, integer(index, 0), own.rank)
+    return own
+
+
+cdef object get_notify_value(Window window, Arguments a):
+    cdef i64 offset
+    cdef Peer own = own_counter(window, a[0], &offset)
+    return read(own.counters, offset)
+
+
+cdef object reset_notify_value(Window window, Arguments a):
+    cdef i64 offset
+    cdef Peer own = own_counter(window, a[0], &offset)
+    cdef i64 value = read(own.counters, offset)
+    fetch_add(own.counters, offset, -value)  # so that a notification in between is kept
+    return value
+
+
+cdef object wait_notify(Window window, Arguments a):
+    cdef i64 offset, value = 1
+    cdef Peer own = own_counter(window, a[0], &offset)
+    if a[1]:
+        value = <object>a[1]
+    return own.counters.wait_for(offset, -1, value, True, ANYONE)
+
+
+cdef int get_buffer(object win, Py_buffer *view, int flags) except -1:
+    return PyObject_GetBuffer(win._memory(), view, flags)
+
+
+cdef int add(object cls, str name, str signature, Body body, str doc) except -1:
+    cdef int index = len(names)
+    declared = signature.split(", ") if signature else []
+    methods[index] = Method(body, sum(["=" not in each for each in declared]), len(declared))
+    names.append(name)
+    parameters.append(tuple([each.partition("=")[0] for each in declared]))
+    texts.append((name.encode(), f"{name}({', '.join(['$self', *declared])})\n--\n\n{doc}".encode()))
+    setattr(cls, name, descriptor(cls, index, texts[index][0], texts[index][1]))
+    return 0
+
+
+def install(cls):
+    """Give the class, once, its compiled methods and its buffer. It has a slot `_core`, for a `Window`."""
+    global core_offset, osc_dispatch
+    core_offset, osc_dispatch = slot_offset(cls._core), dispatch
+    set_getbuffer(cls, get_buffer)
+    moves, fetches = "origin, target_rank, target=None", "origin, result, target_rank, target=None, op=..."
+    add(cls, "Put", moves, put, "Write to the target's window.")
+    add(cls, "Get", moves, get, "Read from the target's window.")
+    add(cls, "Accumulate", f"{moves}, op=...", accumulate, "Combine into the target's window, each element atomically.")
+    add(cls, "Get_accumulate", fetches, get_accumulate, "Accumulate, and fetch the old values.")
+    add(cls, "Fetch_and_op", "origin, result, target_rank, target_disp=0, op=...", fetch_and_op,
+        "Accumulate one element, and fetch its old value.")
+    add(cls, "Compare_and_swap", "origin, compare, result, target_rank, target_disp=0", compare_and_swap,
+        "Replace one element if it equals `compare`, and fetch its old value.")
+    add(cls, "Rput", moves, rput, "`Put`, with a request that is complete already.")
+    add(cls, "Rget", moves, rget, "`Get`, with a request that is complete already.")
+    add(cls, "Raccumulate", f"{moves}, op=...", raccumulate, "`Accumulate`, with a request that is complete already.")
+    add(cls, "Rget_accumulate", fetches, rget_accumulate, "`Get_accumulate`, with a request that is complete already.")
+    add(cls, "Flush", "rank", flush_remote, "Complete the operations on one target.")
+    add(cls, "Flush_local", "rank", flush_local, "Complete the operations on one target, at the origin.")
+    add(cls, "Flush_all", "", flush_all, "Complete the operations on all targets.")
+    add(cls, "Flush_local_all", "", flush_local_all, "Complete the operations on all targets, at the origin.")
+    add(cls, "Sync", "", sync, "Order this process's loads and stores on window memory.")
+    add(cls, "Lock", f"rank, lock_type={LOCK_EXCLUSIVE}, assertion=0", lock, "Open an epoch, once the lock is held.")
+    add(cls, "Unlock", "rank", unlock, "Complete the operations on the target, and release its lock.")
+    add(cls, "Lock_all", "assertion=0", lock_all, "Open an epoch with a shared lock on all ranks.")
+    add(cls, "Unlock_all", "", unlock_all, "Complete all operations, and end the epoch of `Lock_all`.")
+    add(cls, "Fence", "assertion=0", fence_, "Collective: complete all operations, and synchronise.")
+    add(cls, "Post", "group, assertion=0", post, "Open an exposure epoch.")
+    add(cls, "Start", "group, assertion=0", start, "Open an access epoch, once the targets have posted.")
+    add(cls, "Complete", "", complete, "End the access epoch of `Start`.")
+    add(cls, "Wait", "", wait, "End the exposure epoch of `Post`, once its origins have completed.")
+    add(cls, "Test", "", test, "Like `Wait` if the origins have completed; otherwise return False.")
+    add(cls, "Attach", "memory", attach, "Expose a buffer in a dynamic window.")
+    add(cls, "Detach", "memory", detach, "End an `Attach`, once no transfer touches the buffer.")
+    notifies = f"{moves}, notification_idx=0"
+    add(cls, "Put_notify", notifies, put_notify, "`Put`, and add 1 to a counter of the target once the data is there.")
+    add(cls, "Get_notify", notifies, get_notify, "`Get`, and add 1 to a counter of the target once the data is read.")
+    add(cls, "Get_notify_value", "notification_idx=0", get_notify_value, "The value of a counter of this rank.")
+    add(cls, "Reset_notify_value", "notification_idx=0", reset_notify_value, "Zero a counter, and return its value.")
+    add(cls, "Wait_notify", "notification_idx=0, value=1", wait_notify, "Return a counter's value once it is `value` or more.")

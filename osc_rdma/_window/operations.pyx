@@ -1,0 +1,224 @@
+"""Turn the arguments of a communication call into one checked `Transfer`."""
+
+from osc_rdma._datatypes.layout cimport (
+    OP_NO_OP, OP_SUM, OP_SWAP_IF_EQUAL, TYPE_NONE, Cursor, Layout, Operator, Shape, Span, allows, contiguous,
+    element_size, pack, place, rewind,
+)
+from osc_rdma._protocol.peers cimport STARTED, Peer
+from osc_rdma._protocol.transfers cimport perform
+from osc_rdma._system.atomics cimport multiply_overflows
+from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Transfer
+from osc_rdma._window.arguments cimport Typed, parse_buffer, parse_op, parse_target, shape_of
+from osc_rdma._window.epochs cimport ACTIVE, UNLOCKED, target_of
+
+from mpi4py import MPI
+
+from osc_rdma._datatypes import elements
+from osc_rdma._datatypes.flatten import signatures_match
+from osc_rdma._system.errors import Error
+
+cdef enum:
+    FIRST_COUNTER = 64  # after the bell
+
+cdef int PROC_NULL = MPI.PROC_NULL
+
+
+def counters_size(i64 count):
+    return FIRST_COUNTER + 8 * count
+
+
+cdef i64 counter_offset(i64 count, i64 index, int rank) except -1:
+    if not 0 <= index < count:
+        raise Error(MPI.ERR_ARG, f"rank {rank} has {count} notification counters, so none with index {index}")
+    return FIRST_COUNTER + 8 * index
+
+
+cdef inline void prepare(Transfer *transfer, Kind kind, const Call *call) noexcept:
+    transfer.kind, transfer.compare, transfer.wait, transfer.notify = kind, NULL, call.wait, 0
+    contiguous(&transfer.source, 0, 0, <PyObject *>None)
+    contiguous(&transfer.result, 0, 0, <PyObject *>None)
+
+
+cdef inline object read_target(PyObject *spec, i64 *displacement, Typed *typed):
+    displacement[0] = 0
+    if spec == NULL or spec == <PyObject *>None:
+        return None
+    if type(<object>spec) is int:
+        displacement[0] = <object>spec
+        return None
+    return parse_target(<object>spec, displacement, typed)
+
+
+cdef inline int aim(Transfer *transfer, Peer peer, i64 displacement, const Typed *typed) except -1:
+    cdef i64 offset
+    if (
+        multiply_overflows(displacement, peer.unit, &offset)
+        or not place(&transfer.target, offset, shape_of(typed), typed.count)
+    ):
+        raise Error(MPI.ERR_RMA_RANGE, f"displacement {displacement} and count {typed.count} reach past 64 bits, "
+                                       f"outside rank {peer.rank}'s window")
+    return 0
+
+
+cdef inline int run(Window window, Peer peer, Transfer *transfer) except -1:
+    perform(window.peers, peer, transfer)
+    if window.all_state == UNLOCKED and peer.access < STARTED:
+        window.fence_state = ACTIVE
+    return 0
+
+
+cdef int match(Span *sender, const Typed *sent, Span *receiver, const Typed *received) except -1:
+    """Check two sides as MPI matches a send with a receive, and cut the receiving one to what is sent."""
+    cdef Operator first = shape_of(sent).element, second = shape_of(received).element
+    if sender.bytes > receiver.bytes:
+        raise Error(MPI.ERR_TYPE, f"the type signatures differ: {sender.bytes} bytes don't fit in {receiver.bytes}")
+    if sender.bytes and sent.layout != received.layout and not (first.type and same_element(first, second)):
+        if not signatures_match(<Layout>sent.layout, sender.bytes, <Layout>received.layout, receiver.bytes):
+            raise different_types(first, second)
+    receiver.bytes = sender.bytes
+    return 0
+
+
+cdef inline bint same_element(Operator first, Operator second) noexcept:
+    return first.type == second.type and first.index == second.index
+
+
+cdef object different_types(Operator first, Operator second):
+    return Error(MPI.ERR_TYPE, f"the type signatures differ: {name_of(first)} meets {name_of(second)}")
+
+
+cdef str name_of(Operator element):
+    return elements.describe((element.type, element.index))
+
+
+cdef int put_or_get(Window window, Kind kind, const Call *call) except -1:
+    cdef Transfer transfer
+    cdef Typed local_type, target_type
+    cdef i64 displacement
+    cdef int rank = <object>call.rank
+    if rank == PROC_NULL:
+        return 0
+    prepare(&transfer, kind, call)
+    cdef Span *local = &transfer.source if kind == PUT else &transfer.result
+    _origin = parse_buffer(<object>call.origin, kind != PUT, local, &local_type)
+    target_type = local_type
+    _layout = read_target(call.target, &displacement, &target_type)
+    cdef Peer peer = target_of(window, rank)
+    aim(&transfer, peer, displacement, &target_type)
+    if target_type.layout != local_type.layout or target_type.count != local_type.count:
+        if kind == PUT:
+            match(local, &local_type, &transfer.target, &target_type)
+        else:
+            match(&transfer.target, &target_type, local, &local_type)
+    if call.notification:
+        transfer.notify = counter_offset(peer.counter_count, <object>call.notification, rank)
+        transfer.counters = peer.counters.area
+    return run(window, peer, &transfer)
+
+
+cdef inline int read_op(const Call *call) except -2:
+    return parse_op(<object>call.op) if call.op else OP_SUM
+
+
+cdef inline int set_operator(Transfer *transfer, int op, Operator element) except -1:
+    transfer.operator = element
+    transfer.operator.op = op
+    if op < 0:
+        raise Error(MPI.ERR_OP, "the operator is null or user-defined: accumulates take predefined ones only")
+    if not allows(transfer.operator):
+        refuse_operator(transfer.operator)
+    return 0
+
+
+cdef int refuse_operator(Operator operator) except -1:
+    if operator.type == TYPE_NONE:
+        raise Error(MPI.ERR_TYPE, "an accumulate needs a datatype that is built from one predefined type")
+    if operator.op == OP_SWAP_IF_EQUAL:
+        raise Error(MPI.ERR_TYPE, f"compare-and-swap needs an integer, logical or byte type, not {name_of(operator)}")
+    raise Error(MPI.ERR_OP, f"{elements.OPERATOR_NAMES[operator.op]} is not defined on {name_of(operator)}")
+
+
+cdef inline object keep_apart(Transfer *transfer):
+    """Copy the source if the result would overwrite it before it is read. Return the copy."""
+    cdef Cursor cursor
+    if not (transfer.source.low < transfer.result.high and transfer.result.low < transfer.source.high):
+        return None
+    cdef bytearray copy = bytearray(transfer.source.bytes)
+    rewind(&cursor, &transfer.source)
+    pack(&cursor, copy, cursor.left)
+    contiguous(&transfer.source, <i64><char *>copy, transfer.source.bytes, <PyObject *>copy)
+    return copy
+
+
+cdef int accumulate(Window window, const Call *call) except -1:
+    """`Accumulate`, and with a result `Get_accumulate`."""
+    cdef Transfer transfer
+    cdef Typed origin_type, result_type, target_type
+    cdef i64 displacement
+    cdef int rank = <object>call.rank, op = read_op(call)
+    if rank == PROC_NULL:
+        return 0
+    prepare(&transfer, ACCUMULATE, call)
+    # Like mpi4py, ask for a writable origin when there is a result.
+    _origin = parse_buffer(<object>call.origin, call.result != NULL, &transfer.source, &origin_type)
+    target_type = origin_type
+    _layout = read_target(call.target, &displacement, &target_type)
+    if call.result:
+        _result = parse_buffer(<object>call.result, True, &transfer.result, &result_type)
+    cdef Peer peer = target_of(window, rank)
+    aim(&transfer, peer, displacement, &target_type)
+    cdef const Shape *shape = shape_of(&target_type)
+    if transfer.target.bytes or op < 0:
+        set_operator(&transfer, op, shape.element)
+    if op == OP_NO_OP:
+        if not call.result:
+            raise Error(MPI.ERR_OP, "NO_OP is for operations that fetch")
+        contiguous(&transfer.source, 0, 0, <PyObject *>None)
+    elif target_type.layout != origin_type.layout or target_type.count != origin_type.count:
+        if transfer.source.bytes and transfer.target.bytes and not same_element(shape_of(&origin_type).element, shape.element):
+            raise different_types(shape_of(&origin_type).element, shape.element)
+        if call.result and transfer.source.bytes < transfer.target.bytes:
+            raise Error(MPI.ERR_TYPE, f"the type signatures differ: the origin has {transfer.source.bytes} bytes "
+                                      f"for the target's {transfer.target.bytes}")
+        match(&transfer.source, &origin_type, &transfer.target, &target_type)
+    if call.result:
+        if transfer.target.bytes and transfer.result.bytes and not same_element(shape.element, shape_of(&result_type).element):
+            raise different_types(shape.element, shape_of(&result_type).element)
+        match(&transfer.target, &target_type, &transfer.result, &result_type)
+        _copy = keep_apart(&transfer)
+    return run(window, peer, &transfer)
+
+
+cdef int single_element(Window window, const Call *call) except -1:
+    """`Fetch_and_op`, and with a value to compare `Compare_and_swap`."""
+    cdef Transfer transfer
+    cdef Typed origin_type, compare_type, result_type
+    cdef Span compare
+    cdef int rank = <object>call.rank, op = OP_SWAP_IF_EQUAL if call.compare else read_op(call)
+    cdef i64 displacement = 0
+    if call.target:
+        displacement = <object>call.target
+    if rank == PROC_NULL:
+        return 0
+    prepare(&transfer, ACCUMULATE, call)
+    _origin = parse_buffer(<object>call.origin, False, &transfer.source, &origin_type)
+    compare_type = origin_type
+    if call.compare:
+        _compare = parse_buffer(<object>call.compare, False, &compare, &compare_type)
+        transfer.compare = <char *>compare.address
+    _result = parse_buffer(<object>call.result, True, &transfer.result, &result_type)
+    if origin_type.count != 1 or compare_type.count != 1 or result_type.count != 1:
+        counts = {"origin": origin_type.count, "compare": compare_type.count, "result": result_type.count}
+        raise ValueError([f"{name}: expecting a single element, got {n}" for name, n in counts.items() if n != 1][0])
+    if origin_type.layout != compare_type.layout or origin_type.layout != result_type.layout:
+        name = "compare" if origin_type.layout != compare_type.layout else "result"
+        raise ValueError(f"mismatch in origin and {name} MPI datatypes")
+    cdef Peer peer = target_of(window, rank)
+    set_operator(&transfer, op, shape_of(&origin_type).element)
+    if transfer.source.bytes != element_size(transfer.operator):
+        raise Error(MPI.ERR_TYPE, "the datatype must be a predefined one")
+    aim(&transfer, peer, displacement, &origin_type)
+    if op == OP_NO_OP:
+        contiguous(&transfer.source, 0, 0, <PyObject *>None)
+    _copy = keep_apart(&transfer)
+    return run(window, peer, &transfer)

@@ -1,0 +1,351 @@
+"""`Win`, the drop-in subclass of `MPI.Win`. Its operations and synchronisation calls are added by methods.pyx."""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar
+
+import mpi4py
+from mpi4py import MPI
+
+from osc_rdma._memory.view import View
+from osc_rdma._system.errors import Error
+from osc_rdma._transports.mpi import NativeWin
+from osc_rdma._window import creation, handles, hints, methods
+from osc_rdma._window.epochs import Window
+
+if TYPE_CHECKING:
+    from mpi4py.typing import Bottom, Buffer, BufSpec, TargetSpec
+    from typing_extensions import Self
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class _Kind(type):
+    """Once `Win` stands in for `MPI.Win`, native windows that other code makes must still be its instances."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return type.__instancecheck__(NativeWin if cls is MPI.Win else cls, instance)  # type: ignore[comparison-overlap]
+
+
+def _method(body: Callable[Concatenate[Win, _P], _T]) -> Callable[Concatenate[Win, _P], _T]:
+    """Run `body` on a live window of ours, with its error handler. A native window gets the native method."""
+
+    @functools.wraps(body)
+    def method(self: Win, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        core = getattr(self, "_core", None)
+        if core is None or core.closed:
+            return Win._elsewhere(self, body.__name__, kwargs, args)  # type: ignore[no-any-return]
+        try:
+            return body(self, *args, **kwargs)
+        except MPI.Exception as error:
+            self._failed(body.__name__, error, kwargs)
+
+    return method
+
+
+def _forwarded(name: str) -> Any:
+    """A method that the native stand-in answers."""
+
+    @functools.wraps(getattr(NativeWin, name))
+    def method(self: Win, *args: Any, **kwargs: Any) -> Any:
+        core = getattr(self, "_core", None)
+        if core is None or core.closed:
+            return Win._elsewhere(self, name, kwargs, args)
+        return getattr(handles.stand_in(core), name)(*args, **kwargs)
+
+    return method
+
+
+def _adopt(native: MPI.Win) -> MPI.Win:
+    return Win(native) if handles.window_of(native) else native
+
+
+def _null() -> MPI.Win:
+    return MPI.WIN_NULL
+
+
+if TYPE_CHECKING:
+    _Base = MPI.Win
+else:
+    _Base = NativeWin
+
+
+class Win(_Base, metaclass=_Kind):
+    """Remote memory access context, with the interface of `mpi4py.MPI.Win`."""
+
+    __slots__ = ("_core",)
+    __module__ = "osc_rdma"
+    _core: Window  # None in a null window, and in one that wraps a native window
+
+    def __new__(cls, win: MPI.Win | None = None, *args: Any, **kwargs: Any) -> Self:
+        core = getattr(win, "_core", None) or (handles.window_of(win) if win is not None else None)
+        self = super().__new__(cls, None if core else win, *args, **kwargs)
+        self._core = core  # type: ignore[assignment]
+        return self
+
+    @classmethod
+    def _create(cls, call: str, flavor: int, memory: Any, unit: int, info: MPI.Info, comm: MPI.Intracomm) -> Self:
+        self = Win.__new__(cls)
+        try:
+            self._core = creation.create(flavor, memory, unit, info, comm)
+        except Error as error:
+            error.call = f"{call} on rank {comm.rank}" if comm else call
+            raise
+        return self
+
+    @classmethod
+    def Create(
+        cls,
+        memory: Buffer | Bottom | None,
+        disp_unit: int = 1,
+        info: MPI.Info = MPI.INFO_NULL,
+        comm: MPI.Intracomm = MPI.COMM_SELF,
+    ) -> Self:
+        """Collective: make a window over a buffer of each rank."""
+        return cls._create("Create", MPI.WIN_FLAVOR_CREATE, memory, disp_unit, info, comm)
+
+    @classmethod
+    def Allocate(
+        cls, size: int, disp_unit: int = 1, info: MPI.Info = MPI.INFO_NULL, comm: MPI.Intracomm = MPI.COMM_SELF
+    ) -> Self:
+        """Collective: make a window over new, zeroed memory."""
+        return cls._create("Allocate", MPI.WIN_FLAVOR_ALLOCATE, size, disp_unit, info, comm)
+
+    @classmethod
+    def Allocate_shared(
+        cls, size: int, disp_unit: int = 1, info: MPI.Info = MPI.INFO_NULL, comm: MPI.Intracomm = MPI.COMM_SELF
+    ) -> Self:
+        """Collective: make a window over new, zeroed memory that all ranks can load and store."""
+        return cls._create("Allocate_shared", MPI.WIN_FLAVOR_SHARED, size, disp_unit, info, comm)
+
+    @classmethod
+    def Create_dynamic(cls, info: MPI.Info = MPI.INFO_NULL, comm: MPI.Intracomm = MPI.COMM_SELF) -> Self:
+        """Collective: make a window whose memory is attached later."""
+        return cls._create("Create_dynamic", MPI.WIN_FLAVOR_DYNAMIC, None, 1, info, comm)
+
+    @_method
+    def Free(self) -> None:
+        """Collective: end the window. Views of its memory stay valid."""
+        window = self._core
+        window.state.agree_to_free(window)
+        handles.free_stand_in(window)
+        window.state.free(window)
+
+    def free(self) -> None:
+        """Call `Free`, unless the window is null or MPI has ended."""
+        if self and not MPI.Is_finalized():
+            self.Free()
+
+    @_method
+    def Shared_query(self, rank: int) -> tuple[MPI.buffer, int]:
+        """A rank's memory and displacement unit. The buffer is empty if that memory is not mapped here."""
+        view, unit = self._core.state.shared_query(operator.index(rank))
+        return MPI.buffer.frombuffer(view), unit
+
+    def _memory(self) -> View | MPI.buffer:
+        if self._core is None or self._core.closed:
+            self._elsewhere("Get_attr", {"keyval": MPI.WIN_BASE})
+            return NativeWin(self).tomemory()
+        return self._core.state.memory
+
+    def tomemory(self) -> MPI.buffer:
+        """This rank's memory."""
+        return MPI.buffer.frombuffer(Win._memory(self) if hasattr(self, "_core") else self)
+
+    if sys.version_info >= (3, 12):
+
+        def __buffer__(self, flags: int, /) -> memoryview:
+            return memoryview(self._memory())
+
+    @_method
+    def Set_num_notify(self, num_notifications: int) -> None:
+        """Collective: give this rank that many notification counters, all zero."""
+        self._core.state.set_counters(self._core, num_notifications)
+
+    @_method
+    def stats(self) -> dict[str, dict[str, int]]:
+        """For each transport, the `operations` and `bytes` that this rank has sent through it, and its `waits`."""
+        totals = {name: [0, 0, 0] for name in self._core.state.plan.names}
+        for peer in self._core.peers.touched:
+            rows = [(each.name, each.operations, each.bytes, each.waits) for each in (peer.endpoint, peer.direct) if each]
+            for name, *counts in [*rows, ("shm", peer.mapped_operations, peer.mapped_bytes, 0)]:
+                if any(counts):
+                    totals[name] = list(map(operator.add, totals.get(name, (0, 0, 0)), counts))
+        return {name: dict(zip(("operations", "bytes", "waits"), row, strict=True)) for name, row in totals.items()}
+
+    @_method
+    def Set_info(self, info: MPI.Info) -> None:
+        """Change those hints that can change after creation."""
+        self._core.state.hints |= hints.changeable(info)
+
+    @_method
+    def Get_info(self) -> MPI.Info:
+        """The hints in effect."""
+        return MPI.Info.Create(self._core.state.hints)
+
+    @_method
+    def Get_group(self) -> MPI.Group:
+        """The ranks of the window."""
+        return self._core.state.team.comm.Get_group()
+
+    @_method
+    def Get_attr(self, keyval: int) -> Any:
+        """The value of an attribute, or None."""
+        state = self._core.state
+        predefined = {
+            MPI.WIN_BASE: state.memory.address,
+            MPI.WIN_SIZE: state.memory.size,
+            MPI.WIN_DISP_UNIT: state.unit,
+            MPI.WIN_CREATE_FLAVOR: state.flavor,
+            MPI.WIN_MODEL: MPI.WIN_UNIFIED,
+        }
+        return predefined[keyval] if keyval in predefined else handles.stand_in(self._core).Get_attr(keyval)
+
+    def Get_name(self) -> str:
+        """The window's name."""
+        if getattr(self, "_core", None) is None:
+            return NativeWin.Get_name(self) if self else "MPI_WIN_NULL"
+        return "MPI_WIN_NULL" if self._core.closed else self._core.state.name
+
+    @_method
+    def Set_name(self, name: str) -> None:
+        """Name the window."""
+        if not isinstance(name, (str, bytes)):
+            raise TypeError(f"expected str, {type(name).__name__} found")
+        self._core.state.name = (name.decode() if isinstance(name, bytes) else name)[: MPI.MAX_OBJECT_NAME - 1]
+
+    @classmethod
+    def Create_keyval(
+        cls,
+        copy_fn: Callable[[MPI.Win, int, Any], Any] | None = None,
+        delete_fn: Callable[[MPI.Win, int, Any], None] | None = None,
+        nopython: bool = False,
+    ) -> int:
+        """Make an attribute key."""
+        return NativeWin.Create_keyval(copy_fn, _adopting(delete_fn) if callable(delete_fn) else delete_fn, nopython)
+
+    @classmethod
+    def Create_errhandler(cls, errhandler_fn: Callable[[MPI.Win, int], None]) -> MPI.Errhandler:
+        """Make an error handler."""
+        return NativeWin.Create_errhandler(_adopting(errhandler_fn) if callable(errhandler_fn) else errhandler_fn)
+
+    @classmethod
+    def fromhandle(cls, handle: int) -> MPI.Win:
+        """The window that has this handle."""
+        return _adopt(NativeWin.fromhandle(handle))
+
+    @classmethod
+    def f2py(cls, arg: int) -> MPI.Win:
+        """The window that has this Fortran handle."""
+        return _adopt(NativeWin.f2py(arg))
+
+    @classmethod
+    def fromint(cls, arg: int, /) -> MPI.Win:
+        """The window that has this integer handle."""
+        return _adopt(NativeWin.fromint(arg))
+
+    def py2f(self) -> int:
+        """The Fortran handle."""
+        return _native(self).py2f()
+
+    def toint(self) -> int:
+        """The integer handle."""
+        return _native(self).toint()
+
+    if not TYPE_CHECKING:
+        Set_attr, Delete_attr = _forwarded("Set_attr"), _forwarded("Delete_attr")
+        Get_errhandler, Set_errhandler = _forwarded("Get_errhandler"), _forwarded("Set_errhandler")
+        Call_errhandler = _forwarded("Call_errhandler")
+
+        handle = property(lambda self: _native(self).handle, doc="The handle of an empty native window that stands in.")
+        info = property(lambda self: self.Get_info(), lambda self, info: self.Set_info(info), doc="The hints.")
+        name = property(lambda self: self.Get_name(), lambda self, name: self.Set_name(name), doc="The name.")
+        group = property(lambda self: self.Get_group(), doc="The ranks.")
+        group_size = property(lambda self: _of_group(self, MPI.Group.Get_size), doc="The number of ranks.")
+        group_rank = property(lambda self: _of_group(self, MPI.Group.Get_rank), doc="This process's rank.")
+        flavor = property(lambda self: self.Get_attr(MPI.WIN_CREATE_FLAVOR), doc="How the window was made.")
+        model = property(lambda self: self.Get_attr(MPI.WIN_MODEL), doc="The memory model.")
+        attrs = property(
+            lambda self: tuple(map(self.Get_attr, (MPI.WIN_BASE, MPI.WIN_SIZE, MPI.WIN_DISP_UNIT))),
+            doc="The base address, size and displacement unit.",
+        )
+    else:
+
+        def Put_notify(
+            self, origin: BufSpec, target_rank: int, target: TargetSpec | None = None, notification_idx: int = 0
+        ) -> None: ...
+        def Get_notify(
+            self, origin: BufSpec, target_rank: int, target: TargetSpec | None = None, notification_idx: int = 0
+        ) -> None: ...
+        def Get_notify_value(self, notification_idx: int = 0) -> int: ...
+        def Reset_notify_value(self, notification_idx: int = 0) -> int: ...
+        def Wait_notify(self, notification_idx: int = 0, value: int = 1) -> int: ...
+
+    def __bool__(self) -> bool:
+        return NativeWin.__bool__(self) if self._core is None else self._core.state is not None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, NativeWin):
+            return NotImplemented
+        return _identity(self) == _identity(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other if isinstance(other, NativeWin) else NotImplemented
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self:
+            raise ValueError(f"cannot serialize '{type(self).__module__}.{type(self).__name__}' instance")
+        return (_null, ()) if self is MPI.WIN_NULL else (copyreg.__newobj__, (type(self),))  # type: ignore[attr-defined]
+
+    def _elsewhere(self, call: str, kwargs: dict[str, Any], args: tuple[Any, ...] = ()) -> Any:
+        """A call on anything but a live window of ours."""
+        core = getattr(self, "_core", None)
+        if core is None and self and hasattr(NativeWin, call):
+            return getattr(NativeWin, call)(self, *args, **kwargs)
+        cause = core.closed if core else "this is a native window" if self else "the window is null"
+        raise Error(MPI.ERR_WIN, f"{call}: {cause}")
+
+    def _failed(self, call: str, error: MPI.Exception, kwargs: dict[str, Any]) -> NoReturn:
+        """Say which call failed, and run the window's error handler."""
+        window = self._core
+        if not window.closed:
+            if isinstance(error, Error):
+                error.call = f"{call} from rank {window.peers.rank}"
+            if window.state.stand_in is not None or mpi4py.rc.errors != "exception":
+                handler = handles.stand_in(window).Get_errhandler()
+                if handler in (MPI.ERRORS_ARE_FATAL, MPI.ERRORS_ABORT):
+                    print(f"osc_rdma: {error}", file=sys.stderr, flush=True)
+                handler.Free()
+                handles.stand_in(window).Call_errhandler(error.Get_error_code())
+        raise error
+
+
+def _adopting(callback: Callable[..., None]) -> Callable[..., None]:
+    return lambda native, *rest: callback(_adopt(native), *rest)
+
+
+def _native(win: MPI.Win) -> MPI.Win:
+    core = getattr(win, "_core", None)
+    return handles.stand_in(core) if core and win else NativeWin(win)
+
+
+def _identity(win: MPI.Win) -> object:
+    core = getattr(win, "_core", None) or handles.window_of(win)
+    return core if core and win else NativeWin(win).handle
+
+
+def _of_group(win: MPI.Win, ask: Callable[[MPI.Group], int]) -> int:
+    group = win.Get_group()
+    try:
+        return ask(group)
+    finally:
+        group.Free()
+
+
+methods.install(Win)
