@@ -114,6 +114,12 @@ def endpoints(
         raise
 
 
+def connect_all(team: Team, plan: Plan) -> None:
+    for rank in range(team.size):
+        if rank != team.rank and (plan.near if team.is_near(rank) else plan.far) is Tcp:
+            tcp.link(team, rank, 0)
+
+
 def choose(team: Team, setting: str, private: bool, optional: bool) -> Plan:
     """Collective. `private`: peers must reach memory that they can't map; if `optional`, only where that can be done."""
     key = (choose, setting, private, optional)

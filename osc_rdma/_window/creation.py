@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import zlib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -67,12 +68,11 @@ def _exchange(state: State, comm: MPI.Intracomm, step: Callable[[], Record]) -> 
 
 
 def _refuse_different_hints(state: State, comm: MPI.Intracomm) -> NoReturn:
-    settings = comm.allgather((state.hints.get(hints.TRANSPORTS, ""), state.hints[hints.ACCUMULATE]))
-    for transports, _ in dict.fromkeys(settings):
+    settings = comm.allgather(hints.shared(state.hints))
+    for transports in dict.fromkeys(comm.allgather(state.hints.get(hints.TRANSPORTS, ""))):
         selection.named(state.team, transports)
     other = next(rank for rank, setting in enumerate(settings) if setting != settings[0])
-    keys = f"{hints.TRANSPORTS} and {hints.ACCUMULATE}"
-    raise Error(MPI.ERR_INFO_VALUE, f"{keys} must agree: rank 0 has {settings[0]}, rank {other} has {settings[other]}")
+    raise Error(MPI.ERR_INFO_VALUE, f"the hints differ: rank 0 has {settings[0]}, rank {other} has {settings[other]}")
 
 
 def _prepare(state: State, memory: Any, unit: Any, info: MPI.Info) -> Record:
@@ -116,7 +116,7 @@ def _record(state: State, home: int | None = None, home_address: int = 0) -> Rec
         shareable = not memory.size or segments.segment_of(memory.address, memory.size)
         home, home_address = state.team.rank if shareable else PRIVATE, memory.address
     return Record(
-        hints=hints.digest(state.hints),
+        hints=zlib.crc32(hints.shared(state.hints).encode()),
         flavor=state.flavor,
         size=memory.size,
         unit=state.unit,
@@ -177,6 +177,8 @@ def _choose_transports(state: State) -> None:
         state.hints[hints.ACCUMULATE] = "native" if native else "fragments" if transport else "auto"
     state.hints[hints.TRANSPORTS] = ",".join(plan.names)
     if transport is None:
+        if state.hints[hints.CONNECT] == "eager":
+            agree(team.comm, lambda: selection.connect_all(team, plan))
         return
 
     def construct() -> None:

@@ -21,6 +21,7 @@ cdef class Window:
     cdef readonly Attachments attachments
     cdef readonly object state
     cdef public str closed  # why the window can't be used; None while it can
+    cdef public object exported  # NumPy holds only the `Win` whose buffer it took, so that must hold the memory
     cdef Fences fences
     cdef int size
 

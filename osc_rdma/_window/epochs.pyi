@@ -8,6 +8,7 @@ from osc_rdma._window.state import State
 @final
 class Window:
     closed: str | None
+    exported: object
     def __init__(self, peers: Peers, locks: Locks, attachments: Attachments | None, state: State) -> None: ...
     @property
     def peers(self) -> Peers: ...

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-import zlib
 from collections.abc import Callable
 
 from mpi4py import MPI
 
 from osc_rdma._system.errors import Error
 
-TRANSPORTS, ACCUMULATE = "osc_rdma_transports", "osc_rdma_accumulate"
+TRANSPORTS, ACCUMULATE, CONNECT = "osc_rdma_transports", "osc_rdma_accumulate", "osc_rdma_connect"
 ALIGNMENT, NONCONTIGUOUS = "mpi_minimum_memory_alignment", "alloc_shared_noncontig"
 LEAST_ALIGNMENT = 64
 
@@ -40,10 +39,12 @@ _KEYS: dict[str, tuple[str, Callable[[str], object], str]] = {
     NONCONTIGUOUS: ("false", *_BOOLEAN),
     ALIGNMENT: (str(LEAST_ALIGNMENT), _is_power_of_two, "a power of two"),
     TRANSPORTS: ("", *_ANYTHING),
+    CONNECT: ("lazy", *_one_of("lazy", "eager")),
     ACCUMULATE: ("auto", *_one_of("auto", "fragments", "native")),
 }
 _DEFAULTS = {key: default for key, (default, _, _) in _KEYS.items() if default}
-_FIXED_AT_CREATION = (NONCONTIGUOUS, ALIGNMENT, TRANSPORTS, ACCUMULATE, "mpi_memory_alloc_kinds")
+_SHARED = (TRANSPORTS, ACCUMULATE, CONNECT)  # all ranks must agree on these, and each has an environment variable
+_FIXED_AT_CREATION = (NONCONTIGUOUS, ALIGNMENT, *_SHARED, "mpi_memory_alloc_kinds")
 
 
 def given(info: MPI.Info) -> dict[str, str]:
@@ -54,7 +55,7 @@ def given(info: MPI.Info) -> dict[str, str]:
 
 
 def at_creation(info: MPI.Info) -> dict[str, str]:
-    variables = {key: value for key in (TRANSPORTS, ACCUMULATE) if (value := os.environ.get(key.upper()))}
+    variables = {key: value for key in _SHARED if (value := os.environ.get(key.upper()))}
     return _DEFAULTS | _checked(variables) | given(info)
 
 
@@ -66,9 +67,9 @@ def alignment(hints: dict[str, str]) -> int:
     return max(int(hints.get(ALIGNMENT, 0)), LEAST_ALIGNMENT)
 
 
-def digest(hints: dict[str, str]) -> int:
-    """Of the hints that all ranks must agree on."""
-    return zlib.crc32(f"{hints.get(TRANSPORTS, '')} {hints[ACCUMULATE]}".encode())
+def shared(hints: dict[str, str]) -> str:
+    """The hints that all ranks must agree on."""
+    return " ".join([f"{key}={hints.get(key, '')}" for key in _SHARED])
 
 
 def _checked(hints: dict[str, str]) -> dict[str, str]:

@@ -4,7 +4,7 @@ That is the cheapest call that CPython has. `Win` can't be a Cython class: its b
 """
 
 from cpython.buffer cimport PyObject_GetBuffer
-from cpython.object cimport Py_TYPE, PyTypeObject
+from cpython.object cimport PyTypeObject
 from cpython.ref cimport PyObject
 
 from osc_rdma._protocol.peers cimport Peer, flush
@@ -40,10 +40,12 @@ cdef extern from *:
         osc_definitions[i].ml_doc = doc;
         return PyDescr_NewMethod((PyTypeObject *)type, &osc_definitions[i]);
     }
+    #define osc_raise_pending() (-1)
     #define osc_slot_offset(descriptor) (((PyMemberDescrObject *)(descriptor))->d_member->offset)
     #define osc_set_getbuffer(type, function) (((PyTypeObject *)(type))->tp_as_buffer->bf_getbuffer = (function))
     """
-    object (*osc_dispatch)(int, object, PyObject *const *, Py_ssize_t, PyObject *)
+    PyObject *(*osc_dispatch)(int, PyObject *, PyObject *const *, Py_ssize_t, PyObject *) noexcept
+    int raise_pending "osc_raise_pending"() except -1
     object descriptor "osc_descriptor"(object type, int index, const char *name, const char *doc)
     Py_ssize_t slot_offset "osc_slot_offset"(object descriptor)
     void set_getbuffer "osc_set_getbuffer"(object type, int (*function)(object, Py_buffer *, int) except -1)
@@ -54,6 +56,9 @@ cdef enum:
 
 ctypedef PyObject **Arguments  # always MOST_PARAMETERS of them; those left out are null
 ctypedef object (*Body)(Window, Arguments)
+ctypedef PyObject *(*RawBody)(PyObject *, Arguments) noexcept
+ctypedef PyObject *(*Detour)(int, PyObject *, Arguments) noexcept
+ctypedef int (*Binder)(int, PyObject *const *, Py_ssize_t, PyObject *, Arguments) noexcept
 
 
 cdef struct Method:
@@ -65,32 +70,44 @@ cdef Method[MOST_METHODS] methods
 cdef list names = [], parameters = [], texts = []
 cdef Py_ssize_t core_offset = 0
 cdef int LOCK_EXCLUSIVE = MPI.LOCK_EXCLUSIVE
-cdef object Exception_ = MPI.Exception, PROC_NULL = MPI.PROC_NULL, send_to_nobody = MPI.COMM_SELF.Isend
+cdef object PROC_NULL = MPI.PROC_NULL, send_to_nobody = MPI.COMM_SELF.Isend
 
 
-cdef object dispatch(int index, object win, PyObject *const *given, Py_ssize_t count, PyObject *keywords):
+cdef PyObject *dispatch(int index, PyObject *win, PyObject *const *given, Py_ssize_t count, PyObject *keywords) noexcept:
+    # Results and errors pass as in C, by a new reference or null: even an idle `try` would cost a tenth of a put.
     cdef (PyObject *)[MOST_PARAMETERS] values
     cdef const Method *method = &methods[index]
-    cdef PyObject *core = (<PyObject **>(<char *><PyObject *>win + core_offset))[0]
+    cdef PyObject *core = (<PyObject **>(<char *>win + core_offset))[0]
     cdef Py_ssize_t position
     for position in range(MOST_PARAMETERS):
         values[position] = given[position] if position < count else NULL
-    if keywords or not method.required <= count <= method.most:
-        bind(index, given, count, <tuple>keywords if keywords else (), values)
-    if core == NULL or Py_TYPE(<object>core) != <PyTypeObject *>Window or (<Window>core).closed is not None:
-        return win._elsewhere(names[index], by_name(index, values))
+    if (keywords or not method.required <= count <= method.most) and (<Binder>bind)(index, given, count, keywords, values):
+        return NULL
+    if core == NULL or core.ob_type != <PyTypeObject *>Window or (<Window>core).closed is not None:
+        return (<Detour>elsewhere)(index, win, values)
+    cdef PyObject *result = (<RawBody>method.body)(core, values)
+    return result if result else (<Detour>failed)(index, win, values)
+
+
+cdef object elsewhere(int index, object win, Arguments values):
+    cdef Py_ssize_t position
+    given = {name: <object>values[position] for position, name in enumerate(parameters[index]) if values[position]}
+    return win._elsewhere(names[index], given)
+
+
+cdef object failed(int index, object win, Arguments values):
     try:
-        return method.body(<Window>core, values)
-    except Exception_ as error:
-        return win._failed(names[index], error, by_name(index, values))
+        raise_pending()
+    except MPI.Exception as error:
+        return win._failed(names[index], error)
 
 
-cdef int bind(int index, PyObject *const *given, Py_ssize_t count, tuple keywords, Arguments values) except -1:
+cdef int bind(int index, PyObject *const *given, Py_ssize_t count, PyObject *keywords, Arguments values) except -1:
     cdef tuple known = parameters[index]
     cdef Py_ssize_t number, position
     if count > len(known):
         raise TypeError(f"{names[index]}() takes at most {len(known)} positional arguments ({count} given)")
-    for number, keyword in enumerate(keywords):
+    for number, keyword in enumerate(<tuple>keywords if keywords else ()):
         if keyword not in known:
             raise TypeError(f"{names[index]}() got an unexpected keyword argument {keyword!r}")
         position = known.index(keyword)
@@ -101,11 +118,6 @@ cdef int bind(int index, PyObject *const *given, Py_ssize_t count, tuple keyword
         if not values[position]:
             raise TypeError(f"{names[index]}() is missing the argument {known[position]!r}")
     return 0
-
-
-cdef dict by_name(int index, Arguments values):
-    cdef Py_ssize_t position
-    return {name: <object>values[position] for position, name in enumerate(parameters[index]) if values[position]}
 
 
 cdef inline int integer(PyObject *value, int default) except? -1:
@@ -299,7 +311,7 @@ cdef object wait_notify(Window window, Arguments a):
 
 
 cdef int get_buffer(object win, Py_buffer *view, int flags) except -1:
-    return PyObject_GetBuffer(win._memory(), view, flags)
+    return PyObject_GetBuffer(win._export(), view, flags)
 
 
 cdef int add(object cls, str name, str signature, Body body, str doc) except -1:

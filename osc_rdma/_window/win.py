@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar
 import mpi4py
 from mpi4py import MPI
 
-from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
 from osc_rdma._transports.mpi import NativeWin
 from osc_rdma._window import creation, handles, hints, methods
@@ -44,7 +43,7 @@ def _method(body: Callable[Concatenate[Win, _P], _T]) -> Callable[Concatenate[Wi
         try:
             return body(self, *args, **kwargs)
         except MPI.Exception as error:
-            self._failed(body.__name__, error, kwargs)
+            self._failed(body.__name__, error)
 
     return method
 
@@ -148,20 +147,23 @@ class Win(_Base, metaclass=_Kind):
         view, unit = self._core.state.shared_query(operator.index(rank))
         return MPI.buffer.frombuffer(view), unit
 
-    def _memory(self) -> View | MPI.buffer:
-        if self._core is None or self._core.closed:
-            self._elsewhere("Get_attr", {"keyval": MPI.WIN_BASE})
+    def _export(self) -> MPI.buffer:
+        """For the buffer protocol."""
+        if self._core is None and self:
             return NativeWin(self).tomemory()
-        return self._core.state.memory
+        memory = Win.tomemory(self)
+        self._core.exported = memory
+        return memory
 
+    @_method
     def tomemory(self) -> MPI.buffer:
         """This rank's memory."""
-        return MPI.buffer.frombuffer(Win._memory(self) if hasattr(self, "_core") else self)
+        return MPI.buffer.frombuffer(self._core.state.memory)
 
     if sys.version_info >= (3, 12):
 
         def __buffer__(self, flags: int, /) -> memoryview:
-            return memoryview(self._memory())
+            return memoryview(self._export())
 
     @_method
     def Set_num_notify(self, num_notifications: int) -> None:
@@ -311,7 +313,7 @@ class Win(_Base, metaclass=_Kind):
         cause = core.closed if core else "this is a native window" if self else "the window is null"
         raise Error(MPI.ERR_WIN, f"{call}: {cause}")
 
-    def _failed(self, call: str, error: MPI.Exception, kwargs: dict[str, Any]) -> NoReturn:
+    def _failed(self, call: str, error: MPI.Exception) -> NoReturn:
         """Say which call failed, and run the window's error handler."""
         window = self._core
         if not window.closed:

@@ -226,7 +226,8 @@ def test_every_use_of_a_null_window_raises(state):
         return None
 
     uses = {name for name in PUBLIC if not inspect.ismethod(getattr(MPI.Win, name))}  # not the class methods
-    uses -= {"free", "handle", "py2f", "toint"}
+    uses -= {"free", "handle", "py2f", "toint", "Get_name", "name"}
+    assert win.name == "MPI_WIN_NULL"
     assert [name for name in uses if error_class_of(name) != MPI.ERR_WIN] == []
     with pytest.raises((MPI.Exception, BufferError)):
         memoryview(win)
