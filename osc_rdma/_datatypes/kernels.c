@@ -59,6 +59,15 @@ static inline uint16_t to_brain(float value) { return value != value ? 0x7fc0 : 
     VECTORISED static void name##_##op##_contiguous(char *target, const char *source, int64_t count) {          \
         name##_t *t = (name##_t *)target;                                                                       \
         const name##_t *s = (const name##_t *)source;                                                           \
+        /* Two cache lines at a time, all loads first, so that a store never delays the next load. */           \
+        enum { STEP = 128 / sizeof *t, AHEAD = 8 * STEP };                                                      \
+        for (; count >= STEP; count -= STEP, t += STEP, s += STEP) {                                            \
+            name##_t values[STEP];                                                                              \
+            __builtin_prefetch(t + AHEAD, 1);                                                                   \
+            __builtin_prefetch(s + AHEAD);                                                                      \
+            for (int i = 0; i < STEP; i++) values[i] = name##_##op(t[i], s[i]);                                 \
+            for (int i = 0; i < STEP; i++) t[i] = values[i];                                                    \
+        }                                                                                                       \
         for (int64_t i = 0; i < count; i++) t[i] = name##_##op(t[i], s[i]);                                     \
     }                                                                                                           \
     static void name##_##op##_indexed(char *base, const int64_t *offsets, const char *source, char *result,     \

@@ -18,7 +18,7 @@ enum {
 };
 
 /* A pair has a value `type` and an `index` type, and is packed without padding; otherwise `index` is TYPE_NONE. */
-typedef struct { uint8_t op, type, index; } osc_operator;
+typedef struct { uint32_t op : 8, type : 8, index : 8, unused : 8; } osc_operator;
 
 typedef struct {
     void (*contiguous)(char *target, const char *source, int64_t count);

@@ -194,16 +194,20 @@ cdef bint bounds(const Fragment *fragment, i64 *low, i64 *high) noexcept nogil:
     return not (add_overflows(fragment.address, first, low) or add_overflows(fragment.address, last, high))
 
 
+cdef inline char *stepped(const char *address, i64 step) noexcept nogil:
+    return <char *>(<i64>address + step)  # past the last block this may be no address at all
+
+
 cdef inline void copy_fixed(char *to, i64 to_step, const char *source, i64 step, i64 size, i64 count) noexcept nogil:
     while count >= 4:
         memcpy(to, source, size)
         memcpy(to + to_step, source + step, size)
         memcpy(to + 2 * to_step, source + 2 * step, size)
         memcpy(to + 3 * to_step, source + 3 * step, size)
-        to, source, count = to + 4 * to_step, source + 4 * step, count - 4
+        to, source, count = stepped(to, 4 * to_step), stepped(source, 4 * step), count - 4
     while count:
         memcpy(to, source, size)
-        to, source, count = to + to_step, source + step, count - 1
+        to, source, count = stepped(to, to_step), stepped(source, step), count - 1
 
 
 cdef void copy_strided(char *to, i64 to_step, const char *source, i64 step, i64 size, i64 count) noexcept nogil:

@@ -36,7 +36,7 @@ cdef struct Anchor:
     i64 generation  # odd while the table is in flux
     i64 table, key
     i64 detaches    # a cached region holds while this stands still; its parity picks the count below
-    i64[4] padding
+    i64[12] padding
     i64[8] in_flight
 
 

@@ -16,7 +16,7 @@ from osc_rdma._system.wait cimport ANYONE, Waiter, Watch, begin, end, pause
 
 cdef enum:
     SMALL = 4096
-    TURN = 32768  # bytes under one taking of the locks
+    TURN = 65536  # bytes under one taking of the locks
 
 
 cdef int accumulate(Peers peers, Peer peer, Transfer *transfer) except -1:

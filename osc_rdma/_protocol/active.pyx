@@ -77,7 +77,7 @@ cdef int complete(Peers peers, tuple targets) except -1:
     for rank in targets:
         peer = peer_of(peers, rank)
         if peer.access == STARTED:
-            finish_and_signal(peer, offset_of(&layout().completes), 1)
+            finish_and_signal(peer, offset_of(&layout().completes), 1, True)
             peer.access = CLOSED
     return peers.complete_all(False)
 

@@ -6,10 +6,10 @@ from osc_rdma._system.atomics cimport i64
 cdef class Attachments:
     cdef Peers peers
     cdef RegionTable table
-    cdef object registrations, lock
+    cdef object registrations
     cdef dict held, empty
     cdef list undrained
-    cdef bint private_allowed
+    cdef bint private_allowed, changing
 
     cpdef int attach(self, i64 base, i64 address, i64 size, i64 flags, owner) except -1
     cpdef int detach(self, i64 base, i64 size) except -1

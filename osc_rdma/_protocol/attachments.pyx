@@ -3,8 +3,6 @@
 Attach registers first and publishes last. Detach unpublishes, lets transfers in flight drain, and then releases.
 """
 
-import threading
-
 cimport cython
 
 from osc_rdma._memory cimport segments
@@ -39,7 +37,7 @@ cdef class Attachments:
 
         self.peers, self.registrations, self.private_allowed = peers, registrations, private_allowed
         self.table = RegionTable(anchor, make_block)
-        self.held, self.empty, self.undrained, self.lock = {}, {}, [], threading.Lock()
+        self.held, self.empty, self.undrained = {}, {}, []
 
     cpdef int attach(self, i64 base, i64 address, i64 size, i64 flags, owner) except -1:
         """Expose `size` bytes at `address` as the displacements from `base` on, and keep `owner` alive meanwhile."""
@@ -76,27 +74,28 @@ cdef class Attachments:
                     self.registrations.release(held.registration)
                 raise Error(MPI.ERR_RMA_ATTACH, str(as_error(error))) from None
         finally:
-            self.lock.release()
+            self.changing = False
         return 0
 
     cpdef int detach(self, i64 base, i64 size) except -1:
         """As in MPI, the base alone names a region. The size only tells an empty region from one at the same place."""
         cdef Held held
-        if base in self.empty and (size == 0 or base not in self.held):
+        if self.empty and base in self.empty and (size == 0 or base not in self.held):
             self.empty[base] -= 1
             if not self.empty[base]:
                 del self.empty[base]
             return 0
         take(self)
         try:
-            held = self.held.get(base)
+            key = <object>base
+            held = self.held.get(key)
             if held is None:
                 raise Error(MPI.ERR_RMA_ATTACH, f"no attached region begins at {base:#x}")
             held.references -= 1
             if held.references:
                 return 0
             self.table.remove(base)
-            del self.held[base]
+            del self.held[key]
             self.undrained.append(held)  # stays there if the wait is interrupted
             self.drain()
             while self.undrained:
@@ -104,7 +103,7 @@ cdef class Attachments:
                 if held.registration is not None:
                     self.registrations.release(held.registration)
         finally:
-            self.lock.release()
+            self.changing = False
         return 0
 
     cdef int drain(self) except -1:
@@ -120,6 +119,11 @@ cdef class Attachments:
 
 cdef inline int take(Attachments self) except -1:
     """One thread at a time changes the table: registering and draining let others run."""
-    if not self.lock.acquire(False):
-        until(lambda: self.lock.acquire(False), self.peers.watch)
+    while self.changing:
+        wait_for_others(self)
+    self.changing = True
     return 0
+
+
+cdef object wait_for_others(Attachments self):
+    until(lambda: not self.changing, self.peers.watch)

@@ -3,6 +3,8 @@
 While one fragment is put back, the next is fetched. The accumulate is complete when this returns, which orders it.
 """
 
+import functools
+
 from cpython.ref cimport PyObject
 
 from osc_rdma._datatypes.layout cimport (
@@ -40,7 +42,7 @@ cdef int accumulate_in_fragments(Peers peers, Peer peer, const Transfer *transfe
     if peer.access == EXCLUSIVE and (peers.carried or not peer.control.mapped):
         stripes = 0
     if not peer.fragment_lock.acquire(False):
-        until(lambda: peer.fragment_lock.acquire(False), peers.watch, peer.rank)
+        until(functools.partial(peer.fragment_lock.acquire, False), peers.watch, peer.rank)
     try:
         lock(peer.control, stripes, peers.rank + 1)
         try:

@@ -5,6 +5,7 @@ from osc_rdma._system.atomics cimport i64
 
 cdef class Locks:
     cdef Peers peers
+    cdef Words master  # rank 0's control block, once it has been needed
     cdef i64 shared, exclusive  # held by this process
     cdef bint by_shortcut
     cdef list abandoned
@@ -14,7 +15,6 @@ cdef class Locks:
     cdef int unlock(self, Peer peer) except -1
     cdef int lock_all(self) except -1
     cdef int unlock_all(self) except -1
-    cdef int acquire(self, Words words, i64 queue, int kind) except -1
-    cdef int pass_gate(self) except -1
-    cdef int leave_gate(self) except -1
+    cdef int queue_up(self, Words words, i64 queue, int kind, i64 number) except -1
+    cdef int take_shortcut(self) except -1
     cpdef int settle(self) except -1

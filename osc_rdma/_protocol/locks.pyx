@@ -86,25 +86,23 @@ cdef class Locks:
     def __init__(self, Peers peers not None, bint may_use_threads):
         self.peers, self.may_use_threads, self.abandoned = peers, may_use_threads, []
 
-    cdef int acquire(self, Words words, i64 queue, int kind) except -1:
-        cdef Queue *mapped = <Queue *>(words.mapped + queue) if words.mapped else NULL
-        cdef i64 number = 0
-        if mapped:
-            number = atomics.fetch_add(&mapped.requests, step_of(kind))
-            if not (atomics.load(&mapped.completions) ^ number) & mask_of(kind) and not must_fold(kind, number):
-                return 0
+    cdef int queue_up(self, Words words, i64 queue, int kind, i64 number) except -1:
+        """Wait with ticket `number`; or, if the words are not mapped, with one that is drawn here."""
+        cdef bint mapped = words.mapped != NULL
         cdef Ticket ticket = Ticket.__new__(Ticket)
         ticket.words, ticket.queue, ticket.kind, ticket.number = words, queue, kind, number
-        if not mapped:
-            ticket.drawn = words.endpoint.fetch_add(words.area, queue, step_of(kind))
         try:
-            if not mapped:  # in the same round trip
+            if not mapped:  # both in one round trip
+                ticket.drawn = words.endpoint.fetch_add(words.area, queue, step_of(kind))
                 ticket.seen = words.endpoint.fetch_add(words.area, queue + COMPLETIONS, 0)
             return ticket.wait()
         except BaseException:
-            self.abandoned.append(ticket)
-            if self.may_use_threads:
-                Finisher(target=ticket.pass_on, args=(self.abandoned,), name="osc_rdma ticket", daemon=True).start()
+            if mapped or ticket.drawn is not None:
+                self.abandoned.append(ticket)
+                if self.may_use_threads:
+                    Finisher(target=ticket.pass_on, args=(self.abandoned,), name="osc_rdma ticket", daemon=True).start()
+            if kind == ALONE:
+                leave_gate(self)
             raise
 
     cpdef int settle(self) except -1:
@@ -117,63 +115,44 @@ cdef class Locks:
         return 0
 
     cdef int lock(self, Peer peer, bint exclusive) except -1:
-        if self.abandoned and not self.may_use_threads:
+        if not self.may_use_threads:
             self.settle()
         if not exclusive:
-            self.acquire(peer.control, LOCK, LOW)
+            acquire(self, peer.control, LOCK, LOW)
             self.shared += 1
             return 0
-        self.pass_gate()
-        try:
-            return self.acquire(peer.control, LOCK, ALONE)
-        except BaseException:
-            self.leave_gate()
-            raise
+        pass_gate(self)
+        return acquire(self, peer.control, LOCK, ALONE)
 
     cdef int unlock(self, Peer peer) except -1:
         """Complete the peer's transfers and release its lock. After an interrupt, this may be called again."""
         if peer.access != UNLOCKING:
             peer.was_exclusive = peer.access == EXCLUSIVE
-            finish_and_signal(peer, LOCK + COMPLETIONS, ONE_HIGH if peer.was_exclusive else 1)
+            finish_and_signal(peer, LOCK + COMPLETIONS, ONE_HIGH if peer.was_exclusive else 1, False)
             peer.access = UNLOCKING
-        peer.complete(False)
+        if peer.issued != peer.completed:
+            peer.complete(False)
         peer.access = CLOSED
         if peer.was_exclusive:
-            return self.leave_gate()
+            return leave_gate(self)
         self.shared -= 1
         return 0
 
-    cdef int pass_gate(self) except -1:
-        """A process passes once, however many exclusive locks it takes."""
-        cdef Words master = peer_of(self.peers, 0).control
-        cdef bint by_shortcut = self.shared > 0
-        if not self.exclusive:
-            if by_shortcut:
-                signal(master, SHORTCUT, ONE_HIGH)
-                try:
-                    master.wait_for(SHORTCUT, ONE_HIGH - 1, 0, False, ANYONE)
-                except BaseException:
-                    signal(master, SHORTCUT, -ONE_HIGH)
-                    raise
-            else:
-                self.acquire(master, GATE, HIGH)
-            if self.exclusive:  # another thread has passed meanwhile
-                release_gate(master, by_shortcut)
-            else:
-                self.by_shortcut = by_shortcut
-        self.exclusive += 1
+    cdef int take_shortcut(self) except -1:
+        signal(self.master, SHORTCUT, ONE_HIGH)
+        try:
+            self.master.wait_for(SHORTCUT, ONE_HIGH - 1, 0, False, ANYONE)
+        except BaseException:
+            signal(self.master, SHORTCUT, -ONE_HIGH)
+            raise
         return 0
 
-    cdef int leave_gate(self) except -1:
-        self.exclusive -= 1
-        return 0 if self.exclusive else release_gate(peer_of(self.peers, 0).control, self.by_shortcut)
-
     cdef int lock_all(self) except -1:
-        cdef Words master = peer_of(self.peers, 0).control
+        cdef Words master = master_of(self)
         cdef bint inside = False
-        if self.abandoned and not self.may_use_threads:
+        if not self.may_use_threads:
             self.settle()
-        self.acquire(master, GATE, LOW)
+        acquire(self, master, GATE, LOW)
         try:
             while True:
                 signal(master, SHORTCUT, 1)
@@ -189,9 +168,46 @@ cdef class Locks:
             raise
 
     cdef int unlock_all(self) except -1:
-        cdef Words master = peer_of(self.peers, 0).control
-        signal(master, SHORTCUT, -1)
-        return signal(master, GATE + COMPLETIONS, 1)
+        signal(self.master, SHORTCUT, -1)
+        return signal(self.master, GATE + COMPLETIONS, 1)
+
+
+cdef inline int acquire(Locks self, Words words, i64 queue, int kind) except -1:
+    cdef Queue *mapped = <Queue *>(words.mapped + queue)
+    cdef i64 number = 0
+    if words.mapped:
+        number = atomics.fetch_add(&mapped.requests, step_of(kind))
+        if not (atomics.load(&mapped.completions) ^ number) & mask_of(kind) and not must_fold(kind, number):
+            return 0
+    return self.queue_up(words, queue, kind, number)
+
+
+cdef inline Words master_of(Locks self):
+    if self.master is None:
+        self.master = peer_of(self.peers, 0).control
+    return self.master
+
+
+cdef inline int pass_gate(Locks self) except -1:
+    """A process passes once, however many exclusive locks it takes."""
+    cdef Words master = master_of(self)
+    cdef bint by_shortcut = self.shared > 0
+    if not self.exclusive:
+        if by_shortcut:
+            self.take_shortcut()
+        else:
+            acquire(self, master, GATE, HIGH)
+        if self.exclusive:  # another thread has passed meanwhile
+            release_gate(master, by_shortcut)
+        else:
+            self.by_shortcut = by_shortcut
+    self.exclusive += 1
+    return 0
+
+
+cdef inline int leave_gate(Locks self) except -1:
+    self.exclusive -= 1
+    return 0 if self.exclusive else release_gate(self.master, self.by_shortcut)
 
 
 cdef inline int release_gate(Words master, bint by_shortcut) except -1:

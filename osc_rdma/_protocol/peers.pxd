@@ -66,7 +66,7 @@ cdef class Peers:
 
 
 cdef int move(Peers peers, Peer peer, Transfer *transfer) except -1
-cdef int finish_and_signal(Peer peer, i64 offset, i64 value) except -1
+cdef int finish_and_signal(Peer peer, i64 offset, i64 value, bint awaited) except -1
 cdef int issue(Peers peers, Peer peer, Transfer *transfer) except -1
 
 

@@ -40,7 +40,7 @@ cdef class Peer:
         if self.endpoint is None or not self.endpoint.take_rejection(&low, &high):
             return 0
         if self.regions is None:
-            raise Error(MPI.ERR_WIN, f"rank {self.rank} has freed the window")
+            raise Error(MPI.ERR_WIN, f"rank {self.rank} has freed the window, or could not read the origin buffer")
         self.regions.forget()
         raise Error(MPI.ERR_RMA_RANGE, f"bytes {low:#x}..{high:#x} are no longer attached on rank {self.rank}")
 
@@ -135,11 +135,14 @@ cdef inline void copy_mapped(const Transfer *transfer) noexcept nogil:
         copy_span(&transfer.result, 0, &transfer.target, transfer.shift)
 
 
-cdef int finish_and_signal(Peer peer, i64 offset, i64 value) except -1:
-    """Add to a word of the peer's once its transfers are done. Where the two can travel together, a flush must follow."""
+cdef int finish_and_signal(Peer peer, i64 offset, i64 value, bint awaited) except -1:
+    """Add to a word of the peer's once its transfers are done. A flush must follow: the two may travel together.
+
+    They do if the word is not mapped, or if it is `awaited` by the peer itself, which then learns of it sooner.
+    """
     cdef Words control = peer.control
     if peer.issued != peer.completed:
-        if control.mapped == NULL and peer.endpoint.applies:
+        if (awaited or control.mapped == NULL) and peer.endpoint.applies:
             peer.endpoint.signal(control.area, offset, value, True)
             peer.issued += 1
             return 0

@@ -20,6 +20,7 @@ cdef extern from "osc_rdma/_system/atomics.h" nogil:
     i64 now "osc_now"()
     void futex_wait "osc_futex_wait"(i64 *word, i64 seen, i64 nanoseconds)
     void futex_wake "osc_futex_wake"(i64 *word)
+    void prefetch "__builtin_prefetch"(const void *address)
     bint add_overflows "__builtin_add_overflow"(i64 a, i64 b, i64 *total)
     bint multiply_overflows "__builtin_mul_overflow"(i64 a, i64 b, i64 *product)
 

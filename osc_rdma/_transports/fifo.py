@@ -31,8 +31,8 @@ def start_agent(team: Team) -> int:
     return agent.start(settings.agent_nice(), len(team.neighbours), team.crowded)
 
 
-def endpoint(team: Team, rank: int) -> Endpoint:
-    return Messenger(Fifo.name, rank, team, functools.partial(_link, team, rank), 1)
+def endpoint(team: Team, rank: int, may_pull: bool) -> Endpoint:
+    return Messenger(Fifo.name, rank, team, functools.partial(_link, team, rank), 1, may_pull)
 
 
 def _link(team: Team, rank: int, lane: int) -> Link:

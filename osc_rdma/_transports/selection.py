@@ -105,7 +105,9 @@ def endpoints(
     if rank == team.rank:
         return None, None
     transport = plan.near if team.is_near(rank) else plan.far
-    endpoint = fifo.endpoint(team, rank) if transport is Fifo else tcp.endpoint(team, rank) if transport is Tcp else None
+    endpoint = None
+    if transport:
+        endpoint = fifo.endpoint(team, rank, plan.cma) if transport is Fifo else tcp.endpoint(team, rank)
     try:
         return endpoint, cma.endpoint(team, rank) if wants_direct and plan.cma and team.is_near(rank) else None
     except OSError:

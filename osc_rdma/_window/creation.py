@@ -107,7 +107,7 @@ def _allocate(state: State, size: int) -> Allocation:
 def _record(state: State, home: int | None = None, home_address: int = 0) -> Record:
     control, memory = state.control, state.memory
     state.withdraw()
-    state.keys = [exposures.expose_words(control.address, control.size)]
+    state.keys = [exposures.expose_words(control.address, control.size, True)]
     if state.flavor == MPI.WIN_FLAVOR_DYNAMIC:
         state.keys.append(exposures.expose_regions(control.address))
     else:

@@ -77,7 +77,7 @@ cdef class Window:
         if rank == PROC_NULL:
             return 0
         cdef Peer peer = self.peer(rank)
-        if not self.locked:
+        if self.all_state != UNLOCKED or self.started is not None or self.fence_state == ACTIVE:
             self.require_no_access()
         if peer.access != CLOSED:
             wrong_epoch(f"rank {rank} is locked already: its epoch is open")

@@ -6,7 +6,7 @@ from osc_rdma._datatypes.layout cimport (
 )
 from osc_rdma._protocol.peers cimport STARTED, Peer
 from osc_rdma._protocol.transfers cimport perform
-from osc_rdma._system.atomics cimport multiply_overflows
+from osc_rdma._system.atomics cimport multiply_overflows, peek
 from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Transfer
 from osc_rdma._window.arguments cimport Typed, parse_buffer, parse_op, parse_target, shape_of
 from osc_rdma._window.epochs cimport ACTIVE, UNLOCKED, target_of
@@ -37,6 +37,11 @@ cdef inline void prepare(Transfer *transfer, Kind kind, const Call *call) noexce
     transfer.kind, transfer.compare, transfer.wait, transfer.notify = kind, NULL, call.wait, 0
     contiguous(&transfer.source, 0, 0, <PyObject *>None)
     contiguous(&transfer.result, 0, 0, <PyObject *>None)
+
+
+cdef inline void inherit(Typed *typed, const Typed *origin) noexcept:
+    # Word by word: one wide load of two fresh stores would stall.
+    typed.layout, typed.count = origin.layout, peek(&origin.count)
 
 
 cdef inline object read_target(PyObject *spec, i64 *displacement, Typed *typed):
@@ -101,7 +106,7 @@ cdef int put_or_get(Window window, Kind kind, const Call *call) except -1:
     prepare(&transfer, kind, call)
     cdef Span *local = &transfer.source if kind == PUT else &transfer.result
     _origin = parse_buffer(<object>call.origin, kind != PUT, local, &local_type)
-    target_type = local_type
+    inherit(&target_type, &local_type)
     _layout = read_target(call.target, &displacement, &target_type)
     cdef Peer peer = target_of(window, rank)
     aim(&transfer, peer, displacement, &target_type)
@@ -121,12 +126,12 @@ cdef inline int read_op(const Call *call) except -2:
 
 
 cdef inline int set_operator(Transfer *transfer, int op, Operator element) except -1:
+    element.op = op
     transfer.operator = element
-    transfer.operator.op = op
     if op < 0:
         raise Error(MPI.ERR_OP, "the operator is null or user-defined: accumulates take predefined ones only")
-    if not allows(transfer.operator):
-        refuse_operator(transfer.operator)
+    if not allows(element):
+        refuse_operator(element)
     return 0
 
 
@@ -161,7 +166,7 @@ cdef int accumulate(Window window, const Call *call) except -1:
     prepare(&transfer, ACCUMULATE, call)
     # Like mpi4py, ask for a writable origin when there is a result.
     _origin = parse_buffer(<object>call.origin, call.result != NULL, &transfer.source, &origin_type)
-    target_type = origin_type
+    inherit(&target_type, &origin_type)
     _layout = read_target(call.target, &displacement, &target_type)
     if call.result:
         _result = parse_buffer(<object>call.result, True, &transfer.result, &result_type)
@@ -202,7 +207,7 @@ cdef int single_element(Window window, const Call *call) except -1:
         return 0
     prepare(&transfer, ACCUMULATE, call)
     _origin = parse_buffer(<object>call.origin, False, &transfer.source, &origin_type)
-    compare_type = origin_type
+    inherit(&compare_type, &origin_type)
     if call.compare:
         _compare = parse_buffer(<object>call.compare, False, &compare, &compare_type)
         transfer.compare = <char *>compare.address

@@ -22,7 +22,7 @@ from osc_rdma._transports.messages.format cimport MAX_LINKS, Port, Slot, replies
 from osc_rdma._transports.messages.link cimport Ticker, tick, ticker_state, wake
 from osc_rdma._transports.messages.server cimport FOR_LOCK, RUNNING, Session, serve
 from osc_rdma._transports.messages.sockets cimport Sockets, serve_sockets, sockets_state
-from osc_rdma._transports.messages.stream cimport open_rings
+from osc_rdma._transports.messages.stream cimport is_unread, open_rings
 
 from osc_rdma._memory.heap import Allocation
 
@@ -47,7 +47,7 @@ cdef Session *sessions = NULL
 cdef i64 opened = 0
 cdef i64 ring_stall = RUNNING
 cdef i64 origin_cpu = 0  # of the origin last served, plus one
-cdef i64 waiters = 0
+cdef i64 waiters = 0, waits = 0
 cdef Sockets *sockets = sockets_state()
 cdef Ticker *ticker = ticker_state()
 cdef cpu_set_t allowed
@@ -65,7 +65,7 @@ cdef bint serve_rings() noexcept nogil:
         release(&opened, opened + 1)  # pairs with the acquire in `has_requests`
     for index in range(opened):
         session = &sessions[index]
-        if session.stall == RUNNING and peek(&session.stream.reading.tail) == session.stream.read:
+        if session.stall == RUNNING and not is_unread(&session.stream):
             continue
         if serve(session):
             worked = True
@@ -82,7 +82,7 @@ cdef bint has_requests() noexcept nogil:
     """Whether a ring holds requests that can be served. This needs no lock, and may err towards yes."""
     cdef i64 index, count = acquire(&opened)
     for index in range(count):
-        if peek(&sessions[index].stream.reading.tail) != peek(&sessions[index].stream.read):
+        if is_unread(&sessions[index].stream):
             if sessions[index].stall == RUNNING and not sessions[index].stream.error:
                 return True
     return count < min(peek(&port.links), <i64>MAX_LINKS)
@@ -101,6 +101,7 @@ cdef bint serve_all(bint accept) noexcept nogil:
 
 cdef void enter_waiter() noexcept nogil:
     fetch_add(&waiters, 1)
+    poke(&waits, peek(&waits) + 1)
     fetch_add(&port.servers, 1)
 
 
@@ -127,18 +128,19 @@ cdef void avoid_origin() noexcept nogil:
         sched_setaffinity(0, sizeof(others), &others)
 
 
-cdef void sleep(i64 nanoseconds) noexcept nogil:
+cdef void sleep(i64 idle) noexcept nogil:
     cdef pollfd[2] descriptors
     cdef timespec limit
     cdef char[64] drained
     descriptors[0] = pollfd(pipe[0], POLLIN, 0)
     descriptors[1] = pollfd(sockets.epoll, POLLIN, 0)
-    if peek(&waiters) and sockets.sessions:
-        # A waiter is reading the sockets, and each message would wake us for nothing.
-        descriptors[1].fd, nanoseconds = -1, STAND_BACK
     poke(&port.woken, 0)
     fetch_add(&port.servers, -1)
     fence()  # pairs with the one in `wake`
+    cdef i64 nanoseconds = sleep_limit(idle)
+    if peek(&waiters) and sockets.sessions:
+        # A waiter is reading the sockets, and each message would wake us for nothing.
+        descriptors[1].fd, nanoseconds = -1, STAND_BACK
     if peek(&waiters) or not has_requests():
         limit.tv_sec, limit.tv_nsec = 0, nanoseconds
         ppoll(descriptors, 2, NULL if nanoseconds == FOREVER else &limit, NULL)
@@ -156,7 +158,7 @@ cdef i64 sleep_limit(i64 idle) noexcept nogil:
 
 
 cdef void *run(void *unused) noexcept nogil:
-    cdef i64 time, worked = 0, next_tick = 0, needed = 0
+    cdef i64 time, worked = 0, next_tick = 0, needed = 0, waits_seen = 0, waited = 0
     block_signals()
     if schedule(nice, SLICE):
         schedule(getpriority(PRIO_PROCESS, 0), SLICE)
@@ -175,10 +177,13 @@ cdef void *run(void *unused) noexcept nogil:
                 exchange(&ticker.ticking, 0)
                 if load(&ticker.busy):
                     poke(&ticker.ticking, 1)
-        if time - worked < spin and not peek(&waiters):
+        if peek(&waiters) or peek(&waits) != waits_seen:
+            waits_seen, waited = peek(&waits), time
+        # A thread that has just waited will soon wait again. It serves faster than we do, and may need this processor.
+        if time - worked < spin and time - waited > STAND_BACK:
             relax()
         else:
-            sleep(sleep_limit(time - worked))
+            sleep(time - worked)
 
 
 def start(int niceness, int host_ranks, bint crowded):

@@ -57,8 +57,8 @@ cdef i64 add(Role role, i64 address, i64 size, i64 control) except 0:
     return exposures[place].key
 
 
-def expose_words(i64 address, i64 size):
-    return add(WORDS, address, size, 0)
+def expose_words(i64 address, i64 size, bint is_control=False):
+    return add(WORDS, address, size, address if is_control else 0)
 
 
 def expose_memory(i64 address, i64 size, i64 control):

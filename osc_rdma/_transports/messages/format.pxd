@@ -13,15 +13,19 @@ cdef enum:  # kinds of request; the first three are those of `Kind`
     REQUEST_NOTIFY   # add 1, if the last `size` requests were accepted
     REQUEST_LOOK_UP
     REQUEST_NOTHING
+    REQUEST_CAN_PULL  # a `Source` follows; reply whether its first word can be read, and is `size`
 
 cdef enum:  # flags
     ACKNOWLEDGE = 1
     FETCH = 2     # reply with the old contents
     INDEXED = 4   # the blocks are offsets, not runs
     STREAMED = 8  # contiguous data of any size, which a socket moves from and to its place
+    PULLED = 16   # on a host, a `Source` stands for the data of an accumulate, which the target reads from the origin
 
 cdef enum:
     SOCKET_FRAGMENT = 65536
+    PULLED_FRAGMENT = 262144
+    PULLED_WORDS = 32768
     MAX_LINKS = 1024
 
 
@@ -30,8 +34,11 @@ cdef struct Request:
     uint8_t kind, flags
     uint16_t blocks
     Operator operator
-    uint8_t unused
     i64 key, offset, size
+
+
+cdef struct Source:
+    i64 pid, address
 
 
 cdef struct Reply:
@@ -68,6 +75,10 @@ cdef struct Port:
 
 cdef inline i64 padded(i64 size) noexcept nogil:
     return (size + 7) & -8
+
+
+cdef inline i64 described(const Request *request) noexcept nogil:
+    return request.blocks * (sizeof(i64) if request.flags & INDEXED else sizeof(Run))
 
 
 cdef inline i64 ring_fragment(i64 capacity) noexcept nogil:

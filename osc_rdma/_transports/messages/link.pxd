@@ -45,6 +45,7 @@ cdef struct Ticker:
 
 cdef class Link:
     cdef State *state
+    cdef object can_pull  # whether the target can read this process's memory; None until it is asked
     cdef Request *claim(self, i64 size, Watch watch, int rank) except NULL
     cdef Expected *expect(self, PyObject *owner, i64 size) noexcept
     cdef i64 commit(self, Request *request, i64 size) noexcept

@@ -7,4 +7,6 @@ from osc_rdma._transports.messages.link import Link
 
 @final
 class Messenger(Endpoint):
-    def __init__(self, name: str, rank: int, watch: Watch, connect: Callable[[int], Link], lanes: int) -> None: ...
+    def __init__(
+        self, name: str, rank: int, watch: Watch, connect: Callable[[int], Link], lanes: int, may_pull: bool = False
+    ) -> None: ...

@@ -7,16 +7,18 @@ cimport cython
 from cpython.ref cimport PyObject
 from libc.stdint cimport INT64_MAX, INT64_MIN
 from libc.string cimport memcpy
+from posix.unistd cimport getpid
 
 from osc_rdma._datatypes.layout cimport (
     MAX_RUNS, OP_SWAP_IF_EQUAL, Cursor, Fragment, Run, advance, copy, element_budget, pack, rewind,
 )
 from osc_rdma._memory.table cimport Region
-from osc_rdma._system.atomics cimport i64, peek
+from osc_rdma._system.atomics cimport i64, now, peek
 from osc_rdma._system.wait cimport Watch
 from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Area, Atomic, Endpoint, Transfer
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, FETCH, INDEXED, REQUEST_ADD, REQUEST_LOOK_UP, REQUEST_NOTIFY, REQUEST_SWAP, STREAMED, Request, padded,
+    ACKNOWLEDGE, FETCH, INDEXED, PULLED, PULLED_FRAGMENT, REQUEST_ADD, REQUEST_CAN_PULL, REQUEST_LOOK_UP,
+    REQUEST_NOTIFY, REQUEST_SWAP, STREAMED, Request, Source, described, padded,
 )
 from osc_rdma._transports.messages.link cimport Expected, Link
 
@@ -28,7 +30,14 @@ cdef enum:
     QUICK = 0
     BULK = 1
     BULK_BYTES = 32768
+    PULL_BYTES = 16384      # from which the target reads an accumulate's data by `cma`: a ring moves it between caches twice
     FROM_ITS_PLACE = 16384  # bytes, from which a socket takes a fragment's data without a copy
+
+cdef i64 pid = getpid()
+
+
+cdef inline char *data_of(Request *request) noexcept:
+    return <char *>(request + 1) + described(request)
 
 
 cdef struct Lane:
@@ -39,18 +48,18 @@ cdef struct Lane:
 
 @cython.final
 cdef class Messenger(Endpoint):
-    """`connect(lane)` gives the link of a lane, of which there are `lanes`."""
+    """`connect(lane)` gives the link of a lane, of which there are `lanes`. `may_pull`: `cma` is allowed too."""
 
     cdef object connect
     cdef Watch watch
     cdef Link quick, bulk
-    cdef bint has_bulk
+    cdef bint has_bulk, may_pull
     cdef Lane[2] lanes
     cdef i64 key  # of the data
 
-    def __init__(self, str name, int rank, Watch watch, connect, int lanes):
+    def __init__(self, str name, int rank, Watch watch, connect, int lanes, bint may_pull=False):
         self.name, self.rank, self.watch, self.connect = name, rank, watch, connect
-        self.applies, self.has_bulk = True, lanes > 1
+        self.applies, self.has_bulk, self.may_pull = True, lanes > 1, may_pull
 
     cdef inline Link link(self, int lane):
         if lane == QUICK:
@@ -88,6 +97,8 @@ cdef class Messenger(Endpoint):
             transfer.target.shape or (transfer.source.shape if transfer.kind == PUT else transfer.result.shape)
         ):
             self.stream(link, transfer)
+        elif transfer.source.bytes >= PULL_BYTES and self.is_pulled(link, transfer):
+            self.let_pull(link, transfer)
         else:
             self.fragments(link, mine, transfer)
         if transfer.notify:
@@ -128,6 +139,58 @@ cdef class Messenger(Endpoint):
             link.send()
         return 0
 
+    cdef bint is_pulled(self, Link link, const Transfer *transfer) except -1:
+        cdef Atomic answer
+        cdef Request *request
+        if not self.may_pull or transfer.kind != ACCUMULATE or transfer.source.shape or transfer.result.bytes:
+            return False
+        if link.can_pull is None:
+            answer = Atomic.__new__(Atomic)
+            answer.key = now()  # a word that no other process would have at that address
+            request = self.claim(link, REQUEST_CAN_PULL, Area(0, 0), 0, answer.key, sizeof(Source))
+            (<Source *>(request + 1))[0] = Source(pid, <i64>&answer.key)
+            self.wait_for(QUICK, self.commit_question(link, request, answer, &answer.old, sizeof(i64)))
+            link.can_pull = answer.old == 1
+        return link.can_pull
+
+    cdef int let_pull(self, Link link, const Transfer *transfer) except -1:
+        cdef Run[MAX_RUNS] runs
+        cdef Fragment fragment
+        cdef Cursor target
+        cdef Request *request
+        cdef Lane *lane = &self.lanes[QUICK]
+        cdef i64 budget = element_budget(transfer.operator, &transfer.target, PULLED_FRAGMENT)
+        cdef i64 address = transfer.source.address
+        rewind(&target, &transfer.target)
+        while target.left:
+            advance(&target, budget, &fragment, runs, MAX_RUNS)
+            request = self.claim_fragment(link, transfer, &fragment, sizeof(Source))
+            request.flags |= PULLED
+            (<Source *>data_of(request))[0] = Source(pid, address)
+            address += fragment.bytes
+            link.expect(transfer.source.owner, 0)
+            lane.transfer = lane.buffer = link.commit(request, 0)
+            if address == transfer.source.address + fragment.bytes or not target.left:
+                link.send()
+        return 0
+
+    cdef inline Request *claim_fragment(self, Link link, const Transfer *transfer, const Fragment *fragment,
+                                        i64 extra) except NULL:
+        cdef i64 size = fragment.blocks * (sizeof(i64) if fragment.offsets else sizeof(Run))
+        cdef Request *request = self.claim(
+            link, transfer.kind, transfer.area, fragment.address, fragment.bytes, size + extra)
+        request.blocks, request.flags = fragment.blocks, INDEXED if fragment.offsets else 0
+        if size:
+            memcpy(request + 1, <void *>fragment.offsets if fragment.offsets else <void *>fragment.runs, size)
+        if transfer.kind == ACCUMULATE:
+            request.operator = transfer.operator
+        return request
+
+    cdef inline i64 commit_question(self, Link link, Request *request, owner, void *answer, i64 size) noexcept:
+        request.flags = FETCH
+        link.expect(<PyObject *>owner, size).result = Cursor(NULL, <i64>answer, size, 0, 0, 0)
+        return link.commit(request, 0)
+
     cdef int fragments(self, Link link, Lane *lane, const Transfer *transfer) except -1:
         cdef Run[MAX_RUNS] runs
         cdef Fragment fragment
@@ -136,7 +199,7 @@ cdef class Messenger(Endpoint):
         cdef char *data
         cdef const char *compare = transfer.compare
         cdef bint fetches = transfer.result.bytes > 0, in_place
-        cdef i64 copies = transfer.source.bytes > 0, budget = link.state.stream.fragment, described, size
+        cdef i64 copies = transfer.source.bytes > 0, budget = link.state.stream.fragment, size
         rewind(&target, &transfer.target)
         rewind(&source, &transfer.source)
         rewind(&result, &transfer.result)
@@ -147,17 +210,13 @@ cdef class Messenger(Endpoint):
         while target.left:
             advance(&target, budget, &fragment, runs, MAX_RUNS)
             size = fragment.bytes
-            described = fragment.blocks * (sizeof(i64) if fragment.offsets else sizeof(Run))
             in_place = (
                 self.has_bulk and copies == 1 and not fetches and not source.shape and size >= FROM_ITS_PLACE
                 and size % 8 == 0
             )
-            request = self.claim(link, transfer.kind, transfer.area, fragment.address, size,
-                                 described + (0 if in_place else padded(copies * size)))
-            request.blocks, request.flags = fragment.blocks, (INDEXED if fragment.offsets else 0) | FETCH * fetches
-            data = <char *>(request + 1) + described
-            if described:
-                memcpy(request + 1, <void *>fragment.offsets if fragment.offsets else <void *>runs, described)
+            request = self.claim_fragment(link, transfer, &fragment, 0 if in_place else padded(copies * size))
+            request.flags |= FETCH * fetches
+            data = data_of(request)
             if in_place:
                 link.expect(transfer.source.owner, 0)
                 link.state.stream.body, link.state.stream.body_left = <char *>source.address, size
@@ -178,7 +237,7 @@ cdef class Messenger(Endpoint):
             if fetches or in_place:
                 lane.buffer = lane.transfer
             if transfer.kind == ACCUMULATE:
-                request.operator, lane.accumulate = transfer.operator, lane.transfer
+                lane.accumulate = lane.transfer
             link.commit(request, size)
         return 0
 
@@ -211,11 +270,9 @@ cdef class Messenger(Endpoint):
         cdef Link link = self.link(QUICK)
         cdef Atomic atomic = Atomic.__new__(Atomic)
         cdef Request *request = self.claim(link, kind, area, offset, value, sizeof(i64) * (kind == REQUEST_SWAP))
-        request.flags = FETCH
         if kind == REQUEST_SWAP:
             (<i64 *>(request + 1))[0] = expected
-        link.expect(<PyObject *>atomic, sizeof(i64)).result = Cursor(NULL, <i64>&atomic.old, sizeof(i64), 0, 0, 0)
-        atomic.key, atomic.number = area.key, link.commit(request, 0)
+        atomic.key, atomic.number = area.key, self.commit_question(link, request, atomic, &atomic.old, sizeof(i64))
         return atomic
 
     cdef Atomic fetch_add(self, Area area, i64 offset, i64 value):
@@ -251,8 +308,6 @@ cdef class Messenger(Endpoint):
         cdef Link link = self.link(QUICK)
         self.key = area.key
         cdef Request *request = self.claim(link, REQUEST_LOOK_UP, area, offset, 0, 0)
-        request.flags = FETCH
-        link.expect(<PyObject *>answer, sizeof(Region)).result = Cursor(NULL, <i64><char *>answer, 0, 0, 0, 0)
-        self.wait_for(QUICK, link.commit(request, 0))
+        self.wait_for(QUICK, self.commit_question(link, request, answer, <char *>answer, sizeof(Region)))
         memcpy(region, <char *>answer, sizeof(Region))
         return region.size > 0

@@ -6,6 +6,7 @@ rejected whole. A request that can't go on stays where it is, untouched, and is 
 
 from libc.errno cimport EPROTO
 from libc.string cimport memcpy, memset
+from posix.uio cimport iovec
 
 from osc_rdma._datatypes.layout cimport (
     MAX_OFFSETS, MAX_RUNS, OP_NO_OP, OP_SWAP_IF_EQUAL, Fragment, Operands, Run, allows, bounds, element_size, gather,
@@ -14,10 +15,12 @@ from osc_rdma._datatypes.layout cimport (
 from osc_rdma._memory.control cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.table cimport ABSENT, DEVICE, FOUND, Anchor, Region, Search, enter, leave, search
 from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, load, ring
+from osc_rdma._system.linux cimport process_vm_readv
 from osc_rdma._transports.messages.exposures cimport MEMORY, REGIONS, WORDS, Exposure, exposure_of
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, FETCH, INDEXED, REJECTED, REQUEST_ACCUMULATE, REQUEST_ADD, REQUEST_GET, REQUEST_LOOK_UP,
-    REQUEST_NOTHING, REQUEST_NOTIFY, REQUEST_PUT, REQUEST_SWAP, STREAMED, Reply, Request, padded,
+    ACKNOWLEDGE, FETCH, INDEXED, PULLED, PULLED_FRAGMENT, PULLED_WORDS, REJECTED, REQUEST_ACCUMULATE, REQUEST_ADD,
+    REQUEST_CAN_PULL, REQUEST_GET, REQUEST_LOOK_UP, REQUEST_NOTHING, REQUEST_NOTIFY, REQUEST_PUT, REQUEST_SWAP,
+    STREAMED, Reply, Request, Source, described, padded,
 )
 from osc_rdma._transports.messages.stream cimport (
     consume, fill_sink, is_flushed, peek_record, push, reserve_buffered, reserve_in_ring,
@@ -26,6 +29,8 @@ from osc_rdma._transports.messages.stream cimport (
 cdef enum:
     TURN = 1048576  # bytes' worth of work for one link, before the others have theirs
     OVERHEAD = 2048  # what a request counts as
+
+cdef i64[PULLED_WORDS] pulled  # there is one server at a time
 
 
 cdef bint serve(Session *session) noexcept nogil:
@@ -76,13 +81,11 @@ cdef bint serve(Session *session) noexcept nogil:
     return moved or work > 0
 
 
-cdef inline i64 described(const Request *request) noexcept nogil:
-    return request.blocks * (sizeof(i64) if request.flags & INDEXED else sizeof(Run))
-
-
 cdef i64 record_size(const Request *request, const Stream *stream) noexcept nogil:
     """Negative if the request is malformed."""
     cdef i64 copies = request.kind == REQUEST_PUT
+    if request.kind == REQUEST_CAN_PULL and stream.fd < 0:
+        return sizeof(Request) + sizeof(Source)
     if request.kind > REQUEST_ACCUMULATE:
         return -1 if request.kind > REQUEST_NOTHING else sizeof(Request) + sizeof(i64) * (request.kind == REQUEST_SWAP)
     if request.size <= 0 or request.blocks > (MAX_OFFSETS if request.flags & INDEXED else MAX_RUNS):
@@ -97,6 +100,10 @@ cdef i64 record_size(const Request *request, const Stream *stream) noexcept nogi
         if request.operator.op == OP_SWAP_IF_EQUAL and not request.flags & FETCH:
             return -1
         copies = 2 if request.operator.op == OP_SWAP_IF_EQUAL else request.operator.op != OP_NO_OP
+        if request.flags & PULLED:
+            if stream.fd >= 0 or copies != 1 or request.flags & FETCH or request.size > PULLED_FRAGMENT:
+                return -1
+            return sizeof(Request) + described(request) + sizeof(Source)
     if request.size > stream.fragment or copies * request.size > stream.fragment:
         return -1
     return sizeof(Request) + described(request) + padded(copies * request.size)
@@ -137,11 +144,19 @@ cdef bint execute(Session *session, const Request *request, const char *rest) no
         done = transfer(session, request, exposure, rest)
     elif request.kind == REQUEST_LOOK_UP:
         done = look_up(session, request, exposure)
+    elif request.kind == REQUEST_CAN_PULL:
+        done = can_pull(session, request, <const Source *>rest)
     elif request.kind != REQUEST_NOTHING:
         done = atomic(session, request, exposure, rest)
     if done and request.flags & ACKNOWLEDGE and not request.flags & FETCH:
         session.owes_acknowledgement = True
     return done
+
+
+cdef inline bint is_anchor(const Exposure *exposure, i64 offset) noexcept nogil:
+    """Those words of a control block say where its table is, and only its owner writes them."""
+    cdef i64 start = <i64>&exposure.control.anchor if exposure.control else 0
+    return start <= exposure.address + offset < start + <i64>sizeof(Anchor)
 
 
 cdef bint atomic(Session *session, const Request *request, const Exposure *exposure, const char *rest) noexcept nogil:
@@ -150,6 +165,7 @@ cdef bint atomic(Session *session, const Request *request, const Exposure *expos
     if (
         exposure == NULL or exposure.role != WORDS
         or request.offset & 7 or not <i64>sizeof(Bell) <= request.offset <= exposure.size - 8
+        or is_anchor(exposure, request.offset)
     ):
         # A signal may still be on its way when its window is freed; nobody waits for it.
         return reject(session, request) if request.flags & FETCH else True
@@ -169,6 +185,18 @@ cdef bint atomic(Session *session, const Request *request, const Exposure *expos
     if answer:
         (<i64 *>answer)[0] = old
     return True
+
+
+cdef bint pull(const Source *source, i64 size) noexcept nogil:
+    cdef iovec here = iovec(pulled, size), there = iovec(<void *>source.address, size)
+    return process_vm_readv(source.pid, &here, 1, &there, 1, 0) == size
+
+
+cdef bint can_pull(Session *session, const Request *request, const Source *source) noexcept nogil:
+    cdef i64 *answer = <i64 *>reply(session, session.served + 1, 8, 8)
+    if answer:
+        answer[0] = pull(source, 8) and pulled[0] == request.size
+    return answer != NULL
 
 
 cdef inline Search find(const Anchor *anchor, i64 offset, Region *region) noexcept nogil:
@@ -279,6 +307,10 @@ cdef bint apply(Session *session, const Request *request, const Exposure *exposu
             gather(fragment, shift, answer)
         return answer != NULL
 
+    if request.flags & PULLED:
+        if not pull(<const Source *>data, request.size):
+            return reject(session, request)
+        data = <char *>pulled
     busy = lock_stripes(exposure.control, stripes)
     if busy:
         session.stall = FOR_LOCK

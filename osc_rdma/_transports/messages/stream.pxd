@@ -1,4 +1,4 @@
-from osc_rdma._system.atomics cimport acquire, i64, release
+from osc_rdma._system.atomics cimport acquire, i64, peek, prefetch, release
 from osc_rdma._transports.messages.format cimport Ring
 
 cdef enum:
@@ -65,11 +65,18 @@ cdef inline bint is_flushed(Stream *stream) noexcept nogil:
     return stream.outgoing.start == stream.outgoing.end and not stream.body_left and stream.written == stream.published
 
 
+cdef inline bint is_unread(Stream *stream) noexcept nogil:
+    cdef i64 read = peek(&stream.read)
+    prefetch(place_in(stream, stream.reading, read))  # so that the record's cache miss overlaps the tail's
+    return peek(&stream.reading.tail) != read
+
+
 cdef inline const char *peek_record(Stream *stream, i64 size) noexcept nogil:
     """The first `size` bytes of the next record, or null if they aren't all here."""
     if stream.fd >= 0:
         return receive(stream, size)
     if stream.read == stream.arrived:
+        prefetch(place_in(stream, stream.reading, stream.read))
         stream.arrived = acquire(&stream.reading.tail)  # pairs with the release in `push`
         if stream.read == stream.arrived:
             return NULL
