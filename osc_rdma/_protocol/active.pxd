@@ -1,4 +1,4 @@
-from osc_rdma._protocol.peers cimport Peers
+from osc_rdma._protocol.peers cimport Peer, Peers
 from osc_rdma._system.atomics cimport i64
 
 
@@ -6,8 +6,10 @@ cdef class Fences:
     cdef Peers peers
     cdef i64 count
     cdef int round, failed
-    cdef bint begun, signalled
-    cdef int cross(self, bint failing) except -2
+    cdef bint begun, finished, signalled
+    cdef object error
+    cdef int cross(self, object error) except -2
+    cdef int finish_transfers(self, Peer partner, i64 offset) except -1
 
 
 cdef int post(Peers peers, tuple origins) except -1

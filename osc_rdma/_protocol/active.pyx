@@ -7,8 +7,10 @@ epochs early, but never twice: the target's next post follows its wait, which fo
 cimport cython
 
 from osc_rdma._memory.control cimport POSTS_A_WORD
-from osc_rdma._protocol.peers cimport CLOSED, STARTED, Peer, finish_and_signal, peer_of
+from osc_rdma._protocol.peers cimport CLOSED, STARTED, finish_and_signal, peer_of
 from osc_rdma._protocol.words cimport Words, fetch_add, layout, offset_of, read, signal
+
+from mpi4py import MPI
 
 cdef enum:
     COUNT_BITS = 40  # of a fence word; above them is a failing rank plus one
@@ -16,22 +18,43 @@ cdef enum:
 cdef i64 COUNT_MASK = (<i64>1 << COUNT_BITS) - 1
 
 
+cdef inline i64 fence_word(i64 count, int round) noexcept:
+    # A rank is at most one fence ahead of another, so alternate words keep two fences' failures apart.
+    return offset_of(&layout().fences[count & 1][round])
+
+
 @cython.final
 cdef class Fences:
     def __init__(self, Peers peers not None):
         self.peers = peers
 
-    cdef int cross(self, bint failing) except -2:
-        """Return once all ranks have come; with a rank that was failing, or -1."""
+    cdef int finish_transfers(self, Peer partner, i64 offset) except -1:
+        """The first round's signal travels with the transfers to that round's partner, if nothing else is pending."""
+        cdef Peers peers = self.peers
+        cdef i64 failure = 1 + (<i64>(peers.rank + 1) << COUNT_BITS)
+        try:
+            if len(peers.dirty) == 1 and peers.dirty[0] is partner and self.error is None and not self.signalled:
+                self.signalled = partner.endpoint.signal_outcome(partner.control.area, offset, failure)
+                partner.issued += 1
+            peers.complete_all(False)
+            peers.report_all()
+        except MPI.Exception as error:
+            self.error = self.error or error
+        self.finished, self.failed = True, 0 if self.error is None else peers.rank + 1
+        return 0
+
+    cdef int cross(self, object error) except -2:
+        """Complete all transfers, and wait for all ranks. Raise this rank's `error`; or return a failing rank, or -1."""
         cdef Peers peers = self.peers
         cdef Words own = peer_of(peers, peers.rank).control
         cdef i64 offset, word, distance
         if not self.begun:
-            self.begun, self.round, self.failed = True, 0, peers.rank + 1 if failing else 0
+            self.begun, self.finished, self.round, self.error = True, False, 0, error
             self.count += 1
+        if not self.finished:
+            self.finish_transfers(peer_of(peers, (peers.rank + 1) % peers.size), fence_word(self.count, 0))
         while (distance := <i64>1 << self.round) < peers.size:
-            # A rank is at most one fence ahead of another, so alternate words keep two fences' failures apart.
-            offset = offset_of(&layout().fences[self.count & 1][self.round])
+            offset = fence_word(self.count, self.round)
             if not self.signalled:
                 word = 1 + (<i64>self.failed << COUNT_BITS)
                 signal(peer_of(peers, (peers.rank + distance) % peers.size).control, offset, word)
@@ -43,6 +66,8 @@ cdef class Fences:
                 fetch_add(own, offset, -(word & ~COUNT_MASK))
             self.round, self.signalled = self.round + 1, False
         self.begun = False
+        if self.error is not None:
+            raise self.error
         return self.failed - 1
 
 
@@ -79,7 +104,16 @@ cdef int complete(Peers peers, tuple targets) except -1:
         if peer.access == STARTED:
             finish_and_signal(peer, offset_of(&layout().completes), 1, True)
             peer.access = CLOSED
-    return peers.complete_all(False)
+    for rank in targets:
+        # MPI asks for completion at the origin only. But only the target can tell that a cached region is gone.
+        peer = peer_of(peers, rank)
+        if peer.issued != peer.completed:
+            peer.endpoint.ask(peer.regions is None or peer.control.mapped)
+            peer.endpoint.send()
+    for rank in targets:
+        peer = peer_of(peers, rank)
+        peer.complete(peer.regions is None or peer.control.mapped)
+    return 0
 
 
 cdef bint completed(Peers peers, i64 count, bint block, int rank) except -1:

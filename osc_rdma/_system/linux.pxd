@@ -7,6 +7,10 @@ from posix.uio cimport iovec
 
 cdef extern from "<fcntl.h>" nogil:
     enum: FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE
+    enum: F_SETPIPE_SZ, SPLICE_F_NONBLOCK, SPLICE_F_MORE
+    ssize_t vmsplice(int pipe, const iovec *parts, unsigned long count, unsigned flags)
+    ssize_t splice(int source, void *source_offset, int to, void *to_offset, size_t size, unsigned flags)
+    int pipe2(int *ends, int flags)
     int fallocate(int fd, int mode, off_t offset, off_t length)
 
 cdef extern from "<sys/mman.h>" nogil:
@@ -48,7 +52,7 @@ cdef extern from "<sys/epoll.h>" nogil:
     int epoll_wait(int epoll, epoll_event *events, int count, int milliseconds)
 
 cdef extern from "<sys/socket.h>" nogil:
-    enum: MSG_DONTWAIT, MSG_NOSIGNAL, SOCK_NONBLOCK, SOCK_CLOEXEC
+    enum: MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, SOCK_NONBLOCK, SOCK_CLOEXEC
     struct msghdr:
         iovec *msg_iov
         size_t msg_iovlen
@@ -56,6 +60,11 @@ cdef extern from "<sys/socket.h>" nogil:
     ssize_t recv(int fd, void *buffer, size_t size, int flags)
     ssize_t send(int fd, const void *buffer, size_t size, int flags)
     ssize_t sendmsg(int fd, const msghdr *message, int flags)
+
+cdef extern from "<netinet/tcp.h>" nogil:
+    enum: SOL_TCP, TCP_CONGESTION, TCP_QUICKACK
+    int getsockopt(int fd, int level, int option, void *value, unsigned *size)
+    int setsockopt(int fd, int level, int option, const void *value, unsigned size)
 
 cdef extern from "<sched.h>" nogil:
     ctypedef struct cpu_set_t:

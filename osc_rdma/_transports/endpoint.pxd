@@ -47,5 +47,6 @@ cdef class Endpoint:
     cdef Atomic compare_swap(self, Area area, i64 offset, i64 expected, i64 value)
     cdef i64 finish(self, Atomic atomic) except? -1
     cdef int signal(self, Area area, i64 offset, i64 value, bint ordered) except -1
+    cdef bint signal_outcome(self, Area area, i64 offset, i64 failure) except -1
     cdef int send(self) except -1
     cdef bint look_up(self, Area area, i64 offset, Region *region) except -1

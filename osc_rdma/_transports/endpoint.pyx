@@ -41,6 +41,10 @@ cdef class Endpoint:
         self.fetch_add(area, offset, value)
         return 0
 
+    cdef bint signal_outcome(self, Area area, i64 offset, i64 failure) except -1:
+        """An ordered signal of 1, or of `failure` if the target has refused a transfer. False if that can't be done."""
+        return False
+
     cdef int send(self) except -1:
         """Let what is batched leave now."""
         return 0

@@ -31,7 +31,6 @@ cdef class Window:
     cdef i64 locked          # targets
     cdef tuple started, posted
     cdef i64 completes       # that the exposure epochs so far call for
-    cdef object fence_error
     cdef dict groups
 
     cdef Peer peer(self, int rank)

@@ -149,22 +149,16 @@ cdef class Window:
         return self.peers.report_all()
 
     cdef int fence(self, int assertion) except -1:
-        if not self.fences.begun:  # or else an interrupted call goes on
-            self.fence_error = None
-            try:
-                check_assertion(assertion)
-                if self.fence_state != ACTIVE:
-                    self.require_no_access()
-                if self.posted is not None:
-                    wrong_epoch("an exposure epoch is open: Post has had no Wait")
-                self.peers.complete_all(False)
-                self.fence_state = min(self.fence_state, FENCED)
-                self.peers.report_all()
-            except MPI.Exception as error:
-                self.fence_error = error
-        cdef int failed = self.fences.cross(self.fence_error is not None)
-        if self.fence_error is not None:
-            raise self.fence_error
+        refusal = None
+        try:
+            check_assertion(assertion)
+            self.fence_state = min(self.fence_state, FENCED)
+            self.require_no_access()
+            if self.posted is not None:
+                wrong_epoch("an exposure epoch is open: Post has had no Wait")
+        except MPI.Exception as error:
+            refusal = error
+        cdef int failed = self.fences.cross(refusal)
         if failed >= 0:
             wrong_epoch(f"the fence failed on rank {failed}")
         self.fence_state = NO_FENCE if assertion & NOSUCCEED else FENCED

@@ -29,7 +29,8 @@ from osc_rdma._memory.heap import Allocation
 cdef enum:  # nanoseconds
     SPIN = 50_000
     SPIN_CROWDED = 2_000
-    STAND_BACK = 200_000
+    STAND_BACK = 500_000
+    WAIT_GAP = 100_000    # a thread that begins waits more often than this serves in our place
     RETRY = 100_000
     TICK = 1_000_000
     TICK_ON = 50_000_000  # after the last request: waking the agent for each batch would cost more
@@ -128,7 +129,7 @@ cdef void avoid_origin() noexcept nogil:
         sched_setaffinity(0, sizeof(others), &others)
 
 
-cdef void sleep(i64 idle) noexcept nogil:
+cdef void sleep(i64 idle, bint relieved) noexcept nogil:
     cdef pollfd[2] descriptors
     cdef timespec limit
     cdef char[64] drained
@@ -138,7 +139,7 @@ cdef void sleep(i64 idle) noexcept nogil:
     fetch_add(&port.servers, -1)
     fence()  # pairs with the one in `wake`
     cdef i64 nanoseconds = sleep_limit(idle)
-    if peek(&waiters) and sockets.sessions:
+    if relieved and sockets.sessions:
         # A waiter is reading the sockets, and each message would wake us for nothing.
         descriptors[1].fd, nanoseconds = -1, STAND_BACK
     if peek(&waiters) or not has_requests():
@@ -158,7 +159,8 @@ cdef i64 sleep_limit(i64 idle) noexcept nogil:
 
 
 cdef void *run(void *unused) noexcept nogil:
-    cdef i64 time, worked = 0, next_tick = 0, needed = 0, waits_seen = 0, waited = 0
+    cdef i64 time, worked = 0, next_tick = 0, needed = 0, waits_seen = 0, counted = 0
+    cdef bint often = False, relieved
     block_signals()
     if schedule(nice, SLICE):
         schedule(getpriority(PRIO_PROCESS, 0), SLICE)
@@ -177,13 +179,15 @@ cdef void *run(void *unused) noexcept nogil:
                 exchange(&ticker.ticking, 0)
                 if load(&ticker.busy):
                     poke(&ticker.ticking, 1)
-        if peek(&waiters) or peek(&waits) != waits_seen:
-            waits_seen, waited = peek(&waits), time
-        # A thread that has just waited will soon wait again. It serves faster than we do, and may need this processor.
-        if time - worked < spin and time - waited > STAND_BACK:
+        if time - counted >= WAIT_GAP:
+            often = (peek(&waits) - waits_seen) * WAIT_GAP >= time - counted
+            waits_seen, counted = peek(&waits), time
+        # A waiting thread serves faster than we do, and may need this processor.
+        relieved = often or peek(&waiters)
+        if time - worked < spin and not relieved:
             relax()
         else:
-            sleep(time - worked)
+            sleep(time - worked, relieved)
 
 
 def start(int niceness, int host_ranks, bint crowded):

@@ -10,7 +10,7 @@ cdef enum:  # kinds of request; the first three are those of `Kind`
     REQUEST_PUT, REQUEST_GET, REQUEST_ACCUMULATE
     REQUEST_ADD      # `size` is the value
     REQUEST_SWAP     # `size` is the value, and the expected one follows
-    REQUEST_NOTIFY   # add 1, if the last `size` requests were accepted
+    REQUEST_NOTIFY   # add 1 if the last `blocks` requests were accepted, and otherwise `size`
     REQUEST_LOOK_UP
     REQUEST_NOTHING
     REQUEST_CAN_PULL  # a `Source` follows; reply whether its first word can be read, and is `size`

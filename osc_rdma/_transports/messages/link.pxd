@@ -52,6 +52,7 @@ cdef class Link:
     cdef void send(self) noexcept
     cdef int ask(self, i64 number, Watch watch, int rank) except -1
     cdef int wait_for(self, i64 number, Watch watch, int rank) except -1
+    cdef bint has_rejection(self, i64 key) noexcept
     cdef bint take_rejection(self, i64 key, Request *request) noexcept
 
 

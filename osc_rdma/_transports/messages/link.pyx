@@ -84,11 +84,17 @@ cdef inline void acknowledge(State *link, i64 number) noexcept nogil:
     release(&link.acknowledged, number)  # pairs with the acquire in `wait_for`, when the agent has read the reply
 
 
-cdef void remember_rejection(State *link, const Request *request) noexcept nogil:
+cdef Request *rejection_of(State *link, i64 key) noexcept nogil:
     cdef i64 index
     for index in range(link.rejection_count):
-        if link.rejections[index].key == request.key:
-            return
+        if link.rejections[index].key == key:
+            return &link.rejections[index]
+    return NULL
+
+
+cdef void remember_rejection(State *link, const Request *request) noexcept nogil:
+    if rejection_of(link, request.key):
+        return
     cdef Request *grown = <Request *>realloc(link.rejections, (link.rejection_count + 1) * sizeof(Request))
     if grown == NULL:
         link.stream.error = ENOMEM
@@ -316,21 +322,22 @@ cdef class Link:
         release_owners(link)
         return 0
 
+    cdef bint has_rejection(self, i64 key) noexcept:
+        """While a request is claimed."""
+        return rejection_of(self.state, key) != NULL
+
     cdef bint take_rejection(self, i64 key, Request *request) noexcept:
         cdef State *link = self.state
-        cdef i64 index
-        cdef bint found = False
         if not link.rejection_count:
             return False
         lock(link)
-        for index in range(link.rejection_count):
-            if link.rejections[index].key == key:
-                link.rejection_count -= 1
-                request[0], link.rejections[index] = link.rejections[index], link.rejections[link.rejection_count]
-                found = True
-                break
+        cdef Request *found = rejection_of(link, key)
+        if found:
+            link.rejection_count -= 1
+            request[0] = found[0]
+            found[0] = link.rejections[link.rejection_count]
         unlock(link)
-        return found
+        return found != NULL
 
 
 cdef Link publish(Link link):

@@ -21,6 +21,7 @@ from osc_rdma._transports.messages.format cimport (
     REQUEST_NOTIFY, REQUEST_SWAP, STREAMED, Request, Source, described, padded,
 )
 from osc_rdma._transports.messages.link cimport Expected, Link
+from osc_rdma._transports.messages.stream cimport lend_pages
 
 from mpi4py import MPI
 
@@ -68,6 +69,7 @@ cdef class Messenger(Endpoint):
             return self.quick
         if self.bulk is None:
             self.bulk = self.connect(BULK)
+            lend_pages(&self.bulk.state.stream)
         return self.bulk
 
     cdef inline bint is_pending(self, int lane, i64 number) noexcept:
@@ -103,7 +105,7 @@ cdef class Messenger(Endpoint):
             self.fragments(link, mine, transfer)
         if transfer.notify:
             request = self.claim(link, REQUEST_NOTIFY, transfer.counters, transfer.notify, 0, 0)
-            request.size = link.state.sent - before
+            request.blocks = min(link.state.sent - before, 0xffff)
             mine.transfer = link.commit(request, 0)
             link.send()
         if transfer.wait and mine.buffer > before:
@@ -298,9 +300,22 @@ cdef class Messenger(Endpoint):
             self.lanes[lane].transfer = number
         return 0
 
+    cdef bint signal_outcome(self, Area area, i64 offset, i64 failure) except -1:
+        if self.is_pending(BULK, self.lanes[BULK].transfer) or (self.bulk is not None and self.bulk.state.rejection_count):
+            return False
+        cdef Link link = self.link(QUICK)
+        cdef Request *request = self.claim(link, REQUEST_NOTIFY, area, offset, failure, 0)
+        request.blocks = link.state.sent - link.state.acknowledged
+        if link.has_rejection(self.key):
+            request.kind = REQUEST_ADD
+        self.lanes[QUICK].transfer = link.commit(request, 0)
+        return True
+
     cdef int send(self) except -1:
         if self.quick is not None:
             self.quick.send()
+        if self.is_pending(BULK, self.lanes[BULK].transfer):
+            self.bulk.send()
         return 0
 
     cdef bint look_up(self, Area area, i64 offset, Region *region) except -1:

@@ -23,7 +23,7 @@ from osc_rdma._transports.messages.format cimport (
     STREAMED, Reply, Request, Source, described, padded,
 )
 from osc_rdma._transports.messages.stream cimport (
-    consume, fill_sink, is_flushed, peek_record, push, reserve_buffered, reserve_in_ring,
+    consume, delay_acknowledgements, fill_sink, is_flushed, peek_record, push, reserve_buffered, reserve_in_ring,
 )
 
 cdef enum:
@@ -39,7 +39,7 @@ cdef bint serve(Session *session) noexcept nogil:
     cdef Request request
     cdef const char *record
     cdef i64 work = 0, size
-    cdef bint moved = False
+    cdef bint moved = False, replied
     session.stall = RUNNING
     stream.readable = True
     while not stream.error:
@@ -71,7 +71,10 @@ cdef bint serve(Session *session) noexcept nogil:
         work += OVERHEAD + (min(request.size, <i64>TURN) if request.kind <= REQUEST_ACCUMULATE else 0)
         if stream.fd < 0 and stream.written - stream.published >= stream.fragment:
             push(stream)
-    if not is_flushed(stream) and not (stream.body_left and moved):
+    replied = not is_flushed(stream)
+    if work and not replied and stream.fd >= 0:
+        delay_acknowledgements(stream)
+    if replied and not (stream.body_left and moved):
         moved |= push(stream)
     if stream.fd >= 0 and not is_flushed(stream) and session.stall == RUNNING:
         session.stall = FOR_ROOM
@@ -178,8 +181,10 @@ cdef bint atomic(Session *session, const Request *request, const Exposure *expos
         old = compare_swap(word, (<i64 *>rest)[0], request.size)
     elif request.kind == REQUEST_ADD:
         old = fetch_add(word, request.size)
+    elif session.last_rejected and session.served - session.last_rejected < request.blocks:
+        old = fetch_add(word, request.size)
     else:
-        old = fetch_add(word, not session.last_rejected or session.served - session.last_rejected >= request.size)
+        old = fetch_add(word, 1)
     if request.kind == REQUEST_NOTIFY or request.size:
         ring(<Bell *>exposure.address)
     if answer:
@@ -188,7 +193,8 @@ cdef bint atomic(Session *session, const Request *request, const Exposure *expos
 
 
 cdef bint pull(const Source *source, i64 size) noexcept nogil:
-    cdef iovec here = iovec(pulled, size), there = iovec(<void *>source.address, size)
+    cdef iovec here, there
+    here.iov_base, there.iov_base, here.iov_len, there.iov_len = &pulled[0], <void *>source.address, size, size
     return process_vm_readv(source.pid, &here, 1, &there, 1, 0) == size
 
 

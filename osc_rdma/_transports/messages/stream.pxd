@@ -26,17 +26,21 @@ cdef struct Stream:
 
     const char *body  # goes out after the batch, from where it lies
     i64 body_left
+    int[2] pipe       # if open, takes references to the body's pages, which must then stay as they are until acknowledged
+    i64 piped
     char *sink        # takes the next bytes that come in; null drops them
     i64 sink_left
     bint readable     # the socket may hold more
 
 
 cdef bint open_socket(Stream *stream, int fd) noexcept nogil
+cdef void lend_pages(Stream *stream) noexcept nogil
 cdef void open_rings(Stream *stream, Ring *writing, Ring *reading, i64 capacity) noexcept nogil
 cdef void close_stream(Stream *stream) noexcept nogil
 cdef char *reserve_buffered(Stream *stream, i64 size) noexcept nogil
 cdef bint push(Stream *stream) noexcept nogil
 cdef const char *receive(Stream *stream, i64 size) noexcept nogil
+cdef void delay_acknowledgements(Stream *stream) noexcept nogil
 cdef bint fill_sink(Stream *stream) noexcept nogil
 
 

@@ -2,23 +2,50 @@
 
 from libc.errno cimport EAGAIN, EINTR, errno
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy, memmove, memset
+from libc.string cimport memcpy, memmove, memset, strncmp
+from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, fcntl
 from posix.uio cimport iovec
 from posix.unistd cimport close
 
-from osc_rdma._system.linux cimport MSG_DONTWAIT, MSG_NOSIGNAL, msghdr, recv, send, sendmsg
+from osc_rdma._system.linux cimport (
+    F_SETPIPE_SZ, MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, SOL_TCP, SPLICE_F_MORE, SPLICE_F_NONBLOCK, TCP_CONGESTION,
+    TCP_QUICKACK, getsockopt, msghdr, pipe2, recv, send, sendmsg, setsockopt, splice, vmsplice,
+)
 from osc_rdma._transports.messages.format cimport SOCKET_FRAGMENT, ring_fragment
 
 cdef enum:
     BUFFER = 196608    # more than two of the largest records
+    PIPE = 262144
     READ_AHEAD = 8192  # beyond what is asked for: enough for a batch, little enough that bulk data isn't staged
 
 
+cdef void avoid_pacing(int fd) noexcept nogil:
+    """BBR paces by the rate that it has seen, which bursts between pauses keep low. Other algorithms are left alone."""
+    cdef char[16] name
+    cdef unsigned size = sizeof(name)
+    if getsockopt(fd, SOL_TCP, TCP_CONGESTION, name, &size) == 0 and strncmp(name, "bbr", 3) == 0:
+        if setsockopt(fd, SOL_TCP, TCP_CONGESTION, <char *>"cubic", 5):
+            setsockopt(fd, SOL_TCP, TCP_CONGESTION, <char *>"reno", 4)
+
+
 cdef bint open_socket(Stream *stream, int fd) noexcept nogil:
+    avoid_pacing(fd)
     memset(stream, 0, sizeof(Stream))
-    stream.fd, stream.fragment = fd, SOCKET_FRAGMENT
+    stream.fd, stream.fragment, stream.pipe[0] = fd, SOCKET_FRAGMENT, -1
     stream.outgoing.data, stream.incoming.data = <char *>malloc(BUFFER), <char *>malloc(BUFFER)
     return stream.outgoing.data != NULL and stream.incoming.data != NULL
+
+
+cdef void lend_pages(Stream *stream) noexcept nogil:
+    """From now on the kernel sends bodies from their own pages, without its copy; if there is a pipe to be had."""
+    if stream.pipe[0] == -1 and pipe2(stream.pipe, O_NONBLOCK | O_CLOEXEC) == 0:
+        fcntl(stream.pipe[0], F_SETPIPE_SZ, <int>PIPE)
+
+
+cdef void delay_acknowledgements(Stream *stream) noexcept nogil:
+    """TCP would answer each message that has no reply with a packet of its own, at the cost of a message."""
+    cdef int off = 0
+    setsockopt(stream.fd, SOL_TCP, TCP_QUICKACK, &off, sizeof(off))
 
 
 cdef void open_rings(Stream *stream, Ring *writing, Ring *reading, i64 capacity) noexcept nogil:
@@ -83,6 +110,21 @@ cdef inline bint push_ring(Stream *stream) noexcept nogil:
     return True
 
 
+cdef i64 splice_body(Stream *stream) noexcept nogil:
+    cdef iovec rest
+    cdef i64 count
+    if not stream.piped:
+        rest.iov_base, rest.iov_len = <void *>stream.body, stream.body_left
+        count = vmsplice(stream.pipe[1], &rest, 1, SPLICE_F_NONBLOCK)
+        if count <= 0:  # memory of a kind that can't be lent, or a filter that refuses the call
+            return send(stream.fd, stream.body, stream.body_left, MSG_DONTWAIT | MSG_NOSIGNAL)
+        stream.piped = count
+    count = splice(stream.pipe[0], NULL, stream.fd, NULL, stream.piped,
+                   SPLICE_F_NONBLOCK | (SPLICE_F_MORE if stream.piped < stream.body_left else 0))
+    stream.piped -= max(count, 0)
+    return count
+
+
 cdef inline bint push_socket(Stream *stream) noexcept nogil:
     cdef Buffer *batch = &stream.outgoing
     cdef iovec[2] parts
@@ -90,7 +132,12 @@ cdef inline bint push_socket(Stream *stream) noexcept nogil:
     cdef i64 batched = batch.end - batch.start, sent
     if stream.error or not (batched or stream.body_left):
         return False
-    if stream.body_left:
+    if stream.body_left and stream.pipe[0] >= 0:
+        sent = send(stream.fd, batch.data + batch.start, batched, MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE) if batched else 0
+        if sent == batched:
+            sent = splice_body(stream)
+            sent = sent if sent < 0 and not batched else batched + max(sent, 0)
+    elif stream.body_left:
         parts[0].iov_base, parts[0].iov_len = batch.data + batch.start, batched
         parts[1].iov_base, parts[1].iov_len = <void *>stream.body, stream.body_left
         memset(&message, 0, sizeof(message))
