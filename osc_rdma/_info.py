@@ -12,6 +12,7 @@ from mpi4py import MPI
 
 import osc_rdma
 from osc_rdma._transports import selection
+from osc_rdma._transports.cuda import Cuda
 from osc_rdma._transports.team import Team
 from osc_rdma._window import hints
 
@@ -33,7 +34,7 @@ def report() -> None:
     for rank, lines in enumerate(routes):
         print(f"rank {rank} on {team.hosts[rank].partition('/')[0]}", *lines, sep="\n  ")
     print()
-    used = {name for plan in plans for name in plan.names}
+    used = {name for plan in plans for name in plan.names} | ({Cuda.name} if plans[1].ipc else set())
     for name in selection.known(team):
         if name not in used:
             reason = plans[1].ruled_out.get(name) or "not needed: a transport of higher priority reaches every peer"
@@ -59,4 +60,5 @@ def _route(team: Team, shareable: selection.Plan, ordinary: selection.Plan, rank
         denied = " (this peer denies cma)" if plan.cma and team.is_near(rank) and not found[1] else ""
         return (" and ".join(each.name for each in found if each) or "nothing") + denied
 
-    return f"shareable memory by {names(shareable, True)}; ordinary memory by {names(ordinary, False)}"
+    device = "; device memory by cuda" if ordinary.ipc and team.is_near(rank) else ""
+    return f"shareable memory by {names(shareable, True)}; ordinary memory by {names(ordinary, False)}{device}"

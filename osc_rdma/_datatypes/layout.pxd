@@ -43,6 +43,7 @@ cdef struct Span:
     i64 address, bytes
     i64 low, high
     const Shape *shape
+    bint device      # the processor must not touch it
     PyObject *owner  # borrowed: whoever keeps the span past the call holds this, for the memory and the shape
 
 
@@ -95,6 +96,7 @@ cdef inline void contiguous(Span *span, i64 address, i64 size, PyObject *owner) 
     span.bytes = size
     span.high = address + size
     span.shape = NULL
+    span.device = False
     span.owner = owner
 
 

@@ -11,6 +11,9 @@ cdef enum:
     STRIPES = 16
     STRIPE_SHIFT = 14  # each 16 KiB of displacements has the next stripe
     ALL_STRIPES = 0xffff
+    # Device memory has a stripe apart: its holder may wait for a target whose agent is waiting for another stripe.
+    DEVICE_STRIPE = 0x10000
+    STRIPE_WORDS = 17
     ROUNDS = 32
     POSTS_A_WORD = 62
     HELD_HERE = -1  # in a stripe, from a holder that maps it; other holders write their rank plus one
@@ -33,8 +36,7 @@ cdef struct Control:
     i64 completes
     i64[7] padding3
     Anchor anchor
-    i64[STRIPES][8] stripes
-    i64[8] device_stripe
+    i64[STRIPE_WORDS][8] stripes
     i64[2][ROUNDS] fences
     i64[1] posts   # a bit for each rank
 

@@ -27,7 +27,7 @@ cdef int accumulate(Peers peers, Peer peer, Transfer *transfer) except -1:
             return in_turns(peers, <Control *>peer.control.mapped, transfer)
         return at_once(peers, peer, transfer)
     if peers.accumulates == NATIVE or (peers.accumulates == IN_PLACE and peer.endpoint is not None):
-        return issue(peers, peer, transfer)
+        return issue(peers, peer, peer.endpoint, transfer)
     return accumulate_in_fragments(peers, peer, transfer)
 
 

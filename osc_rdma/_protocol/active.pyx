@@ -31,9 +31,11 @@ cdef class Fences:
     cdef int finish_transfers(self, Peer partner, i64 offset) except -1:
         """The first round's signal travels with the transfers to that round's partner, if nothing else is pending."""
         cdef Peers peers = self.peers
+        cdef bint alone
         cdef i64 failure = 1 + (<i64>(peers.rank + 1) << COUNT_BITS)
         try:
-            if len(peers.dirty) == 1 and peers.dirty[0] is partner and self.error is None and not self.signalled:
+            alone = len(peers.dirty) == 1 and peers.dirty[0] is partner
+            if alone and partner.can_follow() and self.error is None and not self.signalled:
                 self.signalled = partner.endpoint.signal_outcome(partner.control.area, offset, failure)
                 partner.issued += 1
             peers.complete_all(False)
@@ -107,9 +109,7 @@ cdef int complete(Peers peers, tuple targets) except -1:
     for rank in targets:
         # MPI asks for completion at the origin only. But only the target can tell that a cached region is gone.
         peer = peer_of(peers, rank)
-        if peer.issued != peer.completed:
-            peer.endpoint.ask(peer.regions is None or peer.control.mapped)
-            peer.endpoint.send()
+        peer.ask(peer.regions is None or peer.control.mapped)
     for rank in targets:
         peer = peer_of(peers, rank)
         peer.complete(peer.regions is None or peer.control.mapped)

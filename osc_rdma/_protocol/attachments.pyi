@@ -3,6 +3,8 @@ from typing import final
 from osc_rdma._memory.registration import Registrations
 from osc_rdma._protocol.peers import Peers
 
+ON_DEVICE: int
+
 @final
 class Attachments:
     def __init__(

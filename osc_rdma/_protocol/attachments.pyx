@@ -6,7 +6,7 @@ Attach registers first and publishes last. Detach unpublishes, lets transfers in
 cimport cython
 
 from osc_rdma._memory cimport segments
-from osc_rdma._memory.table cimport SHAREABLE, Region
+from osc_rdma._memory.table cimport DEVICE, SHAREABLE, Region
 from osc_rdma._protocol.peers cimport peer_of
 from osc_rdma._protocol.words cimport Words, fetch_add, layout, offset_of
 from osc_rdma._system.atomics cimport load
@@ -17,6 +17,8 @@ from mpi4py import MPI
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._system.errors import Error, as_error
 from osc_rdma._system.wait import until
+
+ON_DEVICE = DEVICE  # the one flag that `attach` takes
 
 
 @cython.final
@@ -49,7 +51,7 @@ cdef class Attachments:
             return 0
         if segments.holds(address, size):
             region.flags |= SHAREABLE
-        elif not self.private_allowed:
+        elif not self.private_allowed and not flags:
             raise Error(MPI.ERR_RMA_ATTACH, "no allowed transport reaches ordinary memory; see osc_rdma.empty")
         take(self)
         try:

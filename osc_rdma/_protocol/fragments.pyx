@@ -11,7 +11,7 @@ from osc_rdma._datatypes.layout cimport (
     MAX_RUNS, OP_NO_OP, Cursor, Fragment, Layout, Operands, Run, Shape, Span, advance, contiguous, element_budget,
     operate, operate_block, pack, place, rewind, unpack,
 )
-from osc_rdma._memory.control cimport HELD_HERE, stripes_of, trailing_zeros
+from osc_rdma._memory.control cimport DEVICE_STRIPE, HELD_HERE, stripes_of, trailing_zeros
 from osc_rdma._protocol.peers cimport EXCLUSIVE, move
 from osc_rdma._protocol.words cimport Words, layout, offset_of
 from osc_rdma._system.atomics cimport compare_swap, fence, i64
@@ -39,6 +39,8 @@ cdef struct Stage:
 cdef int accumulate_in_fragments(Peers peers, Peer peer, const Transfer *transfer) except -1:
     # A carrier's lock costs round trips, so it has one. Where it is skipped, `fragment_lock` still keeps threads apart.
     cdef unsigned stripes = 1 if peers.carried else stripes_of(transfer.target.low, transfer.target.high)
+    if transfer.on_device:
+        stripes = DEVICE_STRIPE
     if peer.access == EXCLUSIVE and (peers.carried or not peer.control.mapped):
         stripes = 0
     if not peer.fragment_lock.acquire(False):
@@ -165,7 +167,7 @@ cdef int with_repeats(Peers peers, Peer peer, const Transfer *transfer) except -
     """Blocks at listed offsets may repeat: fetch each once, apply all in order to the copies, and put those back."""
     cdef const Shape *shape = transfer.target.shape
     cdef i64 size = transfer.target.bytes, length = size // shape.blocks
-    cdef Span target, buffer
+    cdef Span target = transfer.target, buffer
     cdef Cursor cursor
     distinct, which = np.unique(np.frombuffer((<char *>shape.offsets)[:8 * shape.blocks], np.int64), return_inverse=True)
     cdef Layout remote = Layout.of_offsets(distinct, length, (0, 0))

@@ -36,15 +36,19 @@ cdef class Peer:
     cdef public i64 counter_count
     cdef readonly Endpoint endpoint  # reaches all of the peer's memory; None if the others do
     cdef readonly Endpoint direct    # `cma`
+    cdef readonly Endpoint device    # `cuda`, once it has been needed
+    cdef public bint on_device       # the memory of a window that is not dynamic
     cdef public object regions       # of a dynamic window
     cdef object fragment_lock
     cdef Access access
     cdef bint unchecked              # the lock was taken with MODE_NOCHECK
     cdef bint was_exclusive, listed
-    cdef i64 issued, completed       # transfers on `endpoint`
+    cdef i64 issued, completed       # transfers on `endpoint` and `device`
     cdef readonly i64 mapped_operations, mapped_bytes
 
     cdef int complete(self, bint local) except -1
+    cdef int ask(self, bint local) except -1
+    cdef bint can_follow(self) noexcept
     cdef int report(self) except -1
 
 
@@ -52,7 +56,7 @@ cdef class Peers:
     cdef readonly int rank, size
     cdef readonly list touched
     cdef list table, dirty
-    cdef object connect
+    cdef object connect, connect_device
     cdef Watch watch
     cdef Accumulates accumulates
     cdef bint carried      # all atomics go through one transport, even to this rank
@@ -67,7 +71,7 @@ cdef class Peers:
 
 cdef int move(Peers peers, Peer peer, Transfer *transfer) except -1
 cdef int finish_and_signal(Peer peer, i64 offset, i64 value, bint awaited) except -1
-cdef int issue(Peers peers, Peer peer, Transfer *transfer) except -1
+cdef int issue(Peers peers, Peer peer, Endpoint endpoint, Transfer *transfer) except -1
 
 
 cdef inline Peer peer_of(Peers peers, int rank):
@@ -96,7 +100,7 @@ cdef inline bint goes_direct(Peer peer, const Transfer *transfer) noexcept:
 
 
 cdef inline bint goes_by_agent(Peers peers, Peer peer, const Transfer *transfer) noexcept:
-    if transfer.mapped or peer.endpoint is None:
+    if transfer.mapped or transfer.on_device or peer.endpoint is None:
         return False
     return peers.accumulates == IN_PLACE if transfer.kind == ACCUMULATE else not goes_direct(peer, transfer)
 

@@ -15,6 +15,7 @@ class Accumulates(enum.IntEnum):
 class Peer:
     counters: Words | None
     counter_count: int
+    on_device: bool
     regions: Any
     def __init__(self, rank: int, control: Words, endpoint: Endpoint | None, direct: Endpoint | None) -> None: ...
     def set_memory(self, size: int, unit: int, address: int, key: int, mapped_at: int | None) -> None: ...
@@ -24,6 +25,8 @@ class Peer:
     def endpoint(self) -> Endpoint | None: ...
     @property
     def direct(self) -> Endpoint | None: ...
+    @property
+    def device(self) -> Endpoint | None: ...
     @property
     def mapped_operations(self) -> int: ...
     @property
@@ -36,6 +39,7 @@ class Peers:
         rank: int,
         size: int,
         connect: Callable[[int], Peer],
+        connect_device: Callable[[int], Endpoint],
         watch: Watch,
         accumulates: Accumulates,
         carried: bool,

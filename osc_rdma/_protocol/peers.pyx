@@ -29,10 +29,23 @@ cdef class Peer:
     cdef int complete(self, bint local) except -1:
         cdef i64 issued = self.issued  # other threads may add to it while this one waits
         if issued != self.completed:
-            self.endpoint.flush(local)
+            if self.endpoint is not None:
+                self.endpoint.flush(local)
+            if self.device is not None:
+                self.device.flush(local)
             if not local:
                 self.completed = max(self.completed, issued)
         return 0
+
+    cdef int ask(self, bint local) except -1:
+        """Send what is batched, with the question that `complete` will wait on."""
+        if self.issued != self.completed and self.endpoint is not None:
+            self.endpoint.ask(local)
+        return 0
+
+    cdef bint can_follow(self) noexcept:
+        """Whether a signal can travel behind all unfinished transfers."""
+        return self.device is None and self.endpoint.applies
 
     cdef int report(self) except -1:
         """Raise, once, if the target has refused a transfer that is now complete."""
@@ -47,11 +60,12 @@ cdef class Peer:
 
 @cython.final
 cdef class Peers:
-    """`connect(rank)` makes a `Peer`."""
+    """`connect(rank)` makes a `Peer`, and `connect_device(rank)` the endpoint for its device memory."""
 
-    def __init__(self, int rank, int size, connect, Watch watch not None, Accumulates accumulates, bint carried,
-                 bint careful):
+    def __init__(self, int rank, int size, connect, connect_device, Watch watch not None, Accumulates accumulates,
+                 bint carried, bint careful):
         self.rank, self.size, self.connect, self.watch = rank, size, connect, watch
+        self.connect_device = connect_device
         self.accumulates, self.carried, self.careful = accumulates, carried, careful
         self.table, self.touched, self.dirty = [None] * size, [], []
 
@@ -64,13 +78,13 @@ cdef class Peers:
 
     def close(self):
         """Break the cycle through `connect`, so that the window's memory goes at once."""
-        self.connect = None
+        self.connect = self.connect_device = None
 
     cdef int complete_all(self, bint local) except -1:
         cdef Peer peer
         if len(self.dirty) > 1:
             for peer in self.dirty[:]:
-                peer.endpoint.ask(local)  # so that the round trips overlap
+                peer.ask(local)  # so that the round trips overlap
         if self.dirty:
             for peer in self.dirty[:]:
                 peer.complete(local)
@@ -91,9 +105,8 @@ cdef class Peers:
         return 0
 
 
-cdef int issue(Peers peers, Peer peer, Transfer *transfer) except -1:
-    """Begin a transfer on the peer's endpoint."""
-    cdef Endpoint endpoint = peer.endpoint
+cdef int issue(Peers peers, Peer peer, Endpoint endpoint, Transfer *transfer) except -1:
+    """Begin a transfer on one of the peer's endpoints that need a flush."""
     if endpoint is None:
         raise Error(MPI.ERR_UNSUPPORTED_OPERATION, f"no allowed transport reaches ordinary memory of rank {peer.rank}")
     endpoint.operations += 1
@@ -121,8 +134,12 @@ cdef int move(Peers peers, Peer peer, Transfer *transfer) except -1:
             with nogil:
                 copy_mapped(transfer)
         return 0
+    if transfer.on_device:
+        if peer.device is None:
+            peer.device = peers.connect_device(peer.rank)
+        return issue(peers, peer, peer.device, transfer)
     if not goes_direct(peer, transfer):
-        return issue(peers, peer, transfer)
+        return issue(peers, peer, peer.endpoint, transfer)
     peer.direct.operations += 1
     peer.direct.bytes += transfer.target.bytes
     return peer.direct.start(transfer)
@@ -142,7 +159,7 @@ cdef int finish_and_signal(Peer peer, i64 offset, i64 value, bint awaited) excep
     """
     cdef Words control = peer.control
     if peer.issued != peer.completed:
-        if (awaited or control.mapped == NULL) and peer.endpoint.applies:
+        if (awaited or control.mapped == NULL) and peer.can_follow():
             peer.endpoint.signal(control.area, offset, value, True)
             peer.issued += 1
             return 0

@@ -4,11 +4,14 @@ from osc_rdma._transports.endpoint cimport ACCUMULATE, Transfer
 
 
 cdef int perform_dynamic(Peers peers, Peer peer, Transfer *transfer) except -1
+cdef int dispatch_device(Peers peers, Peer peer, Transfer *transfer) except -1
 cdef int out_of_range(Peer peer, const Transfer *transfer) except -1
 cdef int notify(Peer peer, const Transfer *transfer) except -1
 
 
 cdef inline int dispatch(Peers peers, Peer peer, Transfer *transfer) except -1:
+    if transfer.on_device or transfer.source.device or transfer.result.device:
+        return dispatch_device(peers, peer, transfer)
     return accumulate(peers, peer, transfer) if transfer.kind == ACCUMULATE else put_or_get(peers, peer, transfer)
 
 
@@ -22,5 +25,6 @@ cdef inline int perform(Peers peers, Peer peer, Transfer *transfer) except -1:
         out_of_range(peer, transfer)
     else:
         transfer.area, transfer.mapped, transfer.shift = peer.area, peer.mapped, peer.shift
+        transfer.on_device = peer.on_device
         dispatch(peers, peer, transfer)
     return notify(peer, transfer) if transfer.notify else 0

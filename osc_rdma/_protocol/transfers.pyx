@@ -5,9 +5,11 @@ from cpython.ref cimport PyObject
 from osc_rdma._datatypes.layout cimport (
     Cursor, Fragment, Run, advance, contiguous, element_size, pack, rewind, unpack,
 )
-from osc_rdma._memory.table cimport contains, enter, leave
-from osc_rdma._protocol.peers cimport flush, goes_by_agent
+from osc_rdma._memory.table cimport DEVICE, contains, enter, leave
+from osc_rdma._protocol.fragments cimport accumulate_in_fragments
+from osc_rdma._protocol.peers cimport flush, goes_by_agent, move
 from osc_rdma._protocol.regions cimport Regions
+from osc_rdma._protocol.staging cimport with_host_operands
 from osc_rdma._protocol.words cimport fetch_add, layout, offset_of, read, signal
 from osc_rdma._system.atomics cimport i64, load
 from osc_rdma._transports.endpoint cimport Area
@@ -28,6 +30,17 @@ cdef int notify(Peer peer, const Transfer *transfer) except -1:
     return signal(peer.counters, transfer.notify, 1)
 
 
+cdef int dispatch_device(Peers peers, Peer peer, Transfer *transfer) except -1:
+    """The driver copies between contiguous local memory of either kind and a device. All else needs host operands."""
+    cdef bint local_device = transfer.source.device or transfer.result.device
+    if transfer.on_device and transfer.kind != ACCUMULATE:
+        if not (local_device and (transfer.source.shape or transfer.result.shape)):
+            return move(peers, peer, transfer)
+    if local_device:
+        return with_host_operands(peers, peer, transfer, dispatch)
+    return accumulate_in_fragments(peers, peer, transfer)
+
+
 cdef inline bint locate(Peers peers, Peer peer, Regions regions, Transfer *transfer) except -1:
     """Aim the transfer at the one region that holds all of it, if there is one."""
     cdef i64 low = transfer.target.low, high = transfer.target.high
@@ -35,7 +48,12 @@ cdef inline bint locate(Peers peers, Peer peer, Regions regions, Transfer *trans
         if not regions.find(peers, peer, low, high) or not contains(&regions.last, low, high):
             return False
     transfer.area = Area(regions.last.address - regions.last.base, regions.last.key if peers.carried else peer.area.key)
-    transfer.mapped, transfer.shift = regions.mapped, regions.shift
+    transfer.mapped, transfer.shift, transfer.on_device = regions.mapped, regions.shift, regions.last.flags & DEVICE
+    if transfer.on_device:
+        transfer.mapped, transfer.area.key = False, regions.last.address
+        if regions.cache is not None:  # the agent, which would catch a stale region, has no part in this transfer
+            regions.cache.discard(regions.last.base)
+            regions.last.size = 0
     return True
 
 
@@ -50,7 +68,7 @@ cdef int perform_dynamic(Peers peers, Peer peer, Transfer *transfer) except -1:
     if not locate(peers, peer, regions, transfer):
         return across_regions(peers, peer, regions, transfer)
     # A key must be the region's current one, and outlive the transfer.
-    if peers.carried and (peers.careful or transfer.area.key):
+    if peers.carried and (peers.careful or transfer.area.key) and not transfer.on_device:
         return with_round_trips(peers, peer, regions, transfer)
     return dispatch(peers, peer, transfer)
 
@@ -92,8 +110,10 @@ cdef int with_round_trips(Peers peers, Peer peer, Regions regions, Transfer *tra
             return across_regions(peers, peer, regions, transfer)
 
 
-cdef int across_regions(Peers peers, Peer peer, Regions regions, const Transfer *whole) except -1:
+cdef int across_regions(Peers peers, Peer peer, Regions regions, Transfer *whole) except -1:
     """No one region holds the transfer. If regions hold all of its blocks, do it piece by piece."""
+    if whole.source.device or whole.result.device:
+        return with_host_operands(peers, peer, whole, perform_dynamic)
     cdef list pieces = pieces_of(peers, peer, regions, whole)
     cdef bytearray source = bytearray(whole.source.bytes), result = bytearray(whole.result.bytes)
     cdef Transfer piece

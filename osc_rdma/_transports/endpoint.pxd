@@ -23,6 +23,7 @@ cdef struct Transfer:
     Area area
     bint mapped          # the target has addresses here: its offsets plus `shift`
     i64 shift
+    bint on_device       # the target is device memory, and `area.key` is the address of its region
     bint wait            # return only once the local buffers are done with
     i64 notify           # if not zero, the offset in `counters` of a word to increment afterwards
     Area counters

@@ -19,7 +19,7 @@ cdef class Endpoint:
         return 0
 
     cdef int ask(self, bint local) except -1:
-        """Begin what a flush will wait for."""
+        """Send what is batched, and begin what a flush will wait for."""
         return 0
 
     cdef bint take_rejection(self, i64 *low, i64 *high) noexcept:

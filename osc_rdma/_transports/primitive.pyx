@@ -1,4 +1,4 @@
-"""The endpoint of a transport that is written in Python: `mpi`, or a plug-in."""
+"""The endpoint of a transport that is written in Python: `mpi`, `cuda`, or a plug-in."""
 
 cimport cython
 from cpython.buffer cimport PyBUF_WRITE

@@ -13,6 +13,7 @@ from osc_rdma._transports import cma, fifo, tcp
 from osc_rdma._transports.base import Transport
 from osc_rdma._transports.carrier import Carrier
 from osc_rdma._transports.cma import Cma
+from osc_rdma._transports.cuda import Cuda
 from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.fifo import Fifo
 from osc_rdma._transports.mpi import RDMA_PRIORITY, Mpi
@@ -21,7 +22,7 @@ from osc_rdma._transports.shm import Shm
 from osc_rdma._transports.tcp import Tcp
 from osc_rdma._transports.team import Team, agree
 
-_BUILT_IN = (Shm, Cma, Fifo, Tcp, Mpi)
+_BUILT_IN = (Shm, Cuda, Cma, Fifo, Tcp, Mpi)
 _ON_HOST = (Shm, Cma, Fifo)
 
 
@@ -31,6 +32,7 @@ class Plan:
     cma: bool = False
     near: type[Transport] | None = None  # takes to peers of this host what those two can't
     far: type[Transport] | None = None  # takes everything to other hosts
+    ipc: bool = False  # peers of a host map each other's device memory
     rdma: bool = False  # all hosts have an RDMA device
     ruled_out: dict[str, str] = field(default_factory=dict)
 
@@ -150,6 +152,7 @@ class _Choice:
                 self._plan.ruled_out[name] = verdict
             else:
                 priorities[name] = verdict
+        self._plan.ipc = priorities.pop(Cuda.name, None) is not None
         usable = (_installed()[name] for name in sorted(priorities, key=lambda name: (-priorities[name], name)))
         self._usable = [each for each in usable if not isinstance(each, str)]
 

@@ -20,7 +20,7 @@ from osc_rdma._system.errors import Error, as_error, lost
 from osc_rdma._transports.messages.link import Link
 
 _T = TypeVar("_T")
-_TAGS = 32767  # the least upper bound that MPI allows
+DEVICE_TAG = 32767  # the largest that every MPI allows; windows have those below
 _SEARCHED_A_CHECK = 64
 
 
@@ -117,10 +117,10 @@ class Team(wait.Watch):
         self._references, self._windows, self._searched = 1, 0, 0
 
     def retain(self) -> int:
-        """Count a new window, and return its tag."""
+        """Count a new window, and return its number."""
         self._references += 1
         self._windows += 1
-        return self._windows % _TAGS
+        return self._windows
 
     def release(self) -> None:
         self._references -= 1
@@ -163,7 +163,7 @@ class Team(wait.Watch):
 
     def progress(self) -> None:
         if self.threaded or not getattr(threading.current_thread(), "avoids_mpi", False):
-            self.comm.Iprobe(self.rank, _TAGS)
+            self.comm.Iprobe(self.rank, DEVICE_TAG)
 
     def check(self, rank: int, seconds: float) -> None:
         if rank >= 0:
@@ -183,8 +183,8 @@ class Team(wait.Watch):
 class Agreement:
     """A barrier that also finds the lowest rank with a complaint. Its tag keeps it apart from other threads'."""
 
-    def __init__(self, team: Team, tag: int, complains: bool) -> None:
-        self._team, self._tag, self._distance = team, tag, 1
+    def __init__(self, team: Team, window: int, complains: bool) -> None:
+        self._team, self._tag, self._distance = team, window % DEVICE_TAG, 1
         self._lowest = np.array([team.rank if complains else team.size] * 2, np.int64)
         self._requests: list[MPI.Request] = []
 

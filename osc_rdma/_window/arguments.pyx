@@ -14,6 +14,7 @@ from mpi4py import MPI
 from osc_rdma._datatypes import elements, flatten
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
+from osc_rdma._transports.cuda import arrays
 from osc_rdma._window import buffers
 
 cdef extern from "Python.h":
@@ -26,7 +27,7 @@ cdef enum:
     CONSTANTS = 1024
     CONTIGUOUS = 3  # either of NumPy's flags
 
-cdef type Datatype = MPI.Datatype, Op = MPI.Op
+cdef type Datatype = MPI.Datatype, Op = MPI.Op, DeviceBuffer = arrays.DeviceBuffer
 cdef object BOTTOM = MPI.BOTTOM
 cdef tuple operators = tuple(elements.OPERATORS)
 cdef dict predefined = {}  # layouts by handle, which for these is never reused
@@ -93,15 +94,20 @@ cdef object hold(object thing, bint writable, i64 *address, i64 *size, list form
         address[0] = <i64>cnp.PyArray_DATA(<cnp.ndarray>thing)
         size[0] = length_of(<cnp.ndarray>thing) * cnp.PyArray_ITEMSIZE(<cnp.ndarray>thing)
         return thing
-    if not PyObject_CheckBuffer(thing) and buffers.is_array_like(thing):
-        buffer, code = buffers.foreign_buffer(thing, writable)
-        address[0], size[0] = buffer.address, buffer.nbytes
-        if formats is not None:
-            formats.append(code)
-        return buffer
     if formats is None and isinstance(thing, cnp.ndarray) and thing.dtype.kind in "mM":  # these have no format
         thing = thing.view("i8")
-    held = PyMemoryView_FromObject(thing)
+    try:
+        held = PyMemoryView_FromObject(thing)
+    except Exception:
+        if isinstance(thing, cnp.ndarray) or not buffers.is_array_like(thing):
+            raise
+        held = None
+    if held is None:
+        held, code = buffers.foreign_buffer(thing, writable)
+        address[0], size[0] = held.address, held.nbytes
+        if formats is not None:
+            formats.append(code)
+        return held
     view = PyMemoryView_GET_BUFFER(held)
     if (writable and view.readonly) or not PyBuffer_IsContiguous(view, b"A"):
         MPI.buffer.frombuffer(thing, not writable)  # raises what the object's own type would
@@ -193,6 +199,7 @@ cdef object parse_parts(thing, count, displacement, datatype, bint writable, Spa
         raise Error(MPI.ERR_COUNT, f"{count} items of the datatype overflow 64 bits")
     if span.bytes and (span.low < start or span.high > start + size):
         buffers.check_reach(thing, span.low, span.high)
+    span.device = span.bytes and type(owner) is DeviceBuffer
     owner = owner, layout
     typed.layout, span.owner = <PyObject *>layout, <PyObject *>owner
     return owner

@@ -9,6 +9,7 @@ import numpy as np
 from mpi4py import MPI
 
 from osc_rdma._system.errors import Error
+from osc_rdma._transports.cuda import arrays
 
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -21,17 +22,21 @@ def is_array_like(thing: object) -> bool:
     return hasattr(thing, "__dlpack__") or hasattr(thing, "__cuda_array_interface__")
 
 
-def foreign_buffer(thing: Any, writable: bool) -> tuple[MPI.buffer, str]:
+def foreign_buffer(thing: Any, writable: bool) -> tuple[MPI.buffer | arrays.DeviceBuffer, str]:
     """The memory of a DLPack or CUDA array, and its type code."""
-    buffer = MPI.buffer.frombuffer(thing, not writable)
+    buffer, on_device = arrays.acquire(thing, writable)
+    return arrays.DeviceBuffer(buffer) if on_device else buffer, _type_code(thing, buffer)
+
+
+def _type_code(thing: Any, buffer: MPI.buffer) -> str:
     if type(buffer.obj).__name__ != "PyCapsule":
-        return buffer, _code(*_split(thing.__cuda_array_interface__["typestr"]))
+        return _code(*_split(thing.__cuda_array_interface__["typestr"]))
     name = _capsule_name(buffer.obj)
     tensor = _capsule_pointer(buffer.obj, name) + (32 if name == b"dltensor_versioned" else 0)
     kind, bits, lanes = np.frombuffer(ctypes.string_at(tensor + 20, 4), "u1,u1,u2")[0].tolist()
     if lanes == 2 and _DLPACK_KINDS.get(kind) == "f":
-        return buffer, _code("c", bits // 4)
-    return buffer, _code(_DLPACK_KINDS.get(kind, "") if lanes == 1 else "", bits // 8)
+        return _code("c", bits // 4)
+    return _code(_DLPACK_KINDS.get(kind, "") if lanes == 1 else "", bits // 8)
 
 
 def _split(typestr: str) -> tuple[str, int]:

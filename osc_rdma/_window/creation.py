@@ -23,7 +23,7 @@ from osc_rdma._transports.mpi import Mpi, NativeCarrier
 from osc_rdma._transports.team import Team, agree
 from osc_rdma._window import arguments, hints
 from osc_rdma._window.epochs import Window
-from osc_rdma._window.state import PRIVATE, Record, State
+from osc_rdma._window.state import DEVICE, PRIVATE, Record, State
 
 _FLAVOR, _SIZE, _HOME = map(Record._fields.index, ("flavor", "size", "home"))
 
@@ -111,7 +111,10 @@ def _record(state: State, home: int | None = None, home_address: int = 0) -> Rec
     if state.flavor == MPI.WIN_FLAVOR_DYNAMIC:
         state.keys.append(exposures.expose_regions(control.address))
     else:
-        state.keys.append(exposures.expose_memory(memory.address, memory.size, control.address))
+        state.keys.append(exposures.expose_memory(memory.address, state.host_size, control.address))
+    if state.on_device:
+        state.devices().expose(memory.address, memory.size)
+        home = DEVICE
     if home is None:
         shareable = not memory.size or segments.segment_of(memory.address, memory.size)
         home, home_address = state.team.rank if shareable else PRIVATE, memory.address
@@ -194,4 +197,4 @@ def _choose_transports(state: State) -> None:
     if dynamic:
         share_keys("key", lambda carrier: carrier.open_regions())
     else:
-        share_keys("key", lambda carrier: carrier.expose(DATA, state.memory.address, state.memory.size))
+        share_keys("key", lambda carrier: carrier.expose(DATA, state.memory.address, state.host_size))

@@ -20,6 +20,7 @@ from osc_rdma._window.operations cimport Call, counter_offset
 from mpi4py import MPI
 
 from osc_rdma._system.errors import Error
+from osc_rdma._transports.cuda import arrays
 
 cdef extern from *:
     """
@@ -70,6 +71,7 @@ cdef Method[MOST_METHODS] methods
 cdef list names = [], parameters = [], texts = []
 cdef Py_ssize_t core_offset = 0
 cdef int LOCK_EXCLUSIVE = MPI.LOCK_EXCLUSIVE
+cdef type DeviceBuffer = arrays.DeviceBuffer
 cdef object PROC_NULL = MPI.PROC_NULL, send_to_nobody = MPI.COMM_SELF.Isend
 
 
@@ -273,13 +275,17 @@ cdef inline object dynamic_memory(Window window, PyObject *memory, i64 *address,
 cdef object attach(Window window, Arguments a):
     cdef i64 address, size
     owner = dynamic_memory(window, a[0], &address, &size)
+    if type(owner) is DeviceBuffer:
+        return window.state.attach_device(window.attachments, owner)
     window.attachments.attach(address, address, size, 0, owner)
 
 
 cdef object detach(Window window, Arguments a):
     cdef i64 address, size
-    dynamic_memory(window, a[0], &address, &size)
+    owner = dynamic_memory(window, a[0], &address, &size)
     window.attachments.detach(address, size)
+    if type(owner) is DeviceBuffer:
+        window.state.devices().withdraw(address)
 
 
 cdef inline Peer own_counter(Window window, PyObject *index, i64 *offset):

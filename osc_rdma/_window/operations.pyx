@@ -5,6 +5,7 @@ from osc_rdma._datatypes.layout cimport (
     element_size, pack, place, rewind,
 )
 from osc_rdma._protocol.peers cimport STARTED, Peer
+from osc_rdma._protocol.staging cimport bring_to_host
 from osc_rdma._protocol.transfers cimport perform
 from osc_rdma._system.atomics cimport multiply_overflows, peek
 from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Transfer
@@ -146,7 +147,7 @@ cdef int refuse_operator(Operator operator) except -1:
 cdef inline object keep_apart(Transfer *transfer):
     """Copy the source if the result would overwrite it before it is read. Return the copy."""
     cdef Cursor cursor
-    if not (transfer.source.low < transfer.result.high and transfer.result.low < transfer.source.high):
+    if transfer.source.device or transfer.source.low >= transfer.result.high or transfer.result.low >= transfer.source.high:
         return None
     cdef bytearray copy = bytearray(transfer.source.bytes)
     rewind(&cursor, &transfer.source)
@@ -210,6 +211,8 @@ cdef int single_element(Window window, const Call *call) except -1:
     inherit(&compare_type, &origin_type)
     if call.compare:
         _compare = parse_buffer(<object>call.compare, False, &compare, &compare_type)
+        if compare.device:
+            _compare = bring_to_host(&compare, True)
         transfer.compare = <char *>compare.address
     _result = parse_buffer(<object>call.result, True, &transfer.result, &result_type)
     if origin_type.count != 1 or compare_type.count != 1 or result_type.count != 1:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import os
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -14,25 +15,29 @@ from numpy.typing import NDArray
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._memory.view import View, is_pinned
 from osc_rdma._protocol import words
-from osc_rdma._protocol.attachments import Attachments
+from osc_rdma._protocol.attachments import ON_DEVICE, Attachments
 from osc_rdma._protocol.locks import Locks
 from osc_rdma._protocol.peers import Accumulates, Peer, Peers
 from osc_rdma._protocol.regions import Regions
 from osc_rdma._system.errors import Error, as_error, lost
 from osc_rdma._transports import selection
 from osc_rdma._transports.carrier import COUNTERS, Carrier
+from osc_rdma._transports.cuda.arrays import DeviceBuffer
+from osc_rdma._transports.cuda.route import DeviceRoute
 from osc_rdma._transports.messages import exposures
+from osc_rdma._transports.primitive import PrimitiveEndpoint
 from osc_rdma._transports.team import Agreement, Team, agree
 from osc_rdma._window import hints, operations
 from osc_rdma._window.epochs import Window
 
-PRIVATE = -1
+PRIVATE, DEVICE = -1, -2  # in place of a home
 _NOTHING = View(0, 0, None)
 _ACCUMULATES = {"auto": Accumulates.IN_PLACE, "fragments": Accumulates.FRAGMENTS, "native": Accumulates.NATIVE}
 _ANCHOR, _PINS = words.anchor_offset(), words.pins_offset()
 
 # Peers may use a window that this rank has dropped, so only `Free` ends it. Garbage collection starts no collective.
 _live: set[Window] = set()
+_devices_lock = threading.Lock()
 _pinned: list[tuple[Allocation, object]] = []  # the control block and memory of freed windows that peers still view
 
 
@@ -61,12 +66,13 @@ class State:
     hints: dict[str, str]
 
     def __init__(self, team: Team, flavor: int) -> None:
-        self.team, self.flavor, self.tag = team, flavor, team.retain()
+        self.team, self.flavor, self.number = team, flavor, team.retain()
         self.memory, self.unit, self.name = _NOTHING, 1, ""
         self.block: Allocation | None = None
         self.keys: list[int] = []
         self.carrier: Carrier | None = None
         self.stand_in: MPI.Win | None = None  # see handles.py
+        self._devices: DeviceRoute | None = None
         self._counters: Allocation | None = None
         self._counter_key = 0
         self._counter_records: list[tuple[int, int, int]] = []  # each rank's count, address and key
@@ -81,15 +87,43 @@ class State:
     def open(self, careful: bool) -> Window:
         team, carrier, plan = self.team, self.carrier, self.plan
         accumulates = _ACCUMULATES[self.hints[hints.ACCUMULATE]]
-        peers = Peers(team.rank, team.size, self._connect, team, accumulates, carrier is not None, careful)
+        peers = Peers(team.rank, team.size, self._connect, self._connect_device, team, accumulates, carrier is not None, careful)
         attachments = None
         if self.flavor == MPI.WIN_FLAVOR_DYNAMIC:
             registrations = carrier.registrations if carrier else None
             private_allowed = len(team.neighbours) == 1 or plan.cma or plan.near is not None
             attachments = Attachments(peers, self.control.address + _ANCHOR, registrations, private_allowed)
+        if self._devices:
+            self._devices.allows_ipc = plan.ipc
         window = Window(peers, Locks(peers, team.threaded or not carrier), attachments, self)
         _live.add(window)
         return window
+
+    @property
+    def on_device(self) -> bool:
+        return isinstance(self.memory.owner, DeviceBuffer)
+
+    @property
+    def host_size(self) -> int:
+        """How much of the memory the transports of host memory may touch."""
+        return 0 if self.on_device else self.memory.size
+
+    def devices(self) -> DeviceRoute:
+        with _devices_lock:
+            if not self._devices:
+                self._devices = DeviceRoute(self.team, self.number, hasattr(self, "plan") and self.plan.ipc)
+            return self._devices
+
+    def attach_device(self, attachments: Attachments, buffer: DeviceBuffer) -> None:
+        self.devices().expose(buffer.address, buffer.nbytes)
+        try:
+            attachments.attach(buffer.address, buffer.address, buffer.nbytes, ON_DEVICE, buffer)
+        except BaseException:
+            self.devices().withdraw(buffer.address)
+            raise
+
+    def _connect_device(self, rank: int) -> PrimitiveEndpoint:
+        return PrimitiveEndpoint(rank, self.devices())
 
     def _connect(self, rank: int) -> Peer:
         try:
@@ -107,7 +141,8 @@ class State:
         wants_direct = memory is None and (control != 0 or not dynamic)
         endpoint, direct = selection.endpoints(self.team, self.plan, self.carrier, rank, wants_direct)
         peer = Peer(rank, words.Words(control, endpoint, record.control, record.control_key, self.team, self.control), endpoint, direct)
-        peer.set_memory(record.size, record.unit, record.address, record.key, memory)
+        peer.on_device = record.home == DEVICE
+        peer.set_memory(record.size, record.unit, record.address, record.address if peer.on_device else record.key, memory)
         if dynamic:
             heap = self.team.process(rank).heap if control and rank != self.team.rank else None
             peer.regions = Regions(control and control + _ANCHOR, heap)
@@ -126,7 +161,7 @@ class State:
         return address if rank == self.team.rank else address + self.team.process(rank).heap.shift(address)
 
     def _mapped_at(self, rank: int, record: Record) -> int | None:
-        if not self._maps(rank) or self.flavor == MPI.WIN_FLAVOR_DYNAMIC:
+        if not self._maps(rank) or self.flavor == MPI.WIN_FLAVOR_DYNAMIC or record.home == DEVICE:
             return None
         if rank == self.team.rank or not record.size:
             return record.address
@@ -148,9 +183,9 @@ class State:
         if not 0 <= rank < self.team.size:
             raise Error(MPI.ERR_RANK, f"rank {rank} is not among the window's ranks 0..{self.team.size - 1}")
         record = self.record(rank)
-        if rank == self.team.rank:
+        if rank == self.team.rank and not self.on_device:
             return self.memory, record.unit
-        if self.flavor != MPI.WIN_FLAVOR_SHARED and not (record.size and record.home != PRIVATE and self._maps(rank)):
+        if self.flavor != MPI.WIN_FLAVOR_SHARED and not (record.size and record.home >= 0 and self._maps(rank)):
             return _NOTHING, record.unit
         return self.pinned_view(record.home, record.home_address, record.size), record.unit
 
@@ -202,9 +237,11 @@ class State:
             complaint = None
             try:
                 window.check_free()
+                if self._devices:
+                    self._devices.let_go_of_all()
             except MPI.Exception as error:
                 complaint = error
-            self._freeing = Agreement(self.team, self.tag, complaint is not None), complaint
+            self._freeing = Agreement(self.team, self.number, complaint is not None), complaint
         agreement, complaint = self._freeing
         rank = agreement.wait()
         self._freeing = None
@@ -225,6 +262,8 @@ class State:
         self.withdraw()
         if self.carrier:
             self.carrier.close()
+        if self._devices:
+            self._devices.close()
         self.team.release()
         if hasattr(self, "control"):
             _pinned.append((self.control, self.memory))

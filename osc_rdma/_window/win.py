@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_PREDEFINED_KEYS = MPI.WIN_BASE, MPI.WIN_SIZE, MPI.WIN_DISP_UNIT, MPI.WIN_CREATE_FLAVOR, MPI.WIN_MODEL
 
 
 class _Kind(type):
@@ -158,6 +159,8 @@ class Win(_Base, metaclass=_Kind):
     @_method
     def tomemory(self) -> MPI.buffer:
         """This rank's memory."""
+        if self._core.state.on_device:
+            raise BufferError("the window's memory is on a device, which the processor must not touch")
         return MPI.buffer.frombuffer(self._core.state.memory)
 
     if sys.version_info >= (3, 12):
@@ -175,7 +178,7 @@ class Win(_Base, metaclass=_Kind):
         """For each transport, the `operations` and `bytes` that this rank has sent through it, and its `waits`."""
         totals = {name: [0, 0, 0] for name in self._core.state.plan.names}
         for peer in self._core.peers.touched:
-            rows = [(each.name, each.operations, each.bytes, each.waits) for each in (peer.endpoint, peer.direct) if each]
+            rows = [(each.name, each.operations, each.bytes, each.waits) for each in (peer.endpoint, peer.direct, peer.device) if each]
             for name, *counts in [*rows, ("shm", peer.mapped_operations, peer.mapped_bytes, 0)]:
                 if any(counts):
                     totals[name] = list(map(operator.add, totals.get(name, (0, 0, 0)), counts))
@@ -200,14 +203,25 @@ class Win(_Base, metaclass=_Kind):
     def Get_attr(self, keyval: int) -> Any:
         """The value of an attribute, or None."""
         state = self._core.state
-        predefined = {
-            MPI.WIN_BASE: state.memory.address,
-            MPI.WIN_SIZE: state.memory.size,
-            MPI.WIN_DISP_UNIT: state.unit,
-            MPI.WIN_CREATE_FLAVOR: state.flavor,
-            MPI.WIN_MODEL: MPI.WIN_UNIFIED,
-        }
-        return predefined[keyval] if keyval in predefined else handles.stand_in(self._core).Get_attr(keyval)
+        if keyval in _PREDEFINED_KEYS:
+            values = state.memory.address, state.memory.size, state.unit, state.flavor, MPI.WIN_UNIFIED
+            return values[_PREDEFINED_KEYS.index(keyval)]
+        return self._holder(keyval).Get_attr(keyval)
+
+    @_method
+    def Set_attr(self, keyval: int, attrval: Any) -> None:
+        """Store an attribute."""
+        self._holder(keyval).Set_attr(keyval, attrval)
+
+    @_method
+    def Delete_attr(self, keyval: int) -> None:
+        """Delete an attribute."""
+        self._holder(keyval).Delete_attr(keyval)
+
+    def _holder(self, keyval: int) -> MPI.Win:
+        if keyval == MPI.KEYVAL_INVALID or keyval in _PREDEFINED_KEYS:
+            raise Error(MPI.ERR_KEYVAL, f"the key {keyval} is invalid or predefined")
+        return handles.stand_in(self._core)
 
     def Get_name(self) -> str:
         """The window's name."""
@@ -261,7 +275,6 @@ class Win(_Base, metaclass=_Kind):
         return _native(self).toint()
 
     if not TYPE_CHECKING:
-        Set_attr, Delete_attr = _forwarded("Set_attr"), _forwarded("Delete_attr")
         Get_errhandler, Set_errhandler = _forwarded("Get_errhandler"), _forwarded("Set_errhandler")
         Call_errhandler = _forwarded("Call_errhandler")
 

@@ -254,6 +254,7 @@ cdef class Messenger(Endpoint):
         for lane in range(2):
             if self.is_pending(lane, self.newest(lane, local)):
                 self.link(lane).ask(self.newest(lane, local), self.watch, self.rank)
+            if self.is_pending(lane, self.lanes[lane].transfer):
                 self.link(lane).send()
         return 0
 
@@ -314,8 +315,6 @@ cdef class Messenger(Endpoint):
     cdef int send(self) except -1:
         if self.quick is not None:
             self.quick.send()
-        if self.is_pending(BULK, self.lanes[BULK].transfer):
-            self.bulk.send()
         return 0
 
     cdef bint look_up(self, Area area, i64 offset, Region *region) except -1:

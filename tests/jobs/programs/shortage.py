@@ -35,21 +35,29 @@ def shortage():
         yield
 
 
-def check_that_windows_work():
-    with expose("allocate", np.zeros(1)) as w:
+def check_that_windows_work(flavor="allocate"):
+    with expose(flavor, np.zeros(1)) as w:
         with w.epoch():
             w.win.Accumulate(np.ones(1), w.right)
         assert w.settled()[0] == 1
 
 
+# Descriptors are needed by the first window, and by the first that needs the agent; not by each.
+if sys.argv[1] == "descriptors":
+    with shortage(), fails_with(MPI.ERR_NO_MEM, "rank 1"):
+        Win.Allocate(8, comm=WORLD)
+    attempts = [(Win.Create, np.zeros(8))]
+else:
+    attempts = [(Win.Allocate, 128 * MIB), (Win.Allocate_shared, 128 * MIB)]
 check_that_windows_work()
 before = Usage.now()
-for allocate in (Win.Allocate, Win.Allocate_shared) * 3:
+for create, memory in attempts * 3:
     with shortage(), fails_with(MPI.ERR_NO_MEM, "rank 1"):
-        allocate(128 * MIB, comm=WORLD)
+        create(memory, comm=WORLD)
 growth = before.growth()
 assert growth.descriptors <= 0, growth
 assert growth.mappings < 6, growth
 assert growth.resident < 64 * MIB, growth
 check_that_windows_work()
+check_that_windows_work("create")
 finish()

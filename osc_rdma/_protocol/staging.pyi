@@ -1,0 +1,1 @@
+# Everything here is declared in staging.pxd, for compiled callers.

@@ -1,0 +1,182 @@
+"""One window's device memory at one rank: what it exposes, and how it reaches its peers'.
+
+The first access to a peer's region asks for it. The peer accepts with an IPC handle, refuses, or is not ready; the
+last two end in staging. A peer that withdraws a region first makes every rank that asked for it let go.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+
+from osc_rdma._datatypes.runs import Runs, blocks
+from osc_rdma._memory.view import View
+from osc_rdma._system.errors import Error
+from osc_rdma._transports.cuda import copies, driver, imports
+from osc_rdma._transports.cuda.channel import Channel
+from osc_rdma._transports.team import Team
+
+_ACCEPT, _REFUSE, _NOT_READY = "accept", "refuse", "not ready"
+_TRIES, _BETWEEN_TRIES = 5, 0.01
+_STAGED = 4 << 20  # bytes in a message, unless the target is not contiguous
+
+
+@dataclass
+class _Exposure:
+    size: int
+    references: int = 1
+    askers: set[int] = field(default_factory=set)
+
+
+class _Mapping(NamedTuple):
+    context: int
+    shift: int
+    imported: imports.Import | None = None
+
+
+class DeviceRoute:
+    """Puts and gets as a `Carrier` has them. A key is the address of the target's region."""
+
+    name = "cuda"
+
+    def __init__(self, team: Team, window: int, allows_ipc: bool) -> None:
+        self._team, self._window, self.allows_ipc = team, window, allows_ipc
+        self._exposed: dict[int, _Exposure] = {}
+        self._mappings: dict[tuple[int, int], _Mapping | None] = {}  # by rank and key; None: staged
+        self._unfinished: set[int] = set()  # contexts
+        self._lock = threading.RLock()  # never held while asking
+        self._handshake = threading.Lock()
+        self._channel = Channel.join(team, window, self._answer) if team.size > 1 else None
+
+    def expose(self, address: int, size: int) -> None:
+        with self._lock:
+            if address in self._exposed:
+                self._exposed[address].references += 1
+            else:
+                self._exposed[address] = _Exposure(size)
+
+    def withdraw(self, address: int) -> None:
+        """When the last reference goes, return only once no peer has the region mapped or is copying to it."""
+        with self._lock:
+            exposure = self._exposed.get(address)
+            if exposure:
+                exposure.references -= 1
+            if not exposure or exposure.references:
+                return
+            del self._exposed[address]
+        self._let_go(self._team.rank, address)
+        for rank in exposure.askers:
+            self._ask(rank, "let go", address)
+
+    def let_go_of_all(self) -> None:
+        for rank, key in list(self._mappings):
+            self._let_go(rank, key)
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.leave(self._window)
+
+    def put(self, rank: int, source: memoryview, address: int, key: int, runs: Runs | None) -> None:
+        self._move(rank, MPI.buffer(source), address, key, runs, True)
+
+    def get(self, rank: int, result: memoryview, address: int, key: int, runs: Runs | None) -> None:
+        self._move(rank, MPI.buffer(result), address, key, runs, False)
+
+    def flush(self, rank: int, local: bool) -> None:
+        with self._lock:
+            for context in self._unfinished:
+                copies.finish(context)
+            self._unfinished.clear()
+
+    def _ask(self, rank: int, *question: object, **options: Any) -> Any:
+        assert self._channel
+        return self._channel.ask(rank, self._window, *question, **options)
+
+    def _move(self, rank: int, local: MPI.buffer, address: int, key: int, runs: Runs | None, writing: bool) -> None:
+        if (rank, key) not in self._mappings:
+            self._connect(rank, key, local.address)
+        with self._lock:
+            if mapping := self._mappings.get((rank, key)):
+                self._unfinished.add(mapping.context)
+                return copies.begin(mapping.context, local.address, local.nbytes, address + mapping.shift, runs, writing)
+        step = _STAGED if runs is None else local.nbytes
+        for done in range(0, local.nbytes, step):
+            self._stage(rank, local.address + done, min(step, local.nbytes - done), (key, address + done, runs), writing)
+
+    def _connect(self, rank: int, key: int, local: int) -> None:
+        if rank == self._team.rank:
+            self._mappings[rank, key] = _Mapping(copies.context_of(key), 0)
+            return
+        if not (self.allows_ipc and self._team.is_near(rank)):
+            return
+        context = copies.context_of(local) if driver.is_device_pointer(local) else driver.current_context()
+        with self._handshake:  # threads that come at once ask once
+            for attempt in range(_TRIES if context else 0):
+                if (rank, key) in self._mappings:
+                    return
+                time.sleep(attempt * _BETWEEN_TRIES)
+                self._ask(rank, "open", key, then=functools.partial(self._settle, rank, key, context, attempt))
+
+    def _settle(self, rank: int, key: int, context: int, attempt: int, answer: tuple[str, Any]) -> None:
+        verdict, allocation = answer
+        if verdict == _NOT_READY and attempt < _TRIES - 1:
+            return
+        with self._lock:
+            if (rank, key) not in self._mappings:
+                imported = verdict == _ACCEPT and imports.acquire(self._team.cards[rank].nonce, allocation, context)
+                mapping = _Mapping(imported.context, imported.base - allocation.base, imported) if imported else None
+                self._mappings[rank, key] = mapping
+
+    def _let_go(self, rank: int, key: int) -> None:
+        with self._lock:
+            mapping = self._mappings.pop((rank, key), None)
+            self.flush(rank, False)
+            if mapping and mapping.imported:
+                imports.release(mapping.imported)
+
+    def _stage(self, rank: int, local: int, size: int, target: tuple[int, int, Runs | None], writing: bool) -> None:
+        on_device = driver.is_device_pointer(local)
+        host = copies.pinned(local, size) if on_device else View(local, size, None)
+        if writing:
+            if on_device:
+                copies.LOCAL.get(rank, host, local, 0, None)
+            self._ask(rank, "move", *target, size, bytes(host))
+        else:
+            memoryview(host)[:] = self._ask(rank, "move", *target, size, None)
+            if on_device:
+                copies.LOCAL.put(rank, host, local, 0, None)
+
+    def _answer(self, rank: int, question: str, key: int, *words: Any) -> object:
+        if question == "let go":
+            return self._let_go(rank, key)
+        with self._lock:
+            if key not in self._exposed:
+                raise Error(MPI.ERR_RMA_RANGE, f"device memory at {key:#x} is not attached on rank {self._team.rank}")
+            return self._open_for(rank, key) if question == "open" else self._move_for(key, *words)
+
+    def _open_for(self, rank: int, key: int) -> tuple[str, driver.Allocation | None]:
+        self._exposed[key].askers.add(rank)
+        try:
+            return _ACCEPT, driver.export(key)
+        except driver.NoContext:
+            return _NOT_READY, None
+        except driver.DriverError:  # managed memory, or a kind of pool that has no such handles
+            return _REFUSE, None
+
+    def _move_for(self, key: int, address: int, runs: Runs | None, size: int, data: bytes | None) -> bytes | None:
+        end = address + (size if runs is None else int(np.add(*blocks(runs)).max()))
+        if address < key or end > key + self._exposed[key].size:
+            raise Error(MPI.ERR_RMA_RANGE, f"bytes {address:#x}..{end:#x} are not attached on rank {self._team.rank}")
+        host = copies.pinned(key, size)
+        if data is None:
+            copies.LOCAL.get(0, host, address, 0, runs)
+            return bytes(host)
+        memoryview(host)[:] = data
+        copies.LOCAL.put(0, host, address, 0, runs)
+        return None
