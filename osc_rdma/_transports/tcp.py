@@ -13,12 +13,13 @@ import ipaddress
 import os
 import socket
 import threading
+import time
 from typing import NamedTuple
 
 from mpi4py import MPI
 
 from osc_rdma._system import settings, wait
-from osc_rdma._system.errors import Error, is_shortage, lost
+from osc_rdma._system.errors import Error, as_error, is_shortage, lost
 from osc_rdma._transports import dialer, fifo, interfaces
 from osc_rdma._transports.base import Transport
 from osc_rdma._transports.endpoint import Endpoint
@@ -57,18 +58,57 @@ class Tcp(Transport):
         return reason
 
 
-class _Connection:
-    """One lane to one process, for all windows."""
+class _Route:
+    """The lanes to one process, for all windows. If one breaks, the process is lost for good."""
 
     def __init__(self) -> None:
-        self.dialer: dialer.Dialer | None = None
-        self.link: Link | None = None
-        self.failure = ""
+        self.dialers: dict[int, dialer.Dialer] = {}
+        self.links: dict[int, Link] = {}
+        self.failure: str | None = None
+
+    def dial(self, team: Team, rank: int, lane: int) -> Link | None:
+        """Move the lane's connection along, and return its link once there is one."""
+        if lane in self.links:
+            return self.links[lane]
+        # Out of the table while it runs, so that the call after any exception starts afresh.
+        calling = self.dialers.pop(lane, None) or _dialer(team, rank)
+        try:
+            proven = calling.poll()
+        except BaseException:
+            calling.close()
+            raise
+        if not proven:
+            self.dialers[lane] = calling
+            return None
+        self.links[lane] = Link.over_socket(proven.detach())
+        return self.links[lane]
+
+    def find_break(self) -> str | None:
+        for each in self.links.values():
+            with dialer.borrowed(each.descriptor) as connection:
+                if dialer.is_silent(connection):
+                    each.fail(errno.ETIMEDOUT)
+            if reason := each.failure():
+                return reason
+        return None
+
+    def stop_dialing(self) -> None:
+        while self.dialers:
+            self.dialers.popitem()[1].close()
+
+    def give_up(self, reason: str) -> None:
+        """The peer learns of it too, if it can: it may be waiting for what will now never be sent."""
+        self.failure = reason
+        self.stop_dialing()
+        for each in self.links.values():
+            each.fail(errno.ECONNABORTED)
+            with dialer.borrowed(each.descriptor) as connection, contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
 
 _lock = threading.RLock()
 _listeners: dict[bool, Contact] = {}  # by whether other hosts can reach them
-_connections: dict[tuple[int, int], _Connection] = {}  # by the process's nonce and the lane
+_routes: dict[int, _Route] = {}  # by the process's nonce
 
 
 def endpoint(team: Team, rank: int) -> Endpoint:
@@ -76,43 +116,50 @@ def endpoint(team: Team, rank: int) -> Endpoint:
 
 
 def link(team: Team, rank: int, lane: int) -> Link:
-    return wait.until(functools.partial(_poll, team, rank, lane, settings.timeout(), True), team, rank)
+    try:
+        return wait.until(functools.partial(_poll, team, rank, lane), team, rank)
+    except (OSError, MemoryError) as error:  # a shortage at either end, which may pass
+        raise Error(as_error(error).Get_error_class(), f"cannot reach rank {rank}: {error}") from None
 
 
-def _poll(team: Team, rank: int, lane: int, seconds: float, patient: bool) -> Link | None:
-    """Move the connection along, and return its link once there is one."""
+def _route(team: Team, rank: int) -> _Route:
+    nonce = team.cards[rank].nonce
+    return _routes.get(nonce) or _routes.setdefault(nonce, _Route())
+
+
+def _name(team: Team, rank: int) -> int:
+    """What a process calls itself when it dials."""
+    return team.cards[rank].nonce % (1 << 64)
+
+
+def _dialer(team: Team, rank: int) -> dialer.Dialer:
+    theirs, ours = team.cache[Tcp][rank], team.cache[Tcp][team.rank]
+    call = dialer.Call(theirs.port, theirs.secret, _name(team, team.rank))
+    return dialer.Dialer(interfaces.candidates(theirs.addresses, ours.addresses), call)
+
+
+def _poll(team: Team, rank: int, lane: int) -> Link | None:
     with _lock:
-        connection = _connections.setdefault((team.cards[rank].nonce, lane), _Connection())
-        if connection.failure:
-            raise lost(rank, connection.failure)
-        if connection.link:
-            return connection.link
-        contact: Contact = team.cache[Tcp][rank]
-        if not connection.dialer:
-            addresses = interfaces.candidates(contact.addresses, team.cache[Tcp][team.rank].addresses)
-            connection.dialer = dialer.Dialer(addresses, contact.port, contact.secret, seconds, patient)
-        try:
-            proven = connection.dialer.poll()
-        except ConnectionError as error:
-            connection.dialer, connection.failure = None, str(error) if patient else ""
-            raise lost(rank, str(error)) from None
-        if proven:
-            connection.link = Link.over_socket(proven.detach())
-        return connection.link
+        route = _route(team, rank)
+        if not route.failure:
+            try:
+                return route.dial(team, rank, lane)
+            except ConnectionError as error:
+                route.give_up(str(error))
+        raise lost(rank, str(route.failure))
 
 
 def _check(team: Team, rank: int) -> None:
-    """Raise if a connection to `rank` is broken. Without one, begin to make one: that fails if the rank is dead."""
-    if not team.is_near(rank):
-        with contextlib.suppress(OSError):  # no descriptor to look with
-            _poll(team, rank, 0, settings.timeout(), True)
-    for lane in range(_LANES):
-        connection = _connections.get((team.cards[rank].nonce, lane))
-        if connection and connection.link:
-            if dialer.is_silent(connection.link.descriptor):
-                connection.link.fail(errno.ETIMEDOUT)
-            if reason := connection.link.failure():
-                raise lost(rank, reason)
+    """Raise if a connection to or from `rank` is broken. Without one, begin to make one: that fails if it is dead."""
+    with _lock:
+        route = _route(team, rank)
+        if not route.failure and (reason := route.find_break() or sockets.failure_from(_name(team, rank))):
+            route.give_up(reason)
+        if route.failure:
+            raise lost(rank, route.failure)
+        if not team.is_near(rank):
+            with contextlib.suppress(OSError):  # no descriptor to look with
+                _poll(team, rank, 0)
 
 
 def _probe(team: Team) -> str | None:
@@ -122,10 +169,27 @@ def _probe(team: Team) -> str | None:
         return None
     position = firsts.index(team.rank)
     others = (firsts[position + 1 :] + firsts[:position])[:_PROBED_HOSTS]
+    deadline = time.monotonic() + _PROBE_SECONDS
+
+    def reaches(rank: int) -> bool:
+        with _lock:
+            route = _route(team, rank)
+            try:
+                if route.dial(team, rank, 0):
+                    return True
+                if time.monotonic() > deadline:
+                    raise ConnectionError(route.dialers[0].account())
+            except ConnectionError as error:
+                raise ConnectionError(f"from rank {team.rank}, rank {rank} is out of reach: {error}") from None
+        return False
+
     try:
-        wait.until(lambda: all([_poll(team, rank, 0, _PROBE_SECONDS, False) for rank in others]), wait.Watch())  # noqa: C419
-    except Error as error:
-        return f"from rank {team.rank}, {str(error).replace(' is lost', ' is out of reach')}"
+        wait.until(lambda: sum(map(reaches, others)) == len(others), wait.Watch())
+    except ConnectionError as error:
+        with _lock:
+            for rank in others:
+                _route(team, rank).stop_dialing()
+        return str(error)
     return None
 
 
@@ -152,7 +216,7 @@ def _open_port(public: bool) -> Contact:
         raise Error(MPI.ERR_INFO_VALUE, f"OSC_RDMA_TCP_INTERFACE names no interface with an address; there are {valid}")
     ports = settings.tcp_ports()
     # Chosen interfaces are the only ones that listen. Otherwise one socket listens on all.
-    hosts = [str(each.ip) for each in addresses] if names or not public else [""]
+    hosts = {str(each.ip) for each in addresses} if names or not public else {""}
     for port in ports:
         try:
             with contextlib.ExitStack() as stack:
@@ -161,7 +225,8 @@ def _open_port(public: bool) -> Contact:
                     opened.append(stack.enter_context(_bind(host, port)))
                     port = opened[0].getsockname()[1]
                 for listener in opened:
-                    sockets.listen(listener.detach(), _secret())
+                    sockets.listen(listener.fileno(), _secret())
+                    listener.detach()
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
@@ -183,3 +248,15 @@ def _bind(host: str, port: int) -> socket.socket:
 def _secret() -> bytes:
     """Each process has its own, so a proof also shows that the connection reached the process that was meant."""
     return os.urandom(16)
+
+
+def _close_in_child() -> None:
+    """Peers learn of this process's death from its sockets, so a child must not keep them open."""
+    while _routes:
+        _, route = _routes.popitem()
+        route.stop_dialing()
+        for each in route.links.values():
+            os.close(each.descriptor)
+
+
+os.register_at_fork(after_in_child=_close_in_child)

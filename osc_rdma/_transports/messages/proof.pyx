@@ -65,4 +65,4 @@ def proofs(bytes secret, bytes challenge, bytes nonce):
 
 
 def siphash(bytes key, const uint64_t[::1] words):
-    return hash_words(block_of(key), &words[0], words.shape[0])
+    return hash_words(block_of(key), &words[0] if words.shape[0] else NULL, words.shape[0])

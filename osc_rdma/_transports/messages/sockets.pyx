@@ -1,28 +1,38 @@
 """The target's side of `tcp`: accept connections, check their proofs, and serve those that pass.
 
-All of it runs under the server lock.
+All of it runs under the server lock. Until its proof is checked, a connection has no buffers and nothing else is read.
 """
 
 import os
 
-from libc.errno cimport EAGAIN, ECONNABORTED, EINTR, EPERM, errno
+from libc.errno cimport EAGAIN, ECONNABORTED, EINTR, EMFILE, ENFILE, errno
+from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
+from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open
+from posix.time cimport CLOCK_MONOTONIC, itimerspec
+from posix.unistd cimport close
 
 from osc_rdma._system.atomics cimport i64, now
 from osc_rdma._system.linux cimport (
     EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLIN, EPOLLOUT, MSG_DONTWAIT, MSG_NOSIGNAL,
-    SOCK_CLOEXEC, SOCK_NONBLOCK, accept4, epoll_create1, epoll_ctl, epoll_event, epoll_wait, getrandom, send,
+    SOCK_CLOEXEC, SOCK_NONBLOCK, accept4, epoll_create1, epoll_ctl, epoll_event, epoll_wait, getrandom, pthread_atfork,
+    recv, send,
 )
 from osc_rdma._transports.messages.exposures cimport lock_out_servers, stop_serving
 from osc_rdma._transports.messages.proof cimport BY_ORIGIN, BY_TARGET, Block, prove
 from osc_rdma._transports.messages.server cimport FOR_LOCK, FOR_ROOM, Session, end_streaming, serve
-from osc_rdma._transports.messages.stream cimport close_stream, consume, open_socket, peek_record
-from posix.unistd cimport close
+from osc_rdma._transports.messages.stream cimport CLOSED, close_stream, open_socket
+
+cdef extern from "<sys/timerfd.h>" nogil:
+    enum: TFD_CLOEXEC
+    int timerfd_create(int clock, int flags)
+    int timerfd_settime(int fd, int flags, const itimerspec *value, itimerspec *old)
 
 cdef enum:
     MOST_UNPROVEN = 256
     MOST_LISTENERS = 32
+    MOST_BREAKS = 256  # remembered
     EVENTS = 32
 
 cdef i64 PATIENCE = 5_000_000_000  # nanoseconds, for a proof
@@ -32,10 +42,17 @@ cdef i64 SWEEP_EVERY = 200_000_000
 cdef struct Connection:
     Session session
     Block challenge
-    i64 deadline  # zero once proven
+    Block[2] answer  # a nonce, whose low word names the origin, and a proof
+    i64 received     # bytes of the answer
+    i64 accepted     # when; zero once proven
     unsigned events
     Connection *next
     Connection *previous
+
+
+cdef struct Break:
+    uint64_t origin
+    int error
 
 
 cdef Sockets state = Sockets(-1, 0, 0, 0)
@@ -43,118 +60,196 @@ cdef Connection *connections = NULL  # newest first
 cdef Block secret
 cdef int[MOST_LISTENERS] listeners
 cdef int listener_count = 0
-cdef bint deaf = False  # out of descriptors: the listeners rest until the next sweep
-cdef i64 next_sweep = 0
+cdef Break[MOST_BREAKS] breaks
+cdef i64 break_count = 0
+cdef int spare = -1  # given up for a moment, to tell a caller that no descriptor is left
+cdef int timer = -1  # announces sweeps: the agent may have gone to sleep before a waiting thread made one necessary
+cdef bint sweep_planned = False
+cdef bint deaf = False  # the listeners rest until the next sweep
 
 
 cdef Sockets *sockets_state() noexcept nogil:
     return &state
 
 
-cdef int watch(int action, int fd, unsigned events, Connection *connection) noexcept nogil:
+cdef int watch(int action, int fd, unsigned events, void *subject) noexcept nogil:
+    """The subject is a connection, a place among the listeners, or null for the timer."""
     cdef epoll_event event
-    event.events, event.data.ptr = events, connection
+    event.events, event.data.ptr = events, subject
     return epoll_ctl(state.epoll, action, fd, &event)
 
 
+cdef int checked(int result) except -1:
+    cdef int error = errno
+    if result < 0:
+        raise OSError(error, os.strerror(error))
+    return result
+
+
+cdef int prepare() except -1:
+    """After a failure, the next call goes on from there."""
+    global timer
+    if state.epoll < 0:
+        state.epoll = checked(epoll_create1(EPOLL_CLOEXEC))
+        pthread_atfork(lock_out_servers, stop_serving, close_in_child)
+    if timer < 0:
+        timer = checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC))
+    return 0 if listener_count else checked(keep_spare())
+
+
 def listen(int fd, bytes key):
-    """Take over a listening socket. Its connections inherit its options."""
+    """Take over a listening socket, unless this raises. Its connections inherit its options."""
     global listener_count
     if listener_count == MOST_LISTENERS:
         raise OSError(f"more than {MOST_LISTENERS} addresses to listen on")
-    cdef int epoll = state.epoll if state.epoll >= 0 else epoll_create1(EPOLL_CLOEXEC)
-    if epoll < 0:
-        raise OSError(errno, os.strerror(errno))
+    prepare()
     lock_out_servers()
     memcpy(&secret, <char *>key, sizeof(Block))
-    state.epoll, listeners[listener_count] = epoll, fd
-    listener_count += 1
-    cdef int error = errno if watch(EPOLL_CTL_ADD, fd, EPOLLIN, NULL) else 0
+    watch(EPOLL_CTL_ADD, timer, EPOLLIN, NULL)  # refused if it is there already
+    listeners[listener_count] = fd
+    cdef int result = watch(EPOLL_CTL_ADD, fd, EPOLLIN, &listeners[listener_count])
+    listener_count += result == 0
     stop_serving()
-    if error:
-        raise OSError(error, os.strerror(error))
+    checked(result)
+
+
+def failure_from(uint64_t origin):
+    """Why a connection from this origin ended, or None if none has. What it had sent may be lost."""
+    cdef i64 index
+    cdef int error = 0
+    lock_out_servers()
+    for index in range(min(break_count, <i64>MOST_BREAKS)):
+        if breaks[index].origin == origin:
+            error = breaks[index].error
+    stop_serving()
+    return None if not error else "it closed the connection" if error == CLOSED else os.strerror(error)
+
+
+cdef void close_in_child() noexcept nogil:
+    """A child that kept the sockets open would make its dead parent look merely stopped."""
+    global connections, listener_count
+    while connections:
+        close(connections.session.stream.fd)
+        connections = connections.next
+    while listener_count:
+        listener_count -= 1
+        close(listeners[listener_count])
+    state.epoll = -1  # it is the parent's too
+    stop_serving()
 
 
 cdef void drop(Connection *connection) noexcept nogil:
-    global connections
+    global connections, break_count
+    cdef Session *session = &connection.session
     if connection.previous:
         connection.previous.next = connection.next
     else:
         connections = connection.next
     if connection.next:
         connection.next.previous = connection.previous
-    state.unproven -= connection.deadline != 0
-    state.sessions -= connection.deadline == 0
-    state.stalled -= connection.session.stall == FOR_LOCK
-    end_streaming(&connection.session)
-    watch(EPOLL_CTL_DEL, connection.session.stream.fd, 0, NULL)  # a forked child may keep the socket open
-    close_stream(&connection.session.stream)
+    if session.served or session.stream.incoming.end:  # not one that merely lost the race between addresses
+        breaks[break_count % MOST_BREAKS] = Break(connection.answer[0].low, session.stream.error or CLOSED)
+        break_count += 1
+    state.unproven -= connection.accepted != 0
+    state.sessions -= connection.accepted == 0
+    state.stalled -= session.stall == FOR_LOCK
+    end_streaming(session)
+    watch(EPOLL_CTL_DEL, session.stream.fd, 0, NULL)  # a child may have the socket open until its `exec`
+    close_stream(&session.stream)
     free(connection)
 
 
-cdef void watch_listeners(unsigned events) noexcept nogil:
+cdef void set_deaf(bint value) noexcept nogil:
+    global deaf
     cdef int index
+    deaf = value
     for index in range(listener_count):
-        watch(EPOLL_CTL_MOD, listeners[index], events, NULL)
+        watch(EPOLL_CTL_MOD, listeners[index], 0 if deaf else EPOLLIN, &listeners[index])
+
+
+cdef int keep_spare() noexcept nogil:
+    global spare
+    if spare < 0:
+        spare = open("/", O_RDONLY | O_CLOEXEC)
+    return spare
+
+
+cdef inline bint send_block(int fd, const Block *block) noexcept nogil:
+    return send(fd, block, sizeof(Block), MSG_DONTWAIT | MSG_NOSIGNAL) == sizeof(Block)
+
+
+cdef bint refuse(int listener) noexcept nogil:
+    """Send a challenge of zeros, which says that no descriptor is left. Unanswered, a caller would wait for ever."""
+    global spare
+    cdef Block zeros = Block(0, 0)
+    if spare < 0:
+        return False
+    close(spare)
+    spare = -1
+    cdef int fd = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC)
+    if fd >= 0:
+        send_block(fd, &zeros)
+        close(fd)
+    keep_spare()
+    return fd >= 0
 
 
 cdef void accept(int listener) noexcept nogil:
-    global connections, deaf
+    global connections
     cdef int fd = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC)
     if fd < 0:
-        if errno != EAGAIN and errno != EINTR and errno != ECONNABORTED and not deaf:
-            deaf = True
-            state.unproven += 1  # keeps the sweeps coming
-            watch_listeners(0)
+        if errno == EAGAIN or errno == EINTR or errno == ECONNABORTED:
+            return
+        # Silent connections may be what holds the descriptors: the next sweep frees those.
+        if not ((errno == EMFILE or errno == ENFILE) and not state.unproven and refuse(listener)):
+            set_deaf(True)
         return
     cdef Connection *connection = <Connection *>calloc(1, sizeof(Connection))
     if connection == NULL:
         close(fd)
         return
-    connection.deadline, connection.events, connection.next = now() + PATIENCE, EPOLLIN, connections
+    connection.session.stream.fd = fd
+    connection.accepted, connection.events, connection.next = now(), EPOLLIN, connections
     if connections:
         connections.previous = connection
     connections = connection
     state.unproven += 1
     if not (
-        open_socket(&connection.session.stream, fd)
-        and getrandom(&connection.challenge, sizeof(Block), 0) == sizeof(Block)
-        and send(fd, &connection.challenge, sizeof(Block), MSG_DONTWAIT | MSG_NOSIGNAL) == sizeof(Block)
+        getrandom(&connection.challenge, sizeof(Block), 0) == sizeof(Block)
+        and send_block(fd, &connection.challenge)
         and watch(EPOLL_CTL_ADD, fd, EPOLLIN, connection) == 0
     ):
         drop(connection)
 
 
-cdef void check_proof(Connection *connection) noexcept nogil:
-    cdef Block[2] answer  # a nonce and a proof
-    connection.session.stream.readable = True
-    cdef const char *received = peek_record(&connection.session.stream, sizeof(answer))
-    if received == NULL:
-        return
-    memcpy(answer, received, sizeof(answer))
-    consume(&connection.session.stream, sizeof(answer))
+cdef bint check_proof(Connection *connection) noexcept nogil:
+    """False if the connection must go."""
+    cdef int fd = connection.session.stream.fd
+    cdef Block *answer = connection.answer
+    cdef i64 missing = 2 * sizeof(Block) - connection.received
+    cdef i64 count = recv(fd, <char *>answer + connection.received, missing, MSG_DONTWAIT)
+    if count <= 0:
+        return count < 0 and (errno == EAGAIN or errno == EINTR)
+    connection.received += count
+    if count < missing:
+        return True
     cdef Block expected = prove(secret, connection.challenge, answer[0], BY_ORIGIN)
+    if (expected.low ^ answer[1].low) | (expected.high ^ answer[1].high):
+        return False
     cdef Block ours = prove(secret, connection.challenge, answer[0], BY_TARGET)
-    if (
-        (expected.low ^ answer[1].low) | (expected.high ^ answer[1].high)
-        or send(connection.session.stream.fd, &ours, sizeof(Block), MSG_DONTWAIT | MSG_NOSIGNAL) != sizeof(Block)
-    ):
-        connection.session.stream.error = EPERM
-        return
-    connection.deadline = 0
+    if not (open_socket(&connection.session.stream, fd) and send_block(fd, &ours)):
+        return False
+    connection.accepted = 0
     state.unproven -= 1
     state.sessions += 1
+    return True
 
 
 cdef bint attend(Connection *connection) noexcept nogil:
     cdef Session *session = &connection.session
-    cdef bint worked = False
-    if connection.deadline:
-        check_proof(connection)
-    else:
-        state.stalled -= session.stall == FOR_LOCK
-        worked = serve(session)
-        state.stalled += session.stall == FOR_LOCK
+    state.stalled -= session.stall == FOR_LOCK
+    cdef bint worked = serve(session)
+    state.stalled += session.stall == FOR_LOCK
     if session.stream.error:
         drop(connection)
         return worked
@@ -165,42 +260,73 @@ cdef bint attend(Connection *connection) noexcept nogil:
     return worked
 
 
-cdef bint sweep() noexcept nogil:
-    """Retry the stalled connections, and drop the silent ones: when their time is up, or when there are too many."""
-    global deaf, next_sweep
+cdef bint answer_event(Connection *connection) noexcept nogil:
+    if connection.accepted:
+        if not check_proof(connection):
+            drop(connection)
+        return False
+    if connection.session.stall == FOR_LOCK:  # it asked for no event, so this is a hang-up, which would keep coming
+        drop(connection)
+        return False
+    return attend(connection)
+
+
+cdef bint retry_stalled() noexcept nogil:
     cdef Connection *connection = connections
     cdef Connection *following
-    cdef i64 time = now(), unproven = 0
-    cdef bint worked = False, due = time >= next_sweep
-    if not (due or state.stalled or state.unproven > MOST_UNPROVEN):
-        return False
-    if due:
-        next_sweep = time + SWEEP_EVERY
-    if due and deaf:
-        deaf = False
-        state.unproven -= 1
-        watch_listeners(EPOLLIN)
+    cdef bint worked = False
     while connection:
         following = connection.next
-        unproven += connection.deadline != 0
-        if connection.deadline and (connection.deadline < time or unproven > MOST_UNPROVEN):
-            drop(connection)
-        elif connection.session.stall == FOR_LOCK:
+        if connection.session.stall == FOR_LOCK:
             worked |= attend(connection)
         connection = following
     return worked
 
 
+cdef void sweep() noexcept nogil:
+    """Drop the silent connections: when their time is up, or when there are too many."""
+    cdef Connection *connection = connections
+    cdef Connection *following
+    cdef i64 overdue = now() - (SWEEP_EVERY if deaf else PATIENCE), unproven = 0
+    while connection:
+        following = connection.next
+        unproven += connection.accepted != 0
+        if connection.accepted and (connection.accepted < overdue or unproven > MOST_UNPROVEN):
+            drop(connection)
+        connection = following
+    keep_spare()
+    if deaf:
+        set_deaf(False)
+
+
+cdef void plan_sweep(bint wanted) noexcept nogil:
+    """This also takes back an expiry that has been announced."""
+    global sweep_planned
+    cdef itimerspec once
+    memset(&once, 0, sizeof(once))
+    once.it_value.tv_nsec = SWEEP_EVERY if wanted else 0
+    timerfd_settime(timer, 0, &once, NULL)
+    sweep_planned = wanted
+
+
 cdef bint serve_sockets() noexcept nogil:
     cdef epoll_event[EVENTS] events
-    cdef int index, listener
-    cdef bint worked = False
+    cdef void *subject
+    cdef int index
+    cdef bint worked = False, due = False
     for index in range(epoll_wait(state.epoll, events, EVENTS, 0)):
-        if events[index].data.ptr:
-            worked |= attend(<Connection *>events[index].data.ptr)
+        subject = events[index].data.ptr
+        if subject == NULL:
+            due = True
+        elif <size_t>subject - <size_t>&listeners[0] < sizeof(listeners):
+            accept((<int *>subject)[0])
         else:
-            for listener in listeners[:listener_count]:
-                accept(listener)
-    if state.stalled or state.unproven:
-        worked |= sweep()
+            worked |= answer_event(<Connection *>subject)
+    # Only now may other connections go: the events above point to them.
+    if state.stalled:
+        worked |= retry_stalled()
+    if due or state.unproven > MOST_UNPROVEN:
+        sweep()
+    if due or (not sweep_planned and (state.unproven or deaf)):
+        plan_sweep(state.unproven or deaf)
     return worked
