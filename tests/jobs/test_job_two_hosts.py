@@ -1,0 +1,78 @@
+"""Jobs on two test hosts, which `tools/two-hosts` makes from namespaces."""
+
+import sys
+import time
+
+import pytest
+from support.launch import PROGRAMS, TESTS, assert_finished, run
+
+SCRIPT = TESTS.parent / "tools" / "two-hosts"
+PORTS = "21000-21009"
+EVERYTHING = ("--ipv6", "--dead-end", "--second-link")
+# Commands that each rank runs on its host before it starts.
+NO_IPV4 = f"ip -4 rule add ipproto tcp dport {PORTS} prohibit"
+BLACK_HOLE = "for host in 1 2; do ip neighbour replace 10.77.1.$host lladdr 02:00:00:00:00:00 dev eth1; done"
+
+
+def run_on_two_hosts(options, *arguments, ranks_per_host=1, first="true", **settings):
+    prefix = ("sh", "-ec", f'{first}; exec "$@"', "sh")
+    outcome = run([SCRIPT, *options, ranks_per_host, *prefix, sys.executable, *arguments], **settings)
+    if outcome.status == 77:
+        pytest.skip(outcome.output.strip())
+    return outcome
+
+
+def run_program(options, name, *arguments, **more):
+    outcome = run_on_two_hosts(options, "-m", "mpi4py", PROGRAMS / f"{name}.py", *arguments, **more)
+    assert_finished(outcome)
+    return outcome
+
+
+@pytest.mark.parametrize(
+    ("interfaces", "first", "expected"),
+    [
+        pytest.param("", "true", {"10.77.0.2", "10.77.1.2", "fd77::2", "fd77:1::2"}, id="past a dead end"),
+        pytest.param("", NO_IPV4, {"fd77::2", "fd77:1::2"}, id="IPv4 is blocked"),
+        pytest.param("eth1", "ip -4 address flush dev eth1", {"fd77:1::2"}, id="a chosen interface without IPv4"),
+        pytest.param("bridge0,eth1", BLACK_HOLE, {"fd77:1::2"}, id="the best address never answers"),
+    ],
+)
+def test_a_working_address_is_found(interfaces, first, expected):
+    settings = {"OSC_RDMA_TCP_INTERFACE": interfaces, "OSC_RDMA_TCP_PORTS": PORTS, "OSC_RDMA_TRANSPORTS": "^mpi"}
+    lanes = run_program(EVERYTHING, "addresses_used", first=first, **settings).reports("dialed:")
+    assert len(lanes) == 2
+    assert set(lanes) <= expected
+
+
+def test_an_unknown_interface_is_refused_with_the_names_of_the_others():
+    refusals = run_program((), "tcp_ports", OSC_RDMA_TCP_INTERFACE="eht0").reports("refused:")
+    assert ["OSC_RDMA_TCP_INTERFACE" in refusal and "eth0" in refusal for refusal in refusals] == [True, True]
+
+
+def test_all_ranks_soon_agree_on_mpi_if_tcp_gets_no_answer():
+    began = time.monotonic()
+    outcome = run_program(["--second-link"], "addresses_used", first=BLACK_HOLE, OSC_RDMA_TCP_INTERFACE="eth1")
+    assert time.monotonic() - began < 20  # well before the timeout of a later connection
+    assert ["mpi" in names and "tcp" not in names for names in outcome.reports("transports:")] == [True, True]
+
+
+def test_info_says_why_tcp_cannot_connect():
+    info = ("-m", "osc_rdma", "--info")
+    outcome = run_on_two_hosts(["--dead-end"], *info, ranks_per_host=2, OSC_RDMA_TCP_INTERFACE="bridge0")
+    assert outcome.status == 0
+    (reason,) = outcome.reports("tcp: ruled out:")
+    assert "out of reach" in reason
+    assert "172.17.0.1" in reason
+
+
+@pytest.mark.parametrize("moment", ["idle", "sending", "fence", "lock"])
+def test_a_link_that_goes_down_ends_the_wait_after_about_the_timeout(moment):
+    run_program(["--second-link"], "link_down", moment, OSC_RDMA_TCP_INTERFACE="eth1", OSC_RDMA_TIMEOUT="2")
+
+
+def test_windows_work_over_two_hosts_with_two_ranks_each():
+    files = [TESTS / "spmd" / f"test_win_{name}.py" for name in ("operations", "synchronisation", "regions")]
+    pytest_options = ("--with-mpi", "-q", "-p", "no:cacheprovider")
+    outcome = run_on_two_hosts((), "-m", "pytest", *pytest_options, *files, ranks_per_host=2)
+    assert outcome.status == 0
+    assert "passed" in outcome.output
