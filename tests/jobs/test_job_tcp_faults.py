@@ -25,3 +25,7 @@ def test_a_peer_that_is_stopped_for_longer_than_the_timeout_is_awaited():
 
 def test_a_lack_of_descriptors_at_either_end_is_an_error_that_passes():
     assert_finished(run_program("tcp_faults", 2, "descriptors", **FORCED))
+
+
+def test_silent_callers_that_hold_the_last_descriptors_make_way():
+    assert_finished(run_program("tcp_faults", 2, "hoarders", **FORCED))

@@ -15,6 +15,10 @@ def test_silent_connections_are_dropped_and_keep_nobody_out():
     play("silent")
 
 
+def test_an_origin_that_is_dropped_calls_again():
+    play("crowd")
+
+
 def test_the_secret_is_never_on_the_wire():
     play("eavesdropper")
 

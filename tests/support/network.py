@@ -124,7 +124,7 @@ def reset(connection):
 
 
 class Wire:
-    """One relayed connection. It passes `allowance` bytes towards the target, and then stalls or, if `brittle`, breaks."""
+    """A relayed connection. It passes `allowance` bytes to the target, and then stalls or, if `brittle`, breaks."""
 
     def __init__(self, origin, target):
         self.allowance, self.brittle = float("inf"), False
@@ -159,12 +159,14 @@ class Wire:
         destination.sendall(data)
 
 
-def tap(rank):
+def tap(rank, hang_ups=0):
     """Relay this process's future connections to that rank. Return a list that gets a `Wire` for each, in order."""
     wires, contact, listener = [], contacts()[rank], socket.create_server((LOOPBACK, 0))
     contacts()[rank] = contact._replace(port=listener.getsockname()[1])
 
     def relay():
+        for _ in range(hang_ups):
+            listener.accept()[0].close()
         while True:
             ends = listener.accept()[0], call(contact)
             for end in ends:

@@ -103,14 +103,18 @@ def stopped():
 
 
 @contextlib.contextmanager
-def no_descriptors():
+def no_descriptors(but=0):
     usual = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, usual[1]))
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            while True:
-                stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
-        yield
+    taken = []
+    with contextlib.suppress(OSError):
+        while True:
+            taken.append(os.open(os.devnull, os.O_RDONLY))
+    for descriptor in taken[:but]:
+        os.close(descriptor)
+    yield
+    for descriptor in taken[but:]:
+        os.close(descriptor)
     resource.setrlimit(resource.RLIMIT_NOFILE, usual)
 
 
@@ -130,4 +134,18 @@ def descriptors():
         assert w.settled()[0] == 1
 
 
-play(reset, death, stopped, descriptors)
+def hoarders():
+    """Silent callers hold the target's last descriptors."""
+    with expose("create", np.zeros(1)) as w:
+        with no_descriptors(but=8) if w.rank == 1 else contextlib.ExitStack() as stack:
+            WORLD.Barrier()
+            if w.rank == 0:
+                for _ in range(20):
+                    stack.enter_context(network.call(network.contacts()[1]))
+                with locked(w.win, 1):
+                    w.win.Put(np.ones(1), 1)
+            WORLD.Barrier()
+        assert w.settled()[0] == w.rank
+
+
+play(reset, death, stopped, descriptors, hoarders)

@@ -91,6 +91,14 @@ def silent():
         assert network.accepted() == 2 * WORLD.rank
 
 
+def crowd():
+    """In a crowd of callers, the origin's own calls may be among those that the target drops."""
+    with undisturbed() as use:
+        if WORLD.rank == 0:
+            network.tap(1, hang_ups=6)
+            use()
+
+
 def eavesdropper():
     with undisturbed() as use:
         if WORLD.rank == 0:
@@ -121,4 +129,4 @@ def pretend(listener):
         return network.read(connection)
 
 
-play(unproven, silent, eavesdropper, impostor)
+play(unproven, silent, crowd, eavesdropper, impostor)
