@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> None:
         elif option == "--info":
             from osc_rdma._info import report
 
-            return report()
+            return report(osc_rdma.__version__)
         else:
             _refuse(f"unknown option {option}")
     if arguments and arguments[0][:2] in ("-m", "-c") and arguments[0][2:]:

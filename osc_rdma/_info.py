@@ -10,14 +10,13 @@ import mpi4py
 import numpy as np
 from mpi4py import MPI
 
-import osc_rdma
 from osc_rdma._transports import selection
 from osc_rdma._transports.cuda import Cuda
 from osc_rdma._transports.team import Team
 from osc_rdma._window import hints
 
 
-def report() -> None:
+def report(version: str) -> None:
     comm = MPI.COMM_WORLD
     try:
         team = Team.of(comm)
@@ -29,7 +28,7 @@ def report() -> None:
     if routes is None:
         return
     library = " ".join(MPI.Get_library_version().splitlines()[0].split()).strip("\0")
-    print(f"osc_rdma {osc_rdma.__version__}, mpi4py {mpi4py.__version__}, NumPy {np.__version__}, ", end="")
+    print(f"osc_rdma {version}, mpi4py {mpi4py.__version__}, NumPy {np.__version__}, ", end="")
     print(f"Python {platform.python_version()}\n{library}\n{team.size} ranks on {len(set(team.hosts))} host(s)\n")
     for rank, lines in enumerate(routes):
         print(f"rank {rank} on {team.hosts[rank].partition('/')[0]}", *lines, sep="\n  ")

@@ -64,7 +64,9 @@ class NativeCarrier:
 
     def expose(self, role: int, address: int, size: int) -> int:
         self._close([role] if role in self._windows else [])
-        self._open(role, NativeWin.Create(MPI.buffer.fromaddress(address if size else 0, size), 1, comm=self._team.comm))
+        self._open(
+            role, NativeWin.Create(MPI.buffer.fromaddress(address if size else 0, size), 1, comm=self._team.comm)
+        )
         return 4 * address + role
 
     def open_regions(self) -> int:

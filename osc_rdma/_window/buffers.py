@@ -87,4 +87,10 @@ def check_reach(thing: Any, low: int, high: int) -> None:
 
 
 def _base(thing: object) -> object:
-    return thing.base if isinstance(thing, np.ndarray) else thing.obj if isinstance(thing, (memoryview, MPI.buffer)) else None
+    return (
+        thing.base
+        if isinstance(thing, np.ndarray)
+        else thing.obj
+        if isinstance(thing, (memoryview, MPI.buffer))
+        else None
+    )

@@ -31,7 +31,9 @@ _FLAVOR, _SIZE, _HOME = map(Record._fields.index, ("flavor", "size", "home"))
 def create(flavor: int, memory: Any, unit: Any, info: MPI.Info, comm: MPI.Intracomm, careful: bool = False) -> Window:
     """Collective. `memory` is a buffer, a size or None, as the flavor has it. For `careful`, see `Peers`."""
     if not isinstance(comm, MPI.Intracomm):
-        raise TypeError(f"Argument 'comm' has incorrect type (expected mpi4py.MPI.Intracomm, got {type(comm).__name__})")
+        raise TypeError(
+            f"Argument 'comm' has incorrect type (expected mpi4py.MPI.Intracomm, got {type(comm).__name__})"
+        )
     if not comm:
         raise Error(MPI.ERR_COMM, "the communicator is null")
     state = State(Team.of(comm), flavor)

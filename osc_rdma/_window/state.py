@@ -87,7 +87,9 @@ class State:
     def open(self, careful: bool) -> Window:
         team, carrier, plan = self.team, self.carrier, self.plan
         accumulates = _ACCUMULATES[self.hints[hints.ACCUMULATE]]
-        peers = Peers(team.rank, team.size, self._connect, self._connect_device, team, accumulates, carrier is not None, careful)
+        peers = Peers(
+            team.rank, team.size, self._connect, self._connect_device, team, accumulates, carrier is not None, careful
+        )
         attachments = None
         if self.flavor == MPI.WIN_FLAVOR_DYNAMIC:
             registrations = carrier.registrations if carrier else None
@@ -140,9 +142,16 @@ class State:
         # Nothing would keep a region attached while `cma` copies, unless its table is mapped.
         wants_direct = memory is None and (control != 0 or not dynamic)
         endpoint, direct = selection.endpoints(self.team, self.plan, self.carrier, rank, wants_direct)
-        peer = Peer(rank, words.Words(control, endpoint, record.control, record.control_key, self.team, self.control), endpoint, direct)
+        peer = Peer(
+            rank,
+            words.Words(control, endpoint, record.control, record.control_key, self.team, self.control),
+            endpoint,
+            direct,
+        )
         peer.on_device = record.home == DEVICE
-        peer.set_memory(record.size, record.unit, record.address, record.address if peer.on_device else record.key, memory)
+        peer.set_memory(
+            record.size, record.unit, record.address, record.address if peer.on_device else record.key, memory
+        )
         if dynamic:
             heap = self.team.process(rank).heap if control and rank != self.team.rank else None
             peer.regions = Regions(control and control + _ANCHOR, heap)

@@ -178,7 +178,11 @@ class Win(_Base, metaclass=_Kind):
         """For each transport, the `operations` and `bytes` that this rank has sent through it, and its `waits`."""
         totals = {name: [0, 0, 0] for name in self._core.state.plan.names}
         for peer in self._core.peers.touched:
-            rows = [(each.name, each.operations, each.bytes, each.waits) for each in (peer.endpoint, peer.direct, peer.device) if each]
+            rows = [
+                (each.name, each.operations, each.bytes, each.waits)
+                for each in (peer.endpoint, peer.direct, peer.device)
+                if each
+            ]
             for name, *counts in [*rows, ("shm", peer.mapped_operations, peer.mapped_bytes, 0)]:
                 if any(counts):
                     totals[name] = list(map(operator.add, totals.get(name, (0, 0, 0)), counts))

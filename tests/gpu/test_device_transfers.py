@@ -68,7 +68,10 @@ def test_a_window_on_part_of_an_allocation_is_written_and_read(flavor, kind, man
 @pytest.mark.parametrize("kind", ["host", "interface"])
 @pytest.mark.parametrize("flavor", ["create", "dynamic"])
 def test_strided_transfers_leave_the_holes_alone(flavor, kind, stride):
-    memory, spread, every_other = DeviceArray(np.zeros(100, int)), *(MPI.LONG.Create_vector(9, 1, s) for s in (stride, 2))
+    memory, spread, every_other = (
+        DeviceArray(np.zeros(100, int)),
+        *(MPI.LONG.Create_vector(9, 1, s) for s in (stride, 2)),
+    )
     sent, fetched, expected = KINDS[kind](np.arange(1, 19)), KINDS[kind](np.full(18, -1)), np.zeros(100, int)
     with device_window(flavor, memory) as (win, starts), locked(win, RIGHT):
         target = starts[RIGHT] + 8 * 50, 1, spread.Commit()

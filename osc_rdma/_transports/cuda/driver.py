@@ -153,7 +153,9 @@ def export(address: int) -> Allocation:
         base = int(_call("cuMemGetAddressRange", address)[0])
         handle = _call("cuIpcGetMemHandle", base)
         uuid = _uuid(_call("cuDeviceGet", _attribute("DEVICE_ORDINAL", address)))
-    return Allocation(int(_attribute("BUFFER_ID", address)), base, ctypes.string_at(handle.getPtr(), _HANDLE_SIZE), uuid)
+    return Allocation(
+        int(_attribute("BUFFER_ID", address)), base, ctypes.string_at(handle.getPtr(), _HANDLE_SIZE), uuid
+    )
 
 
 def reaches(context: int, uuid: bytes) -> bool:

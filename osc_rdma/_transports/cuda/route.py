@@ -104,10 +104,14 @@ class DeviceRoute:
         with self._lock:
             if mapping := self._mappings.get((rank, key)):
                 self._unfinished.add(mapping.context)
-                return copies.begin(mapping.context, local.address, local.nbytes, address + mapping.shift, runs, writing)
+                return copies.begin(
+                    mapping.context, local.address, local.nbytes, address + mapping.shift, runs, writing
+                )
         step = _STAGED if runs is None else local.nbytes
         for done in range(0, local.nbytes, step):
-            self._stage(rank, local.address + done, min(step, local.nbytes - done), (key, address + done, runs), writing)
+            self._stage(
+                rank, local.address + done, min(step, local.nbytes - done), (key, address + done, runs), writing
+            )
 
     def _connect(self, rank: int, key: int, local: int) -> None:
         if rank == self._team.rank:

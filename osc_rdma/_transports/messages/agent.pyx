@@ -155,7 +155,7 @@ cdef i64 sleep_limit(i64 idle) noexcept nogil:
         return RETRY if idle < TICK_ON else 10 * TICK
     if peek(&ticker.ticking):
         return TICK
-    return SWEEP if sockets.unproven or peek(&ring_stall) else FOREVER
+    return SWEEP if peek(&ring_stall) else FOREVER
 
 
 cdef void *run(void *unused) noexcept nogil:
