@@ -6,12 +6,12 @@ whole words by compare-and-swap, which leaves a neighbour's bytes alone even whi
 
 from __future__ import annotations
 
+import mmap
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-import numpy as np
 from mpi4py import MPI
 
 from osc_rdma._datatypes.runs import Runs, blocks
@@ -37,13 +37,18 @@ def aligned_middle(start: int, end: int, alignment: int) -> tuple[int, int]:
     return (first, last) if first < last else (end, end)
 
 
+def check_limits(transport: Transport) -> None:
+    """Raise unless some fragment satisfies all that the transport declares."""
+    for alignment in (transport.get_alignment, transport.put_alignment):
+        if alignment.bit_count() != 1 or not 0 < alignment <= min(_PAGE, transport.max_fragment):
+            allowed = f"a power of two up to {_PAGE}, and up to its largest fragment of {transport.max_fragment} bytes"
+            raise Error(MPI.ERR_OTHER, f"transport {transport.name} declares the alignment {alignment}, not {allowed}")
+
+
 class Aligned:
     """A `Carrier` on a `Transport`."""
 
     def __init__(self, transport: Transport, watch: wait.Watch) -> None:
-        for alignment in (transport.get_alignment, transport.put_alignment):
-            if alignment.bit_count() != 1 or not 0 < alignment <= min(_PAGE, transport.max_fragment):
-                raise Error(MPI.ERR_OTHER, f"transport {transport.name} declares the impossible alignment {alignment}")
         self.name, self._transport, self._watch = transport.name, transport, watch
         self._lock = threading.RLock()
         self.registrations = Registrations(self._register, self._deregister, whole_pages, self._lock)
@@ -54,6 +59,7 @@ class Aligned:
         self._pooled = 0
 
     def expose(self, role: int, address: int, size: int) -> int:
+        check_limits(self._transport)  # not in the constructor, whose failure would leave the transport open
         if role in self._exposed:
             self.registrations.release(self._exposed.pop(role))
         if not size:
@@ -88,8 +94,12 @@ class Aligned:
                     result[:] = fragment
 
     def close(self) -> None:
-        self.registrations.clear()
-        self._transport.close()
+        with self._lock:
+            try:
+                self.registrations.clear()
+            finally:
+                self._transport.close()
+            self._pool = None
 
     def _put_block(self, rank: int, source: memoryview, start: int, key: int) -> None:
         alignment, end = self._transport.put_alignment, start + len(source)
@@ -133,10 +143,10 @@ class Aligned:
     def _take(self, size: int) -> memoryview:
         """A fragment of the pool. It is free again once everything has been flushed."""
         if self._pool is None:
-            memory = np.empty(_POOL + _PAGE, np.uint8)
-            pool = memory[-memory.ctypes.data % _PAGE :][:_POOL]
-            self.registrations.acquire(pool.ctypes.data, _POOL)
-            self._pool = pool.data
+            pool = memoryview(mmap.mmap(-1, _POOL, mmap.MAP_PRIVATE))
+            if self._transport.registers_origin:
+                self.registrations.acquire(MPI.Get_address(pool), _POOL)
+            self._pool = pool
         if self._pooled + size > _POOL or not self._pending:
             self._flush_all()
             self._pooled = 0
@@ -157,6 +167,9 @@ class Aligned:
     def _call(self, rank: int, primitive: Callable[[], _T], retry: bool = True) -> _T:
         def attempt() -> tuple[_T] | None:
             try:
+                if rank not in self._connected:
+                    self._transport.connect(rank)
+                    self._connected.add(rank)
                 return (primitive(),)
             except BlockingIOError:
                 if retry:
@@ -165,9 +178,6 @@ class Aligned:
 
         with self._lock:
             try:
-                if rank not in self._connected:
-                    self._transport.connect(rank)
-                    self._connected.add(rank)
                 return (attempt() or wait.until(attempt, self._watch, rank))[0]
             except ConnectionError as error:
                 raise lost(rank, f"transport {self.name}: {error}") from error

@@ -15,9 +15,11 @@ class Transport:
     """Moves bytes between the ranks of one window. Everything else that a window does is built on these calls.
 
     An address is one of the target's process, and its key is what the target's `register` returned. No two calls on
-    one instance run at the same time. A transport reaches every rank of the window, the caller included, and serves
-    its peers without help from the program. A call may raise `BlockingIOError` if it has done nothing for lack of
-    resources: it is repeated after a flush. `ConnectionError` says that the target is lost.
+    one instance run at the same time, but any thread may make them. A transport reaches every rank of the window, the
+    caller included, and serves its peers without help from the program.
+
+    A call on a rank may raise `BlockingIOError` if it has done nothing for lack of resources: it is repeated after a
+    flush. `ConnectionError` says that the target is lost. Any other `OSError` fails the operation.
     """
 
     #: The name in `OSC_RDMA_TRANSPORTS`.
@@ -45,7 +47,11 @@ class Transport:
         """Called once, before the first operation on `rank`."""
 
     def register(self, address: int, size: int) -> int:
-        """Open whole pages of this process to peers, and return their key, from 0 to 2**63 - 1. Ranges may overlap."""
+        """Open whole pages of this process to peers, or raise `OSError`. Ranges may overlap.
+
+        Return a key from 1 to 2**63 - 1; or always 0, if the transport needs none. Only with keys does `Detach` wait
+        for accesses that are under way, which costs each access to a dynamic window three more atomics.
+        """
         return 0
 
     def deregister(self, key: int) -> None:
@@ -77,7 +83,10 @@ class Transport:
         """Return when all puts and gets begun on `rank` are complete, at both ends. Until then they have no order."""
 
     def close(self) -> None:
-        """Called on every rank when all are done with the window, after the last `deregister`."""
+        """Called when all ranks are done with the window, or its creation has failed, after the last `deregister`.
+
+        It may wait for the other ranks only if the constructor succeeds on all of them or on none.
+        """
 
     @classmethod
     def _set_up(cls, team: Team) -> str | None:
