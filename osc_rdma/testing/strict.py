@@ -166,7 +166,9 @@ class Strict(Transport):
         if not 0 < size <= self.max_fragment:
             raise OSError(errno.EMSGSIZE, f"a fragment has {size} bytes, not 1 to {self.max_fragment}")
         if ((origin := self._check_origin(move.local)) | move.address | size) % alignment:
-            raise OSError(errno.EINVAL, f"{size} bytes at {origin:#x} and {move.address:#x} are not aligned to {alignment}")
+            raise OSError(
+                errno.EINVAL, f"{size} bytes at {origin:#x} and {move.address:#x} are not aligned to {alignment}"
+            )
         if self._queued == self._settings.depth:
             raise BlockingIOError(errno.EAGAIN, f"{self._queued} operations are pending")
         queue.append(move)

@@ -1,0 +1,83 @@
+"""Run the checks on all ranks. The first failure ends the job, since others may be waiting for this rank."""
+
+from __future__ import annotations
+
+import faulthandler
+import functools
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+
+from osc_rdma._transports import selection
+from osc_rdma._transports.base import Transport
+from osc_rdma._transports.team import Team
+from osc_rdma.testing import _features, _primitives
+from osc_rdma.testing._checks import RANK, WORLD, Failure, title
+
+_STDOUT, _STDERR = 1, 2
+_GRACE = 5  # seconds more for a check that hangs with the GIL held, and so keeps the timer from running
+
+
+def run(name: str, seconds: float) -> int:
+    """Collective: return the exit status."""
+    team = Team.of(WORLD)
+    verdicts = selection.known(team)
+    verdict = verdicts.get(name, f"it is not installed; the installed ones are {', '.join(verdicts)}")
+    if team.size < 2:
+        verdict = "a job of one rank uses no transport"
+    if isinstance(verdict, str):
+        _announce(f"FAIL {name} cannot be checked: {verdict}")
+        return 1
+    checks = list(_checks(name, _load(name)))
+    for label, check in checks:
+        _run_check(label, check, seconds)
+        _announce(f"pass {label}")
+    _announce(f"{name} passed all {len(checks)} checks on {team.size} ranks")
+    return 0
+
+
+def _load(name: str) -> type[Transport]:
+    transport = selection._installed()[name]
+    assert not isinstance(transport, str)
+    return transport
+
+
+def _checks(name: str, transport: type[Transport]) -> Iterator[tuple[str, Callable[[], None]]]:
+    if transport not in selection._BUILT_IN:  # whose primitives are compiled, and have no Python methods
+        for primitive in _primitives.CHECKS:
+            yield f"primitives: {title(primitive)}", functools.partial(_primitives.run, primitive, transport)
+    for flavor in _features.flavors(name):
+        for feature in _features.checks(flavor):
+            yield f"{flavor} window: {title(feature)}", functools.partial(_features.run, feature, name, flavor)
+
+
+def _run_check(label: str, check: Callable[[], None], seconds: float) -> None:
+    def overrun() -> None:
+        faulthandler.dump_traceback(_STDERR)
+        _fail(label, f"still running after {seconds:g} s")
+        os._exit(1)  # MPI may not be called from this thread
+
+    timer = threading.Timer(seconds, overrun)
+    timer.start()
+    faulthandler.dump_traceback_later(seconds + _GRACE, exit=True)
+    try:
+        check()
+        WORLD.Barrier()
+    except Exception as error:
+        _fail(label, str(error) if isinstance(error, Failure) else f"\n{traceback.format_exc()}")
+        WORLD.Abort(1)
+    finally:
+        timer.cancel()
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _fail(label: str, reason: str) -> None:
+    os.write(_STDOUT, f"FAIL {label}: on rank {RANK}, {reason}\n".encode())
+    time.sleep(0.2)  # launchers drop output that is still in a pipe when a job ends badly
+
+
+def _announce(line: str) -> None:
+    if RANK == 0:
+        os.write(_STDOUT, f"{line}\n".encode())

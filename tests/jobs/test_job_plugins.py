@@ -1,0 +1,144 @@
+"""Plug-ins are found, chosen or ruled out with a reason, and the conformance suite tells sound ones from broken."""
+
+import os
+import shutil
+import sys
+
+import pytest
+from support.launch import TESTS, run, run_program, run_python
+
+INFO, CONFORMANCE = ("-m", "osc_rdma", "--info"), ("-m", "osc_rdma.testing")
+
+
+def search_path(folder):
+    return os.pathsep.join(filter(None, [str(folder), str(TESTS), os.environ.get("PYTHONPATH")]))
+
+
+@pytest.fixture
+def install(tmp_path):
+    """Make a distribution of `odd_transports` with these entry points, and return the path that has it."""
+
+    def make(**entry_points):
+        metadata = tmp_path / "odd_transports-1.0.dist-info"
+        metadata.mkdir()
+        (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: odd_transports\nVersion: 1.0\n")
+        lines = [f"{name} = odd_transports:{value}" for name, value in entry_points.items()]
+        (metadata / "entry_points.txt").write_text("\n".join(["[osc_rdma.transports]", *lines]))
+        shutil.copy(TESTS / "jobs" / "programs" / "odd_transports.py", tmp_path)
+        return search_path(tmp_path)
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    source = shutil.copytree(TESTS.parent / "examples" / "plugin", tmp_path_factory.mktemp("source") / "plugin")
+    target = tmp_path_factory.mktemp("site")
+    options = ("--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check", "--target", target)
+    assert run([sys.executable, "-m", "pip", "install", *options, source]).status == 0
+    return search_path(target)
+
+
+def used(**settings):
+    first, second = run_program("transports_used", 2, **settings).reports("transports:")
+    assert set(first.split()) == set(second.split())
+    return set(first.split())
+
+
+def check(name, *options, **settings):
+    return run([sys.executable, *CONFORMANCE, name, *options], **settings)
+
+
+def assert_conforms(outcome, name, ranks=2):
+    assert outcome.status == 0
+    assert outcome.reports(f"{name} passed all") == [f"{len(outcome.reports('pass '))} checks on {ranks} ranks"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "chosen"),
+    [("", {"eager"}), ("^eager", {"shm", "fifo"}), ("mpi,modest,strict", {"modest"})],
+)
+def test_the_allowed_transport_of_highest_priority_is_chosen(install, setting, chosen):
+    path = install(eager="Eager", modest="Modest")
+    assert used(PYTHONPATH=path, OSC_RDMA_TRANSPORTS=setting) - {"cma"} == chosen
+
+
+def test_a_plugin_that_one_rank_cannot_use_is_ruled_out_with_the_reason(install):
+    path = install(absent="Absent", missing="Missing", misnamed="Misnamed", modest="Modest")
+    second_rank = (":", "-n", 1, "env", "ABSENT_BECAUSE=no card here", sys.executable, *INFO)
+    outcome = run_python(1, *INFO, *second_rank, PYTHONPATH=path)
+    assert outcome.status == 0
+    for name, reason in {
+        "absent": "on rank 1, no card here",
+        "missing": "failed to load: AttributeError",
+        "misnamed": "not a subclass of osc_rdma.Transport named 'misnamed'",
+        "modest": "higher priority",
+        "strict": "only where it is named",
+    }.items():
+        assert reason in outcome.reports(f"{name}: ruled out:")[0]
+
+
+def test_a_plugin_on_only_some_ranks_is_ruled_out(install):
+    second_rank = (":", "-n", 1, "env", f"PYTHONPATH={install(eager='Eager')}", sys.executable, *INFO)
+    outcome = run_python(1, *INFO, *second_rank)
+    assert outcome.status == 0
+    assert outcome.reports("eager: ruled out:") == ["on rank 0, it is not installed"]
+
+
+@pytest.mark.parametrize("name", ["shm", "cma", "fifo", "tcp", "mpi"])
+def test_built_in_transports_conform(name):
+    if name == "cma" and "cma" not in used():
+        pytest.skip("cross-memory attach is denied here")
+    assert_conforms(run_python(2, *CONFORMANCE, name), name)
+
+
+@pytest.mark.parametrize("setting", ["alignment=4,fragment=4100,depth=3", "alignment=64,fragment=4096,seed=1"])
+def test_strict_conforms(setting):
+    assert_conforms(check("strict", "-n", 2, OSC_RDMA_STRICT=setting), "strict")
+
+
+def test_the_transport_that_the_broken_ones_derive_from_conforms(install):
+    assert_conforms(check("bytewise", "-n", 2, PYTHONPATH=install(bytewise="Bytewise")), "bytewise")
+
+
+def test_the_example_conforms(example):
+    assert_conforms(check("unix", PYTHONPATH=example), "unix", ranks=3)
+
+
+def test_the_example_serves_only_its_windows_ranks_and_registered_memory(example):
+    outcome = run_program("example_guards", 2, PYTHONPATH=example)
+    assert outcome.status == 0
+    assert len(outcome.reports("guards held")) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "failing_check"),
+    [
+        ("lazy_flush", "a flushed put"),
+        ("short_put", "a flushed put"),
+        ("wide_put", "a flushed put"),
+        ("short_get", "a flushed get"),
+        ("narrow_add", "atomics use all 64 bits"),
+        ("narrow_offset", "offsets may pass 32 bits"),
+        ("racy_add", "atomics are atomic with each other"),
+        ("racy_swap", "compare swap is atomic with the targets stores"),
+    ],
+)
+def test_a_broken_transport_fails_the_check_for_its_fault(install, name, failing_check):
+    outcome = check(name, "-n", 2, PYTHONPATH=install(**{name: name.title().replace("_", "")}))
+    failures = outcome.reports("FAIL primitives:")
+    assert outcome.status != 0
+    assert failures
+    assert all(line.startswith(failing_check) and "instead of" in line for line in failures)
+
+
+def test_a_hang_is_a_failure(install):
+    outcome = check("stuck", "-n", 2, "--time-limit", 0.5, PYTHONPATH=install(stuck="Stuck"))
+    assert outcome.status != 0
+    assert "still running after 0.5 s" in outcome.reports("FAIL")[0]
+
+
+def test_an_unknown_transport_fails_and_the_known_ones_are_named():
+    outcome = check("smh", "-n", 2)
+    assert outcome.status != 0
+    assert "shm" in outcome.reports("FAIL smh")[0]

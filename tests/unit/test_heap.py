@@ -1,0 +1,70 @@
+"""Allocations of shareable memory are aligned, disjoint and zeroed, and their space is used again."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from osc_rdma._memory.heap import Allocation
+
+# Sizes cluster at powers of two, where the kinds and classes of block change.
+SIZES = st.integers(0, 3000) | st.builds(
+    lambda order, less: (1 << order) - less, st.integers(7, 20), st.integers(-2, 80)
+)
+ALIGNMENTS = st.sampled_from([1, 64, 64, 128, 4096, 1 << 17])
+
+
+def contents(block):
+    return np.frombuffer(block, "u1")
+
+
+@given(st.lists(st.tuples(SIZES, ALIGNMENTS, st.booleans()) | st.integers(0), max_size=60))
+def test_live_allocations_are_aligned_zeroed_and_keep_their_bytes(steps):
+    live = []
+    for mark, step in enumerate(steps, start=1):
+        if isinstance(step, int):
+            if live:
+                del live[step % len(live)]
+            continue
+        size, alignment, zeroed = step
+        block = Allocation(size, alignment, zeroed)
+        assert (block.size, contents(block).size, block.address % max(alignment, 64)) == (size, size, 0)
+        assert not (zeroed and contents(block).any())
+        contents(block)[:] = mark
+        live.append((block, mark))
+    assert all((contents(block) == mark).all() for block, mark in live)
+    ranges = sorted((block.address, block.address + max(block.size, 1)) for block, _ in live)
+    assert all(end <= start for (_, end), (start, _) in itertools.pairwise(ranges))
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 33_000), st.randoms(use_true_random=True))
+def test_cells_stay_apart_while_slabs_fill_and_empty(size, chance):
+    live, count = [], 600_000 // (size + 64)
+    for _ in range(3):
+        live += [Allocation(size) for _ in range(count)]
+        assert not any(contents(block).any() for block in live[-count:])
+        for block in live:
+            contents(block)[:] = 255
+        assert np.diff(sorted(block.address for block in live)).min() >= max(size, 1)
+        live = chance.sample(live, chance.randrange(count))
+
+
+@given(SIZES, ALIGNMENTS)
+def test_freed_space_is_used_again_and_zeroed(size, alignment):
+    addresses = set()
+    for _ in range(10):
+        block = Allocation(size, alignment).reserve()
+        assert not contents(block).any()
+        contents(block)[:] = 255
+        addresses.add(block.address)
+        del block
+    assert len(addresses) <= 2
+
+
+@pytest.mark.parametrize(("size", "error"), [(-1, ValueError), (1 << 60, MemoryError), ((1 << 63) - 1, MemoryError)])
+def test_an_impossible_size_is_refused(size, error):
+    with pytest.raises(error):
+        Allocation(size)
