@@ -18,6 +18,10 @@ REQUEST = struct.Struct("6q")  # kind, key, address, size, value, expected
 WORD, CREDENTIALS = struct.Struct("q"), struct.Struct("iII")
 
 
+def memory(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
+
+
 def receive(link: socket.socket, buffer: memoryview) -> memoryview:
     filled = 0
     while filled < len(buffer):
@@ -101,9 +105,9 @@ class Unix(osc_rdma.Transport):
                 elif address not in region or not 0 < size <= region.stop - address:
                     return
                 elif kind == PUT:
-                    receive(link, memoryview(MPI.buffer.fromaddress(address, size)))
+                    receive(link, memory(address, size))
                 elif kind == GET:
-                    link.sendall(MPI.buffer.fromaddress(address, size))
+                    link.sendall(memory(address, size))
                 else:
                     with self.atomic:
                         word = ctypes.c_int64.from_address(address)

@@ -38,7 +38,7 @@ class Subject:
         info = MPI.Info.Create({"osc_rdma_transports": _COMPANIONS.get(name, name)})
         if flavor in ("allocated", "shared"):
             self.win = (Win.Allocate if flavor == "allocated" else Win.Allocate_shared)(_BYTES, 1, info, WORLD)
-            self.local: Bytes = np.frombuffer(self.win.tomemory(), np.uint8)
+            self.local: Bytes = np.asarray(self.win.tomemory(), np.uint8)
             self.local[:] = 0
         else:
             self.local = self.zeros(_BYTES, "u1")

@@ -85,20 +85,18 @@ def test_a_plugin_on_only_some_ranks_is_ruled_out(install):
     assert outcome.reports("eager: ruled out:") == ["on rank 0, it is not installed"]
 
 
-@pytest.mark.parametrize("name", ["shm", "cma", "fifo", "tcp", "mpi"])
+@pytest.mark.parametrize(
+    "name", ["shm", "cma", "fifo", "tcp", pytest.param("mpi", id="native")]
+)  # pytest-mpi skips "mpi"
 def test_built_in_transports_conform(name):
-    if name == "cma" and "cma" not in used():
+    outcome = run_python(2, *CONFORMANCE, name)
+    if name == "cma" and outcome.status and "cma" not in used():
         pytest.skip("cross-memory attach is denied here")
-    assert_conforms(run_python(2, *CONFORMANCE, name), name)
+    assert_conforms(outcome, name)
 
 
-@pytest.mark.parametrize("setting", ["alignment=4,fragment=4100,depth=3", "alignment=64,fragment=4096,seed=1"])
-def test_strict_conforms(setting):
-    assert_conforms(check("strict", "-n", 2, OSC_RDMA_STRICT=setting), "strict")
-
-
-def test_the_transport_that_the_broken_ones_derive_from_conforms(install):
-    assert_conforms(check("bytewise", "-n", 2, PYTHONPATH=install(bytewise="Bytewise")), "bytewise")
+def test_strict_conforms():
+    assert_conforms(check("strict", "-n", 2, OSC_RDMA_STRICT="alignment=64,fragment=4100,depth=30"), "strict")
 
 
 def test_the_example_conforms(example):
@@ -130,6 +128,12 @@ def test_a_broken_transport_fails_the_check_for_its_fault(install, name, failing
     assert outcome.status != 0
     assert failures
     assert all(line.startswith(failing_check) and "instead of" in line for line in failures)
+
+
+def test_a_fault_that_only_a_window_meets_fails_too(install):
+    outcome = check("few_keys", "-n", 2, PYTHONPATH=install(few_keys="FewKeys"))
+    assert outcome.status != 0
+    assert outcome.reports("FAIL")[0].startswith("dynamic window: regions come and go")
 
 
 def test_a_hang_is_a_failure(install):

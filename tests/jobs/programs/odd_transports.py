@@ -34,9 +34,8 @@ class Misnamed(Strict):
 
 
 class Bytewise(Strict):
-    """No alignment, no registration at the origin, and large fragments: buffers reach it without a copy."""
+    """Sound, with no alignment, no registration at the origin, and large fragments: buffers reach it without a copy."""
 
-    name = "bytewise"
     registers_origin = False
 
     def __init__(self, comm):
@@ -121,6 +120,15 @@ class RacySwap(Strict):
                 return seen
             old = seen
         return expected
+
+
+class FewKeys(Bytewise):
+    """Sound until it has five registrations: further ones get the key of the first."""
+
+    name = "few_keys"
+
+    def register(self, address, size):
+        return min(self._ranges) if len(self._ranges) == 5 else super().register(address, size)
 
 
 class Stuck(Bytewise):
