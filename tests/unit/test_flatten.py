@@ -11,7 +11,7 @@ from osc_rdma._datatypes.flatten import flatten
 
 BASIC = ("BYTE", "SHORT", "INT", "DOUBLE", "C_DOUBLE_COMPLEX", "SHORT_INT", "DOUBLE_INT")
 MEMORY = np.random.default_rng(0).integers(0, 256, 1 << 22, "u1")
-OPEN_MPI = MPI.get_vendor()[0] == "Open MPI"
+OPEN_MPI, INTEL_MPI = (MPI.get_vendor()[0] == name for name in ("Open MPI", "Intel MPI"))
 MIDDLE = MEMORY.size // 2
 COUNTS, PLACES, BYTES = st.integers(0, 4), st.integers(-6, 6), st.integers(-100, 100)
 ORDERS = st.sampled_from([MPI.ORDER_C, MPI.ORDER_FORTRAN])
@@ -42,7 +42,8 @@ def darrays(draw):
     whole = st.tuples(st.just(MPI.DISTRIBUTE_NONE), st.just(default), st.just(1))
     block = st.tuples(st.just(MPI.DISTRIBUTE_BLOCK), st.sampled_from([default, 7]), st.integers(1, 3))
     cyclic = st.tuples(st.just(MPI.DISTRIBUTE_CYCLIC), st.sampled_from([default, 2, 3]), st.integers(1, 3))
-    kinds, lengths, grid = zip(*draw(st.lists(whole | block | cyclic, min_size=1, max_size=2)), strict=True)
+    axes = 1 if INTEL_MPI else 2  # it takes the wrong elements from some arrays of two
+    kinds, lengths, grid = zip(*draw(st.lists(whole | block | cyclic, min_size=1, max_size=axes)), strict=True)
     sizes, ranks = [draw(st.integers(1, 7)) for _ in grid], math.prod(grid)
     return ranks, draw(st.integers(0, ranks - 1)), sizes, kinds, lengths, grid, draw(ORDERS)
 
@@ -88,7 +89,7 @@ def build(recipe, made):
     return made[-1]
 
 
-@settings(max_examples=500, derandomize=OPEN_MPI)  # a search for new cases would find Open MPI's faults, not ours
+@settings(max_examples=500, derandomize=OPEN_MPI or INTEL_MPI)  # new cases would find their faults, not ours
 @given(recipes(3), st.integers(1, 3), st.integers(1, 300))
 def test_any_datatype_packs_as_the_mpi_packs_it(recipe, count, step):
     made = []
