@@ -351,7 +351,7 @@ cdef void operate(Operator operator, const Fragment *fragment, i64 shift, Operan
     cdef char[BOUNCE] bounce
     cdef Shape shape
     cdef Cursor reader, writer
-    cdef i64 size, index, block
+    cdef i64 size, index, block, address
     cdef const Run *run
     if fragment.blocks == 0:
         operate_block(operator, <char *>(fragment.address + shift), operands, fragment.bytes)
@@ -361,8 +361,8 @@ cdef void operate(Operator operator, const Fragment *fragment, i64 shift, Operan
         for index in range(fragment.blocks):
             run = &fragment.runs[index]
             for block in range(run.count):
-                operate_block(
-                    operator, <char *>(fragment.address + shift + run.offset + block * run.stride), operands, run.length)
+                address = fragment.address + shift + run.offset + block * run.stride
+                operate_block(operator, <char *>address, operands, run.length)
                 step_over(&operands, run.length)
     else:
         shape.runs, shape.offsets, shape.blocks, shape.extent = fragment.runs, NULL, fragment.blocks, 0

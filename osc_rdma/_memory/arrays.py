@@ -29,4 +29,5 @@ def _array(shape: _Shape, dtype: DTypeLike, order: Literal["C", "F"], zeroed: bo
     if kind.hasobject:
         raise TypeError("Python objects cannot live in shareable memory")
     lengths = np.broadcast_to(0, shape).shape  # type: ignore[arg-type]
-    return np.ndarray(lengths, kind, Allocation(math.prod(lengths) * kind.itemsize, zeroed=zeroed), order=order)
+    memory: Any = Allocation(math.prod(lengths) * kind.itemsize, zeroed=zeroed)
+    return np.ndarray(lengths, kind, memory, order=order)

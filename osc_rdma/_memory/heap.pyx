@@ -168,7 +168,7 @@ cdef void use_huge_pages(char *start, i64 size) noexcept nogil:
 
 
 cdef char *allocate_block(i64 size, i64 alignment, Contents contents) noexcept:
-    global errno
+    global errno  # no-cython-lint
     errno = ENOMEM
     if size >> (ORDERS - 3) or alignment >> (ORDERS - 3):
         return NULL

@@ -25,12 +25,13 @@ cdef enum:
 cdef int descriptor = -1
 cdef Directory *directory = NULL
 cdef i64 file_size = HUGE_PAGE
+cdef i64 mapped_count = 0  # `directory.count`, but private: the parent may add segments while a child starts
 cdef bint forked = False
 
 
 cdef char *map_aligned(int fd, i64 offset, i64 size) noexcept nogil:
     """Map at a multiple of the huge page size, which keeps every alignment that the owner chose."""
-    cdef char *room = <char *>mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
+    cdef char *room = <char *>mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
     if room == <char *>MAP_FAILED:
         return NULL
     cdef i64 skipped = -<i64>room & (HUGE_PAGE - 1)
@@ -62,9 +63,6 @@ cdef void after_fork() noexcept nogil:
     close(descriptor)
 
 
-cdef i64 mapped_count = 0  # `directory.count`, but private: the parent may add segments while a child starts
-
-
 cdef bint is_forked() noexcept nogil:
     return forked
 
@@ -88,7 +86,7 @@ cdef bint create() noexcept nogil:
 
 cdef char *grow(i64 least, i64 *size) noexcept nogil:
     """Add a segment of `least` bytes or more. On failure return null, with errno set."""
-    global errno, file_size, mapped_count
+    global errno, file_size, mapped_count  # no-cython-lint
     cdef char *start = NULL
     if not create():
         return NULL

@@ -185,4 +185,5 @@ cdef class RegionTable:
     def find(self, i64 address):
         """The base and size of the range at `address`, as a reader finds it."""
         cdef Region region
-        return (region.base, region.size) if search(self.anchor, self.anchor.table, 0, address, &region) == FOUND else None
+        cdef Search outcome = search(self.anchor, self.anchor.table, 0, address, &region)
+        return (region.base, region.size) if outcome == FOUND else None

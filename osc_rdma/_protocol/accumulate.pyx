@@ -13,6 +13,7 @@ from osc_rdma._protocol.fragments cimport accumulate_in_fragments
 from osc_rdma._protocol.peers cimport EXCLUSIVE, HOLD_GIL, IN_PLACE, NATIVE, issue
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.wait cimport ANYONE, Waiter, Watch, begin, end, pause
+from osc_rdma._transports.endpoint cimport is_contiguous
 
 cdef enum:
     SMALL = 4096
@@ -23,7 +24,7 @@ cdef int accumulate(Peers peers, Peer peer, Transfer *transfer) except -1:
     if peers.accumulates == IN_PLACE and transfer.mapped and peer.control.mapped:
         peer.mapped_operations += 1
         peer.mapped_bytes += transfer.target.bytes
-        if transfer.target.bytes > SMALL or transfer.target.shape or transfer.source.shape or transfer.result.shape:
+        if transfer.target.bytes > SMALL or not is_contiguous(transfer):
             return in_turns(peers, <Control *>peer.control.mapped, transfer)
         return at_once(peers, peer, transfer)
     if peers.accumulates == NATIVE or (peers.accumulates == IN_PLACE and peer.endpoint is not None):
@@ -40,8 +41,9 @@ cdef inline int at_once(Peers peers, Peer peer, const Transfer *transfer) except
         busy = lock_stripes(control, stripes)
         if busy:
             wait_for_stripes(peers.watch, control, stripes, busy)
-    cdef Operands operands = Operands(<char *>transfer.source.address, transfer.compare, <char *>transfer.result.address)
-    operate_block(transfer.operator, <char *>(transfer.target.address + transfer.shift), operands, transfer.target.bytes)
+    operate_block(transfer.operator, <char *>(transfer.target.address + transfer.shift),
+                  Operands(<char *>transfer.source.address, transfer.compare, <char *>transfer.result.address),
+                  transfer.target.bytes)
     unlock_stripes(control, stripes)
     return 0
 

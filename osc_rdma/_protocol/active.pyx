@@ -46,7 +46,7 @@ cdef class Fences:
         return 0
 
     cdef int cross(self, object error) except -2:
-        """Complete all transfers, and wait for all ranks. Raise this rank's `error`; or return a failing rank, or -1."""
+        """Complete all transfers, and wait for all ranks. Raise our `error`; or return a failing rank, or -1."""
         cdef Peers peers = self.peers
         cdef Words own = peer_of(peers, peers.rank).control
         cdef i64 offset, word, distance

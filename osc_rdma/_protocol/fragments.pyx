@@ -169,7 +169,8 @@ cdef int with_repeats(Peers peers, Peer peer, const Transfer *transfer) except -
     cdef i64 size = transfer.target.bytes, length = size // shape.blocks
     cdef Span target = transfer.target, buffer
     cdef Cursor cursor
-    distinct, which = np.unique(np.frombuffer((<char *>shape.offsets)[:8 * shape.blocks], np.int64), return_inverse=True)
+    offsets = np.frombuffer((<char *>shape.offsets)[:8 * shape.blocks], np.int64)
+    distinct, which = np.unique(offsets, return_inverse=True)
     cdef Layout remote = Layout.of_offsets(distinct, length, (0, 0))
     cdef Layout local = Layout.of_offsets(which.astype(np.int64) * length, length, (0, 0))
     cdef bytearray copies = bytearray(remote.shape.size), source = bytearray(transfer.source.bytes)

@@ -4,7 +4,7 @@ from osc_rdma._datatypes.layout cimport Span, copy
 from osc_rdma._protocol.words cimport Words
 from osc_rdma._system.atomics cimport fence, i64
 from osc_rdma._system.wait cimport Watch
-from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Area, Endpoint, Transfer
+from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Area, Endpoint, Transfer, is_contiguous
 
 cdef enum:
     HOLD_GIL = 65536  # bytes; larger copies let other threads run
@@ -108,7 +108,7 @@ cdef inline bint goes_by_agent(Peers peers, Peer peer, const Transfer *transfer)
 cdef inline int put_or_get(Peers peers, Peer peer, Transfer *transfer) except -1:
     cdef i64 size = transfer.target.bytes
     cdef char *target = <char *>(transfer.target.address + transfer.shift)
-    if not transfer.mapped or size >= HOLD_GIL or transfer.target.shape or transfer.source.shape or transfer.result.shape:
+    if not transfer.mapped or size >= HOLD_GIL or not is_contiguous(transfer):
         return move(peers, peer, transfer)
     peer.mapped_operations += 1
     peer.mapped_bytes += size

@@ -38,8 +38,8 @@ class Error(MPI.Exception):
     def Get_error_string(self) -> str:
         return str(self)
 
-    error_class = property(Get_error_class)  # type: ignore[assignment]
-    error_string = property(Get_error_string)  # type: ignore[assignment]
+    error_class = property(Get_error_class)
+    error_string = property(Get_error_string)
 
 
 def as_error(error: BaseException) -> Error:
@@ -56,6 +56,10 @@ def as_error(error: BaseException) -> Error:
 
 def is_shortage(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _SHORTAGES)
+
+
+def wrong_type(name: str, expected: type, given: object) -> TypeError:
+    return TypeError(f"argument {name!r} must be an MPI.{expected.__name__}, not {type(given).__name__}")
 
 
 def lost(rank: int, reason: str) -> Error:

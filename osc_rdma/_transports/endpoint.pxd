@@ -51,3 +51,7 @@ cdef class Endpoint:
     cdef bint signal_outcome(self, Area area, i64 offset, i64 failure) except -1
     cdef int send(self) except -1
     cdef bint look_up(self, Area area, i64 offset, Region *region) except -1
+
+
+cdef inline bint is_contiguous(const Transfer *transfer) noexcept nogil:
+    return not (transfer.target.shape or transfer.source.shape or transfer.result.shape)

@@ -8,7 +8,7 @@ from osc_rdma._datatypes.layout cimport (
     Cursor, Fragment, Run, Span, advance, bounds, element_size, pack, rewind, unpack,
 )
 from osc_rdma._system.atomics cimport fence, i64
-from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Area, Atomic, Endpoint, Transfer
+from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Area, Atomic, Endpoint, Transfer, is_contiguous
 
 import numpy as np
 
@@ -38,7 +38,7 @@ cdef class PrimitiveEndpoint(Endpoint):
 
     cdef int start(self, Transfer *transfer) except -1:
         cdef const Span *local = &transfer.source if transfer.kind == PUT else &transfer.result
-        if transfer.kind == ACCUMULATE or local.shape or transfer.target.shape or local.bytes > LARGEST:
+        if transfer.kind == ACCUMULATE or not is_contiguous(transfer) or local.bytes > LARGEST:
             self.in_fragments(transfer)
         else:
             try:

@@ -125,7 +125,7 @@ def connect_all(team: Team, plan: Plan) -> None:
 
 
 def choose(team: Team, setting: str, private: bool, optional: bool) -> Plan:
-    """Collective. `private`: peers must reach memory that they can't map; if `optional`, only where that can be done."""
+    """Collective. `private`: peers must reach memory that they can't map; if `optional`, only where they can."""
     key = (choose, setting, private, optional)
     if key not in team.cache:
         team.cache[key] = _Choice(team, setting).plan(private, optional)

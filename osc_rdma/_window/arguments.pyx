@@ -13,7 +13,7 @@ from mpi4py import MPI
 
 from osc_rdma._datatypes import elements, flatten
 from osc_rdma._memory.view import View
-from osc_rdma._system.errors import Error
+from osc_rdma._system.errors import Error, wrong_type
 from osc_rdma._transports.cuda import arrays
 from osc_rdma._window import buffers
 
@@ -234,5 +234,5 @@ cdef int parse_op(object op) except -2:
         if operators[number] is op:
             return number
     if not isinstance(op, Op):
-        raise TypeError(f"Argument 'op' has incorrect type (expected mpi4py.MPI.Op, got {type(op).__name__})")
+        raise wrong_type("op", Op, op)
     return operators.index(op) if op in operators else -1

@@ -68,7 +68,7 @@ def datatype_of_format(text: str) -> MPI.Datatype:
 
 
 def check_reach(thing: Any, low: int, high: int) -> None:
-    """A datatype may reach outside a slice, as a column's does, but not outside the memory that the slice is part of."""
+    """A datatype may reach outside a slice, as a column's does, but not outside the memory that it is part of."""
     whole = thing
     while (base := _base(whole)) is not None:
         whole = base

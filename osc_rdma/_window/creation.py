@@ -14,7 +14,7 @@ from osc_rdma._memory import capacity, segments
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._memory.view import View
 from osc_rdma._protocol import words
-from osc_rdma._system.errors import Error
+from osc_rdma._system.errors import Error, wrong_type
 from osc_rdma._transports import selection, shm
 from osc_rdma._transports.aligned import Aligned
 from osc_rdma._transports.carrier import CONTROL, DATA, Carrier
@@ -31,9 +31,7 @@ _FLAVOR, _SIZE, _HOME = map(Record._fields.index, ("flavor", "size", "home"))
 def create(flavor: int, memory: Any, unit: Any, info: MPI.Info, comm: MPI.Intracomm, careful: bool = False) -> Window:
     """Collective. `memory` is a buffer, a size or None, as the flavor has it. For `careful`, see `Peers`."""
     if not isinstance(comm, MPI.Intracomm):
-        raise TypeError(
-            f"Argument 'comm' has incorrect type (expected mpi4py.MPI.Intracomm, got {type(comm).__name__})"
-        )
+        raise wrong_type("comm", MPI.Intracomm, comm)
     if not comm:
         raise Error(MPI.ERR_COMM, "the communicator is null")
     state = State(Team.of(comm), flavor)

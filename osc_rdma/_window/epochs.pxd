@@ -40,7 +40,7 @@ cdef class Window:
     cdef int unlock(self, int rank) except -1
     cdef int lock_all(self, int assertion) except -1
     cdef int unlock_all(self) except -1
-    cdef int flush(self, int rank, bint local) except -1
+    cdef int flush_target(self, int rank, bint local) except -1
     cdef int flush_all(self, bint local) except -1
     cdef int fence(self, int assertion) except -1
     cdef tuple ranks_of(self, group)

@@ -8,7 +8,7 @@ from osc_rdma._system.wait cimport ANYONE
 
 from mpi4py import MPI
 
-from osc_rdma._system.errors import Error
+from osc_rdma._system.errors import Error, wrong_type
 
 cdef int PROC_NULL = MPI.PROC_NULL, LOCK_EXCLUSIVE = MPI.LOCK_EXCLUSIVE, LOCK_SHARED = MPI.LOCK_SHARED
 cdef int NOCHECK = MPI.MODE_NOCHECK, NOSUCCEED = MPI.MODE_NOSUCCEED
@@ -134,7 +134,7 @@ cdef class Window:
             self.locks.unlock_all()
         return self.peers.report_all()
 
-    cdef int flush(self, int rank, bint local) except -1:
+    cdef int flush_target(self, int rank, bint local) except -1:
         if rank == PROC_NULL:
             return 0
         cdef Peer peer = self.peer(rank)
@@ -168,7 +168,7 @@ cdef class Window:
     cdef tuple ranks_of(self, group):
         """A group object never changes its members, and the cache holds it, so its identity is a safe key."""
         if not isinstance(group, MPI.Group):
-            raise TypeError(f"Argument 'group' has incorrect type (expected mpi4py.MPI.Group, got {type(group).__name__})")
+            raise wrong_type("group", MPI.Group, group)
         if not group:
             raise Error(MPI.ERR_GROUP, "the group is null")
         key = <Py_ssize_t><void *>group

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from mpi4py import MPI
 
-from osc_rdma._system.errors import Error
+from osc_rdma._system.errors import Error, wrong_type
 
 TRANSPORTS, ACCUMULATE, CONNECT = "osc_rdma_transports", "osc_rdma_accumulate", "osc_rdma_connect"
 ALIGNMENT, NONCONTIGUOUS = "mpi_minimum_memory_alignment", "alloc_shared_noncontig"
@@ -50,7 +50,7 @@ _FIXED_AT_CREATION = (NONCONTIGUOUS, ALIGNMENT, *_SHARED, "mpi_memory_alloc_kind
 def given(info: MPI.Info) -> dict[str, str]:
     """The hints of `info` that windows know."""
     if not isinstance(info, MPI.Info):
-        raise TypeError(f"Argument 'info' has incorrect type (expected mpi4py.MPI.Info, got {type(info).__name__})")
+        raise wrong_type("info", MPI.Info, info)
     return _checked({key: value.strip() for key, value in info.items() if key in _KEYS}) if info else {}
 
 

@@ -30,7 +30,8 @@ cdef extern from *:
     static PyObject *(*osc_dispatch)(int, PyObject *, PyObject *const *, Py_ssize_t, PyObject *);
     #define OSC_EACH(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15) \\
         X(16) X(17) X(18) X(19) X(20) X(21) X(22) X(23) X(24) X(25) X(26) X(27) X(28) X(29) X(30) X(31)
-    #define OSC_ENTRY(i) static PyObject *osc_entry_##i(PyObject *self, PyObject *const *a, Py_ssize_t n, PyObject *k) \\
+    #define OSC_ENTRY(i) \\
+        static PyObject *osc_entry_##i(PyObject *self, PyObject *const *a, Py_ssize_t n, PyObject *k) \\
         { return osc_dispatch(i, self, a, n, k); }
     #define OSC_DEFINITION(i) {NULL, (PyCFunction)(void (*)(void))osc_entry_##i, METH_FASTCALL | METH_KEYWORDS, NULL},
     OSC_EACH(OSC_ENTRY)
@@ -75,7 +76,8 @@ cdef type DeviceBuffer = arrays.DeviceBuffer
 cdef object PROC_NULL = MPI.PROC_NULL, send_to_nobody = MPI.COMM_SELF.Isend
 
 
-cdef PyObject *dispatch(int index, PyObject *win, PyObject *const *given, Py_ssize_t count, PyObject *keywords) noexcept:
+cdef PyObject *dispatch(int index, PyObject *win, PyObject *const *given, Py_ssize_t count,
+                        PyObject *keywords) noexcept:
     # Results and errors pass as in C, by a new reference or null: even an idle `try` would cost a tenth of a put.
     cdef (PyObject *)[MOST_PARAMETERS] values
     cdef const Method *method = &methods[index]
@@ -83,8 +85,9 @@ cdef PyObject *dispatch(int index, PyObject *win, PyObject *const *given, Py_ssi
     cdef Py_ssize_t position
     for position in range(MOST_PARAMETERS):
         values[position] = given[position] if position < count else NULL
-    if (keywords or not method.required <= count <= method.most) and (<Binder>bind)(index, given, count, keywords, values):
-        return NULL
+    if keywords or not method.required <= count <= method.most:
+        if (<Binder>bind)(index, given, count, keywords, values):
+            return NULL
     if core == NULL or core.ob_type != <PyTypeObject *>Window or (<Window>core).closed is not None:
         return (<Detour>elsewhere)(index, win, values)
     cdef PyObject *result = (<RawBody>method.body)(core, values)
@@ -200,7 +203,7 @@ cdef inline int flush_one(Window window, int rank, bint local) except -1:
     if window.all_state == LOCKED and 0 <= rank < window.size:
         peer = window.peers.table[rank]
         return 0 if peer is None else flush(<Peer>peer, local)
-    return window.flush(rank, local)
+    return window.flush_target(rank, local)
 
 
 cdef object flush_remote(Window window, Arguments a):
@@ -371,4 +374,5 @@ def install(cls):
     add(cls, "Get_notify", notifies, get_notify, "`Get`, and add 1 to a counter of the target once the data is read.")
     add(cls, "Get_notify_value", "notification_idx=0", get_notify_value, "The value of a counter of this rank.")
     add(cls, "Reset_notify_value", "notification_idx=0", reset_notify_value, "Zero a counter, and return its value.")
-    add(cls, "Wait_notify", "notification_idx=0, value=1", wait_notify, "Return a counter's value once it is `value` or more.")
+    add(cls, "Wait_notify", "notification_idx=0, value=1", wait_notify,
+        "Return a counter's value once it is `value` or more.")

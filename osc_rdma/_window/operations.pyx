@@ -89,6 +89,12 @@ cdef inline bint same_element(Operator first, Operator second) noexcept:
     return first.type == second.type and first.index == second.index
 
 
+cdef inline int require_element(Operator first, Operator second) except -1:
+    if not same_element(first, second):
+        raise different_types(first, second)
+    return 0
+
+
 cdef object different_types(Operator first, Operator second):
     return Error(MPI.ERR_TYPE, f"the type signatures differ: {name_of(first)} meets {name_of(second)}")
 
@@ -147,7 +153,8 @@ cdef int refuse_operator(Operator operator) except -1:
 cdef inline object keep_apart(Transfer *transfer):
     """Copy the source if the result would overwrite it before it is read. Return the copy."""
     cdef Cursor cursor
-    if transfer.source.device or transfer.source.low >= transfer.result.high or transfer.result.low >= transfer.source.high:
+    cdef const Span *source = &transfer.source
+    if source.device or source.low >= transfer.result.high or transfer.result.low >= source.high:
         return None
     cdef bytearray copy = bytearray(transfer.source.bytes)
     rewind(&cursor, &transfer.source)
@@ -181,15 +188,15 @@ cdef int accumulate(Window window, const Call *call) except -1:
             raise Error(MPI.ERR_OP, "NO_OP is for operations that fetch")
         contiguous(&transfer.source, 0, 0, <PyObject *>None)
     elif target_type.layout != origin_type.layout or target_type.count != origin_type.count:
-        if transfer.source.bytes and transfer.target.bytes and not same_element(shape_of(&origin_type).element, shape.element):
-            raise different_types(shape_of(&origin_type).element, shape.element)
+        if transfer.source.bytes and transfer.target.bytes:
+            require_element(shape_of(&origin_type).element, shape.element)
         if call.result and transfer.source.bytes < transfer.target.bytes:
             raise Error(MPI.ERR_TYPE, f"the type signatures differ: the origin has {transfer.source.bytes} bytes "
                                       f"for the target's {transfer.target.bytes}")
         match(&transfer.source, &origin_type, &transfer.target, &target_type)
     if call.result:
-        if transfer.target.bytes and transfer.result.bytes and not same_element(shape.element, shape_of(&result_type).element):
-            raise different_types(shape.element, shape_of(&result_type).element)
+        if transfer.target.bytes and transfer.result.bytes:
+            require_element(shape.element, shape_of(&result_type).element)
         match(&transfer.target, &target_type, &transfer.result, &result_type)
         _copy = keep_apart(&transfer)
     return run(window, peer, &transfer)

@@ -177,7 +177,7 @@ class State:
         return None if record.home == PRIVATE else self._here(record.home, record.home_address)
 
     def pinned_view(self, home: int, address: int, size: int) -> View:
-        """Memory of this window in rank `home`'s heap, which stays allocated while the view lives, even after `Free`."""
+        """Memory of this window in rank `home`'s heap, which stays allocated while the view lives, past `Free`."""
         if home == self.team.rank:
             return View(address, size, self.memory)
         control = self.record(home).control

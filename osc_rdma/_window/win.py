@@ -30,7 +30,7 @@ class _Kind(type):
     """Once `Win` stands in for `MPI.Win`, native windows that other code makes must still be its instances."""
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return type.__instancecheck__(NativeWin if cls is MPI.Win else cls, instance)  # type: ignore[comparison-overlap]
+        return type.__instancecheck__(NativeWin if cls is MPI.Win else cls, instance)
 
 
 def _method(body: Callable[Concatenate[Win, _P], _T]) -> Callable[Concatenate[Win, _P], _T]:
@@ -71,7 +71,18 @@ def _null() -> MPI.Win:
 
 
 if TYPE_CHECKING:
-    _Base = MPI.Win
+
+    class _Base(MPI.Win):
+        def Put_notify(
+            self, origin: BufSpec, target_rank: int, target: TargetSpec | None = None, notification_idx: int = 0
+        ) -> None: ...
+        def Get_notify(
+            self, origin: BufSpec, target_rank: int, target: TargetSpec | None = None, notification_idx: int = 0
+        ) -> None: ...
+        def Get_notify_value(self, notification_idx: int = 0) -> int: ...
+        def Reset_notify_value(self, notification_idx: int = 0) -> int: ...
+        def Wait_notify(self, notification_idx: int = 0, value: int = 1) -> int: ...
+
 else:
     _Base = NativeWin
 
@@ -294,17 +305,6 @@ class Win(_Base, metaclass=_Kind):
             lambda self: tuple(map(self.Get_attr, (MPI.WIN_BASE, MPI.WIN_SIZE, MPI.WIN_DISP_UNIT))),
             doc="The base address, size and displacement unit.",
         )
-    else:
-
-        def Put_notify(
-            self, origin: BufSpec, target_rank: int, target: TargetSpec | None = None, notification_idx: int = 0
-        ) -> None: ...
-        def Get_notify(
-            self, origin: BufSpec, target_rank: int, target: TargetSpec | None = None, notification_idx: int = 0
-        ) -> None: ...
-        def Get_notify_value(self, notification_idx: int = 0) -> int: ...
-        def Reset_notify_value(self, notification_idx: int = 0) -> int: ...
-        def Wait_notify(self, notification_idx: int = 0, value: int = 1) -> int: ...
 
     def __bool__(self) -> bool:
         return NativeWin.__bool__(self) if self._core is None else self._core.state is not None

@@ -9,7 +9,7 @@ from support.launch import assert_finished, run_program
 HIDE_DEATH = ("sh", "-c", '"$@"; status=$?; if [ $status = 137 ]; then sleep 20; echo outlived; fi; exit $status', "sh")
 
 
-@pytest.mark.parametrize("transports", ["^mpi", "mpi"])
+@pytest.mark.parametrize("transports", ["^mpi", "mpi"], ids=["without-mpi", "through-mpi"])
 def test_blocked_calls_answer_ctrl_c_and_can_go_on(transports):
     assert_finished(run_program("interrupted", 2, OSC_RDMA_TRANSPORTS=transports))
 

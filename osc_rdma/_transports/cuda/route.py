@@ -158,7 +158,8 @@ class DeviceRoute:
 
     def _answer(self, rank: int, question: str, key: int, *words: Any) -> object:
         if question == "let go":
-            return self._let_go(rank, key)
+            self._let_go(rank, key)
+            return None
         with self._lock:
             if key not in self._exposed:
                 raise Error(MPI.ERR_RMA_RANGE, f"device memory at {key:#x} is not attached on rank {self._team.rank}")

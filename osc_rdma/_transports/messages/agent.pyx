@@ -11,7 +11,9 @@ from posix.resource cimport PRIO_PROCESS, getpriority
 from posix.time cimport timespec
 from posix.unistd cimport read
 
-from osc_rdma._system.atomics cimport acquire, exchange, fence, fetch_add, i64, load, now, peek, poke, relax, release, ring
+from osc_rdma._system.atomics cimport (
+    acquire, exchange, fence, fetch_add, i64, load, now, peek, poke, relax, release, ring,
+)
 from osc_rdma._system.linux cimport (
     CPU_CLR, CPU_COUNT, POLLIN, block_signals, cpu_set_t, pollfd, ppoll, pthread_create, pthread_detach,
     pthread_setname_np, pthread_t, sched_getaffinity, sched_getcpu, sched_setaffinity, schedule,

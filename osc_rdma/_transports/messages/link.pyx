@@ -165,6 +165,10 @@ cdef bint progress(State *link) noexcept nogil:
     return moved
 
 
+cdef inline bint has_work(State *link) noexcept nogil:
+    return not link.stream.error and (not is_flushed(&link.stream) or link.must_wake or link.acknowledged < link.asked)
+
+
 cdef bint tick() noexcept nogil:
     """Move along the links that their owners have left alone since the last tick. Say whether any has work left."""
     cdef State *link = <State *>acquire(<i64 *>&links)
@@ -173,7 +177,7 @@ cdef bint tick() noexcept nogil:
         if peek(&link.waiters) or compare_swap(&link.lock, 0, 1):
             unfinished = True
         else:
-            if not link.stream.error and (not is_flushed(&link.stream) or link.must_wake or link.acknowledged < link.asked):
+            if has_work(link):
                 unfinished = True
                 send_batch(link)
                 if link.seen_by_agent == link.sent:

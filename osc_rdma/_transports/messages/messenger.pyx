@@ -15,7 +15,7 @@ from osc_rdma._datatypes.layout cimport (
 from osc_rdma._memory.table cimport Region
 from osc_rdma._system.atomics cimport i64, now, peek
 from osc_rdma._system.wait cimport Watch
-from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Area, Atomic, Endpoint, Transfer
+from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Area, Atomic, Endpoint, Transfer, is_contiguous
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, FETCH, INDEXED, PULLED, PULLED_FRAGMENT, REQUEST_ADD, REQUEST_CAN_PULL, REQUEST_LOOK_UP,
     REQUEST_NOTIFY, REQUEST_SWAP, STREAMED, Request, Source, described, padded,
@@ -31,7 +31,7 @@ cdef enum:
     QUICK = 0
     BULK = 1
     BULK_BYTES = 32768
-    PULL_BYTES = 16384      # from which the target reads an accumulate's data by `cma`: a ring moves it between caches twice
+    PULL_BYTES = 16384      # from which the target reads an accumulate's data: a ring moves it between caches twice
     FROM_ITS_PLACE = 16384  # bytes, from which a socket takes a fragment's data without a copy
 
 cdef i64 pid = getpid()
@@ -95,9 +95,7 @@ cdef class Messenger(Endpoint):
         if transfer.kind == ACCUMULATE and self.has_bulk:
             self.keep_order(lane, transfer)
         cdef i64 before = link.state.sent
-        if lane == BULK and transfer.kind != ACCUMULATE and not (
-            transfer.target.shape or (transfer.source.shape if transfer.kind == PUT else transfer.result.shape)
-        ):
+        if lane == BULK and transfer.kind != ACCUMULATE and is_contiguous(transfer):
             self.stream(link, transfer)
         elif transfer.source.bytes >= PULL_BYTES and self.is_pulled(link, transfer):
             self.let_pull(link, transfer)
@@ -302,7 +300,9 @@ cdef class Messenger(Endpoint):
         return 0
 
     cdef bint signal_outcome(self, Area area, i64 offset, i64 failure) except -1:
-        if self.is_pending(BULK, self.lanes[BULK].transfer) or (self.bulk is not None and self.bulk.state.rejection_count):
+        if self.bulk is not None and (
+            self.is_pending(BULK, self.lanes[BULK].transfer) or self.bulk.state.rejection_count
+        ):
             return False
         cdef Link link = self.link(QUICK)
         cdef Request *request = self.claim(link, REQUEST_NOTIFY, area, offset, failure, 0)

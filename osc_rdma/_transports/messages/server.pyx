@@ -98,7 +98,7 @@ cdef i64 record_size(const Request *request, const Stream *stream) noexcept nogi
     if request.kind == REQUEST_ACCUMULATE:
         if not allows(request.operator) or request.size % element_size(request.operator):
             return -1
-        if request.flags & INDEXED and request.blocks and request.size // request.blocks % element_size(request.operator):
+        if request.flags & INDEXED and request.size // max(request.blocks, 1) % element_size(request.operator):
             return -1
         if request.operator.op == OP_SWAP_IF_EQUAL and not request.flags & FETCH:
             return -1

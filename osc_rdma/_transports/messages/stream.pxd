@@ -26,7 +26,7 @@ cdef struct Stream:
 
     const char *body  # goes out after the batch, from where it lies
     i64 body_left
-    int[2] pipe       # if open, takes references to the body's pages, which must then stay as they are until acknowledged
+    int[2] pipe       # if open, takes references to the body's pages, which must not change until acknowledged
     i64 piped
     char *sink        # takes the next bytes that come in; null drops them
     i64 sink_left

@@ -133,7 +133,7 @@ cdef inline bint push_socket(Stream *stream) noexcept nogil:
     if stream.error or not (batched or stream.body_left):
         return False
     if stream.body_left and stream.pipe[0] >= 0:
-        sent = send(stream.fd, batch.data + batch.start, batched, MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE) if batched else 0
+        sent = batched and send(stream.fd, batch.data + batch.start, batched, MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE)
         if sent == batched:
             sent = splice_body(stream)
             sent = sent if sent < 0 and not batched else batched + max(sent, 0)
