@@ -9,25 +9,32 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from osc_rdma import direct
+    from osc_rdma._array.global_array import GlobalArray
+    from osc_rdma._array.tasks import tasks
     from osc_rdma._install import install
     from osc_rdma._memory.arrays import empty, zeros
     from osc_rdma._transports.base import Transport
     from osc_rdma._window.win import Win
 
 __version__ = "0.1.0"
-__all__ = ["Transport", "Win", "empty", "install", "zeros"]
+__all__ = ["GlobalArray", "Transport", "Win", "direct", "empty", "install", "tasks", "zeros"]
 
 _HOMES = {
+    "GlobalArray": "_array.global_array",
     "Transport": "_transports.base",
     "Win": "_window.win",
     "empty": "_memory.arrays",
     "install": "_install",
+    "tasks": "_array.tasks",
     "zeros": "_memory.arrays",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "direct":
+            return importlib.import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

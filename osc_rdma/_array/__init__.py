@@ -1,0 +1,1 @@
+"""Arrays and task counters that are spread over the ranks of a communicator."""

@@ -1,0 +1,60 @@
+"""NumPy's ufuncs and dtypes, and MPI's operators, by the numbers that the kernels know them by."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from osc_rdma._datatypes import elements
+from osc_rdma._window import rows
+
+_UFUNCS = {
+    np.add: "SUM",
+    np.multiply: "PROD",
+    np.minimum: "MIN",
+    np.maximum: "MAX",
+    np.bitwise_and: "BAND",
+    np.bitwise_or: "BOR",
+    np.bitwise_xor: "BXOR",
+    np.logical_and: "LAND",
+    np.logical_or: "LOR",
+    np.logical_xor: "LXOR",
+}
+_ON_BOOLEANS = {"SUM": "LOR", "MAX": "LOR", "BOR": "LOR", "PROD": "LAND", "MIN": "LAND", "BAND": "LAND", "BXOR": "LXOR"}
+
+
+def operator_of(op: np.ufunc | MPI.Op, dtype: np.dtype[Any]) -> tuple[int, int]:
+    if isinstance(op, np.ufunc) and op in _UFUNCS:
+        return _named(_UFUNCS[op], dtype)
+    if isinstance(op, MPI.Op) and op in elements.OPERATORS:
+        return _named(elements.OPERATOR_NAMES[elements.OPERATORS.index(op)], dtype)
+    known = ", ".join(ufunc.__name__ for ufunc in _UFUNCS)
+    raise TypeError(f"op must be a predefined MPI.Op or one of NumPy's {known}, not {op!r}")
+
+
+def swap_of(dtype: np.dtype[Any]) -> tuple[int, int]:
+    """Floats are compared by their bits, as unsigned integers."""
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise TypeError(f"compare_swap needs booleans, integers or floats of at most 8 bytes, not {dtype}")
+    return rows.SWAP_IF_EQUAL, elements.sized_type("u", dtype.itemsize)
+
+
+def require_same_kind(values: Any, dtype: np.dtype[Any]) -> None:
+    """Refuse operands that would lose their fraction or imaginary part, as `+=` does."""
+    given = np.asarray(values)
+    integers = given.dtype.kind in "iu" and dtype.kind in "iub"
+    if given.dtype != dtype and given.size and not integers and not np.can_cast(given.dtype, dtype, "same_kind"):
+        raise TypeError(f"cannot cast values from {given.dtype!r} to {dtype!r} according to the rule 'same_kind'")
+
+
+@functools.cache
+def _named(name: str, dtype: np.dtype[Any]) -> tuple[int, int]:
+    op = elements.OPERATOR_NAMES.index(_ON_BOOLEANS.get(name, name) if dtype.kind == "b" else name)
+    kind = {"g": "long", "G": "clong"}.get(dtype.char, dtype.kind)
+    number = elements.sized_type(kind, dtype.itemsize) if dtype.isnative else 0
+    if not rows.is_defined(op, number):
+        raise TypeError(f"the operator {name} is not defined on arrays of {dtype}")
+    return op, number

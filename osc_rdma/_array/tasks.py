@@ -1,0 +1,90 @@
+"""`tasks`: numbers drawn from a counter on rank 0.
+
+A loop may end early on some ranks, so its end can't be collective. Instead the communicator keeps its counters, and a
+later call takes over one that all ranks are done with.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import weakref
+from collections.abc import Iterator
+from typing import SupportsIndex
+
+import numpy as np
+from mpi4py import MPI
+
+from osc_rdma._array.collective import require_communicator, require_equal
+from osc_rdma._transports.team import agree
+from osc_rdma._window.win import Win
+
+
+class _Counter:
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self.win = Win.Allocate(8, comm=comm)
+        self.win.Lock_all(MPI.MODE_NOCHECK)
+        self.user: weakref.ref[_Tasks] | None = None
+
+    def is_idle(self) -> bool:
+        tasks = self.user and self.user()
+        return tasks is None or tasks.counter is not self
+
+    def apply(self, value: int, op: MPI.Op) -> int:
+        old = np.empty(1, np.int64)
+        self.win.Fetch_and_op(np.array([value], np.int64), old, 0, 0, op)
+        self.win.Flush(0)
+        return int(old[0])
+
+    def free(self) -> None:
+        self.win.Unlock_all()
+        self.win.Free()
+
+
+class _Tasks:
+    def __init__(self, count: int, counter: _Counter) -> None:
+        self._count = count
+        self.counter: _Counter | None = counter
+        counter.user = weakref.ref(self)
+
+    def __iter__(self) -> _Tasks:
+        return self
+
+    def __next__(self) -> int:
+        if self.counter and (number := self.counter.apply(1, MPI.SUM)) < self._count:
+            return number
+        self.counter = None
+        raise StopIteration
+
+
+def tasks(n: SupportsIndex, comm: MPI.Intracomm = MPI.COMM_WORLD) -> Iterator[int]:
+    """Collective: an iterator that hands each number of `range(n)` to one rank, whichever asks next."""
+    require_communicator(comm)
+    counters: list[_Counter] | None = comm.Get_attr(_keyval())
+    if counters is None:
+        comm.Set_attr(_keyval(), counters := [])
+
+    def prepare() -> tuple[int, set[int]]:
+        if operator.index(n) < 0:
+            raise ValueError(f"the number of tasks {n} is negative")
+        return operator.index(n), {number for number, counter in enumerate(counters) if counter.is_idle()}
+
+    counts, idle = zip(*agree(comm, prepare), strict=True)
+    require_equal("the number of tasks", counts)
+    if reusable := set.intersection(*idle):
+        counter = counters[min(reusable)]
+        agree(comm, lambda: comm.rank or counter.apply(0, MPI.REPLACE))
+    else:
+        counters.append(counter := _Counter(comm))
+    return _Tasks(counts[0], counter)
+
+
+@functools.cache
+def _keyval() -> int:
+    return MPI.Comm.Create_keyval(delete_fn=_free_counters)
+
+
+def _free_counters(comm: MPI.Comm, keyval: int, counters: list[_Counter]) -> None:
+    if not comm.is_predefined:  # those lose their attributes while MPI is being finalised, too late for a collective
+        for counter in counters:
+            counter.free()

@@ -1,0 +1,1 @@
+"""The parts of `osc_rdma.direct`."""
