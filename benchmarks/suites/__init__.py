@@ -12,6 +12,8 @@ NAMES = (
     "busy",
     "regions",
     "creation",
+    "arrays",
+    "notify",
     "examples",
     "scale",
 )

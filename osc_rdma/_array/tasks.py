@@ -85,6 +85,7 @@ def _keyval() -> int:
 
 
 def _free_counters(comm: MPI.Comm, keyval: int, counters: list[_Counter]) -> None:
-    if not comm.is_predefined:  # those lose their attributes while MPI is being finalised, too late for a collective
+    # These two lose their attributes while MPI is being finalised, which is too late for a collective.
+    if comm not in (MPI.COMM_WORLD, MPI.COMM_SELF):
         for counter in counters:
             counter.free()

@@ -1,0 +1,68 @@
+"""The memory that this rank exposes. Each exposure gets displacements that are never used again."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from osc_rdma._direct.channel import stale
+from osc_rdma._direct.descriptor import Descriptor, Flag
+from osc_rdma._memory import capacity
+from osc_rdma._memory.heap import Allocation
+from osc_rdma._memory.view import View
+from osc_rdma._protocol.attachments import Attachments
+
+Callback = Callable[[int, int, int], object]  # takes the origin's rank, an offset and a number of bytes
+
+_GAP = 64  # between exposures, so that none continues another
+
+
+class Entry(NamedTuple):
+    memory: View
+    on_filled: Callback | None = None
+    on_read: Callback | None = None
+
+
+class Registry:
+    def __init__(self, attachments: Attachments, rank: int, context: int) -> None:
+        self._attachments, self._rank, self._context = attachments, rank, context
+        self._lock, self._next_base = threading.Lock(), _GAP
+        self.entries: dict[Descriptor, Entry] = {}
+        self._attached: set[Descriptor] = set()
+
+    def add(self, entry: Entry, flags: int) -> Descriptor:
+        memory = entry.memory
+        flags |= (Flag.ON_FILLED if entry.on_filled else 0) | (Flag.ON_READ if entry.on_read else 0)
+        with self._lock:
+            base, self._next_base = self._next_base, self._next_base + memory.size + _GAP
+        descriptor = Descriptor(self._rank, memory.size, self._context, base, int(flags))
+        self._attachments.attach(base, memory.address, memory.size, 0, memory)
+        self.entries[descriptor] = entry
+        self._attached.add(descriptor)
+        return descriptor
+
+    def withdraw(self, descriptor: Descriptor) -> bool:
+        """Put the memory out of reach, and say if it was not. Its entry stays, for letters that are on their way."""
+        try:
+            self._attached.remove(descriptor)
+        except KeyError:
+            return False
+        self._attachments.detach(descriptor._base, descriptor.nbytes)
+        return True
+
+    def allocate(self, nbytes: int) -> Descriptor:
+        if nbytes >= capacity.LARGE:
+            capacity.require(nbytes)
+        block = Allocation(nbytes).reserve()
+        return self.add(Entry(View(block.address, nbytes, block)), Flag.ALLOCATED)
+
+    def free(self, descriptor: Descriptor) -> None:
+        if not self.withdraw(descriptor):
+            raise stale(descriptor)
+        del self.entries[descriptor]
+
+    def clear(self) -> None:
+        for descriptor in list(self._attached):
+            self.withdraw(descriptor)
+        self.entries.clear()
