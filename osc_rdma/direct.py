@@ -290,7 +290,7 @@ class Context:
         self._worker.drain()
 
     def _settle_everywhere(self) -> None:
-        """Collective. Callbacks may begin transfers that have callbacks, so go on until a whole round changes nothing."""
+        """Collective. Callbacks may begin transfers that have callbacks, so go on until a round changes nothing."""
         previous = None
         while True:
             self._settle()

@@ -28,7 +28,7 @@ Accumulate = Callable[[Array, Array], object]
 Way = Callable[[Array, MPI.Intracomm], AbstractContextManager[tuple[Gather, Accumulate]]]
 
 ROWS, ROW_BYTES, GATHERED = 16384, 1024, 256
-BINS = 1 << 20
+ACCUMULATES = (10_000, 1 << 20), (1_000_000, 1 << 14), (1_000_000, 1 << 20)  # how many a step, and into how many bins
 
 
 @contextmanager
@@ -111,9 +111,9 @@ def gathering(window_class: type[MPI.Win], comm: MPI.Intracomm, rival: Way) -> I
 
 
 @contextmanager
-def accumulating(window_class: type[MPI.Win], comm: MPI.Intracomm, rival: Way, size: int) -> Iterator[Batch]:
-    expected, values = np.zeros(BINS - BINS % comm.size, np.int64), np.ones(size, np.int64)
-    indices = np.random.default_rng(comm.rank).integers(len(expected), size=(max(2, BINS // size), size))
+def accumulating(window_class: type[MPI.Win], comm: MPI.Intracomm, rival: Way, size: int, bins: int) -> Iterator[Batch]:
+    expected, values = np.zeros(bins - bins % comm.size, np.int64), np.ones(size, np.int64)
+    indices = np.random.default_rng(comm.rank).integers(len(expected), size=(max(2, bins // size), size))
     uses, turns = np.zeros(len(indices), np.int64), itertools.cycle(range(len(indices)))
     way = rival if window_class is NativeWin else global_array
     with way(expected, comm) as (gather, accumulate):
@@ -137,8 +137,8 @@ def run(bench: Bench) -> None:
     for name, rival in RIVALS.items():
         case = Case(f"gather {GATHERED} rows of 1 KiB", f"beside {name}")
         bench.compare(case, partial(gathering, comm=bench.comm, rival=rival))
-    for size in (10_000, 1_000_000):
+    for size, bins in ACCUMULATES:
         for name, rival in RIVALS.items():
             if rival is not native_rma or size <= 10_000:  # a million calls would take seconds
-                case = Case(f"{size:,} accumulates", f"beside {name}")
-                bench.compare(case, partial(accumulating, comm=bench.comm, rival=rival, size=size))
+                case = Case(f"{size:,} accumulates into {bins:,} bins", f"beside {name}")
+                bench.compare(case, partial(accumulating, comm=bench.comm, rival=rival, size=size, bins=bins))

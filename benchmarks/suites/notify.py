@@ -33,7 +33,7 @@ def by_notification(win: osc_rdma.Win, peer: int, message: NDArray[np.int64]) ->
 def by_flag(
     win: MPI.Win, peer: int, message: NDArray[np.int64], memory: NDArray[np.int64], comm: MPI.Intracomm
 ) -> tuple[Step, Step]:
-    flag, flag_at = message[-1:], message.nbytes
+    flag, flag_at, words = message[-1:], message.nbytes, memory.data
 
     def send(number: int) -> None:
         message[-1] = number
@@ -43,7 +43,7 @@ def by_flag(
         win.Flush(peer)
 
     def receive(number: int) -> None:
-        while memory[-1] < number:
+        while words[-1] < number:
             comm.Iprobe()  # many native windows deliver only while their target is inside MPI
         win.Sync()
 

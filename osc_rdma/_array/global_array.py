@@ -97,7 +97,8 @@ class GlobalArray:
             self._mutex = Win.Allocate(0, comm=comm)
             undo.pop_all()
         self._window = self._win._core
-        self._local: NDArray[Any] | None = np.ndarray((counts[comm.rank], *row_shape), dtype, self._window.state.memory)
+        memory = memoryview(self._window.state.memory)
+        self._local: NDArray[Any] | None = np.ndarray((counts[comm.rank], *row_shape), dtype, memory)
         self._indexer = Indexer(self._window, self._starts, self._shape, dtype.itemsize)
         self._row_indexer = Indexer(self._window, self._starts, self._shape[:1], 1)
         self._thread_lock, self._lock_depth = threading.RLock(), 0
@@ -268,7 +269,7 @@ class GlobalArray:
         operators.require_same_kind(values, self._dtype)
         source = self._packed(values, selection, result is None)
         if (op is np.minimum or op is np.maximum) and self._dtype.kind == "f" and np.isnan(source).any():
-            # The kernels pass over a NaN among the values, as MPI's do, where NumPy's keep it. Adding -0.0 does nothing.
+            # The kernels pass over a NaN among the values, where NumPy keeps it. Adding -0.0 changes nothing.
             nans = np.where(np.isnan(source), source, -0.0).astype(self._dtype)
             self._write(selection, source, result, operator)
             return self._write(selection, nans, None, operators.operator_of(np.add, self._dtype))

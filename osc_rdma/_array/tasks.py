@@ -10,7 +10,7 @@ import functools
 import operator
 import weakref
 from collections.abc import Iterator
-from typing import SupportsIndex
+from typing import SupportsIndex, cast
 
 import numpy as np
 from mpi4py import MPI
@@ -27,7 +27,7 @@ class _Counter:
         self.user: weakref.ref[_Tasks] | None = None
 
     def is_idle(self) -> bool:
-        tasks = self.user and self.user()
+        tasks = self.user() if self.user else None
         return tasks is None or tasks.counter is not self
 
     def apply(self, value: int, op: MPI.Op) -> int:
@@ -60,9 +60,9 @@ class _Tasks:
 def tasks(n: SupportsIndex, comm: MPI.Intracomm = MPI.COMM_WORLD) -> Iterator[int]:
     """Collective: an iterator that hands each number of `range(n)` to one rank, whichever asks next."""
     require_communicator(comm)
-    counters: list[_Counter] | None = comm.Get_attr(_keyval())
-    if counters is None:
-        comm.Set_attr(_keyval(), counters := [])
+    if comm.Get_attr(_keyval()) is None:
+        comm.Set_attr(_keyval(), [])
+    counters = cast("list[_Counter]", comm.Get_attr(_keyval()))
 
     def prepare() -> tuple[int, set[int]]:
         if operator.index(n) < 0:

@@ -65,6 +65,22 @@ def test_reading_has_numpys_meaning(split):
         assert_array_equal(list(a), CUBE)
 
 
+def test_random_indices_read_or_fail_as_in_numpy():
+    rng, whole = np.random.default_rng(0), np.arange(120).reshape(5, 4, 1, 6)
+    entries = [0, -1, 3, None, ..., True, [0], [-1, 0], [[0], [2]], [True, False, True, True], np.eye(4, 1, dtype=bool)]
+    entries += [S[:], S[:], S[1:], S[:2], S[2:3], S[::-1], S[1::2]]
+    with spread(whole, "uneven") as a:
+        for _ in range(50 if is_slow() else 3000):
+            index = tuple(entries[each] for each in rng.integers(len(entries), size=rng.integers(1, 6)))
+            try:
+                expected = whole[index]
+            except IndexError as error:
+                with pytest.raises(IndexError, match=re.escape(str(error))):
+                    a[index]
+            else:
+                assert_array_equal(a[index], expected, err_msg=repr(index), strict=True)
+
+
 def test_writing_has_numpys_meaning(split):
     expected = CUBE.copy()
     with spread(CUBE, split) as a:

@@ -128,7 +128,7 @@ def test_undefined_operations_are_refused():
         ]:
             with pytest.raises(TypeError, match=text):
                 use()
-        assert not any([settled(each).any() for each in (integers, numbers, swapped)])
+        assert_array_equal([settled(each) for each in (integers, numbers, swapped)], 0)
 
 
 def test_wait_until_passes_a_token_round_the_ranks():
