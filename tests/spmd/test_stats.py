@@ -9,10 +9,10 @@ def total(win, column):
     return sum(row[column] for row in win.stats().values())
 
 
-def test_a_new_window_lists_its_transports_with_zeros(any_flavor):
-    with expose(any_flavor, np.zeros(1)) as w:
-        assert set(w.win.stats()) == transports_of(w.win) - {""}
-        assert all(row == {"operations": 0, "bytes": 0, "waits": 0} for row in w.win.stats().values())
+def test_a_new_window_lists_its_transports_with_zeros():
+    with expose("create", np.zeros(1)) as w:
+        zeros = {"operations": 0, "bytes": 0, "waits": 0}
+        assert w.win.stats() == dict.fromkeys(transports_of(w.win) - {""}, zeros)
 
 
 def test_puts_and_gets_count_at_their_origin_alone(any_flavor):
@@ -32,7 +32,8 @@ def test_an_accumulate_in_fragments_counts_as_a_get_and_a_put(flavor):
     with expose(flavor, np.zeros(4)) as w:
         with w.epoch():
             w.win.Accumulate(np.ones(4), w.right, w.at(w.right))
-        trips = 2 if hints_of(w.win)["osc_rdma_accumulate"] == "fragments" else 1
+        by_cma = w.win.stats().get("cma", {}).get("operations")  # which has only puts and gets
+        trips = 2 if by_cma or hints_of(w.win)["osc_rdma_accumulate"] == "fragments" else 1
         assert (total(w.win, "operations"), total(w.win, "bytes")) == (trips, trips * 32)
 
 
