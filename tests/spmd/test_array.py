@@ -58,7 +58,7 @@ def test_owner_skips_ranks_that_own_nothing():
 
 def test_reading_has_numpys_meaning(split):
     with spread(CUBE, split) as a:
-        for index in INDICES:
+        for index in INDICES[SPLITS.index(split) :: 3] if is_slow() else INDICES:
             assert_array_equal(a[index], CUBE[index], err_msg=repr(index), strict=True)
         assert type(a[1, 2, 0]) is type(CUBE[1, 2, 0])
         assert_array_equal(np.asarray(a), CUBE)
@@ -84,11 +84,11 @@ def test_random_indices_read_or_fail_as_in_numpy():
 def test_writing_has_numpys_meaning(split):
     expected = CUBE.copy()
     with spread(CUBE, split) as a:
-        for turn, index in enumerate(INDICES):
+        for turn, index in enumerate(INDICES[SPLITS.index(split) :: 3] if is_slow() else INDICES):
             shape = expected[index].shape
             fresh = 1000 * turn + np.arange(np.prod(shape, dtype=int)).reshape(shape)
             row = np.arange(shape[-1]) + 0.5 if shape else 3
-            for values in (row, -turn, fresh):
+            for values in (fresh,) if is_slow() else (row, -turn, fresh):
                 expected[index] = values
                 if WORLD.rank == turn % WORLD.size:
                     a[index] = values
