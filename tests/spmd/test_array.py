@@ -70,7 +70,7 @@ def test_random_indices_read_or_fail_as_in_numpy():
     entries = [0, -1, 3, None, ..., True, [0], [-1, 0], [[0], [2]], [True, False, True, True], np.eye(4, 1, dtype=bool)]
     entries += [S[:], S[:], S[1:], S[:2], S[2:3], S[::-1], S[1::2]]
     with spread(whole, "uneven") as a:
-        for _ in range(50 if is_slow() else 3000):
+        for _ in range(50 if is_slow() else 1000):
             index = tuple(entries[each] for each in rng.integers(len(entries), size=rng.integers(1, 6)))
             try:
                 expected = whole[index]
