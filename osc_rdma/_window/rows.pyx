@@ -12,7 +12,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
 from osc_rdma._datatypes.layout cimport (
-    OP_SWAP_IF_EQUAL, Fragment, Operator, Shape, Span, allows, contiguous, gather, place,
+    OP_SWAP_IF_EQUAL, Fragment, Operator, Shape, Span, allows, contiguous, copy, gather, place,
 )
 from osc_rdma._protocol.peers cimport Peer, Peers, flush, peer_of
 from osc_rdma._protocol.transfers cimport perform
@@ -59,29 +59,33 @@ def finish(Window window not None):
     peers.report_all()
 
 
+cdef struct Entry:
+    # An index: the `turn`-th of its chunk that goes to `owner`.
+    i64 offset
+    int32_t owner, turn
+
+
 @cython.final
 cdef class Batch:
     """One chunk, sorted. Endpoints hold it, and through it the local arrays, until its transfers are complete."""
 
     cdef object arrays
     cdef Shape *shapes   # of each owner: the target's, and the local one
-    cdef i64 *ends       # of each owner's entries in the next two
+    cdef i64 *borders    # between the owners' parts of the next two, from zero on
     cdef i64 *offsets    # in the owner's memory
-    cdef i64 *places     # in the local arrays
-    cdef i64 *unsorted
-    cdef int32_t *owners
+    cdef i64 *places     # in the local arrays; or the source itself, packed, if `carries_values`
+    cdef Entry *entries  # unsorted
 
     def __cinit__(self, i64 count, i64 ranks, arrays):
         self.arrays = arrays
-        self.shapes = <Shape *>malloc(ranks * (2 * sizeof(Shape) + 8) + count * (3 * 8 + 4))
+        self.shapes = <Shape *>malloc(2 * ranks * sizeof(Shape) + (ranks + 1) * 8 + count * (16 + sizeof(Entry)))
         if self.shapes == NULL:
             raise MemoryError(f"no memory to sort {count} indices")
-        self.ends = <i64 *>(self.shapes + 2 * ranks)
-        self.offsets = self.ends + ranks
+        self.borders = <i64 *>(self.shapes + 2 * ranks)
+        self.offsets = self.borders + ranks + 1
         self.places = self.offsets + count
-        self.unsorted = self.places + count
-        self.owners = <int32_t *>(self.unsorted + count)
-        memset(self.ends, 0, 8 * ranks)
+        self.entries = <Entry *>(self.places + count)
+        memset(self.borders, 0, (ranks + 1) * 8)
 
     def __dealloc__(self):
         free(self.shapes)
@@ -159,7 +163,11 @@ cdef class Rows:
         while length and first < count:
             size = min(chunk, count - first)
             batch = Batch.__new__(Batch, size, peers.size, <object>whole.source.owner)
-            self.sort(batch, indices + first, size, first * step, step)
+            self.count_owners(batch, indices + first, size)
+            if carries_values(whole, length):
+                sort_values(batch, size, <char *>whole.source.address + first * step, step, length)
+            else:
+                sort_places(batch, size, first * step, step)
             for turn in range(1, peers.size + 1):  # each rank begins elsewhere, and copies its own part last
                 send(peers, (peers.rank + turn) % peers.size, batch, whole, length, first > 0)
             first += size
@@ -176,14 +184,13 @@ cdef class Rows:
         raise IndexError(f"index {index} is out of bounds for axis 0 with size {self.count}")
 
     @cython.boundscheck(False)
-    cdef int sort(self, Batch batch, const i64 *indices, i64 count, i64 local, i64 step) except -1:
-        """Fill the batch. The blocks of the local arrays lie `step` apart, from `local` on."""
+    cdef int count_owners(self, Batch batch, const i64 *indices, i64 count) except -1:
+        """Fill the batch's entries and borders."""
         cdef const i64 *starts = &self.starts[0]
         cdef const int32_t *first_owners = &self.first_owners[0]
-        cdef i64 *ends = batch.ends
-        cdef i64 *unsorted = batch.unsorted
-        cdef int32_t *owners = batch.owners
-        cdef i64 items = self.count, unit = self.unit, at, item, to = 0
+        cdef i64 *counts = batch.borders + 1
+        cdef Entry *entries = batch.entries
+        cdef i64 items = self.count, unit = self.unit, at, item, turn
         cdef int owner, shift = self.shift
         for at in range(count):
             item = indices[at]
@@ -191,15 +198,39 @@ cdef class Rows:
             if <uint64_t>item >= <uint64_t>items:
                 self.refuse(indices[at])
             owner = owner_of(starts, first_owners, shift, item)
-            owners[at], unsorted[at] = owner, (item - starts[owner]) * unit
-            ends[owner] += 1
+            turn = counts[owner]
+            entries[at], counts[owner] = Entry((item - starts[owner]) * unit, owner, turn), turn + 1
         for owner in range(self.window.size):
-            ends[owner], to = to, to + ends[owner]
-        for at in range(count):
-            to = ends[owners[at]]
-            ends[owners[at]] = to + 1
-            batch.offsets[to], batch.places[to] = unsorted[at], local + at * step
+            counts[owner] += batch.borders[owner]
         return 0
+
+
+cdef inline bint carries_values(const Transfer *whole, i64 length) noexcept:
+    """Values no larger than their places are sorted instead of those, which saves a pass."""
+    return whole.kind == ACCUMULATE and not whole.result.bytes and length <= <i64>sizeof(i64)
+
+
+cdef inline i64 sort_offset(Entry entry, const i64 *borders, i64 *offsets) noexcept:
+    # No step depends on a store of the one before, as it would with a running count for each owner.
+    cdef i64 to = borders[entry.owner] + entry.turn
+    offsets[to] = entry.offset
+    return to
+
+
+cdef void sort_places(Batch batch, i64 count, i64 first, i64 step) noexcept:
+    cdef i64 at
+    for at in range(count):
+        batch.places[sort_offset(batch.entries[at], batch.borders, batch.offsets)] = first + at * step
+
+
+cdef void sort_values(Batch batch, i64 count, const char *values, i64 step, i64 length) noexcept:
+    cdef const Entry *entries = batch.entries  # in registers: a copy of bytes could change any field
+    cdef const i64 *borders = batch.borders
+    cdef i64 *offsets = batch.offsets
+    cdef char *packed = <char *>batch.places
+    cdef i64 at
+    for at in range(count):
+        copy(packed + sort_offset(entries[at], borders, offsets) * length, values + at * step, length)
 
 
 cdef inline int owner_of(const i64 *starts, const int32_t *first_owners, int shift, i64 item) noexcept:
@@ -225,7 +256,7 @@ cdef inline void list_blocks(Shape *shape, const i64 *offsets, i64 count, i64 le
 
 cdef int send(Peers peers, int owner, Batch batch, const Transfer *whole, i64 length, bint follows) except -1:
     """Begin the owner's part of the batch, which `follows` another or is the first."""
-    cdef i64 first = batch.ends[owner - 1] if owner else 0, count = batch.ends[owner] - first
+    cdef i64 first = batch.borders[owner], count = batch.borders[owner + 1] - first
     if not count:
         return 0
     cdef Peer peer = peer_of(peers, owner)
@@ -240,7 +271,9 @@ cdef int send(Peers peers, int owner, Batch batch, const Transfer *whole, i64 le
     list_blocks(target, batch.offsets + first, count, length, peer.size)
     list_blocks(local, batch.places + first, count, length, max(whole.source.bytes, whole.result.bytes))
     place(&transfer.target, 0, target, 1)
-    if whole.source.bytes:
+    if carries_values(whole, length):
+        contiguous(&transfer.source, <i64>batch.places + first * length, count * length, NULL)
+    elif whole.source.bytes:
         place(&transfer.source, whole.source.address, local, 1)
     if whole.result.bytes:
         place(&transfer.result, whole.result.address, local, 1)
