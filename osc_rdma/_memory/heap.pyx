@@ -17,7 +17,7 @@ from posix.unistd cimport _SC_PAGESIZE, sysconf
 
 from osc_rdma._memory cimport segments
 from osc_rdma._memory.segments cimport HUGE_PAGE
-from osc_rdma._system.linux cimport MADV_COLLAPSE
+from osc_rdma._system.linux cimport MADV_COLLAPSE, set_errno
 
 cdef extern from "<unistd.h>" nogil:
     enum: _SC_PHYS_PAGES, _SC_AVPHYS_PAGES
@@ -168,8 +168,7 @@ cdef void use_huge_pages(char *start, i64 size) noexcept nogil:
 
 
 cdef char *allocate_block(i64 size, i64 alignment, Contents contents) noexcept:
-    global errno  # no-cython-lint
-    errno = ENOMEM
+    set_errno(ENOMEM)
     if size >> (ORDERS - 3) or alignment >> (ORDERS - 3):
         return NULL
     cdef i64 used = size + alignment

@@ -17,6 +17,7 @@ from posix.unistd cimport close, ftruncate
 from osc_rdma._system.atomics cimport acquire, release
 from osc_rdma._system.linux cimport (
     FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE, MFD_CLOEXEC, fallocate, getrandom, memfd_create, pthread_atfork,
+    set_errno,
 )
 
 cdef enum:
@@ -86,13 +87,13 @@ cdef bint create() noexcept nogil:
 
 cdef char *grow(i64 least, i64 *size) noexcept nogil:
     """Add a segment of `least` bytes or more. On failure return null, with errno set."""
-    global errno, file_size, mapped_count  # no-cython-lint
+    global file_size, mapped_count
     cdef char *start = NULL
     if not create():
         return NULL
     least = (least + HUGE_PAGE - 1) & -<i64>HUGE_PAGE
     size[0] = max(least, file_size - HUGE_PAGE, <i64>FIRST_SEGMENT)
-    errno = ENOMEM
+    set_errno(ENOMEM)
     while mapped_count < MAX_SEGMENTS:
         if ftruncate(descriptor, file_size + size[0]) == 0:
             start = map_aligned(descriptor, file_size, size[0])

@@ -86,9 +86,12 @@ cdef extern from "<pthread.h>" nogil:
 
 cdef extern from * nogil:
     """
+    #include <errno.h>
     #include <signal.h>
     #include <sys/syscall.h>
     #include <unistd.h>
+
+    static inline void osc_set_errno(int error) { errno = error; }
 
     static inline void osc_block_signals(void) {
         sigset_t all;
@@ -102,5 +105,6 @@ cdef extern from * nogil:
         return syscall(SYS_sched_setattr, 0, &attributes, 0);
     }
     """
+    void set_errno "osc_set_errno"(int error)
     void block_signals "osc_block_signals"()
     long schedule "osc_schedule"(int nice, uint64_t slice_nanoseconds)

@@ -19,7 +19,7 @@ cdef struct Transfer:
     Span source          # no bytes for a get, or with OP_NO_OP
     Span result          # no bytes for a put, or for an accumulate that fetches nothing
     Span target          # offsets into `area`
-    const char *compare  # packed, for OP_SWAP_IF_EQUAL
+    const char *compare  # packed, for OP_SWAP_IF_EQUAL, whose target is one element or has listed offsets
     Area area
     bint mapped          # the target has addresses here: its offsets plus `shift`
     i64 shift

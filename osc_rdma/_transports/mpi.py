@@ -16,6 +16,7 @@ from mpi4py import MPI
 from osc_rdma._datatypes.runs import Runs
 from osc_rdma._memory import segments
 from osc_rdma._memory.registration import Range, Registrations
+from osc_rdma._memory.table import RegionTable
 from osc_rdma._system.errors import Error
 from osc_rdma._transports import native_types
 from osc_rdma._transports.base import Transport
@@ -59,6 +60,7 @@ class NativeCarrier:
         self._team, self._crowded = team, team.crowded
         self._windows: dict[int, MPI.Win] = {}
         self._attached: dict[int, MPI.buffer] = {}
+        self._ranges = RegionTable()
         self._types = native_types.TypeCache()
         self.registrations = Registrations(self._attach, self._detach, _widen, threading.RLock(), keyed=False)
 
@@ -153,10 +155,17 @@ class NativeCarrier:
                 f"the MPI beneath holds {limit[0]} regions a window: raise {limit[1]}, "
                 "or attach shareable memory (osc_rdma.empty), which counts by the segment",
             )
+        if not self._ranges.add(address, size):
+            raise Error(MPI.ERR_RMA_ATTACH, "the MPI beneath cannot hold regions that overlap")
         memory = MPI.buffer.fromaddress(address, size)
-        self._windows[_REGIONS].Attach(memory)
+        try:
+            self._windows[_REGIONS].Attach(memory)
+        except MPI.Exception:
+            self._ranges.discard(address)
+            raise
         self._attached[address] = memory
         return address
 
     def _detach(self, address: int) -> None:
+        self._ranges.discard(address)
         self._windows[_REGIONS].Detach(self._attached.pop(address))

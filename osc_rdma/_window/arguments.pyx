@@ -97,16 +97,15 @@ cdef object hold(object thing, bint writable, i64 *address, i64 *size, list form
     if formats is None and isinstance(thing, cnp.ndarray) and thing.dtype.kind in "mM":  # these have no format
         thing = thing.view("i8")
     try:
-        held = PyMemoryView_FromObject(thing)
+        foreign = not PyObject_CheckBuffer(thing) and buffers.is_array_like(thing)
+        held = None if foreign else PyMemoryView_FromObject(thing)
     except Exception:
         if isinstance(thing, cnp.ndarray) or not buffers.is_array_like(thing):
             raise
         held = None
     if held is None:
-        held, code = buffers.foreign_buffer(thing, writable)
+        held = buffers.foreign_buffer(thing, writable, formats)
         address[0], size[0] = held.address, held.nbytes
-        if formats is not None:
-            formats.append(code)
         return held
     view = PyMemoryView_GET_BUFFER(held)
     if (writable and view.readonly) or not PyBuffer_IsContiguous(view, b"A"):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import struct
 from typing import Any
 
 import numpy as np
@@ -22,10 +24,12 @@ def is_array_like(thing: object) -> bool:
     return hasattr(thing, "__dlpack__") or hasattr(thing, "__cuda_array_interface__")
 
 
-def foreign_buffer(thing: Any, writable: bool) -> tuple[MPI.buffer | arrays.DeviceBuffer, str]:
-    """The memory of a DLPack or CUDA array, and its type code."""
+def foreign_buffer(thing: Any, writable: bool, formats: list[str] | None) -> MPI.buffer | arrays.DeviceBuffer:
+    """The memory of a DLPack or CUDA array. Its type code is appended to `formats`, if that is a list."""
     buffer, on_device = arrays.acquire(thing, writable)
-    return arrays.DeviceBuffer(buffer) if on_device else buffer, _type_code(thing, buffer)
+    if formats is not None:
+        formats.append(_type_code(thing, buffer))
+    return arrays.DeviceBuffer(buffer) if on_device else buffer
 
 
 def _type_code(thing: Any, buffer: MPI.buffer) -> str:
@@ -33,7 +37,7 @@ def _type_code(thing: Any, buffer: MPI.buffer) -> str:
         return _code(*_split(thing.__cuda_array_interface__["typestr"]))
     name = _capsule_name(buffer.obj)
     tensor = _capsule_pointer(buffer.obj, name) + (32 if name == b"dltensor_versioned" else 0)
-    kind, bits, lanes = np.frombuffer(ctypes.string_at(tensor + 20, 4), "u1,u1,u2")[0].tolist()
+    kind, bits, lanes = struct.unpack("BBH", ctypes.string_at(tensor + 20, 4))
     if lanes == 2 and _DLPACK_KINDS.get(kind) == "f":
         return _code("c", bits // 4)
     return _code(_DLPACK_KINDS.get(kind, "") if lanes == 1 else "", bits // 8)
@@ -43,6 +47,7 @@ def _split(typestr: str) -> tuple[str, int]:
     return typestr[1], int(typestr[2:])
 
 
+@functools.cache
 def _code(kind: str, size: int) -> str:
     try:
         return np.dtype(f"{kind}{size}").char if kind in _DLPACK_KINDS.values() else "B"

@@ -7,7 +7,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import mpi4py
 from mpi4py import MPI
@@ -21,8 +21,7 @@ if TYPE_CHECKING:
     from mpi4py.typing import Bottom, Buffer, BufSpec, TargetSpec
     from typing_extensions import Self
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 _PREDEFINED_KEYS = MPI.WIN_BASE, MPI.WIN_SIZE, MPI.WIN_DISP_UNIT, MPI.WIN_CREATE_FLAVOR, MPI.WIN_MODEL
 
 
@@ -33,20 +32,20 @@ class _Kind(type):
         return type.__instancecheck__(NativeWin if cls is MPI.Win else cls, instance)
 
 
-def _method(body: Callable[Concatenate[Win, _P], _T]) -> Callable[Concatenate[Win, _P], _T]:
+def _method(body: _Method) -> _Method:
     """Run `body` on a live window of ours, with its error handler. A native window gets the native method."""
 
     @functools.wraps(body)
-    def method(self: Win, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+    def method(self: Win, /, *args: Any, **kwargs: Any) -> Any:
         core = getattr(self, "_core", None)
         if core is None or core.closed:
-            return Win._elsewhere(self, body.__name__, kwargs, args)  # type: ignore[no-any-return]
+            return Win._elsewhere(self, body.__name__, kwargs, args)
         try:
             return body(self, *args, **kwargs)
         except MPI.Exception as error:
             self._failed(body.__name__, error)
 
-    return method
+    return cast(_Method, method)
 
 
 def _forwarded(name: str) -> Any:

@@ -50,10 +50,11 @@ if sys.argv[1] == "descriptors":
 else:
     attempts = [(Win.Allocate, 128 * MIB), (Win.Allocate_shared, 128 * MIB)]
 check_that_windows_work()
-before = Usage.now()
-for create, memory in attempts * 3:
+for attempt, (create, memory) in enumerate(attempts * 4):
     with shortage(), fails_with(MPI.ERR_NO_MEM, "rank 1"):
         create(memory, comm=WORLD)
+    if attempt == 0:  # the other rank may have started its agent, which all windows share
+        before = Usage.now()
 growth = before.growth()
 assert growth.descriptors <= 0, growth
 assert growth.mappings < 6, growth
