@@ -50,7 +50,8 @@ lint: $(READY)
 	ruff format --check .
 	cython-lint $(filter %.pyx %.pxd,$(COMPILED))
 	mypy
-	python -m mypy.stubtest --allowlist tools/stubtest-allowlist --mypy-config-file pyproject.toml osc_rdma
+	python -m mypy.stubtest --allowlist tools/stubtest-allowlist --ignore-unused-allowlist --mypy-config-file pyproject.toml \
+	  $(subst /,.,$(basename $(filter %.pyx,$(COMPILED))))
 
 bench: $(READY)
 	$(PIP) install matplotlib

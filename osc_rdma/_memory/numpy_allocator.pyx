@@ -69,7 +69,7 @@ strcpy(handler.name, "osc_rdma")
 handler.version = 1
 handler.allocator.malloc, handler.allocator.calloc = allocate, allocate_zeros
 handler.allocator.realloc, handler.allocator.free = reallocate, free
-capsule = PyCapsule_New(&handler, "mem_handler", NULL)
+cdef object capsule = PyCapsule_New(&handler, "mem_handler", NULL)
 
 
 def use():

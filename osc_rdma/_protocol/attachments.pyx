@@ -22,6 +22,7 @@ ON_DEVICE = DEVICE  # the one flag that `attach` takes
 
 
 @cython.final
+@cython.internal
 @cython.freelist(8)
 cdef class Held:
     cdef object owner, registration

@@ -49,6 +49,7 @@ cdef inline bint must_fold(int kind, i64 ticket) noexcept:
 
 
 @cython.final
+@cython.internal
 cdef class Ticket:
     """A place in a queue. It can't be given up: after an interrupt, someone must wait for the turn and pass it on."""
 

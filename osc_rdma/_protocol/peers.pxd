@@ -62,6 +62,7 @@ cdef class Peers:
     cdef bint carried      # all atomics go through one transport, even to this rank
     cdef bint careful      # an access through that transport holds off `Detach`, at the cost of round trips
     cdef i64 epoch         # counts the epochs begun
+    cdef i64 idle_flushes
     cdef i64 without_gil   # threads that are accumulating on mapped memory
 
     cdef Peer add(self, int rank)
@@ -71,6 +72,7 @@ cdef class Peers:
 
 cdef int move(Peers peers, Peer peer, Transfer *transfer) except -1
 cdef int finish_and_signal(Peer peer, i64 offset, i64 value, bint awaited) except -1
+cdef int count_in(Peers peers, Peer peer) except -1
 cdef int issue(Peers peers, Peer peer, Endpoint endpoint, Transfer *transfer) except -1
 
 
@@ -103,6 +105,15 @@ cdef inline bint goes_by_agent(Peers peers, Peer peer, const Transfer *transfer)
     if transfer.mapped or transfer.on_device or peer.endpoint is None:
         return False
     return peers.accumulates == IN_PLACE if transfer.kind == ACCUMULATE else not goes_direct(peer, transfer)
+
+
+cdef inline int keep_carrier_going(Peers peers) except -1:
+    """A loop that polls mapped memory never enters the MPI beneath, which may need that to deliver."""
+    if peers.carried:
+        peers.idle_flushes += 1
+        if peers.idle_flushes % 32 == 0:
+            peers.watch.progress()
+    return 0
 
 
 cdef inline int put_or_get(Peers peers, Peer peer, Transfer *transfer) except -1:

@@ -105,6 +105,15 @@ cdef class Peers:
         return 0
 
 
+cdef int count_in(Peers peers, Peer peer) except -1:
+    """Something has been begun that the next flush must wait for."""
+    peer.issued += 1
+    if not peer.listed:
+        peer.listed = True
+        peers.dirty.append(peer)
+    return 0
+
+
 cdef int issue(Peers peers, Peer peer, Endpoint endpoint, Transfer *transfer) except -1:
     """Begin a transfer on one of the peer's endpoints that need a flush."""
     if endpoint is None:
@@ -114,10 +123,7 @@ cdef int issue(Peers peers, Peer peer, Endpoint endpoint, Transfer *transfer) ex
     try:
         endpoint.start(transfer)
     finally:
-        peer.issued += 1
-        if not peer.listed:
-            peer.listed = True
-            peers.dirty.append(peer)
+        count_in(peers, peer)
     if endpoint.applies:
         transfer.notify = 0
     return 0

@@ -117,17 +117,22 @@ cdef bytearray fetch(Peer peer, Area area, i64 offset, i64 size):
     return data
 
 
+cdef i64 generation_of(Peer peer) except? -1:
+    """By a get. An atomic would write the word back, and might undo a store of its owner's."""
+    cdef bytearray data = fetch(peer, peer.control.area, offset_of(&layout().anchor.generation), sizeof(i64))
+    return (<i64 *><char *>data)[0]
+
+
 cdef bint read_leaf(Peer peer, i64 address, Leaf *leaf, i64 *detaches) except -1:
     """False if the table changed meanwhile. No get leaves the table's block, whatever was read."""
-    cdef i64 generation_at = offset_of(&layout().anchor.generation)
     detaches[0] = read(peer.control, offset_of(&layout().anchor.detaches))
-    cdef i64 generation = read(peer.control, generation_at)
-    cdef Area area = Area(
-        read(peer.control, offset_of(&layout().anchor.table)), read(peer.control, offset_of(&layout().anchor.key)))
-    if generation & 1 or (area.key and read(peer.control, generation_at) != generation):
+    cdef i64 generation = generation_of(peer)
+    cdef bytearray data = fetch(peer, peer.control.area, offset_of(&layout().anchor.table), sizeof(Area))
+    cdef Area area = (<Area *><char *>data)[0]
+    if generation & 1 or generation_of(peer) != generation:
         return False
     leaf.count = 0
-    cdef bytearray data = fetch(peer, area, 0, sizeof(Table)) if area.address else bytearray(sizeof(Table))
+    data = fetch(peer, area, 0, sizeof(Table)) if area.address else bytearray(sizeof(Table))
     cdef Table table = (<Table *><char *>data)[0]
     cdef i64 low = 0, high = min(table.count, table.capacity), middle
     while high - low > ENTRIES_A_GET:
@@ -139,4 +144,4 @@ cdef bint read_leaf(Peer peer, i64 address, Leaf *leaf, i64 *detaches) except -1
         middle = (<Entry *><char *>data)[bisect(<Entry *><char *>data, high - low, address)].leaf
         data = fetch(peer, area, leaf_offset(table.capacity, min(max(middle, 0), table.capacity - 1)), sizeof(Leaf))
         leaf[0] = (<Leaf *><char *>data)[0]
-    return read(peer.control, generation_at) == generation and 0 <= leaf.count <= LEAF
+    return generation_of(peer) == generation and 0 <= leaf.count <= LEAF

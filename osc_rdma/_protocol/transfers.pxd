@@ -6,7 +6,7 @@ from osc_rdma._transports.endpoint cimport ACCUMULATE, Transfer
 cdef int perform_dynamic(Peers peers, Peer peer, Transfer *transfer) except -1
 cdef int dispatch_device(Peers peers, Peer peer, Transfer *transfer) except -1
 cdef int out_of_range(Peer peer, const Transfer *transfer) except -1
-cdef int notify(Peer peer, const Transfer *transfer) except -1
+cdef int notify(Peers peers, Peer peer, const Transfer *transfer) except -1
 
 
 cdef inline int dispatch(Peers peers, Peer peer, Transfer *transfer) except -1:
@@ -27,4 +27,4 @@ cdef inline int perform(Peers peers, Peer peer, Transfer *transfer) except -1:
         transfer.area, transfer.mapped, transfer.shift = peer.area, peer.mapped, peer.shift
         transfer.on_device = peer.on_device
         dispatch(peers, peer, transfer)
-    return notify(peer, transfer) if transfer.notify else 0
+    return notify(peers, peer, transfer) if transfer.notify else 0

@@ -7,7 +7,7 @@ from osc_rdma._datatypes.layout cimport (
 )
 from osc_rdma._memory.table cimport DEVICE, contains, enter, leave
 from osc_rdma._protocol.fragments cimport accumulate_in_fragments
-from osc_rdma._protocol.peers cimport flush, goes_by_agent, move
+from osc_rdma._protocol.peers cimport count_in, flush, goes_by_agent, move
 from osc_rdma._protocol.regions cimport Regions
 from osc_rdma._protocol.staging cimport with_host_operands
 from osc_rdma._protocol.words cimport fetch_add, layout, offset_of, read, signal
@@ -24,10 +24,14 @@ cdef int out_of_range(Peer peer, const Transfer *transfer) except -1:
                                    f"rank {peer.rank}'s window of {peer.size} bytes")
 
 
-cdef int notify(Peer peer, const Transfer *transfer) except -1:
+cdef int notify(Peers peers, Peer peer, const Transfer *transfer) except -1:
     """For a transfer whose notification could not travel with it."""
     flush(peer, False)
-    return signal(peer.counters, transfer.notify, 1)
+    if peer.counters.mapped or not peer.endpoint.applies:
+        return signal(peer.counters, transfer.notify, 1)
+    peer.endpoint.signal(peer.counters.area, transfer.notify, 1, True)
+    count_in(peers, peer)
+    return peer.ask(True)
 
 
 cdef int dispatch_device(Peers peers, Peer peer, Transfer *transfer) except -1:

@@ -84,6 +84,8 @@ class NativeCarrier:
     def get(self, rank: int, result: memoryview, address: int, key: int, runs: Runs | None) -> None:
         if runs is None:
             self._windows[key & 3].Get(result, rank, address - (key >> 2))
+            if key & 3 == CONTROL:  # `flush` is for data
+                self._complete(self._windows[CONTROL], rank)
         else:
             self._windows[key & 3].Get(result, rank, self._types.target(address - (key >> 2), runs))
 
@@ -104,9 +106,7 @@ class NativeCarrier:
         new, compare, old = (array.array("q", [word]) for word in (value, expected, 0))
         window = self._windows[key & 3]
         window.Compare_and_swap([new, _WORD], [compare, _WORD], [old, _WORD], rank, address - (key >> 2))
-        if self._crowded:
-            self._await_target(rank)
-        window.Flush(rank)
+        self._complete(window, rank)
         return old[0]
 
     def flush(self, rank: int, local: bool) -> None:
@@ -134,6 +134,11 @@ class NativeCarrier:
             window = self._windows.pop(role)
             window.Unlock_all()
             window.Free()
+
+    def _complete(self, window: MPI.Win, rank: int) -> None:
+        if self._crowded:
+            self._await_target(rank)
+        window.Flush(rank)
 
     def _await_target(self, rank: int) -> None:
         """Native calls spin. With more ranks than processors, let the target run until it has answered a later get."""

@@ -7,7 +7,7 @@ from cpython.buffer cimport PyObject_GetBuffer
 from cpython.object cimport PyTypeObject
 from cpython.ref cimport PyObject
 
-from osc_rdma._protocol.peers cimport Peer, flush
+from osc_rdma._protocol.peers cimport Peer, flush, keep_carrier_going
 from osc_rdma._protocol.words cimport fetch_add, read
 from osc_rdma._system.atomics cimport fence, i64
 from osc_rdma._system.wait cimport ANYONE
@@ -200,6 +200,7 @@ cdef object compare_and_swap(Window window, Arguments a):
 
 
 cdef inline int flush_one(Window window, int rank, bint local) except -1:
+    keep_carrier_going(window.peers)
     if window.all_state == LOCKED and 0 <= rank < window.size:
         peer = window.peers.table[rank]
         return 0 if peer is None else flush(<Peer>peer, local)
@@ -223,8 +224,7 @@ cdef object flush_local_all(Window window, Arguments a):
 
 
 cdef object sync(Window window, Arguments a):
-    if window.peers.carried:
-        window.peers.watch.progress()  # a loop that polls its own memory must let the MPI beneath deliver
+    keep_carrier_going(window.peers)
     fence()
 
 

@@ -66,6 +66,7 @@ cdef struct Entry:
 
 
 @cython.final
+@cython.internal
 cdef class Batch:
     """One chunk, sorted. Endpoints hold it, and through it the local arrays, until its transfers are complete."""
 

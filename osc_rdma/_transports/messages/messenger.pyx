@@ -112,13 +112,9 @@ cdef class Messenger(Endpoint):
 
     cdef int keep_order(self, int lane, const Transfer *transfer) except -1:
         """Two accumulates on the same bytes must not pass each other in different lanes."""
-        cdef Lane *mine = &self.lanes[lane]
         cdef Lane *other = &self.lanes[1 - lane]
         if transfer.target.low < other.high and other.low < transfer.target.high:
             self.wait_for(1 - lane, other.accumulate)
-        if not self.is_pending(lane, mine.accumulate):
-            mine.low, mine.high = INT64_MAX, INT64_MIN
-        mine.low, mine.high = min(mine.low, transfer.target.low), max(mine.high, transfer.target.high)
         return 0
 
     cdef int stream(self, Link link, const Transfer *transfer) except -1:
@@ -237,6 +233,9 @@ cdef class Messenger(Endpoint):
             if fetches or in_place:
                 lane.buffer = lane.transfer
             if transfer.kind == ACCUMULATE:
+                if lane.accumulate <= link.state.acknowledged:
+                    lane.low, lane.high = INT64_MAX, INT64_MIN
+                lane.low, lane.high = min(lane.low, transfer.target.low), max(lane.high, transfer.target.high)
                 lane.accumulate = lane.transfer
             link.commit(request, size)
         return 0
@@ -300,6 +299,8 @@ cdef class Messenger(Endpoint):
         return 0
 
     cdef bint signal_outcome(self, Area area, i64 offset, i64 failure) except -1:
+        if self.is_pending(QUICK, self.lanes[QUICK].buffer):  # a result may be bound for memory that peers read next
+            return False
         if self.bulk is not None and (
             self.is_pending(BULK, self.lanes[BULK].transfer) or self.bulk.state.rejection_count
         ):

@@ -1,4 +1,5 @@
 from osc_rdma._system.atomics cimport i64
+from osc_rdma._transports.messages.format cimport Request
 from osc_rdma._transports.messages.stream cimport Stream
 
 cdef enum Stall:
@@ -12,7 +13,8 @@ cdef struct Session:
     Stream stream
     Stall stall
     i64 served, last_rejected
-    bint owes_acknowledgement
+    bint owes_acknowledgement, owes_rejection
+    Request rejected
     i64 streaming  # the key of the exposure that the sink or the body points into
     i64 detaches   # at which that transfer entered the regions; negative if it didn't
 

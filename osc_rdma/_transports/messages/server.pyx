@@ -47,10 +47,8 @@ cdef bint serve(Session *session) noexcept nogil:
             moved |= go_on_streaming(session)
             if stream.sink_left or stream.body_left:
                 break
-        if session.owes_acknowledgement:
-            if not reply(session, session.served, 0, 0):
-                break
-            session.owes_acknowledgement = False
+        if (session.owes_acknowledgement or session.owes_rejection) and not pay_debts(session):
+            break
         if work > TURN:
             stream.readable = False  # finish what has been read: nothing would announce it again
             if stream.fd < 0:
@@ -129,13 +127,22 @@ cdef char *reply(Session *session, i64 number, i64 size, i64 room) noexcept nogi
 
 
 cdef bint reject(Session *session, const Request *request) noexcept nogil:
-    cdef char *copy = reply(session, session.served + 1, REJECTED, sizeof(Request))
-    if copy == NULL:
-        return False
-    memcpy(copy, request, sizeof(Request))
-    session.last_rejected = session.served + 1
+    """The reply waits until streamed data has been dropped: the origin frees its buffer when it hears."""
+    session.rejected, session.owes_rejection, session.last_rejected = request[0], True, session.served + 1
     if request.kind == REQUEST_PUT and request.flags & STREAMED:
         session.stream.sink, session.stream.sink_left = NULL, request.size
+    return True
+
+
+cdef inline bint pay_debts(Session *session) noexcept nogil:
+    """Send the reply that the last request served is owed. False if there is no room."""
+    cdef i64 size = REJECTED if session.owes_rejection else 0
+    cdef char *copy = reply(session, session.served, size, sizeof(Request) * session.owes_rejection)
+    if copy == NULL:
+        return False
+    if session.owes_rejection:
+        memcpy(copy, &session.rejected, sizeof(Request))
+    session.owes_acknowledgement = session.owes_rejection = False
     return True
 
 
