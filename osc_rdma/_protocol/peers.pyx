@@ -142,7 +142,8 @@ cdef int move(Peers peers, Peer peer, Transfer *transfer) except -1:
         return 0
     if transfer.on_device:
         if peer.device is None:
-            peer.device = peers.connect_device(peer.rank)
+            device = peers.connect_device(peer.rank)
+            peer.device = peer.device or device  # another thread may have been quicker
         return issue(peers, peer, peer.device, transfer)
     if not goes_direct(peer, transfer):
         return issue(peers, peer, peer.endpoint, transfer)

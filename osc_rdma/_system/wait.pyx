@@ -6,10 +6,16 @@ peers.
 """
 
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.pystate cimport (
+    PyInterpreterState, PyInterpreterState_ThreadHead, PyThreadState, PyThreadState_Get, PyThreadState_Next,
+)
 from posix.time cimport timespec
 
 from osc_rdma._system.atomics cimport acquire, fence, fetch_add, futex_wait, now, relax
 from osc_rdma._system.linux cimport pollfd, ppoll, sched_yield
+
+cdef extern from "Python.h":
+    PyInterpreterState *PyInterpreterState_Get()
 
 cdef enum:  # nanoseconds
     HOLD_GIL = 30_000
@@ -44,7 +50,8 @@ cdef int pause(Waiter *waiter, Watch watch, int rank) except -1:
     waiter.turns += 1
     if not waiter.began:
         waiter.began = waiter.active = waiter.progressed = waiter.checked = now()
-        start_serving(waiter)
+        if waiter.bell or is_only_thread():
+            start_serving(waiter)
     if waiter.serving and service.serve():
         stay_awake(waiter)
     if waiter.turns < 256 and waiter.turns & 15 and waiter.fd < 0:
@@ -54,12 +61,15 @@ cdef int pause(Waiter *waiter, Watch watch, int rank) except -1:
     time = now()
     if not waiter.active:
         waiter.active = time
-        start_serving(waiter)
+        if is_only_thread():
+            start_serving(waiter)
     idle = time - waiter.active
     if time - waiter.began < (SPIN_CROWDED if watch.crowded else HOLD_GIL):
         relax()
         return 0
     waiter.turns = 256
+    if not is_only_thread():
+        stop_serving(waiter)
     with nogil:
         if idle >= (YIELD_CROWDED if watch.crowded else SPIN):
             sleep(waiter, min(max(idle // 8, <i64>SHORTEST_SLEEP), <i64>LONGEST_SLEEP))
@@ -79,6 +89,12 @@ cdef void end(Waiter *waiter) noexcept nogil:
     stop_serving(waiter)
     if waiter.sleeping:
         fetch_add(&waiter.bell.sleepers, -1)
+
+
+cdef inline bint is_only_thread() noexcept:
+    """Otherwise a waiter that lets go of the GIL may not get it back for long, and must not count as a server."""
+    cdef PyThreadState *thread = PyThreadState_Get()
+    return PyInterpreterState_ThreadHead(PyInterpreterState_Get()) == thread and PyThreadState_Next(thread) == NULL
 
 
 cdef inline void start_serving(Waiter *waiter) noexcept nogil:

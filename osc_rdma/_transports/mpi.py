@@ -5,7 +5,6 @@ A key is the base address of a fixed exposure, times four, plus its role; or zer
 
 from __future__ import annotations
 
-import array
 import os
 import threading
 from collections.abc import Iterable
@@ -21,12 +20,12 @@ from osc_rdma._system.errors import Error
 from osc_rdma._transports import native_types
 from osc_rdma._transports.base import Transport
 from osc_rdma._transports.carrier import CONTROL, DATA
+from osc_rdma._transports.native_atomics import NativeAtomics
 from osc_rdma._transports.team import Team
 
 NativeWin: type[MPI.Win] = next(kind for kind in MPI.Win.__mro__ if kind.__module__ == "mpi4py.MPI")
 RDMA_PRIORITY = 40  # above `tcp`
 _REGIONS = 0
-_WORD = MPI.INT64_T
 
 
 def has_rdma_device() -> bool:
@@ -51,7 +50,7 @@ def _region_limit() -> tuple[int, str] | None:
     return int(os.environ.get(setting, 48 if has_rdma_device() else 64)), setting
 
 
-class NativeCarrier:
+class NativeCarrier(NativeAtomics):
     """A `Carrier` on mpi4py's one-sided primitives."""
 
     name = Mpi.name
@@ -59,6 +58,7 @@ class NativeCarrier:
     def __init__(self, team: Team) -> None:
         self._team, self._crowded = team, team.crowded
         self._windows: dict[int, MPI.Win] = {}
+        super().__init__(self._windows, team.crowded)
         self._attached: dict[int, MPI.buffer] = {}
         self._ranges = RegionTable()
         self._types = native_types.TypeCache()
@@ -85,7 +85,8 @@ class NativeCarrier:
         if runs is None:
             self._windows[key & 3].Get(result, rank, address - (key >> 2))
             if key & 3 == CONTROL:  # `flush` is for data
-                self._complete(self._windows[CONTROL], rank)
+                self.await_target(rank)
+                self._windows[CONTROL].Flush_local(rank)
         else:
             self._windows[key & 3].Get(result, rank, self._types.target(address - (key >> 2), runs))
 
@@ -93,25 +94,9 @@ class NativeCarrier:
         """Hand an accumulate to the MPI beneath."""
         action.run(self._data, rank, address - (key >> 2), runs, self._types, lambda: self.flush(rank, True))
 
-    def fetch_add(self, rank: int, address: int, key: int, value: int) -> int:
-        window, operand, old = self._windows[key & 3], array.array("q", [value]), array.array("q", [0])
-        if self._crowded:
-            self._yield_until(window.Rget_accumulate([operand, _WORD], [old, _WORD], rank, address - (key >> 2)))
-        else:
-            window.Fetch_and_op([operand, _WORD], [old, _WORD], rank, address - (key >> 2))
-        window.Flush(rank)
-        return old[0]
-
-    def compare_swap(self, rank: int, address: int, key: int, expected: int, value: int) -> int:
-        new, compare, old = (array.array("q", [word]) for word in (value, expected, 0))
-        window = self._windows[key & 3]
-        window.Compare_and_swap([new, _WORD], [compare, _WORD], [old, _WORD], rank, address - (key >> 2))
-        self._complete(window, rank)
-        return old[0]
-
     def flush(self, rank: int, local: bool) -> None:
         if self._crowded:
-            self._await_target(rank)
+            self.await_target(rank)
         if local:
             self._data.Flush_local(rank)
         else:
@@ -134,23 +119,6 @@ class NativeCarrier:
             window = self._windows.pop(role)
             window.Unlock_all()
             window.Free()
-
-    def _complete(self, window: MPI.Win, rank: int) -> None:
-        if self._crowded:
-            self._await_target(rank)
-        window.Flush(rank)
-
-    def _await_target(self, rank: int) -> None:
-        """Native calls spin. With more ranks than processors, let the target run until it has answered a later get."""
-        self._yield_until(self._windows[CONTROL].Rget(bytearray(1), rank, 0))
-
-    @staticmethod
-    def _yield_until(request: MPI.Request) -> None:
-        try:
-            while not request.Test():
-                os.sched_yield()
-        finally:
-            request.Wait()
 
     def _attach(self, address: int, size: int) -> int:
         limit = _region_limit()

@@ -37,7 +37,7 @@ _ANCHOR, _PINS = words.anchor_offset(), words.pins_offset()
 
 # Peers may use a window that this rank has dropped, so only `Free` ends it. Garbage collection starts no collective.
 _live: set[Window] = set()
-_devices_lock = threading.Lock()
+_lock = threading.RLock()
 _pinned: list[tuple[Allocation, object]] = []  # the control block and memory of freed windows that peers still view
 
 
@@ -111,7 +111,7 @@ class State:
         return 0 if self.on_device else self.memory.size
 
     def devices(self) -> DeviceRoute:
-        with _devices_lock:
+        with _lock:
             if not self._devices:
                 self._devices = DeviceRoute(self.team, self.number, hasattr(self, "plan") and self.plan.ipc)
             return self._devices
@@ -274,9 +274,10 @@ class State:
         if self._devices:
             self._devices.close()
         self.team.release()
-        if hasattr(self, "control"):
-            _pinned.append((self.control, self.memory))
-        _pinned[:] = [entry for entry in _pinned if is_pinned(entry[0].address + _PINS)]
+        with _lock:
+            if hasattr(self, "control"):
+                _pinned.append((self.control, self.memory))
+            _pinned[:] = [entry for entry in _pinned if is_pinned(entry[0].address + _PINS)]
 
 
 def _close_in_child() -> None:

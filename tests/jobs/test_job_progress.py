@@ -9,6 +9,10 @@ def test_operations_finish_while_the_target_holds_the_gil(transports):
     assert_finished(run_program("busy_target", 2, OSC_RDMA_TRANSPORTS=transports))
 
 
+def test_a_waiter_that_cannot_get_the_gil_back_leaves_the_serving_to_the_agent():
+    assert_finished(run_program("waiter_without_gil", 2))
+
+
 def test_an_idle_agent_uses_under_one_percent_of_a_core():
     assert_finished(run_program("idle_agent", 2, OSC_RDMA_TRANSPORTS="shm,fifo"))
 

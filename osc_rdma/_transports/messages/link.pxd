@@ -28,6 +28,7 @@ cdef struct State:
     i64 added, answered, released
     Request *rejections
     i64 rejection_count
+    i64 data_key, newest_data, other_data  # the newest transfer, and the newest with another key than that one
     i64 sinking  # the number of the reply that is streaming in
     i64 waiters, seen_by_agent
     bint must_wake

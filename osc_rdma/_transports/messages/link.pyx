@@ -19,8 +19,8 @@ from osc_rdma._system.atomics cimport acquire, compare_swap, exchange, fence, fe
 from osc_rdma._system.linux cimport MADV_POPULATE_WRITE, POLLIN, POLLOUT, sched_getcpu, sched_yield
 from osc_rdma._system.wait cimport Waiter, begin, end, pause, stay_awake
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, FETCH, MAX_LINKS, REJECTED, REQUEST_NOTHING, Reply, padded, replies_of, requests_of, slot_of,
-    slot_size,
+    ACKNOWLEDGE, FETCH, MAX_LINKS, REJECTED, REQUEST_ACCUMULATE, REQUEST_NOTHING, Reply, padded, replies_of,
+    requests_of, slot_of, slot_size,
 )
 from osc_rdma._transports.messages.stream cimport (
     CLOSED, consume, fill_sink, is_flushed, open_rings, open_socket, peek_record, push, reserve_buffered,
@@ -80,7 +80,7 @@ cdef inline void wake_target(State *link) noexcept nogil:
 
 cdef inline void acknowledge(State *link, i64 number) noexcept nogil:
     while link.answered < link.added and link.expected[link.answered % CREDITS].number <= number:
-        link.answered += 1
+        release(&link.answered, link.answered + 1)  # pairs with the acquire in `release_owners`
     release(&link.acknowledged, number)  # pairs with the acquire in `wait_for`, when the agent has read the reply
 
 
@@ -276,6 +276,10 @@ cdef class Link:
         if request.flags & (ACKNOWLEDGE | FETCH):
             link.asked = number
         link.last = request
+        if request.kind <= REQUEST_ACCUMULATE:
+            if request.key != link.data_key:
+                link.data_key, link.other_data = request.key, link.newest_data
+            link.newest_data = number
         if stream.body_left or stream.outgoing.end >= SOCKET_BATCH or stream.written - stream.published >= RING_BATCH:
             if stream.fd >= 0 and size >= SOCKET_BATCH:
                 with nogil:
@@ -360,7 +364,7 @@ cdef inline void keep_ticking() noexcept nogil:
 
 
 cdef inline void release_owners(State *link) noexcept:
-    while link.released < peek(&link.answered):
+    while link.released < acquire(&link.answered):
         link.released += 1  # first: dropping a reference may run code that comes back here
         Py_XDECREF(link.expected[(link.released - 1) % CREDITS].owner)
 

@@ -306,6 +306,8 @@ cdef class Messenger(Endpoint):
         ):
             return False
         cdef Link link = self.link(QUICK)
+        if link.state.data_key != self.key or self.is_pending(QUICK, link.state.other_data):
+            return False  # a refusal in another window would count too
         cdef Request *request = self.claim(link, REQUEST_NOTIFY, area, offset, failure, 0)
         request.blocks = link.state.sent - link.state.acknowledged
         if link.has_rejection(self.key):
