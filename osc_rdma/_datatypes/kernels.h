@@ -29,6 +29,15 @@ typedef struct {
 extern const osc_kernel osc_kernels[TYPE_COUNT][OP_MINLOC];
 extern const uint8_t osc_type_sizes[TYPE_COUNT];
 
+/* On AMD processors `rep movsb`, which glibc and Linux copy with, is ten times slower at these distances. */
+static inline int osc_string_copy_is_slow(int64_t to, int64_t source) {
+#ifdef __x86_64__
+    return (uint64_t)((to - source) & 4095) - 1 < 31 && __builtin_cpu_is("amd");
+#else
+    return 0;
+#endif
+}
+
 int osc_allows(osc_operator operation);
 void osc_reduce_pairs(osc_operator operation, char *target, const char *source, int64_t count);
 void osc_swap_if_equal(char *target, const char *source, const char *compare, char *result, int64_t size);

@@ -6,6 +6,7 @@ from osc_rdma._system.atomics cimport add_overflows, i64, multiply_overflows
 
 cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
     enum: OP_SUM, OP_MINLOC, OP_REPLACE, OP_NO_OP, OP_SWAP_IF_EQUAL, TYPE_NONE, TYPE_u1
+    bint string_copy_is_slow "osc_string_copy_is_slow"(i64 to, i64 source)
     ctypedef struct Operator "osc_operator":
         uint8_t op
         uint8_t type
@@ -14,6 +15,7 @@ cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
 cdef enum:
     MAX_RUNS = 256  # in a fragment; or as many offsets as take the same room
     MAX_OFFSETS = 1024
+    VECTOR_COPY = 2048  # the most bytes that glibc is sure to copy without a string instruction
 
 
 cdef struct Run:
@@ -67,6 +69,7 @@ cdef struct Operands:
     char *result
 
 
+cdef void copy_in_steps(char *to, const char *source, i64 size) noexcept nogil
 cdef bint allows(Operator operator) noexcept nogil
 cdef i64 element_size(Operator operator) noexcept nogil
 cdef void advance(Cursor *cursor, i64 budget, Fragment *fragment, Run *runs, i64 most_runs) noexcept nogil
@@ -87,6 +90,8 @@ cdef inline void copy(void *to, const void *source, i64 size) noexcept nogil:
         memcpy(to, source, 8)
     elif size == 4:
         memcpy(to, source, 4)
+    elif size > VECTOR_COPY and string_copy_is_slow(<i64>to, <i64>source):
+        copy_in_steps(<char *>to, <const char *>source, size)
     else:
         memmove(to, source, size)
 

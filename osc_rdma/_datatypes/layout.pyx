@@ -194,6 +194,13 @@ cdef bint bounds(const Fragment *fragment, i64 *low, i64 *high) noexcept nogil:
     return not (add_overflows(fragment.address, first, low) or add_overflows(fragment.address, last, high))
 
 
+cdef void copy_in_steps(char *to, const char *source, i64 size) noexcept nogil:
+    cdef i64 step = size if source < to < source + size else VECTOR_COPY, done = 0
+    while done < size:
+        memmove(to + done, source + done, min(step, size - done))
+        done += step
+
+
 cdef inline char *stepped(const char *address, i64 step) noexcept nogil:
     return <char *>(<i64>address + step)  # past the last block this may be no address at all
 
@@ -224,7 +231,7 @@ cdef void copy_strided(char *to, i64 to_step, const char *source, i64 step, i64 
         copy_fixed(to, to_step, source, step, 1, count)
     else:
         for index in range(count):
-            memmove(to + index * to_step, source + index * step, size)
+            copy(to + index * to_step, source + index * step, size)
 
 
 cdef inline void move(const Fragment *fragment, i64 shift, char *packed, bint outward) noexcept nogil:

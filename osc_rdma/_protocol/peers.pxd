@@ -1,6 +1,6 @@
 from cpython.list cimport PyList_GET_ITEM
 
-from osc_rdma._datatypes.layout cimport Span, copy
+from osc_rdma._datatypes.layout cimport Span, copy, string_copy_is_slow
 from osc_rdma._protocol.words cimport Words
 from osc_rdma._system.atomics cimport fence, i64
 from osc_rdma._system.wait cimport Watch
@@ -9,7 +9,8 @@ from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Area, Endpoint, Tran
 cdef enum:
     HOLD_GIL = 65536  # bytes; larger copies let other threads run
     # Measured: a ring beats a system call on small blocks, which it batches, and loses once its two copies tell.
-    DIRECT_FROM = 8192
+    DIRECT_FROM = 16384
+    SHARED_FROM = 524288
 
 cpdef enum Accumulates:
     IN_PLACE   # on mapped memory, or by the target's agent; else in fragments
@@ -90,15 +91,22 @@ cdef inline int flush(Peer peer, bint local) except -1:
     return 0
 
 
+cdef inline bint kernel_copy_is_slow(const Transfer *transfer) noexcept:
+    cdef i64 target = transfer.area.address + transfer.target.address
+    if transfer.kind == PUT:
+        return string_copy_is_slow(target, transfer.source.address)
+    return string_copy_is_slow(transfer.result.address, target)
+
+
 cdef inline bint goes_direct(Peer peer, const Transfer *transfer) noexcept:
     cdef const Span *target = &transfer.target
     if peer.direct is None or peer.endpoint is None:
         return peer.direct is not None
     if target.shape == NULL:
-        return target.bytes >= DIRECT_FROM
+        return target.bytes >= DIRECT_FROM and not (is_contiguous(transfer) and kernel_copy_is_slow(transfer))
     if target.shape.offsets:
         return target.shape.size >= DIRECT_FROM * target.shape.blocks
-    return target.shape.runs[0].length >= 2 * DIRECT_FROM
+    return target.shape.runs[0].length >= DIRECT_FROM
 
 
 cdef inline bint goes_by_agent(Peers peers, Peer peer, const Transfer *transfer) noexcept:

@@ -149,6 +149,8 @@ cdef int move(Peers peers, Peer peer, Transfer *transfer) except -1:
         return issue(peers, peer, peer.endpoint, transfer)
     peer.direct.operations += 1
     peer.direct.bytes += transfer.target.bytes
+    if transfer.target.bytes >= SHARED_FROM and is_contiguous(transfer) and peer.endpoint is not None:
+        return peer.endpoint.share(peer.direct, transfer)
     return peer.direct.start(transfer)
 
 

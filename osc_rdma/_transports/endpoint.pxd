@@ -41,6 +41,7 @@ cdef class Endpoint:
     cdef int rank
 
     cdef int start(self, Transfer *transfer) except -1
+    cdef int share(self, Endpoint direct, Transfer *transfer) except -1
     cdef int flush(self, bint local) except -1
     cdef int ask(self, bint local) except -1
     cdef bint take_rejection(self, i64 *low, i64 *high) noexcept

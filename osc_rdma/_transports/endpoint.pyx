@@ -14,6 +14,10 @@ cdef class Endpoint:
         """Begin a transfer. Its buffers stay in use until a flush, and the endpoint holds their owners."""
         raise NotImplementedError
 
+    cdef int share(self, Endpoint direct, Transfer *transfer) except -1:
+        """Do a large contiguous put or get by `direct`, with the target's help if it has a processor to spare."""
+        return direct.start(transfer)
+
     cdef int flush(self, bint local) except -1:
         """Wait until the transfers begun so far are complete: at the target too, unless `local`."""
         return 0

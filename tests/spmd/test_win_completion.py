@@ -73,3 +73,22 @@ def test_a_large_put_to_a_detached_region_is_refused_and_the_window_goes_on(clos
         WORLD.Barrier()
         assert not gone.any()
         assert_array_equal(kept, 7)
+
+
+@pytest.mark.parametrize("flavor", ["create", "dynamic"])
+def test_large_transfers_arrive_whole_at_any_distance_within_a_page(flavor):
+    """Origin and target may split the copy between them, and the way depends on the two addresses."""
+    sizes = (1 << 19) + 1, (9 << 19) - 5
+    with expose(flavor, np.zeros(sizes[-1] + 4096, "u1")) as w:
+        pool, base = np.zeros(sizes[-1] + 4096, "u1"), w.comm.allgather(w.local.ctypes.data)[w.right]
+        for distance in (0, 8, -16) if not w.slow else (8,):
+            for size in sizes[: w.scaled(2, 1)]:
+                local = pool[(base - pool.ctypes.data - distance) % 4096 :][:size]
+                local[:] = sent = np.random.default_rng(size + distance).integers(1, 256, size, "u1")
+                with w.epoch():
+                    w.win.Put(local, w.right, w.at(w.right))
+                    w.win.Flush(w.right)
+                    local[:] = 0
+                    w.win.Get(local, w.right, w.at(w.right))
+                assert np.array_equal(local, sent)
+                assert np.array_equal(w.settled()[:size], sent)

@@ -65,6 +65,7 @@ cdef bint serve_rings() noexcept nogil:
     while opened < min(acquire(&port.links), <i64>MAX_LINKS):
         slot = slot_of(port, opened)
         open_rings(&sessions[opened].stream, replies_of(slot, port.capacity), requests_of(slot), port.capacity)
+        sessions[opened].slot = slot
         release(&opened, opened + 1)  # pairs with the acquire in `has_requests`
     for index in range(opened):
         session = &sessions[index]

@@ -4,7 +4,7 @@
 from libc.stdint cimport uint8_t, uint16_t
 
 from osc_rdma._datatypes.layout cimport MAX_RUNS, Operator, Run
-from osc_rdma._system.atomics cimport Bell, i64
+from osc_rdma._system.atomics cimport Bell, compare_swap, i64, load, now, peek, poke
 
 cdef enum:  # kinds of request; the first three are those of `Kind`
     REQUEST_PUT, REQUEST_GET, REQUEST_ACCUMULATE
@@ -20,12 +20,14 @@ cdef enum:  # flags
     FETCH = 2     # reply with the old contents
     INDEXED = 4   # the blocks are offsets, not runs
     STREAMED = 8  # contiguous data of any size, which a socket moves from and to its place
-    PULLED = 16   # on a host, a `Source` stands for the data of an accumulate, which the target reads from the origin
+    PULLED = 16   # on a host, a `Source` stands for the data, which the target reads or writes in the origin's memory
 
 cdef enum:
     SOCKET_FRAGMENT = 65536
     PULLED_FRAGMENT = 262144
     PULLED_WORDS = 32768
+    ONE_OFFER = 65536
+    TIMED_FROM = 16384
     MAX_LINKS = 1024
 
 
@@ -39,6 +41,7 @@ cdef struct Request:
 
 cdef struct Source:
     i64 pid, address
+    i64 offer  # of a put or get, which is then served only if a chunk of this offer is still unclaimed
 
 
 cdef struct Reply:
@@ -61,7 +64,10 @@ cdef struct Slot:
     # Opens the shared memory of one link. The ring of requests follows, then the ring of replies. All zeros is valid.
     Bell bell
     i64 origin_cpu
-    i64[13] padding
+    i64[13] padding0
+    i64 unclaimed  # the number of the open offer, times ONE_OFFER, plus its chunks that nobody has taken
+    i64[2] costs   # the target's nanoseconds for a MiB of accumulates: from the ring, and pulled
+    i64[13] padding1
 
 
 cdef struct Port:
@@ -79,6 +85,20 @@ cdef inline i64 padded(i64 size) noexcept nogil:
 
 cdef inline i64 described(const Request *request) noexcept nogil:
     return request.blocks * (sizeof(i64) if request.flags & INDEXED else sizeof(Run))
+
+
+cdef inline bint claim_chunk(Slot *slot, i64 offer) noexcept nogil:
+    cdef i64 word = load(&slot.unclaimed)
+    while word // ONE_OFFER == offer and word % ONE_OFFER:
+        if compare_swap(&slot.unclaimed, word, word - 1) == word:
+            return True
+        word = load(&slot.unclaimed)
+    return False
+
+
+cdef inline void note_cost(i64 *average, i64 began, i64 size) noexcept nogil:
+    cdef i64 old = peek(average), cost = ((now() - began) << 20) // size
+    poke(average, (3 * old + min(cost, 2 * old)) // 4 + 1 if old else cost)  # capped: this thread may have been paused
 
 
 cdef inline i64 ring_fragment(i64 capacity) noexcept nogil:

@@ -8,6 +8,7 @@ from osc_rdma._transports.messages.stream cimport Stream
 
 cdef enum:
     CREDITS = 1024
+    OFFERS = -1  # in place of the key of a refused chunk
 
 
 cdef struct Expected:
@@ -46,6 +47,9 @@ cdef struct Ticker:
 
 cdef class Link:
     cdef State *state
+    cdef i64 offers, choices
+    cdef i64 filling_cost  # our nanoseconds for copying a MiB into the ring
+    cdef bint offering
     cdef object can_pull  # whether the target can read this process's memory; None until it is asked
     cdef Request *claim(self, i64 size, Watch watch, int rank) except NULL
     cdef Expected *expect(self, PyObject *owner, i64 size) noexcept

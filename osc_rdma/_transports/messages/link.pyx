@@ -19,7 +19,7 @@ from osc_rdma._system.atomics cimport acquire, compare_swap, exchange, fence, fe
 from osc_rdma._system.linux cimport MADV_POPULATE_WRITE, POLLIN, POLLOUT, sched_getcpu, sched_yield
 from osc_rdma._system.wait cimport Waiter, begin, end, pause, stay_awake
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, FETCH, MAX_LINKS, REJECTED, REQUEST_ACCUMULATE, REQUEST_NOTHING, Reply, padded, replies_of,
+    ACKNOWLEDGE, FETCH, MAX_LINKS, PULLED, REJECTED, REQUEST_ACCUMULATE, REQUEST_NOTHING, Reply, padded, replies_of,
     requests_of, slot_of, slot_size,
 )
 from osc_rdma._transports.messages.stream cimport (
@@ -93,7 +93,8 @@ cdef Request *rejection_of(State *link, i64 key) noexcept nogil:
 
 
 cdef void remember_rejection(State *link, const Request *request) noexcept nogil:
-    if rejection_of(link, request.key):
+    cdef i64 key = OFFERS if request.flags & PULLED and request.kind != REQUEST_ACCUMULATE else request.key
+    if rejection_of(link, key):
         return
     cdef Request *grown = <Request *>realloc(link.rejections, (link.rejection_count + 1) * sizeof(Request))
     if grown == NULL:
@@ -101,6 +102,7 @@ cdef void remember_rejection(State *link, const Request *request) noexcept nogil
         return
     link.rejections = grown
     grown[link.rejection_count] = request[0]
+    grown[link.rejection_count].key = key
     link.rejection_count += 1
 
 

@@ -10,17 +10,17 @@ from libc.string cimport memcpy
 from posix.unistd cimport getpid
 
 from osc_rdma._datatypes.layout cimport (
-    MAX_RUNS, OP_SWAP_IF_EQUAL, Cursor, Fragment, Run, advance, copy, element_budget, pack, rewind,
+    MAX_RUNS, OP_SWAP_IF_EQUAL, Cursor, Fragment, Run, Span, advance, contiguous, copy, element_budget, pack, rewind,
 )
 from osc_rdma._memory.table cimport Region
-from osc_rdma._system.atomics cimport i64, now, peek
+from osc_rdma._system.atomics cimport exchange, i64, now, peek
 from osc_rdma._system.wait cimport Watch
 from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Area, Atomic, Endpoint, Transfer, is_contiguous
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, FETCH, INDEXED, PULLED, PULLED_FRAGMENT, REQUEST_ADD, REQUEST_CAN_PULL, REQUEST_LOOK_UP,
-    REQUEST_NOTIFY, REQUEST_SWAP, STREAMED, Request, Source, described, padded,
+    ACKNOWLEDGE, FETCH, INDEXED, ONE_OFFER, PULLED, PULLED_FRAGMENT, REQUEST_ADD, REQUEST_CAN_PULL, REQUEST_LOOK_UP,
+    REQUEST_NOTIFY, REQUEST_SWAP, STREAMED, TIMED_FROM, Request, Source, claim_chunk, described, note_cost, padded,
 )
-from osc_rdma._transports.messages.link cimport Expected, Link
+from osc_rdma._transports.messages.link cimport OFFERS, Expected, Link
 from osc_rdma._transports.messages.stream cimport lend_pages
 
 from mpi4py import MPI
@@ -31,7 +31,10 @@ cdef enum:
     QUICK = 0
     BULK = 1
     BULK_BYTES = 32768
-    PULL_BYTES = 16384      # from which the target reads an accumulate's data: a ring moves it between caches twice
+    CHUNK = 131072
+    OFFERED_CHUNKS = 32
+    OFFERED = 4194304
+    TRY_OTHER_EVERY = 32
     FROM_ITS_PLACE = 16384  # bytes, from which a socket takes a fragment's data without a copy
 
 cdef i64 pid = getpid()
@@ -39,6 +42,14 @@ cdef i64 pid = getpid()
 
 cdef inline char *data_of(Request *request) noexcept:
     return <char *>(request + 1) + described(request)
+
+
+cdef int copy_part(Endpoint direct, const Transfer *whole, i64 start, i64 size) except -1:
+    cdef Transfer part = whole[0]
+    cdef Span *local = &part.source if part.kind == PUT else &part.result
+    contiguous(local, local.address + start, size, local.owner)
+    contiguous(&part.target, part.target.address + start, size, NULL)
+    return direct.start(&part)
 
 
 cdef struct Lane:
@@ -97,7 +108,7 @@ cdef class Messenger(Endpoint):
         cdef i64 before = link.state.sent
         if lane == BULK and transfer.kind != ACCUMULATE and is_contiguous(transfer):
             self.stream(link, transfer)
-        elif transfer.source.bytes >= PULL_BYTES and self.is_pulled(link, transfer):
+        elif transfer.source.bytes >= TIMED_FROM and self.is_pulled(link, transfer):
             self.let_pull(link, transfer)
         else:
             self.fragments(link, mine, transfer)
@@ -136,15 +147,67 @@ cdef class Messenger(Endpoint):
         return 0
 
     cdef bint is_pulled(self, Link link, const Transfer *transfer) except -1:
+        """A ring is faster between processors that share a cache, and far slower otherwise. So both are timed."""
+        if transfer.kind != ACCUMULATE or transfer.source.shape or transfer.result.bytes:
+            return False
+        if not self.can_pull(link):
+            return False
+        link.choices += 1
+        cdef const i64 *costs = link.state.slot.costs
+        return (peek(&costs[1]) < peek(&costs[0]) + link.filling_cost) != (link.choices % TRY_OTHER_EVERY == 0)
+
+    cdef int share(self, Endpoint direct, Transfer *transfer) except -1:
+        cdef Link link = self.link(QUICK) if self.may_pull and not self.watch.crowded else None
+        if link is None or not self.can_pull(link) or link.offering:
+            return direct.start(transfer)
+        link.offering = True
+        cdef i64 done = 0
+        try:
+            while done < transfer.target.bytes:
+                self.offer(link, direct, transfer, done, min(transfer.target.bytes - done, <i64>OFFERED))
+                done += OFFERED
+        finally:
+            exchange(&link.state.slot.unclaimed, 0)
+            link.offering = False
+        return 0
+
+    cdef int offer(self, Link link, Endpoint direct, const Transfer *transfer, i64 start, i64 size) except -1:
+        """We claim chunks from the front, and the target from the back. We never wait for one that it hasn't begun."""
+        cdef const Span *local = &transfer.source if transfer.kind == PUT else &transfer.result
+        cdef i64 chunks = (size + CHUNK - 1) // CHUNK, index, at, ours = 0
+        cdef i64[OFFERED_CHUNKS] numbers
+        cdef Request *request
+        cdef Request refused
+        link.offers += 1
+        exchange(&link.state.slot.unclaimed, link.offers * ONE_OFFER + chunks)
+        for index in range(chunks - 1, chunks // 2 - 1, -1):
+            at = index * CHUNK
+            request = self.claim(link, transfer.kind, transfer.area, transfer.target.address + start + at,
+                                 min(size - at, <i64>CHUNK), sizeof(Source))
+            request.flags = PULLED | ACKNOWLEDGE
+            (<Source *>(request + 1))[0] = Source(pid, local.address + start + at, link.offers)
+            link.expect(local.owner, 0)
+            numbers[index] = link.commit(request, 0)
+        link.send()
+        while claim_chunk(link.state.slot, link.offers):
+            copy_part(direct, transfer, start + ours * CHUNK, min(size - ours * CHUNK, <i64>CHUNK))
+            ours += 1
+        if ours < chunks:
+            self.wait_for(QUICK, numbers[ours])
+            if link.take_rejection(OFFERS, &refused):  # the same copy from here will succeed, or say why not
+                copy_part(direct, transfer, start + ours * CHUNK, size - ours * CHUNK)
+        return 0
+
+    cdef bint can_pull(self, Link link) except -1:
         cdef Atomic answer
         cdef Request *request
-        if not self.may_pull or transfer.kind != ACCUMULATE or transfer.source.shape or transfer.result.bytes:
+        if not self.may_pull:
             return False
         if link.can_pull is None:
             answer = Atomic.__new__(Atomic)
             answer.key = now()  # a word that no other process would have at that address
             request = self.claim(link, REQUEST_CAN_PULL, Area(0, 0), 0, answer.key, sizeof(Source))
-            (<Source *>(request + 1))[0] = Source(pid, <i64>&answer.key)
+            (<Source *>(request + 1))[0] = Source(pid, <i64>&answer.key, 0)
             self.wait_for(QUICK, self.commit_question(link, request, answer, &answer.old, sizeof(i64)))
             link.can_pull = answer.old == 1
         return link.can_pull
@@ -162,7 +225,7 @@ cdef class Messenger(Endpoint):
             advance(&target, budget, &fragment, runs, MAX_RUNS)
             request = self.claim_fragment(link, transfer, &fragment, sizeof(Source))
             request.flags |= PULLED
-            (<Source *>data_of(request))[0] = Source(pid, address)
+            (<Source *>data_of(request))[0] = Source(pid, address, 0)
             address += fragment.bytes
             link.expect(transfer.source.owner, 0)
             lane.transfer = lane.buffer = link.commit(request, 0)
@@ -195,7 +258,7 @@ cdef class Messenger(Endpoint):
         cdef char *data
         cdef const char *compare = transfer.compare
         cdef bint fetches = transfer.result.bytes > 0, in_place
-        cdef i64 copies = transfer.source.bytes > 0, budget = link.state.stream.fragment, size
+        cdef i64 copies = transfer.source.bytes > 0, budget = link.state.stream.fragment, size, began
         rewind(&target, &transfer.target)
         rewind(&source, &transfer.source)
         rewind(&result, &transfer.result)
@@ -220,7 +283,10 @@ cdef class Messenger(Endpoint):
             elif copies and source.shape:
                 pack(&source, data, size)
             elif copies:
+                began = now() if self.may_pull and size >= TIMED_FROM else 0
                 copy(data, <char *>source.address, size)
+                if began:
+                    note_cost(&link.filling_cost, began, size)
                 source.address += size
             if copies == 2:
                 memcpy(data + size, compare, size)

@@ -1,5 +1,5 @@
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.messages.format cimport Request
+from osc_rdma._transports.messages.format cimport Request, Slot
 from osc_rdma._transports.messages.stream cimport Stream
 
 cdef enum Stall:
@@ -11,8 +11,9 @@ cdef enum Stall:
 cdef struct Session:
     # The target's end of a link.
     Stream stream
+    Slot *slot  # null for a socket
     Stall stall
-    i64 served, last_rejected
+    i64 served, last_rejected, last_claimed
     bint owes_acknowledgement, owes_rejection
     Request rejected
     i64 streaming  # the key of the exposure that the sink or the body points into

@@ -14,13 +14,13 @@ from osc_rdma._datatypes.layout cimport (
 )
 from osc_rdma._memory.control cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.table cimport ABSENT, DEVICE, FOUND, Anchor, Region, Search, enter, leave, search
-from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, load, ring
-from osc_rdma._system.linux cimport process_vm_readv
+from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, load, now, ring
+from osc_rdma._system.linux cimport process_vm_readv, process_vm_writev
 from osc_rdma._transports.messages.exposures cimport MEMORY, REGIONS, WORDS, Exposure, exposure_of
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, FETCH, INDEXED, PULLED, PULLED_FRAGMENT, PULLED_WORDS, REJECTED, REQUEST_ACCUMULATE, REQUEST_ADD,
     REQUEST_CAN_PULL, REQUEST_GET, REQUEST_LOOK_UP, REQUEST_NOTHING, REQUEST_NOTIFY, REQUEST_PUT, REQUEST_SWAP,
-    STREAMED, Reply, Request, Source, described, padded,
+    STREAMED, TIMED_FROM, Reply, Request, Source, claim_chunk, described, note_cost, padded,
 )
 from osc_rdma._transports.messages.stream cimport (
     consume, delay_acknowledgements, fill_sink, is_flushed, peek_record, push, reserve_buffered, reserve_in_ring,
@@ -101,10 +101,12 @@ cdef i64 record_size(const Request *request, const Stream *stream) noexcept nogi
         if request.operator.op == OP_SWAP_IF_EQUAL and not request.flags & FETCH:
             return -1
         copies = 2 if request.operator.op == OP_SWAP_IF_EQUAL else request.operator.op != OP_NO_OP
-        if request.flags & PULLED:
-            if stream.fd >= 0 or copies != 1 or request.flags & FETCH or request.size > PULLED_FRAGMENT:
-                return -1
-            return sizeof(Request) + described(request) + sizeof(Source)
+    if request.flags & PULLED:
+        if stream.fd >= 0 or request.flags & FETCH or request.size > PULLED_FRAGMENT:
+            return -1
+        if copies != 1 if request.kind == REQUEST_ACCUMULATE else request.blocks != 0:
+            return -1
+        return sizeof(Request) + described(request) + sizeof(Source)
     if request.size > stream.fragment or copies * request.size > stream.fragment:
         return -1
     return sizeof(Request) + described(request) + padded(copies * request.size)
@@ -146,12 +148,22 @@ cdef inline bint pay_debts(Session *session) noexcept nogil:
     return True
 
 
+cdef inline bint is_ours(Session *session, const Request *request, const char *rest) noexcept nogil:
+    """False for a chunk that the origin has copied itself."""
+    if not request.flags & PULLED or request.kind == REQUEST_ACCUMULATE or session.last_claimed == session.served + 1:
+        return True
+    if claim_chunk(session.slot, (<const Source *>rest).offer):
+        session.last_claimed = session.served + 1
+    return session.last_claimed == session.served + 1
+
+
 cdef bint execute(Session *session, const Request *request, const char *rest) noexcept nogil:
     """False if the request must be tried again."""
     cdef const Exposure *exposure = exposure_of(request.key)
     cdef bint done = True
     if request.kind <= REQUEST_ACCUMULATE:
-        done = transfer(session, request, exposure, rest)
+        if is_ours(session, request, rest):
+            done = transfer(session, request, exposure, rest)
     elif request.kind == REQUEST_LOOK_UP:
         done = look_up(session, request, exposure)
     elif request.kind == REQUEST_CAN_PULL:
@@ -199,16 +211,18 @@ cdef bint atomic(Session *session, const Request *request, const Exposure *expos
     return True
 
 
-cdef bint pull(const Source *source, i64 size) noexcept nogil:
+cdef bint pull(const Source *source, void *local, i64 size, bint outward=False) noexcept nogil:
     cdef iovec here, there
-    here.iov_base, there.iov_base, here.iov_len, there.iov_len = &pulled[0], <void *>source.address, size, size
+    here.iov_base, there.iov_base, here.iov_len, there.iov_len = local, <void *>source.address, size, size
+    if outward:
+        return process_vm_writev(source.pid, &here, 1, &there, 1, 0) == size
     return process_vm_readv(source.pid, &here, 1, &there, 1, 0) == size
 
 
 cdef bint can_pull(Session *session, const Request *request, const Source *source) noexcept nogil:
     cdef i64 *answer = <i64 *>reply(session, session.served + 1, 8, 8)
     if answer:
-        answer[0] = pull(source, 8) and pulled[0] == request.size
+        answer[0] = pull(source, pulled, 8) and pulled[0] == request.size
     return answer != NULL
 
 
@@ -311,6 +325,9 @@ cdef bint apply(Session *session, const Request *request, const Exposure *exposu
             return False
         session.streaming = request.key
         return True
+    if request.flags & PULLED and request.kind != REQUEST_ACCUMULATE:
+        return pull(<const Source *>data, <char *>(fragment.address + shift), request.size,
+                    request.kind == REQUEST_GET) or reject(session, request)
     if request.kind == REQUEST_PUT:
         scatter(fragment, shift, data)
         return True
@@ -320,8 +337,9 @@ cdef bint apply(Session *session, const Request *request, const Exposure *exposu
             gather(fragment, shift, answer)
         return answer != NULL
 
+    cdef i64 began = now() if session.slot and request.size >= TIMED_FROM else 0
     if request.flags & PULLED:
-        if not pull(<const Source *>data, request.size):
+        if not pull(<const Source *>data, pulled, request.size):
             return reject(session, request)
         data = <char *>pulled
     busy = lock_stripes(exposure.control, stripes)
@@ -332,6 +350,8 @@ cdef bint apply(Session *session, const Request *request, const Exposure *exposu
     if session.stall == RUNNING:
         operate(request.operator, fragment, shift, Operands(data, data + request.size, answer))
     unlock_stripes(exposure.control, stripes & ~busy)
+    if began and not busy and not answer and not request.blocks:
+        note_cost(&session.slot.costs[request.flags & PULLED != 0], began, request.size)
     return session.stall == RUNNING
 
 
