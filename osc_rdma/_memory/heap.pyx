@@ -59,6 +59,7 @@ cdef (Block *)[CLASSES] slabs  # circular; those with a free cell
 cdef char *unused = NULL
 cdef char *segment_end = NULL
 cdef i64 live_bytes = 0, warm_bytes = 0, clock = 0
+cdef const bint *forked = segments.forked_flag()
 cdef i64 page = sysconf(_SC_PAGESIZE)
 cdef i64 physical = sysconf(_SC_PHYS_PAGES) * page
 
@@ -240,7 +241,7 @@ cdef char *allocate(i64 size, i64 alignment, Contents contents) noexcept:
 
 
 cdef void free(char *memory) noexcept:
-    if segments.is_forked():
+    if forked[0]:
         return
     cdef Block *block = tag_of(memory).block
     if block.cell_class < 0:
@@ -265,7 +266,7 @@ cdef bint resize(char *memory, i64 size) noexcept:
     global live_bytes
     cdef Tag *tag = tag_of(memory)
     cdef Block *block = tag.block
-    if block.cell_class >= 0 or segments.is_forked() or size < tag.size:
+    if block.cell_class >= 0 or forked[0] or size < tag.size:
         return False
     if size > block.start + (<i64>1 << block.order) - memory:
         return False
@@ -286,7 +287,7 @@ cdef class Allocation:
     def __cinit__(self, i64 size, i64 alignment=64, bint zeroed=True):
         if size < 0:
             raise ValueError(f"negative size {size}")
-        if segments.is_forked():
+        if forked[0]:
             raise MemoryError("a forked child cannot allocate shareable memory")
         self.memory, self.size = allocate(size, max(alignment, 64), ZEROS if zeroed else ANY), size
         if self.memory == NULL:
@@ -308,6 +309,8 @@ cdef class Allocation:
         cdef bint reserved
         cdef char *start = self.memory - sizeof(Tag)
         cdef i64 size = self.size + sizeof(Tag)
+        if tag_of(self.memory).block.cell_class >= 0:  # a cell is small, and has been touched
+            return self
         with nogil:
             use_huge_pages(<char *>(<i64>start & -page), size + <i64>start % page)
             reserved = segments.reserve(start, size)

@@ -28,12 +28,18 @@ cdef extern from "numpy/arrayobject.h":
 numpy.import_array()
 
 cdef Handler handler
+cdef const bint *forked = segments.forked_flag()
+cdef bint any_unshared = False  # until then, no pointer needs looking up
 # The kernel refuses an absurd malloc, but no size of a sparse file. NumPy's MemoryError must survive.
 cdef size_t largest = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)
 
 
 cdef inline void *shared(size_t size, heap.Contents contents) noexcept:
-    return NULL if size > largest or segments.is_forked() else heap.allocate(size, 64, contents)
+    global any_unshared
+    cdef void *memory = NULL if size > largest or forked[0] else heap.allocate(size, 64, contents)
+    if memory == NULL:
+        any_unshared = True
+    return memory
 
 
 cdef void *allocate(void *context, size_t size) noexcept:
@@ -47,7 +53,7 @@ cdef void *allocate_zeros(void *context, size_t count, size_t size) noexcept:
 
 
 cdef void free(void *context, void *memory, size_t size) noexcept:
-    if segments.holds(<i64>memory, 0):
+    if memory and (not any_unshared or segments.holds(<i64>memory, 0)):
         heap.free(<char *>memory)
     else:
         stdlib.free(memory)

@@ -64,8 +64,9 @@ cdef void after_fork() noexcept nogil:
     close(descriptor)
 
 
-cdef bint is_forked() noexcept nogil:
-    return forked
+cdef const bint *forked_flag() noexcept nogil:
+    """True in a forked child."""
+    return &forked
 
 
 cdef bint create() noexcept nogil:

@@ -21,7 +21,7 @@ cdef class View:
             fetch_add(self.pins, 1)
 
     def __dealloc__(self):
-        if self.pins and not segments.is_forked():
+        if self.pins and not segments.forked_flag()[0]:
             fetch_add(self.pins, -1)
 
     def __getbuffer__(self, Py_buffer *view, int flags):

@@ -23,6 +23,7 @@ from osc_rdma._transports.tcp import Tcp
 from osc_rdma._transports.team import Team, agree
 
 _BUILT_IN = (Shm, Cuda, Cma, Fifo, Tcp, Mpi)
+_COHERENT = (None, Fifo, Tcp)
 _ON_HOST = (Shm, Cma, Fifo)
 
 
@@ -39,9 +40,9 @@ class Plan:
     @property
     def carrier(self) -> type[Transport] | None:
         """A transport whose atomics aren't the processor's. It then takes all locks and accumulates of the window."""
-        return next((each for each in (self.far, self.near) if each not in (None, Fifo, Tcp)), None)
+        return self.far if self.far not in _COHERENT else self.near if self.near not in _COHERENT else None
 
-    @property
+    @functools.cached_property
     def names(self) -> list[str]:
         used = [self.maps and Shm, self.cma and Cma, self.near, self.far]
         return list(dict.fromkeys(each.name for each in used if each))

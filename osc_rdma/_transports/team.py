@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import os
 import socket
@@ -10,9 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 from mpi4py import MPI
-from numpy.typing import NDArray
 
 from osc_rdma._memory import segments
 from osc_rdma._system import settings, wait
@@ -149,11 +148,10 @@ class Team(wait.Watch):
 
         return next(filter(None, agree(self.comm, step)), None)
 
-    def gather(self, comm: MPI.Intracomm, record: Sequence[int]) -> NDArray[np.int64]:
-        """Collective: a row of integers from every rank."""
-        table = np.empty((self.size, len(record)), np.int64)
-        table[self.rank] = record
-        request = comm.Iallgather(MPI.IN_PLACE, [table, MPI.INT64_T])
+    def gather(self, comm: MPI.Intracomm, record: Sequence[int]) -> array.array[int]:
+        """Collective: a row of integers from every rank, one after the other."""
+        table = array.array("q", record) * self.size
+        request = comm.Iallgather(MPI.IN_PLACE, (table, MPI.INT64_T))
         try:
             wait.until(request.Test, self)
         except BaseException:
@@ -185,12 +183,13 @@ class Agreement:
 
     def __init__(self, team: Team, window: int, complains: bool) -> None:
         self._team, self._tag, self._distance = team, window % DEVICE_TAG, 1
-        self._lowest = np.array([team.rank if complains else team.size] * 2, np.int64)
+        self._lowest = array.array("q", [team.rank if complains else team.size])
+        self._received = array.array("q", self._lowest)
         self._requests: list[MPI.Request] = []
 
     def wait(self) -> int | None:
         """Return the complaining rank, if any. After an interrupt, this goes on where it was."""
-        team, mine, theirs = self._team, self._lowest[:1], self._lowest[1:]
+        team, mine, theirs = self._team, self._lowest, self._received
         while self._distance < team.size:
             source, destination = (team.rank - self._distance) % team.size, (team.rank + self._distance) % team.size
             self._requests = self._requests or [
@@ -199,4 +198,4 @@ class Agreement:
             ]
             wait.until(functools.partial(MPI.Request.Testall, self._requests), team, source)
             mine[0], self._requests, self._distance = min(mine[0], theirs[0]), [], 2 * self._distance
-        return int(mine[0]) if mine[0] < team.size else None
+        return mine[0] if mine[0] < team.size else None

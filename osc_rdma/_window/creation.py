@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import numpy as np
 from mpi4py import MPI
 
 from osc_rdma._memory import capacity, segments
@@ -24,8 +23,6 @@ from osc_rdma._transports.team import Team, agree
 from osc_rdma._window import arguments, hints
 from osc_rdma._window.epochs import Window
 from osc_rdma._window.state import DEVICE, PRIVATE, Record, State
-
-_FLAVOR, _SIZE, _HOME = map(Record._fields.index, ("flavor", "size", "home"))
 
 
 def create(flavor: int, memory: Any, unit: Any, info: MPI.Info, comm: MPI.Intracomm, careful: bool = False) -> Window:
@@ -52,22 +49,21 @@ def _exchange(state: State, comm: MPI.Intracomm, step: Callable[[], Record]) -> 
     try:
         record = step()
     except Exception as error:
-        record, failure = Record(failed=1), error
+        record, failure = Record(), error
 
     def fail() -> None:
         if failure:
             raise failure
 
-    state.records = table = state.team.gather(comm, record)
-    if not failure and table[:, :_SIZE].tobytes() == table[state.team.rank, :_SIZE].tobytes() * len(table):
-        return
-    agree(comm, fail)
-    if table[:, _FLAVOR].min() != table[:, _FLAVOR].max():
+    state.records = state.team.gather(comm, record)
+    if failure or state.column("terms").count(record.terms) < state.team.size:
+        agree(comm, fail)
+        _refuse_different_terms(state, comm)
+
+
+def _refuse_different_terms(state: State, comm: MPI.Intracomm) -> NoReturn:
+    if len(set(comm.allgather(state.flavor))) > 1:
         raise Error(MPI.ERR_RMA_FLAVOR, "the ranks are making windows of different flavors")
-    _refuse_different_hints(state, comm)
-
-
-def _refuse_different_hints(state: State, comm: MPI.Intracomm) -> NoReturn:
     settings = comm.allgather(hints.shared(state.hints))
     for transports in dict.fromkeys(comm.allgather(state.hints.get(hints.TRANSPORTS, ""))):
         selection.named(state.team, transports)
@@ -119,8 +115,7 @@ def _record(state: State, home: int | None = None, home_address: int = 0) -> Rec
         shareable = not memory.size or segments.segment_of(memory.address, memory.size)
         home, home_address = state.team.rank if shareable else PRIVATE, memory.address
     return Record(
-        hints=zlib.crc32(hints.shared(state.hints).encode()),
-        flavor=state.flavor,
+        terms=zlib.crc32(hints.shared(state.hints).encode(), state.flavor),
         size=memory.size,
         unit=state.unit,
         address=memory.address,
@@ -135,29 +130,30 @@ def _record(state: State, home: int | None = None, home_address: int = 0) -> Rec
 
 
 def _finish_allocating(state: State, comm: MPI.Intracomm) -> None:
-    team, sizes = state.team, state.records[:, _SIZE]
+    team, sizes = state.team, state.column("size")
     if state.flavor == MPI.WIN_FLAVOR_SHARED:
         reason = "they are on several hosts" if team.spans_hosts else shm.why_unmappable(team)
         if reason:
             raise Error(MPI.ERR_RMA_SHARED, f"the ranks cannot share memory: {reason}")
-        if state.column("apart").all():
+        if all(state.column("apart")):
             _exchange(state, comm, lambda: (_allocate(state, state.memory.size), _record(state))[1])
         else:
             _allocate_together(state, comm, sizes.tolist())
-    if sizes.sum(dtype=float) >= capacity.LARGE:
-        wanted = sum(sizes[team.neighbours].tolist())
+    if sum(sizes) >= capacity.LARGE:
+        wanted = sum(sizes[rank] for rank in team.neighbours)
         agree(comm, lambda: capacity.require(wanted))
         agree(comm, lambda: bool(state.block and state.block.reserve()))
 
 
 def _allocate_together(state: State, comm: MPI.Intracomm, sizes: list[int]) -> None:
     """Rank 0 allocates for all, and each of the others pins its part."""
-    state.hints |= {hints.NONCONTIGUOUS: "false", hints.ALIGNMENT: str(state.column("alignment").max())}
+    state.hints |= {hints.NONCONTIGUOUS: "false", hints.ALIGNMENT: str(max(state.column("alignment")))}
     rank = state.team.rank
 
     def allocate() -> Record:
-        if rank == 0:
-            _allocate(state, _integer(sum(sizes)))
+        if rank:
+            return state.record(rank)
+        _allocate(state, _integer(sum(sizes)))
         return _record(state)
 
     def take_part() -> Record:
@@ -172,7 +168,7 @@ def _allocate_together(state: State, comm: MPI.Intracomm, sizes: list[int]) -> N
 
 def _choose_transports(state: State) -> None:
     team, dynamic = state.team, state.flavor == MPI.WIN_FLAVOR_DYNAMIC
-    private = dynamic or PRIVATE in state.records[:, _HOME].tolist()
+    private = dynamic or PRIVATE in state.column("home")
     state.plan = plan = selection.choose(team, state.hints.get(hints.TRANSPORTS, ""), private, dynamic)
     transport = plan.carrier
     if state.hints[hints.ACCUMULATE] != "fragments":
@@ -190,7 +186,7 @@ def _choose_transports(state: State) -> None:
     def share_keys(column: str, expose: Callable[[Carrier], int]) -> None:
         carrier = state.carrier
         assert carrier
-        state.column(column)[:] = np.array(agree(team.comm, lambda: expose(carrier)))
+        state.set_column(column, agree(team.comm, lambda: expose(carrier)))
 
     agree(team.comm, construct)
     share_keys("control_key", lambda carrier: carrier.expose(CONTROL, state.control.address, state.control.size))

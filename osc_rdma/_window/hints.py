@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -44,6 +46,8 @@ _KEYS: dict[str, tuple[str, Callable[[str], object], str]] = {
 }
 _DEFAULTS = {key: default for key, (default, _, _) in _KEYS.items() if default}
 _SHARED = (TRANSPORTS, ACCUMULATE, CONNECT)  # all ranks must agree on these, and each has an environment variable
+_VARIABLES = [key.upper().encode() for key in _SHARED]
+_getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.pythonapi))  # os.environ is far slower
 _FIXED_AT_CREATION = (NONCONTIGUOUS, ALIGNMENT, *_SHARED, "mpi_memory_alloc_kinds")
 
 
@@ -55,8 +59,12 @@ def given(info: MPI.Info) -> dict[str, str]:
 
 
 def at_creation(info: MPI.Info) -> dict[str, str]:
-    variables = {key: value for key in _SHARED if (value := os.environ.get(key.upper()))}
-    return _DEFAULTS | _checked(variables) | given(info)
+    return _defaults(*map(_getenv, _VARIABLES)) | given(info)
+
+
+@functools.lru_cache(maxsize=1)
+def _defaults(*values: bytes | None) -> dict[str, str]:
+    return _DEFAULTS | _checked({key: os.fsdecode(value) for key, value in zip(_SHARED, values, strict=True) if value})
 
 
 def changeable(info: MPI.Info) -> dict[str, str]:
@@ -69,7 +77,7 @@ def alignment(hints: dict[str, str]) -> int:
 
 def shared(hints: dict[str, str]) -> str:
     """The hints that all ranks must agree on."""
-    return " ".join([f"{key}={hints.get(key, '')}" for key in _SHARED])
+    return f"{TRANSPORTS}={hints.get(TRANSPORTS, '')} {ACCUMULATE}={hints[ACCUMULATE]} {CONNECT}={hints[CONNECT]}"
 
 
 def _checked(hints: dict[str, str]) -> dict[str, str]:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import array
 import atexit
 import ctypes
 import os
 import threading
 from typing import NamedTuple
 
-import numpy as np
 from mpi4py import MPI
-from numpy.typing import NDArray
 
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._memory.view import View, is_pinned
@@ -30,6 +29,7 @@ from osc_rdma._transports.team import Agreement, Team, agree
 from osc_rdma._window import hints, operations
 from osc_rdma._window.epochs import Window
 
+FAILED = -1
 PRIVATE, DEVICE = -1, -2  # in place of a home
 _NOTHING = View(0, 0, None)
 _ACCUMULATES = {"auto": Accumulates.IN_PLACE, "fragments": Accumulates.FRAGMENTS, "native": Accumulates.NATIVE}
@@ -42,11 +42,9 @@ _pinned: list[tuple[Allocation, object]] = []  # the control block and memory of
 
 
 class Record(NamedTuple):
-    """What every rank knows of every other. The first three are the same on all, or the creation fails."""
+    """What every rank knows of every other."""
 
-    failed: int = 0
-    hints: int = 0
-    flavor: int = 0
+    terms: int = FAILED  # a digest of the flavor and of the hints that must agree
     size: int = 0
     unit: int = 1
     address: int = 0
@@ -59,9 +57,12 @@ class Record(NamedTuple):
     alignment: int = 0
 
 
+_WIDTH, _COLUMNS = len(Record._fields), {name: index for index, name in enumerate(Record._fields)}
+
+
 class State:
     control: Allocation
-    records: NDArray[np.int64]
+    records: array.array[int]  # of all ranks, one after the other
     plan: selection.Plan
     hints: dict[str, str]
 
@@ -79,10 +80,13 @@ class State:
         self._freeing: tuple[Agreement, MPI.Exception | None] | None = None
 
     def record(self, rank: int) -> Record:
-        return Record._make(self.records[rank].tolist())
+        return Record._make(self.records[rank * _WIDTH : (rank + 1) * _WIDTH])
 
-    def column(self, name: str) -> NDArray[np.int64]:
-        return self.records[:, Record._fields.index(name)]
+    def column(self, name: str) -> array.array[int]:
+        return self.records[_COLUMNS[name] :: _WIDTH]
+
+    def set_column(self, name: str, values: list[int]) -> None:
+        self.records[_COLUMNS[name] :: _WIDTH] = array.array("q", values)
 
     def open(self, careful: bool) -> Window:
         team, carrier, plan = self.team, self.carrier, self.plan
@@ -188,7 +192,7 @@ class State:
         if self.flavor == MPI.WIN_FLAVOR_DYNAMIC:
             raise Error(MPI.ERR_RMA_FLAVOR, "a dynamic window has no memory to query")
         if rank == MPI.PROC_NULL:
-            rank = int((self.column("size") > 0).argmax())
+            rank = next((rank for rank, size in enumerate(self.column("size")) if size), 0)
         if not 0 <= rank < self.team.size:
             raise Error(MPI.ERR_RANK, f"rank {rank} is not among the window's ranks 0..{self.team.size - 1}")
         record = self.record(rank)
