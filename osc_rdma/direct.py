@@ -295,7 +295,8 @@ class Context:
         while True:
             self._settle()
             counts = self._post.sent, self._post.handled, self._worker.submitted
-            totals = self._team.gather(self._comm, counts).sum(axis=0).tolist()
+            table = self._team.gather(self._comm, counts)
+            totals = [sum(table[column :: len(counts)]) for column in range(len(counts))]
             if totals == previous and totals[0] == totals[1]:
                 return self._settle()
             previous = totals

@@ -8,9 +8,9 @@ cdef class Attachments:
     cdef RegionTable table
     cdef object registrations
     cdef dict held, empty
-    cdef list undrained
+    cdef object undrained
     cdef bint private_allowed, changing
 
     cpdef int attach(self, i64 base, i64 address, i64 size, i64 flags, owner) except -1
     cpdef int detach(self, i64 base, i64 size) except -1
-    cdef int drain(self) except -1
+    cdef int drain(self, bint interrupted) except -1

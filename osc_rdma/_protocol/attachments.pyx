@@ -8,7 +8,7 @@ cimport cython
 from osc_rdma._memory cimport segments
 from osc_rdma._memory.table cimport DEVICE, SHAREABLE, Region
 from osc_rdma._protocol.peers cimport peer_of
-from osc_rdma._protocol.words cimport Words, fetch_add, layout, offset_of
+from osc_rdma._protocol.words cimport Words, fetch_add, layout, offset_of, read
 from osc_rdma._system.atomics cimport load
 from osc_rdma._system.wait cimport ANYONE
 
@@ -23,10 +23,12 @@ ON_DEVICE = DEVICE  # the one flag that `attach` takes
 
 @cython.final
 @cython.internal
+@cython.no_gc
 @cython.freelist(8)
 cdef class Held:
     cdef object owner, registration
     cdef i64 references
+    cdef Held earlier
 
 
 @cython.final
@@ -40,7 +42,7 @@ cdef class Attachments:
 
         self.peers, self.registrations, self.private_allowed = peers, registrations, private_allowed
         self.table = RegionTable(anchor, make_block)
-        self.held, self.empty, self.undrained = {}, {}, []
+        self.held, self.empty = {}, {}
 
     cpdef int attach(self, i64 base, i64 address, i64 size, i64 flags, owner) except -1:
         """Expose `size` bytes at `address` as the displacements from `base` on, and keep `owner` alive meanwhile."""
@@ -90,33 +92,34 @@ cdef class Attachments:
             return 0
         take(self)
         try:
-            key = <object>base
-            held = self.held.get(key)
+            held = self.held.pop(base, None)
             if held is None:
                 raise Error(MPI.ERR_RMA_ATTACH, f"no attached region begins at {base:#x}")
             held.references -= 1
             if held.references:
+                self.held[base] = held
                 return 0
             self.table.remove(base)
-            del self.held[key]
-            self.undrained.append(held)  # stays there if the wait is interrupted
-            self.drain()
-            while self.undrained:
-                held = self.undrained.pop()
+            held.earlier, self.undrained = self.undrained, held  # stays there if the wait is interrupted
+            self.drain(held.earlier is not None)
+            self.undrained = None
+            while held is not None:
                 if held.registration is not None:
                     self.registrations.release(held.registration)
+                held = held.earlier
         finally:
             self.changing = False
         return 0
 
-    cdef int drain(self) except -1:
+    cdef int drain(self, bint interrupted) except -1:
         """Wait out the transfers that found a region before now. Later ones count themselves on the other side."""
         cdef Words control = peer_of(self.peers, self.peers.rank).control
         cdef i64 side = load(&self.table.anchor.detaches) & 1
-        if len(self.undrained) > 1:  # the last drain did not finish
+        if interrupted:  # the last drain did not finish
             control.wait_for(offset_of(&layout().anchor.in_flight[1 - side]), -1, 0, False, ANYONE)
         fetch_add(control, offset_of(&layout().anchor.detaches), 1)
-        control.wait_for(offset_of(&layout().anchor.in_flight[side]), -1, 0, False, ANYONE)
+        if read(control, offset_of(&layout().anchor.in_flight[side])):
+            control.wait_for(offset_of(&layout().anchor.in_flight[side]), -1, 0, False, ANYONE)
         return 0
 
 
