@@ -6,6 +6,7 @@ cdef enum:
 
 cdef class Watch:
     cdef public bint crowded
+    cdef public int native_windows
 
 
 cdef struct Waiter:

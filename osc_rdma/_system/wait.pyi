@@ -8,6 +8,7 @@ _T = TypeVar("_T")
 @disjoint_base
 class Watch:
     crowded: bool
+    native_windows: int
     def progress(self) -> None: ...
     def check(self, rank: int, seconds: float) -> None: ...
 

@@ -22,6 +22,7 @@ cdef enum:  # nanoseconds
     SPIN = 300_000
     SPIN_CROWDED = 1_500
     YIELD_CROWDED = 30_000
+    SPIN_NATIVE = 100_000_000  # the MPI beneath may serve peers only while we call it
     PROGRESS_EVERY = 30_000
     SHORTEST_SLEEP = 20_000
     LONGEST_SLEEP = 1_000_000
@@ -31,7 +32,10 @@ cdef Service service
 
 
 cdef class Watch:
-    """What a wait needs to know about the ranks involved. `crowded`: they outnumber the processors."""
+    """What a wait needs to know about the ranks involved.
+
+    `crowded`: they outnumber the processors. `native_windows`: how many of those the `mpi` transport has among them.
+    """
 
     def progress(self):
         """Let MPI work: the peer may be blocked in a send that needs this process."""
@@ -71,12 +75,12 @@ cdef int pause(Waiter *waiter, Watch watch, int rank) except -1:
     if not is_only_thread():
         stop_serving(waiter)
     with nogil:
-        if idle >= (YIELD_CROWDED if watch.crowded else SPIN):
+        if idle >= (SPIN_NATIVE if watch.native_windows else YIELD_CROWDED if watch.crowded else SPIN):
             sleep(waiter, min(max(idle // 8, <i64>SHORTEST_SLEEP), <i64>LONGEST_SLEEP))
         elif watch.crowded:
             sched_yield()
     PyErr_CheckSignals()
-    if time - waiter.progressed >= PROGRESS_EVERY:
+    if time - waiter.progressed >= PROGRESS_EVERY or watch.native_windows:
         waiter.progressed = time
         watch.progress()
     if time - waiter.checked >= CHECK_EVERY:

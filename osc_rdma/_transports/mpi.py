@@ -56,9 +56,9 @@ class NativeCarrier(NativeAtomics):
     name = Mpi.name
 
     def __init__(self, team: Team) -> None:
-        self._team, self._crowded = team, team.crowded
+        self._team = team
         self._windows: dict[int, MPI.Win] = {}
-        super().__init__(self._windows, team.crowded)
+        super().__init__(self._windows)
         self._attached: dict[int, MPI.buffer] = {}
         self._ranges = RegionTable()
         self._types = native_types.TypeCache()
@@ -85,7 +85,6 @@ class NativeCarrier(NativeAtomics):
         if runs is None:
             self._windows[key & 3].Get(result, rank, address - (key >> 2))
             if key & 3 == CONTROL:  # `flush` is for data
-                self.await_target(rank)
                 self._windows[CONTROL].Flush_local(rank)
         else:
             self._windows[key & 3].Get(result, rank, self._types.target(address - (key >> 2), runs))
@@ -95,8 +94,6 @@ class NativeCarrier(NativeAtomics):
         action.run(self._data, rank, address - (key >> 2), runs, self._types, lambda: self.flush(rank, True))
 
     def flush(self, rank: int, local: bool) -> None:
-        if self._crowded:
-            self.await_target(rank)
         if local:
             self._data.Flush_local(rank)
         else:
@@ -111,12 +108,14 @@ class NativeCarrier(NativeAtomics):
         window.Set_errhandler(MPI.ERRORS_RETURN)
         window.Lock_all(MPI.MODE_NOCHECK)
         self._windows[role] = window
+        self._team.native_windows += 1
         if role in (DATA, _REGIONS):
             self._data = window
 
     def _close(self, roles: Iterable[int]) -> None:
         for role in roles:
             window = self._windows.pop(role)
+            self._team.native_windows -= 1
             window.Unlock_all()
             window.Free()
 
