@@ -8,6 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from osc_rdma._system.missing import naming_missing_mpi
+
 if TYPE_CHECKING:
     from osc_rdma import direct
     from osc_rdma._array.global_array import GlobalArray
@@ -33,11 +35,11 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name == "direct":
-            return importlib.import_module(f"{__name__}.{name}")
-        if name not in _HOMES:
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        with naming_missing_mpi():
+            module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+        globals()[name] = getattr(module, name) if name in _HOMES else module
         return globals()[name]
 
 

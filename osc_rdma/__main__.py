@@ -12,6 +12,7 @@ from importlib.machinery import SourceFileLoader
 from typing import NoReturn
 
 import osc_rdma
+from osc_rdma._system.missing import naming_missing_mpi
 
 _USAGE = """\
 usage: python -m osc_rdma [--share-numpy] (script | -m module | -c code | -) [args]
@@ -30,7 +31,8 @@ def main(arguments: list[str]) -> None:
         elif option in ("-h", "--help", "--version"):
             return print(f"osc_rdma {osc_rdma.__version__}" if option == "--version" else _USAGE)
         elif option == "--info":
-            from osc_rdma._info import report
+            with naming_missing_mpi():
+                from osc_rdma._info import report
 
             return report(osc_rdma.__version__)
         else:

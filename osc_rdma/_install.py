@@ -9,6 +9,8 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+from osc_rdma._system.missing import naming_missing_mpi
+
 _MPI = "mpi4py.MPI"
 
 
@@ -43,7 +45,8 @@ class _OnImport(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return None
         self._searching = True
         try:
-            spec = importlib.util.find_spec(name)
+            with naming_missing_mpi():
+                spec = importlib.util.find_spec(name)
         finally:
             self._searching = False
         if spec:

@@ -101,7 +101,10 @@ cdef void run_turns(Progress *progress, Control *control, const Transfer *transf
     while progress.stripes or progress.target.left:
         if not progress.stripes:
             advance(&progress.target, budget, &progress.fragment, progress.runs, MAX_RUNS)
-            bounds(&progress.fragment, &low, &high)
+            if progress.fragment.offsets:  # they lie all over, most likely, and a pass over them costs
+                low, high = transfer.target.low, transfer.target.high
+            else:
+                bounds(&progress.fragment, &low, &high)
             progress.stripes = stripes_of(low, high)
             progress.busy = lock_stripes(control, progress.stripes)
             if progress.busy:
