@@ -91,8 +91,10 @@ cdef i64 record_size(const Request *request, const Stream *stream) noexcept nogi
         return -1 if request.kind > REQUEST_NOTHING else sizeof(Request) + sizeof(i64) * (request.kind == REQUEST_SWAP)
     if request.size <= 0 or request.blocks > (MAX_OFFSETS if request.flags & INDEXED else MAX_RUNS):
         return -1
+    if request.flags & (STREAMED if stream.fd < 0 else PULLED):
+        return -1
     if request.flags & STREAMED:
-        return -1 if request.blocks or request.kind == REQUEST_ACCUMULATE or stream.fd < 0 else sizeof(Request)
+        return -1 if request.blocks or request.kind == REQUEST_ACCUMULATE else sizeof(Request)
     if request.kind == REQUEST_ACCUMULATE:
         if not allows(request.operator) or request.size % element_size(request.operator):
             return -1
@@ -102,7 +104,7 @@ cdef i64 record_size(const Request *request, const Stream *stream) noexcept nogi
             return -1
         copies = 2 if request.operator.op == OP_SWAP_IF_EQUAL else request.operator.op != OP_NO_OP
     if request.flags & PULLED:
-        if stream.fd >= 0 or request.flags & FETCH or request.size > PULLED_FRAGMENT:
+        if request.flags & FETCH or request.size > PULLED_FRAGMENT:
             return -1
         if copies != 1 if request.kind == REQUEST_ACCUMULATE else request.blocks != 0:
             return -1
