@@ -8,7 +8,7 @@ from osc_rdma._window import state
 PUT, GET, ACCUMULATE, ADD, SWAP, NOTIFY, LOOK_UP, NOTHING = range(8)
 ACKNOWLEDGE, FETCH, INDEXED, STREAMED = 1, 2, 4, 8
 NO_OP, SWAP_IF_EQUAL, OPERATIONS, TYPES = 13, 14, 15, 26
-FRAGMENT = 65536
+FRAGMENT = 262144
 _HEAD = struct.Struct("BBH3BxQQQ")
 _EXTREMES = (0, 1, -1, 8, -8, FRAGMENT, FRAGMENT + 1, 1 << 31, 1 << 32, 1 << 62, (1 << 63) - 1, (1 << 63) - 8, 1 << 63)
 

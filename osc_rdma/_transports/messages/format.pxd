@@ -23,7 +23,7 @@ cdef enum:  # flags
     PULLED = 16   # on a host, a `Source` stands for the data, which the target reads or writes in the origin's memory
 
 cdef enum:
-    SOCKET_FRAGMENT = 65536
+    SOCKET_FRAGMENT = 262144
     PULLED_FRAGMENT = 262144
     PULLED_WORDS = 32768
     ONE_OFFER = 65536

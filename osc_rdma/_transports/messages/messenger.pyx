@@ -277,6 +277,7 @@ cdef class Messenger(Endpoint):
             request.flags |= FETCH * fetches
             data = data_of(request)
             if in_place:
+                request.flags |= ACKNOWLEDGE * (target.left == 0)  # it leaves at once, too soon for a flush to ride
                 link.expect(transfer.source.owner, 0)
                 link.state.stream.body, link.state.stream.body_left = <char *>source.address, size
                 source.address += size

@@ -14,7 +14,7 @@ from osc_rdma._system.linux cimport (
 from osc_rdma._transports.messages.format cimport SOCKET_FRAGMENT, ring_fragment
 
 cdef enum:
-    BUFFER = 196608    # more than two of the largest records
+    BUFFER = 589824    # more than two of the largest records
     PIPE = 262144
     READ_AHEAD = 8192  # beyond what is asked for: enough for a batch, little enough that bulk data isn't staged
 
