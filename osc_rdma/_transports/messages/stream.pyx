@@ -16,6 +16,7 @@ from osc_rdma._transports.messages.format cimport SOCKET_FRAGMENT, ring_fragment
 cdef enum:
     BUFFER = 589824    # more than two of the largest records
     PIPE = 262144
+    LENT_FROM = 131072  # bytes: for fewer, the two further system calls cost more than the copy
     READ_AHEAD = 8192  # beyond what is asked for: enough for a batch, little enough that bulk data isn't staged
 
 
@@ -132,7 +133,7 @@ cdef inline bint push_socket(Stream *stream) noexcept nogil:
     cdef i64 batched = batch.end - batch.start, sent
     if stream.error or not (batched or stream.body_left):
         return False
-    if stream.body_left and stream.pipe[0] >= 0:
+    if stream.piped or (stream.body_left >= LENT_FROM and stream.pipe[0] >= 0):
         sent = batched and send(stream.fd, batch.data + batch.start, batched, MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE)
         if sent == batched:
             sent = splice_body(stream)
