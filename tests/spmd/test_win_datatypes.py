@@ -154,7 +154,7 @@ def _random_datatype(choose, depth):
         lambda: inner.Create_contiguous(count),
         lambda: inner.Create_vector(count, length, stride),
         lambda: inner.Create_hvector(count, length, 8 * stride),
-        lambda: inner.Create_indexed(lengths, places),
+        lambda: inner.Create_indexed(lengths, [2 * place for place in places]),  # Intel MPI mispacks overlaps here
         lambda: inner.Create_hindexed_block(length, [8 * place for place in places]),
         lambda: inner.Create_resized(8 * places[0], 8 * length),
         lambda: inner.Create_subarray([3, 4], [count, length], [3 - count, 1]),
