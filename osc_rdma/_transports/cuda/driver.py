@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import functools
 import importlib
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -37,10 +36,11 @@ class Allocation(NamedTuple):
     uuid: bytes
 
 
-def is_loaded() -> bool:
-    """Without the driver in this process, no pointer can be a device's."""
+@functools.cache
+def _exists() -> bool:
+    """Without a driver on this host, no pointer can be a device's."""
     try:
-        ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        ctypes.CDLL("libcuda.so.1")
     except OSError:
         return False
     return True
@@ -68,8 +68,13 @@ def _attribute(name: str, address: int) -> Any:
     return _call("cuPointerGetAttribute", getattr(_api().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}"), address)
 
 
+def is_in_use() -> bool:
+    """Whether a device array may have been accepted here. If not, the bindings may be missing too."""
+    return _api.cache_info().currsize > 0
+
+
 def is_device_pointer(address: int) -> bool:
-    if not is_loaded():
+    if not _exists():
         return False
     try:
         return bool(_attribute("MEMORY_TYPE", address) != _api().CUmemorytype.CU_MEMORYTYPE_HOST)
@@ -82,7 +87,7 @@ def is_device_pointer(address: int) -> bool:
 def current_context() -> int:
     """Zero if this thread has none."""
     try:
-        return int(_call("cuCtxGetCurrent")) if is_loaded() else 0
+        return int(_call("cuCtxGetCurrent")) if _exists() else 0
     except DriverError:
         return 0
 

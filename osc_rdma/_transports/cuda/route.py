@@ -40,6 +40,10 @@ class _Mapping(NamedTuple):
     imported: imports.Import | None = None
 
 
+def _is_on_device(local: int) -> bool:
+    return driver.is_in_use() and driver.is_device_pointer(local)
+
+
 class DeviceRoute:
     """Puts and gets as a `Carrier` has them. A key is the address of the target's region."""
 
@@ -119,7 +123,7 @@ class DeviceRoute:
             return
         if not (self.allows_ipc and self._team.is_near(rank)):
             return
-        context = copies.context_of(local) if driver.is_device_pointer(local) else driver.current_context()
+        context = copies.context_of(local) if _is_on_device(local) else driver.current_context()
         with self._handshake:  # threads that come at once ask once
             for attempt in range(_TRIES if context else 0):
                 if (rank, key) in self._mappings:
@@ -145,7 +149,7 @@ class DeviceRoute:
                 imports.release(mapping.imported)
 
     def _stage(self, rank: int, local: int, size: int, target: tuple[int, int, Runs | None], writing: bool) -> None:
-        on_device = driver.is_device_pointer(local)
+        on_device = _is_on_device(local)
         host = copies.pinned(local, size) if on_device else View(local, size, None)
         if writing:
             if on_device:
