@@ -1,5 +1,7 @@
 """What a call promises to have completed is complete, also where a signal travels along with the transfers."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from mpi4py import MPI
@@ -66,8 +68,11 @@ def test_a_large_put_to_a_detached_region_is_refused_and_the_window_goes_on(clos
         with fails_with(MPI.ERR_RMA_RANGE):
             try:
                 w.win.Put(np.ones(gone.size, "u1"), w.right, w.at(w.right))
-            finally:
-                end()
+            except MPI.Exception:
+                with contextlib.suppress(MPI.Exception):  # a fence also fails here if another rank is refused late
+                    end()
+                raise
+            end()
         with w.epoch("lock"):
             w.win.Put(b"\7" * 8, w.right, w.at(w.right, gone.size))
         WORLD.Barrier()
