@@ -5,8 +5,6 @@ A letter is an MPI message, preceded by a ring of the doorbell, so that the thre
 
 from __future__ import annotations
 
-import atexit
-import functools
 import itertools
 import threading
 from collections.abc import Callable
@@ -16,6 +14,7 @@ from mpi4py import MPI
 
 from osc_rdma._direct import hooks
 from osc_rdma._system.errors import Error, as_error
+from osc_rdma._system.shutdown import before_mpi_ends
 from osc_rdma._system.wait import until
 from osc_rdma._window.win import Win
 
@@ -38,7 +37,7 @@ class Post:
     def listen(self) -> None:
         with self._lock:
             if self not in _listening:
-                _stop_before_mpi_ends()
+                before_mpi_ends(_stop_all)
                 self._thread.start()
                 _listening.add(self)
 
@@ -95,15 +94,9 @@ class Post:
             until(self._comm.isend(answer, sender, tag).Test, self._team, sender)
 
 
-def _stop_all(*details: object) -> None:
+def _stop_all() -> None:
+    """For contexts that are never closed."""
     if not MPI.Is_finalized():
         for post in list(_listening):
             if post._thread.is_alive():  # not so in a forked child
                 post.stop()
-
-
-@functools.cache
-def _stop_before_mpi_ends() -> None:
-    """For contexts that are never closed. MPI ends after the interpreter, unless the program calls `Finalize`."""
-    atexit.register(_stop_all)
-    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_stop_all), True)

@@ -6,8 +6,6 @@ All messages from one rank are handled in order, by that thread or by one that w
 
 from __future__ import annotations
 
-import atexit
-import functools
 import itertools
 import threading
 from collections.abc import Callable
@@ -17,6 +15,7 @@ from mpi4py import MPI
 
 from osc_rdma._system import wait
 from osc_rdma._system.errors import Error, as_error
+from osc_rdma._system.shutdown import before_mpi_ends
 from osc_rdma._transports.team import DEVICE_TAG, Team
 
 Handler = Callable[..., Any]  # of the asking rank, and the question's words
@@ -36,7 +35,7 @@ class Channel:
         return channel
 
     def __init__(self, team: Team) -> None:
-        _stop_before_finalize()
+        before_mpi_ends(_stop_all)
         self._team, self._numbers = team, itertools.count()
         self._handlers: dict[int, Handler] = {}
         self._awaited: dict[int, Callable[[Any], None]] = {}
@@ -111,11 +110,6 @@ def _nothing_exposed(rank: int, *question: object) -> None:
     raise Error(MPI.ERR_RMA_RANGE, "the target exposes no device memory in this window")
 
 
-@functools.cache
-def _stop_before_finalize() -> None:
-    def stop_all(*_: object) -> None:
-        while _running:
-            _running.pop().stop()
-
-    atexit.register(stop_all)
-    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=stop_all), None)
+def _stop_all() -> None:
+    while _running:
+        _running.pop().stop()
