@@ -32,7 +32,7 @@ test: $(READY)
 	tools/run-tests windows transports jobs
 
 test-windows: $(READY)
-	tools/run-tests windows
+	tools/run-tests windows beneath
 
 soak: $(READY)
 	OSC_RDMA_TEST_OPERATIONS=$(SOAK_OPERATIONS) tools/run-tests soak

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -69,3 +72,21 @@ def blocks(runs: Runs) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     offset, length, count, stride = runs.T
     within = np.arange(count.sum()) - np.repeat(np.cumsum(count) - count, count)
     return np.repeat(offset, count) + within * np.repeat(stride, count), np.repeat(length, count)
+
+
+class Piece(NamedTuple):
+    runs: Runs  # at offsets from `offset`, where its lowest byte lies
+    offset: int
+    blocks: int
+    packed: slice  # its bytes among those of all pieces
+
+
+def split(runs: Runs, most: int) -> Iterator[Piece]:
+    """The same bytes in the same order, in pieces of `most` blocks at most."""
+    offsets, lengths = blocks(runs)
+    rows, done = np.stack([offsets, lengths, np.ones_like(offsets), np.zeros_like(offsets)], axis=1), 0
+    for first in range(0, len(rows), most):
+        part = rows[first : first + most]
+        low, size = int(part[:, OFFSET].min()), int(part[:, LENGTH].sum())
+        yield Piece(merged(placed(part, -low)), low, len(part), slice(done, done + size))
+        done += size

@@ -5,7 +5,7 @@ A key is the base address of a fixed exposure, times four, plus its role; or zer
 
 from __future__ import annotations
 
-import os
+import functools
 import threading
 from collections.abc import Iterable
 from pathlib import Path
@@ -28,6 +28,7 @@ RDMA_PRIORITY = 40  # above `tcp`
 _REGIONS = 0
 
 
+@functools.cache
 def has_rdma_device() -> bool:
     return any(any(Path("/sys/class", kind).glob("*")) for kind in ("infiniband", "cxi"))
 
@@ -42,18 +43,11 @@ def _widen(address: int, size: int) -> Range:
     return segments.segment_of(address, size) or (address, size)
 
 
-def _region_limit() -> tuple[int, str] | None:
-    """Open MPI keeps a lock after it refuses a region, so its limit must be respected and never probed."""
-    if MPI.get_vendor()[0] != "Open MPI":
-        return None
-    setting = "OMPI_MCA_osc_rdma_max_attach"
-    return int(os.environ.get(setting, 48 if has_rdma_device() else 64)), setting
-
-
 class NativeCarrier(NativeAtomics):
     """A `Carrier` on mpi4py's one-sided primitives."""
 
     name = Mpi.name
+    _dynamic = NativeWin
 
     def __init__(self, team: Team) -> None:
         self._team = team
@@ -72,7 +66,7 @@ class NativeCarrier(NativeAtomics):
         return 4 * address + role
 
     def open_regions(self) -> int:
-        self._open(_REGIONS, NativeWin.Create_dynamic(comm=self._team.comm))
+        self._open(_REGIONS, self._dynamic.Create_dynamic(comm=self._team.comm))
         return _REGIONS
 
     def put(self, rank: int, source: memoryview, address: int, key: int, runs: Runs | None) -> None:
@@ -104,6 +98,9 @@ class NativeCarrier(NativeAtomics):
         self._close(sorted(self._windows))
         self._types.clear()
 
+    def _window_of(self, key: int) -> MPI.Win:
+        return self._windows[key & 3]
+
     def _open(self, role: int, window: MPI.Win) -> None:
         window.Set_errhandler(MPI.ERRORS_RETURN)
         window.Lock_all(MPI.MODE_NOCHECK)
@@ -120,13 +117,6 @@ class NativeCarrier(NativeAtomics):
             window.Free()
 
     def _attach(self, address: int, size: int) -> int:
-        limit = _region_limit()
-        if limit and len(self._attached) >= limit[0]:
-            raise Error(
-                MPI.ERR_RMA_ATTACH,
-                f"the MPI beneath holds {limit[0]} regions a window: raise {limit[1]}, "
-                "or attach shareable memory (osc_rdma.empty), which counts by the segment",
-            )
         if not self._ranges.add(address, size):
             raise Error(MPI.ERR_RMA_ATTACH, "the MPI beneath cannot hold regions that overlap")
         memory = MPI.buffer.fromaddress(address, size)

@@ -14,7 +14,7 @@ from osc_rdma._memory.heap import Allocation
 from osc_rdma._memory.view import View
 from osc_rdma._protocol import words
 from osc_rdma._system.errors import Error, wrong_type
-from osc_rdma._transports import selection, shm
+from osc_rdma._transports import open_mpi, selection, shm
 from osc_rdma._transports.aligned import Aligned
 from osc_rdma._transports.carrier import CONTROL, DATA, Carrier
 from osc_rdma._transports.messages import exposures
@@ -181,7 +181,10 @@ def _choose_transports(state: State) -> None:
         return
 
     def construct() -> None:
-        state.carrier = NativeCarrier(team) if transport is Mpi else Aligned(transport(team.comm), team)
+        if transport is Mpi:
+            state.carrier = open_mpi.carrier(team) if open_mpi.is_beneath() else NativeCarrier(team)
+        else:
+            state.carrier = Aligned(transport(team.comm), team)
 
     def share_keys(column: str, expose: Callable[[Carrier], int]) -> None:
         carrier = state.carrier

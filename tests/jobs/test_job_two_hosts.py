@@ -76,3 +76,9 @@ def test_windows_work_over_two_hosts_with_two_ranks_each():
     outcome = run_on_two_hosts((), "-m", "pytest", *pytest_options, *files, ranks_per_host=2)
     assert outcome.status == 0
     assert "passed" in outcome.output
+
+
+@pytest.mark.parametrize("program", ["neighbour_floods", "attach_while_read"])
+def test_the_faults_of_the_mpi_beneath_are_avoided(program):
+    yielding = {"OMPI_MCA_mpi_yield_when_idle": "1", "I_MPI_THREAD_YIELD": "1", "I_MPI_SPIN_COUNT": "1"}
+    run_program((), program, ranks_per_host=2, OSC_RDMA_TRANSPORTS="^tcp", **yielding)

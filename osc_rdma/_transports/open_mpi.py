@@ -1,0 +1,118 @@
+"""The `mpi` transport on Open MPI, whose native windows have faults to steer around."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from mpi4py import MPI
+
+from osc_rdma._datatypes.runs import Runs, split
+from osc_rdma._system.errors import Error
+from osc_rdma._transports.mpi import NativeCarrier, NativeWin, has_rdma_device
+from osc_rdma._transports.team import Team
+
+_MOST_REGIONS = "OMPI_MCA_osc_rdma_max_attach"
+_TRIES = 200
+_BUFFERS = 384  # for a process's own requests and its replies to all neighbours; the others are left to the program
+_Move = Callable[[int, memoryview, int, int, Runs | None], None]
+
+
+def is_beneath() -> bool:
+    return MPI.get_vendor()[0] == "Open MPI"
+
+
+def carrier(team: Team) -> NativeCarrier:
+    is_mixed = team.spans_hosts and len(team.neighbours) > 1
+    return _PacedCarrier(team) if is_mixed and not has_rdma_device() else _Carrier(team)
+
+
+def _insisting(operation: Callable[..., None]) -> Callable[..., None]:
+    """An origin counts the target's regions before it locks their table, and so misses the last if one is attached in
+    between. It then refuses the operation before any byte has moved.
+    """
+
+    def insist(*arguments: Any) -> None:
+        for _ in range(_TRIES - 1):
+            try:
+                return operation(*arguments)
+            except MPI.Exception as error:
+                if error.Get_error_class() != MPI.ERR_RMA_RANGE:
+                    raise
+        return operation(*arguments)
+
+    return insist
+
+
+_OPERATIONS = ("Put", "Get", "Accumulate", "Get_accumulate", "Compare_and_swap")
+
+
+class _Carrier(NativeCarrier):
+    _dynamic = type("Dynamic", (NativeWin,), {name: _insisting(getattr(NativeWin, name)) for name in _OPERATIONS})
+
+    def _attach(self, address: int, size: int) -> int:
+        """Open MPI keeps a lock after it refuses a region, so its limit must be respected and never probed."""
+        limit = int(os.environ.get(_MOST_REGIONS, 48 if has_rdma_device() else 64))
+        if len(self._attached) >= limit:
+            raise Error(
+                MPI.ERR_RMA_ATTACH,
+                f"the MPI beneath holds {limit} regions a window: raise {_MOST_REGIONS}, "
+                "or attach shareable memory (osc_rdma.empty), which counts by the segment",
+            )
+        return super()._attach(address, size)
+
+
+class _InFlight:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._blocks = 0
+        self._targets: dict[tuple[int, int], MPI.Win] = {}
+
+    def add(self, window: MPI.Win, rank: int, blocks: int, most: int) -> None:
+        if self._blocks + blocks > most:
+            self.drain()
+        self._blocks += blocks
+        self._targets[id(window), rank] = window
+
+    def drain(self) -> None:
+        for (_, rank), window in self._targets.items():
+            window.Flush(rank)
+        self._blocks = 0
+        self._targets.clear()
+
+
+_in_flight = _InFlight()
+
+
+class _PacedCarrier(_Carrier):
+    """For a window with both neighbours and other hosts, and no RDMA device.
+
+    There each block for a neighbour takes one of the 512 buffers of Open MPI's `sm` component at the origin, and its
+    reply one at the target. A process that has none left loses its next atomic, and hangs. So the blocks in flight to
+    neighbours are bounded, over all windows of the process.
+    """
+
+    def put(self, rank: int, source: memoryview, address: int, key: int, runs: Runs | None) -> None:
+        self._pace(super().put, rank, source, address, key, runs)
+
+    def get(self, rank: int, result: memoryview, address: int, key: int, runs: Runs | None) -> None:
+        self._pace(super().get, rank, result, address, key, runs)
+
+    def _pace(self, move: _Move, rank: int, local: memoryview, address: int, key: int, runs: Runs | None) -> None:
+        if rank == self._team.rank or not self._team.is_near(rank):
+            return move(rank, local, address, key, runs)
+        most, window = max(_BUFFERS // len(self._team.neighbours), 1), self._window_of(key)
+        with _in_flight.lock:
+            if runs is None:
+                _in_flight.add(window, rank, 1, most)
+                return move(rank, local, address, key, None)
+            for piece in split(runs, most):
+                _in_flight.add(window, rank, piece.blocks, most)
+                move(rank, local[piece.packed], address + piece.offset, key, piece.runs)
+
+    def _close(self, roles: Iterable[int]) -> None:
+        with _in_flight.lock:
+            _in_flight.drain()
+        super()._close(roles)
