@@ -5,7 +5,7 @@ from libc.string cimport memcpy, memmove
 from osc_rdma._system.atomics cimport add_overflows, i64, multiply_overflows
 
 cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
-    enum: OP_SUM, OP_MINLOC, OP_REPLACE, OP_NO_OP, OP_SWAP_IF_EQUAL, TYPE_NONE, TYPE_u1
+    enum: OP_SUM, OP_MINLOC, OP_REPLACE, OP_NO_OP, OP_SWAP_IF_EQUAL, TYPE_NONE
     bint string_copy_is_slow "osc_string_copy_is_slow"(i64 to, i64 source)
     ctypedef struct Operator "osc_operator":
         uint8_t op

@@ -12,6 +12,7 @@ from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.messages import agent
 from osc_rdma._transports.messages.link import Link
 from osc_rdma._transports.messages.messenger import Messenger
+from osc_rdma._transports.messages.pulling import PullingMessenger
 from osc_rdma._transports.team import Team, agree
 
 
@@ -32,7 +33,8 @@ def start_agent(team: Team) -> int:
 
 
 def endpoint(team: Team, rank: int, may_pull: bool) -> Endpoint:
-    return Messenger(Fifo.name, rank, team, functools.partial(_link, team, rank), 1, may_pull)
+    kind = PullingMessenger if may_pull else Messenger
+    return kind(Fifo.name, rank, team, functools.partial(_link, team, rank), 1)
 
 
 def _link(team: Team, rank: int, lane: int) -> Link:

@@ -1,0 +1,121 @@
+"""The endpoint of `fifo` where `cma` works too: the target may copy large data to or from the origin's own memory."""
+
+cimport cython
+from posix.unistd cimport getpid
+
+from osc_rdma._datatypes.layout cimport (
+    MAX_RUNS, Cursor, Fragment, Run, Span, advance, contiguous, element_budget, rewind,
+)
+from osc_rdma._system.atomics cimport exchange, i64, now, peek
+from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Area, Atomic, Endpoint, Transfer
+from osc_rdma._transports.messages.format cimport (
+    ACKNOWLEDGE, ONE_OFFER, PULLED, PULLED_FRAGMENT, REQUEST_CAN_PULL, Request, Source, claim_chunk,
+)
+from osc_rdma._transports.messages.link cimport OFFERS, Link
+from osc_rdma._transports.messages.messenger cimport QUICK, Lane, Messenger, data_of
+
+cdef enum:
+    CHUNK = 131072
+    OFFERED_CHUNKS = 32
+    OFFERED = 4194304
+    TRY_OTHER_EVERY = 32
+
+cdef i64 pid = getpid()
+
+
+cdef int copy_part(Endpoint direct, const Transfer *whole, i64 start, i64 size) except -1:
+    cdef Transfer part = whole[0]
+    cdef Span *local = &part.source if part.kind == PUT else &part.result
+    contiguous(local, local.address + start, size, local.owner)
+    contiguous(&part.target, part.target.address + start, size, NULL)
+    return direct.start(&part)
+
+
+@cython.final
+cdef class PullingMessenger(Messenger):
+    cdef bint is_pulled(self, Link link, const Transfer *transfer) except -1:
+        """A ring is faster between processors that share a cache, and far slower otherwise. So both are timed."""
+        if transfer.kind != ACCUMULATE or transfer.source.shape or transfer.result.bytes:
+            return False
+        if not self.can_pull(link):
+            return False
+        link.choices += 1
+        cdef const i64 *costs = link.state.slot.costs
+        return (peek(&costs[1]) < peek(&costs[0]) + link.filling_cost) != (link.choices % TRY_OTHER_EVERY == 0)
+
+    cdef int share(self, Endpoint direct, Transfer *transfer) except -1:
+        cdef Link link = None if self.watch.crowded else self.link(QUICK)
+        if link is None or not self.can_pull(link) or link.offering:
+            return direct.start(transfer)
+        link.offering = True
+        cdef i64 done = 0
+        try:
+            while done < transfer.target.bytes:
+                self.offer(link, direct, transfer, done, min(transfer.target.bytes - done, <i64>OFFERED))
+                done += OFFERED
+        finally:
+            exchange(&link.state.slot.unclaimed, 0)
+            link.offering = False
+        return 0
+
+    cdef int offer(self, Link link, Endpoint direct, const Transfer *transfer, i64 start, i64 size) except -1:
+        """We claim chunks from the front, and the target from the back. We never wait for one that it hasn't begun."""
+        cdef const Span *local = &transfer.source if transfer.kind == PUT else &transfer.result
+        cdef i64 chunks = (size + CHUNK - 1) // CHUNK, index, at, ours = 0
+        cdef i64[OFFERED_CHUNKS] numbers
+        cdef Request *request
+        cdef Request refused
+        link.offers += 1
+        exchange(&link.state.slot.unclaimed, link.offers * ONE_OFFER + chunks)
+        for index in range(chunks - 1, chunks // 2 - 1, -1):
+            at = index * CHUNK
+            request = self.claim(link, transfer.kind, transfer.area, transfer.target.address + start + at,
+                                 min(size - at, <i64>CHUNK), sizeof(Source))
+            request.flags = PULLED | ACKNOWLEDGE
+            (<Source *>(request + 1))[0] = Source(pid, local.address + start + at, link.offers)
+            link.expect(local.owner, 0)
+            numbers[index] = link.commit(request, 0)
+        link.send()
+        while claim_chunk(link.state.slot, link.offers):
+            copy_part(direct, transfer, start + ours * CHUNK, min(size - ours * CHUNK, <i64>CHUNK))
+            ours += 1
+        if ours < chunks:
+            self.wait_for(QUICK, numbers[ours])
+            if link.take_rejection(OFFERS, &refused):  # the same copy from here will succeed, or say why not
+                copy_part(direct, transfer, start + ours * CHUNK, size - ours * CHUNK)
+        return 0
+
+    cdef bint can_pull(self, Link link) except -1:
+        cdef Atomic answer
+        cdef Request *request
+        if link.can_pull is None:
+            answer = Atomic.__new__(Atomic)
+            answer.key = now()  # a word that no other process would have at that address
+            request = self.claim(link, REQUEST_CAN_PULL, Area(0, 0), 0, answer.key, sizeof(Source))
+            (<Source *>(request + 1))[0] = Source(pid, <i64>&answer.key, 0)
+            self.wait_for(QUICK, self.commit_question(link, request, answer, &answer.old, sizeof(i64)))
+            link.can_pull = answer.old == 1
+        return link.can_pull
+
+    cdef bint let_pull(self, Link link, const Transfer *transfer) except -1:
+        if not self.is_pulled(link, transfer):
+            return False
+        cdef Run[MAX_RUNS] runs
+        cdef Fragment fragment
+        cdef Cursor target
+        cdef Request *request
+        cdef Lane *lane = &self.lanes[QUICK]
+        cdef i64 budget = element_budget(transfer.operator, &transfer.target, PULLED_FRAGMENT)
+        cdef i64 address = transfer.source.address
+        rewind(&target, &transfer.target)
+        while target.left:
+            advance(&target, budget, &fragment, runs, MAX_RUNS)
+            request = self.claim_fragment(link, transfer, &fragment, sizeof(Source))
+            request.flags |= PULLED
+            (<Source *>data_of(request))[0] = Source(pid, address, 0)
+            address += fragment.bytes
+            link.expect(transfer.source.owner, 0)
+            lane.transfer = lane.buffer = link.commit(request, 0)
+            if address == transfer.source.address + fragment.bytes or not target.left:
+                link.send()
+        return True
