@@ -14,7 +14,9 @@ from setuptools import Extension, setup
 C_SOURCES = {"osc_rdma._datatypes.layout": ["osc_rdma/_datatypes/kernels.c"]}
 # Without contraction, results equal NumPy's on processors with and without fused multiply-add.
 FLAGS = ["-O3", "-g0", "-fwrapv", "-ffp-contract=off", "-fno-plt", "-fvisibility=hidden"]
-MACROS = [("_GNU_SOURCE", "1"), ("NPY_NO_DEPRECATED_API", "NPY_1_22_API_VERSION"), ("CYTHON_CLINE_IN_TRACEBACK", "0")]
+FLAGS += ["-Werror=implicit-function-declaration"]  # or else a missing function would fail only at import
+MACROS = [("_GNU_SOURCE", "1"), ("CYTHON_CLINE_IN_TRACEBACK", "0")]
+MACROS += [(name, "NPY_1_22_API_VERSION") for name in ("NPY_NO_DEPRECATED_API", "NPY_TARGET_VERSION")]
 DIRECTIVES = {"language_level": 3, "cdivision": True, "binding": False, "auto_pickle": False, "wraparound": False}
 
 

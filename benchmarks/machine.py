@@ -25,7 +25,7 @@ def describe(comm: MPI.Intracomm) -> dict[str, Any]:
     vendor, version = MPI.get_vendor()
     return {
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "osc_rdma": getattr(osc_rdma, "__version__", "unknown"),
+        "osc_rdma": osc_rdma.__version__,
         "mpi": f"{vendor} {'.'.join(map(str, version))}",
         "mpi4py": mpi4py.__version__,
         "numpy": np.__version__,

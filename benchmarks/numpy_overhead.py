@@ -66,8 +66,7 @@ def microseconds(workload: Workload) -> float:
 def run_worker(launcher: str, quick: bool) -> dict[str, float]:
     command = [sys.executable, *LAUNCHERS[launcher], __file__, "--worker", *(["--quick"] if quick else [])]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    # The launcher starts MPI, which may print lines of its own.
-    figures: dict[str, float] = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+    figures: dict[str, float] = json.loads(output)
     return figures
 
 

@@ -97,13 +97,12 @@ def from_all(
     comm: MPI.Intracomm,
     flavor: str,
     operation: Callable[[Target, MPI.Intracomm], AbstractContextManager[Batch]],
-    nbytes: int = 8,
 ) -> Trial:
     """Make a trial in which every rank runs `operation`."""
 
     @contextmanager
     def trial(window_class: type[MPI.Win]) -> Iterator[Batch]:
-        with open_target(window_class, comm, flavor, nbytes) as target, operation(target, comm) as batch:
+        with open_target(window_class, comm, flavor, 8) as target, operation(target, comm) as batch:
             yield batch
 
     return trial

@@ -31,6 +31,7 @@ _HOMES = {
     "tasks": "_array.tasks",
     "zeros": "_memory.arrays",
 }
+_WITHOUT_MPI = ("empty", "install", "zeros")
 
 if not TYPE_CHECKING:
 
@@ -38,6 +39,8 @@ if not TYPE_CHECKING:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with naming_missing_mpi():
+            if name not in _WITHOUT_MPI:  # first, because after `install` this import loads our modules too
+                importlib.import_module("mpi4py.MPI")
             module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
         globals()[name] = getattr(module, name) if name in _HOMES else module
         return globals()[name]

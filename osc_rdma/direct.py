@@ -19,7 +19,7 @@ from osc_rdma._direct.post import Post
 from osc_rdma._direct.registry import Callback, Entry, Registry
 from osc_rdma._direct.worker import Worker
 from osc_rdma._system.errors import Error
-from osc_rdma._transports.team import agree
+from osc_rdma._transports.team import agree, private_copy
 from osc_rdma._window import creation
 from osc_rdma._window.win import Win
 
@@ -74,7 +74,7 @@ class Context:
             raise
         self._win.Lock_all(MPI.MODE_NOCHECK)
         assert window.attachments
-        self._name, self._comm = names[0], comm.Dup()
+        self._name, self._comm = names[0], private_copy(comm)
         self._registry = Registry(window.attachments, comm.rank, self._name)
         self._worker, self._post = Worker(self._team), Post(self._win, self._comm, self._read_letter)
         self._channels: dict[int, Channel] = {}

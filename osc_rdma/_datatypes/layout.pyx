@@ -54,10 +54,6 @@ cdef class Layout:
     def extent(self):
         return self.shape.extent
 
-    @property
-    def element(self):
-        return self.shape.element.type, self.shape.element.index
-
     def pack(self, i64 address, i64 count, i64 step):
         """The packed bytes of `count` items at `address`, gathered `step` bytes at a time."""
         cdef Span span

@@ -9,6 +9,7 @@ from typing import Any
 from mpi4py import MPI
 
 from osc_rdma._memory.view import View
+from osc_rdma._transports.cuda.arrays import may_be_on_device
 from osc_rdma._window import arguments
 
 
@@ -37,7 +38,7 @@ class Descriptor:
 
 def bytes_of(buffer: Any, writable: bool) -> tuple[View, bool]:
     """A view that holds the buffer's memory, and whether that is read-only."""
-    if buffer is None or hasattr(buffer, "__cuda_array_interface__"):
+    if buffer is None or may_be_on_device(buffer):
         raise TypeError(f"a buffer in host memory is required, not {type(buffer).__name__}")
     try:
         return arguments.view_of(buffer), False

@@ -37,7 +37,7 @@ def listen(Window window not None, i64 heard):
         until(lambda: read(words, offset) > heard, watch)
         return
     fetch_add(&bell.sleepers, 1)
-    fence()  # pairs with the one in `ring` of atomics.h: we see the count, or the ringer sees a sleeper
+    fence()  # pairs with `ring` of atomics.pxd: we see the count, or the ringer sees a sleeper
     while True:
         rings = acquire(&bell.rings)
         if read(words, offset) > heard:
@@ -55,6 +55,4 @@ def is_idle(Window window not None, int rank):
 
 def hasten(Window window not None, int rank):
     """Send what is batched for the rank, without waiting."""
-    cdef Peer peer = window.peer(rank)
-    if peer.issued != peer.completed:
-        peer.endpoint.ask(False)
+    window.peer(rank).ask(False)

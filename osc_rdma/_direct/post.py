@@ -32,6 +32,7 @@ class Post:
         self._thread = threading.Thread(target=self._run, name="osc_rdma letters", daemon=True)
         self._lock, self._tags, self._stopping = threading.Lock(), itertools.count(), False
         self._failure: MPI.Exception | None = None
+        self._unsent: dict[int, MPI.Request] = {}
         self.sent = self.handled = 0
 
     def listen(self) -> None:
@@ -48,7 +49,9 @@ class Post:
             hooks.ring(self._window, rank)
         finally:  # after an interrupt too, since the peer now expects a letter
             request = self._comm.isend((answer_tag, content), rank, _LETTER)
+            self._unsent[id(request)] = request  # it holds the letter, which MPI may read after an interrupt
         until(request.Test, self._team, rank)
+        del self._unsent[id(request)]
 
     def ask(self, rank: int, content: tuple[Any, ...]) -> Any:
         tag = 1 + next(self._tags) % _TAGS

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from osc_rdma._direct.channel import stale
 from osc_rdma._direct.descriptor import Descriptor, Flag
 from osc_rdma._memory import capacity
-from osc_rdma._memory.heap import Allocation
 from osc_rdma._memory.view import View
 from osc_rdma._protocol.attachments import Attachments
 
@@ -52,9 +51,7 @@ class Registry:
         return True
 
     def allocate(self, nbytes: int) -> Descriptor:
-        if nbytes >= capacity.LARGE:
-            capacity.require(nbytes)
-        block = Allocation(nbytes).reserve()
+        block = capacity.reserved(nbytes)
         return self.add(Entry(View(block.address, nbytes, block)), Flag.ALLOCATED)
 
     def free(self, descriptor: Descriptor) -> None:

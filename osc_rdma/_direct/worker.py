@@ -6,7 +6,10 @@ import queue
 import threading
 from collections.abc import Callable
 
+from osc_rdma._system.shutdown import before_finalize
 from osc_rdma._system.wait import Watch, until
+
+_running: set[Worker] = set()
 
 
 class Worker:
@@ -26,7 +29,9 @@ class Worker:
     def submit(self, job: Callable[[], object]) -> None:
         with self._lock:
             if not self.submitted:
+                before_finalize(_stop_all)
                 self._thread.start()
+                _running.add(self)
             self.submitted += 1
             self._jobs.put(job)
 
@@ -43,7 +48,8 @@ class Worker:
             raise failure
 
     def stop(self) -> None:
-        if self._thread.is_alive():
+        _running.discard(self)
+        if self._thread.is_alive() and not self.is_current():
             self._jobs.put(None)
             self._thread.join()
 
@@ -55,3 +61,9 @@ class Worker:
                 self._failure = self._failure or error
             del job  # and with it the buffers that it holds
             self._finished += 1
+
+
+def _stop_all() -> None:
+    """For contexts that are never closed."""
+    for worker in list(_running):
+        worker.stop()

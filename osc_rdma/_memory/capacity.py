@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
+from osc_rdma._memory.heap import Allocation
+
 LARGE = 16 << 20  # bytes, from which it is worth looking
 _CGROUP_FILES = (  # the limit, the usage, and the statistic that counts cached files, in versions 2 and 1
     ("", "memory.max", "memory.current", "inactive_file"),
@@ -16,6 +18,13 @@ def require(size: int) -> None:
     with contextlib.suppress(OSError):  # no descriptor to look with
         if size > (room := _available()):
             raise MemoryError(f"{size} bytes are asked for on this host, and {room} are available")
+
+
+def reserved(size: int, alignment: int = 64) -> Allocation:
+    """Zeroed shareable memory that has its pages, or else a MemoryError."""
+    if size >= LARGE:
+        require(size)
+    return Allocation(size, alignment).reserve()
 
 
 def _available() -> int:

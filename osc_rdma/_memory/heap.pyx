@@ -119,7 +119,7 @@ cdef Block *take(int order, i64 size) noexcept:
 
 
 cdef void cool(Block *block) noexcept:
-    segments.discard(block.start, <i64>1 << block.order)
+    segments.discard(block.start, <i64>1 << block.order, block.dirty)
     block.dirty = 0
     link(&cold[block.order], block)
 

@@ -26,6 +26,6 @@ cdef class PeerHeap:
 
 cdef char *grow(i64 least, i64 *size) noexcept nogil
 cdef bint reserve(char *start, i64 size) noexcept nogil
-cdef void discard(char *start, i64 size) noexcept nogil
+cdef void discard(char *start, i64 size, i64 written) noexcept nogil
 cdef bint holds(i64 address, i64 size) noexcept nogil
 cdef const bint *forked_flag() noexcept nogil

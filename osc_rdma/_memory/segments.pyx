@@ -7,10 +7,11 @@ peer: pages go back to the system by punching holes. Peers open the file through
 import os
 
 cimport cython
-from libc.errno cimport ENOMEM, errno
+from libc.errno cimport EINTR, ENOMEM, errno
+from libc.string cimport memset
 from posix.mman cimport (
-    MADV_DONTDUMP, MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_NONE, PROT_READ,
-    PROT_WRITE, madvise, mmap, munmap,
+    MADV_DONTDUMP, MADV_REMOVE, MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_NONE,
+    PROT_READ, PROT_WRITE, madvise, mmap, mprotect, munmap,
 )
 from posix.unistd cimport close, ftruncate
 
@@ -28,6 +29,7 @@ cdef Directory *directory = NULL
 cdef i64 file_size = HUGE_PAGE
 cdef i64 mapped_count = 0  # `directory.count`, but private: the parent may add segments while a child starts
 cdef bint forked = False
+cdef i64[MAX_SEGMENTS] keepers
 
 
 cdef char *map_aligned(int fd, i64 offset, i64 size) noexcept nogil:
@@ -54,19 +56,29 @@ cdef void after_fork() noexcept nogil:
     if forked:
         return
     forked = True
-    cdef Directory *inherited = directory
-    mmap(inherited, HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, descriptor, 0)
-    inherited.count = mapped_count
     for index in range(mapped_count):
-        segment = &inherited.segments[index]
-        mmap(<void *>segment.address, segment.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
-             descriptor, segment.offset)
+        segment = &directory.segments[index]
+        if mmap(<void *>segment.address, segment.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
+                descriptor, segment.offset) == MAP_FAILED:  # a limit on private memory
+            mprotect(<void *>segment.address, segment.size, PROT_READ)
     close(descriptor)
 
 
 cdef const bint *forked_flag() noexcept nogil:
     """True in a forked child."""
     return &forked
+
+
+cdef bint fill(i64 offset, i64 size) noexcept nogil:
+    """In steps, because on older kernels a signal undoes a whole call."""
+    cdef i64 step
+    while size > 0:
+        step = min(size, <i64>HUGE_PAGE)
+        if fallocate(descriptor, 0, offset, step) == 0:
+            offset, size = offset + step, size - step
+        elif errno != EINTR:
+            return False
+    return True
 
 
 cdef bint create() noexcept nogil:
@@ -76,7 +88,7 @@ cdef bint create() noexcept nogil:
     descriptor = memfd_create("osc_rdma", MFD_CLOEXEC)
     if descriptor < 0:
         return False
-    if ftruncate(descriptor, HUGE_PAGE) == 0 and fallocate(descriptor, 0, 0, sizeof(Directory)) == 0:
+    if ftruncate(descriptor, HUGE_PAGE) == 0 and fill(0, sizeof(Directory)):
         directory = <Directory *>map_aligned(descriptor, 0, HUGE_PAGE)
     if directory == NULL:
         close(descriptor)
@@ -128,11 +140,23 @@ cdef inline i64 file_offset(char *start) noexcept nogil:
 
 
 cdef bint reserve(char *start, i64 size) noexcept nogil:
-    return fallocate(descriptor, 0, file_offset(start), size) == 0
+    return fill(file_offset(start), size)
 
 
-cdef void discard(char *start, i64 size) noexcept nogil:
-    fallocate(descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, file_offset(start), size)
+cdef void discard(char *start, i64 size, i64 written) noexcept nogil:
+    """Make the range zeros, of which only the first `written` bytes may be anything else."""
+    if keepers[find(directory, mapped_count, <i64>start)]:
+        memset(start, 0, written)
+    # An MPI watches `madvise`, to drop the registrations that it has cached. Locked memory refuses that call.
+    elif madvise(start, size, MADV_REMOVE):
+        fallocate(descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, file_offset(start), size)
+
+
+def keep_pages(i64 address, int change):
+    """Count who needs the pages of this address's segment to stay: a network card would go on using discarded ones."""
+    cdef i64 index = find(directory, mapped_count, address)
+    if index >= 0:
+        keepers[index] += change
 
 
 def identity():

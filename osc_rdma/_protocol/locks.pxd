@@ -17,4 +17,4 @@ cdef class Locks:
     cdef int unlock_all(self) except -1
     cdef int queue_up(self, Words words, i64 queue, int kind, i64 number) except -1
     cdef int take_shortcut(self) except -1
-    cpdef int settle(self) except -1
+    cdef int settle(self) except -1

@@ -79,7 +79,7 @@ cdef class Ticket:
 
 
 class Finisher(threading.Thread):
-    avoids_mpi = True
+    avoids_mpi = True  # unless the window's atomics go through it
 
 
 @cython.final
@@ -106,7 +106,7 @@ cdef class Locks:
                 leave_gate(self)
             raise
 
-    cpdef int settle(self) except -1:
+    cdef int settle(self) except -1:
         """Wait until the tickets of interrupted calls have been passed on."""
         while self.abandoned:
             if self.may_use_threads:

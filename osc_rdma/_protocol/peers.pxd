@@ -54,7 +54,8 @@ cdef class Peer:
 
 
 cdef class Peers:
-    cdef readonly int rank, size
+    cdef readonly int rank
+    cdef int size
     cdef readonly list touched
     cdef list table, dirty
     cdef object connect, connect_device

@@ -66,7 +66,7 @@ cdef class Regions:
                 while outcome == IN_FLUX or outcome == MOVED:
                     if outcome == MOVED:
                         table = acquire(&self.anchor.table)  # pairs with the release in `RegionTable.grow`
-                        shift = 0 if self.heap is None else self.heap.shift(table)
+                        shift = 0 if self.heap is None else shift_of(self.heap, peers, peer, table)
                         self.table, self.table_shift = table, shift
                     else:
                         pause(&waiter, peers.watch, peer.rank)
@@ -75,7 +75,9 @@ cdef class Regions:
                 end(&waiter)
         if outcome == ABSENT:
             return False
-        shift = self.heap.shift(found.address) if self.heap is not None and found.flags & SHAREABLE else 0
+        shift = 0
+        if self.heap is not None and found.flags & SHAREABLE:
+            shift = shift_of(self.heap, peers, peer, found.address)
         # Other threads may have run above. What was found is as old as the count that was current before.
         self.last, self.shift, self.detaches = found, found.address - found.base + shift, detaches
         self.mapped = self.heap is None or found.flags & SHAREABLE
@@ -104,6 +106,13 @@ cdef class Regions:
         for index in range(leaf.count):
             self.remember(&leaf.regions[index])
         return 0
+
+
+cdef i64 shift_of(PeerHeap heap, Peers peers, Peer peer, i64 address) except? -1:
+    try:
+        return heap.shift(address)
+    except OSError as error:
+        raise peers.watch.unreachable(peer.rank, error) from None
 
 
 cdef bytearray fetch(Peer peer, Area area, i64 offset, i64 size):

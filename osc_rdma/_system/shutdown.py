@@ -13,4 +13,10 @@ from mpi4py import MPI
 def before_mpi_ends(stop: Callable[[], None]) -> None:
     """Register `stop`, once. It may run twice: MPI ends after the interpreter, unless the program calls `Finalize`."""
     atexit.register(stop)
+    before_finalize(stop)
+
+
+@functools.cache
+def before_finalize(stop: Callable[[], None]) -> None:
+    """For a `stop` that may wait for other ranks, and so must not hold up an exit that is about to abort the job."""
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *details: stop()), True)

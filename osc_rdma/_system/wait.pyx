@@ -18,7 +18,7 @@ cdef extern from "Python.h":
     PyInterpreterState *PyInterpreterState_Get()
 
 cdef enum:  # nanoseconds
-    HOLD_GIL = 30_000
+    SPIN_WITH_GIL = 30_000
     SPIN = 300_000
     SPIN_CROWDED = 1_500
     YIELD_CROWDED = 30_000
@@ -42,6 +42,10 @@ cdef class Watch:
 
     def check(self, int rank, double seconds):
         """Raise if `rank` (negative: any rank), awaited for `seconds` now, is dead."""
+
+    def unreachable(self, int rank, error):
+        """What to raise when the system has refused a way to `rank`."""
+        return error
 
 
 cdef void offer(Service offered) noexcept:
@@ -68,7 +72,7 @@ cdef int pause(Waiter *waiter, Watch watch, int rank) except -1:
         if is_only_thread():
             start_serving(waiter)
     idle = time - waiter.active
-    if time - waiter.began < (SPIN_CROWDED if watch.crowded else HOLD_GIL):
+    if time - waiter.began < (SPIN_CROWDED if watch.crowded else SPIN_WITH_GIL):
         relax()
         return 0
     waiter.turns = 256

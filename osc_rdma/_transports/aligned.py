@@ -67,8 +67,8 @@ class Aligned:
         self._exposed[role] = self.registrations.acquire(address, size)
         return self._exposed[role].key
 
-    def open_regions(self) -> int:
-        return 0
+    def open_regions(self) -> None:
+        """A plug-in's registrations need no preparing."""
 
     def put(self, rank: int, source: memoryview, address: int, key: int, runs: Runs | None) -> None:
         with self._lock:

@@ -37,7 +37,10 @@ class Transport:
 
     @classmethod
     def unreachable(cls, hosts: Sequence[str]) -> str | None:
-        """Why this process can't use the transport in a window whose ranks run on `hosts`; None if it can."""
+        """Why this process can't use the transport in a window whose ranks run on `hosts`; None if it can.
+
+        `hosts` has an opaque name for each rank, which is the same for ranks of one host.
+        """
         return None
 
     def __init__(self, comm: MPI.Intracomm) -> None:

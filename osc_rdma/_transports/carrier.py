@@ -26,8 +26,8 @@ class Carrier(Mover, Protocol):
     def expose(self, role: int, address: int, size: int) -> int:
         """Collective: open memory to peers until `close`, or until the role is exposed again. Return its key."""
 
-    def open_regions(self) -> int:
-        """Collective: prepare for registrations that come and go. Return a key for them."""
+    def open_regions(self) -> None:
+        """Collective: prepare for registrations that come and go."""
 
     def fetch_add(self, rank: int, address: int, key: int, value: int) -> int: ...
     def compare_swap(self, rank: int, address: int, key: int, expected: int, value: int) -> int: ...

@@ -45,5 +45,8 @@ def _link(team: Team, rank: int, lane: int) -> Link:
         return os.open(f"/proc/{process.card.pid}/fd/{descriptor}", os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC)
 
     with process.lock:
-        process.rings = process.rings or Link.over_rings(port + process.heap.shift(port), open_pipe)
+        try:
+            process.rings = process.rings or Link.over_rings(port + process.heap.shift(port), open_pipe)
+        except (OSError, MemoryError) as error:
+            raise team.unreachable(rank, error) from None
         return process.rings

@@ -12,7 +12,7 @@ from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Area, Atomic, Endpoi
 
 import numpy as np
 
-from osc_rdma._transports.native_types import Accumulate
+from osc_rdma._transports.mpi.datatypes import Accumulate
 
 cdef enum:
     MOST_HELD = 1024        # buffers, or as many units of staged data

@@ -113,16 +113,17 @@ def endpoints(
         endpoint = fifo.endpoint(team, rank, plan.cma) if transport is Fifo else tcp.endpoint(team, rank)
     try:
         return endpoint, cma.endpoint(team, rank) if wants_direct and plan.cma and team.is_near(rank) else None
-    except OSError:
+    except OSError as error:
         if endpoint:
             return endpoint, None
-        raise
+        raise team.unreachable(rank, error) from None
 
 
 def connect_all(team: Team, plan: Plan) -> None:
     for rank in range(team.size):
         if rank != team.rank and (plan.near if team.is_near(rank) else plan.far) is Tcp:
-            tcp.link(team, rank, 0)
+            for lane in range(tcp.LANES):
+                tcp.link(team, rank, lane)
 
 
 def choose(team: Team, setting: str, private: bool, optional: bool) -> Plan:
@@ -179,9 +180,9 @@ class _Choice:
     def _plan_host(self, private: bool) -> None:
         plan = self._plan
         for transport in self._usable:
-            if plan.maps and (not private or (plan.cma and transport is not Fifo)):
+            if plan.maps and not private:
                 return
-            if not self._works(transport):
+            if (plan.maps and plan.cma and transport is not Fifo) or not self._works(transport):
                 continue
             if transport not in (Shm, Cma):
                 plan.near = transport

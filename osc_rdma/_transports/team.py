@@ -64,6 +64,7 @@ def _host() -> str:
 
 
 def _own_card() -> Card:
+    settings.timeout()  # a bad value must fail on all ranks now, and not on one in the middle of a wait
     cpus = sum(1 << cpu for cpu in os.sched_getaffinity(0))
     return Card(_host(), os.getpid(), *segments.identity(), segments.nonce_address(), cpus)
 
@@ -71,6 +72,11 @@ def _own_card() -> Card:
 @functools.cache
 def _keyval() -> int:
     return MPI.Comm.Create_keyval(delete_fn=lambda comm, keyval, team: team.release())
+
+
+def private_copy(comm: MPI.Intracomm) -> MPI.Intracomm:
+    """Collective. `Dup` would run the callbacks that copy the program's attributes."""
+    return MPI.Intracomm(comm.Split(0, comm.rank))
 
 
 def agree(comm: MPI.Intracomm, step: Callable[[], _T]) -> list[_T]:
@@ -108,7 +114,7 @@ class Team(wait.Watch):
         self.spans_hosts = len(self.neighbours) < self.size
         cpus = functools.reduce(int.__or__, (self.cards[rank].cpus for rank in self.neighbours))
         self.crowded = len(self.neighbours) > cpus.bit_count()
-        self.comm = comm.Dup()
+        self.comm = private_copy(comm)
         self.comm.Set_errhandler(MPI.ERRORS_RETURN)
         self.cache: dict[Any, Any] = {}  # what transports and their selection have worked out together
         self.check_remote: Callable[[int], None] | None = None
@@ -160,8 +166,13 @@ class Team(wait.Watch):
         return table
 
     def progress(self) -> None:
-        if self.threaded or not getattr(threading.current_thread(), "avoids_mpi", False):
+        if not getattr(threading.current_thread(), "avoids_mpi", False):
             self.comm.Iprobe(self.rank, DEVICE_TAG)
+
+    def unreachable(self, rank: int, error: Exception) -> Error:
+        if self.is_near(rank) and self.process(rank).has_ended():
+            return lost(rank, "its process has ended")
+        return Error(as_error(error).Get_error_class(), f"cannot reach rank {rank}: {error}")
 
     def check(self, rank: int, seconds: float) -> None:
         if rank >= 0:

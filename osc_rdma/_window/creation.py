@@ -14,11 +14,12 @@ from osc_rdma._memory.heap import Allocation
 from osc_rdma._memory.view import View
 from osc_rdma._protocol import words
 from osc_rdma._system.errors import Error, wrong_type
-from osc_rdma._transports import open_mpi, selection, shm
+from osc_rdma._transports import selection, shm
 from osc_rdma._transports.aligned import Aligned
 from osc_rdma._transports.carrier import CONTROL, DATA, Carrier
 from osc_rdma._transports.messages import exposures
-from osc_rdma._transports.mpi import Mpi, NativeCarrier
+from osc_rdma._transports.mpi import Mpi, open_mpi
+from osc_rdma._transports.mpi.carrier import NativeCarrier
 from osc_rdma._transports.team import Team, agree
 from osc_rdma._window import arguments, hints
 from osc_rdma._window.epochs import Window
@@ -194,6 +195,8 @@ def _choose_transports(state: State) -> None:
     agree(team.comm, construct)
     share_keys("control_key", lambda carrier: carrier.expose(CONTROL, state.control.address, state.control.size))
     if dynamic:
-        share_keys("key", lambda carrier: carrier.open_regions())
+        assert state.carrier
+        agree(team.comm, state.carrier.open_regions)
+        state.set_column("key", [0] * team.size)
     else:
         share_keys("key", lambda carrier: carrier.expose(DATA, state.memory.address, state.host_size))

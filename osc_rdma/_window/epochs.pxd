@@ -17,7 +17,7 @@ cdef enum All:
 
 cdef class Window:
     cdef readonly Peers peers
-    cdef readonly Locks locks
+    cdef Locks locks
     cdef readonly Attachments attachments
     cdef readonly object state
     cdef public str closed  # why the window can't be used; None while it can

@@ -325,6 +325,8 @@ cdef int get_buffer(object win, Py_buffer *view, int flags) except -1:
 
 cdef int add(object cls, str name, str signature, Body body, str doc) except -1:
     cdef int index = len(names)
+    if index == MOST_METHODS:
+        raise OverflowError("the table of methods is full: extend MOST_METHODS and OSC_EACH")
     declared = signature.split(", ") if signature else []
     methods[index] = Method(body, sum(["=" not in each for each in declared]), len(declared))
     names.append(name)

@@ -49,7 +49,7 @@ def hasten(Window window not None):
     """Send what is batched, without waiting."""
     cdef Peer peer
     for peer in peers_of(window).dirty[:]:
-        peer.endpoint.ask(False)
+        peer.ask(False)
 
 
 def finish(Window window not None):

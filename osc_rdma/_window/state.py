@@ -18,7 +18,7 @@ from osc_rdma._protocol.attachments import ON_DEVICE, Attachments
 from osc_rdma._protocol.locks import Locks
 from osc_rdma._protocol.peers import Accumulates, Peer, Peers
 from osc_rdma._protocol.regions import Regions
-from osc_rdma._system.errors import Error, as_error, lost
+from osc_rdma._system.errors import Error
 from osc_rdma._transports import selection
 from osc_rdma._transports.carrier import COUNTERS, Carrier
 from osc_rdma._transports.cuda.arrays import DeviceBuffer
@@ -132,14 +132,6 @@ class State:
         return PrimitiveEndpoint(rank, self.devices())
 
     def _connect(self, rank: int) -> Peer:
-        try:
-            return self._peer(rank)
-        except OSError as error:
-            if self.team.is_near(rank) and self.team.process(rank).has_ended():
-                raise lost(rank, "its process has ended") from None
-            raise Error(as_error(error).Get_error_class(), f"cannot reach rank {rank}: {error}") from None
-
-    def _peer(self, rank: int) -> Peer:
         record, dynamic = self.record(rank), self.flavor == MPI.WIN_FLAVOR_DYNAMIC
         control = self._here(rank, record.control) if self._maps_words(rank) else 0
         memory = self._mapped_at(rank, record)
@@ -171,7 +163,10 @@ class State:
         return self._maps(rank) and not self.carrier
 
     def _here(self, rank: int, address: int) -> int:
-        return address if rank == self.team.rank else address + self.team.process(rank).heap.shift(address)
+        try:
+            return address if rank == self.team.rank else address + self.team.process(rank).heap.shift(address)
+        except OSError as error:
+            raise self.team.unreachable(rank, error) from None
 
     def _mapped_at(self, rank: int, record: Record) -> int | None:
         if not self._maps(rank) or self.flavor == MPI.WIN_FLAVOR_DYNAMIC or record.home == DEVICE:

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from support.gpu import DeviceArray, DLPackArray
 from support.windows import FLAVORS, WORLD, expose, fails_with, locked
 
-from osc_rdma import Win
+from osc_rdma import Win, direct
 
 RIGHT, LEFT = (WORLD.rank + 1) % WORLD.size, (WORLD.rank - 1) % WORLD.size
 KINDS = {"host": np.array, "interface": DeviceArray, "dlpack": DLPackArray}
@@ -125,3 +125,12 @@ def test_device_memory_is_never_offered_to_the_processor():
         assert [len(win.Shared_query(rank)[0]) for rank in range(WORLD.size)] == [0] * WORLD.size
         with pytest.raises(BufferError, match="device"):
             memoryview(win)
+
+
+@pytest.mark.parametrize("kind", ["interface", "dlpack"])
+def test_direct_refuses_device_memory(kind):
+    array = KINDS[kind](np.zeros(4))
+    with direct.Context() as context, context.expose(np.zeros(4)) as exposure:
+        for call, *arguments in ((context.expose,), (context.put, exposure.descriptor)):
+            with pytest.raises(TypeError, match="host memory"):
+                call(*arguments, array)

@@ -1,9 +1,10 @@
 """Signals, dead ranks and shortages end in an exception or an abort: never in a hang or a wrong byte."""
 
 import os
+import sys
 
 import pytest
-from support.launch import assert_finished, run_program
+from support.launch import assert_finished, run, run_program
 
 # Outlives a killed rank for a while, so that the launcher does not notice the death before the survivor does.
 HIDE_DEATH = ("sh", "-c", '"$@"; status=$?; if [ $status = 137 ]; then sleep 20; echo outlived; fi; exit $status', "sh")
@@ -55,3 +56,26 @@ def test_a_denied_cma_never_passes_for_a_transfer(moment):
 @pytest.mark.parametrize("transports", ["^mpi", "shm,fifo"])
 def test_a_program_may_exit_without_freeing_its_windows(transports):
     assert_finished(run_program("never_freed", 2, OSC_RDMA_TRANSPORTS=transports))
+
+
+def test_a_child_that_may_not_copy_shareable_memory_cannot_write_to_it():
+    code = """
+import os, resource, osc_rdma
+from support.process import MIB, status_bytes
+shared = osc_rdma.zeros(1024 * MIB, "u1")
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_DATA, (status_bytes("VmData") + 64 * MIB, -1))
+if not os.fork():
+    shared[0] = 1
+    os._exit(0)
+os.wait()
+print("parent sees:", shared[0])
+"""
+    assert run([sys.executable, "-c", code]).reports("parent sees:") == ["0"]
+
+
+@pytest.mark.parametrize("thread", ["ticket", "callbacks"])
+def test_no_thread_of_ours_calls_mpi_after_finalize(thread):
+    outcome = run_program("early_finalize", 2, thread)
+    assert outcome.status == 0
+    assert outcome.reports("threads left:") == ["[]", "[]"]

@@ -5,6 +5,8 @@ import sys
 import pytest
 from support.launch import PROGRAMS, assert_finished, run, run_program, run_python
 
+import osc_rdma
+
 LAUNCHER = ("-m", "osc_rdma")
 RUNNERS = {
     "alone": LAUNCHER,
@@ -64,3 +66,9 @@ def test_the_window_users_of_mpi4py_util_work():
 
 def test_share_numpy_makes_ordinary_arrays_shareable():
     assert_finished(run_program("share_numpy", 2, runner=(*LAUNCHER, "--share-numpy")))
+
+
+@pytest.mark.parametrize("name", [*osc_rdma.__all__, "testing"])
+def test_a_public_name_may_be_the_programs_first_import(name):
+    code = f"from osc_rdma import {name}; from mpi4py import MPI; print('module:', MPI.Win.__module__)"
+    assert run_python(1, *LAUNCHER, "-c", code).reports("module:") == ["osc_rdma"]

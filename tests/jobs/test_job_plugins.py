@@ -63,6 +63,10 @@ def test_the_allowed_transport_of_highest_priority_is_chosen(install, setting, c
     assert used(PYTHONPATH=path, OSC_RDMA_TRANSPORTS=setting) - {"cma"} == chosen
 
 
+def test_a_plugin_between_cma_and_fifo_does_not_hide_fifo(install):
+    assert used(PYTHONPATH=install(middling="Middling")) in ({"shm", "cma", "fifo"}, {"shm", "middling"})
+
+
 def test_a_plugin_that_one_rank_cannot_use_is_ruled_out_with_the_reason(install):
     path = install(absent="Absent", missing="Missing", misnamed="Misnamed", modest="Modest")
     second_rank = (":", "-n", 1, "env", "ABSENT_BECAUSE=no card here", sys.executable, *INFO)

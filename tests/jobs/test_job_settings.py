@@ -47,3 +47,8 @@ def test_a_window_that_no_allowed_transport_reaches_is_refused():
     refusals = run_program("transports_used", 2, OSC_RDMA_TRANSPORTS="^shm,cma,fifo,tcp,mpi").reports("refused:")
     assert len(refusals) == 2
     assert all("transport" in refusal.lower() for refusal in refusals)
+
+
+def test_a_bad_timeout_is_refused_before_any_wait_needs_it():
+    refusals = run_program("transports_used", 2, OSC_RDMA_TIMEOUT="0.5").reports("refused:")
+    assert ["OSC_RDMA_TIMEOUT" in refusal for refusal in refusals] == [True, True]

@@ -12,7 +12,7 @@ def test_a_reset_inside_a_message_fails_both_ends_and_applies_nothing_twice():
     assert_finished(run_program("tcp_faults", 2, "reset", **FORCED))
 
 
-@pytest.mark.parametrize("call", ["Flush", "Fence", "Lock"])
+@pytest.mark.parametrize("call", ["Flush", "Put", "Fence", "Lock"])
 def test_a_dead_peer_is_named_even_if_its_child_lives_on(call):
     outcome = run_program("tcp_faults", 2, "death", call, around_rank=HIDE_DEATH, OSC_RDMA_TIMEOUT="1", **FORCED)
     (seconds,) = outcome.reports("raised after:")

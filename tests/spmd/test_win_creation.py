@@ -142,3 +142,13 @@ def test_memory_refused_on_one_rank_raises_on_all():
 def test_a_null_communicator_is_refused():
     with fails_with(MPI.ERR_COMM):
         Win.Allocate(8, comm=MPI.Intracomm(MPI.COMM_NULL))
+
+
+def test_the_communicators_attributes_are_not_copied():
+    copies, comm = [], WORLD.Dup()
+    key = MPI.Comm.Create_keyval(copy_fn=lambda comm, key, value: copies.append(value))
+    comm.Set_attr(key, "the program's own")
+    Win.Allocate(8, comm=comm).Free()
+    comm.Free()
+    MPI.Comm.Free_keyval(key)
+    assert copies == []

@@ -1,12 +1,15 @@
 """Allocations of shareable memory are aligned, disjoint and zeroed, and their space is used again."""
 
+import ctypes
 import itertools
+import os
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from osc_rdma._memory import segments
 from osc_rdma._memory.heap import Allocation
 
 # Sizes cluster at powers of two, where the kinds and classes of block change.
@@ -68,3 +71,21 @@ def test_freed_space_is_used_again_and_zeroed(size, alignment):
 def test_an_impossible_size_is_refused(size, error):
     with pytest.raises(error):
         Allocation(size)
+
+
+def test_kept_pages_are_zeroed_where_they_are_when_their_block_is_freed():
+    """A pipe that has been lent a page stands for a network card that has it registered."""
+    vmsplice, (reading, writing) = ctypes.CDLL(None).vmsplice, os.pipe()
+    block = Allocation(1 << 28)  # too large to stay warm
+    address = block.address
+    segments.keep_pages(address, 1)
+    contents(block)[:8] = 1
+    assert vmsplice(writing, (ctypes.c_size_t * 2)(address, 8), 1, 0) == 8
+    del block
+    block = Allocation(1 << 28)
+    segments.keep_pages(address, -1)
+    assert (block.address, contents(block)[:8].any()) == (address, False)
+    contents(block)[:8] = 2
+    assert os.read(reading, 8) == bytes([2] * 8)
+    os.close(reading)
+    os.close(writing)

@@ -28,6 +28,12 @@ class _OnLegacyStream:
         return self._array.__dlpack__(stream=driver.LEGACY_STREAM, **options)
 
 
+def may_be_on_device(array: Any) -> bool:
+    if hasattr(array, "__dlpack_device__"):
+        return int(array.__dlpack_device__()[0]) not in _HOST_KINDS
+    return hasattr(array, "__cuda_array_interface__")
+
+
 def acquire(array: Any, writable: bool) -> tuple[MPI.buffer, bool]:
     """The array's memory, ready to use, and whether it is on a device."""
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):

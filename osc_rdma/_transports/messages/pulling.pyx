@@ -1,6 +1,7 @@
 """The endpoint of `fifo` where `cma` works too: the target may copy large data to or from the origin's own memory."""
 
 cimport cython
+from cpython.ref cimport PyObject
 from posix.unistd cimport getpid
 
 from osc_rdma._datatypes.layout cimport (
@@ -65,6 +66,7 @@ cdef class PullingMessenger(Messenger):
         cdef i64[OFFERED_CHUNKS] numbers
         cdef Request *request
         cdef Request refused
+        cdef list holder = [<object>local.owner]  # the link may keep this for long, as no flush waits for an offer
         link.offers += 1
         exchange(&link.state.slot.unclaimed, link.offers * ONE_OFFER + chunks)
         for index in range(chunks - 1, chunks // 2 - 1, -1):
@@ -73,7 +75,7 @@ cdef class PullingMessenger(Messenger):
                                  min(size - at, <i64>CHUNK), sizeof(Source))
             request.flags = PULLED | ACKNOWLEDGE
             (<Source *>(request + 1))[0] = Source(pid, local.address + start + at, link.offers)
-            link.expect(local.owner, 0)
+            link.expect(<PyObject *>holder, 0)
             numbers[index] = link.commit(request, 0)
         link.send()
         while claim_chunk(link.state.slot, link.offers):
@@ -83,6 +85,7 @@ cdef class PullingMessenger(Messenger):
             self.wait_for(QUICK, numbers[ours])
             if link.take_rejection(OFFERS, &refused):  # the same copy from here will succeed, or say why not
                 copy_part(direct, transfer, start + ours * CHUNK, size - ours * CHUNK)
+        holder.clear()
         return 0
 
     cdef bint can_pull(self, Link link) except -1:

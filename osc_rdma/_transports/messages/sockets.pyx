@@ -5,7 +5,7 @@ All of it runs under the server lock. Until its proof is checked, a connection h
 
 import os
 
-from libc.errno cimport EAGAIN, ECONNABORTED, EINTR, EMFILE, ENFILE, errno
+from libc.errno cimport EACCES, EAGAIN, EINTR, EMFILE, ENFILE, ENOBUFS, ENOMEM, EPERM, errno
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
@@ -198,7 +198,7 @@ cdef void accept(int listener) noexcept nogil:
     global connections
     cdef int fd = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC)
     if fd < 0:
-        if errno == EAGAIN or errno == EINTR or errno == ECONNABORTED:
+        if errno not in (EMFILE, ENFILE, ENOBUFS, ENOMEM, EPERM, EACCES):  # any other concerns that one caller
             return
         # Silent connections may be what holds the descriptors: the next sweep frees those.
         if not ((errno == EMFILE or errno == ENFILE) and not state.unproven and refuse(listener)):

@@ -9,7 +9,7 @@ from posix.unistd cimport close
 
 from osc_rdma._system.linux cimport (
     F_SETPIPE_SZ, MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, SOL_TCP, SPLICE_F_MORE, SPLICE_F_NONBLOCK, TCP_CONGESTION,
-    TCP_QUICKACK, getsockopt, msghdr, pipe2, recv, send, sendmsg, setsockopt, splice, vmsplice,
+    TCP_QUICKACK, getsockopt, ignores_sigpipe, msghdr, pipe2, recv, send, sendmsg, setsockopt, splice, vmsplice,
 )
 from osc_rdma._transports.messages.format cimport SOCKET_FRAGMENT, ring_fragment
 
@@ -133,7 +133,8 @@ cdef inline bint push_socket(Stream *stream) noexcept nogil:
     cdef i64 batched = batch.end - batch.start, sent
     if stream.error or not (batched or stream.body_left):
         return False
-    if stream.piped or (stream.body_left >= LENT_FROM and stream.pipe[0] >= 0):
+    # `splice` has no flag against SIGPIPE. Python ignores that signal, but a program may have changed that.
+    if stream.piped or (stream.body_left >= LENT_FROM and stream.pipe[0] >= 0 and ignores_sigpipe()):
         sent = batched and send(stream.fd, batch.data + batch.start, batched, MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE)
         if sent == batched:
             sent = splice_body(stream)

@@ -19,6 +19,11 @@ class Modest(Strict):
     priority = 20
 
 
+class Middling(Strict):
+    name = "middling"
+    priority = 75
+
+
 class Absent(Strict):
     name = "absent"
     priority = 2000

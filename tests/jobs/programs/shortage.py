@@ -9,7 +9,7 @@ import numpy as np
 from mpi4py import MPI
 from support.process import MIB, Usage, status_bytes
 from support.reporting import finish
-from support.windows import WORLD, expose, fails_with
+from support.windows import WORLD, expose, fails_with, locked
 
 from osc_rdma import Win
 
@@ -60,5 +60,11 @@ assert growth.descriptors <= 0, growth
 assert growth.mappings < 6, growth
 assert growth.resident < 64 * MIB, growth
 check_that_windows_work()
+if sys.argv[1] == "descriptors":  # and by the first message to a peer
+    with expose("create", np.zeros(1)) as w:
+        if w.rank == 1:
+            with locked(w.win, 0), shortage(), fails_with(MPI.ERR_NO_MEM, "cannot reach rank 0"):
+                w.win.Put(np.ones(1), 0)
+        assert w.settled()[0] == 0
 check_that_windows_work("create")
 finish()

@@ -4,7 +4,7 @@ import numpy as np
 from mpi4py import MPI
 from support import network
 from support.reporting import finish
-from support.windows import WORLD, expose
+from support.windows import WORLD, expose, hinted
 
 SMALL, LARGE = np.ones(1), np.ones(1 << 14)
 
@@ -35,4 +35,6 @@ with expose("create", 0 * LARGE) as first, expose("create-shareable", 0 * LARGE)
     assert_lanes(2)
     exchange(first, LARGE)
     assert_lanes(2)
+with hinted(osc_rdma_connect="eager") as info, expose("create", 0 * LARGE, info=info):
+    assert [len(network.dialed(rank)) for rank in range(3) if rank != WORLD.rank] == [2, 2]
 finish()

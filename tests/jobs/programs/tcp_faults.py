@@ -49,7 +49,8 @@ def reset():
 def death(call):
     """Rank 1 leaves a child behind, which holds its line to the launcher open."""
     network.pretend_hosts(1)
-    win = Win.Create(np.zeros(1), comm=WORLD)
+    large = np.ones(MIB)
+    win = Win.Create(0 * large, comm=WORLD)
     if WORLD.rank == 1:
         win.Lock(0)
         if not (child := os.fork()):
@@ -66,6 +67,11 @@ def death(call):
             while True:
                 win.Put(np.ones(1), 1)
                 win.Flush(1)
+        if call == "Put":  # large enough to be spliced, in a program that dies of SIGPIPE
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+            win.Lock(1, MPI.LOCK_SHARED)
+            while True:
+                win.Put(large, 1)
         win.Lock(0) if call == "Lock" else win.Fence()
     report("raised after:", time.monotonic() - began)
     time.sleep(0.3)  # launchers drop output that is still in a pipe at the abort

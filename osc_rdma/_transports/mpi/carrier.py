@@ -1,14 +1,12 @@
-"""`mpi`: a byte mover on native windows, each in one long `Lock_all` epoch. It reaches whatever the MPI reaches.
+"""A byte mover on native windows, each in one long `Lock_all` epoch.
 
 A key is the base address of a fixed exposure, times four, plus its role; or zero, for a region of a dynamic window.
 """
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Iterable
-from pathlib import Path
 
 from mpi4py import MPI
 
@@ -17,25 +15,12 @@ from osc_rdma._memory import segments
 from osc_rdma._memory.registration import Range, Registrations
 from osc_rdma._memory.table import RegionTable
 from osc_rdma._system.errors import Error
-from osc_rdma._transports import native_types
-from osc_rdma._transports.base import Transport
 from osc_rdma._transports.carrier import CONTROL, DATA
-from osc_rdma._transports.native_atomics import NativeAtomics
+from osc_rdma._transports.mpi import Mpi, NativeWin, datatypes, has_rdma_device
+from osc_rdma._transports.mpi.atomics import NativeAtomics
 from osc_rdma._transports.team import Team
 
-NativeWin: type[MPI.Win] = next(kind for kind in MPI.Win.__mro__ if kind.__module__ == "mpi4py.MPI")
-RDMA_PRIORITY = 40  # above `tcp`
 _REGIONS = 0
-
-
-@functools.cache
-def has_rdma_device() -> bool:
-    return any(any(Path("/sys/class", kind).glob("*")) for kind in ("infiniband", "cxi"))
-
-
-class Mpi(Transport):
-    name = "mpi"
-    priority = RDMA_PRIORITY if has_rdma_device() else 10
 
 
 def _widen(address: int, size: int) -> Range:
@@ -55,7 +40,7 @@ class NativeCarrier(NativeAtomics):
         super().__init__(self._windows)
         self._attached: dict[int, MPI.buffer] = {}
         self._ranges = RegionTable()
-        self._types = native_types.TypeCache()
+        self._types = datatypes.TypeCache()
         self.registrations = Registrations(self._attach, self._detach, _widen, threading.RLock(), keyed=False)
 
     def expose(self, role: int, address: int, size: int) -> int:
@@ -65,9 +50,8 @@ class NativeCarrier(NativeAtomics):
         )
         return 4 * address + role
 
-    def open_regions(self) -> int:
+    def open_regions(self) -> None:
         self._open(_REGIONS, self._dynamic.Create_dynamic(comm=self._team.comm))
-        return _REGIONS
 
     def put(self, rank: int, source: memoryview, address: int, key: int, runs: Runs | None) -> None:
         if runs is None:
@@ -83,7 +67,7 @@ class NativeCarrier(NativeAtomics):
         else:
             self._windows[key & 3].Get(result, rank, self._types.target(address - (key >> 2), runs))
 
-    def accumulate(self, rank: int, action: native_types.Accumulate, address: int, key: int, runs: Runs | None) -> None:
+    def accumulate(self, rank: int, action: datatypes.Accumulate, address: int, key: int, runs: Runs | None) -> None:
         """Hand an accumulate to the MPI beneath."""
         action.run(self._data, rank, address - (key >> 2), runs, self._types, lambda: self.flush(rank, True))
 
@@ -108,6 +92,8 @@ class NativeCarrier(NativeAtomics):
         self._team.native_windows += 1
         if role in (DATA, _REGIONS):
             self._data = window
+        if window.model != MPI.WIN_UNIFIED:  # a rank's own loads would not see what peers have written
+            raise Error(MPI.ERR_UNSUPPORTED_OPERATION, "the MPI beneath does not have the unified memory model")
 
     def _close(self, roles: Iterable[int]) -> None:
         for role in roles:
@@ -126,8 +112,12 @@ class NativeCarrier(NativeAtomics):
             self._ranges.discard(address)
             raise
         self._attached[address] = memory
+        if has_rdma_device():
+            segments.keep_pages(address, 1)
         return address
 
     def _detach(self, address: int) -> None:
         self._ranges.discard(address)
         self._windows[_REGIONS].Detach(self._attached.pop(address))
+        if has_rdma_device():
+            segments.keep_pages(address, -1)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ipaddress
+import os
 import socket
 import struct
 from collections.abc import Iterator, Sequence
 
 Interface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
-_GET_ADDRESS, _NEW_ADDRESS, _DUMP_REQUEST = 22, 20, 0x301  # from rtnetlink(7)
+_GET_ADDRESS, _NEW_ADDRESS, _ERROR, _DUMP_REQUEST = 22, 20, 2, 0x301  # from rtnetlink(7)
 _ADDRESS, _LOCAL, _TENTATIVE = 1, 2, 0x40
 
 
@@ -33,6 +34,9 @@ def _all() -> Iterator[tuple[str, Interface]]:
         kernel.send(struct.pack("IHHII8x", 24, _GET_ADDRESS, _DUMP_REQUEST, 1, 0))
         while True:
             for kind, message in _records(kernel.recv(65536), "IH", 16):
+                if kind == _ERROR:
+                    number = -struct.unpack_from("i", message)[0]
+                    raise OSError(number, f"cannot list the network addresses: {os.strerror(number)}")
                 if kind != _NEW_ADDRESS:
                     return
                 _, prefix, flags, _, index = struct.unpack_from("BBBBI", message)

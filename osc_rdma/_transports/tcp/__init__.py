@@ -19,16 +19,17 @@ from typing import NamedTuple
 from mpi4py import MPI
 
 from osc_rdma._system import settings, wait
-from osc_rdma._system.errors import Error, as_error, is_shortage, lost
-from osc_rdma._transports import dialer, fifo, interfaces
+from osc_rdma._system.errors import Error, is_shortage, lost
+from osc_rdma._transports import fifo
 from osc_rdma._transports.base import Transport
 from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.messages import agent, sockets
 from osc_rdma._transports.messages.link import Link
 from osc_rdma._transports.messages.messenger import Messenger
+from osc_rdma._transports.tcp import dialer, interfaces
 from osc_rdma._transports.team import Team, agree
 
-_LANES = 2
+LANES = 2
 _PROBED_HOSTS, _PROBE_SECONDS = 3, 3.0
 _LOOPBACK = ipaddress.ip_interface("127.0.0.1/8")
 
@@ -112,14 +113,14 @@ _routes: dict[int, _Route] = {}  # by the process's nonce
 
 
 def endpoint(team: Team, rank: int) -> Endpoint:
-    return Messenger(Tcp.name, rank, team, functools.partial(link, team, rank), _LANES)
+    return Messenger(Tcp.name, rank, team, functools.partial(link, team, rank), LANES)
 
 
 def link(team: Team, rank: int, lane: int) -> Link:
     try:
         return wait.until(functools.partial(_poll, team, rank, lane), team, rank)
     except (OSError, MemoryError) as error:  # a shortage at either end, which may pass
-        raise Error(as_error(error).Get_error_class(), f"cannot reach rank {rank}: {error}") from None
+        raise team.unreachable(rank, error) from None
 
 
 def _route(team: Team, rank: int) -> _Route:
@@ -195,7 +196,6 @@ def _probe(team: Team) -> str | None:
 
 def _listen(team: Team) -> Contact | str:
     """Open this process's port, unless it is open, or say why that is impossible."""
-    settings.timeout()
     with _lock:
         if team.spans_hosts not in _listeners:
             fifo.start_agent(team)

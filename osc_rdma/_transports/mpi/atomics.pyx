@@ -10,7 +10,7 @@ cdef object WORD = MPI.INT64_T
 
 
 cdef class NativeAtomics:
-    """`windows` has the native windows by role. Keys are those of mpi.py."""
+    """`windows` has the native windows by role. Keys are those of carrier.py."""
 
     cdef dict windows
 
