@@ -13,14 +13,14 @@ from mpi4py import MPI
 from osc_rdma._transports import selection
 from osc_rdma._transports.cuda import Cuda
 from osc_rdma._transports.team import Team
-from osc_rdma._window import hints
+from osc_rdma._window import creation
 
 
 def report(version: str) -> None:
     comm = MPI.COMM_WORLD
     try:
         team = Team.of(comm)
-        setting = hints.at_creation(MPI.INFO_NULL).get(hints.TRANSPORTS, "")
+        setting = creation.hints_of(MPI.INFO_NULL).shared.transports
         plans = [selection.choose(team, setting, private, optional=True) for private in (False, True)]
         routes = comm.gather(_routes(team, *plans))
     except MPI.Exception as error:

@@ -19,6 +19,7 @@ from osc_rdma._direct.post import Post
 from osc_rdma._direct.registry import Callback, Entry, Registry
 from osc_rdma._direct.worker import Worker
 from osc_rdma._system.errors import Error
+from osc_rdma._transports.collectives import gather
 from osc_rdma._transports.team import agree, private_copy
 from osc_rdma._window import creation
 from osc_rdma._window.win import Win
@@ -295,7 +296,7 @@ class Context:
         while True:
             self._settle()
             counts = self._post.sent, self._post.handled, self._worker.submitted
-            table = self._team.gather(self._comm, counts)
+            table = gather(self._team, self._comm, counts)
             totals = [sum(table[column :: len(counts)]) for column in range(len(counts))]
             if totals == previous and totals[0] == totals[1]:
                 return self._settle()

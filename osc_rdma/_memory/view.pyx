@@ -4,7 +4,7 @@ cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 
 from osc_rdma._memory cimport segments
-from osc_rdma._system.atomics cimport fetch_add, i64, load
+from osc_rdma._system.atomics cimport fetch_add, i64
 
 
 @cython.final
@@ -26,7 +26,3 @@ cdef class View:
 
     def __getbuffer__(self, Py_buffer *view, int flags):
         PyBuffer_FillInfo(view, self, <void *>self.address, self.size, False, flags)
-
-
-def is_pinned(i64 pins):
-    return load(<i64 *>pins) != 0

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import array
 import functools
 import os
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,10 +15,10 @@ from mpi4py import MPI
 from osc_rdma._memory import segments
 from osc_rdma._system import settings, wait
 from osc_rdma._system.errors import Error, as_error, lost
+from osc_rdma._transports.collectives import DEVICE_TAG
 from osc_rdma._transports.messages.link import Link
 
 _T = TypeVar("_T")
-DEVICE_TAG = 32767  # the largest that every MPI allows; windows have those below
 _SEARCHED_A_CHECK = 64
 
 
@@ -154,17 +153,6 @@ class Team(wait.Watch):
 
         return next(filter(None, agree(self.comm, step)), None)
 
-    def gather(self, comm: MPI.Intracomm, record: Sequence[int]) -> array.array[int]:
-        """Collective: a row of integers from every rank, one after the other."""
-        table = array.array("q", record) * self.size
-        request = comm.Iallgather(MPI.IN_PLACE, (table, MPI.INT64_T))
-        try:
-            wait.until(request.Test, self)
-        except BaseException:
-            self.cache[id(request)] = request  # MPI may still write to the table
-            raise
-        return table
-
     def progress(self) -> None:
         if not getattr(threading.current_thread(), "avoids_mpi", False):
             self.comm.Iprobe(self.rank, DEVICE_TAG)
@@ -187,26 +175,3 @@ class Team(wait.Watch):
                 raise lost(suspect, "its process has ended")
             if self.check_remote and suspect != self.rank:
                 self.check_remote(suspect)
-
-
-class Agreement:
-    """A barrier that also finds the lowest rank with a complaint. Its tag keeps it apart from other threads'."""
-
-    def __init__(self, team: Team, window: int, complains: bool) -> None:
-        self._team, self._tag, self._distance = team, window % DEVICE_TAG, 1
-        self._lowest = array.array("q", [team.rank if complains else team.size])
-        self._received = array.array("q", self._lowest)
-        self._requests: list[MPI.Request] = []
-
-    def wait(self) -> int | None:
-        """Return the complaining rank, if any. After an interrupt, this goes on where it was."""
-        team, mine, theirs = self._team, self._lowest, self._received
-        while self._distance < team.size:
-            source, destination = (team.rank - self._distance) % team.size, (team.rank + self._distance) % team.size
-            self._requests = self._requests or [
-                team.comm.Irecv([theirs, MPI.INT64_T], source, self._tag),
-                team.comm.Isend([mine, MPI.INT64_T], destination, self._tag),
-            ]
-            wait.until(functools.partial(MPI.Request.Testall, self._requests), team, source)
-            mine[0], self._requests, self._distance = min(mine[0], theirs[0]), [], 2 * self._distance
-        return mine[0] if mine[0] < team.size else None

@@ -33,6 +33,9 @@ cdef class Window:
     cdef i64 completes       # that the exposure epochs so far call for
     cdef dict groups
 
+    cdef int check_free(self) except -1
+    cpdef int finish(self) except -1
+    cdef int discard(self) except -1
     cdef Peer peer(self, int rank)
     cdef Peer unlocked_target(self, int rank)
     cdef int require_no_access(self) except -1

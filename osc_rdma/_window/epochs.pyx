@@ -34,21 +34,22 @@ cdef class Window:
         self.peers, self.locks, self.attachments, self.state = peers, locks, attachments, state
         self.fences, self.size, self.groups = Fences(peers), peers.size, {}
 
-    def check_free(self):
+    cdef int check_free(self) except -1:
         """Raise if an epoch is open; otherwise finish what failed calls may have left."""
         self.require_no_access()
         if self.posted is not None:
             wrong_epoch("an exposure epoch is open: Post has had no Wait")
-        self.finish()
+        return self.finish()
 
-    def finish(self):
+    cpdef int finish(self) except -1:
         self.peers.complete_all(False)
-        self.locks.settle()
+        return self.locks.settle()
 
-    def discard(self):
+    cdef int discard(self) except -1:
         self.closed, self.attachments, self.state = "the window has been freed", None, None
         self.peers.close()
         self.peers = self.locks = self.fences = None
+        return 0
 
     cdef Peer peer(self, int rank):
         if not 0 <= rank < self.size:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
 import re
+import zlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 from mpi4py import MPI
 
@@ -46,9 +47,29 @@ _KEYS: dict[str, tuple[str, Callable[[str], object], str]] = {
 }
 _DEFAULTS = {key: default for key, (default, _, _) in _KEYS.items() if default}
 _SHARED = (TRANSPORTS, ACCUMULATE, CONNECT)  # all ranks must agree on these, and each has an environment variable
-_VARIABLES = [key.upper().encode() for key in _SHARED]
-_getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.pythonapi))  # os.environ is far slower
+VARIABLES = tuple(key.upper().encode() for key in _SHARED)
 _FIXED_AT_CREATION = (NONCONTIGUOUS, ALIGNMENT, *_SHARED, "mpi_memory_alloc_kinds")
+
+
+class Shared(NamedTuple):
+    transports: str
+    accumulate: str
+    connect: str
+
+    def __str__(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in zip(_SHARED, self, strict=True))
+
+
+class Hints:
+    """A value for each key, and what creation needs of them. Windows share one, so it never changes."""
+
+    def __init__(self, values: dict[str, str]) -> None:
+        self.values, self.alignment, self.apart = values, alignment(values), values[NONCONTIGUOUS] == "true"
+        self.shared = Shared(values.get(TRANSPORTS, ""), values[ACCUMULATE], values[CONNECT])
+        self.digest = zlib.crc32(" ".join(self.shared).encode())
+
+    def updated(self, values: dict[str, str]) -> Hints:
+        return Hints(self.values | values) if values else self
 
 
 def given(info: MPI.Info) -> dict[str, str]:
@@ -58,13 +79,15 @@ def given(info: MPI.Info) -> dict[str, str]:
     return _checked({key: value.strip() for key, value in info.items() if key in _KEYS}) if info else {}
 
 
-def at_creation(info: MPI.Info) -> dict[str, str]:
-    return _defaults(*map(_getenv, _VARIABLES)) | given(info)
+def at_creation(info: MPI.Info, variables: tuple[bytes, ...]) -> Hints:
+    """`variables` has the values of VARIABLES."""
+    return _defaults(variables) if info is MPI.INFO_NULL else _defaults(variables).updated(given(info))
 
 
 @functools.lru_cache(maxsize=1)
-def _defaults(*values: bytes | None) -> dict[str, str]:
-    return _DEFAULTS | _checked({key: os.fsdecode(value) for key, value in zip(_SHARED, values, strict=True) if value})
+def _defaults(variables: tuple[bytes, ...]) -> Hints:
+    values = {key: os.fsdecode(value) for key, value in zip(_SHARED, variables, strict=True) if value}
+    return Hints(_DEFAULTS | _checked(values))
 
 
 def changeable(info: MPI.Info) -> dict[str, str]:
@@ -73,11 +96,6 @@ def changeable(info: MPI.Info) -> dict[str, str]:
 
 def alignment(hints: dict[str, str]) -> int:
     return max(int(hints.get(ALIGNMENT, 0)), LEAST_ALIGNMENT)
-
-
-def shared(hints: dict[str, str]) -> str:
-    """The hints that all ranks must agree on."""
-    return f"{TRANSPORTS}={hints.get(TRANSPORTS, '')} {ACCUMULATE}={hints[ACCUMULATE]} {CONNECT}={hints[CONNECT]}"
 
 
 def _checked(hints: dict[str, str]) -> dict[str, str]:

@@ -101,7 +101,7 @@ class Win(_Base, metaclass=_Kind):
 
     @classmethod
     def _create(cls, call: str, flavor: int, memory: Any, unit: int, info: MPI.Info, comm: MPI.Intracomm) -> Self:
-        self = Win.__new__(cls)
+        self = super().__new__(cls)
         try:
             self._core = creation.create(flavor, memory, unit, info, comm)
         except Error as error:
@@ -186,7 +186,7 @@ class Win(_Base, metaclass=_Kind):
     @_method
     def stats(self) -> dict[str, dict[str, int]]:
         """For each transport, the `operations` and `bytes` that this rank has sent through it, and its `waits`."""
-        totals = {name: [0, 0, 0] for name in self._core.state.plan.names}
+        totals = {name: [0, 0, 0] for name in self._core.state.choice.plan.names}
         for peer in self._core.peers.touched:
             rows = [
                 (each.name, each.operations, each.bytes, each.waits)
@@ -201,12 +201,12 @@ class Win(_Base, metaclass=_Kind):
     @_method
     def Set_info(self, info: MPI.Info) -> None:
         """Change those hints that can change after creation."""
-        self._core.state.hints |= hints.changeable(info)
+        self._core.state.hints = self._core.state.hints.updated(hints.changeable(info))
 
     @_method
     def Get_info(self) -> MPI.Info:
         """The hints in effect."""
-        return MPI.Info.Create(self._core.state.hints)
+        return MPI.Info.Create(self._core.state.hints.values | self._core.state.choice.in_effect)
 
     @_method
     def Get_group(self) -> MPI.Group:

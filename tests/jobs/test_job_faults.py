@@ -29,6 +29,13 @@ def test_a_wait_on_a_killed_rank_ends_in_an_exception_or_an_abort(call):
     assert all(verdict.startswith("right class") and "rank 1" in verdict for verdict in outcome.reports("raised:"))
 
 
+def test_a_large_put_that_the_target_took_no_part_in_lets_go_of_its_source():
+    outcome = run_program("unaided_copy", 2)
+    if reasons := outcome.reports("unavailable:"):
+        pytest.skip(reasons[0])
+    assert_finished(outcome)
+
+
 def test_no_file_is_left_after_sigkill():
     outcome = run_program("killed_with_windows", 2)
     assert outcome.status != 0
@@ -62,7 +69,7 @@ def test_a_child_that_may_not_copy_shareable_memory_cannot_write_to_it():
     code = """
 import os, resource, osc_rdma
 from support.process import MIB, status_bytes
-shared = osc_rdma.zeros(1024 * MIB, "u1")
+first, shared = (osc_rdma.zeros(1024 * MIB, "u1") for _ in range(2))  # the first takes the child past its limit
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_DATA, (status_bytes("VmData") + 64 * MIB, -1))
 if not os.fork():

@@ -1,5 +1,7 @@
 """Windows of any size and unit, on any intracommunicator; a creation that fails does so on all ranks."""
 
+import sys
+
 import numpy as np
 import pytest
 from mpi4py import MPI
@@ -152,3 +154,11 @@ def test_the_communicators_attributes_are_not_copied():
     comm.Free()
     MPI.Comm.Free_keyval(key)
     assert copies == []
+
+
+def test_what_all_ranks_have_in_common_is_stored_once():
+    alike, unlike = Win.Allocate(8, comm=WORLD), Win.Allocate(8 * WORLD.rank, WORLD.rank + 1, comm=WORLD)
+    small, large = (sys.getsizeof(win._core.state.records) for win in (alike, unlike))
+    assert small + 2 * 8 * WORLD.size * (WORLD.size > 1) <= large
+    alike.Free()
+    unlike.Free()

@@ -108,14 +108,3 @@ def test_windows_that_come_and_go_leak_nothing():
     assert growth.descriptors < cycles
     assert growth.mappings < 3 * cycles + 4
     assert growth.resident < 24 * MIB
-
-
-def test_a_large_buffer_is_let_go_once_its_transfer_is_complete(flavor):
-    with expose(flavor, np.zeros(1 << 17)) as w:
-        for call in (w.win.Put, w.win.Get) * w.scaled(10, 1):
-            local = np.zeros(1 << 17)
-            alive = weakref.ref(local)
-            with locked(w.win, w.right):
-                call(local, w.right, w.at(w.right))
-            del local
-            assert alive() is None

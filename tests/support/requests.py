@@ -3,7 +3,7 @@
 import struct
 from typing import NamedTuple
 
-from osc_rdma._window import state
+from osc_rdma._window import holdings
 
 PUT, GET, ACCUMULATE, ADD, SWAP, NOTIFY, LOOK_UP, NOTHING = range(8)
 ACKNOWLEDGE, FETCH, INDEXED, STREAMED = 1, 2, 4, 8
@@ -23,7 +23,7 @@ class Exposure(NamedTuple):
 
 def exposed_keys():
     """The keys of the memory of this process's windows, oldest first."""
-    return sorted(window.state.keys[1] for window in state._live)
+    return sorted(window.state.data_key for window in holdings.live)
 
 
 def _words(*values):

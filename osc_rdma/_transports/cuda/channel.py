@@ -16,7 +16,8 @@ from mpi4py import MPI
 from osc_rdma._system import wait
 from osc_rdma._system.errors import Error, as_error
 from osc_rdma._system.shutdown import before_mpi_ends
-from osc_rdma._transports.team import DEVICE_TAG, Team
+from osc_rdma._transports.collectives import DEVICE_TAG
+from osc_rdma._transports.team import Team
 
 Handler = Callable[..., Any]  # of the asking rank, and the question's words
 _SHORTEST_REST, _LONGEST_REST = 5e-5, 4e-3

@@ -70,8 +70,11 @@ def death(call):
         if call == "Put":  # large enough to be spliced, in a program that dies of SIGPIPE
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)
             win.Lock(1, MPI.LOCK_SHARED)
-            while True:
-                win.Put(large, 1)
+            win.Put(large, 1)
+            win.Flush(1)
+            time.sleep(0.5)
+            win.Put(large, 1)
+            win.Flush(1)
         win.Lock(0) if call == "Lock" else win.Fence()
     report("raised after:", time.monotonic() - began)
     time.sleep(0.3)  # launchers drop output that is still in a pipe at the abort

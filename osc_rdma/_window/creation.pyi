@@ -1,0 +1,11 @@
+from typing import Any
+
+from mpi4py import MPI
+
+from osc_rdma._window.epochs import Window
+from osc_rdma._window.hints import Hints
+
+def create(
+    flavor: int, memory: Any, unit: Any, info: MPI.Info, comm: MPI.Intracomm, careful: bool = False
+) -> Window: ...
+def hints_of(info: MPI.Info) -> Hints: ...

@@ -1,0 +1,53 @@
+from mpi4py import MPI
+from typing_extensions import disjoint_base
+
+from osc_rdma._memory.heap import Allocation
+from osc_rdma._memory.view import View
+from osc_rdma._transports.carrier import Carrier
+from osc_rdma._transports.cuda.route import DeviceRoute
+from osc_rdma._transports.team import Team
+from osc_rdma._window.choice import Choice
+from osc_rdma._window.epochs import Window
+from osc_rdma._window.hints import Hints
+from osc_rdma._window.records import Records
+
+NOTHING: View
+live: set[Window]
+
+@disjoint_base
+class Holdings:
+    counter_key: int
+    memory: View
+    block: Allocation | None
+    hints: Hints
+    choice: Choice
+    carrier: Carrier | None
+    device_route: DeviceRoute | None
+    def __init__(self, team: Team, flavor: int) -> None: ...
+    @property
+    def team(self) -> Team: ...
+    @property
+    def number(self) -> int: ...
+    @property
+    def flavor(self) -> int: ...
+    @property
+    def control(self) -> Allocation: ...
+    @property
+    def records(self) -> Records: ...
+    @property
+    def unit(self) -> int: ...
+    @property
+    def control_key(self) -> int: ...
+    @property
+    def data_key(self) -> int: ...
+    @property
+    def on_device(self) -> bool: ...
+    @property
+    def host_size(self) -> int: ...
+    def allocate(self, size: int) -> None: ...
+    def exchange(
+        self, comm: MPI.Intracomm, failure: Exception | None, home: int = ..., home_shift: int = 0
+    ) -> Exception | None: ...
+    def agree_to_free(self, window: Window) -> None: ...
+    def free(self, window: Window) -> None: ...
+    def release(self) -> None: ...
