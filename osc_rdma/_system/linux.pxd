@@ -52,7 +52,7 @@ cdef extern from "<sys/epoll.h>" nogil:
     int epoll_wait(int epoll, epoll_event *events, int count, int milliseconds)
 
 cdef extern from "<sys/socket.h>" nogil:
-    enum: MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, SOCK_NONBLOCK, SOCK_CLOEXEC
+    enum: MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, SOCK_NONBLOCK, SOCK_CLOEXEC
     struct msghdr:
         iovec *msg_iov
         size_t msg_iovlen

@@ -23,7 +23,7 @@ from osc_rdma._transports.messages.format cimport (
     STREAMED, TIMED_FROM, Reply, Request, Source, claim_chunk, described, note_cost, padded,
 )
 from osc_rdma._transports.messages.stream cimport (
-    consume, delay_acknowledgements, fill_sink, is_flushed, peek_record, push, reserve_buffered, reserve_in_ring,
+    consume, fill_sink, is_flushed, peek_record, push, reserve_buffered, reserve_in_ring,
 )
 
 cdef enum:
@@ -39,7 +39,7 @@ cdef bint serve(Session *session) noexcept nogil:
     cdef Request request
     cdef const char *record
     cdef i64 work = 0, size
-    cdef bint moved = False, replied
+    cdef bint moved = False
     session.stall = RUNNING
     stream.readable = True
     while not stream.error:
@@ -69,10 +69,7 @@ cdef bint serve(Session *session) noexcept nogil:
         work += OVERHEAD + (min(request.size, <i64>TURN) if request.kind <= REQUEST_ACCUMULATE else 0)
         if stream.fd < 0 and stream.written - stream.published >= stream.fragment:
             push(stream)
-    replied = not is_flushed(stream)
-    if work and not replied and stream.fd >= 0:
-        delay_acknowledgements(stream)
-    if replied and not (stream.body_left and moved):
+    if not is_flushed(stream) and not (stream.body_left and moved):
         moved |= push(stream)
     if stream.fd >= 0 and not is_flushed(stream) and session.stall == RUNNING:
         session.stall = FOR_ROOM

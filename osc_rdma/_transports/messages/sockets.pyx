@@ -21,7 +21,7 @@ from osc_rdma._system.linux cimport (
 )
 from osc_rdma._transports.messages.exposures cimport lock_out_servers, stop_serving
 from osc_rdma._transports.messages.proof cimport BY_ORIGIN, BY_TARGET, Block, prove
-from osc_rdma._transports.messages.server cimport FOR_LOCK, FOR_ROOM, Session, end_streaming, serve
+from osc_rdma._transports.messages.server cimport FOR_LOCK, FOR_ROOM, RUNNING, Session, end_streaming, serve
 from osc_rdma._transports.messages.stream cimport CLOSED, close_stream, open_socket
 
 cdef extern from "<sys/timerfd.h>" nogil:
@@ -34,6 +34,8 @@ cdef enum:
     MOST_LISTENERS = 32
     MOST_BREAKS = 256  # remembered
     EVENTS = 32
+    FAVOURED_TURNS = 128
+    ALL_EVERY = 8      # turns
 
 cdef i64 PATIENCE = 5_000_000_000  # nanoseconds, for a proof
 cdef i64 SWEEP_EVERY = 200_000_000
@@ -57,6 +59,8 @@ cdef struct Break:
 
 cdef Sockets state = Sockets(-1, 0, 0, 0)
 cdef Connection *connections = NULL  # newest first
+cdef Connection *favourite = NULL    # the last to have work
+cdef i64 favoured_turns = 0
 cdef Block secret
 cdef int[MOST_LISTENERS] listeners
 cdef int listener_count = 0
@@ -139,8 +143,10 @@ cdef void close_in_child() noexcept nogil:
 
 
 cdef void drop(Connection *connection) noexcept nogil:
-    global connections, break_count
+    global connections, break_count, favourite, favoured_turns
     cdef Session *session = &connection.session
+    if connection == favourite:
+        favourite, favoured_turns = NULL, 0
     if connection.previous:
         connection.previous.next = connection.next
     else:
@@ -239,13 +245,14 @@ cdef bint check_proof(Connection *connection) noexcept nogil:
     cdef Block ours = prove(secret, connection.challenge, answer[0], BY_TARGET)
     if not (open_socket(&connection.session.stream, fd) and send_block(fd, &ours)):
         return False
-    connection.accepted = 0
+    connection.accepted, connection.session.stream.peeks = 0, True
     state.unproven -= 1
     state.sessions += 1
     return True
 
 
 cdef bint attend(Connection *connection) noexcept nogil:
+    global favourite, favoured_turns
     cdef Session *session = &connection.session
     state.stalled -= session.stall == FOR_LOCK
     cdef bint worked = serve(session)
@@ -253,6 +260,8 @@ cdef bint attend(Connection *connection) noexcept nogil:
     if session.stream.error:
         drop(connection)
         return worked
+    if worked:
+        favourite, favoured_turns = connection, FAVOURED_TURNS + 1 if connection == favourite else 0
     cdef unsigned events = EPOLLOUT if session.stall == FOR_ROOM else 0 if session.stall == FOR_LOCK else EPOLLIN
     if events != connection.events:
         connection.events = events
@@ -310,6 +319,19 @@ cdef void plan_sweep(bint wanted) noexcept nogil:
 
 
 cdef bint serve_sockets() noexcept nogil:
+    """A connection that had work twice in a row is read directly for a while, which saves a system call a request.
+
+    The others are looked at after each of its requests, and every few turns.
+    """
+    global favoured_turns
+    if favoured_turns:
+        favoured_turns -= 1
+        if favoured_turns % ALL_EVERY and favourite.session.stall == RUNNING:
+            return attend(favourite)
+    return serve_events()
+
+
+cdef bint serve_events() noexcept nogil:
     cdef epoll_event[EVENTS] events
     cdef void *subject
     cdef int index

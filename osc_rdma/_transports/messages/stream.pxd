@@ -31,6 +31,9 @@ cdef struct Stream:
     char *sink        # takes the next bytes that come in; null drops them
     i64 sink_left
     bint readable     # the socket may hold more
+    bint peeks        # see `read_socket`
+    i64 peeked
+    bint unanswered   # nothing has been sent since those bytes came
 
 
 cdef bint open_socket(Stream *stream, int fd) noexcept nogil
@@ -40,7 +43,6 @@ cdef void close_stream(Stream *stream) noexcept nogil
 cdef char *reserve_buffered(Stream *stream, i64 size) noexcept nogil
 cdef bint push(Stream *stream) noexcept nogil
 cdef const char *receive(Stream *stream, i64 size) noexcept nogil
-cdef void delay_acknowledgements(Stream *stream) noexcept nogil
 cdef bint fill_sink(Stream *stream) noexcept nogil
 
 

@@ -1,6 +1,6 @@
 """Records over a pair of rings or over a socket. Nothing here blocks, and all memory is bounded."""
 
-from libc.errno cimport EAGAIN, EINTR, errno
+from libc.errno cimport EAGAIN, ECONNRESET, EINTR, errno
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memmove, memset, strncmp
 from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, fcntl
@@ -8,8 +8,9 @@ from posix.uio cimport iovec
 from posix.unistd cimport close
 
 from osc_rdma._system.linux cimport (
-    F_SETPIPE_SZ, MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, SOL_TCP, SPLICE_F_MORE, SPLICE_F_NONBLOCK, TCP_CONGESTION,
-    TCP_QUICKACK, getsockopt, ignores_sigpipe, msghdr, pipe2, recv, send, sendmsg, setsockopt, splice, vmsplice,
+    F_SETPIPE_SZ, MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, SOL_TCP, SPLICE_F_MORE, SPLICE_F_NONBLOCK,
+    TCP_CONGESTION, TCP_QUICKACK, getsockopt, ignores_sigpipe, msghdr, pipe2, recv, send, sendmsg, setsockopt, splice,
+    vmsplice,
 )
 from osc_rdma._transports.messages.format cimport SOCKET_FRAGMENT, ring_fragment
 
@@ -41,12 +42,6 @@ cdef void lend_pages(Stream *stream) noexcept nogil:
     """From now on the kernel sends bodies from their own pages, without its copy; if there is a pipe to be had."""
     if stream.pipe[0] == -1 and pipe2(stream.pipe, O_NONBLOCK | O_CLOEXEC) == 0:
         fcntl(stream.pipe[0], F_SETPIPE_SZ, <int>PIPE)
-
-
-cdef void delay_acknowledgements(Stream *stream) noexcept nogil:
-    """TCP would answer each message that has no reply with a packet of its own, at the cost of a message."""
-    cdef int off = 0
-    setsockopt(stream.fd, SOL_TCP, TCP_QUICKACK, &off, sizeof(off))
 
 
 cdef void open_rings(Stream *stream, Ring *writing, Ring *reading, i64 capacity) noexcept nogil:
@@ -152,16 +147,33 @@ cdef inline bint push_socket(Stream *stream) noexcept nogil:
             stream.error = errno
         return False
     batch.start += min(sent, batched)
+    stream.unanswered = False
     if sent > batched:
         stream.body += sent - batched
         stream.body_left -= sent - batched
     return True
 
 
-cdef i64 read_socket(Stream *stream, char *into, i64 size) noexcept nogil:
+cdef inline void drop_peeked(Stream *stream) noexcept nogil:
+    cdef int off = 0
+    if stream.unanswered:  # or else TCP would acknowledge every such message with a packet of its own
+        setsockopt(stream.fd, SOL_TCP, TCP_QUICKACK, &off, sizeof(off))
+    if recv(stream.fd, NULL, stream.peeked, MSG_DONTWAIT | MSG_TRUNC) != stream.peeked:
+        stream.error = ECONNRESET
+    stream.peeked = 0
+
+
+cdef i64 read_socket(Stream *stream, char *into, i64 size, bint peek=False) noexcept nogil:
+    """Taking bytes out of a socket frees buffers, and may send a packet. With `peek`, that waits until the next read,
+    which is after they have been acted on.
+    """
+    if stream.peeked and stream.readable:
+        drop_peeked(stream)
     if stream.error or not stream.readable:
         return 0
-    cdef i64 count = recv(stream.fd, into, size, MSG_DONTWAIT)
+    cdef i64 count = recv(stream.fd, into, size, MSG_DONTWAIT | (MSG_PEEK if peek else 0))
+    if peek and count > 0:
+        stream.peeked, stream.unanswered = count, count < size
     stream.readable = count == size
     if count == 0:
         stream.error = CLOSED
@@ -176,7 +188,8 @@ cdef const char *receive(Stream *stream, i64 size) noexcept nogil:
     if incoming.start & 7 or (missing > 0 and (missing == size or incoming.end + missing + READ_AHEAD > BUFFER)):
         compact(incoming, 0)
     if missing > 0:
-        incoming.end += read_socket(stream, incoming.data + incoming.end, missing + READ_AHEAD)
+        incoming.end += read_socket(
+            stream, incoming.data + incoming.end, missing + READ_AHEAD, stream.peeks and missing == size)
     return incoming.data + incoming.start if incoming.end - incoming.start >= size else NULL
 
 
