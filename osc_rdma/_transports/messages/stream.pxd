@@ -32,7 +32,7 @@ cdef struct Stream:
     i64 sink_left
     bint readable     # the socket may hold more
     bint peeks        # see `read_socket`
-    i64 peeked
+    i64 peeked, last_size
     bint unanswered   # nothing has been sent since those bytes came
 
 
@@ -92,6 +92,7 @@ cdef inline const char *peek_record(Stream *stream, i64 size) noexcept nogil:
 cdef inline void consume(Stream *stream, i64 size) noexcept nogil:
     if stream.fd >= 0:
         stream.incoming.start += size
+        stream.last_size = size
         return
     stream.read += stride(stream, stream.read, size)
     # Slots are freed lazily, to spare the cache line. What is held back always leaves room for the largest record.

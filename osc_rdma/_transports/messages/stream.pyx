@@ -19,6 +19,7 @@ cdef enum:
     PIPE = 262144
     LENT_FROM = 131072  # bytes: for fewer, the two further system calls cost more than the copy
     READ_AHEAD = 8192  # beyond what is asked for: enough for a batch, little enough that bulk data isn't staged
+    GUESSED = 131072   # up to here a record is taken to be as large as the last, so that one call reads it
 
 
 cdef void avoid_pacing(int fd) noexcept nogil:
@@ -185,11 +186,12 @@ cdef i64 read_socket(Stream *stream, char *into, i64 size, bint peek=False) noex
 cdef const char *receive(Stream *stream, i64 size) noexcept nogil:
     cdef Buffer *incoming = &stream.incoming
     cdef i64 missing = size - (incoming.end - incoming.start)
-    if incoming.start & 7 or (missing > 0 and (missing == size or incoming.end + missing + READ_AHEAD > BUFFER)):
+    cdef bint is_new = missing == size
+    cdef i64 wanted = missing + READ_AHEAD + (stream.last_size if is_new and stream.last_size < GUESSED else 0)
+    if incoming.start & 7 or (missing > 0 and (is_new or incoming.end + wanted > BUFFER)):
         compact(incoming, 0)
     if missing > 0:
-        incoming.end += read_socket(
-            stream, incoming.data + incoming.end, missing + READ_AHEAD, stream.peeks and missing == size)
+        incoming.end += read_socket(stream, incoming.data + incoming.end, wanted, stream.peeks and is_new)
     return incoming.data + incoming.start if incoming.end - incoming.start >= size else NULL
 
 
