@@ -213,6 +213,15 @@ cdef inline void copy_fixed(char *to, i64 to_step, const char *source, i64 step,
         to, source, count = stepped(to, to_step), stepped(source, step), count - 1
 
 
+cdef inline void copy_ends(char *to, i64 to_step, const char *source, i64 step, i64 size, i64 count,
+                           i64 end) noexcept nogil:
+    """Blocks of up to twice `end` bytes, as their two ends. With a constant `end`, this makes no call."""
+    while count:
+        memmove(to, source, end)
+        memmove(to + size - end, source + size - end, end)
+        to, source, count = stepped(to, to_step), stepped(source, step), count - 1
+
+
 cdef void copy_strided(char *to, i64 to_step, const char *source, i64 step, i64 size, i64 count) noexcept nogil:
     cdef i64 index
     if size == 8:
@@ -225,6 +234,14 @@ cdef void copy_strided(char *to, i64 to_step, const char *source, i64 step, i64 
         copy_fixed(to, to_step, source, step, 2, count)
     elif size == 1:
         copy_fixed(to, to_step, source, step, 1, count)
+    elif 16 < size <= 32:
+        copy_ends(to, to_step, source, step, size, count, 16)
+    elif 8 < size < 16:
+        copy_ends(to, to_step, source, step, size, count, 8)
+    elif 4 < size < 8:
+        copy_ends(to, to_step, source, step, size, count, 4)
+    elif size == 3:
+        copy_ends(to, to_step, source, step, size, count, 2)
     else:
         for index in range(count):
             copy(to + index * to_step, source + index * step, size)

@@ -7,7 +7,7 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 from support.layouts import SPAN, make_layouts
-from support.windows import WORLD, dynamic_over, expose
+from support.windows import WORLD, dynamic_over, expose, locked
 
 
 @pytest.fixture
@@ -181,3 +181,18 @@ def test_randomly_nested_datatypes_select_what_mpi_packs():
             assert_array_equal(got, packed)
             assert_array_equal(w.local[memory.size :][: packed.size], packed)
             datatype.Free()
+
+
+def test_strided_blocks_of_every_small_length_leave_their_gaps_alone():
+    blocks, longest = 7, 70
+    with expose("allocate", np.zeros(blocks * (longest + 1), "u1")) as w:
+        for length in range(1, w.scaled(longest, 17) + 1):
+            sent = (np.arange(blocks * length) % 250 + 1).astype("u1").reshape(blocks, length)
+            fetched, vector = np.zeros_like(sent), MPI.BYTE.Create_vector(blocks, length, longest + 1).Commit()
+            with locked(w.win, w.right):
+                w.win.Put(sent, w.right, (0, 1, vector))
+                w.win.Flush(w.right)
+                w.win.Get(fetched, w.right, (0, 1, vector))
+            vector.Free()
+            assert_array_equal(fetched, sent)
+            assert_array_equal(w.settled().reshape(blocks, -1), np.pad(sent, ((0, 0), (0, longest + 1 - length))))
