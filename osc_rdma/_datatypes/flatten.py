@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
-from osc_rdma._datatypes import elements, runs
+from osc_rdma._datatypes import elements, recipes, runs
 from osc_rdma._datatypes.layout import Layout
 from osc_rdma._datatypes.signature import Signature
 from osc_rdma._system.errors import Error
 
 _F90_KINDS = {"F90_INTEGER": "i", "F90_REAL": "f", "F90_COMPLEX": "c"}
 _BYTES = Signature.of(elements.sized_type("u", 1)).types
+_known = recipes.Known()
 
 
 class _Flat(NamedTuple):
@@ -40,9 +41,13 @@ def flatten(datatype: MPI.Datatype) -> Layout:
             datatype.Pack_size(0, MPI.COMM_SELF)
         except MPI.Exception:
             raise Error(MPI.ERR_TYPE, "the datatype is not committed") from None
-    flat = _flatten(datatype)
-    element = next(iter(flat.elements)) if len(flat.elements) == 1 else elements.MIXED
-    layout = Layout.of_runs(np.ascontiguousarray(flat.runs), datatype.extent, element, flat.signature)
+    recipe = recipes.recipe_of(datatype)
+    layout = _known.layouts.get(recipe)
+    if layout is None:
+        flat = _flatten(datatype)
+        element = next(iter(flat.elements)) if len(flat.elements) == 1 else elements.MIXED
+        layout = Layout.of_runs(np.ascontiguousarray(flat.runs), datatype.extent, element, flat.signature)
+        _known.add(recipe, layout, len(flat.runs))
     if not predefined:
         datatype.Set_attr(keyval(), layout)
     return layout
@@ -60,10 +65,9 @@ def signatures_match(sent: Layout, sent_bytes: int, received: Layout, received_b
 
 
 def _flatten(datatype: MPI.Datatype) -> _Flat:
+    if datatype.is_named:
+        return _named(datatype.handle)
     old, combiner, arguments = datatype.decode()
-    if combiner == "NAMED":
-        members = elements.pair_members(datatype)
-        return _pair(datatype, *members) if members else _basic(datatype, elements.named_type(datatype))
     if combiner == "VALUE_INDEX":
         return _pair(datatype, arguments["value"], arguments["index"])
     if combiner in _F90_KINDS:
@@ -81,6 +85,13 @@ def _flatten(datatype: MPI.Datatype) -> _Flat:
         for part in parts:
             if not part.is_predefined:
                 part.Free()
+
+
+@functools.cache
+def _named(handle: int) -> _Flat:
+    datatype = MPI.Datatype.fromhandle(handle)
+    members = elements.pair_members(datatype)
+    return _pair(datatype, *members) if members else _basic(datatype, elements.named_type(datatype))
 
 
 def _basic(datatype: MPI.Datatype, number: int) -> _Flat:
@@ -127,16 +138,16 @@ def _arrange(combiner: str, arguments: dict[str, Any], item: runs.Runs, extent: 
         return runs.indexed(item, extent, counts, np.array(arguments["displacements"], np.int64) * unit)
     if combiner not in ("SUBARRAY", "DARRAY"):
         raise Error(MPI.ERR_TYPE, f"datatypes made by {combiner} are not supported")
-    sizes = arguments["sizes" if combiner == "SUBARRAY" else "gsizes"]
+    sizes, start = arguments["sizes" if combiner == "SUBARRAY" else "gsizes"], 0
     for axis in range(len(sizes))[:: -1 if arguments["order"] == MPI.ORDER_C else 1]:
         if combiner == "SUBARRAY":
-            row = runs.repeated(item, arguments["subsizes"][axis], extent)
-            item = runs.placed(row, arguments["starts"][axis] * extent)
+            item = runs.repeated(item, arguments["subsizes"][axis], extent)
+            start += arguments["starts"][axis] * extent
         else:
             starts, counts = _owned(arguments, axis)
             item = runs.merged(runs.indexed(item, extent, counts, starts * extent))
         extent *= sizes[axis]
-    return item
+    return runs.placed(item, start)
 
 
 def _owned(darray: dict[str, Any], axis: int) -> tuple[runs.Runs, runs.Runs]:

@@ -127,12 +127,29 @@ cdef inline void advance_offsets(Cursor *cursor, i64 budget, Fragment *fragment,
         cursor.block += 1
 
 
+cdef inline i64 take_whole(const Run *runs, i64 most, i64 shift, Run *pieces, i64 *budget) noexcept nogil:
+    """Copy runs while some of the budget would remain, and return how many."""
+    cdef i64 count = 0, left = budget[0]
+    while count < most and runs[count].length * runs[count].count < left:
+        left -= runs[count].length * runs[count].count
+        pieces[count] = runs[count]
+        pieces[count].offset += shift
+        count += 1
+    budget[0] = left
+    return count
+
+
 cdef inline void advance_runs(Cursor *cursor, i64 budget, Fragment *fragment, Run *runs, i64 most) noexcept nogil:
     cdef const Shape *shape = cursor.shape
     cdef const Run *run
     cdef Run *piece = runs
     cdef i64 left = budget
+    cdef i64 count
     while left and piece < runs + most:
+        if not (cursor.done or cursor.block):  # the item's last run is left to the general case, which moves on
+            count = take_whole(&shape.runs[cursor.run], min(shape.blocks - 1 - cursor.run, runs + most - 1 - piece),
+                               cursor.address - fragment.address, piece, &left)
+            cursor.run, piece = cursor.run + count, piece + count
         run = &shape.runs[cursor.run]
         piece[0] = run[0]
         piece.offset += cursor.address - fragment.address + cursor.block * run.stride + cursor.done
@@ -262,10 +279,13 @@ cdef inline void move(const Fragment *fragment, i64 shift, char *packed, bint ou
     else:
         for index in range(fragment.blocks):
             run = &fragment.runs[index]
-            if outward:
-                copy_strided(<char *>(base + run.offset), run.stride, packed, run.length, run.length, run.count)
+            block = <char *>(base + run.offset)
+            if run.count == 1:
+                copy(block if outward else packed, packed if outward else block, run.length)
+            elif outward:
+                copy_strided(block, run.stride, packed, run.length, run.length, run.count)
             else:
-                copy_strided(packed, run.length, <char *>(base + run.offset), run.stride, run.length, run.count)
+                copy_strided(packed, run.length, block, run.stride, run.length, run.count)
             packed += run.length * run.count
 
 
@@ -301,9 +321,41 @@ cdef void unpack(Cursor *cursor, const char *packed, i64 size) noexcept nogil:
     walk(cursor, <char *>packed, size, True)
 
 
+cdef inline bint are_alike(const Fragment *first, const Fragment *second) noexcept nogil:
+    cdef i64 index
+    if first.runs == NULL or second.runs == NULL or first.blocks != second.blocks:
+        return False
+    for index in range(first.blocks):
+        if first.runs[index].length != second.runs[index].length or first.runs[index].count != second.runs[index].count:
+            return False
+    return True
+
+
+cdef void copy_some(Cursor *writer, Cursor *reader) noexcept nogil:
+    """Block by block where both sides have the same blocks, as halos do; otherwise through packed bytes."""
+    cdef char[BOUNCE] bounce
+    cdef Run[MAX_RUNS] reads, writes
+    cdef Fragment source, to
+    cdef i64 index
+    cdef char *block
+    advance(reader, BOUNCE, &source, reads, MAX_RUNS)
+    advance(writer, source.bytes, &to, writes, MAX_RUNS)
+    if not are_alike(&source, &to):
+        gather(&source, 0, bounce)
+        scatter(&to, 0, bounce)
+        unpack(writer, bounce + to.bytes, source.bytes - to.bytes)
+        return
+    for index in range(to.blocks):
+        block = <char *>(to.address + writes[index].offset)
+        if writes[index].count == 1:
+            copy(block, <char *>(source.address + reads[index].offset), writes[index].length)
+        else:
+            copy_strided(block, writes[index].stride, <char *>(source.address + reads[index].offset),
+                         reads[index].stride, writes[index].length, writes[index].count)
+
+
 cdef void copy_span(const Span *to, i64 to_shift, const Span *source, i64 source_shift) noexcept nogil:
     """Copy between spans of equally many bytes."""
-    cdef char[BOUNCE] bounce
     cdef Cursor writer, reader
     cdef i64 size, index
     rewind(&writer, to)
@@ -321,9 +373,7 @@ cdef void copy_span(const Span *to, i64 to_shift, const Span *source, i64 source
                  <char *>(reader.address + source.shape.offsets[index]), size)
     else:
         while reader.left:
-            size = min(reader.left, <i64>BOUNCE)
-            pack(&reader, bounce, size)
-            unpack(&writer, bounce, size)
+            copy_some(&writer, &reader)
 
 
 cdef void operate_block(Operator operator, char *target, Operands operands, i64 size) noexcept nogil:
@@ -377,7 +427,7 @@ cdef void operate(Operator operator, const Fragment *fragment, i64 shift, Operan
         operate_block(operator, <char *>(fragment.address + shift), operands, fragment.bytes)
     elif fragment.offsets:
         operate_offsets(operator, fragment, shift, operands)
-    elif long_blocks(fragment, element_size(operator)):
+    elif goes_by_block(fragment, element_size(operator)):
         for index in range(fragment.blocks):
             run = &fragment.runs[index]
             for block in range(run.count):
@@ -397,10 +447,12 @@ cdef void operate(Operator operator, const Fragment *fragment, i64 shift, Operan
             step_over(&operands, size)
 
 
-cdef inline bint long_blocks(const Fragment *fragment, i64 element) noexcept nogil:
+cdef inline bint goes_by_block(const Fragment *fragment, i64 element) noexcept nogil:
     """Whether a kernel call for each block beats gathering the blocks first, and is possible."""
     cdef i64 index
+    cdef const Run *run
     for index in range(fragment.blocks):
-        if fragment.runs[index].length < 256 or fragment.runs[index].length % element:
+        run = &fragment.runs[index]
+        if (run.length < 256 and run.count > 1) or (run.length != element and run.length % element):
             return False
     return True

@@ -20,7 +20,7 @@ def block(length: int, offset: int = 0) -> Runs:
 def placed(runs: Runs, offsets: ArrayLike) -> Runs:
     """A copy of `runs` at each of `offsets`."""
     shifts = np.asarray(offsets, np.int64).reshape(-1, 1)
-    copies = np.tile(runs, (len(shifts), 1, 1))
+    copies = runs[None].repeat(len(shifts), axis=0)
     copies[:, :, OFFSET] += shifts
     return copies.reshape(-1, 4)
 
@@ -54,7 +54,7 @@ def indexed(runs: Runs, extent: int, counts: ArrayLike, offsets: ArrayLike) -> R
 
 def merged(runs: Runs) -> Runs:
     """The same bytes in the same order, with touching blocks joined, and evenly spaced ones made one run."""
-    if len(runs) < 2:
+    if len(runs) < 2 or runs[:, COUNT].min() > 1:
         return runs
     offset, length, count, _ = runs.T
     joins = (count[:-1] == 1) & (count[1:] == 1) & (offset[:-1] + length[:-1] == offset[1:])

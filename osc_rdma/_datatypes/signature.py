@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 _PRIME, _BASE = (1 << 61) - 1, 0x9E3779B97F4A7C1
@@ -21,9 +22,14 @@ class Signature(NamedTuple):
         return Signature(digest, self.weight * other.weight % _PRIME, self.types | other.types)
 
     def times(self, count: int) -> Signature:
-        total, power = Signature(), self
-        while count:
-            if count & 1:
-                total = total.then(power)
-            power, count = power.then(power), count >> 1
-        return total
+        return _repeated(self, count)
+
+
+@functools.lru_cache(maxsize=1024)
+def _repeated(power: Signature, count: int) -> Signature:
+    total = Signature()
+    while count:
+        if count & 1:
+            total = total.then(power)
+        power, count = power.then(power), count >> 1
+    return total

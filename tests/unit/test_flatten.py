@@ -105,3 +105,19 @@ def test_any_datatype_packs_as_the_mpi_packs_it(recipe, count, step):
     finally:
         for each in made:
             each.Free()
+
+
+def test_datatypes_share_a_layout_only_if_they_were_made_alike():
+    def layout(basic, starts, extent):
+        part = basic.Create_subarray([4, 4], [2, 2], starts)
+        datatype = part.Create_resized(0, extent).Commit()
+        try:
+            return flatten(datatype)
+        finally:
+            part.Free()
+            datatype.Free()
+
+    usual = layout(MPI.INT, [0, 1], 64)
+    assert layout(MPI.INT, [0, 1], 64) is usual
+    others = [layout(MPI.FLOAT, [0, 1], 64), layout(MPI.INT, [1, 0], 64), layout(MPI.INT, [0, 1], 128)]
+    assert all(other is not usual for other in others)

@@ -57,7 +57,8 @@ class NativeCarrier(NativeAtomics):
         if runs is None:
             self._windows[key & 3].Put(source, rank, address - (key >> 2))
         else:
-            self._windows[key & 3].Put(source, rank, self._types.target(address - (key >> 2), runs))
+            basic, datatype = self._types.describe(runs)
+            self._windows[key & 3].Put((source, basic), rank, (address - (key >> 2), 1, datatype))
 
     def get(self, rank: int, result: memoryview, address: int, key: int, runs: Runs | None) -> None:
         if runs is None:
@@ -65,7 +66,8 @@ class NativeCarrier(NativeAtomics):
             if key & 3 == CONTROL:  # `flush` is for data
                 self._windows[CONTROL].Flush_local(rank)
         else:
-            self._windows[key & 3].Get(result, rank, self._types.target(address - (key >> 2), runs))
+            basic, datatype = self._types.describe(runs)
+            self._windows[key & 3].Get((result, basic), rank, (address - (key >> 2), 1, datatype))
 
     def accumulate(self, rank: int, action: datatypes.Accumulate, address: int, key: int, runs: Runs | None) -> None:
         """Hand an accumulate to the MPI beneath."""

@@ -14,36 +14,57 @@ from osc_rdma._datatypes import elements
 from osc_rdma._datatypes.runs import COUNT, LENGTH, OFFSET, STRIDE, Runs, blocks
 
 _CACHED = 64
+_Types = dict[tuple[int, bytes], tuple[MPI.Datatype, MPI.Datatype]]
 
 
 class TypeCache:
     def __init__(self) -> None:
         self._local = threading.local()  # so that no thread frees a datatype that another is about to use
-        self._caches: list[dict[tuple[int, bytes], MPI.Datatype]] = []
+        self._caches: list[_Types] = []
 
-    def target(self, at: int, runs: Runs, basic: MPI.Datatype = MPI.UNSIGNED_CHAR) -> tuple[int, int, MPI.Datatype]:
+    def target(self, at: int, runs: Runs, basic: MPI.Datatype) -> tuple[int, int, MPI.Datatype]:
         """A target specification for `runs` at displacement `at`. Their lengths are multiples of `basic`'s size."""
+        return at, 1, self.describe(runs, basic)[1]
+
+    def describe(self, runs: Runs, basic: MPI.Datatype | None = None) -> tuple[MPI.Datatype, MPI.Datatype]:
+        """The basic type, by default the widest integer that fits, and a datatype for `runs` that is made of it."""
         if not hasattr(self._local, "types"):
             self._local.types = {}
             self._caches.append(self._local.types)
-        types, key = self._local.types, (basic.handle, runs.tobytes())
-        if key not in types:
+        types: _Types = self._local.types
+        key = (basic.handle if basic else 0, runs.tobytes())
+        if (found := types.get(key)) is None:
             if len(types) == _CACHED:
-                types.pop(next(iter(types))).Free()
-            types[key] = _datatype(runs, basic).Commit()
-        return at, 1, types[key]
+                types.pop(next(iter(types)))[1].Free()
+            basic = basic or _widest(runs)
+            found = types[key] = basic, _datatype(runs, basic).Commit()
+        return found
 
     def clear(self) -> None:
         for types in self._caches:
             while types:
-                types.popitem()[1].Free()
+                types.popitem()[1][1].Free()
+
+
+def _widest(runs: Runs) -> MPI.Datatype:
+    """An MPI copies strided data one basic element at a time."""
+    bits = int(np.bitwise_or.reduce(runs[:, (OFFSET, LENGTH, STRIDE)], axis=None))
+    return MPI.UINT64_T if bits % 8 == 0 else MPI.UINT32_T if bits % 4 == 0 else MPI.UNSIGNED_CHAR
 
 
 def _datatype(runs: Runs, basic: MPI.Datatype) -> MPI.Datatype:
     # Open MPI gets the extent of a vector with a negative stride wrong, so those are listed block by block.
     if len(runs) == 1 and runs[0, OFFSET] == 0 and runs[0, STRIDE] > 0:
         return basic.Create_hvector(runs[0, COUNT], runs[0, LENGTH] // basic.size, runs[0, STRIDE])
+    if runs[0, COUNT] > 1 and runs[0, STRIDE] > 0 and (runs[:, LENGTH:] == runs[0, LENGTH:]).all():
+        row = basic.Create_hvector(runs[0, COUNT], runs[0, LENGTH] // basic.size, runs[0, STRIDE])
+        try:
+            return row.Create_hindexed_block(1, runs[:, OFFSET].tolist())
+        finally:
+            row.Free()
     offsets, lengths = blocks(runs)
+    if (lengths == lengths[0]).all():
+        return basic.Create_hindexed_block(lengths[0] // basic.size, offsets.tolist())
     return basic.Create_hindexed((lengths // basic.size).tolist(), offsets.tolist())
 
 
@@ -61,9 +82,9 @@ class Accumulate(NamedTuple):
         self, window: MPI.Win, rank: int, at: int, runs: Runs | None, types: TypeCache, finish: Callable[[], None]
     ) -> None:
         basic = elements.datatype_of(self.element)
-        if runs is None and basic.size == basic.extent:
-            self._hand_down(window, rank, (at, self._count(basic), basic), self.source, self.compare, self.result)
-            return
+        if basic.size == basic.extent and (runs is None or not self.may_repeat):
+            target = (at, self._count(basic), basic) if runs is None else types.target(at, runs, basic)
+            return self._hand_down(window, rank, target, self.source, self.compare, self.result)
         packed, spaced = _dtypes(self.element)
         source, compare, result = (
             None if data is None else np.frombuffer(data, packed) for data in (self.source, self.compare, self.result)
@@ -71,9 +92,7 @@ class Accumulate(NamedTuple):
         starts = _element_offsets(runs, self._count(basic), basic.size)
         for chosen in _rounds(starts, self.compare is not None, self.may_repeat):
             first = int(starts[chosen].min())
-            if runs is not None and not self.may_repeat and basic.size == basic.extent:
-                target = types.target(at, runs, basic)
-            elif len(chosen) == 1:
+            if len(chosen) == 1:
                 target = at + first, 1, basic
             else:
                 single = np.broadcast_to(np.array([0, basic.size, 1, 0]), (len(chosen), 4)).copy()
