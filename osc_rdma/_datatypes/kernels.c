@@ -60,11 +60,13 @@ static inline uint16_t to_brain(float value) { return value != value ? 0x7fc0 : 
         name##_t *t = (name##_t *)target;                                                                       \
         const name##_t *s = (const name##_t *)source;                                                           \
         /* Two cache lines at a time, all loads first, so that a store never delays the next load. */           \
-        enum { STEP = 128 / sizeof *t, AHEAD = 8 * STEP };                                                      \
+        enum { STEP = 128 / sizeof *t, AHEAD = 32 * STEP };                                                     \
         for (; count >= STEP; count -= STEP, t += STEP, s += STEP) {                                            \
             name##_t values[STEP];                                                                              \
-            __builtin_prefetch(t + AHEAD, 1);                                                                   \
-            __builtin_prefetch(s + AHEAD);                                                                      \
+            for (int line = 0; line < 128; line += 64) {                                                        \
+                __builtin_prefetch((char *)(t + AHEAD) + line, 1);                                              \
+                __builtin_prefetch((const char *)(s + AHEAD) + line);                                           \
+            }                                                                                                   \
             for (int i = 0; i < STEP; i++) values[i] = name##_##op(t[i], s[i]);                                 \
             for (int i = 0; i < STEP; i++) t[i] = values[i];                                                    \
         }                                                                                                       \
