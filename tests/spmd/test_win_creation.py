@@ -162,3 +162,13 @@ def test_what_all_ranks_have_in_common_is_stored_once():
     assert small + 2 * 8 * WORLD.size * (WORLD.size > 1) <= large
     alike.Free()
     unlike.Free()
+
+
+@pytest.mark.parametrize("start", [1, 8, 24])
+def test_memory_may_begin_at_any_address(start):
+    whole = np.zeros(64, "u1")
+    w = describe(Win.Create(whole[start : start + 8], comm=WORLD), whole)
+    with w.epoch():
+        w.win.Put(np.ones(8, "u1"), w.right)
+    assert_array_equal(np.flatnonzero(w.settled()), range(start, start + 8))
+    w.win.Free()

@@ -5,6 +5,7 @@ A key is the base address of a fixed exposure, times four, plus its role; or zer
 
 from __future__ import annotations
 
+import mmap
 import threading
 from collections.abc import Iterable
 
@@ -45,10 +46,11 @@ class NativeCarrier(NativeAtomics):
 
     def expose(self, role: int, address: int, size: int) -> int:
         self._close([role] if role in self._windows else [])
-        self._open(
-            role, NativeWin.Create(MPI.buffer.fromaddress(address if size else 0, size), 1, comm=self._team.comm)
-        )
-        return 4 * address + role
+        # MPICH 4.0 on UCX counts displacements from the base rounded down, so it gets one that is round already.
+        base = address - address % mmap.PAGESIZE if size else 0
+        memory = MPI.buffer.fromaddress(base, size and address + size - base)
+        self._open(role, NativeWin.Create(memory, 1, comm=self._team.comm))
+        return 4 * base + role
 
     def open_regions(self) -> None:
         self._open(_REGIONS, self._dynamic.Create_dynamic(comm=self._team.comm))

@@ -53,6 +53,12 @@ _OPERATIONS = ("Put", "Get", "Accumulate", "Get_accumulate", "Compare_and_swap")
 class _Carrier(NativeCarrier):
     _dynamic = type("Dynamic", (NativeWin,), {name: _insisting(getattr(NativeWin, name)) for name in _OPERATIONS})
 
+    def __init__(self, team: Team) -> None:
+        super().__init__(team)
+        if MPI.get_vendor()[1] < (5,) and not team.spans_hosts:
+            # On one host, a swap of 4 or 8 bytes at the rank itself crashes. Ours swap lock holders, which are ranks.
+            self.swapped = MPI.UINT16_T
+
     def _attach(self, address: int, size: int) -> int:
         """Open MPI keeps a lock after it refuses a region, so its limit must be respected and never probed."""
         limit = int(os.environ.get(_MOST_REGIONS, 48 if has_rdma_device() else 64))
