@@ -6,6 +6,7 @@ NAMES = (
     "demo",
     "transfers",
     "strided",
+    "shapes",
     "rate",
     "epochs",
     "contention",
