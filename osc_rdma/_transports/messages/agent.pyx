@@ -20,8 +20,9 @@ from osc_rdma._system.linux cimport (
 )
 from osc_rdma._system.wait cimport Service, offer
 from osc_rdma._transports.messages.exposures cimport stop_serving, try_serving
-from osc_rdma._transports.messages.format cimport MAX_LINKS, Port, Slot, replies_of, requests_of, slot_of, slot_size
+from osc_rdma._transports.messages.format cimport Slot, replies_of, requests_of, slot_size
 from osc_rdma._transports.messages.link cimport Ticker, tick, ticker_state, wake
+from osc_rdma._transports.messages.port cimport MAX_LINKS, Port, slot_of
 from osc_rdma._transports.messages.server cimport FOR_LOCK, RUNNING, Session, serve
 from osc_rdma._transports.messages.sockets cimport Sockets, serve_sockets, sockets_state
 from osc_rdma._transports.messages.stream cimport is_unread, open_rings

@@ -21,6 +21,7 @@ cdef enum:  # flags
     INDEXED = 4   # the blocks are offsets, not runs
     STREAMED = 8  # contiguous data of any size, which a socket moves from and to its place
     PULLED = 16   # on a host, a `Source` stands for the data, which the target reads or writes in the origin's memory
+    GOODBYE = 32  # the origin will close the connection after this request, and that is no failure
 
 cdef enum:
     SOCKET_FRAGMENT = 262144
@@ -28,7 +29,6 @@ cdef enum:
     PULLED_WORDS = 32768
     ONE_OFFER = 65536
     TIMED_FROM = 16384
-    MAX_LINKS = 1024
 
 
 cdef struct Request:
@@ -70,15 +70,6 @@ cdef struct Slot:
     i64[13] padding1
 
 
-cdef struct Port:
-    # Opens a process's rings. `MAX_LINKS` slots follow, which origins claim by counting `links` up.
-    i64 capacity, pipe, links
-    i64[13] padding0
-    i64 servers  # threads that are awake and will look at the rings
-    i64 woken    # the pipe has been written since the agent last went to sleep
-    i64[14] padding1
-
-
 cdef inline i64 padded(i64 size) noexcept nogil:
     return (size + 7) & -8
 
@@ -116,10 +107,6 @@ cdef inline i64 ring_size(i64 capacity) noexcept nogil:
 
 cdef inline i64 slot_size(i64 capacity) noexcept nogil:
     return sizeof(Slot) + 2 * ring_size(capacity)
-
-
-cdef inline Slot *slot_of(Port *port, i64 index) noexcept nogil:
-    return <Slot *>(<char *>(port + 1) + index * slot_size(port.capacity))
 
 
 cdef inline Ring *requests_of(Slot *slot) noexcept nogil:

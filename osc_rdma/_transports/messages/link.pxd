@@ -3,7 +3,8 @@ from cpython.ref cimport PyObject
 from osc_rdma._datatypes.layout cimport Cursor
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.wait cimport Watch
-from osc_rdma._transports.messages.format cimport Port, Request, Slot
+from osc_rdma._transports.messages.format cimport Request, Slot
+from osc_rdma._transports.messages.port cimport Port
 from osc_rdma._transports.messages.stream cimport Stream
 
 cdef enum:

@@ -19,9 +19,10 @@ from osc_rdma._system.atomics cimport acquire, compare_swap, exchange, fence, fe
 from osc_rdma._system.linux cimport MADV_POPULATE_WRITE, POLLIN, POLLOUT, sched_getcpu, sched_yield
 from osc_rdma._system.wait cimport Waiter, begin, end, pause, stay_awake
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, FETCH, MAX_LINKS, PULLED, REJECTED, REQUEST_ACCUMULATE, REQUEST_NOTHING, Reply, padded, replies_of,
-    requests_of, slot_of, slot_size,
+    ACKNOWLEDGE, FETCH, PULLED, REJECTED, REQUEST_ACCUMULATE, REQUEST_NOTHING, Reply, padded, replies_of, requests_of,
+    slot_size,
 )
+from osc_rdma._transports.messages.port cimport MAX_LINKS, slot_of
 from osc_rdma._transports.messages.stream cimport (
     CLOSED, consume, fill_sink, is_flushed, open_rings, open_socket, peek_record, push, reserve_buffered,
     reserve_in_ring,

@@ -15,6 +15,7 @@ cdef struct Session:
     Stall stall
     i64 served, last_rejected, last_claimed
     bint owes_acknowledgement, owes_rejection
+    bint said_goodbye
     Request rejected
     i64 streaming  # the key of the exposure that the sink or the body points into
     i64 detaches   # at which that transfer entered the regions; negative if it didn't

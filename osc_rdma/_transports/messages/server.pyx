@@ -18,9 +18,9 @@ from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, lo
 from osc_rdma._system.linux cimport process_vm_readv, process_vm_writev
 from osc_rdma._transports.messages.exposures cimport MEMORY, REGIONS, WORDS, Exposure, exposure_of
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, FETCH, INDEXED, PULLED, PULLED_FRAGMENT, PULLED_WORDS, REJECTED, REQUEST_ACCUMULATE, REQUEST_ADD,
-    REQUEST_CAN_PULL, REQUEST_GET, REQUEST_LOOK_UP, REQUEST_NOTHING, REQUEST_NOTIFY, REQUEST_PUT, REQUEST_SWAP,
-    STREAMED, TIMED_FROM, Reply, Request, Source, claim_chunk, described, note_cost, padded,
+    ACKNOWLEDGE, FETCH, GOODBYE, INDEXED, PULLED, PULLED_FRAGMENT, PULLED_WORDS, REJECTED, REQUEST_ACCUMULATE,
+    REQUEST_ADD, REQUEST_CAN_PULL, REQUEST_GET, REQUEST_LOOK_UP, REQUEST_NOTHING, REQUEST_NOTIFY, REQUEST_PUT,
+    REQUEST_SWAP, STREAMED, TIMED_FROM, Reply, Request, Source, claim_chunk, described, note_cost, padded,
 )
 from osc_rdma._transports.messages.stream cimport (
     consume, fill_sink, is_flushed, peek_record, push, reserve_buffered, reserve_in_ring,
@@ -167,7 +167,9 @@ cdef bint execute(Session *session, const Request *request, const char *rest) no
         done = look_up(session, request, exposure)
     elif request.kind == REQUEST_CAN_PULL:
         done = can_pull(session, request, <const Source *>rest)
-    elif request.kind != REQUEST_NOTHING:
+    elif request.kind == REQUEST_NOTHING:
+        session.said_goodbye = request.flags & GOODBYE != 0
+    else:
         done = atomic(session, request, exposure, rest)
     if done and request.flags & ACKNOWLEDGE and not request.flags & FETCH:
         session.owes_acknowledgement = True

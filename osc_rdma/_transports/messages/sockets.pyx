@@ -153,7 +153,8 @@ cdef void drop(Connection *connection) noexcept nogil:
         connections = connection.next
     if connection.next:
         connection.next.previous = connection.previous
-    if session.served or session.stream.incoming.end:  # not one that merely lost the race between addresses
+    cdef bint was_used = session.served or session.stream.incoming.end  # unlike one that lost the race of addresses
+    if was_used and not session.said_goodbye:
         breaks[break_count % MOST_BREAKS] = Break(connection.answer[0].low, session.stream.error or CLOSED)
         break_count += 1
     state.unproven -= connection.accepted != 0
