@@ -12,7 +12,7 @@ from mpi4py import MPI
 
 from osc_rdma._transports import selection
 from osc_rdma._transports.cuda import Cuda
-from osc_rdma._transports.team import Team
+from osc_rdma._team.team import Team
 from osc_rdma._window import creation
 
 
@@ -29,7 +29,7 @@ def report(version: str) -> None:
         return
     library = " ".join(MPI.Get_library_version().splitlines()[0].split()).strip("\0")
     print(f"osc_rdma {version}, mpi4py {mpi4py.__version__}, NumPy {np.__version__}, ", end="")
-    print(f"Python {platform.python_version()}\n{library}\n{team.size} ranks on {len(set(team.hosts))} host(s)\n")
+    print(f"Python {platform.python_version()}\n{library}\n{team.size} ranks on {len(team.hosts.values)} host(s)\n")
     for rank, lines in enumerate(routes):
         print(f"rank {rank} on {team.hosts[rank].partition('/')[0]}", *lines, sep="\n  ")
     print()

@@ -19,8 +19,9 @@ from osc_rdma._direct.post import Post
 from osc_rdma._direct.registry import Callback, Entry, Registry
 from osc_rdma._direct.worker import Worker
 from osc_rdma._system.errors import Error
-from osc_rdma._transports.collectives import gather
-from osc_rdma._transports.team import agree, private_copy
+from osc_rdma._team.agreement import agree, gather
+from osc_rdma._team.collectives import together
+from osc_rdma._team.team import private_copy
 from osc_rdma._window import creation
 from osc_rdma._window.win import Win
 
@@ -58,6 +59,10 @@ class Context:
     """
 
     def __init__(self, comm: MPI.Intracomm = MPI.COMM_WORLD, *, allow_allocate: bool = False) -> None:
+        with together(creation.checked(comm)):
+            self._open(comm, allow_allocate)
+
+    def _open(self, comm: MPI.Intracomm, allow_allocate: bool) -> None:
         self._win = Win.__new__(Win)
         window = self._win._core = creation.create(MPI.WIN_FLAVOR_DYNAMIC, None, 1, MPI.INFO_NULL, comm, careful=True)
         self._team = window.state.team
@@ -69,13 +74,13 @@ class Context:
 
         try:
             self._win.Set_num_notify(1)
-            names, self._allow_allocate = zip(*agree(comm, introduce), strict=True)
+            rows = gather(comm, agree(comm, introduce))
         except MPI.Exception:
             self._win.Free()
             raise
         self._win.Lock_all(MPI.MODE_NOCHECK)
         assert window.attachments
-        self._name, self._comm = names[0], private_copy(comm)
+        self._name, self._allow_allocate, self._comm = rows[0], rows[1::2], private_copy(comm)
         self._registry = Registry(window.attachments, comm.rank, self._name)
         self._worker, self._post = Worker(self._team), Post(self._win, self._comm, self._read_letter)
         self._channels: dict[int, Channel] = {}
@@ -296,7 +301,7 @@ class Context:
         while True:
             self._settle()
             counts = self._post.sent, self._post.handled, self._worker.submitted
-            table = gather(self._team, self._comm, counts)
+            table = gather(self._comm, counts, self._team)
             totals = [sum(table[column :: len(counts)]) for column in range(len(counts))]
             if totals == previous and totals[0] == totals[1]:
                 return self._settle()

@@ -21,7 +21,8 @@ from osc_rdma._array.collective import require_communicator, require_equal
 from osc_rdma._array.indexing import Indexer, Selection
 from osc_rdma._system.errors import Error
 from osc_rdma._system.wait import until
-from osc_rdma._transports.team import agree
+from osc_rdma._team.agreement import agree, gather_values
+from osc_rdma._team.collectives import together
 from osc_rdma._window import rows
 from osc_rdma._window.epochs import Window
 from osc_rdma._window.win import Win
@@ -63,11 +64,12 @@ class GlobalArray:
         comm: MPI.Intracomm = MPI.COMM_WORLD,
     ) -> None:
         require_communicator(comm)
-        forms = agree(comm, lambda: _form(shape, dtype))
-        require_equal("the shape and dtype", forms)
-        (count, *row_shape), kind = forms[0]
-        counts = [count // comm.size + (rank < count % comm.size) for rank in range(comm.size)]
-        self._open(counts, tuple(row_shape), kind, comm)
+        with together(comm):
+            forms = gather_values(comm, agree(comm, lambda: _form(shape, dtype)))
+            require_equal("the shape and dtype", forms)
+            (count, *row_shape), kind = forms[0]
+            counts = [count // comm.size + (rank < count % comm.size) for rank in range(comm.size)]
+            self._open(counts, tuple(row_shape), kind, comm)
 
     @classmethod
     def from_local(cls, array: ArrayLike, comm: MPI.Intracomm = MPI.COMM_WORLD) -> Self:
@@ -80,12 +82,13 @@ class GlobalArray:
             part = np.asarray(array)
             return _form(part.shape, part.dtype)
 
-        forms = agree(comm, describe)
-        require_equal("the shape of a row and the dtype", [(shape[1:], dtype) for shape, dtype in forms])
-        self = cls.__new__(cls)
-        self._open([shape[0] for shape, _ in forms], part.shape[1:], part.dtype, comm)
-        self.local[...] = part
-        self.sync()
+        with together(comm):
+            forms = gather_values(comm, agree(comm, describe))
+            require_equal("the shape of a row and the dtype", [(shape[1:], dtype) for shape, dtype in forms])
+            self = cls.__new__(cls)
+            self._open([shape[0] for shape, _ in forms], part.shape[1:], part.dtype, comm)
+            self.local[...] = part
+            self.sync()
         return self
 
     def _open(self, counts: list[int], row_shape: tuple[int, ...], dtype: np.dtype[Any], comm: MPI.Intracomm) -> None:

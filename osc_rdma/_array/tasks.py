@@ -16,7 +16,8 @@ import numpy as np
 from mpi4py import MPI
 
 from osc_rdma._array.collective import require_communicator, require_equal
-from osc_rdma._transports.team import agree
+from osc_rdma._team.agreement import agree, gather_values
+from osc_rdma._team.collectives import together
 from osc_rdma._window.win import Win
 
 
@@ -60,6 +61,11 @@ class _Tasks:
 def tasks(n: SupportsIndex, comm: MPI.Intracomm = MPI.COMM_WORLD) -> Iterator[int]:
     """Collective: an iterator that hands each number of `range(n)` to one rank, whichever asks next."""
     require_communicator(comm)
+    with together(comm):
+        return _begin(n, comm)
+
+
+def _begin(n: SupportsIndex, comm: MPI.Intracomm) -> _Tasks:
     if comm.Get_attr(_keyval()) is None:
         comm.Set_attr(_keyval(), [])
     counters = cast("list[_Counter]", comm.Get_attr(_keyval()))
@@ -69,7 +75,7 @@ def tasks(n: SupportsIndex, comm: MPI.Intracomm = MPI.COMM_WORLD) -> Iterator[in
             raise ValueError(f"the number of tasks {n} is negative")
         return operator.index(n), {number for number, counter in enumerate(counters) if counter.is_idle()}
 
-    counts, idle = zip(*agree(comm, prepare), strict=True)
+    counts, idle = zip(*gather_values(comm, agree(comm, prepare)), strict=True)
     require_equal("the number of tasks", counts)
     if reusable := set.intersection(*idle):
         counter = counters[min(reusable)]

@@ -16,6 +16,7 @@ from osc_rdma._direct import hooks
 from osc_rdma._system.errors import Error, as_error
 from osc_rdma._system.shutdown import before_mpi_ends
 from osc_rdma._system.wait import until
+from osc_rdma._team import letters
 from osc_rdma._window.win import Win
 
 _LETTER = 0  # a tag; the others are for answers
@@ -48,7 +49,7 @@ class Post:
         try:
             hooks.ring(self._window, rank)
         finally:  # after an interrupt too, since the peer now expects a letter
-            request = self._comm.isend((answer_tag, content), rank, _LETTER)
+            request = letters.send(self._comm, (answer_tag, content), rank, _LETTER)
             self._unsent[id(request)] = request  # it holds the letter, which MPI may read after an interrupt
         until(request.Test, self._team, rank)
         del self._unsent[id(request)]
@@ -56,7 +57,7 @@ class Post:
     def ask(self, rank: int, content: tuple[Any, ...]) -> Any:
         tag = 1 + next(self._tags) % _TAGS
         self.tell(rank, content, tag)
-        answer = until(lambda: self._comm.improbe(rank, tag), self._team, rank).recv()
+        answer = until(lambda: letters.receive(self._comm, tag, rank), self._team, rank).content
         if isinstance(answer, Error):
             raise answer
         return answer
@@ -76,14 +77,13 @@ class Post:
             self._thread.join()
 
     def _run(self) -> None:
-        status = MPI.Status()
         try:
             while True:
                 hooks.listen(self._window, self.handled)
-                letter = until(lambda: self._stopping or self._comm.improbe(tag=_LETTER, status=status), self._team)
-                if not isinstance(letter, MPI.Message):
+                letter = until(lambda: self._stopping or letters.receive(self._comm, _LETTER), self._team)
+                if not isinstance(letter, letters.Letter):
                     return
-                self._answer(status.source, *letter.recv())
+                self._answer(letter.sender, *letter.content)
                 self.handled += 1
         except MPI.Exception as error:  # a rank is lost
             self._failure = error
@@ -94,7 +94,7 @@ class Post:
         except Exception as error:
             answer = Error(as_error(error).Get_error_class(), f"rank {self._team.rank} failed: {as_error(error)}")
         if tag != _LETTER:
-            until(self._comm.isend(answer, sender, tag).Test, self._team, sender)
+            until(letters.send(self._comm, answer, sender, tag).Test, self._team, sender)
 
 
 def _stop_all() -> None:

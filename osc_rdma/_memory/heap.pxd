@@ -3,6 +3,7 @@ from osc_rdma._system.atomics cimport i64
 cdef enum Contents:
     ANY       # about to be written in full, most likely
     ZEROS     # pages come as they are touched
+    WINDOW    # zeros too, whose pages must be placed by their first writer and must return when they are freed
 
 
 cdef char *allocate(i64 size, i64 alignment, Contents contents) noexcept

@@ -1,40 +1,47 @@
 """The allocator of shareable memory. The GIL is its lock.
 
-Blocks are powers of two. Only touched pages cost memory, so rounding up wastes address space alone, and blocks never
-need to be split or joined. Small requests share a block, a slab of equal cells. A freed block stays warm (keeps its
-pages) within a budget, because faulting shared pages in again costs several times more than using them.
+A large block is a segment of its own, of its exact size. The others are cut from pools in powers of two, so they never
+need to be split or joined; only touched pages cost memory. Small requests share a block, a slab of equal cells. A freed
+block stays warm (keeps its pages) within a budget, because faulting shared pages in costs far more than using them.
 """
 
 import os
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
-from libc.errno cimport ENOMEM, errno
-from libc.stdlib cimport calloc
+from libc cimport stdlib
+from libc.errno cimport EINVAL, errno
 from libc.string cimport memset
-from posix.mman cimport madvise, mincore
+from posix.mman cimport mincore
 from posix.unistd cimport _SC_PAGESIZE, sysconf
 
-from osc_rdma._memory cimport segments
-from osc_rdma._memory.segments cimport HUGE_PAGE
-from osc_rdma._system.linux cimport MADV_COLLAPSE, set_errno
+from osc_rdma._memory cimport huge_pages, segments
+from osc_rdma._memory.files cimport HUGE_PAGE, largest_file, whole_pages
+from osc_rdma._memory.segments cimport DEDICATED, DIRECTORY_ROOM, FIRST_SEGMENT, POOL
+from osc_rdma._system.linux cimport set_errno
+
+from osc_rdma._system import limits
 
 cdef extern from "<unistd.h>" nogil:
     enum: _SC_PHYS_PAGES, _SC_AVPHYS_PAGES
     int leading_zeros "__builtin_clzll"(unsigned long long value)
 
 cdef enum:
+    OWN_SEGMENT = 0  # in place of an order
     SMALLEST_ORDER = 16
     SLAB_ORDER = 18
     ORDERS = 47
     LARGEST_CELL = 32768
     CLASSES = 64
     ALWAYS_WARM = 33554432
+    LARGE = 4194304
 
 
 cdef struct Block:
     char *start
     int order
+    i64 capacity
+    bint returns    # its pages go back to the system as soon as it is freed
     bint lazy       # handed out without its pages
     i64 dirty       # bytes from the start that may have pages
     i64 size        # bytes in use, or the size of a cell
@@ -58,10 +65,11 @@ cdef (Block *)[ORDERS] warm    # circular, newest first
 cdef (Block *)[CLASSES] slabs  # circular; those with a free cell
 cdef char *unused = NULL
 cdef char *segment_end = NULL
-cdef i64 live_bytes = 0, warm_bytes = 0, clock = 0
+cdef i64 pooled_bytes = 0, live_bytes = 0, warm_bytes = 0, clock = 0
 cdef const bint *forked = segments.forked_flag()
 cdef i64 page = sysconf(_SC_PAGESIZE)
 cdef i64 physical = sysconf(_SC_PHYS_PAGES) * page
+cdef i64 spare = limits.tightest()[0] // 16  # the most that may be taken without being asked for
 
 
 cdef inline Tag *tag_of(char *memory) noexcept:
@@ -83,45 +91,117 @@ cdef inline void unlink(Block **ring, Block *block) noexcept:
         ring[0] = NULL if block.next == block else block.next
 
 
-cdef Block *carve(int order) noexcept:
-    global unused, segment_end
-    cdef i64 size = <i64>1 << order, added
-    cdef char *start = unused + (-<i64>unused & (min(size, <i64>HUGE_PAGE) - 1))
-    if size > segment_end - start:
-        start = segments.grow(size, &added)
-        if start == NULL:
-            return NULL
-        if added - size > segment_end - unused:
-            unused, segment_end = start + size, start + added
-    else:
-        unused = start + size
-    cdef Block *block = <Block *>calloc(1, sizeof(Block))
+cdef Block *new_block(char *start, int order, i64 capacity) noexcept:
+    cdef Block *block = <Block *>stdlib.calloc(1, sizeof(Block))
     if block:
-        block.start, block.order = start, order
+        block.start, block.order, block.capacity = start, order, capacity
     return block
 
 
-cdef Block *take(int order, i64 size) noexcept:
-    global live_bytes, warm_bytes
-    cdef Block *block = warm[order]
+cdef char *add_segment(i64 least, i64 *size, segments.Use use) noexcept:
+    """One of `size` bytes; or of `least`, if a limit on address space or file size allows no more."""
+    size[0] = whole_pages(max(least, min(size[0], largest_file() - page)))
+    cdef char *start = segments.add(size[0], use)
+    if start == NULL:
+        while cool_oldest():  # warm blocks may hold the address space
+            pass
+        size[0] = whole_pages(least)
+        start = segments.add(size[0], use)
+    return start
+
+
+cdef Block *carve(int order) noexcept:
+    global unused, segment_end, pooled_bytes
+    cdef i64 size = <i64>1 << order
+    if unused == NULL:
+        if segments.first_pool() == NULL:
+            return NULL
+        unused = segments.first_pool() + DIRECTORY_ROOM
+        segment_end = segments.first_pool() + FIRST_SEGMENT
+        pooled_bytes = FIRST_SEGMENT
+    cdef char *start = unused + (-<i64>unused & (min(size, <i64>HUGE_PAGE) - 1))
+    if size <= segment_end - start:
+        unused = start + size
+        return new_block(start, order, size)
+    cdef i64 added = pooled_bytes
+    start = add_segment(size, &added, POOL)
+    if start == NULL:
+        return NULL
+    pooled_bytes += added
+    if added - size > segment_end - unused:
+        unused, segment_end = start + size, start + added
+    return new_block(start, order, size)
+
+
+cdef Block *hand_out(Block *block, i64 size) noexcept:
+    global live_bytes
     if block:
-        unlink(&warm[order], block)
-        warm_bytes -= block.dirty
-    elif cold[order]:
-        block = cold[order]
-        unlink(&cold[order], block)
-    else:
-        block = carve(order)
-    if block:
-        block.size, block.cell_class, block.lazy = size, -1, False
+        block.size, block.cell_class = size, -1
+        block.lazy = block.returns = False
         live_bytes += size
     return block
 
 
+cdef Block *take_warm(Block *block) noexcept:
+    global warm_bytes
+    unlink(&warm[block.order], block)
+    warm_bytes -= block.dirty
+    return block
+
+
+cdef Block *take(int order, i64 size) noexcept:
+    cdef Block *block = cold[order]
+    if warm[order]:
+        return hand_out(take_warm(warm[order]), size)
+    if block:
+        unlink(&cold[order], block)
+    return hand_out(block if block else carve(order), size)
+
+
+cdef Block *warm_segment_for(i64 size) noexcept:
+    cdef Block *block = warm[<int>OWN_SEGMENT]
+    while block and not size <= block.capacity <= 2 * size:
+        block = NULL if block.next == warm[<int>OWN_SEGMENT] else block.next
+    return block
+
+
+cdef bint deserves_segment(i64 size, Contents contents) noexcept:
+    """Each takes a descriptor, and a region of the MPI beneath if it is attached. So the more there are, the larger."""
+    cdef i64 surplus = segments.count_dedicated() - (48 if contents == WINDOW else 8)
+    return size >> min(max(surplus // 2, 0), 62) >= LARGE
+
+
+cdef Block *take_large(i64 size, Contents contents) noexcept:
+    """Null if it should come from a pool after all, and then errno is 0."""
+    cdef Block *block = NULL if contents == WINDOW else warm_segment_for(size)
+    if block:
+        return hand_out(take_warm(block), size)
+    set_errno(0)
+    cdef i64 capacity = size if contents == WINDOW else size + size // 4  # room for `resize`
+    cdef char *start = add_segment(size, &capacity, DEDICATED) if deserves_segment(size, contents) else NULL
+    return hand_out(new_block(start, OWN_SEGMENT, capacity), size) if start else NULL
+
+
 cdef void cool(Block *block) noexcept:
-    segments.discard(block.start, <i64>1 << block.order, block.dirty)
+    if block.order == OWN_SEGMENT:
+        segments.remove(block.start)
+        stdlib.free(block)
+        return
+    segments.discard(block.start, block.capacity, block.dirty)
     block.dirty = 0
     link(&cold[block.order], block)
+
+
+cdef bint cool_oldest() noexcept:
+    """False if no block is warm."""
+    cdef Block *oldest = NULL
+    cdef int order
+    for order in range(ORDERS):
+        if warm[order] and (oldest == NULL or warm[order].previous.freed < oldest.freed):
+            oldest = warm[order].previous
+    if oldest:
+        cool(take_warm(oldest))
+    return oldest != NULL
 
 
 cdef bint is_resident(Block *block) noexcept:
@@ -133,60 +213,51 @@ cdef bint is_resident(Block *block) noexcept:
     return True
 
 
+cdef bint may_stay_warm(Block *block) noexcept:
+    if block.returns or (block.order == OWN_SEGMENT and segments.is_left_to_viewers(block.start)):
+        return False
+    return not block.lazy or is_resident(block)  # or zeroing it for the next user would fill its holes
+
+
 cdef void give_back(Block *block, i64 size) noexcept:
     global live_bytes, warm_bytes, clock
-    cdef Block *oldest
-    cdef int order
     live_bytes -= size
-    if block.lazy and not is_resident(block):
-        cool(block)  # zeroing it for the next user would fill its holes
-    else:
+    if block.returns:
+        huge_pages.forget(block.start)
+    if may_stay_warm(block):
         clock += 1
         block.freed = clock
         warm_bytes += block.dirty
         link(&warm[block.order], block)
-    while warm_bytes > ALWAYS_WARM + min(2 * live_bytes, physical // 16):
-        oldest = NULL
-        for order in range(SMALLEST_ORDER, ORDERS):
-            if warm[order] and (oldest == NULL or warm[order].previous.freed < oldest.freed):
-                oldest = warm[order].previous
-        unlink(&warm[oldest.order], oldest)
-        warm_bytes -= oldest.dirty
-        cool(oldest)
-
-
-cdef void use_huge_pages(char *start, i64 size) noexcept nogil:
-    """Fill in whole huge pages, where the kernel can. It wants one small page in each to begin with."""
-    cdef i64 first = (<i64>start + HUGE_PAGE - 1) & -<i64>HUGE_PAGE, end = (<i64>start + size) & -<i64>HUGE_PAGE
-    cdef i64 at = first
-    while at < end:
-        if not segments.reserve(<char *>at, 1):
-            return
-        (<volatile char *>at)[0] = (<volatile char *>at)[0]
-        at += HUGE_PAGE
-    if first < end:
-        madvise(<void *>first, end - first, MADV_COLLAPSE)
+    else:
+        cool(block)
+    while warm_bytes > min(ALWAYS_WARM + 2 * live_bytes, spare):
+        cool_oldest()
 
 
 cdef char *allocate_block(i64 size, i64 alignment, Contents contents) noexcept:
-    set_errno(ENOMEM)
+    set_errno(EINVAL)
     if size >> (ORDERS - 3) or alignment >> (ORDERS - 3):
         return NULL
     cdef i64 used = size + alignment
-    cdef Block *block = take(max(64 - leading_zeros(used - 1), <int>SMALLEST_ORDER), used)
+    cdef Block *block = take_large(used, contents) if used >= LARGE else NULL
+    if block == NULL and (used < LARGE or not errno):
+        block = take(max(64 - leading_zeros(used - 1), <int>SMALLEST_ORDER), used)
     if block == NULL:
         return NULL
     cdef char *memory = block.start + sizeof(Tag)
     memory += -<i64>memory & (alignment - 1)
-    if contents == ZEROS:
+    if contents == ANY:
+        block.lazy = used > block.dirty + 2 * HUGE_PAGE
+        if block.lazy and live_bytes < spare and sysconf(_SC_AVPHYS_PAGES) * page > physical // 4:
+            huge_pages.fill(block.start + block.dirty, used - block.dirty)
+            block.lazy = False
+    else:
         block.lazy = block.dirty < used and used > HUGE_PAGE // 8
         memset(memory, 0, max(min(size, block.start + block.dirty - memory), 0))
-    elif used > block.dirty + 2 * HUGE_PAGE and used < physical // 16:
-        block.lazy = sysconf(_SC_AVPHYS_PAGES) * page < physical // 4
-        if not block.lazy:
-            use_huge_pages(block.start + block.dirty, used - block.dirty)
-    else:
-        block.lazy = used > block.dirty + 2 * HUGE_PAGE
+    if contents == WINDOW and used >= LARGE:
+        block.returns = True
+        huge_pages.merge_when_full(block.start, used)
     block.dirty = max(block.dirty, used)
     tag_of(memory)[0] = Tag(block, size)
     return memory
@@ -235,7 +306,7 @@ cdef char *allocate(i64 size, i64 alignment, Contents contents) noexcept:
     if is_full(slab):
         unlink(&slabs[cell_class], slab)
     tag_of(memory)[0] = Tag(slab, size)
-    if contents == ZEROS:
+    if contents != ANY:
         memset(memory, 0, size)
     return memory
 
@@ -262,13 +333,13 @@ cdef i64 size_of(char *memory) noexcept:
 
 
 cdef bint resize(char *memory, i64 size) noexcept:
-    """Grow in place, if the block has room: an array that grows by small steps is then copied once a doubling."""
+    """Grow in place, if the block has room: an array that grows by small steps is then seldom copied."""
     global live_bytes
     cdef Tag *tag = tag_of(memory)
     cdef Block *block = tag.block
     if block.cell_class >= 0 or forked[0] or size < tag.size:
         return False
-    if size > block.start + (<i64>1 << block.order) - memory:
+    if size > block.start + block.capacity - memory:
         return False
     live_bytes += size - tag.size
     block.size += size - tag.size
@@ -284,14 +355,15 @@ cdef class Allocation:
     cdef char *memory
     cdef readonly i64 size
 
-    def __cinit__(self, i64 size, i64 alignment=64, bint zeroed=True):
+    def __cinit__(self, i64 size, i64 alignment=64, bint zeroed=True, bint for_window=False):
         if size < 0:
             raise ValueError(f"negative size {size}")
         if forked[0]:
             raise MemoryError("a forked child cannot allocate shareable memory")
-        self.memory, self.size = allocate(size, max(alignment, 64), ZEROS if zeroed else ANY), size
+        cdef Contents contents = ZEROS if zeroed else ANY
+        self.memory, self.size = allocate(size, max(alignment, 64), WINDOW if for_window else contents), size
         if self.memory == NULL:
-            raise MemoryError(f"cannot allocate {size} bytes of shareable memory: {os.strerror(errno)}")
+            raise shortage(errno, "allocate", size)
 
     def __dealloc__(self):
         if self.memory:
@@ -306,14 +378,12 @@ cdef class Allocation:
 
     def reserve(self):
         """Take the pages now, so that a shortage is an exception here and not a bus error later. Return self."""
-        cdef bint reserved
-        cdef char *start = self.memory - sizeof(Tag)
-        cdef i64 size = self.size + sizeof(Tag)
-        if tag_of(self.memory).block.cell_class >= 0:  # a cell is small, and has been touched
-            return self
-        with nogil:
-            use_huge_pages(<char *>(<i64>start & -page), size + <i64>start % page)
-            reserved = segments.reserve(start, size)
-        if not reserved:
-            raise MemoryError(f"cannot reserve {self.size} bytes of shareable memory: {os.strerror(errno)}")
+        cdef bint is_cell = tag_of(self.memory).block.cell_class >= 0  # which is small, and has been touched
+        if not is_cell and not segments.reserve(self.memory, self.size):
+            raise shortage(errno, "reserve", self.size)
         return self
+
+
+cdef object shortage(int error, str verb, i64 size):
+    reason = "no host has that much" if error == EINVAL else os.strerror(error) + limits.cause(error)
+    return MemoryError(f"cannot {verb} {size} bytes of shareable memory: {reason}")

@@ -1,30 +1,33 @@
 from osc_rdma._system.atomics cimport i64
 
 cdef enum:
-    MAX_SEGMENTS = 160
-    HUGE_PAGE = 2097152
+    MAX_SEGMENTS = 256
+    FIRST_SEGMENT = 1048576
+    DIRECTORY_ROOM = 65536  # at its start
+
+cdef enum Use:
+    POOL       # the heap cuts many blocks from it, and keeps it for good
+    DEDICATED  # to one allocation, with which it goes
+    SHARED     # a `SharedBlock`
 
 
 cdef struct Segment:
-    i64 address, size, offset
+    i64 inode  # zero while the place is free. Its release comes last, and pairs with the acquire in `PeerHeap.find`.
+    i64 address, size, descriptor
+    Use use
 
 
 cdef struct Directory:
-    # Opens the file. Segments are only ever added: the release of `count` pairs with the acquire in `PeerHeap.shift`.
-    i64 nonce, count
+    i64 nonce
+    i64 count  # of the places that have ever been used
     Segment[MAX_SEGMENTS] segments
 
 
-cdef class PeerHeap:
-    cdef object path
-    cdef i64 nonce
-    cdef const Directory *directory
-    cdef i64[MAX_SEGMENTS] mappings
-    cpdef i64 shift(self, i64 address) except? -1
-    cdef i64 map(self, i64 offset, i64 size) except 0
-
-
-cdef char *grow(i64 least, i64 *size) noexcept nogil
+cdef char *first_pool() noexcept nogil
+cdef char *add(i64 size, Use use) noexcept nogil
+cdef void remove(char *start) noexcept nogil
+cdef i64 count_dedicated() noexcept nogil
+cdef bint is_left_to_viewers(char *start) noexcept nogil
 cdef bint reserve(char *start, i64 size) noexcept nogil
 cdef void discard(char *start, i64 size, i64 written) noexcept nogil
 cdef bint holds(i64 address, i64 size) noexcept nogil

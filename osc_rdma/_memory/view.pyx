@@ -2,14 +2,17 @@
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
+from posix.mman cimport MADV_DONTNEED, madvise
+from posix.unistd cimport _SC_PAGESIZE, sysconf
 
 from osc_rdma._memory cimport segments
 from osc_rdma._system.atomics cimport fetch_add, i64
 
 
 @cython.final
+@cython.no_gc_clear
 cdef class View:
-    """While the view lives it holds `owner`, and counts in the word at `pins`, if that is not 0."""
+    """While the view lives it holds `owner`. One of a peer's heap also counts in that peer's word at `pins`."""
 
     cdef readonly i64 address, size
     cdef readonly object owner
@@ -21,7 +24,11 @@ cdef class View:
             fetch_add(self.pins, 1)
 
     def __dealloc__(self):
+        cdef i64 start = self.address & -sysconf(_SC_PAGESIZE)
         if self.pins and not segments.forked_flag()[0]:
+            # The peer may now release these pages, and our MPI would go on using them if it has them registered.
+            # It watches this call, which changes no byte of shared memory.
+            madvise(<void *>start, self.address + self.size - start, MADV_DONTNEED)
             fetch_add(self.pins, -1)
 
     def __getbuffer__(self, Py_buffer *view, int flags):

@@ -1,6 +1,6 @@
 from typing import final
 
-from osc_rdma._memory.segments import PeerHeap
+from osc_rdma._memory.peer_heap import PeerHeap
 
 @final
 class Regions:

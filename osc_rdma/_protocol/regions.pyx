@@ -28,6 +28,7 @@ cdef class Regions:
 
     def __init__(self, i64 anchor, PeerHeap heap):
         self.anchor, self.heap, self.checked_in = <Anchor *>anchor, heap, -1
+        self.segments = []
 
     def forget(self):
         self.last.size, self.cache = 0, None
@@ -58,6 +59,7 @@ cdef class Regions:
     cdef bint search_mapped(self, Peers peers, Peer peer, i64 address) except -1:
         cdef Waiter waiter
         cdef Region found
+        cdef PeerSegment segment
         cdef i64 table, shift, detaches = self.detaches
         cdef Search outcome = search(self.anchor, self.table, self.table_shift, address, &found)
         if outcome == IN_FLUX or outcome == MOVED:
@@ -66,7 +68,7 @@ cdef class Regions:
                 while outcome == IN_FLUX or outcome == MOVED:
                     if outcome == MOVED:
                         table = acquire(&self.anchor.table)  # pairs with the release in `RegionTable.grow`
-                        shift = 0 if self.heap is None else shift_of(self.heap, peers, peer, table)
+                        shift = 0 if self.heap is None else self.segment_at(peers, peer, table).shift
                         self.table, self.table_shift = table, shift
                     else:
                         pause(&waiter, peers.watch, peer.rank)
@@ -77,11 +79,29 @@ cdef class Regions:
             return False
         shift = 0
         if self.heap is not None and found.flags & SHAREABLE:
-            shift = shift_of(self.heap, peers, peer, found.address)
-        # Other threads may have run above. What was found is as old as the count that was current before.
+            segment = self.segment_at(peers, peer, found.address)
+            if segment is None:  # detached and freed since the search
+                return False
+            shift = segment.shift
+        # Other threads may have run above, and raised `self.detaches`. The region may have been detached meanwhile,
+        # so it goes with the count from before the search, which makes the next transfer look again.
         self.last, self.shift, self.detaches = found, found.address - found.base + shift, detaches
         self.mapped = self.heap is None or found.flags & SHAREABLE
         return True
+
+    cdef PeerSegment segment_at(self, Peers peers, Peer peer, i64 address):
+        cdef PeerSegment segment
+        for segment in self.segments:
+            if segment.holds(address):
+                return segment
+        try:
+            segment = self.heap.segment_at(address)
+        except OSError as error:
+            raise peers.watch.unreachable(peer.rank, error) from None
+        if segment is not None:
+            # No thread is copying in a segment that has gone: `Detach` would have waited for it.
+            self.segments = [segment] + [each for each in self.segments if (<PeerSegment>each).is_current()]
+        return segment
 
     cdef int remember(self, const Region *region) except -1:
         cdef const Region *stale
@@ -106,13 +126,6 @@ cdef class Regions:
         for index in range(leaf.count):
             self.remember(&leaf.regions[index])
         return 0
-
-
-cdef i64 shift_of(PeerHeap heap, Peers peers, Peer peer, i64 address) except? -1:
-    try:
-        return heap.shift(address)
-    except OSError as error:
-        raise peers.watch.unreachable(peer.rank, error) from None
 
 
 cdef bytearray fetch(Peer peer, Area area, i64 offset, i64 size):

@@ -7,6 +7,8 @@ from typing import Any
 
 from mpi4py import MPI
 
+from osc_rdma._system import limits
+
 _SHORTAGES = {errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EFBIG, errno.EAGAIN, errno.ENOBUFS}
 # An MPI that predates ERR_PROC_ABORTED has a stand-in value for it, which is no valid class.
 PEER_LOST = MPI.ERR_PROC_ABORTED if MPI.Get_version() >= (4, 0) else MPI.ERR_OTHER
@@ -49,7 +51,7 @@ def as_error(error: BaseException) -> Error:
     if isinstance(error, MPI.Exception):
         return Error(error.Get_error_class(), str(error))
     if is_shortage(error):
-        return Error(MPI.ERR_NO_MEM, str(error) or "out of memory")
+        return Error(MPI.ERR_NO_MEM, (str(error) or "out of memory") + limits.cause(getattr(error, "errno", None)))
     bad_argument = isinstance(error, (TypeError, ValueError, BufferError, OverflowError))
     return Error(MPI.ERR_ARG if bad_argument else MPI.ERR_OTHER, f"{type(error).__name__}: {error}")
 

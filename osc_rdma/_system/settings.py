@@ -29,7 +29,9 @@ def timeout() -> float:
 
 
 def agent_nice() -> int:
-    return _read("OSC_RDMA_AGENT_NICE", "-15", int, lambda nice: -20 <= nice <= 19, "from -20 to 19")
+    """By default that of the program, so that the two share a processor evenly."""
+    own = str(os.getpriority(os.PRIO_PROCESS, 0))
+    return _read("OSC_RDMA_AGENT_NICE", own, int, lambda nice: -20 <= nice <= 19, "from -20 to 19")
 
 
 def allows_ptrace() -> bool:

@@ -19,4 +19,5 @@ def before_mpi_ends(stop: Callable[[], None]) -> None:
 @functools.cache
 def before_finalize(stop: Callable[[], None]) -> None:
     """For a `stop` that may wait for other ranks, and so must not hold up an exit that is about to abort the job."""
-    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *details: stop()), True)
+    if MPI.Is_initialized():  # a program that has only sessions has no such communicator
+        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *details: stop()), True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-    from osc_rdma._transports.team import Team
+    from osc_rdma._team.team import Team
 
 
 class Transport:

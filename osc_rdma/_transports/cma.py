@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 
 from osc_rdma._system import settings
 from osc_rdma._transports import cross_memory
 from osc_rdma._transports.base import Transport
 from osc_rdma._transports.endpoint import Endpoint
-from osc_rdma._transports.team import Card, Team, agree
+from osc_rdma._team.agreement import agree
+from osc_rdma._team.team import Team
 
 _PR_SET_PTRACER, _ANY_PROCESS = 0x59616D61, ctypes.c_ulong(-1)
 
@@ -21,18 +21,22 @@ class Cma(Transport):
     @classmethod
     def _set_up(cls, team: Team) -> str | None:
         agree(team.comm, _allow_ptrace_if_asked)
-        return team.probe_neighbours(lambda rank: _probe(team.cards[rank]))
+        return team.probe_neighbours(lambda rank: _probe(team, rank))
 
 
 def endpoint(team: Team, rank: int) -> Endpoint:
     """Raises OSError if this peer denies access."""
-    _probe(team.cards[rank])
-    return cross_memory.CrossMemoryEndpoint(rank, team.cards[rank].pid)
+    _probe(team, rank)
+    return cross_memory.CrossMemoryEndpoint(rank, team.addresses[rank].pid)
 
 
-@functools.cache
-def _probe(card: Card) -> None:
-    cross_memory.probe(card.pid, card.nonce_address, card.nonce)
+def _probe(team: Team, rank: int) -> None:
+    address, connections = team.addresses[rank], team.process(rank).connections
+    if address.pid_namespace != team.addresses[team.rank].pid_namespace:
+        raise ProcessLookupError("it is in another PID namespace")
+    if Cma.name not in connections:
+        cross_memory.probe(address.pid, address.nonce_address, address.nonce)
+        connections[Cma.name] = True
 
 
 def _allow_ptrace_if_asked() -> None:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-import os
 
-from osc_rdma._system import settings
+from osc_rdma._system import processors, settings, wait
+from osc_rdma._team.agreement import agree, gather
+from osc_rdma._team.team import Team
 from osc_rdma._transports import shm
 from osc_rdma._transports.base import Transport
 from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.messages import agent
 from osc_rdma._transports.messages.link import Link
 from osc_rdma._transports.messages.messenger import Messenger
+from osc_rdma._transports.messages.port import Claim
 from osc_rdma._transports.messages.pulling import PullingMessenger
-from osc_rdma._transports.team import Team, agree
 
 
 class Fifo(Transport):
@@ -24,12 +25,13 @@ class Fifo(Transport):
     def _set_up(cls, team: Team) -> str | None:
         reason = shm.why_unmappable(team)
         if not reason:
-            team.cache[Fifo] = agree(team.comm, functools.partial(start_agent, team))
+            ports = gather(team.comm, agree(team.comm, functools.partial(start_agent, team)))
+            team.cache[Fifo] = {rank: ports[2 * rank : 2 * rank + 2] for rank in team.neighbours}
         return reason
 
 
-def start_agent(team: Team) -> int:
-    return agent.start(settings.agent_nice(), len(team.neighbours), team.crowded)
+def start_agent(team: Team) -> tuple[int, int]:
+    return agent.start(settings.agent_nice(), processors.allowed(), len(team.neighbours), team.crowded)
 
 
 def endpoint(team: Team, rank: int, may_pull: bool) -> Endpoint:
@@ -38,15 +40,13 @@ def endpoint(team: Team, rank: int, may_pull: bool) -> Endpoint:
 
 
 def _link(team: Team, rank: int, lane: int) -> Link:
-    process, port = team.process(rank), team.cache[Fifo][rank]
-
-    def open_pipe(descriptor: int) -> int:
-        # Also for reading, so that a write never raises SIGPIPE.
-        return os.open(f"/proc/{process.card.pid}/fd/{descriptor}", os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC)
-
-    with process.lock:
+    connections = team.process(rank).connections
+    if Fifo.name not in connections:
         try:
-            process.rings = process.rings or Link.over_rings(port + process.heap.shift(port), open_pipe)
+            claim = Claim(team.addresses[rank].open, *team.cache[Fifo][rank])
+            wait.until(claim.is_open, team, rank)
+            connections.setdefault(Fifo.name, Link.over_rings(claim))  # another thread may have been quicker
         except (OSError, MemoryError) as error:
             raise team.unreachable(rank, error) from None
-        return process.rings
+    link: Link = connections[Fifo.name]
+    return link

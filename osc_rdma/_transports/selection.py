@@ -20,7 +20,8 @@ from osc_rdma._transports.mpi import RDMA_PRIORITY, Mpi
 from osc_rdma._transports.primitive import PrimitiveEndpoint
 from osc_rdma._transports.shm import Shm
 from osc_rdma._transports.tcp import Tcp
-from osc_rdma._transports.team import Team, agree
+from osc_rdma._team.agreement import agree, gather_values
+from osc_rdma._team.team import Team
 
 _BUILT_IN = (Shm, Cuda, Cma, Fifo, Tcp, Mpi)
 _COHERENT = (None, Fifo, Tcp)
@@ -79,12 +80,12 @@ def _assess(team: Team) -> dict[str, int | str]:
 def known(team: Team) -> dict[str, int | str]:
     """Collective: the same as `_assess`, for all ranks together."""
     if known not in team.cache:
-        everyone = agree(team.comm, functools.partial(_assess, team))
+        everyone = gather_values(team.comm, agree(team.comm, functools.partial(_assess, team))).by_first_rank()
         verdicts: dict[str, int | str] = {}
-        for name in dict.fromkeys(name for assessed in everyone for name in assessed):
-            each = [assessed.get(name, "it is not installed") for assessed in everyone]
-            reasons = (f"on rank {rank}, {verdict}" for rank, verdict in enumerate(each) if isinstance(verdict, str))
-            verdicts[name] = next(reasons, None) or min(each)
+        for name in dict.fromkeys(name for assessed in everyone.values() for name in assessed):
+            each = {rank: assessed.get(name, "it is not installed") for rank, assessed in everyone.items()}
+            reasons = (f"on rank {rank}, {verdict}" for rank, verdict in each.items() if isinstance(verdict, str))
+            verdicts[name] = next(reasons, None) or min(each.values())
         team.cache[known] = verdicts
     result: dict[str, int | str] = team.cache[known]
     return result
@@ -169,7 +170,7 @@ class _Choice:
                 raise self._unreachable("other hosts")
         if plan.carrier:
             plan.maps = Shm in self._usable[: self._usable.index(plan.carrier)] and self._works(Shm)
-        elif len(set(team.hosts)) < team.size:
+        elif len(team.hosts.values) < team.size:
             self._plan_host(private)
             if not plan.near and not (plan.maps and (plan.cma or optional or not private)):
                 raise self._unreachable("ordinary memory of this host" if plan.maps else "the ranks of this host")

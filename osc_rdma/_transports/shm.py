@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 
+from osc_rdma._team.address import Address
+from osc_rdma._team.team import Team
 from osc_rdma._transports.base import Transport
-from osc_rdma._transports.team import Team
 
 
 class Shm(Transport):
@@ -20,6 +21,10 @@ class Shm(Transport):
 def why_unmappable(team: Team) -> str | None:
     """Collective. Why the ranks of a host can't map each other's heaps; None if they can."""
     if why_unmappable not in team.cache:
-        team.cache[why_unmappable] = team.probe_neighbours(lambda rank: os.close(team.process(rank).heap.open()))
+        team.cache[why_unmappable] = team.probe_neighbours(lambda rank: _probe(team.addresses[rank]))
     reason: str | None = team.cache[why_unmappable]
     return reason
+
+
+def _probe(address: Address) -> None:
+    os.close(address.open(address.heap_descriptor, address.heap_inode))

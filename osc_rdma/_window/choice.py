@@ -7,7 +7,7 @@ from typing import NamedTuple
 from osc_rdma._protocol.peers import Accumulates
 from osc_rdma._transports import selection
 from osc_rdma._transports.mpi import Mpi
-from osc_rdma._transports.team import Team
+from osc_rdma._team.team import Team
 from osc_rdma._window.hints import ACCUMULATE, TRANSPORTS, Hints
 
 _ACCUMULATES = {"auto": Accumulates.IN_PLACE, "fragments": Accumulates.FRAGMENTS, "native": Accumulates.NATIVE}
@@ -19,6 +19,10 @@ class Choice(NamedTuple):
     reaches_private: bool  # peers can reach memory that they can't map
     negotiates: bool  # each window has transports to set up
     in_effect: dict[str, str]  # in place of the hints that were given
+
+
+def earlier(team: Team, hints: Hints, private: bool, dynamic: bool) -> Choice | None:
+    return team.cache.get((hints.shared, private, dynamic))
 
 
 def choose(team: Team, hints: Hints, private: bool, dynamic: bool) -> Choice:

@@ -1,6 +1,5 @@
 """Make a window. In the usual case that is one all-gather, which also tells every rank if one of them has failed."""
 
-from cpython.number cimport PyNumber_Index
 from libc.stdlib cimport getenv
 
 from osc_rdma._protocol.attachments cimport Attachments
@@ -13,11 +12,14 @@ from osc_rdma._window.holdings cimport Holdings
 
 from mpi4py import MPI
 
+from osc_rdma._memory import files
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._memory.view import View
 from osc_rdma._protocol.words import control_size
+from osc_rdma._system.deferral import Deferral
 from osc_rdma._system.errors import Error, wrong_type
-from osc_rdma._transports.team import Team
+from osc_rdma._team.collectives import together
+from osc_rdma._team.team import Team
 from osc_rdma._window import choice, hints, holdings, negotiation
 from osc_rdma._window.arguments import view_of
 from osc_rdma._window.state import State
@@ -29,28 +31,47 @@ cdef tuple VARIABLES = hints.VARIABLES
 cdef set live = holdings.live
 
 
-def create(int flavor, memory, unit, info, comm, bint careful=False):
-    """Collective. `memory` is a buffer, a size or None, as the flavor has it. For `careful`, see `Peers`."""
+cpdef checked(comm):
     if not isinstance(comm, Intracomm):
         raise wrong_type("comm", Intracomm, comm)
     if not comm:
         raise Error(MPI.ERR_COMM, "the communicator is null")
-    cdef Holdings state = State(Team.of(comm), flavor)
+    return comm
+
+
+def create(int flavor, memory, unit, info, comm, bint careful=False):
+    """Collective. `memory` is a buffer, a size or None, as the flavor has it. For `careful`, see `Peers`."""
+    team = Team.existing(checked(comm))
+    if team is None:
+        with together(comm):
+            Team(comm)
+            return create(flavor, memory, unit, info, comm, careful)
+    cdef Holdings state = State(team, flavor)
     try:
         failure = state.exchange(comm, prepare(state, memory, unit, info))
-        if not state.records.agreed:
-            negotiation.refuse(state, comm, failure)
-        if flavor == SHARED:
-            negotiation.allocate_shared(state, comm)
-        if state.records.large and (flavor == ALLOCATE or flavor == SHARED):
-            negotiation.reserve_large(state, comm)
-        state.choice = choice.choose(state.team, state.hints, state.records.any_private, flavor == DYNAMIC)
-        if state.choice.negotiates:
-            negotiation.set_up_transports(state)
-        return open_window(state, careful)
-    except Exception:
-        state.release()
+        if is_settled(state):
+            return open_window(state, careful)
+        deferral = Deferral()
+    except BaseException:
+        state.abandon(comm) if state.announced else state.release()
         raise
+    with deferral:
+        try:
+            negotiation.negotiate(state, comm, failure)
+        except Exception:
+            state.release()
+            raise
+        return open_window(state, careful)
+
+
+cdef bint is_settled(Holdings state) except -1:
+    """Whether the records are all that the window needs. Every rank comes to the same answer."""
+    if not state.records.agreed or state.records.lacks_comm or state.flavor == SHARED:
+        return False
+    if state.records.large and state.flavor == ALLOCATE:
+        return False
+    state.choice = choice.earlier(state.team, state.hints, state.records.any_private, state.flavor == DYNAMIC)
+    return state.choice is not None and not state.choice.negotiates
 
 
 cdef object prepare(Holdings state, memory, unit, info):
@@ -69,7 +90,11 @@ cdef object prepare(Holdings state, memory, unit, info):
         state.control = Allocation(control_size(state.team.size)).reserve()
         state.control_address = state.control.address
         if state.flavor == ALLOCATE:
-            state.allocate(state.memory.size)
+            holdings.drop_unpinned()
+            block = Allocation(state.memory.size, state.hints.alignment, for_window=True)
+            state.memory = View(block.address, block.size, block)
+        elif state.flavor == SHARED and state.team.rank == 0:
+            state.offered_file = files.create()
     except Exception as error:
         return error
 
@@ -86,7 +111,7 @@ cdef bytes variable(const char *name):
 
 cdef i64 integer(value) except? -1:
     try:
-        return PyNumber_Index(value)
+        return value
     except OverflowError:
         raise OverflowError(f"{value} does not fit in 64 bits") from None
 

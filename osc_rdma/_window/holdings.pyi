@@ -2,10 +2,11 @@ from mpi4py import MPI
 from typing_extensions import disjoint_base
 
 from osc_rdma._memory.heap import Allocation
+from osc_rdma._memory.peer_heap import PeerSegment
 from osc_rdma._memory.view import View
 from osc_rdma._transports.carrier import Carrier
 from osc_rdma._transports.cuda.route import DeviceRoute
-from osc_rdma._transports.team import Team
+from osc_rdma._team.team import Team
 from osc_rdma._window.choice import Choice
 from osc_rdma._window.epochs import Window
 from osc_rdma._window.hints import Hints
@@ -14,11 +15,13 @@ from osc_rdma._window.records import Records
 NOTHING: View
 live: set[Window]
 
+def drop_unpinned() -> int: ...
+
 @disjoint_base
 class Holdings:
     counter_key: int
     memory: View
-    block: Allocation | None
+    offered_file: tuple[int, int] | None
     hints: Hints
     choice: Choice
     carrier: Carrier | None
@@ -44,10 +47,14 @@ class Holdings:
     def on_device(self) -> bool: ...
     @property
     def host_size(self) -> int: ...
-    def allocate(self, size: int) -> None: ...
-    def exchange(
-        self, comm: MPI.Intracomm, failure: Exception | None, home: int = ..., home_shift: int = 0
-    ) -> Exception | None: ...
+    @property
+    def announced(self) -> bool: ...
+    @property
+    def views(self) -> dict[int, View]: ...
+    @property
+    def segments(self) -> set[PeerSegment]: ...
+    def exchange(self, comm: MPI.Intracomm, failure: Exception | None) -> Exception | None: ...
+    def abandon(self, comm: MPI.Intracomm) -> None: ...
     def agree_to_free(self, window: Window) -> None: ...
     def free(self, window: Window) -> None: ...
     def release(self) -> None: ...

@@ -4,20 +4,20 @@ import atexit
 import os
 
 from cpython.ref cimport Py_INCREF
-from libc.string cimport memset
 
 from osc_rdma._memory cimport segments
 from osc_rdma._protocol.words cimport layout, offset_of
 from osc_rdma._system.atomics cimport load
+from osc_rdma._team.collectives cimport finish
 from osc_rdma._window.epochs cimport Window
-from osc_rdma._window.records cimport DEVICE, FAILED, OWN, PRIVATE, Record, share
+from osc_rdma._window.records cimport DEVICE, FAILED, PRIVATE, Record, read_records
 
 from mpi4py import MPI
 
-from osc_rdma._memory import capacity
-from osc_rdma._memory.heap import Allocation
+from osc_rdma._memory.segments import leave_to_viewers
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
+from osc_rdma._team import collectives
 from osc_rdma._transports.cuda.arrays import DeviceBuffer
 from osc_rdma._transports.messages.exposures import expose_memory, expose_regions, expose_words, withdraw
 
@@ -25,14 +25,18 @@ NOTHING = View(0, 0, None)
 # Peers may use a window that this rank has dropped, so only `Free` ends it. Garbage collection starts no collective.
 live = set()
 
-cdef int DYNAMIC = MPI.WIN_FLAVOR_DYNAMIC
-cdef i64 LARGE = capacity.LARGE
+cdef int CREATE = MPI.WIN_FLAVOR_CREATE, DYNAMIC = MPI.WIN_FLAVOR_DYNAMIC
+cdef object IN_PLACE = MPI.IN_PLACE
 cdef list pinned = []  # freed windows whose memory peers still view
+cdef list abandoned = []  # windows whose creation was interrupted here, and may have succeeded elsewhere
 
 
 cdef class Holdings:
     def __init__(self, team, int flavor):
-        self.team, self.flavor, self.number, self.memory, self.unit = team, flavor, team.retain(), NOTHING, 1
+        self.team, self.flavor, self.number = team, flavor, team.windows + 1
+        self.memory, self.unit, self.views = NOTHING, 1, {}
+        self.segments = set()
+        team.retain()
 
     @property
     def on_device(self):
@@ -43,39 +47,48 @@ cdef class Holdings:
         """How much of the memory the transports of host memory may touch."""
         return self.memory.size if self.memory.address and not self.on_device else 0
 
-    cpdef allocate(self, i64 size):
-        """The window's memory begins the new block. A large one gets its pages once all ranks know that it fits."""
-        self.block = Allocation(size, self.hints.alignment)
-        self.memory = View(self.block.address, self.memory.size, self.block.reserve() if size < LARGE else self.block)
-
-    cpdef exchange(self, comm, failure, int home=OWN, i64 home_shift=0):
+    cpdef exchange(self, comm, failure):
         """Collective: expose the memory and share the records, unless there was a `failure`. Return any failure."""
-        cdef Record record
-        memset(&record, 0, sizeof(record))
+        cdef bytearray table = bytearray(sizeof(Record) * <i64>self.team.size)
+        cdef Record *record = <Record *><char *>table + <i64>self.team.rank
         try:
             if failure is None:
-                describe(self, &record, home, home_shift)
+                describe(self, record)
         except Exception as error:
             failure = error
         if failure is not None:
             record.terms = FAILED
-        self.records = share(self.team, comm, &record)
+        record.lacks_comm = not self.team.comm
+        request = comm.Iallgather(IN_PLACE, table)
+        self.team.windows, self.announced = self.number, True
+        finish(request, self.team)
+        self.records = read_records(table)
         return failure
+
+    def abandon(self, comm):
+        """Leave a creation before `confirm`. Late peers may get the window, so what they reach must stay for good."""
+        abandoned.append(self)
+        if self.team.comm:
+            Exchange(self.team, self.number, True).leave()
+        else:
+            collectives.leave(comm)
 
     def agree_to_free(self, Window window not None):
         """Collective: return when no rank uses the window any more; or raise on all, if one has an epoch open."""
         if self.freeing is None:
             try:
                 window.check_free()
+                self.views.clear()  # so that their owners see which ones the program still has
                 if self.device_route is not None:
                     self.device_route.let_go_of_all()
             except MPI.Exception as error:
                 self.complaint = error
-            self.freeing = Agreement(self.team, self.number, self.complaint is not None)
+            self.freeing = Exchange(self.team, self.number, self.complaint is not None)
         cdef int rank = self.freeing.wait()
         complaint, self.freeing, self.complaint = self.complaint, None, None
         if rank >= 0:
-            raise complaint or Error(MPI.ERR_RMA_SYNC, f"rank {rank} has an epoch open, or an unfinished operation")
+            cause = f"rank {rank} has an epoch open or an unfinished operation, or was interrupted making the window"
+            raise complaint or Error(MPI.ERR_RMA_SYNC, cause)
 
     def free(self, Window window not None):
         self.release()
@@ -97,18 +110,22 @@ cdef class Holdings:
             self.carrier.close()
         if self.device_route is not None:
             self.device_route.close()
+        if self.offered_file is not None:
+            os.close(self.offered_file[0])
         self.team.release()
         if self.control is not None and is_pinned(self.control_address):
-            pinned.append((self.control_address, self.control, self.memory))
-        if pinned:
-            drop_unpinned()
+            is_held = not leave_to_viewers(self.memory.address)
+            pinned.append((self.control_address, self.control, self.memory if is_held else None))
+        drop_unpinned()
 
 
-cdef int describe(Holdings self, Record *record, int home, i64 home_shift) except -1:
+cdef int describe(Holdings self, Record *record) except -1:
     hints, memory = self.hints, self.memory
     record.size, record.unit, record.address = memory.size, self.unit, memory.address
     record.terms, record.apart, record.alignment = hints.digest + self.flavor, hints.apart, hints.alignment
-    record.home, record.home_shift, record.control = home, home_shift, self.control_address
+    record.control = self.control_address
+    if self.offered_file is not None:
+        record.descriptor, record.inode = self.offered_file
     self.conceal()
     self.control_key = expose_words(record.control, self.control.size, True)
     if self.flavor == DYNAMIC:
@@ -119,7 +136,7 @@ cdef int describe(Holdings self, Record *record, int home, i64 home_shift) excep
     if self.on_device:
         self.devices().expose(record.address, record.size)
         record.home = DEVICE
-    elif home == OWN and record.size and not segments.holds(record.address, record.size):
+    elif self.flavor == CREATE and record.size and not segments.holds(record.address, record.size):
         record.home = PRIVATE
     return 0
 
@@ -128,7 +145,7 @@ cdef inline bint is_pinned(i64 control) noexcept:
     return load(<i64 *>(control + offset_of(&layout().pins))) != 0
 
 
-cdef int drop_unpinned() except -1:
+cpdef int drop_unpinned() except -1:
     """An entry is out of the list while it is looked at: dropping memory may run code that frees another window."""
     for _ in range(len(pinned)):
         if pinned and is_pinned((entry := pinned.pop(0))[0]):
@@ -145,6 +162,7 @@ def _outlive_interpreter():
     """Peers may go on using our memory until MPI is finalised, which is after the interpreter has freed its objects."""
     Py_INCREF(live)
     Py_INCREF(pinned)
+    Py_INCREF(abandoned)
 
 
 os.register_at_fork(after_in_child=_close_in_child)

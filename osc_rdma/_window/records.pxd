@@ -1,21 +1,22 @@
 from osc_rdma._system.atomics cimport i64
 
-cpdef enum Home:  # where a rank's memory is; or else the rank whose heap holds it
-    PRIVATE = -1
-    DEVICE = -2
-    OWN = -3
+cpdef enum Home:  # where a rank's memory is
+    HEAP
+    PRIVATE
+    DEVICE
 
 cdef enum:
-    FIELDS = 11
+    FIELDS = 13
     FAILED = -1
 
 
 cdef struct Record:
     i64 terms  # a digest of the flavor and of the hints that must agree, or FAILED
-    i64 size, unit, address, key
-    i64 home, home_shift  # `address` plus that is the memory's address at its home
+    i64 lacks_comm  # the team has no private communicator at this rank
+    i64 size, unit, address, key, home
     i64 control, control_key
     i64 apart, alignment
+    i64 descriptor, inode  # of the file that rank 0 offers for a shared window
 
 
 cdef class Records:
@@ -23,10 +24,10 @@ cdef class Records:
     cdef (i64 *)[FIELDS] columns  # null where every rank has the first one's value
     cdef int ranks
     cdef readonly bint agreed     # no rank has failed, and all have the same terms
-    cdef bint any_private, large
+    cdef readonly bint any_private, large, lacks_comm
 
     cdef int store(self, int field, const i64 *values, i64 step) except -1
     cdef i64 value(self, int field, int rank) noexcept
 
 
-cdef Records share(team, comm, const Record *own)
+cdef Records read_records(bytearray table)

@@ -6,8 +6,6 @@ from array import array
 cimport cython
 from libc.stdlib cimport free, malloc
 
-from osc_rdma._transports.collectives cimport all_gather
-
 from osc_rdma._memory import capacity
 
 cdef i64 LARGE = capacity.LARGE
@@ -44,8 +42,6 @@ cdef class Records:
         cdef int field
         for field in range(FIELDS):
             (<i64 *>&record)[field] = self.value(field, rank)
-        if record.home == OWN:
-            record.home = rank
         return types.SimpleNamespace(**<dict>record)
 
     def column(self, str name):
@@ -62,10 +58,8 @@ cdef class Records:
         return object.__sizeof__(self) + stored * self.ranks * sizeof(i64)
 
 
-cdef Records share(team, comm, const Record *own):
-    """Collective."""
+cdef Records read_records(bytearray table):
     cdef Records records = Records.__new__(Records)
-    cdef bytearray table = all_gather(team, comm, <const char *>own, sizeof(Record))
     cdef const Record *everyone = <Record *><char *>table
     cdef i64 total = 0
     cdef int field, rank
@@ -74,6 +68,8 @@ cdef Records share(team, comm, const Record *own):
         records.store(field, <const i64 *>everyone + field, FIELDS)
     for rank in range(records.ranks):
         records.any_private |= everyone[rank].home == PRIVATE
+        records.lacks_comm |= everyone[rank].lacks_comm
         total += min(everyone[rank].size, LARGE)
-    records.agreed, records.large = records.columns[0] == NULL and own.terms != FAILED, total >= LARGE
+    records.agreed = records.columns[0] == NULL and records.first.terms != FAILED
+    records.large = total >= LARGE
     return records

@@ -20,7 +20,7 @@ def Alloc_mem(size: int, info: MPI.Info = MPI.INFO_NULL) -> MPI.buffer:
     if size < 0:
         raise Error(MPI.ERR_ARG, f"Alloc_mem: the size {size} is negative")
     try:
-        block = capacity.reserved(size, alignment)
+        block = capacity.allocate(size, alignment)
     except MemoryError as error:
         raise Error(MPI.ERR_NO_MEM, f"Alloc_mem: {error}") from None
     _allocations[block.address] = block

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import array
-import itertools
+import operator
 import threading
+from array import array
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from mpi4py import MPI
 
+from osc_rdma._memory import capacity
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._memory.view import View
 from osc_rdma._protocol import words
 from osc_rdma._protocol.attachments import ON_DEVICE, Attachments
 from osc_rdma._protocol.peers import Peer
 from osc_rdma._protocol.regions import Regions
+from osc_rdma._system.deferral import Deferral
 from osc_rdma._system.errors import Error
+from osc_rdma._team.agreement import agree, gather, raise_together
+from osc_rdma._team.collectives import Exchange
 from osc_rdma._transports import selection
 from osc_rdma._transports.carrier import COUNTERS
 from osc_rdma._transports.cuda.arrays import DeviceBuffer
 from osc_rdma._transports.cuda.route import DeviceRoute
 from osc_rdma._transports.messages import exposures
 from osc_rdma._transports.primitive import PrimitiveEndpoint
-from osc_rdma._transports.team import agree
 from osc_rdma._window import operations
 from osc_rdma._window.epochs import Window
 from osc_rdma._window.holdings import NOTHING, Holdings
@@ -33,12 +36,24 @@ if TYPE_CHECKING:
     from osc_rdma._window.records import Record
 
 _ANCHOR, _PINS = words.anchor_offset(), words.pins_offset()
+_MOST_COUNTERS = (1 << 31) - 1
 _lock = threading.RLock()
+
+
+class _NewCounters(NamedTuple):
+    """What `Set_num_notify` needs to go on after an interrupt."""
+
+    exchange: Exchange
+    block: Allocation | None
+    key: int
+    failure: Exception | None
 
 
 class State(Holdings):
     name = ""
     stand_in: MPI.Win | None = None  # see handles.py
+    parts: Sequence[int] = ()  # of a shared window: the address here of each rank's memory
+    _new_counters: _NewCounters | None = None
     _counters: Allocation | None = None
     _counter_records: Sequence[int] = ()  # each rank's count, address and key
 
@@ -91,25 +106,26 @@ class State(Holdings):
         return self._maps(rank) and not self.carrier
 
     def _here(self, rank: int, address: int) -> int:
-        try:
-            return address if rank == self.team.rank else address + self.team.process(rank).heap.shift(address)
-        except OSError as error:
-            raise self.team.unreachable(rank, error) from None
+        if rank == self.team.rank:
+            return address
+        segment = self.team.map(rank, address)
+        self.segments.add(segment)
+        return address + segment.shift
 
     def _mapped_at(self, rank: int, record: Record) -> int | None:
         if not self._maps(rank) or self.flavor == MPI.WIN_FLAVOR_DYNAMIC or record.home == Home.DEVICE:
             return None
+        if self.parts:
+            return self.parts[rank]
         if rank == self.team.rank or not record.size:
             return record.address
-        return None if record.home == Home.PRIVATE else self._here(record.home, record.address + record.home_shift)
+        return None if record.home == Home.PRIVATE else self._here(rank, record.address)
 
-    def pinned_view(self, home: int, address: int, size: int) -> View:
-        """Memory of this window in rank `home`'s heap, which stays allocated while the view lives, past `Free`."""
-        if home == self.team.rank:
-            return View(address, size, self.memory)
-        control = self.records.of(home).control
-        anywhere = self.records.of(home).address  # an empty part may lie just past the end of a segment
-        return View(self._here(home, anywhere) + address - anywhere, size, None, self._here(home, control) + _PINS)
+    def _view_of(self, rank: int, record: Record) -> View:
+        """A neighbour's memory in its heap, which stays allocated while the view lives, past `Free`."""
+        memory, control = self.team.map(rank, record.address), self.team.map(rank, record.control)
+        pins = record.control + control.shift + _PINS
+        return View(record.address + memory.shift, record.size, (memory, control), pins)
 
     def shared_query(self, rank: int) -> tuple[View, int]:
         if self.flavor == MPI.WIN_FLAVOR_DYNAMIC:
@@ -121,9 +137,11 @@ class State(Holdings):
         record = self.records.of(rank)
         if rank == self.team.rank and not self.on_device:
             return self.memory, record.unit
-        if self.flavor != MPI.WIN_FLAVOR_SHARED and not (record.size and record.home >= 0 and self._maps(rank)):
+        if self.parts:
+            return View(self.parts[rank], record.size, self.memory), record.unit
+        if not (record.size and record.home == Home.HEAP and self._maps(rank)):
             return NOTHING, record.unit
-        return self.pinned_view(record.home, record.address + record.home_shift, record.size), record.unit
+        return self.views.get(rank) or self.views.setdefault(rank, self._view_of(rank, record)), record.unit
 
     def ranks_of(self, group: MPI.Group) -> tuple[int, ...]:
         whole = self.team.comm.Get_group()
@@ -134,30 +152,41 @@ class State(Holdings):
         return tuple(ranks)
 
     def set_counters(self, window: Window, count: int) -> None:
-        """Collective: replace the notification counters."""
-        blocks: list[Allocation] = []
-
-        def allocate() -> None:
-            if count < 0:
-                raise Error(MPI.ERR_ARG, f"the number of notification counters {count} is negative")
-            window.finish()
-            blocks.append(Allocation(operations.counters_size(count)).reserve())
-
-        def expose() -> tuple[int, int, int]:
-            block = self._counters = blocks[0]
+        """Collective: replace the notification counters. After an interrupt, this goes on where it was."""
+        self._new_counters = new = self._new_counters or self._offer_counters(window, count)
+        failed = new.exchange.wait() >= 0
+        with Deferral():
+            self._new_counters = None
+            if failed:
+                exposures.withdraw(new.key)
+                raise_together(self.team.comm, new.failure)
             exposures.withdraw(self.counter_key)
-            self.counter_key = exposures.expose_words(block.address, block.size)
-            key = self.carrier.expose(COUNTERS, block.address, block.size) if self.carrier else self.counter_key
-            return count, block.address, key
+            _replaced, self._counters, self.counter_key = self._counters, new.block, new.key
+            self._counter_records = []
+            try:
+                self._counter_records = self._with_carrier_keys(new.exchange.rows())
+            finally:
+                for peer in window.peers.touched:
+                    self._give_counters(peer)
 
-        agree(self.team.comm, allocate)
-        blocks += filter(None, [self._counters])  # until nothing is exposed there any more
-        self._counter_records = []
+    def _offer_counters(self, window: Window, count: int) -> _NewCounters:
         try:
-            self._counter_records = array.array("q", itertools.chain.from_iterable(agree(self.team.comm, expose)))
-        finally:
-            for peer in window.peers.touched:
-                self._give_counters(peer)
+            if not 0 <= operator.index(count) <= _MOST_COUNTERS:
+                allowed = "negative" if count < 0 else f"more than {_MOST_COUNTERS}"
+                raise Error(MPI.ERR_ARG, f"the number of notification counters {count} is {allowed}")
+            window.finish()
+            block = capacity.allocate(operations.counters_size(count))
+            key = exposures.expose_words(block.address, block.size)
+        except (MPI.Exception, MemoryError, TypeError) as error:
+            return _NewCounters(Exchange(self.team, self.number, True, (0, 0, 0)), None, 0, error)
+        return _NewCounters(Exchange(self.team, self.number, False, (count, block.address, key)), block, key, None)
+
+    def _with_carrier_keys(self, rows: array[int]) -> array[int]:
+        carrier, block = self.carrier, self._counters
+        if carrier and block:
+            key = agree(self.team.comm, lambda: carrier.expose(COUNTERS, block.address, block.size))
+            rows[2::3] = gather(self.team.comm, [key])
+        return rows
 
     def _give_counters(self, peer: Peer) -> None:
         peer.counter_count = 0

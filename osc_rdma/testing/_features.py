@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 import osc_rdma
 from osc_rdma import Win
-from osc_rdma._transports.team import Team
+from osc_rdma._team.team import Team
 from osc_rdma.testing._checks import (
     LEFT,
     RANK,

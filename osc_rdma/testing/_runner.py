@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 from osc_rdma._transports import selection
 from osc_rdma._transports.base import Transport
-from osc_rdma._transports.team import Team
+from osc_rdma._team.team import Team
 from osc_rdma.testing import _features, _primitives
 from osc_rdma.testing._checks import RANK, WORLD, Failure, title
 

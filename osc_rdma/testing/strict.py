@@ -21,7 +21,7 @@ from mpi4py import MPI
 import osc_rdma
 from osc_rdma._system.errors import Error
 from osc_rdma._transports.base import Transport
-from osc_rdma._transports.team import agree
+from osc_rdma._team.agreement import agree, gather
 
 __all__ = ["Strict"]
 
@@ -66,12 +66,12 @@ class Strict(Transport):
     registers_origin = True
 
     def __init__(self, comm: MPI.Intracomm) -> None:
-        self._settings = settings = agree(comm, _read_settings)[comm.rank]
+        self._settings = settings = agree(comm, _read_settings)
         self.get_alignment = self.put_alignment = settings.alignment
         self.max_fragment = settings.fragment
         self._random = random.Random(f"{settings.seed} {comm.rank}")
         self._table = np.frombuffer(mmap.mmap(-1, _SLOTS * _ENTRY, mmap.MAP_PRIVATE), np.int64).reshape(-1, 3)
-        self._tables: list[int] = comm.allgather(self._table.ctypes.data)
+        self._tables = gather(comm, [self._table.ctypes.data])
         self._ranges: dict[int, range] = {}  # by key
         self._free_slots: list[int] = []
         self._attempts = 0

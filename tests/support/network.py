@@ -11,7 +11,7 @@ from pathlib import Path
 
 from osc_rdma._transports.messages.proof import proofs
 from osc_rdma._transports.tcp import Tcp
-from osc_rdma._transports.team import Team
+from osc_rdma._team.team import Team
 from support.windows import WORLD
 
 LOOPBACK = "127.0.0.1"
@@ -27,7 +27,7 @@ def pretend_hosts(ranks_per_host):
 
 def contacts():
     """Each rank's port and secret, once a window uses `tcp`."""
-    return Team.of(WORLD).cache[Tcp]
+    return Team.existing(WORLD).cache[Tcp]
 
 
 def wait_until(condition):

@@ -76,13 +76,13 @@ def test_an_impossible_size_is_refused(size, error):
 def test_kept_pages_are_zeroed_where_they_are_when_their_block_is_freed():
     """A pipe that has been lent a page stands for a network card that has it registered."""
     vmsplice, (reading, writing) = ctypes.CDLL(None).vmsplice, os.pipe()
-    block = Allocation(1 << 28)  # too large to stay warm
+    block = Allocation(3 << 20)  # too sparse to stay warm
     address = block.address
     segments.keep_pages(address, 1)
     contents(block)[:8] = 1
     assert vmsplice(writing, (ctypes.c_size_t * 2)(address, 8), 1, 0) == 8
     del block
-    block = Allocation(1 << 28)
+    block = Allocation(3 << 20)
     segments.keep_pages(address, -1)
     assert (block.address, contents(block)[:8].any()) == (address, False)
     contents(block)[:8] = 2

@@ -8,6 +8,7 @@ LAYERS = [
     {"_system"},
     {"_datatypes"},
     {"_memory"},
+    {"_team"},
     {"_transports"},
     {"_protocol"},
     {"_window"},

@@ -16,8 +16,9 @@ from mpi4py import MPI
 from osc_rdma._system import wait
 from osc_rdma._system.errors import Error, as_error
 from osc_rdma._system.shutdown import before_mpi_ends
-from osc_rdma._transports.collectives import DEVICE_TAG
-from osc_rdma._transports.team import Team
+from osc_rdma._team import letters
+from osc_rdma._team.collectives import DEVICE_TAG
+from osc_rdma._team.team import Team
 
 Handler = Callable[..., Any]  # of the asking rank, and the question's words
 _SHORTEST_REST, _LONGEST_REST = 5e-5, 4e-3
@@ -79,7 +80,7 @@ class Channel:
         return results[0]
 
     def _send(self, rank: int, message: tuple[int, int | None, object]) -> None:
-        self._sends.append(self._team.comm.isend(message, rank, DEVICE_TAG))
+        self._sends.append(letters.send(self._team.comm, message, rank, DEVICE_TAG))
 
     def _run(self) -> None:
         rest = _SHORTEST_REST
@@ -87,15 +88,15 @@ class Channel:
             rest = _SHORTEST_REST if self._serve() else min(rest * 1.2, _LONGEST_REST)
 
     def _serve(self) -> bool:
-        status, worked = MPI.Status(), False
+        worked = False
         with self._serving:
-            while message := self._team.comm.improbe(tag=DEVICE_TAG, status=status):
-                (number, window, words), worked = message.recv(), True
+            while letter := letters.receive(self._team.comm, tag=DEVICE_TAG):
+                (number, window, words), worked = letter.content, True
                 if window is None:
                     self._awaited.pop(number, lambda answer: None)(words)
                 else:
                     handler = self._handlers.get(window, _nothing_exposed)
-                    self._send(status.source, (number, None, _outcome(handler, status.source, *words)))
+                    self._send(letter.sender, (number, None, _outcome(handler, letter.sender, *words)))
             self._sends = [request for request in self._sends if not request.Test()]
             return worked or bool(self._sends)
 

@@ -20,7 +20,7 @@ from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
 from osc_rdma._transports.cuda import copies, driver, imports
 from osc_rdma._transports.cuda.channel import Channel
-from osc_rdma._transports.team import Team
+from osc_rdma._team.team import Team
 
 _ACCEPT, _REFUSE, _NOT_READY = "accept", "refuse", "not ready"
 _TRIES, _BETWEEN_TRIES = 5, 0.01
@@ -137,7 +137,7 @@ class DeviceRoute:
             return
         with self._lock:
             if (rank, key) not in self._mappings:
-                imported = verdict == _ACCEPT and imports.acquire(self._team.cards[rank].nonce, allocation, context)
+                imported = verdict == _ACCEPT and imports.acquire(self._team.nonces[rank], allocation, context)
                 mapping = _Mapping(imported.context, imported.base - allocation.base, imported) if imported else None
                 self._mappings[rank, key] = mapping
 

@@ -7,27 +7,39 @@ process ends, which is after MPI's finalisation, and so after every peer is done
 import os
 
 from libc.stdlib cimport calloc
+from libc.string cimport memset
 from posix.resource cimport PRIO_PROCESS, getpriority
 from posix.time cimport timespec
 from posix.unistd cimport read
 
+from osc_rdma._memory.files cimport Mapping, inode_of, map_file
 from osc_rdma._system.atomics cimport (
-    acquire, exchange, fence, fetch_add, i64, load, now, peek, poke, relax, release, ring,
+    acquire, compare_swap, exchange, fence, fetch_add, i64, load, now, peek, poke, relax, release, ring,
 )
 from osc_rdma._system.linux cimport (
-    CPU_CLR, CPU_COUNT, POLLIN, block_signals, cpu_set_t, pollfd, ppoll, pthread_create, pthread_detach,
-    pthread_setname_np, pthread_t, sched_getaffinity, sched_getcpu, sched_setaffinity, schedule,
+    CPU_CLR, CPU_COUNT, FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE, POLLIN, block_signals, cpu_set_t, fallocate, pollfd,
+    ppoll, sched_getcpu, sched_setaffinity, schedule,
 )
+from osc_rdma._system.threads cimport start_thread
 from osc_rdma._system.wait cimport Service, offer
 from osc_rdma._transports.messages.exposures cimport stop_serving, try_serving
-from osc_rdma._transports.messages.format cimport Slot, replies_of, requests_of, slot_size
-from osc_rdma._transports.messages.link cimport Ticker, tick, ticker_state, wake
-from osc_rdma._transports.messages.port cimport MAX_LINKS, Port, slot_of
+from osc_rdma._transports.messages.format cimport Slot, replies_of, requests_of
+from osc_rdma._transports.messages.link cimport Ticker, tick, ticker_state
+from osc_rdma._transports.messages.port cimport (
+    FREE, MAX_LINKS, OFFERED, OPEN, REFUSED, RELEASED, Port, slot_offset, slot_room, wake,
+)
 from osc_rdma._transports.messages.server cimport FOR_LOCK, RUNNING, Session, serve
 from osc_rdma._transports.messages.sockets cimport Sockets, serve_sockets, sockets_state
 from osc_rdma._transports.messages.stream cimport is_unread, open_rings
 
-from osc_rdma._memory.heap import Allocation
+from osc_rdma._memory import files
+from osc_rdma._system.limits import refusal
+
+cdef extern from "<sched.h>" nogil:
+    void CPU_SET(int cpu, cpu_set_t *cpus)
+
+cdef extern from "Python.h":
+    void Py_INCREF(object thing)
 
 cdef enum:  # nanoseconds
     SPIN = 50_000
@@ -46,9 +58,10 @@ cdef int nice = 0
 cdef i64 spin = SPIN
 cdef Port no_port
 cdef Port *port = &no_port
-cdef object port_memory = None
-cdef Session *sessions = NULL
-cdef i64 opened = 0
+cdef Mapping port_memory = None
+cdef int port_file = -1
+cdef Session *sessions = NULL  # by slot; one that has been mapped stays so, for the next origin
+cdef i64 opened = 0, changes_seen = 0
 cdef i64 ring_stall = RUNNING
 cdef i64 origin_cpu = 0  # of the origin last served, plus one
 cdef i64 waiters = 0, waits = 0
@@ -57,27 +70,58 @@ cdef Ticker *ticker = ticker_state()
 cdef cpu_set_t allowed
 
 
-cdef bint serve_rings() noexcept nogil:
-    global opened, origin_cpu
-    cdef i64 index, stall = RUNNING
+cdef void start_session(Session *session, Slot *slot) noexcept nogil:
+    """`has_requests` may be reading the session, so its pointers are never null once `slot` is set."""
+    cdef Session fresh
+    memset(&fresh, 0, sizeof(fresh))
+    open_rings(&fresh.stream, replies_of(slot, port.capacity), requests_of(slot), port.capacity)
+    fresh.slot = session.slot
+    session[0] = fresh
+    release(<i64 *>&session.slot, <i64>slot)  # pairs with the acquire in `has_requests`
+
+
+cdef void attend_to_slots() noexcept nogil:
+    """Map the slots that origins have offered, and empty those that they have released."""
+    global changes_seen
+    cdef Session *session
     cdef Slot *slot
+    cdef i64 index, state
+    poke(&changes_seen, acquire(&port.changes))
+    for index in range(MAX_LINKS):
+        state, session = load(&port.states[index]), &sessions[index]
+        if state == OFFERED:
+            slot = session.slot
+            if slot == NULL:
+                slot = <Slot *>map_file(port_file, slot_offset(port, index), slot_room(port), 1)
+            if slot:
+                start_session(session, slot)
+                release(&opened, max(opened, index + 1))
+            compare_swap(&port.states[index], OFFERED, OPEN if slot else REFUSED)  # or it has been released since
+        elif state == RELEASED:
+            while session.slot and serve(session):
+                pass
+            fallocate(port_file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, slot_offset(port, index), slot_room(port))
+            if session.slot:
+                start_session(session, session.slot)
+            release(&port.states[index], FREE)
+
+
+cdef bint serve_rings() noexcept nogil:
+    global origin_cpu
+    cdef i64 index, stall = RUNNING
     cdef Session *session
     cdef bint worked = False
-    while opened < min(acquire(&port.links), <i64>MAX_LINKS):
-        slot = slot_of(port, opened)
-        open_rings(&sessions[opened].stream, replies_of(slot, port.capacity), requests_of(slot), port.capacity)
-        sessions[opened].slot = slot
-        release(&opened, opened + 1)  # pairs with the acquire in `has_requests`
+    if peek(&port.changes) != changes_seen:
+        attend_to_slots()
     for index in range(opened):
         session = &sessions[index]
-        if session.stall == RUNNING and not is_unread(&session.stream):
+        if session.slot == NULL or (session.stall == RUNNING and not is_unread(&session.stream)):
             continue
         if serve(session):
             worked = True
-            slot = slot_of(port, index)
-            origin_cpu = peek(&slot.origin_cpu)
+            origin_cpu = peek(&session.slot.origin_cpu)
             fence()
-            ring(&slot.bell)
+            ring(&session.slot.bell)
         stall = max(stall, <i64>session.stall)
     poke(&ring_stall, stall)
     return worked
@@ -85,12 +129,12 @@ cdef bint serve_rings() noexcept nogil:
 
 cdef bint has_requests() noexcept nogil:
     """Whether a ring holds requests that can be served. This needs no lock, and may err towards yes."""
-    cdef i64 index, count = acquire(&opened)
-    for index in range(count):
-        if is_unread(&sessions[index].stream):
+    cdef i64 index
+    for index in range(acquire(&opened)):
+        if acquire(<i64 *>&sessions[index].slot) and is_unread(&sessions[index].stream):
             if sessions[index].stall == RUNNING and not sessions[index].stream.error:
                 return True
-    return count < min(peek(&port.links), <i64>MAX_LINKS)
+    return peek(&port.changes) != peek(&changes_seen)
 
 
 cdef bint serve_all(bint accept) noexcept nogil:
@@ -166,6 +210,7 @@ cdef void *run(void *unused) noexcept nogil:
     cdef i64 time, worked = 0, next_tick = 0, needed = 0, waits_seen = 0, counted = 0
     cdef bint often = False, relieved
     block_signals()
+    sched_setaffinity(0, sizeof(allowed), &allowed)
     if schedule(nice, SLICE):
         schedule(getpriority(PRIO_PROCESS, 0), SLICE)
     fetch_add(&port.servers, 1)
@@ -194,41 +239,53 @@ cdef void *run(void *unused) noexcept nogil:
             sleep(time - worked, relieved)
 
 
-def start(int niceness, int host_ranks, bint crowded):
-    """Start the agent, unless it runs, and return the address of this process's port.
+def start(int niceness, cpus, int host_ranks, bint crowded):
+    """Start the agent on these processors, unless it runs. Return the descriptor and the inode of this process's port.
 
     The rings shrink as the host's ranks grow, so a rank that all of them reach has about 16 MiB of rings.
     """
-    global port, port_memory, sessions, nice, spin
-    cdef pthread_t thread
+    global port, nice, spin
     cdef i64 capacity = 1 << 19
     if crowded:
         spin = SPIN_CROWDED
     if port != &no_port:
-        return <i64>port
+        return port_file, inode_of(port_file)
     while capacity > 1 << 15 and capacity * host_ranks > 1 << 23:
         capacity //= 2
+    prepare()
+    for cpu in cpus:
+        CPU_SET(cpu, &allowed)
+    port = <Port *>port_memory.address
+    port.capacity, port.pipe, port.pipe_inode = capacity, pipe[1], inode_of(pipe[1])
+    ticker.pipe = pipe[1]
+    nice = niceness
+    cdef int error = start_thread("osc_rdma agent", run, NULL)
+    if error:
+        port = &no_port
+        raise refusal(error, "start the agent")
+    offer(Service(enter_waiter, serve_as_waiter, leave_waiter))
+    return port_file, inode_of(port_file)
+
+
+cdef int prepare() except -1:
+    """After a failure, the next call goes on from there."""
+    global port_file, port_memory, sessions
+    if port_file < 0:
+        port_file = files.create()[0]
     if port_memory is None:
-        port_memory = Allocation(sizeof(Port) + MAX_LINKS * slot_size(capacity), 4096)
-        (<Port *><i64>port_memory.address).capacity = capacity
+        files.resize(port_file, sizeof(Port))
+        port_memory = Mapping(port_file, sizeof(Port))
+        Py_INCREF(port_memory)  # the agent outlives the interpreter
     if sessions == NULL:
         sessions = <Session *>calloc(MAX_LINKS, sizeof(Session))
         if sessions == NULL:
             raise MemoryError("no memory for the agent")
     if pipe[0] < 0:
-        pipe[0], pipe[1] = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    sched_getaffinity(0, sizeof(allowed), &allowed)
-    port = <Port *><i64>port_memory.address
-    port.pipe = ticker.pipe = pipe[1]
-    nice = niceness
-    cdef int error = pthread_create(&thread, NULL, run, NULL)
-    if error:
-        port = &no_port
-        raise OSError(error, f"cannot start the agent: {os.strerror(error)}")
-    pthread_setname_np(thread, "osc_rdma agent")
-    pthread_detach(thread)
-    offer(Service(enter_waiter, serve_as_waiter, leave_waiter))
-    return <i64>port
+        pipe[0], writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        os.close(writing)
+    if pipe[1] < 0:  # also for reading, so that a neighbour's write never raises SIGPIPE
+        pipe[1] = os.open(f"/proc/self/fd/{pipe[0]}", os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC)
+    return 0
 
 
 def rouse():

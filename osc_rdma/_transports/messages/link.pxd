@@ -4,7 +4,7 @@ from osc_rdma._datatypes.layout cimport Cursor
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.wait cimport Watch
 from osc_rdma._transports.messages.format cimport Request, Slot
-from osc_rdma._transports.messages.port cimport Port
+from osc_rdma._transports.messages.port cimport Claim, Port
 from osc_rdma._transports.messages.stream cimport Stream
 
 cdef enum:
@@ -48,6 +48,7 @@ cdef struct Ticker:
 
 cdef class Link:
     cdef State *state
+    cdef Claim rings  # None over a socket
     cdef i64 offers, choices
     cdef i64 filling_cost  # our nanoseconds for copying a MiB into the ring
     cdef bint offering
@@ -64,4 +65,3 @@ cdef class Link:
 
 cdef Ticker *ticker_state() noexcept nogil
 cdef bint tick() noexcept nogil
-cdef void wake(Port *port, int pipe) noexcept nogil

@@ -8,23 +8,23 @@ import os
 
 cimport cython
 from cpython.ref cimport Py_XDECREF, Py_XINCREF
-from libc.errno cimport EINVAL, ENOMEM, EPROTO, errno
-from libc.stdlib cimport calloc, malloc, realloc
+from libc.errno cimport ENOMEM, EPROTO
+from libc.stdlib cimport calloc, free, malloc, realloc
 from libc.string cimport memset
-from posix.mman cimport madvise
 from posix.unistd cimport write
 
 from osc_rdma._datatypes.layout cimport copy, unpack
-from osc_rdma._system.atomics cimport acquire, compare_swap, exchange, fence, fetch_add, load, peek, poke, release
-from osc_rdma._system.linux cimport MADV_POPULATE_WRITE, POLLIN, POLLOUT, sched_getcpu, sched_yield
+from osc_rdma._memory.segments cimport forked_flag
+from osc_rdma._system.atomics cimport acquire, compare_swap, exchange, load, peek, poke, release
+from osc_rdma._system.linux cimport POLLIN, POLLOUT, sched_getcpu, sched_yield
 from osc_rdma._system.wait cimport Waiter, begin, end, pause, stay_awake
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, FETCH, PULLED, REJECTED, REQUEST_ACCUMULATE, REQUEST_NOTHING, Reply, padded, replies_of, requests_of,
-    slot_size,
+    ACKNOWLEDGE, FETCH, GOODBYE, PULLED, REJECTED, REQUEST_ACCUMULATE, REQUEST_NOTHING, Reply, padded, replies_of,
+    requests_of,
 )
-from osc_rdma._transports.messages.port cimport MAX_LINKS, slot_of
+from osc_rdma._transports.messages.port cimport wake
 from osc_rdma._transports.messages.stream cimport (
-    CLOSED, consume, fill_sink, is_flushed, open_rings, open_socket, peek_record, push, reserve_buffered,
+    CLOSED, close_stream, consume, fill_sink, is_flushed, open_rings, open_socket, peek_record, push, reserve_buffered,
     reserve_in_ring,
 )
 
@@ -38,7 +38,8 @@ cdef enum:
     SOCKET_BATCH = 16384
     TURNS_BEFORE_WAKING = 24  # a target that is between two waits of its own will be back sooner than its agent
 
-cdef State *links = NULL  # never shrinks: the release in `publish` pairs with the acquire in `tick`
+cdef State *links = NULL
+cdef i64 links_lock = 0  # between the thread that has the GIL and the agent
 cdef Ticker ticker = Ticker(0, 0, -1)
 
 
@@ -53,13 +54,6 @@ cdef inline void lock(State *link) noexcept nogil:
 
 cdef inline void unlock(State *link) noexcept nogil:
     release(&link.lock, 0)
-
-
-cdef void wake(Port *port, int pipe) noexcept nogil:
-    """See that someone serves the port's rings."""
-    fence()  # pairs with the one after a server counts itself out: it sees our tail, or we see that it is gone
-    if not peek(&port.servers) and not peek(&port.woken) and not exchange(&port.woken, 1):
-        write(pipe, b"w", 1)
 
 
 cdef inline bint send_batch(State *link) noexcept nogil:
@@ -174,7 +168,9 @@ cdef inline bint has_work(State *link) noexcept nogil:
 
 cdef bint tick() noexcept nogil:
     """Move along the links that their owners have left alone since the last tick. Say whether any has work left."""
-    cdef State *link = <State *>acquire(<i64 *>&links)
+    if compare_swap(&links_lock, 0, 1):
+        return True
+    cdef State *link = links
     cdef bint unfinished = False
     while link:
         if peek(&link.waiters) or compare_swap(&link.lock, 0, 1):
@@ -189,12 +185,14 @@ cdef bint tick() noexcept nogil:
             link.seen_by_agent = link.sent
             unlock(link)
         link = link.next
+    release(&links_lock, 0)
     return unfinished
 
 
 @cython.final
+@cython.no_gc_clear
 cdef class Link:
-    """Lives as long as the process, and serves all windows. A failure is final: nothing is ever sent again."""
+    """Serves all windows, and closes with its last reference. A failure is final: nothing is ever sent again."""
 
     def __cinit__(self):
         self.state = <State *>calloc(1, sizeof(State))
@@ -202,6 +200,23 @@ cdef class Link:
             self.state.expected = <Expected *>malloc(CREDITS * sizeof(Expected))
         if self.state == NULL or self.state.expected == NULL:
             raise MemoryError("no memory for a link")
+        self.state.stream.fd = -1
+
+    def __dealloc__(self):
+        cdef State *link = self.state
+        if link == NULL or forked_flag()[0]:
+            return
+        withdraw(link)
+        if link.stream.fd >= 0:
+            say_goodbye(link)
+        if link.stream.fragment:  # it has been opened
+            send_batch(link)
+        close_stream(&link.stream)
+        link.answered = link.added
+        release_owners(link)
+        free(link.expected)
+        free(link.rejections)
+        free(link)
 
     @staticmethod
     def over_socket(int fd):
@@ -211,22 +226,13 @@ cdef class Link:
         return publish(link)
 
     @staticmethod
-    def over_rings(i64 port_address, open_pipe):
-        """Claim a slot of the port that is mapped at this address. `open_pipe` opens the peer's descriptor."""
+    def over_rings(Claim claim not None):
         cdef Link link = Link()
         cdef State *state = link.state
-        cdef Port *port = <Port *>port_address
-        state.pipe = open_pipe(port.pipe)
-        cdef i64 index = fetch_add(&port.links, 1), page = os.sysconf("SC_PAGESIZE")
-        cdef Slot *slot = slot_of(port, min(index, MAX_LINKS - 1))
-        if index >= MAX_LINKS or (
-            madvise(<void *>(<i64>slot & -page), slot_size(port.capacity) + <i64>slot % page, MADV_POPULATE_WRITE)
-            and errno != EINVAL  # an older kernel, where pages come when they are touched
-        ):
-            os.close(state.pipe)
-            raise MemoryError(f"no room for rings: a rank has them for at most {MAX_LINKS} origins of its host")
-        state.port, state.slot = port, slot
-        open_rings(&state.stream, requests_of(slot), replies_of(slot, port.capacity), port.capacity)
+        cdef i64 capacity = claim.port.capacity
+        link.rings = claim
+        state.port, state.pipe, state.slot = claim.port, claim.pipe, <Slot *>claim.slot_memory.address
+        open_rings(&state.stream, requests_of(state.slot), replies_of(state.slot, capacity), capacity)
         return publish(link)
 
     @property
@@ -351,10 +357,36 @@ cdef class Link:
         return found != NULL
 
 
+cdef inline void lock_links() noexcept nogil:
+    while compare_swap(&links_lock, 0, 1):
+        sched_yield()
+
+
 cdef Link publish(Link link):
-    link.state.next = links
-    release(<i64 *>&links, <i64>link.state)
+    global links
+    lock_links()
+    link.state.next, links = links, link.state
+    release(&links_lock, 0)
     return link
+
+
+cdef void withdraw(State *link) noexcept nogil:
+    cdef State **place = &links
+    lock_links()
+    while place[0] and place[0] != link:
+        place = &place[0].next
+    if place[0]:
+        place[0] = link.next
+    release(&links_lock, 0)
+
+
+cdef void say_goodbye(State *link) noexcept nogil:
+    """Without it, the target would take the closed connection for the loss of this process."""
+    read_replies(link)  # closing a socket with unread data would reset it
+    cdef Request *request = NULL if link.stream.error else <Request *>reserve_buffered(&link.stream, sizeof(Request))
+    if request:
+        memset(request, 0, sizeof(Request))
+        request.kind, request.flags = REQUEST_NOTHING, GOODBYE
 
 
 cdef inline void keep_ticking() noexcept nogil:

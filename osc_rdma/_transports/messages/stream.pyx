@@ -52,7 +52,11 @@ cdef void open_rings(Stream *stream, Ring *writing, Ring *reading, i64 capacity)
 
 
 cdef void close_stream(Stream *stream) noexcept nogil:
-    close(stream.fd)
+    if stream.fd >= 0:
+        close(stream.fd)
+    if stream.fd >= 0 and stream.fragment and stream.pipe[0] >= 0:
+        close(stream.pipe[0])
+        close(stream.pipe[1])
     free(stream.outgoing.data)
     free(stream.incoming.data)
 

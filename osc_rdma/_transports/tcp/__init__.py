@@ -14,6 +14,8 @@ import os
 import socket
 import threading
 import time
+import weakref
+from array import array
 from typing import NamedTuple
 
 from mpi4py import MPI
@@ -27,7 +29,8 @@ from osc_rdma._transports.messages import agent, sockets
 from osc_rdma._transports.messages.link import Link
 from osc_rdma._transports.messages.messenger import Messenger
 from osc_rdma._transports.tcp import dialer, interfaces
-from osc_rdma._transports.team import Team, agree
+from osc_rdma._team.agreement import agree, first_given, gather, gather_values
+from osc_rdma._team.team import Team
 
 LANES = 2
 _PROBED_HOSTS, _PROBE_SECONDS = 3, 3.0
@@ -42,21 +45,34 @@ class Contact(NamedTuple):
     secret: bytes
 
 
+class Contacts:
+    """Those of a team, packed. The ranks of a host share one list of addresses."""
+
+    def __init__(self, comm: MPI.Intracomm, own: Contact) -> None:
+        """Collective."""
+        self._addresses = gather_values(comm, own.addresses)
+        self._rows = gather(comm, [own.port, *array("q", own.secret)])
+
+    def __getitem__(self, rank: int) -> Contact:
+        row = self._rows[3 * rank : 3 * rank + 3]
+        return Contact(self._addresses[rank], row[0], row[1:].tobytes())
+
+
 class Tcp(Transport):
     name = "tcp"
     priority = 30
 
     @classmethod
     def _set_up(cls, team: Team) -> str | None:
-        contacts = agree(team.comm, functools.partial(_listen, team))
-        for rank, contact in enumerate(contacts):
-            if isinstance(contact, str):
-                return f"rank {rank} cannot listen: {contact}"
-        team.cache[Tcp] = contacts
-        reason = next(filter(None, agree(team.comm, functools.partial(_probe, team))), None)
-        if not reason:
-            team.check_remote = functools.partial(_check, team)
-        return reason
+        contact = agree(team.comm, functools.partial(_listen, team))
+        if refusal := first_given(team.comm, contact if isinstance(contact, str) else None):
+            return f"rank {refusal[0]} cannot listen: {refusal[1]}"
+        assert isinstance(contact, Contact)
+        team.cache[Tcp] = Contacts(team.comm, contact)
+        if failure := first_given(team.comm, agree(team.comm, functools.partial(_probe, team))):
+            return failure[1]
+        team.check_remote = functools.partial(_check, team)
+        return None
 
 
 class _Route:
@@ -66,6 +82,7 @@ class _Route:
         self.dialers: dict[int, dialer.Dialer] = {}
         self.links: dict[int, Link] = {}
         self.failure: str | None = None
+        _routes.add(self)
 
     def dial(self, team: Team, rank: int, lane: int) -> Link | None:
         """Move the lane's connection along, and return its link once there is one."""
@@ -109,7 +126,7 @@ class _Route:
 
 _lock = threading.RLock()
 _listeners: dict[bool, Contact] = {}  # by whether other hosts can reach them
-_routes: dict[int, _Route] = {}  # by the process's nonce
+_routes: weakref.WeakSet[_Route] = weakref.WeakSet()
 
 
 def endpoint(team: Team, rank: int) -> Endpoint:
@@ -124,13 +141,14 @@ def link(team: Team, rank: int, lane: int) -> Link:
 
 
 def _route(team: Team, rank: int) -> _Route:
-    nonce = team.cards[rank].nonce
-    return _routes.get(nonce) or _routes.setdefault(nonce, _Route())
+    connections = team.process(rank).connections
+    route: _Route = connections.get(Tcp.name) or connections.setdefault(Tcp.name, _Route())
+    return route
 
 
 def _name(team: Team, rank: int) -> int:
     """What a process calls itself when it dials."""
-    return team.cards[rank].nonce % (1 << 64)
+    return team.nonces[rank] % (1 << 64)
 
 
 def _dialer(team: Team, rank: int) -> dialer.Dialer:
@@ -165,7 +183,7 @@ def _check(team: Team, rank: int) -> None:
 
 def _probe(team: Team) -> str | None:
     """The first rank of each host connects to the first ranks of a few other hosts."""
-    firsts = sorted({host: rank for rank, host in reversed(list(enumerate(team.hosts)))}.values())
+    firsts = list(team.hosts.by_first_rank())
     if team.rank not in firsts:
         return None
     position = firsts.index(team.rank)
@@ -253,7 +271,7 @@ def _secret() -> bytes:
 def _close_in_child() -> None:
     """Peers learn of this process's death from its sockets, so a child must not keep them open."""
     while _routes:
-        _, route = _routes.popitem()
+        route = _routes.pop()
         route.stop_dialing()
         for each in route.links.values():
             os.close(each.descriptor)

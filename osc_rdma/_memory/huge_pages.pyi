@@ -1,0 +1,1 @@
+# Everything here is declared in huge_pages.pxd, for compiled callers.

@@ -1,0 +1,96 @@
+"""The limits that a batch system or a container sets on this process, and their names for error messages."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+
+class MemoryLimit(NamedTuple):
+    """Past such a limit the kernel kills a process; it does not refuse."""
+
+    name: str
+    total: int
+    available: int  # with the cached files that the kernel would drop
+
+
+class _CgroupFiles(NamedTuple):
+    controller: str
+    limit: str
+    usage: str
+    cached: tuple[str, ...]  # statistics
+
+
+_CGROUP_VERSIONS = (
+    _CgroupFiles("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    _CgroupFiles(
+        "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+    ),
+)
+_RESOURCES = {
+    errno.ENOMEM: (resource.RLIMIT_AS, "address space (ulimit -v, RLIMIT_AS) is {} bytes"),
+    errno.EFBIG: (resource.RLIMIT_FSIZE, "file size (ulimit -f, RLIMIT_FSIZE) is {} bytes"),
+    errno.EMFILE: (resource.RLIMIT_NOFILE, "open files (ulimit -n, RLIMIT_NOFILE) is {}"),
+    errno.EAGAIN: (resource.RLIMIT_NPROC, "processes and threads (ulimit -u, RLIMIT_NPROC) is {}"),
+}
+_PHYSICAL = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+
+
+def refusal(number: int, what: str) -> OSError:
+    """The error for a system call that could not do `what`."""
+    return OSError(number, f"cannot {what}: {os.strerror(number)}")
+
+
+def cause(number: int | None) -> str:
+    """A clause to append to a message, which names the limit behind this error number; or nothing."""
+    if number not in _RESOURCES:
+        return ""
+    kind, text = _RESOURCES[number]
+    limit = resource.getrlimit(kind)[0]
+    return "" if limit == resource.RLIM_INFINITY else f"; the limit on {text.format(limit)}"
+
+
+def of_host() -> MemoryLimit:
+    fields = _fields(Path("/proc/meminfo"))
+    total, available = fields["MemTotal:"] + fields["SwapTotal:"], fields["MemAvailable:"] + fields["SwapFree:"]
+    return MemoryLimit("the host's memory", 1024 * total, 1024 * available)
+
+
+def of_cgroups() -> Iterator[MemoryLimit]:
+    """The limits of this process's cgroup, and of those above it."""
+    for folder, files, limit in _limited_cgroups():
+        statistics = _fields(folder / "memory.stat")
+        used = int((folder / files.usage).read_text()) - sum(statistics.get(name, 0) for name in files.cached)
+        yield MemoryLimit(f"the cgroup's limit {folder / files.limit}", limit, limit - used)
+
+
+@functools.cache
+def tightest() -> tuple[int, int]:
+    """The most memory that this process may ever have; and a number for the cgroup that says so, or 0."""
+    with contextlib.suppress(OSError):  # no descriptor to look with
+        return min(((limit, folder.stat().st_ino) for folder, _, limit in _limited_cgroups()), default=(_PHYSICAL, 0))
+    return _PHYSICAL, 0
+
+
+def _limited_cgroups() -> Iterator[tuple[Path, _CgroupFiles, int]]:
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    for files in _CGROUP_VERSIONS:
+        group = Path(groups.get(files.controller, "/").lstrip("/"))
+        for each in (group, *group.parents):
+            folder = Path("/sys/fs/cgroup", files.controller, each)
+            try:
+                limit = int((folder / files.limit).read_text())
+            except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError):  # no such group, or no limit
+                continue
+            if limit < _PHYSICAL:
+                yield folder, files, limit
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}

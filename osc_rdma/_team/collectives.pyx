@@ -1,0 +1,142 @@
+"""The collectives whose waits can be interrupted, and what an interrupted rank owes the others.
+
+Compiled code runs no signal handler, so Ctrl-C never comes between beginning a request and remembering it.
+
+A call of several steps has ranks *arrive*, which can be interrupted, and then *confirm*, with signals deferred. A rank
+that is interrupted in between answers the confirmation in advance. So all ranks go on together, or none does.
+"""
+
+from array import array
+
+cimport cython
+from libc.string cimport memcpy
+
+from mpi4py import MPI
+
+from osc_rdma._system.deferral import Deferral
+from osc_rdma._system.errors import Error
+from osc_rdma._system.wait import until
+
+DEVICE_TAG = 32767  # the largest that every MPI allows; windows have those below
+
+cdef Watch unknown_ranks = Watch()
+cdef list abandoned = []  # requests that may still use their buffers
+
+
+cpdef int finish(request, Watch watch=None) except -1:
+    try:
+        until(request.Test, unknown_ranks if watch is None else watch)
+    except BaseException:
+        abandoned.append(request)
+        raise
+    return 0
+
+
+cdef tuple begin_vote(comm, bint yes):
+    lowest = array("i", [comm.rank if yes else comm.size])
+    return comm.Iallreduce(MPI.IN_PLACE, lowest, MPI.MIN), lowest
+
+
+def lowest_rank(comm, bint yes):
+    """Collective: the lowest rank that says `yes`, or -1."""
+    request, lowest = begin_vote(comm, yes)
+    finish(request)
+    return lowest[0] if lowest[0] < comm.size else -1
+
+
+def interrupted(int rank):
+    return Error(MPI.ERR_OTHER, f"rank {rank} was interrupted, and has left this call")
+
+
+def confirm(comm):
+    """Collective, after all ranks have arrived: raise if one has left again."""
+    cdef int rank = lowest_rank(comm, False)
+    if rank >= 0:
+        raise interrupted(rank)
+
+
+def leave(comm):
+    """In place of `confirm`. It does not wait."""
+    abandoned.append(begin_vote(comm, True))
+
+
+def together(comm):
+    """Collective: wait for all ranks. Signals are then deferred until the end of the `with` that takes the result."""
+    arrival = comm.Ibarrier()
+    try:
+        finish(arrival)
+        deferral = Deferral()
+    except BaseException:
+        leave(comm)
+        raise
+    try:
+        confirm(comm)
+    except BaseException:
+        with deferral:
+            raise
+    return deferral
+
+
+cdef struct Head:
+    # Opens a message of an exchange. The rows of the sender and of the ranks after it follow.
+    i64 window
+    i64 lowest  # the lowest rank known to complain, or the number of ranks
+
+
+cdef inline Head *head_of(bytearray message) noexcept:
+    return <Head *><char *>message
+
+
+@cython.final
+cdef class Exchange:
+    """A barrier on one window that finds the lowest rank with a complaint, and gathers a `row` of integers from each.
+
+    It sends tagged messages on the team's own communicator, so other windows' calls may come before, between or beside.
+    """
+
+    def __init__(self, Watch team not None, i64 window, bint complains, row=()):
+        cdef bytes own = array("q", row).tobytes() if row else b""
+        self.team, self.comm, self.rank, self.size = team, team.comm, team.rank, team.size
+        self.tag, self.width, self.distance = window % DEVICE_TAG, len(own), 1
+        self.known = bytearray(sizeof(Head) + self.size * self.width)
+        self.received = bytearray(len(self.known))
+        head_of(self.known)[0] = Head(window, self.rank if complains else self.size)
+        memcpy(head_of(self.known) + 1, <char *>own, self.width)
+
+    cpdef int wait(self) except -2:
+        """Return the complaining rank, or -1. After an interrupt, this goes on where it was."""
+        cdef Head *known = head_of(self.known)
+        cdef i64 size
+        cdef int to
+        while self.distance < self.size:
+            size = min(self.distance, self.size - self.distance) * self.width
+            to = (self.rank + self.size - self.distance) % self.size
+            if self.sending is None:
+                self.sending = self.comm.Isend(self.known[:sizeof(Head) + size], to, self.tag)
+            self.receive((self.rank + self.distance) % self.size)
+            until(self.sending.Test, self.team, to)
+            known.lowest = min(known.lowest, head_of(self.received).lowest)
+            memcpy(<char *>(known + 1) + self.distance * self.width, head_of(self.received) + 1, size)
+            self.sending = self.receiving = None
+            self.distance *= 2
+        return known.lowest if known.lowest < self.size else -1
+
+    cdef int receive(self, int source) except -1:
+        while True:
+            if self.receiving is None:
+                self.receiving = self.comm.Irecv(self.received, source, self.tag)
+            until(self.receiving.Test, self.team, source)
+            if head_of(self.received).window == head_of(self.known).window:
+                return 0
+            self.receiving = None  # a rank left an earlier window of this tag, and nobody took its message
+
+    def rows(self):
+        """After `wait`: all rows, in the order of rank."""
+        cdef i64 first = sizeof(Head) + (self.size - self.rank) * self.width
+        return array("q", self.known[first:] + self.known[sizeof(Head):first])
+
+    def leave(self):
+        """In place of `wait`, for a rank that complains. Every other hears of it, and this one does not wait."""
+        while self.distance < self.size:
+            abandoned.append(self.comm.Isend(self.known, (self.rank + self.size - self.distance) % self.size, self.tag))
+            self.distance *= 2

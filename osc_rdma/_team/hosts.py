@@ -1,0 +1,60 @@
+"""Which ranks of a communicator share a host. A rank costs 4 bytes here, and only neighbours have an address."""
+
+from __future__ import annotations
+
+import socket
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+
+from osc_rdma._team import address
+from osc_rdma._team.address import Address
+from osc_rdma._team.agreement import Gathered, agree, gather, gather_values
+
+
+class _Place(NamedTuple):
+    """Processes that agree in all of this are neighbours, whatever the MPI thinks."""
+
+    name: str
+    kernel: str
+    pid_namespace: int
+
+    def __str__(self) -> str:
+        return f"{self.name}/{self.kernel}/{self.pid_namespace}"
+
+
+def find(comm: MPI.Intracomm) -> Gathered[str]:
+    """Collective: a name for each rank's host."""
+    places = gather_values(comm, agree(comm, _own_place))
+    numbers = places.numbers
+    if len({place.kernel for place in places.values}) < len(places.values):
+        # Containers on one machine, or hosts that merely share a kernel? The MPI knows.
+        numbers = numbers[np.frombuffer(gather(comm, [_first_neighbour(comm)]), np.int64)]
+    used, numbers = np.unique(numbers, return_inverse=True)
+    return Gathered([str(places.values[number]) for number in used], numbers.astype(np.int32))
+
+
+def meet_neighbours(comm: MPI.Intracomm, hosts: Gathered[str], own: Address) -> dict[int, Address]:
+    """Collective: the address of each rank of this host, in the order of rank."""
+    number = int(hosts.numbers[comm.rank])
+    host = MPI.Intracomm(comm.Split(number, comm.rank)) if len(hosts.values) > 1 else comm
+    addresses = dict(zip(np.flatnonzero(hosts.numbers == number).tolist(), gather_values(host, own), strict=True))
+    if host is not comm:
+        host.Free()
+    networks = {each.network_namespace for each in addresses.values()}
+    agree(comm, lambda: len(networks) > 1 and address.listen_visibly())
+    return addresses
+
+
+def _own_place() -> _Place:
+    kernel = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+    return _Place(socket.gethostname(), kernel, address.namespace("pid"))
+
+
+def _first_neighbour(comm: MPI.Intracomm) -> int:
+    neighbours = MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank))
+    first = gather(neighbours, [comm.rank])[0]
+    neighbours.Free()
+    return first

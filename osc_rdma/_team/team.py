@@ -1,0 +1,210 @@
+"""What all windows on one communicator share: what is known of its processes, and a private copy of it.
+
+An MPI has few communicators, and programs leak theirs. So the copy goes with the last window, unless the communicator
+is one of the few that have lately made window after window.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from mpi4py import MPI
+
+from osc_rdma._memory.peer_heap import PeerSegment
+from osc_rdma._system import settings, wait
+from osc_rdma._system.errors import Error, as_error, is_shortage, lost
+from osc_rdma._team import address, hosts, process
+from osc_rdma._team.agreement import agree, first_given, gather
+from osc_rdma._team.collectives import DEVICE_TAG, together
+from osc_rdma._team.process import Process
+
+_SEARCHED_A_CHECK = 64
+_MOST_IDLE = 8
+
+_idle: dict[Team, None] = {}  # those that keep their copy with no window, oldest first
+_lock = threading.RLock()
+
+
+@functools.cache
+def _keyval() -> int:
+    return MPI.Comm.Create_keyval(delete_fn=lambda comm, keyval, team: team.disband(comm))
+
+
+def private_copy(comm: MPI.Intracomm) -> MPI.Intracomm:
+    """Collective. `Dup` would run the callbacks that copy the program's attributes."""
+    copy = MPI.Intracomm(comm.Split(0, comm.rank))
+    copy.Set_errhandler(MPI.ERRORS_RETURN)
+    return copy
+
+
+def _own_address() -> address.Address:
+    settings.timeout()  # a bad value must fail on all ranks now, and not on one in the middle of a wait
+    return address.own()
+
+
+class Team(wait.Watch):
+    @staticmethod
+    def existing(comm: MPI.Intracomm) -> Team | None:
+        team = comm.Get_attr(_keyval())
+        return team if isinstance(team, Team) else None
+
+    @classmethod
+    def of(cls, comm: MPI.Intracomm) -> Team:
+        """Collective, for tools: the team, with a private communicator that it then keeps."""
+        with together(comm):
+            team = cls.existing(comm) or cls(comm)
+            team.retain()
+            if first_given(comm, None if team.comm else True):
+                team.renew_comm(comm)
+        return team
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        """Collective, once all ranks are `together`."""
+        self.rank, self.size = comm.rank, comm.size
+        self.comm = MPI.Intracomm()  # null while there is no private copy
+        own = agree(comm, _own_address)
+        self.nonces = gather(comm, [own.nonce])
+        self.hosts = hosts.find(comm)
+        self.addresses = hosts.meet_neighbours(comm, self.hosts, own)
+        self.neighbours = list(self.addresses)
+        self.spans_hosts = len(self.neighbours) < self.size
+        cpus = functools.reduce(int.__or__, (each.cpus for each in self.addresses.values()))
+        self.crowded = len(self.neighbours) > cpus.bit_count()
+        self.cache: dict[Any, Any] = {}  # what transports and their selection have worked out together
+        self.check_remote: Callable[[int], None] | None = None
+        self.windows = 0  # ever begun
+        level = MPI.Query_thread()
+        self.threaded = level == MPI.THREAD_MULTIPLE
+        self._is_funneled = level < MPI.THREAD_SERIALIZED and MPI.Is_initialized()
+        self._processes: dict[int, Process] = {}
+        self._replaced: list[MPI.Intracomm] = []
+        self._users = self._searched = 0
+        self._is_reused = self._is_disbanded = False
+        self.renew_comm(comm)
+        comm.Set_attr(_keyval(), self)
+
+    def renew_comm(self, comm: MPI.Intracomm) -> None:
+        """Collective, when some rank has no private copy. Here a thread may still be freeing a window on the old."""
+        if self.comm:
+            self._replaced.append(self.comm)
+        self.comm = private_copy(comm)
+
+    def retain(self) -> None:
+        with _lock:
+            self._users += 1
+            _idle.pop(self, None)
+
+    def release(self) -> None:
+        with _lock:
+            self._users -= 1
+            if self._users or MPI.Is_finalized():
+                return
+            while self._replaced:
+                self._replaced.pop().Free()
+            if self._is_disbanded or not self._is_reused:
+                self._is_reused = True
+                return self._rest()
+            _idle[self] = None
+            if len(_idle) > _MOST_IDLE:
+                next(iter(_idle))._rest()
+
+    def disband(self, comm: MPI.Comm) -> None:
+        """The program's communicator is gone, or MPI is ending."""
+        with _lock:
+            self._is_disbanded = True
+            if comm in (MPI.COMM_WORLD, MPI.COMM_SELF):
+                self._processes.clear()  # it is too late to ask about their groups
+            if not self._users and self.comm:
+                self._rest()
+
+    def _rest(self) -> None:
+        """Let go of the private copy, and of all that was set up for processes of other jobs."""
+        _idle.pop(self, None)
+        process.kept.update(self._processes[rank] for rank in self._of_this_job(list(self._processes)))
+        self._processes = {}
+        comm, self.comm = self.comm, MPI.Intracomm()
+        if comm:
+            comm.Free()
+
+    def _of_this_job(self, ranks: list[int]) -> list[int]:
+        if not (ranks and self.comm and MPI.Is_initialized()):
+            return ranks
+        own, world = self.comm.Get_group(), MPI.COMM_WORLD.Get_group()
+        found = own.Translate_ranks(ranks, world)
+        own.Free()
+        world.Free()
+        return [rank for rank, there in zip(ranks, found, strict=True) if there != MPI.UNDEFINED]
+
+    def is_near(self, rank: int) -> bool:
+        return rank in self.addresses
+
+    def process(self, rank: int) -> Process:
+        if rank not in self._processes:
+            self._processes[rank] = process.named(self.nonces[rank], self.addresses.get(rank))
+        return self._processes[rank]
+
+    def map(self, rank: int, address: int) -> PeerSegment:
+        """The segment of a neighbour's shareable memory that holds this address of the neighbour's."""
+        heap = self.process(rank).heap
+        try:
+            if not (heap and (segment := heap.segment_at(address))):
+                raise ProcessLookupError(f"it has no shareable memory at {address:#x}")
+        except OSError as error:
+            raise self.unreachable(rank, error) from None
+        return segment
+
+    def probe_neighbours(self, probe: Callable[[int], object]) -> str | None:
+        """Collective: try `probe` from each rank on the next one of its host, and return the first failure."""
+
+        def step() -> str | None:
+            following = self.neighbours[(self.neighbours.index(self.rank) + 1) % len(self.neighbours)]
+            try:
+                probe(following)
+            except OSError as error:
+                if is_shortage(error):
+                    raise
+                return f"rank {self.rank} cannot reach rank {following}: {error}"
+            return None
+
+        failure = first_given(self.comm, agree(self.comm, step))
+        return failure[1] if failure else None
+
+    def progress(self) -> None:
+        comm = self.comm
+        if not comm or MPI.Is_finalized() or (self._is_funneled and not MPI.Is_thread_main()):
+            return
+        if not getattr(threading.current_thread(), "avoids_mpi", False):
+            comm.Iprobe(self.rank, DEVICE_TAG)
+
+    def unreachable(self, rank: int, error: Exception) -> Error:
+        if self._has_ended(rank):
+            return lost(rank, "its process has ended")
+        return Error(as_error(error).Get_error_class(), f"cannot reach rank {rank}: {as_error(error).cause}")
+
+    def _has_ended(self, rank: int) -> bool:
+        return self.is_near(rank) and self.addresses[rank].has_ended()
+
+    def check(self, rank: int, seconds: float) -> None:
+        if rank >= 0:
+            suspects = [rank]
+        else:
+            # Looking at a remote rank may need a connection, so that is left for waits that are suspiciously long.
+            pool = range(self.size) if seconds > settings.timeout() else self.neighbours
+            self._searched += _SEARCHED_A_CHECK
+            suspects = [pool[(self._searched + step) % len(pool)] for step in range(min(len(pool), _SEARCHED_A_CHECK))]
+        for suspect in suspects:
+            if self._has_ended(suspect):
+                raise lost(suspect, "its process has ended")
+            if self.check_remote and suspect != self.rank:
+                self.check_remote(suspect)
+
+
+@atexit.register
+def _hang_up() -> None:
+    """A job that was spawned may end long before its parent, which should not go on holding rings for it."""
+    for team in _idle:
+        team._processes = {}
