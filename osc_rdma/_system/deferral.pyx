@@ -26,7 +26,7 @@ cdef class Deferral:
 
     cdef dict handlers, caught
 
-    def __init__(self):
+    def __cinit__(self):
         self.handlers, self.caught = {}, {}
         if threading.current_thread() is not threading.main_thread():  # no other runs handlers
             return

@@ -56,6 +56,13 @@ def cause(number: int | None) -> str:
     return "" if limit == resource.RLIM_INFINITY else f"; the limit on {text.format(limit)}"
 
 
+def has_address_space(size: int) -> bool:
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit == resource.RLIM_INFINITY:
+        return True
+    return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + size <= limit
+
+
 def of_host() -> MemoryLimit:
     fields = _fields(Path("/proc/meminfo"))
     total, available = fields["MemTotal:"] + fields["SwapTotal:"], fields["MemAvailable:"] + fields["SwapFree:"]

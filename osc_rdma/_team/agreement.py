@@ -54,7 +54,7 @@ def agree(comm: MPI.Intracomm, step: Callable[[], _T]) -> _T:
 
 def raise_together(comm: MPI.Intracomm, failure: Exception | None) -> None:
     """Collective: raise on all ranks if any has a `failure`."""
-    told = first_given(comm, failure and as_error(failure))
+    told = first_given(comm, None if failure is None else as_error(failure))
     if failure is not None:
         raise as_error(failure) if isinstance(failure, (OSError, MemoryError)) else failure
     if told:

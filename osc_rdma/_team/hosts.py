@@ -19,21 +19,21 @@ class _Place(NamedTuple):
 
     name: str
     kernel: str
-    pid_namespace: int
+    container: tuple[int, int]  # its PID and user namespaces
 
     def __str__(self) -> str:
-        return f"{self.name}/{self.kernel}/{self.pid_namespace}"
+        return f"{self.name}/{self.kernel}/{self.container[0]}/{self.container[1]}"
 
 
 def find(comm: MPI.Intracomm) -> Gathered[str]:
     """Collective: a name for each rank's host."""
     places = gather_values(comm, agree(comm, _own_place))
     numbers = places.numbers
-    if len({place.kernel for place in places.values}) < len(places.values):
-        # Containers on one machine, or hosts that merely share a kernel? The MPI knows.
+    if len({place.kernel for place in places.values}) < len({place[1:] for place in places.values}):
+        # Containers that share a host, or hosts that merely share a kernel? The MPI knows.
         numbers = numbers[np.frombuffer(gather(comm, [_first_neighbour(comm)]), np.int64)]
-    used, numbers = np.unique(numbers, return_inverse=True)
-    return Gathered([str(places.values[number]) for number in used], numbers.astype(np.int32))
+    used = np.unique(numbers)
+    return Gathered([str(places.values[number]) for number in used], np.searchsorted(used, numbers).astype(np.int32))
 
 
 def meet_neighbours(comm: MPI.Intracomm, hosts: Gathered[str], own: Address) -> dict[int, Address]:
@@ -50,7 +50,7 @@ def meet_neighbours(comm: MPI.Intracomm, hosts: Gathered[str], own: Address) -> 
 
 def _own_place() -> _Place:
     kernel = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
-    return _Place(socket.gethostname(), kernel, address.namespace("pid"))
+    return _Place(socket.gethostname(), kernel, (address.namespace("pid"), address.namespace("user")))
 
 
 def _first_neighbour(comm: MPI.Intracomm) -> int:

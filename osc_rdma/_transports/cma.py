@@ -31,12 +31,11 @@ def endpoint(team: Team, rank: int) -> Endpoint:
 
 
 def _probe(team: Team, rank: int) -> None:
-    address, connections = team.addresses[rank], team.process(rank).connections
+    """For each window anew: a process may stop being dumpable."""
+    address = team.addresses[rank]
     if address.pid_namespace != team.addresses[team.rank].pid_namespace:
         raise ProcessLookupError("it is in another PID namespace")
-    if Cma.name not in connections:
-        cross_memory.probe(address.pid, address.nonce_address, address.nonce)
-        connections[Cma.name] = True
+    cross_memory.probe(address.pid, address.nonce_address, address.nonce)
 
 
 def _allow_ptrace_if_asked() -> None:

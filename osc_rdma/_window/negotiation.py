@@ -8,6 +8,7 @@ from typing import NoReturn
 from mpi4py import MPI
 
 from osc_rdma._memory import capacity
+from osc_rdma._system import limits
 from osc_rdma._system.errors import Error
 from osc_rdma._team import collectives
 from osc_rdma._team.agreement import agree, gather, gather_values, raise_together
@@ -21,6 +22,8 @@ from osc_rdma._transports.mpi.carrier import NativeCarrier
 from osc_rdma._window import choice, shared
 from osc_rdma._window.state import State
 
+_SPARE_ADDRESS_SPACE = 16 << 20  # for the control blocks, and whatever else a first contact maps
+
 
 def negotiate(state: State, comm: MPI.Intracomm, failure: Exception | None) -> None:
     """Signals are deferred. `failure` is this rank's."""
@@ -29,10 +32,12 @@ def negotiate(state: State, comm: MPI.Intracomm, failure: Exception | None) -> N
         failure = shared.allocate(state, comm)
     if not state.records.agreed:
         _refuse(state, comm, failure)
+    private = state.records.any_private
     if state.records.large and state.flavor == MPI.WIN_FLAVOR_ALLOCATE:
-        agree(comm, functools.partial(_require_memory, state))
+        state.maps_memory = agree(comm, functools.partial(_check_memory, state))
+        private = collectives.lowest_rank(comm, not state.maps_memory) >= 0
     dynamic = state.flavor == MPI.WIN_FLAVOR_DYNAMIC
-    state.choice = choice.choose(state.team, state.hints, state.records.any_private, dynamic)
+    state.choice = choice.choose(state.team, state.hints, private, dynamic)
     if state.choice.negotiates:
         _set_up_transports(state)
 
@@ -58,11 +63,14 @@ def _refuse(state: State, comm: MPI.Intracomm, failure: Exception | None) -> NoR
     raise Error(MPI.ERR_INFO_VALUE, f"the hints differ: rank 0 has {settings[0]}, rank {other} has {settings[other]}")
 
 
-def _require_memory(state: State) -> None:
+def _check_memory(state: State) -> bool:
+    """Raise if the memory could not be filled. Return whether this rank has the address space for its neighbours'."""
     sizes, addresses = state.records.column("size"), state.team.addresses
     cgroup = addresses[state.team.rank].cgroup
     in_cgroup = [rank for rank, address in addresses.items() if address.cgroup == cgroup]
-    capacity.require(sum(sizes[rank] for rank in addresses), sum(sizes[rank] for rank in in_cgroup))
+    on_host = sum(sizes[rank] for rank in addresses)
+    capacity.require(on_host, sum(sizes[rank] for rank in in_cgroup))
+    return limits.has_address_space(on_host - state.memory.size + _SPARE_ADDRESS_SPACE)
 
 
 def _set_up_transports(state: State) -> None:

@@ -52,6 +52,7 @@ class _NewCounters(NamedTuple):
 class State(Holdings):
     name = ""
     stand_in: MPI.Win | None = None  # see handles.py
+    maps_memory = True  # false where a limit on address space leaves no room for the neighbours'
     parts: Sequence[int] = ()  # of a shared window: the address here of each rank's memory
     _new_counters: _NewCounters | None = None
     _counters: Allocation | None = None
@@ -119,7 +120,7 @@ class State(Holdings):
             return self.parts[rank]
         if rank == self.team.rank or not record.size:
             return record.address
-        return None if record.home == Home.PRIVATE else self._here(rank, record.address)
+        return self._here(rank, record.address) if record.home == Home.HEAP and self.maps_memory else None
 
     def _view_of(self, rank: int, record: Record) -> View:
         """A neighbour's memory in its heap, which stays allocated while the view lives, past `Free`."""
@@ -139,7 +140,7 @@ class State(Holdings):
             return self.memory, record.unit
         if self.parts:
             return View(self.parts[rank], record.size, self.memory), record.unit
-        if not (record.size and record.home == Home.HEAP and self._maps(rank)):
+        if not (record.size and record.home == Home.HEAP and self.maps_memory and self._maps(rank)):
             return NOTHING, record.unit
         return self.views.get(rank) or self.views.setdefault(rank, self._view_of(rank, record)), record.unit
 

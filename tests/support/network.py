@@ -30,6 +30,11 @@ def contacts():
     return Team.existing(WORLD).cache[Tcp]
 
 
+def redirect(rank, port):
+    """From now on this process dials that port of loopback in place of the rank's."""
+    contacts()._rows[3 * rank] = port
+
+
 def wait_until(condition):
     """Without a call of MPI or of a window."""
     deadline = time.monotonic() + PATIENCE
@@ -162,7 +167,7 @@ class Wire:
 def tap(rank, hang_ups=0):
     """Relay this process's future connections to that rank. Return a list that gets a `Wire` for each, in order."""
     wires, contact, listener = [], contacts()[rank], socket.create_server((LOOPBACK, 0))
-    contacts()[rank] = contact._replace(port=listener.getsockname()[1])
+    redirect(rank, listener.getsockname()[1])
 
     def relay():
         for _ in range(hang_ups):

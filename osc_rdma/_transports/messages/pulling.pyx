@@ -34,6 +34,8 @@ cdef int copy_part(Endpoint direct, const Transfer *whole, i64 start, i64 size) 
 
 @cython.final
 cdef class PullingMessenger(Messenger):
+    cdef bint has_asked  # each window asks anew: this process may have stopped being dumpable
+
     cdef bint is_pulled(self, Link link, const Transfer *transfer) except -1:
         """A ring is faster between processors that share a cache, and far slower otherwise. So both are timed."""
         if transfer.kind != ACCUMULATE or transfer.source.shape or transfer.result.bytes:
@@ -91,13 +93,13 @@ cdef class PullingMessenger(Messenger):
     cdef bint can_pull(self, Link link) except -1:
         cdef Atomic answer
         cdef Request *request
-        if link.can_pull is None:
+        if not self.has_asked:
             answer = Atomic.__new__(Atomic)
             answer.key = now()  # a word that no other process would have at that address
             request = self.claim(link, REQUEST_CAN_PULL, Area(0, 0), 0, answer.key, sizeof(Source))
             (<Source *>(request + 1))[0] = Source(pid, <i64>&answer.key, 0)
             self.wait_for(QUICK, self.commit_question(link, request, answer, &answer.old, sizeof(i64)))
-            link.can_pull = answer.old == 1
+            link.can_pull, self.has_asked = answer.old == 1, True
         return link.can_pull
 
     cdef bint let_pull(self, Link link, const Transfer *transfer) except -1:

@@ -54,8 +54,8 @@ class Contacts:
         self._rows = gather(comm, [own.port, *array("q", own.secret)])
 
     def __getitem__(self, rank: int) -> Contact:
-        row = self._rows[3 * rank : 3 * rank + 3]
-        return Contact(self._addresses[rank], row[0], row[1:].tobytes())
+        addresses, row = self._addresses[rank], self._rows[3 * rank : 3 * rank + 3]
+        return Contact(addresses, row[0], row[1:].tobytes())
 
 
 class Tcp(Transport):

@@ -116,7 +116,7 @@ def impostor():
     with expose("create", np.zeros(1)) as w:
         if w.rank == 0:
             with socket.create_server((network.LOOPBACK, 0)) as listener, ThreadPoolExecutor() as pool:
-                network.contacts()[1] = network.contacts()[1]._replace(port=listener.getsockname()[1])
+                network.redirect(1, listener.getsockname()[1])
                 heard = pool.submit(pretend, listener)
                 with fails_with(PEER_LOST, "rank 1 .* does not know the secret"):
                     w.win.Lock(1, MPI.LOCK_SHARED)

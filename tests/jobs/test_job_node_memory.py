@@ -1,0 +1,46 @@
+"""Shared memory costs what is used, while it is used, and within a batch system's limits."""
+
+import os
+from pathlib import Path
+
+import pytest
+from support.launch import TESTS, assert_finished, run_program
+
+
+@pytest.mark.parametrize("scenario", ["untouched", "returned", "forgotten_by_viewers", "merged", "forked"])
+def test_the_pages_of_large_windows_are(scenario):
+    outcome = run_program("node_memory", 2, scenario)
+    if reasons := outcome.reports("unavailable:"):
+        pytest.skip(reasons[0])
+    assert_finished(outcome)
+
+
+@pytest.mark.parametrize("limit", ["address_space", "file_size"])
+def test_windows_take_little_more_than_their_size_and_a_refusal_names_the_limit(limit):
+    assert_finished(run_program("batch_limits", 3, limit))
+
+
+@pytest.fixture
+def cgroup():
+    """A memory cgroup below this process's own, and the name of its limit."""
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    controller, limit = ("memory", "memory.limit_in_bytes") if "memory" in groups else ("", "memory.max")
+    folder = Path("/sys/fs/cgroup", controller, groups[controller].lstrip("/"), f"osc_rdma-test-{os.getpid()}")
+    try:
+        folder.mkdir()
+    except OSError:
+        pytest.skip("this user may not make a cgroup")
+    try:
+        if not (folder / limit).exists():
+            pytest.skip("the memory controller is not delegated")
+        yield folder, limit
+    finally:
+        folder.rmdir()
+
+
+def test_a_cgroup_refuses_only_what_could_not_be_filled(cgroup):
+    folder, limit = cgroup
+    total = 1 << 30
+    (folder / limit).write_text(str(total))
+    enter = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', folder]
+    assert_finished(run_program("batch_limits", 2, "cgroup", total, TESTS, around_rank=enter))
