@@ -14,6 +14,7 @@ from mpi4py import MPI
 from osc_rdma._system.errors import Error, wrong_type
 
 TRANSPORTS, ACCUMULATE, CONNECT = "osc_rdma_transports", "osc_rdma_accumulate", "osc_rdma_connect"
+CHECKS, NATIVE = "osc_rdma_checks", "osc_rdma_native"
 ALIGNMENT, NONCONTIGUOUS = "mpi_minimum_memory_alignment", "alloc_shared_noncontig"
 LEAST_ALIGNMENT = 64
 
@@ -44,11 +45,14 @@ _KEYS: dict[str, tuple[str, Callable[[str], object], str]] = {
     TRANSPORTS: ("", *_ANYTHING),
     CONNECT: ("lazy", *_one_of("lazy", "eager")),
     ACCUMULATE: ("auto", *_one_of("auto", "fragments", "native")),
+    CHECKS: ("strict", *_one_of("strict", "lenient")),
+    NATIVE: ("false", *_BOOLEAN),
 }
 _DEFAULTS = {key: default for key, (default, _, _) in _KEYS.items() if default}
-_SHARED = (TRANSPORTS, ACCUMULATE, CONNECT)  # all ranks must agree on these, and each has an environment variable
-VARIABLES = tuple(key.upper().encode() for key in _SHARED)
-_FIXED_AT_CREATION = (NONCONTIGUOUS, ALIGNMENT, *_SHARED, "mpi_memory_alloc_kinds")
+_SHARED = (TRANSPORTS, ACCUMULATE, CONNECT)  # all ranks must agree on these
+_FROM_ENVIRONMENT = (*_SHARED, CHECKS)
+VARIABLES = tuple(key.upper().encode() for key in _FROM_ENVIRONMENT)
+_FIXED_AT_CREATION = (NONCONTIGUOUS, ALIGNMENT, *_SHARED, NATIVE, "mpi_memory_alloc_kinds")
 
 
 class Shared(NamedTuple):
@@ -67,6 +71,7 @@ class Hints:
         self.values, self.alignment, self.apart = values, alignment(values), values[NONCONTIGUOUS] == "true"
         self.shared = Shared(values.get(TRANSPORTS, ""), values[ACCUMULATE], values[CONNECT])
         self.digest = zlib.crc32(" ".join(self.shared).encode())
+        self.lenient = values[CHECKS] == "lenient"
 
     def updated(self, values: dict[str, str]) -> Hints:
         return Hints(self.values | values) if values else self
@@ -79,6 +84,11 @@ def given(info: MPI.Info) -> dict[str, str]:
     return _checked({key: value.strip() for key, value in info.items() if key in _KEYS}) if info else {}
 
 
+def asks_for_native(info: object) -> bool:
+    """This never raises: what is wrong with `info` is left to creation, which tells all ranks."""
+    return isinstance(info, MPI.Info) and bool(info) and (info.Get(NATIVE) or "").strip() == "true"
+
+
 def at_creation(info: MPI.Info, variables: tuple[bytes, ...]) -> Hints:
     """`variables` has the values of VARIABLES."""
     return _defaults(variables) if info is MPI.INFO_NULL else _defaults(variables).updated(given(info))
@@ -86,7 +96,7 @@ def at_creation(info: MPI.Info, variables: tuple[bytes, ...]) -> Hints:
 
 @functools.lru_cache(maxsize=1)
 def _defaults(variables: tuple[bytes, ...]) -> Hints:
-    values = {key: os.fsdecode(value) for key, value in zip(_SHARED, variables, strict=True) if value}
+    values = {key: os.fsdecode(value) for key, value in zip(_FROM_ENVIRONMENT, variables, strict=True) if value}
     return Hints(_DEFAULTS | _checked(values))
 
 
@@ -99,8 +109,12 @@ def alignment(hints: dict[str, str]) -> int:
 
 
 def _checked(hints: dict[str, str]) -> dict[str, str]:
+    """A standard hint is advice, and an odd one is dropped. Our own keys are settings, whose mistakes must show."""
+    accepted = {}
     for key, value in hints.items():
         _, is_valid, valid = _KEYS[key]
-        if not is_valid(value):
+        if is_valid(value):
+            accepted[key] = value
+        elif key.startswith("osc_rdma_"):
             raise Error(MPI.ERR_INFO_VALUE, f"{key} must be {valid}, not {value!r}")
-    return hints
+    return accepted

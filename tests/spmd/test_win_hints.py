@@ -1,4 +1,4 @@
-"""Hints take effect, are reported as they are in effect, and are checked."""
+"""Hints take effect, are reported as they are in effect, and are checked if they are our own."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 from support.windows import WORLD, expose, fails_with, hinted, hints_of, host_comm
 
 from osc_rdma import Win
+from osc_rdma._window.replacement import Alloc_mem, Free_mem
 
 
 @pytest.mark.parametrize("alignment", [None, 256, 1 << 16])
@@ -74,11 +75,46 @@ def test_fragments_may_be_forced_on_any_transport(flavor):
         ("osc_rdma_transports", "smh", "shm"),
         ("osc_rdma_transports", "^cam", "cma"),
         ("osc_rdma_accumulate", "fragmnets", "fragments"),
-        ("alloc_shared_noncontig", "maybe", "true"),
-        ("mpi_minimum_memory_alignment", "48", "power of (two|2)"),
-        ("mpi_minimum_memory_alignment", "wide", "power of (two|2)"),
+        ("osc_rdma_checks", "lax", "lenient"),
+        ("osc_rdma_native", "yes", "true"),
     ],
 )
 def test_a_bad_value_on_one_rank_names_the_valid_ones_on_all(key, value, valid):
     with hinted(**({key: value} if WORLD.rank == 0 else {})) as info, fails_with(MPI.ERR_INFO_VALUE, valid):
         Win.Allocate(8, 1, info, WORLD)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("accumulate_ops", "same_ops"),
+        ("accumulate_ordering", "rar;waw"),
+        ("no_locks", "1"),
+        ("same_disp_unit", "True"),
+        ("alloc_shared_noncontig", "maybe"),
+        ("mpi_accumulate_granularity", "-1"),
+        ("mpi_minimum_memory_alignment", "48"),
+        ("mpi_minimum_memory_alignment", "wide"),
+    ],
+)
+def test_a_standard_hint_with_an_odd_value_is_ignored(key, value):
+    plain = Win.Allocate(8, comm=WORLD)
+    with hinted(**{key: value}, same_size="true") as info:
+        created = Win.Allocate(8, 1, info, WORLD)
+        expected = hints_of(plain) | {"same_size": "true"}
+        plain.Set_info(info)
+        memory = Alloc_mem(8, info)
+    assert hints_of(created) == hints_of(plain) == expected
+    assert (len(memory), memory.address % 64) == (8, 0)
+    Free_mem(memory)
+    created.Free()
+    plain.Free()
+
+
+def test_set_info_refuses_a_bad_value_of_our_own_and_changes_nothing():
+    win = Win.Allocate(8)
+    before = hints_of(win)
+    with hinted(same_size="true", osc_rdma_checks="lax") as info, fails_with(MPI.ERR_INFO_VALUE, "strict or lenient"):
+        win.Set_info(info)
+    assert hints_of(win) == before
+    win.Free()
