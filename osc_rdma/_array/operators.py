@@ -35,9 +35,13 @@ def operator_of(op: np.ufunc | MPI.Op, dtype: np.dtype[Any]) -> tuple[int, int]:
     raise TypeError(f"op must be a predefined MPI.Op or one of NumPy's {known}, not {op!r}")
 
 
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or elements.is_bfloat16(dtype)
+
+
 def swap_of(dtype: np.dtype[Any]) -> tuple[int, int]:
     """Floats are compared by their bits, as unsigned integers."""
-    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+    if not (dtype.kind in "biu" or is_float(dtype)) or dtype.itemsize > 8:
         raise TypeError(f"compare_swap needs booleans, integers or floats of at most 8 bytes, not {dtype}")
     return rows.SWAP_IF_EQUAL, elements.sized_type("u", dtype.itemsize)
 
@@ -53,8 +57,7 @@ def require_same_kind(values: Any, dtype: np.dtype[Any]) -> None:
 @functools.cache
 def _named(name: str, dtype: np.dtype[Any]) -> tuple[int, int]:
     op = elements.OPERATOR_NAMES.index(_ON_BOOLEANS.get(name, name) if dtype.kind == "b" else name)
-    kind = {"g": "long", "G": "clong"}.get(dtype.char, dtype.kind)
-    number = elements.sized_type(kind, dtype.itemsize) if dtype.isnative else 0
+    number = elements.type_of_dtype(dtype)
     if not rows.is_defined(op, number):
         raise TypeError(f"the operator {name} is not defined on arrays of {dtype}")
     return op, number

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
+import numpy as np
 from mpi4py import MPI
 
 Element = tuple[int, int]  # the type, and for a pair the type of its index
 MIXED: Element = (0, 0)
+_FIRST_USER_DTYPE = 256  # NPY_USERDEF; dtypes of the newer interface have the number -1
 
 OPERATOR_NAMES = "SUM PROD MIN MAX BAND BOR BXOR LAND LOR LXOR MINLOC MAXLOC REPLACE NO_OP".split()
 OPERATORS: list[MPI.Op] = [getattr(MPI, name) for name in OPERATOR_NAMES]
 _TYPES = "none i1 i2 i4 i8 i16 u1 u2 u4 u8 b1 b2 b4 b8 b16 f2 brain f4 f8 long quad c4 c8 c16 clong cquad".split()
+BFLOAT16 = _TYPES.index("brain")
 
 # A letter stands for the type of that kind and of the datatype's size. The first datatype of a type represents it.
 _NAMED = {
@@ -44,6 +48,24 @@ def sized_type(kind: str, size: int) -> int:
     return _TYPES.index(name) if name in _TYPES else 0
 
 
+def is_user_defined(dtype: np.dtype[Any]) -> bool:
+    """The `kind` and `char` of such a dtype say nothing: an 8-bit float of ml_dtypes has a complex type's letter."""
+    return not 0 <= dtype.num < _FIRST_USER_DTYPE
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return dtype.name == "bfloat16" and dtype.itemsize == 2 and dtype.isnative
+
+
+def type_of_dtype(dtype: np.dtype[Any]) -> int:
+    """The kernels' number for a NumPy dtype; 0 if there is none."""
+    if is_bfloat16(dtype):
+        return BFLOAT16
+    if is_user_defined(dtype) or not dtype.isnative:
+        return 0
+    return sized_type({"g": "long", "G": "clong"}.get(dtype.char, dtype.kind), dtype.itemsize)
+
+
 @functools.cache
 def _named_types() -> dict[int, tuple[int, MPI.Datatype]]:
     types: dict[int, tuple[int, MPI.Datatype]] = {}
@@ -72,6 +94,11 @@ def pair_members(datatype: MPI.Datatype) -> tuple[MPI.Datatype, MPI.Datatype] | 
 
 
 @functools.cache
+def has_datatype(number: int) -> bool:
+    return any(number == named for named, _ in _named_types().values())
+
+
+@functools.cache
 def datatype_of(element: Element) -> MPI.Datatype:
     """A predefined datatype that stands for `element`."""
     value, index = element
@@ -85,4 +112,8 @@ def datatype_of(element: Element) -> MPI.Datatype:
 
 
 def describe(element: Element) -> str:
-    return "mixed types" if element == MIXED else datatype_of(element).Get_name() or "pairs"
+    if element == MIXED:
+        return "mixed types"
+    if not has_datatype(element[0]):
+        return "bfloat16" if element[0] == BFLOAT16 else _TYPES[element[0]]
+    return datatype_of(element).Get_name() or "pairs"

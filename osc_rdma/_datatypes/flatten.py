@@ -32,13 +32,20 @@ def keyval() -> int:
     return MPI.Datatype.Create_keyval()
 
 
-def flatten(datatype: MPI.Datatype) -> Layout:
+@functools.cache
+def bfloat16() -> Layout:
+    """Few MPIs have a datatype for it."""
+    return Layout.of_runs(runs.block(2), 2, (elements.BFLOAT16, 0), Signature.of(elements.BFLOAT16))
+
+
+def flatten(datatype: MPI.Datatype, comm: MPI.Comm) -> Layout:
+    """`comm` is any communicator that returns its errors: a program that uses only sessions has no predefined one."""
     if not datatype:
         raise Error(MPI.ERR_TYPE, "the datatype is null")
     predefined = datatype.is_predefined
     if not predefined:
         try:
-            datatype.Pack_size(0, MPI.COMM_SELF)
+            datatype.Pack_size(0, comm)
         except MPI.Exception:
             raise Error(MPI.ERR_TYPE, "the datatype is not committed") from None
     recipe = recipes.recipe_of(datatype)

@@ -10,8 +10,17 @@ cdef struct Typed:
     i64 count
 
 
-cdef object parse_buffer(object spec, bint writable, Span *span, Typed *typed)
-cdef object parse_target(object spec, i64 *displacement, Typed *typed)
+cdef enum:
+    # What a call does with a buffer. Each of the last two says how to read an array whose type has no MPI datatype;
+    # without them it is bytes, as for mpi4py.
+    READ = 0
+    WRITTEN = 1
+    SINGLE = 2    # it must be one element, so bfloat16 counts by the element
+    COMPUTED = 4  # the operator needs its values, so bfloat16 counts by the element and other such types are refused
+
+
+cdef object parse_buffer(object window, object spec, int use, Span *span, Typed *typed)
+cdef object parse_target(object window, object spec, i64 *displacement, Typed *typed)
 cdef object hold_memory(object thing, i64 *address, i64 *size)
 cdef int parse_op(object op) except -2
 

@@ -42,7 +42,17 @@ cdef inline Py_ssize_t place_of(object thing) noexcept:
     return (<Py_ssize_t><PyObject *>thing >> 4) % CONSTANTS
 
 
-cdef Layout layout_of(object datatype):
+def c_int(int value):
+    """Convert a rank or a key as mpi4py does: by `__int__`, so that a float will do."""
+    return value
+
+
+def c_size(i64 value):
+    """Likewise, a size."""
+    return value
+
+
+cdef Layout layout_of(object window, object datatype):
     global keyval
     cdef Py_ssize_t index = place_of(datatype)
     if constant_objects[index] == <PyObject *>datatype:
@@ -57,7 +67,7 @@ cdef Layout layout_of(object datatype):
         if layout is not None:
             return layout
     if layout is None:
-        layout = flatten.flatten(datatype)
+        layout = flatten.flatten(datatype, window.state.team.comm)
         if not datatype.is_predefined:
             return layout
         layout = predefined.setdefault(datatype.handle, layout)
@@ -94,13 +104,11 @@ cdef object hold(object thing, bint writable, i64 *address, i64 *size, list form
         address[0] = <i64>cnp.PyArray_DATA(<cnp.ndarray>thing)
         size[0] = length_of(<cnp.ndarray>thing) * cnp.PyArray_ITEMSIZE(<cnp.ndarray>thing)
         return thing
-    if formats is None and isinstance(thing, cnp.ndarray) and thing.dtype.kind in "mM":  # these have no format
-        thing = thing.view("i8")
     try:
         foreign = not PyObject_CheckBuffer(thing) and buffers.is_array_like(thing)
         held = None if foreign else PyMemoryView_FromObject(thing)
     except Exception:
-        if isinstance(thing, cnp.ndarray) or not buffers.is_array_like(thing):
+        if not buffers.is_array_like(thing):
             raise
         held = None
     if held is None:
@@ -113,7 +121,9 @@ cdef object hold(object thing, bint writable, i64 *address, i64 *size, list form
         raise BufferError("the buffer is not contiguous, or not writable")
     address[0], size[0] = <i64>view.buf, view.len
     if formats is not None:
-        formats.append(held.format)
+        # ctypes describes its unions and packed structures as bytes.
+        is_opaque = view.itemsize > 1 and held.format == "B"
+        formats.append(buffers.Unnamed(type(thing).__name__) if is_opaque else held.format)
     return (held, thing.obj) if type(thing) is MPI.buffer else held  # an MPI.buffer can be released under us
 
 
@@ -128,13 +138,13 @@ def view_of(thing):
     return View(address, size, owner)
 
 
-cdef object parse_buffer(object spec, bint writable, Span *span, Typed *typed):
+cdef object parse_buffer(object window, object spec, int use, Span *span, Typed *typed):
     """Describe a buffer specification, and return the owner of its memory and its layout."""
     cdef int number
-    if is_plain_array(spec, writable):
+    if is_plain_array(spec, use & WRITTEN):
         number = cnp.PyArray_TYPE(<cnp.ndarray>spec)
         if by_number[number] == NULL:
-            layout = layout_of(buffers.datatype_of_format(spec.data.format))
+            layout = layout_of(window, buffers.datatype_of_format(spec.data.format))
             by_number[number] = <PyObject *>layout
         typed.layout, typed.count = by_number[number], length_of(<cnp.ndarray>spec)
         contiguous(span, <i64>cnp.PyArray_DATA(<cnp.ndarray>spec), typed.count * shape_of(typed).size, <PyObject *>spec)
@@ -159,30 +169,42 @@ cdef object parse_buffer(object spec, bint writable, Span *span, Typed *typed):
         raise ValueError("message: expecting 2 to 4 items")
     if isinstance(count, (list, tuple)) and len(spec) < 4:
         count, displacement = count
-    return parse_parts(thing, count, displacement, datatype, writable, span, typed)
+    return parse_parts(window, thing, count, displacement, datatype, use, span, typed)
 
 
-cdef object parse_parts(thing, count, displacement, datatype, bint writable, Span *span, Typed *typed):
+cdef Layout layout_of_format(object window, object format, int use):
+    if type(format) is not str:
+        if use & (SINGLE | COMPUTED) and format == buffers.BFLOAT16:
+            return flatten.bfloat16()
+        if use & COMPUTED:
+            raise Error(MPI.ERR_TYPE, f"no arithmetic is known for elements of {format.name}: "
+                                      "they can only be moved, replaced or combined bit by bit")
+        format = "B"
+    layout = by_format.get(format)
+    if layout is None:
+        layout = by_format[format] = layout_of(window, buffers.datatype_of_format(format))
+    return layout
+
+
+cdef object parse_parts(window, thing, count, displacement, datatype, int use, Span *span, Typed *typed):
     cdef i64 start = 0, size = 0, skipped = 0
     cdef list formats = [] if datatype is None else None
     cdef Layout layout
     absolute = thing is None or thing is BOTTOM
-    owner = None if absolute else hold(thing, writable, &start, &size, formats)
-    if formats:
-        layout = by_format.get(formats[0])
-        if layout is None:
-            layout = by_format[formats[0]] = layout_of(buffers.datatype_of_format(formats[0]))
-    elif size and (count is None or displacement) and isinstance(datatype, Datatype) and not datatype:
-        raise ValueError("message: cannot infer count or displacement, datatype is null")
-    else:
-        layout = layout_of(datatype)
-    cdef i64 extent = layout.shape.extent
+    owner = None if absolute else hold(thing, use & WRITTEN, &start, &size, formats)
     if displacement is not None:
         skipped = PyNumber_Index(displacement)
-        if skipped < 0:
-            raise ValueError(f"message: negative displacement {displacement}")
-        if skipped and (extent <= 0 or multiply_overflows(skipped, extent, &skipped) or skipped > size):
-            raise ValueError(f"message: displacement {displacement} out of bounds, with datatype extent {extent}")
+    if formats:
+        layout = layout_of_format(window, formats[0], use)
+    elif size and (count is None or skipped) and isinstance(datatype, Datatype) and not datatype:
+        raise ValueError("message: cannot infer count or displacement, datatype is null")
+    else:
+        layout = layout_of(window, datatype)
+    cdef i64 extent = layout.shape.extent
+    if skipped < 0:
+        raise ValueError(f"message: negative displacement {displacement}")
+    if skipped and (extent <= 0 or multiply_overflows(skipped, extent, &skipped) or skipped > size):
+        raise ValueError(f"message: displacement {displacement} out of bounds, with datatype extent {extent}")
     if count is not None:
         typed.count = PyNumber_Index(count)
         if typed.count < 0:
@@ -204,9 +226,16 @@ cdef object parse_parts(thing, count, displacement, datatype, bint writable, Spa
     return owner
 
 
-cdef object parse_target(object spec, i64 *displacement, Typed *typed):
+cdef inline bint is_integral(object thing) except -1:
+    """Every NumPy array has `__index__`, but only an integer one without dimensions is a number."""
+    if isinstance(thing, cnp.ndarray):
+        return cnp.PyArray_NDIM(<cnp.ndarray>thing) == 0 and cnp.PyArray_ISINTEGER(<cnp.ndarray>thing)
+    return PyIndex_Check(thing)
+
+
+cdef object parse_target(object window, object spec, i64 *displacement, Typed *typed):
     """Override the origin's count and datatype in `typed` with the target's, and return the owner of the layout."""
-    if PyIndex_Check(spec):
+    if is_integral(spec):
         displacement[0] = PyNumber_Index(spec)
         return None
     if not isinstance(spec, (list, tuple)):
@@ -220,7 +249,7 @@ cdef object parse_target(object spec, i64 *displacement, Typed *typed):
         typed.count = PyNumber_Index(spec[1])
         if typed.count < 0:
             raise Error(MPI.ERR_COUNT, f"the target count {typed.count} is negative")
-    layout = layout_of(spec[2]) if length > 2 else None
+    layout = layout_of(window, spec[2]) if length > 2 else None
     if layout is not None:
         typed.layout = <PyObject *>layout
     return layout

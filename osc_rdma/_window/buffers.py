@@ -1,58 +1,74 @@
-"""The rare paths of reading a buffer: objects without the buffer protocol, and counts that reach past the buffer."""
+"""The rare paths of reading a buffer: objects without a `memoryview`, and counts that reach past the buffer."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import struct
-from typing import Any
+import sys
+from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
 
+from osc_rdma._datatypes import elements
 from osc_rdma._system.errors import Error
 from osc_rdma._transports.cuda import arrays
 
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_DLPACK_BFLOAT16 = arrays.DLPackType(code=4, bits=16, lanes=1)
+_NATIVE_ORDERS = "|", "=", "<" if sys.byteorder == "little" else ">"
+
+
+class Unnamed(NamedTuple):
+    """In place of the type code, for elements that have no MPI datatype."""
+
+    name: str
+
+
+BFLOAT16 = Unnamed("bfloat16")
 
 
 def is_array_like(thing: object) -> bool:
     return hasattr(thing, "__dlpack__") or hasattr(thing, "__cuda_array_interface__")
 
 
-def foreign_buffer(thing: Any, writable: bool, formats: list[str] | None) -> MPI.buffer | arrays.DeviceBuffer:
-    """The memory of a DLPack or CUDA array. Its type code is appended to `formats`, if that is a list."""
-    buffer, on_device = arrays.acquire(thing, writable)
+def foreign_buffer(thing: Any, writable: bool, formats: list[str | Unnamed] | None) -> MPI.buffer | arrays.DeviceBuffer:
+    """The memory of an array that gives no `memoryview`. Its type code is appended to `formats`, if that is a list."""
+    is_plain_data = isinstance(thing, np.ndarray) and not thing.dtype.hasobject
+    if is_plain_data and (formats is None or elements.is_user_defined(thing.dtype)):
+        if formats is not None:
+            formats.append(BFLOAT16 if elements.is_bfloat16(thing.dtype) else Unnamed(thing.dtype.name))
+        return MPI.buffer.frombuffer(thing, not writable)  # which asks for no format
+    buffer, on_device, described = arrays.acquire(thing, writable)
     if formats is not None:
-        formats.append(_type_code(thing, buffer))
+        formats.append(_interface_code(described) if isinstance(described, str) else _dlpack_code(described))
     return arrays.DeviceBuffer(buffer) if on_device else buffer
 
 
-def _type_code(thing: Any, buffer: MPI.buffer) -> str:
-    if type(buffer.obj).__name__ != "PyCapsule":
-        return _code(*_split(thing.__cuda_array_interface__["typestr"]))
-    name = _capsule_name(buffer.obj)
-    tensor = _capsule_pointer(buffer.obj, name) + (32 if name == b"dltensor_versioned" else 0)
-    kind, bits, lanes = struct.unpack("BBH", ctypes.string_at(tensor + 20, 4))
-    if lanes == 2 and _DLPACK_KINDS.get(kind) == "f":
-        return _code("c", bits // 4)
-    return _code(_DLPACK_KINDS.get(kind, "") if lanes == 1 else "", bits // 8)
-
-
-def _split(typestr: str) -> tuple[str, int]:
-    return typestr[1], int(typestr[2:])
+@functools.cache
+def _interface_code(typestr: str) -> str | Unnamed:
+    if typestr[0] not in _NATIVE_ORDERS:
+        raise BufferError(f"__cuda_array_interface__: typestr {typestr!r} with non-native byte order")
+    return _code(typestr[1], int(typestr[2:])) or Unnamed(f"typestr {typestr!r}")
 
 
 @functools.cache
-def _code(kind: str, size: int) -> str:
+def _dlpack_code(described: arrays.DLPackType) -> str | Unnamed:
+    if described == _DLPACK_BFLOAT16:
+        return BFLOAT16
+    kind, code = _DLPACK_KINDS.get(described.code, ""), None
+    size, spare_bits = divmod(described.bits, 8)
+    if described.lanes == 1 and not spare_bits:
+        code = _code(kind, size)
+    elif described.lanes == 2 and kind == "f" and not spare_bits:
+        code = _code("c", 2 * size)
+    return code or Unnamed(str(described))
+
+
+def _code(kind: str, size: int) -> str | None:
     try:
-        return np.dtype(f"{kind}{size}").char if kind in _DLPACK_KINDS.values() else "B"
+        return np.dtype(f"{kind}{size}").char if kind in _DLPACK_KINDS.values() else None
     except TypeError:
-        return "B"
+        return None
 
 
 def datatype_of(code: object) -> MPI.Datatype:
@@ -84,7 +100,8 @@ def check_reach(thing: Any, low: int, high: int) -> None:
     try:
         if isinstance(whole, np.ndarray) and not whole.flags.owndata:
             return  # a view of memory whose extent nobody here knows
-        start, size = MPI.Get_address(whole), memoryview(whole).nbytes
+        start = MPI.Get_address(whole)
+        size = whole.nbytes if isinstance(whole, np.ndarray) else memoryview(whole).nbytes
     except (TypeError, BufferError, ValueError):
         return
     if low < start or high > start + size:

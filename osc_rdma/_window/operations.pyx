@@ -1,15 +1,17 @@
 """Turn the arguments of a communication call into one checked `Transfer`."""
 
 from osc_rdma._datatypes.layout cimport (
-    OP_NO_OP, OP_SUM, OP_SWAP_IF_EQUAL, TYPE_NONE, Cursor, Layout, Operator, Shape, Span, allows, contiguous,
-    element_size, pack, place, rewind,
+    OP_NO_OP, OP_REPLACE, OP_SUM, OP_SWAP_IF_EQUAL, TYPE_NONE, Cursor, Layout, Operator, Shape, Span, allows,
+    contiguous, element_size, pack, place, rewind,
 )
 from osc_rdma._protocol.peers cimport STARTED, Peer
 from osc_rdma._protocol.staging cimport bring_to_host
 from osc_rdma._protocol.transfers cimport perform
 from osc_rdma._system.atomics cimport multiply_overflows, peek
 from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Transfer
-from osc_rdma._window.arguments cimport Typed, parse_buffer, parse_op, parse_target, shape_of
+from osc_rdma._window.arguments cimport (
+    COMPUTED, READ, SINGLE, WRITTEN, Typed, parse_buffer, parse_op, parse_target, shape_of,
+)
 from osc_rdma._window.epochs cimport ACTIVE, UNLOCKED, target_of
 
 from mpi4py import MPI
@@ -18,10 +20,14 @@ from osc_rdma._datatypes import elements
 from osc_rdma._datatypes.flatten import signatures_match
 from osc_rdma._system.errors import Error
 
+cdef extern from "osc_rdma/_datatypes/kernels.h":
+    enum: OP_BAND, OP_BOR, OP_BXOR
+
 cdef enum:
     FIRST_COUNTER = 64  # after the bell
 
 cdef int PROC_NULL = MPI.PROC_NULL
+cdef str LENIENT = "osc_rdma_checks=lenient"
 
 
 def counters_size(i64 count):
@@ -45,14 +51,14 @@ cdef inline void inherit(Typed *typed, const Typed *origin) noexcept:
     typed.layout, typed.count = origin.layout, peek(&origin.count)
 
 
-cdef inline object read_target(PyObject *spec, i64 *displacement, Typed *typed):
+cdef inline object read_target(Window window, PyObject *spec, i64 *displacement, Typed *typed):
     displacement[0] = 0
     if spec == NULL or spec == <PyObject *>None:
         return None
     if type(<object>spec) is int:
         displacement[0] = <object>spec
         return None
-    return parse_target(<object>spec, displacement, typed)
+    return parse_target(window, <object>spec, displacement, typed)
 
 
 cdef inline int aim(Transfer *transfer, Peer peer, i64 displacement, const Typed *typed) except -1:
@@ -73,15 +79,29 @@ cdef inline int run(Window window, Peer peer, Transfer *transfer) except -1:
     return 0
 
 
-cdef int match(Span *sender, const Typed *sent, Span *receiver, const Typed *received) except -1:
-    """Check two sides as MPI matches a send with a receive, and cut the receiving one to what is sent."""
-    cdef Operator first = shape_of(sent).element, second = shape_of(received).element
+cdef int require_lenient(Window window, Operator first, Operator second) except -1:
+    """For types that differ where bytes are only copied, which is erroneous but harmless."""
+    if not window.state.hints.lenient:
+        raise Error(MPI.ERR_TYPE, f"{types_differ(first, second)} ({LENIENT} copies the bytes)")
+    return 0
+
+
+cdef inline int fit(const Span *sender, Span *receiver) except -1:
+    """Cut the receiving side to what is sent."""
     if sender.bytes > receiver.bytes:
         raise Error(MPI.ERR_TYPE, f"the type signatures differ: {sender.bytes} bytes don't fit in {receiver.bytes}")
-    if sender.bytes and sent.layout != received.layout and not (first.type and same_element(first, second)):
-        if not signatures_match(<Layout>sent.layout, sender.bytes, <Layout>received.layout, receiver.bytes):
-            raise different_types(first, second)
     receiver.bytes = sender.bytes
+    return 0
+
+
+cdef int match(Window window, Span *sender, const Typed *sent, Span *receiver, const Typed *received) except -1:
+    """Check the two sides of a put or get as MPI matches a send with a receive, and `fit` them."""
+    cdef Operator first = shape_of(sent).element, second = shape_of(received).element
+    cdef i64 room = receiver.bytes
+    fit(sender, receiver)
+    if sender.bytes and sent.layout != received.layout and not (first.type and same_element(first, second)):
+        if not signatures_match(<Layout>sent.layout, sender.bytes, <Layout>received.layout, room):
+            require_lenient(window, first, second)
     return 0
 
 
@@ -89,14 +109,15 @@ cdef inline bint same_element(Operator first, Operator second) noexcept:
     return first.type == second.type and first.index == second.index
 
 
-cdef inline int require_element(Operator first, Operator second) except -1:
-    if not same_element(first, second):
-        raise different_types(first, second)
-    return 0
+cdef int allow_other_source(Window window, const Transfer *transfer, Operator element) except -1:
+    """An origin of another type than the target has a meaning only where it replaces whole elements."""
+    if transfer.operator.op != OP_REPLACE or transfer.source.bytes % element_size(transfer.operator):
+        raise Error(MPI.ERR_TYPE, types_differ(element, transfer.operator))
+    return require_lenient(window, element, transfer.operator)
 
 
-cdef object different_types(Operator first, Operator second):
-    return Error(MPI.ERR_TYPE, f"the type signatures differ: {name_of(first)} meets {name_of(second)}")
+cdef str types_differ(Operator first, Operator second):
+    return f"the type signatures differ: {name_of(first)} meets {name_of(second)}"
 
 
 cdef str name_of(Operator element):
@@ -112,16 +133,16 @@ cdef int put_or_get(Window window, Kind kind, const Call *call) except -1:
         return 0
     prepare(&transfer, kind, call)
     cdef Span *local = &transfer.source if kind == PUT else &transfer.result
-    _origin = parse_buffer(<object>call.origin, kind != PUT, local, &local_type)
+    _origin = parse_buffer(window, <object>call.origin, READ if kind == PUT else WRITTEN, local, &local_type)
     inherit(&target_type, &local_type)
-    _layout = read_target(call.target, &displacement, &target_type)
+    _layout = read_target(window, call.target, &displacement, &target_type)
     cdef Peer peer = target_of(window, rank)
     aim(&transfer, peer, displacement, &target_type)
     if target_type.layout != local_type.layout or target_type.count != local_type.count:
         if kind == PUT:
-            match(local, &local_type, &transfer.target, &target_type)
+            match(window, local, &local_type, &transfer.target, &target_type)
         else:
-            match(&transfer.target, &target_type, local, &local_type)
+            match(window, &transfer.target, &target_type, local, &local_type)
     if call.notification:
         transfer.notify = counter_offset(peer.counter_count, <object>call.notification, rank)
         transfer.counters = peer.counters.area
@@ -132,21 +153,35 @@ cdef inline int read_op(const Call *call) except -2:
     return parse_op(<object>call.op) if call.op else OP_SUM
 
 
-cdef inline int set_operator(Transfer *transfer, int op, Operator element) except -1:
+cdef inline int use_for(int op) noexcept:
+    """Some operators give the same bits whatever the elements are."""
+    if op in (OP_REPLACE, OP_NO_OP, OP_SWAP_IF_EQUAL, OP_BAND, OP_BOR, OP_BXOR):
+        return READ
+    return COMPUTED
+
+
+cdef inline int set_operator(Window window, Transfer *transfer, int op, Operator element) except -1:
     element.op = op
     transfer.operator = element
     if op < 0:
         raise Error(MPI.ERR_OP, "the operator is null or user-defined: accumulates take predefined ones only")
     if not allows(element):
-        refuse_operator(element)
+        transfer.operator = substitute_for(window, element)
     return 0
 
 
-cdef int refuse_operator(Operator operator) except -1:
+cdef Operator substitute_for(Window window, Operator operator) except *:
+    """The operator is not defined on its type. Raise, unless lenient checks give it a meaning."""
+    cdef int bits
     if operator.type == TYPE_NONE:
         raise Error(MPI.ERR_TYPE, "an accumulate needs a datatype that is built from one predefined type")
     if operator.op == OP_SWAP_IF_EQUAL:
-        raise Error(MPI.ERR_TYPE, f"compare-and-swap needs an integer, logical or byte type, not {name_of(operator)}")
+        bits = 0 if operator.index else elements.sized_type("u", element_size(operator))
+        if bits and window.state.hints.lenient:
+            operator.type = bits
+            return operator
+        cause = f"compare-and-swap needs an integer, logical or byte type, not {name_of(operator)}"
+        raise Error(MPI.ERR_TYPE, f"{cause} ({LENIENT} compares the bits)" if bits else cause)
     raise Error(MPI.ERR_OP, f"{elements.OPERATOR_NAMES[operator.op]} is not defined on {name_of(operator)}")
 
 
@@ -172,32 +207,36 @@ cdef int accumulate(Window window, const Call *call) except -1:
     if rank == PROC_NULL:
         return 0
     prepare(&transfer, ACCUMULATE, call)
+    cdef int use = use_for(op)
     # Like mpi4py, ask for a writable origin when there is a result.
-    _origin = parse_buffer(<object>call.origin, call.result != NULL, &transfer.source, &origin_type)
+    cdef int origin_use = use | (WRITTEN if call.result else READ)
+    _origin = parse_buffer(window, <object>call.origin, origin_use, &transfer.source, &origin_type)
     inherit(&target_type, &origin_type)
-    _layout = read_target(call.target, &displacement, &target_type)
+    _layout = read_target(window, call.target, &displacement, &target_type)
     if call.result:
-        _result = parse_buffer(<object>call.result, True, &transfer.result, &result_type)
+        _result = parse_buffer(window, <object>call.result, use | WRITTEN, &transfer.result, &result_type)
     cdef Peer peer = target_of(window, rank)
     aim(&transfer, peer, displacement, &target_type)
     cdef const Shape *shape = shape_of(&target_type)
     if transfer.target.bytes or op < 0:
-        set_operator(&transfer, op, shape.element)
+        set_operator(window, &transfer, op, shape.element)
     if op == OP_NO_OP:
         if not call.result:
             raise Error(MPI.ERR_OP, "NO_OP is for operations that fetch")
         contiguous(&transfer.source, 0, 0, <PyObject *>None)
     elif target_type.layout != origin_type.layout or target_type.count != origin_type.count:
         if transfer.source.bytes and transfer.target.bytes:
-            require_element(shape_of(&origin_type).element, shape.element)
+            if not same_element(shape_of(&origin_type).element, shape.element):
+                allow_other_source(window, &transfer, shape_of(&origin_type).element)
         if call.result and transfer.source.bytes < transfer.target.bytes:
             raise Error(MPI.ERR_TYPE, f"the type signatures differ: the origin has {transfer.source.bytes} bytes "
                                       f"for the target's {transfer.target.bytes}")
-        match(&transfer.source, &origin_type, &transfer.target, &target_type)
+        fit(&transfer.source, &transfer.target)
     if call.result:
         if transfer.target.bytes and transfer.result.bytes:
-            require_element(shape.element, shape_of(&result_type).element)
-        match(&transfer.target, &target_type, &transfer.result, &result_type)
+            if not same_element(shape.element, shape_of(&result_type).element):
+                require_lenient(window, shape.element, shape_of(&result_type).element)
+        fit(&transfer.target, &transfer.result)
         _copy = keep_apart(&transfer)
     return run(window, peer, &transfer)
 
@@ -214,14 +253,15 @@ cdef int single_element(Window window, const Call *call) except -1:
     if rank == PROC_NULL:
         return 0
     prepare(&transfer, ACCUMULATE, call)
-    _origin = parse_buffer(<object>call.origin, False, &transfer.source, &origin_type)
+    cdef int use = use_for(op) | SINGLE
+    _origin = parse_buffer(window, <object>call.origin, use, &transfer.source, &origin_type)
     inherit(&compare_type, &origin_type)
     if call.compare:
-        _compare = parse_buffer(<object>call.compare, False, &compare, &compare_type)
+        _compare = parse_buffer(window, <object>call.compare, use, &compare, &compare_type)
         if compare.device:
             _compare = bring_to_host(&compare, True)
         transfer.compare = <char *>compare.address
-    _result = parse_buffer(<object>call.result, True, &transfer.result, &result_type)
+    _result = parse_buffer(window, <object>call.result, use | WRITTEN, &transfer.result, &result_type)
     if origin_type.count != 1 or compare_type.count != 1 or result_type.count != 1:
         counts = {"origin": origin_type.count, "compare": compare_type.count, "result": result_type.count}
         raise ValueError([f"{name}: expecting a single element, got {n}" for name, n in counts.items() if n != 1][0])
@@ -229,7 +269,7 @@ cdef int single_element(Window window, const Call *call) except -1:
         name = "compare" if origin_type.layout != compare_type.layout else "result"
         raise ValueError(f"mismatch in origin and {name} MPI datatypes")
     cdef Peer peer = target_of(window, rank)
-    set_operator(&transfer, op, shape_of(&origin_type).element)
+    set_operator(window, &transfer, op, shape_of(&origin_type).element)
     if transfer.source.bytes != element_size(transfer.operator):
         raise Error(MPI.ERR_TYPE, "the datatype must be a predefined one")
     aim(&transfer, peer, displacement, &origin_type)

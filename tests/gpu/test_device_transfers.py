@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
-from support.gpu import DeviceArray, DLPackArray
+from support.gpu import DeviceArray, DLPackArray, call
 from support.windows import FLAVORS, WORLD, expose, fails_with, locked
 
 from osc_rdma import Win, direct
@@ -112,6 +112,18 @@ def test_the_producers_stream_is_waited_for(kind):
         assert_array_equal(w.settled(), np.arange(1000))
 
 
+@pytest.mark.parametrize("memory", ["mapped", "pageable"])
+def test_the_producers_stream_is_waited_for_on_host_memory_too(memory):
+    zeros, pageable = np.zeros(1000), np.zeros(1000)
+    mapped = int(call("cuMemHostAlloc", zeros.nbytes, 2))
+    array = DeviceArray(zeros, mapped if memory == "mapped" else pageable.ctypes.data)
+    with expose("allocate", zeros) as w:
+        with w.epoch():
+            w.win.Put(array.produce(np.arange(1000.0)), w.right)
+        assert_array_equal(w.settled(), np.arange(1000))
+    call("cuMemFreeHost", mapped)
+
+
 @pytest.mark.parametrize("flavor", ["create", "dynamic"])
 def test_device_ranges_are_checked(flavor):
     pool = DeviceArray(np.zeros(8))
@@ -131,6 +143,6 @@ def test_device_memory_is_never_offered_to_the_processor():
 def test_direct_refuses_device_memory(kind):
     array = KINDS[kind](np.zeros(4))
     with direct.Context() as context, context.expose(np.zeros(4)) as exposure:
-        for call, *arguments in ((context.expose,), (context.put, exposure.descriptor)):
+        for method, *arguments in ((context.expose,), (context.put, exposure.descriptor)):
             with pytest.raises(TypeError, match="host memory"):
-                call(*arguments, array)
+                method(*arguments, array)

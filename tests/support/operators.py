@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 from mpi4py import MPI
 
 
@@ -95,3 +96,13 @@ BASIC_TYPES = [
     *_family("DOUBLE_INT", "d", LOCATING),
     *_family("LONG_DOUBLE_INT", "g", LOCATING),
 ]
+
+
+def half_type():
+    for datatype in (getattr(MPI, "FLOAT16_T", None), MPI.REAL2):
+        try:
+            if datatype and datatype.size == 2:
+                return datatype
+        except MPI.Exception:
+            continue
+    pytest.skip("this MPI has no 16-bit float")

@@ -99,7 +99,7 @@ def test_any_datatype_packs_as_the_mpi_packs_it(recipe, count, step):
         assume(datatype.extent > 0 and abs(low) + extent + count * datatype.extent < MIDDLE)
         address, expected = MEMORY.ctypes.data + MIDDLE, bytearray(count * datatype.size)
         datatype.Pack(MPI.buffer.fromaddress(address, count * datatype.extent), expected, 0, MPI.COMM_SELF)
-        layout = flatten(datatype)
+        layout = flatten(datatype, MPI.COMM_SELF)
         assert (layout.size, layout.extent) == (datatype.size, datatype.extent)
         assert layout.pack(address, count, step) == expected
     finally:
@@ -112,7 +112,7 @@ def test_datatypes_share_a_layout_only_if_they_were_made_alike():
         part = basic.Create_subarray([4, 4], [2, 2], starts)
         datatype = part.Create_resized(0, extent).Commit()
         try:
-            return flatten(datatype)
+            return flatten(datatype, MPI.COMM_SELF)
         finally:
             part.Free()
             datatype.Free()

@@ -6,21 +6,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
+from support.operators import half_type
 
 from osc_rdma import Win
 
 EVERY_VALUE = np.arange(1 << 16, dtype="u2").view("f2")
 MEANINGS = {"SUM": np.add, "PROD": np.multiply, "MIN": np.minimum, "MAX": np.maximum}
-
-
-def half_type():
-    for datatype in (getattr(MPI, "FLOAT16_T", None), MPI.REAL2):
-        try:
-            if datatype and datatype.size == 2:
-                return datatype
-        except MPI.Exception:
-            continue
-    pytest.skip("this MPI has no 16-bit float")
 
 
 @pytest.mark.parametrize("operator", MEANINGS)

@@ -73,15 +73,25 @@ def is_in_use() -> bool:
     return _api.cache_info().currsize > 0
 
 
-def is_device_pointer(address: int) -> bool:
+def _memory_type(address: int) -> Any:
+    """None for memory that CUDA doesn't know."""
     if not _exists():
-        return False
+        return None
     try:
-        return bool(_attribute("MEMORY_TYPE", address) != _api().CUmemorytype.CU_MEMORYTYPE_HOST)
+        return _attribute("MEMORY_TYPE", address)
     except DriverError as error:
-        if error.status in ("CUDA_ERROR_INVALID_VALUE", "CUDA_ERROR_NOT_INITIALIZED"):  # memory that CUDA doesn't know
-            return False
+        if error.status in ("CUDA_ERROR_INVALID_VALUE", "CUDA_ERROR_NOT_INITIALIZED"):
+            return None
         raise
+
+
+def knows(address: int) -> bool:
+    return _memory_type(address) is not None
+
+
+def is_device_pointer(address: int) -> bool:
+    kind = _memory_type(address)
+    return kind is not None and bool(kind != _api().CUmemorytype.CU_MEMORYTYPE_HOST)
 
 
 def current_context() -> int:

@@ -14,6 +14,8 @@ from osc_rdma._datatypes import elements
 from osc_rdma._datatypes.runs import COUNT, LENGTH, OFFSET, STRIDE, Runs, blocks
 
 _CACHED = 64
+# An MPI may name these and yet not compute with them: MPICH 5.0 adds halves as if they were integers.
+_SHORT_FLOATS = elements.BFLOAT16, elements.sized_type("f", 2), elements.sized_type("c", 4)
 _Types = dict[tuple[int, bytes], tuple[MPI.Datatype, MPI.Datatype]]
 
 
@@ -66,6 +68,11 @@ def _datatype(runs: Runs, basic: MPI.Datatype) -> MPI.Datatype:
     if (lengths == lengths[0]).all():
         return basic.Create_hindexed_block(lengths[0] // basic.size, offsets.tolist())
     return basic.Create_hindexed((lengths // basic.size).tolist(), offsets.tolist())
+
+
+def can_accumulate(number: int) -> bool:
+    """Whether the MPI beneath can be handed elements of this type."""
+    return number not in _SHORT_FLOATS and elements.has_datatype(number)
 
 
 class Accumulate(NamedTuple):
