@@ -15,6 +15,7 @@ from mpi4py import MPI
 from osc_rdma._system.errors import Error
 from osc_rdma._transports.mpi import NativeWin
 from osc_rdma._window import creation, handles, hints, methods
+from osc_rdma._window.arguments import c_int
 from osc_rdma._window.epochs import Window
 
 if TYPE_CHECKING:
@@ -61,8 +62,9 @@ def _forwarded(name: str) -> Any:
     return method
 
 
-def _adopt(native: MPI.Win) -> MPI.Win:
-    return Win(native) if handles.window_of(native) else native
+def _adopt(cls: type[Win], native: MPI.Win) -> MPI.Win:
+    """Like mpi4py, this runs no constructor of a subclass."""
+    return Win.__new__(cls, native) if not native or handles.window_of(native) else native
 
 
 def _null() -> MPI.Win:
@@ -104,8 +106,11 @@ class Win(_Base, metaclass=_Kind):
         self = super().__new__(cls)
         try:
             self._core = creation.create(flavor, memory, unit, info, comm)
-        except Error as error:
-            error.call = f"{call} on rank {comm.rank}" if comm else call
+        except MPI.Exception as error:
+            if isinstance(error, Error):
+                error.call = f"{call} on rank {comm.rank}" if comm else call
+            if comm:
+                handles.call_errhandler(comm, error)
             raise
         return self
 
@@ -118,6 +123,8 @@ class Win(_Base, metaclass=_Kind):
         comm: MPI.Intracomm = MPI.COMM_SELF,
     ) -> Self:
         """Collective: make a window over a buffer of each rank."""
+        if hints.asks_for_native(info):
+            return super().Create(memory, disp_unit, info, comm)
         return cls._create("Create", MPI.WIN_FLAVOR_CREATE, memory, disp_unit, info, comm)
 
     @classmethod
@@ -125,6 +132,8 @@ class Win(_Base, metaclass=_Kind):
         cls, size: int, disp_unit: int = 1, info: MPI.Info = MPI.INFO_NULL, comm: MPI.Intracomm = MPI.COMM_SELF
     ) -> Self:
         """Collective: make a window over new, zeroed memory."""
+        if hints.asks_for_native(info):
+            return super().Allocate(size, disp_unit, info, comm)
         return cls._create("Allocate", MPI.WIN_FLAVOR_ALLOCATE, size, disp_unit, info, comm)
 
     @classmethod
@@ -132,11 +141,15 @@ class Win(_Base, metaclass=_Kind):
         cls, size: int, disp_unit: int = 1, info: MPI.Info = MPI.INFO_NULL, comm: MPI.Intracomm = MPI.COMM_SELF
     ) -> Self:
         """Collective: make a window over new, zeroed memory that all ranks can load and store."""
+        if hints.asks_for_native(info):
+            return super().Allocate_shared(size, disp_unit, info, comm)
         return cls._create("Allocate_shared", MPI.WIN_FLAVOR_SHARED, size, disp_unit, info, comm)
 
     @classmethod
     def Create_dynamic(cls, info: MPI.Info = MPI.INFO_NULL, comm: MPI.Intracomm = MPI.COMM_SELF) -> Self:
         """Collective: make a window whose memory is attached later."""
+        if hints.asks_for_native(info):
+            return super().Create_dynamic(info, comm)
         return cls._create("Create_dynamic", MPI.WIN_FLAVOR_DYNAMIC, None, 1, info, comm)
 
     @_method
@@ -155,7 +168,7 @@ class Win(_Base, metaclass=_Kind):
     @_method
     def Shared_query(self, rank: int) -> tuple[MPI.buffer, int]:
         """A rank's memory and displacement unit. The buffer is empty if that memory is not mapped here."""
-        view, unit = self._core.state.shared_query(operator.index(rank))
+        view, unit = self._core.state.shared_query(c_int(rank))
         return MPI.buffer.frombuffer(view), unit
 
     def _export(self) -> MPI.buffer:
@@ -216,7 +229,7 @@ class Win(_Base, metaclass=_Kind):
     @_method
     def Get_attr(self, keyval: int) -> Any:
         """The value of an attribute, or None."""
-        state = self._core.state
+        state, keyval = self._core.state, c_int(keyval)
         if keyval in _PREDEFINED_KEYS:
             values = state.memory.address, state.memory.size, state.unit, state.flavor, MPI.WIN_UNIFIED
             return values[_PREDEFINED_KEYS.index(keyval)]
@@ -225,12 +238,12 @@ class Win(_Base, metaclass=_Kind):
     @_method
     def Set_attr(self, keyval: int, attrval: Any) -> None:
         """Store an attribute."""
-        self._holder(keyval).Set_attr(keyval, attrval)
+        self._holder(c_int(keyval)).Set_attr(keyval, attrval)
 
     @_method
     def Delete_attr(self, keyval: int) -> None:
         """Delete an attribute."""
-        self._holder(keyval).Delete_attr(keyval)
+        self._holder(c_int(keyval)).Delete_attr(keyval)
 
     def _holder(self, keyval: int) -> MPI.Win:
         if keyval == MPI.KEYVAL_INVALID or keyval in _PREDEFINED_KEYS:
@@ -248,7 +261,11 @@ class Win(_Base, metaclass=_Kind):
         """Name the window."""
         if not isinstance(name, (str, bytes)):
             raise TypeError(f"expected str, {type(name).__name__} found")
-        self._core.state.name = (name.decode() if isinstance(name, bytes) else name)[: MPI.MAX_OBJECT_NAME - 1]
+        encoded = name.encode() if isinstance(name, str) else name
+        if b"\0" in encoded:
+            raise ValueError("embedded null byte")
+        # The limit is in bytes, and may fall inside a character.
+        self._core.state.name = encoded[: MPI.MAX_OBJECT_NAME - 1].decode(errors="ignore")
 
     @classmethod
     def Create_keyval(
@@ -268,31 +285,31 @@ class Win(_Base, metaclass=_Kind):
     @classmethod
     def fromhandle(cls, handle: int) -> MPI.Win:
         """The window that has this handle."""
-        return _adopt(NativeWin.fromhandle(handle))
+        return _adopt(cls, NativeWin.fromhandle(handle))
 
     @classmethod
     def f2py(cls, arg: int) -> MPI.Win:
         """The window that has this Fortran handle."""
-        return _adopt(NativeWin.f2py(arg))
+        return _adopt(cls, NativeWin.f2py(arg))
 
     @classmethod
     def fromint(cls, arg: int, /) -> MPI.Win:
         """The window that has this integer handle."""
-        return _adopt(NativeWin.fromint(arg))
+        return _adopt(cls, NativeWin.fromint(arg))
 
     def py2f(self) -> int:
         """The Fortran handle."""
-        return _native(self).py2f()
+        return _handed_out(self).py2f()
 
     def toint(self) -> int:
         """The integer handle."""
-        return _native(self).toint()
+        return _handed_out(self).toint()
 
     if not TYPE_CHECKING:
         Get_errhandler, Set_errhandler = _forwarded("Get_errhandler"), _forwarded("Set_errhandler")
         Call_errhandler = _forwarded("Call_errhandler")
 
-        handle = property(lambda self: _native(self).handle, doc="The handle of an empty native window that stands in.")
+        handle = property(lambda self: _handed_out(self).handle, doc="The handle, which only Python can use.")
         info = property(lambda self: self.Get_info(), lambda self, info: self.Set_info(info), doc="The hints.")
         name = property(lambda self: self.Get_name(), lambda self, name: self.Set_name(name), doc="The name.")
         group = property(lambda self: self.Get_group(), doc="The ranks.")
@@ -336,21 +353,25 @@ class Win(_Base, metaclass=_Kind):
             if isinstance(error, Error):
                 error.call = f"{call} from rank {window.peers.rank}"
             if window.state.stand_in is not None or mpi4py.rc.errors != "exception":
-                handler = handles.stand_in(window).Get_errhandler()
-                if handler in (MPI.ERRORS_ARE_FATAL, MPI.ERRORS_ABORT):
-                    print(f"osc_rdma: {error}", file=sys.stderr, flush=True)
-                handler.Free()
-                handles.stand_in(window).Call_errhandler(error.Get_error_code())
+                handles.call_errhandler(handles.stand_in(window), error)
         raise error
 
 
 def _adopting(callback: Callable[..., None]) -> Callable[..., None]:
-    return lambda native, *rest: callback(_adopt(native), *rest)
+    return lambda native, *rest: callback(_adopt(Win, native), *rest)
 
 
-def _native(win: MPI.Win) -> MPI.Win:
-    core = getattr(win, "_core", None)
-    return handles.stand_in(core) if core and win else NativeWin(win)
+def is_ours(thing: object) -> bool:
+    """Whether it is a live window that the MPI library doesn't know."""
+    return isinstance(thing, NativeWin) and getattr(thing, "_core", None) is not None and bool(thing)
+
+
+def _handed_out(win: Win) -> MPI.Win:
+    """The native window whose handle the program gets."""
+    if not is_ours(win):
+        return NativeWin(win)
+    handles.warn_of_handle(stacklevel=3)
+    return handles.stand_in(win._core)
 
 
 def _identity(win: MPI.Win) -> object:

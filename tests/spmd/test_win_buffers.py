@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import decimal
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from numpy.testing import assert_array_equal
 from support.windows import expose, locked
 
 from osc_rdma import Win
+from osc_rdma._window.replacement import Alloc_mem, Free_mem
 
 
 class DLPackOnly:
@@ -67,6 +69,8 @@ FORMS = {
     "strided": lambda: _ints()[::2],
     "swapped": lambda: _ints().astype(np.dtype("i").newbyteorder()),
     "records": lambda: np.zeros(2, "i,d"),
+    "dates": lambda: _ints().astype("M8[s]"),
+    "dates and type": lambda: [_ints().astype("M8[s]"), MPI.INT64_T],
     "unknown type code": lambda: [_ints(), "no such code"],
     "not a type": lambda: [_ints(), 2, 3.5],
     "fractional count": lambda: [_ints(), 1.5, MPI.INT],
@@ -75,8 +79,19 @@ FORMS = {
     "displacement past the end": lambda: [_ints(), (None, 7), MPI.INT],
     "ragged length": lambda: [bytearray(7), MPI.INT],
 }
-TARGETS = [None, 8, np.int64(8), True, (), [4], (4, 6), (4, 6, MPI.INT), [4, 6, "i"], (0, 24, MPI.BYTE)]
-BAD_TARGETS = [1.5, "0", (1.5,), (0, None), (0, 6, 7), (0, 6, MPI.INT, 0), 1 << 70]
+TARGETS = [None, 8, np.array(8), np.int64(8), True, (), [4], (4, 6), (4, 6, MPI.INT), [4, 6, "i"], (0, 24, MPI.BYTE)]
+BAD_TARGETS = [
+    np.array([8]),
+    np.array(8.0),
+    np.False_,
+    1.5,
+    "0",
+    (1.5,),
+    (0, None),
+    (0, 6, 7),
+    (0, 6, MPI.INT, 0),
+    1 << 70,
+]
 
 
 @pytest.fixture(scope="module")
@@ -158,6 +173,83 @@ def test_bad_arguments_raise_what_the_native_window_raises(outcomes):
         native, ours = outcomes(mistake)
         assert issubclass(native[0], Exception)
         assert ours == native, f"mistake {number}"
+
+
+class OnlyInt:
+    def __int__(self):
+        return 0
+
+
+class OnlyIndex:
+    def __index__(self):
+        return 0
+
+
+ZEROS = [0.0, 0.9, np.float32(0), np.float64(0), np.uint8(0), False, np.False_, np.array(0), np.array(0.0)]
+ZEROS += [decimal.Decimal(0), OnlyInt(), OnlyIndex()]
+NO_INTEGERS = ["0", b"0", None, 0j, [0], np.zeros(2, "i"), float("nan"), float("inf"), 1 << 70]
+
+
+def _type_raised(call, *arguments):
+    try:
+        call(*arguments)
+    except Exception as error:
+        return type(error)
+    return None
+
+
+@pytest.mark.parametrize("number", ZEROS + NO_INTEGERS, ids=lambda number: type(number).__name__)
+def test_numbers_are_converted_as_by_the_native_window(outcomes, number):
+    one, result = np.ones(1, "i"), np.zeros(1, "i")
+    uses = [
+        lambda win: win.Put(one, number),
+        lambda win: win.Put(one, 0, number),
+        lambda win: win.Put(one, 0, (number, 1)),
+        lambda win: win.Put([one, number, MPI.INT], 0),
+        lambda win: win.Put([one, 1, number, MPI.INT], 0),
+        lambda win: win.Accumulate(one, number),
+        lambda win: win.Fetch_and_op(one, result, number, number),
+        lambda win: win.Compare_and_swap(one, one, result, number, number),
+        lambda win: win.Flush(number),
+        lambda win: win.Flush_local(number),
+    ]
+    for index, use in enumerate(uses):
+        native, ours = outcomes(lambda win, use=use: use(win) or win.Flush(0))
+        assert ours == native, f"use {index}"
+    windows = [cls.Allocate_shared(8) for cls in (MPI.Win, Win)]
+    for name in ("Shared_query", "Lock", "Unlock", "Fence"):
+        native, ours = (_type_raised(getattr(win, name), number) for win in windows)
+        assert ours == native, name
+    for win in windows:
+        win.Free()
+    assert _type_raised(lambda: Free_mem(Alloc_mem(number))) == _type_raised(lambda: MPI.Alloc_mem(number))
+
+
+def test_a_size_with_a_fraction_is_cut():
+    memory = Alloc_mem(np.float64(24.9))
+    assert len(memory) == 24
+    for other in (None, memory.address):
+        assert _type_raised(Free_mem, other) is _type_raised(MPI.Free_mem, other) is TypeError
+    Free_mem(memory)
+    assert len(memory) == 0
+
+
+def test_keys_and_names_are_converted_as_by_the_native_window(outcomes):
+    keyval = MPI.Win.Create_keyval()
+
+    def use_key(win, key):
+        win.Set_attr(key, "value")
+        return win.Get_attr(key), win.Delete_attr(key), win.Get_attr(key)
+
+    for key in (float(keyval), np.int64(keyval), str(keyval), None, np.array([keyval] * 2), 1 << 40):
+        native, ours = outcomes(lambda win, key=key: use_key(win, key))
+        assert ours == native, key
+    MPI.Win.Free_keyval(keyval)
+    native, ours = outcomes(lambda win: win.Get_attr(MPI.WIN_DISP_UNIT * (1 + 1e-12)))
+    assert ours == native
+    for name in (b"halo", np.str_("halo"), "a\0b", "\ud800", "x" * 999, "a" + "é" * 999, bytearray(b"a"), None, 5):
+        native, ours = outcomes(lambda win, name=name: win.Set_name(name) or win.Get_name())
+        assert ours == native, name
 
 
 def test_every_argument_may_be_given_by_keyword():

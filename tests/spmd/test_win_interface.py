@@ -121,6 +121,21 @@ def test_an_error_handler_is_called_with_the_window_and_the_error(win):
     assert calls == [(True, MPI.ERR_OTHER), (True, MPI.ERR_RMA_SYNC)]
 
 
+def test_a_creation_error_goes_to_the_communicators_handler_on_every_rank():
+    calls, comm = [], WORLD.Dup()
+    handler = MPI.Comm.Create_errhandler(lambda owner, code: calls.append((owner == comm, MPI.Get_error_class(code))))
+    comm.Set_errhandler(handler)
+    with fails_with(MPI.ERR_SIZE):
+        Win.Allocate(-1 if comm.rank == 0 else 8, comm=comm)
+    with fails_with(MPI.ERR_DISP):
+        Win.Create(None, 0, comm=comm)
+    with pytest.raises(TypeError):
+        Win.Allocate("8", comm=comm)
+    assert calls == [(True, MPI.ERR_SIZE), (True, MPI.ERR_DISP)]
+    handler.Free()
+    comm.Free()
+
+
 def test_the_window_is_a_buffer_over_its_own_memory(win):
     view, memory = memoryview(win), win.tomemory()
     assert isinstance(memory, MPI.buffer)
@@ -133,6 +148,7 @@ def test_the_window_is_a_buffer_over_its_own_memory(win):
     assert got == bytes(memory[4:8]) == b"abcd"
 
 
+@pytest.mark.filterwarnings("ignore:an osc_rdma window:RuntimeWarning")
 def test_copies_and_handles_lead_to_the_same_window(win):
     aliases = [Win(win), Win.fromhandle(win.handle), Win.f2py(win.py2f())]
     for alias in aliases:
@@ -143,6 +159,7 @@ def test_copies_and_handles_lead_to_the_same_window(win):
         win.Unlock(WORLD.rank)
 
 
+@pytest.mark.filterwarnings("ignore:an osc_rdma window:RuntimeWarning")
 def test_integer_handles_lead_to_the_same_window(win):
     if not hasattr(MPI.Win, "toint"):
         pytest.skip("this mpi4py has no integer handles")
@@ -153,6 +170,7 @@ def test_integer_handles_lead_to_the_same_window(win):
     assert Win.fromint(win.toint()) == win
 
 
+@pytest.mark.filterwarnings("ignore:an osc_rdma window:RuntimeWarning")
 def test_equality_and_truth_tell_windows_apart(win):
     other = Win.Allocate(0)
     assert win
