@@ -271,7 +271,7 @@ class GlobalArray:
             return self._write(selection, None, result, operator)
         operators.require_same_kind(values, self._dtype)
         source = self._packed(values, selection, result is None)
-        if (op is np.minimum or op is np.maximum) and self._dtype.kind == "f" and np.isnan(source).any():
+        if (op is np.minimum or op is np.maximum) and operators.is_float(self._dtype) and np.isnan(source).any():
             # The kernels pass over a NaN among the values, where NumPy keeps it. Adding -0.0 changes nothing.
             nans = np.where(np.isnan(source), source, -0.0).astype(self._dtype)
             self._write(selection, source, result, operator)

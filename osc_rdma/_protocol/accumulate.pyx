@@ -15,6 +15,8 @@ from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.wait cimport ANYONE, Waiter, Watch, begin, end, pause
 from osc_rdma._transports.endpoint cimport is_contiguous
 
+from osc_rdma._transports.mpi.datatypes import can_accumulate
+
 cdef enum:
     SMALL = 4096
     TURN = 65536  # bytes under one taking of the locks
@@ -27,6 +29,9 @@ cdef int accumulate(Peers peers, Peer peer, Transfer *transfer) except -1:
         if transfer.target.bytes > SMALL or not is_contiguous(transfer):
             return in_turns(peers, <Control *>peer.control.mapped, transfer)
         return at_once(peers, peer, transfer)
+    if peers.accumulates == NATIVE and not can_accumulate(transfer.operator.type):
+        peer.complete(False)  # fragments must not overtake the accumulates that were handed down
+        return accumulate_in_fragments(peers, peer, transfer)
     if peers.accumulates == NATIVE or (peers.accumulates == IN_PLACE and peer.endpoint is not None):
         return issue(peers, peer, peer.endpoint, transfer)
     return accumulate_in_fragments(peers, peer, transfer)
