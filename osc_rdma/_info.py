@@ -10,9 +10,9 @@ import mpi4py
 import numpy as np
 from mpi4py import MPI
 
+from osc_rdma._team.team import Team
 from osc_rdma._transports import selection
 from osc_rdma._transports.cuda import Cuda
-from osc_rdma._team.team import Team
 from osc_rdma._window import creation
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ctypes
 
 from osc_rdma._system import settings
+from osc_rdma._team.agreement import agree
+from osc_rdma._team.team import Team
 from osc_rdma._transports import cross_memory
 from osc_rdma._transports.base import Transport
 from osc_rdma._transports.endpoint import Endpoint
-from osc_rdma._team.agreement import agree
-from osc_rdma._team.team import Team
 
 _PR_SET_PTRACER, _ANY_PROCESS = 0x59616D61, ctypes.c_ulong(-1)
 

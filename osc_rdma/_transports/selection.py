@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from mpi4py import MPI
 
 from osc_rdma._system.errors import Error
+from osc_rdma._team.agreement import agree, gather_values
+from osc_rdma._team.team import Team
 from osc_rdma._transports import cma, fifo, tcp
 from osc_rdma._transports.base import Transport
 from osc_rdma._transports.carrier import Carrier
@@ -20,8 +22,6 @@ from osc_rdma._transports.mpi import RDMA_PRIORITY, Mpi
 from osc_rdma._transports.primitive import PrimitiveEndpoint
 from osc_rdma._transports.shm import Shm
 from osc_rdma._transports.tcp import Tcp
-from osc_rdma._team.agreement import agree, gather_values
-from osc_rdma._team.team import Team
 
 _BUILT_IN = (Shm, Cuda, Cma, Fifo, Tcp, Mpi)
 _COHERENT = (None, Fifo, Tcp)

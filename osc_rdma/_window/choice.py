@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from osc_rdma._protocol.peers import Accumulates
+from osc_rdma._team.team import Team
 from osc_rdma._transports import selection
 from osc_rdma._transports.mpi import Mpi
-from osc_rdma._team.team import Team
 from osc_rdma._window.hints import ACCUMULATE, TRANSPORTS, Hints
 
 _ACCUMULATES = {"auto": Accumulates.IN_PLACE, "fragments": Accumulates.FRAGMENTS, "native": Accumulates.NATIVE}

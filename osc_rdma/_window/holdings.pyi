@@ -4,9 +4,9 @@ from typing_extensions import disjoint_base
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._memory.peer_heap import PeerSegment
 from osc_rdma._memory.view import View
+from osc_rdma._team.team import Team
 from osc_rdma._transports.carrier import Carrier
 from osc_rdma._transports.cuda.route import DeviceRoute
-from osc_rdma._team.team import Team
 from osc_rdma._window.choice import Choice
 from osc_rdma._window.epochs import Window
 from osc_rdma._window.hints import Hints

@@ -10,9 +10,9 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 
+from osc_rdma._team.team import Team
 from osc_rdma._transports import selection
 from osc_rdma._transports.base import Transport
-from osc_rdma._team.team import Team
 from osc_rdma.testing import _features, _primitives
 from osc_rdma.testing._checks import RANK, WORLD, Failure, title
 

@@ -9,9 +9,9 @@ import threading
 import time
 from pathlib import Path
 
+from osc_rdma._team.team import Team
 from osc_rdma._transports.messages.proof import proofs
 from osc_rdma._transports.tcp import Tcp
-from osc_rdma._team.team import Team
 from support.windows import WORLD
 
 LOOPBACK = "127.0.0.1"

@@ -18,9 +18,9 @@ from mpi4py import MPI
 from osc_rdma._datatypes.runs import Runs, blocks
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
+from osc_rdma._team.team import Team
 from osc_rdma._transports.cuda import copies, driver, imports
 from osc_rdma._transports.cuda.channel import Channel
-from osc_rdma._team.team import Team
 
 _ACCEPT, _REFUSE, _NOT_READY = "accept", "refuse", "not ready"
 _TRIES, _BETWEEN_TRIES = 5, 0.01

@@ -16,10 +16,10 @@ from osc_rdma._memory import segments
 from osc_rdma._memory.registration import Range, Registrations
 from osc_rdma._memory.table import RegionTable
 from osc_rdma._system.errors import Error
+from osc_rdma._team.team import Team
 from osc_rdma._transports.carrier import CONTROL, DATA
 from osc_rdma._transports.mpi import Mpi, NativeWin, datatypes, has_rdma_device
 from osc_rdma._transports.mpi.atomics import NativeAtomics
-from osc_rdma._team.team import Team
 
 _REGIONS = 0
 

@@ -11,9 +11,9 @@ from mpi4py import MPI
 
 from osc_rdma._datatypes.runs import Runs, split
 from osc_rdma._system.errors import Error
+from osc_rdma._team.team import Team
 from osc_rdma._transports.mpi import NativeWin, has_rdma_device
 from osc_rdma._transports.mpi.carrier import NativeCarrier
-from osc_rdma._team.team import Team
 
 _MOST_REGIONS = "OMPI_MCA_osc_rdma_max_attach"
 _TRIES = 200

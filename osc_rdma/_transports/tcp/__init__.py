@@ -22,6 +22,8 @@ from mpi4py import MPI
 
 from osc_rdma._system import settings, wait
 from osc_rdma._system.errors import Error, is_shortage, lost
+from osc_rdma._team.agreement import agree, first_given, gather, gather_values
+from osc_rdma._team.team import Team
 from osc_rdma._transports import fifo
 from osc_rdma._transports.base import Transport
 from osc_rdma._transports.endpoint import Endpoint
@@ -29,8 +31,6 @@ from osc_rdma._transports.messages import agent, sockets
 from osc_rdma._transports.messages.link import Link
 from osc_rdma._transports.messages.messenger import Messenger
 from osc_rdma._transports.tcp import dialer, interfaces
-from osc_rdma._team.agreement import agree, first_given, gather, gather_values
-from osc_rdma._team.team import Team
 
 LANES = 2
 _PROBED_HOSTS, _PROBE_SECONDS = 3, 3.0
