@@ -19,19 +19,19 @@ cdef enum:
     HELD_HERE = -1  # in a stripe, from a holder that maps it; other holders write their rank plus one
 
 
-cdef struct Queue:
-    # A ticket lock for two kinds of holder: each word has one count in its low half and one in its high half.
-    i64 requests, completions
+cdef struct Door:
+    # A lock and its queue: see claims.pyx.
+    i64 state                 # counts the holders and the waiters
+    i64 arrivals, departures  # count those who have joined the queue, and left it
 
 
 cdef struct Control:
     Bell bell
     i64 pins       # views that peers have of this rank's memory
     i64[5] padding0
-    Queue lock
-    i64[6] padding1
-    Queue gate     # rank 0's only: between `Lock_all` and exclusive locks
-    i64 shortcut
+    Door lock
+    i64[5] padding1
+    Door gate      # between `Lock_all` and exclusive locks; only that of a host's first rank is used
     i64[5] padding2
     i64 completes
     i64[7] padding3

@@ -1,11 +1,9 @@
-import threading
 from typing import final
 
 from osc_rdma._protocol.peers import Peers
-
-class Finisher(threading.Thread):
-    avoids_mpi: bool
+from osc_rdma._transports.team import Team
 
 @final
 class Locks:
-    def __init__(self, peers: Peers, may_use_threads: bool) -> None: ...
+    def __init__(self, peers: Peers, team: Team, gated: bool) -> None: ...
+    def gate_block(self) -> int: ...

@@ -1,215 +1,217 @@
-"""Window locks: ticket locks, so first come is first served, in two words each.
+"""Window locks: which doors each call takes. claims.pyx takes them, and says how callers queue.
 
-Each rank has a reader-writer lock. `Lock_all` takes none of those. Instead rank 0 has a gate that admits either any
-number of `Lock_all` holders or any number of processes with exclusive locks, so `Lock_all` costs the same at any size.
+Each rank has a door, its lock. Where the ranks of a host map each other's control blocks, the host has one more, its
+gate, which admits either `Lock_all` holders or holders of exclusive locks on the host's ranks.
 
-A process that holds a shared lock must not queue at the gate: it could wait behind a `Lock_all` that waits for a
-writer that waits for that shared lock. It takes a shortcut, which only waits for `Lock_all` holders that are inside.
+                    with gates                                   without
+    shared Lock     the target's lock, as a reader               the same
+    exclusive Lock  the target's lock, then its host's gate      the target's lock
+    Lock_all        every host's gate, as a reader               every rank's lock, as a reader
+
+The gate lies in the control block of the host's first rank, but never needs that rank: its neighbours map it, and each
+of them serves it to other hosts as if it lay in its own block.
 """
-
-import contextlib
-import functools
-import operator
-import threading
 
 cimport cython
 
-from osc_rdma._memory.control cimport Queue
+from osc_rdma._protocol.claims cimport Role, gate_writer_role, reader_role, writer_role
 from osc_rdma._protocol.peers cimport CLOSED, EXCLUSIVE, UNLOCKING, finish_and_signal, peer_of
-from osc_rdma._protocol.words cimport layout, offset_of, read, signal
+from osc_rdma._protocol.words cimport layout, offset_of, signal
 from osc_rdma._system cimport atomics
-from osc_rdma._system.wait cimport ANYONE
-from osc_rdma._transports.endpoint cimport Atomic
+from osc_rdma._system.atomics cimport i64
 
 from mpi4py import MPI
 
-from osc_rdma._system.wait import until
+cdef enum:
+    TURNS_BEFORE_QUEUEING = 64  # a microsecond or two: a short hold ends sooner than a queue is joined and left
 
-cdef enum:  # kinds of ticket
-    LOW     # counts in the low half, and waits for earlier high tickets: readers; at the gate, `Lock_all`
-    HIGH    # counts in the high half, and waits for earlier low tickets: at the gate, exclusive locks
-    ALONE   # counts in the high half, and waits for all earlier tickets: writers
+cdef i64 LOCK = offset_of(&layout().lock), GATE = offset_of(&layout().gate)
+cdef const Role *READER = reader_role()
+cdef const Role *WRITER = writer_role()
+cdef const Role *GATE_WRITER = gate_writer_role()
 
-# The low count must never carry into the high one. It is compared modulo FOLD, and set back by that on the way up.
-cdef i64 ONE_HIGH = <i64>1 << 32, FOLD = 1 << 30
-cdef i64 LOCK = offset_of(&layout().lock), GATE = offset_of(&layout().gate), SHORTCUT = offset_of(&layout().shortcut)
-cdef i64 COMPLETIONS = offset_of(&layout().lock.completions) - LOCK
-
-
-cdef inline i64 step_of(int kind) noexcept:
-    return 1 if kind == LOW else ONE_HIGH
-
-
-cdef inline i64 mask_of(int kind) noexcept:
-    return (0 if kind == HIGH else -ONE_HIGH) | (0 if kind == LOW else FOLD - 1)
-
-
-cdef inline bint must_fold(int kind, i64 ticket) noexcept:
-    return kind == LOW and ticket & (ONE_HIGH - 1) == 2 * FOLD
-
-
-@cython.final
-@cython.internal
-cdef class Ticket:
-    """A place in a queue. It can't be given up: after an interrupt, someone must wait for the turn and pass it on."""
-
-    cdef Words words
-    cdef i64 queue, number
-    cdef int kind
-    cdef Atomic drawn, seen
-    cdef bint folded
-
-    cdef int wait(self) except -1:
-        cdef i64 mask = mask_of(self.kind)
-        if self.drawn is not None:
-            self.number = self.words.endpoint.finish(self.drawn)
-        if must_fold(self.kind, self.number) and not self.folded:
-            self.folded = True
-            signal(self.words, self.queue, -FOLD)
-            signal(self.words, self.queue + COMPLETIONS, -FOLD)
-        if self.seen is None or (self.words.endpoint.finish(self.seen) ^ self.number) & mask:
-            self.words.wait_for(self.queue + COMPLETIONS, mask, self.number & mask, False, ANYONE)
-        return 0
-
-    def pass_on(self, list abandoned):
-        with contextlib.suppress(MPI.Exception):  # the rank that failed is reported by the next call that needs it
-            self.wait()
-            signal(self.words, self.queue + COMPLETIONS, step_of(self.kind))
-        abandoned.remove(self)
-
-
-class Finisher(threading.Thread):
-    avoids_mpi = True  # unless the window's atomics go through it
+cdef i64 held = 0  # locks of this process, in all its windows
 
 
 @cython.final
 cdef class Locks:
-    def __init__(self, Peers peers not None, bint may_use_threads):
-        self.peers, self.may_use_threads, self.abandoned = peers, may_use_threads, []
+    """`gated`: on every host of the team, the ranks map each other's control blocks."""
 
-    cdef int queue_up(self, Words words, i64 queue, int kind, i64 number) except -1:
-        """Wait with ticket `number`; or, if the words are not mapped, with one that is drawn here."""
-        cdef bint mapped = words.mapped != NULL
-        cdef Ticket ticket = Ticket.__new__(Ticket)
-        ticket.words, ticket.queue, ticket.kind, ticket.number = words, queue, kind, number
-        try:
-            if not mapped:  # both in one round trip
-                ticket.drawn = words.endpoint.fetch_add(words.area, queue, step_of(kind))
-                ticket.seen = words.endpoint.fetch_add(words.area, queue + COMPLETIONS, 0)
-            return ticket.wait()
-        except BaseException:
-            if mapped or ticket.drawn is not None:
-                self.abandoned.append(ticket)
-                if self.may_use_threads:
-                    Finisher(target=ticket.pass_on, args=(self.abandoned,), name="osc_rdma ticket", daemon=True).start()
-            if kind == ALONE:
-                leave_gate(self)
-            raise
+    def __init__(self, Peers peers not None, team, bint gated):
+        self.peers, self.team, self.gated = peers, team, gated
+        self.one_gate = gated and not team.spans_hosts
+        self.met, self.unsettled, self.far_gates = {}, [], set()
 
-    cdef int settle(self) except -1:
-        """Wait until the tickets of interrupted calls have been passed on."""
-        while self.abandoned:
-            if self.may_use_threads:
-                until(functools.partial(operator.not_, self.abandoned), self.peers.watch)
-            else:
-                self.abandoned[0].pass_on(self.abandoned)
-        return 0
+    def gate_block(self):
+        """The address here of the control block that has this host's gate."""
+        return <i64>own_gate(self).mapped
 
     cdef int lock(self, Peer peer, bint exclusive) except -1:
-        if not self.may_use_threads:
-            self.settle()
-        if not exclusive:
-            acquire(self, peer.control, LOCK, LOW)
-            self.shared += 1
-            return 0
-        pass_gate(self)
-        return acquire(self, peer.control, LOCK, ALONE)
+        global held
+        cdef Words control = peer.control
+        cdef const Role *role = WRITER if exclusive else READER
+        cdef Words gate = gate_of(self, control) if exclusive and self.gated else None
+        cdef Claim claim
+        if self.unsettled:
+            clear_unsettled(self)
+        if not (control.mapped and enter_both(control, role, gate)):
+            claim = Claim(self.met, held > 0)
+            claim.add_door(control, LOCK, role)
+            if gate is not None:
+                claim.add_door(gate, GATE, GATE_WRITER)
+            acquire(self, claim, control.mapped != NULL)
+        peer.holds_gate = gate is not None
+        held += 1
+        return 0
 
     cdef int unlock(self, Peer peer) except -1:
         """Complete the peer's transfers and release its lock. After an interrupt, this may be called again."""
+        global held
         if peer.access != UNLOCKING:
-            peer.was_exclusive = peer.access == EXCLUSIVE
-            finish_and_signal(peer, LOCK + COMPLETIONS, ONE_HIGH if peer.was_exclusive else 1, False)
+            if peer.holds_gate:
+                leave_gate(self, peer)
+                peer.holds_gate = False
+            finish_and_signal(peer, LOCK, -(WRITER if peer.access == EXCLUSIVE else READER).hold, False)
             peer.access = UNLOCKING
+            held -= 1
         if peer.issued != peer.completed:
             peer.complete(False)
         peer.access = CLOSED
-        if peer.was_exclusive:
-            return leave_gate(self)
-        self.shared -= 1
-        return 0
-
-    cdef int take_shortcut(self) except -1:
-        signal(self.master, SHORTCUT, ONE_HIGH)
-        try:
-            self.master.wait_for(SHORTCUT, ONE_HIGH - 1, 0, False, ANYONE)
-        except BaseException:
-            signal(self.master, SHORTCUT, -ONE_HIGH)
-            raise
         return 0
 
     cdef int lock_all(self) except -1:
-        cdef Words master = master_of(self)
-        cdef bint inside = False
-        if not self.may_use_threads:
-            self.settle()
-        acquire(self, master, GATE, LOW)
-        try:
-            while True:
-                signal(master, SHORTCUT, 1)
-                inside = True
-                if read(master, SHORTCUT) < ONE_HIGH:
-                    return 0
-                inside = False
-                signal(master, SHORTCUT, -1)
-                master.wait_for(SHORTCUT, -ONE_HIGH, 0, False, ANYONE)
-        except BaseException:
-            signal(master, SHORTCUT, -inside)
-            signal(master, GATE + COMPLETIONS, 1)
-            raise
+        global held
+        cdef Claim claim = None
+        cdef Words words
+        if self.unsettled:
+            clear_unsettled(self)
+        if not (self.one_gate and enter(own_gate(self), GATE, READER)):
+            claim = Claim(self.met, held > 0)
+            for words in everyone_of(self):
+                claim.add_door(words, GATE if self.gated else LOCK, READER)
+            acquire(self, claim, self.one_gate)
+        self.all_held = claim
+        held += 1
+        return 0
 
     cdef int unlock_all(self) except -1:
-        signal(self.master, SHORTCUT, -1)
-        return signal(self.master, GATE + COMPLETIONS, 1)
+        global held
+        cdef Claim claim = self.all_held
+        self.all_held = None
+        held -= 1
+        if claim is None:
+            return signal(self.gate, GATE, -READER.hold)
+        return give_up(self, claim)
+
+    cdef int settle(self) except -1:
+        """Before the window is freed, wait until the gates of other hosts have had all that this rank sent them.
+
+        A late release is harmless at a rank that has freed the window. But the rank that serves a gate may free it
+        later than the rank that owns the gate's memory, and would write there.
+        """
+        cdef Words words
+        clear_unsettled(self)
+        questions = [(words, words.endpoint.fetch_add(words.area, GATE, 0)) for words in list(self.far_gates)]
+        for words, _ in questions:
+            words.endpoint.send()
+        for words, question in questions:
+            words.endpoint.finish(question)
+        return 0
 
 
-cdef inline int acquire(Locks self, Words words, i64 queue, int kind) except -1:
-    cdef Queue *mapped = <Queue *>(words.mapped + queue)
-    cdef i64 number = 0
-    if words.mapped:
-        number = atomics.fetch_add(&mapped.requests, step_of(kind))
-        if not (atomics.load(&mapped.completions) ^ number) & mask_of(kind) and not must_fold(kind, number):
-            return 0
-    return self.queue_up(words, queue, kind, number)
+cdef inline bint enter(Words words, i64 door, const Role *role) except -1:
+    """Take a mapped door if nobody contends, as `Claim.attempt` would."""
+    cdef i64 *state = <i64 *>(words.mapped + door)
+    cdef i64 rivals = role.conflicts | role.yields_to
+    cdef int turns = 0
+    while atomics.peek(state) & rivals and turns < TURNS_BEFORE_QUEUEING:
+        atomics.relax()
+        turns += 1
+    if not atomics.fetch_add(state, role.hold) & rivals:
+        return True
+    signal(words, door, -role.hold)
+    return False
 
 
-cdef inline Words master_of(Locks self):
-    if self.master is None:
-        self.master = peer_of(self.peers, 0).control
-    return self.master
+cdef inline bint enter_both(Words control, const Role *role, Words gate) except -1:
+    """Take a mapped lock, and the gate unless that is None; or neither."""
+    if not enter(control, LOCK, role):
+        return False
+    if gate is None or enter(gate, GATE, GATE_WRITER):
+        return True
+    signal(control, LOCK, -role.hold)
+    return False
 
 
-cdef inline int pass_gate(Locks self) except -1:
-    """A process passes once, however many exclusive locks it takes."""
-    cdef Words master = master_of(self)
-    cdef bint by_shortcut = self.shared > 0
-    if not self.exclusive:
-        if by_shortcut:
-            self.take_shortcut()
-        else:
-            acquire(self, master, GATE, HIGH)
-        if self.exclusive:  # another thread has passed meanwhile
-            release_gate(master, by_shortcut)
-        else:
-            self.by_shortcut = by_shortcut
-    self.exclusive += 1
+cdef int acquire(Locks self, Claim claim, bint attempted) except -1:
+    try:
+        if attempted or not claim.attempt():
+            claim.wait()
+    except BaseException:
+        try:
+            give_up(self, claim)
+        except MPI.Exception:
+            pass  # the first exception names the cause
+        raise
     return 0
 
 
-cdef inline int leave_gate(Locks self) except -1:
-    self.exclusive -= 1
-    return 0 if self.exclusive else release_gate(self.master, self.by_shortcut)
+cdef int give_up(Locks self, Claim claim) except -1:
+    try:
+        return claim.give_up()
+    finally:
+        if not claim.is_clear():
+            self.unsettled.append(claim)
 
 
-cdef inline int release_gate(Words master, bint by_shortcut) except -1:
-    return signal(master, SHORTCUT, -ONE_HIGH) if by_shortcut else signal(master, GATE + COMPLETIONS, ONE_HIGH)
+cdef int clear_unsettled(Locks self) except -1:
+    while self.unsettled:
+        give_up(self, self.unsettled.pop())
+    return 0
+
+
+cdef inline int leave_gate(Locks self, Peer peer) except -1:
+    """Once the peer's transfers are done. A message waits in the batch for the one that releases the peer's lock."""
+    cdef Words control = peer.control
+    if peer.issued != peer.completed and (control.mapped or not peer.can_follow()):
+        peer.complete(False)
+    if control.mapped:
+        return signal(self.gate, GATE, -GATE_WRITER.hold)
+    return peer.endpoint.signal(control.area, GATE, -GATE_WRITER.hold, peer.issued != peer.completed)
+
+
+cdef inline Words own_gate(Locks self):
+    if self.gate is None:
+        self.gate = peer_of(self.peers, self.team.neighbours[0]).control
+    return self.gate
+
+
+cdef inline Words gate_of(Locks self, Words control):
+    """Where to find the gate of the host that has this control block."""
+    if control.mapped:
+        return own_gate(self)
+    self.far_gates.add(control)
+    return control
+
+
+cdef list everyone_of(Locks self):
+    """In the same order of hosts, or of ranks, at every origin."""
+    cdef int rank
+    if self.everyone is not None:
+        return self.everyone
+    if self.one_gate:
+        self.everyone = [own_gate(self)]
+    elif self.gated:
+        self.everyone = [gate_of(self, peer_of(self.peers, rank).control) for rank in one_rank_a_host(self.team)]
+    else:
+        self.everyone = [peer_of(self.peers, rank).control for rank in range(self.peers.size)]
+    return self.everyone
+
+
+cdef list one_rank_a_host(team):
+    """The ranks of this host each choose a different one, so that no rank takes connections from all others."""
+    cdef dict members = {}
+    for rank, host in enumerate(team.hosts):
+        members.setdefault(host, []).append(rank)
+    position = team.neighbours.index(team.rank)
+    return [ranks[position % len(ranks)] for ranks in members.values()]

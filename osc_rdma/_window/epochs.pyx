@@ -39,11 +39,11 @@ cdef class Window:
         self.require_no_access()
         if self.posted is not None:
             wrong_epoch("an exposure epoch is open: Post has had no Wait")
-        return self.finish()
+        self.finish()
+        return self.locks.settle()
 
     cpdef int finish(self) except -1:
-        self.peers.complete_all(False)
-        return self.locks.settle()
+        return self.peers.complete_all(False)
 
     cdef int discard(self) except -1:
         self.closed, self.attachments, self.state = "the window has been freed", None, None

@@ -53,7 +53,7 @@ class Generator:
             at = 8 * random.randrange(2, min(len(message) // 8, 12))
             message[at : at + 8] = _words(random.choice(_EXTREMES))
         elif fault == 4:
-            message[8:16] = _words(random.choice([0, self._words.key, *(each.key for each in self._memories)]))
+            message[8:16] = _words(random.choice([0, *(each.key for each in self._words + self._memories)]))
         elif fault == 5 and random.random() < 0.3:
             return random.choice([message[: random.randrange(len(message))], random.randbytes(random.randrange(200))])
         return message
@@ -67,7 +67,7 @@ class Generator:
     def _atomic(self):
         random = self._random
         kind = random.choice([ADD, SWAP, NOTIFY, LOOK_UP, NOTHING])
-        exposure = random.choice(self._memories) if kind == LOOK_UP else self._words
+        exposure = random.choice(self._memories if kind == LOOK_UP else self._words)
         head = request(kind, exposure.key, self._place(exposure, 0, 8), random.choice(_EXTREMES), random.randrange(4))
         return head + bytes(8 * (kind == SWAP))
 

@@ -12,6 +12,7 @@ cdef struct Exposure:
     Role role
     i64 address, size
     Control *control
+    Control *gate_block  # unless null, atomics on the gate of `control` go to the gate of this block
 
 
 cdef bint try_serving() noexcept nogil

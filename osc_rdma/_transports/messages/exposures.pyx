@@ -50,7 +50,7 @@ cdef i64 add(Role role, i64 address, i64 size, i64 control) except 0:
     if place < capacity:
         serial += 1
         used = max(used, place + 1)
-        exposures[place] = Exposure(serial << PLACE_BITS | place, role, address, size, <Control *>control)
+        exposures[place] = Exposure(serial << PLACE_BITS | place, role, address, size, <Control *>control, NULL)
     stop_serving()
     if place == capacity:
         raise MemoryError("no room to expose more windows")
@@ -67,6 +67,16 @@ def expose_memory(i64 address, i64 size, i64 control):
 
 def expose_regions(i64 control):
     return add(REGIONS, 0, 0, control)
+
+
+def redirect_gate(i64 key, i64 gate_block):
+    """Serve the gate of the control block mapped at `gate_block` in place of that of the block exposed as `key`."""
+    cdef Exposure *exposure = <Exposure *>exposure_of(key)
+    if exposure == NULL or exposure.role != WORDS or exposure.control == NULL:
+        raise ValueError(f"{key} is not the key of a control block")
+    lock_out_servers()
+    exposure.gate_block = <Control *>gate_block
+    stop_serving()
 
 
 def withdraw(i64 key):

@@ -12,7 +12,7 @@ from osc_rdma._datatypes.layout cimport (
     MAX_OFFSETS, MAX_RUNS, OP_NO_OP, OP_SWAP_IF_EQUAL, Fragment, Operands, Run, allows, bounds, element_size, gather,
     operate, scatter,
 )
-from osc_rdma._memory.control cimport lock_stripes, stripes_of, unlock_stripes
+from osc_rdma._memory.control cimport Door, lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.table cimport ABSENT, DEVICE, FOUND, Anchor, Region, Search, enter, leave, search
 from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, load, now, ring
 from osc_rdma._system.linux cimport process_vm_readv, process_vm_writev
@@ -182,6 +182,14 @@ cdef inline bint is_anchor(const Exposure *exposure, i64 offset) noexcept nogil:
     return start <= exposure.address + offset < start + <i64>sizeof(Anchor)
 
 
+cdef inline i64 block_of(const Exposure *exposure, i64 offset) noexcept nogil:
+    """The address of the block that has the word at this offset."""
+    cdef i64 gate = <i64>&exposure.gate_block.gate - <i64>exposure.gate_block if exposure.gate_block else 0
+    if gate and gate <= offset < gate + <i64>sizeof(Door):
+        return <i64>exposure.gate_block
+    return exposure.address
+
+
 cdef bint atomic(Session *session, const Request *request, const Exposure *exposure, const char *rest) noexcept nogil:
     cdef i64 old
     cdef char *answer = NULL
@@ -196,7 +204,8 @@ cdef bint atomic(Session *session, const Request *request, const Exposure *expos
         answer = reply(session, session.served + 1, 8, 8)
         if answer == NULL:
             return False
-    cdef i64 *word = <i64 *>(exposure.address + request.offset)
+    cdef i64 block = block_of(exposure, request.offset)
+    cdef i64 *word = <i64 *>(block + request.offset)
     if request.kind == REQUEST_SWAP:
         old = compare_swap(word, (<i64 *>rest)[0], request.size)
     elif request.kind == REQUEST_ADD:
@@ -206,7 +215,7 @@ cdef bint atomic(Session *session, const Request *request, const Exposure *expos
     else:
         old = fetch_add(word, 1)
     if request.kind == REQUEST_NOTIFY or request.size:
-        ring(<Bell *>exposure.address)
+        ring(<Bell *>block)
     if answer:
         (<i64 *>answer)[0] = old
     return True
