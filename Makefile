@@ -22,7 +22,7 @@ ifneq ($(filter intel,$(MPI))$(if $(MPI),,$(wildcard $(VENV)/mpi-intel)),)
 export FI_PROVIDER_PATH := $(abspath $(VENV))/lib/libfabric
 endif
 
-.PHONY: demo test test-windows soak sanitize lint bench clean
+.PHONY: demo test test-windows soak sanitize lint model bench clean
 
 demo: $(READY)
 	mpiexec -n 4 python examples/hash_table.py
@@ -52,6 +52,9 @@ lint: $(READY)
 	mypy
 	python -m mypy.stubtest --allowlist tools/stubtest-allowlist --ignore-unused-allowlist --mypy-config-file pyproject.toml \
 	  $(subst /,.,$(basename $(filter %.pyx,$(COMPILED))))
+
+model:
+	models/check
 
 bench: $(READY)
 	$(PIP) install matplotlib
