@@ -1,9 +1,8 @@
 from typing import final
 
 from osc_rdma._protocol.peers import Peers
-from osc_rdma._transports.team import Team
+from osc_rdma._team.team import Team
 
 @final
 class Locks:
     def __init__(self, peers: Peers, team: Team, gated: bool) -> None: ...
-    def gate_block(self) -> int: ...

@@ -42,10 +42,6 @@ cdef class Locks:
         self.one_gate = gated and not team.spans_hosts
         self.met, self.unsettled, self.far_gates = {}, [], set()
 
-    def gate_block(self):
-        """The address here of the control block that has this host's gate."""
-        return <i64>own_gate(self).mapped
-
     cdef int lock(self, Peer peer, bint exclusive) except -1:
         global held
         cdef Words control = peer.control
@@ -211,7 +207,7 @@ cdef list everyone_of(Locks self):
 cdef list one_rank_a_host(team):
     """The ranks of this host each choose a different one, so that no rank takes connections from all others."""
     cdef dict members = {}
-    for rank, host in enumerate(team.hosts):
+    for rank, host in enumerate(team.hosts.numbers.tolist()):
         members.setdefault(host, []).append(rank)
     position = team.neighbours.index(team.rank)
     return [ranks[position % len(ranks)] for ranks in members.values()]
