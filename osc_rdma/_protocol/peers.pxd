@@ -43,7 +43,8 @@ cdef class Peer:
     cdef object fragment_lock
     cdef Access access
     cdef bint unchecked              # the lock was taken with MODE_NOCHECK
-    cdef bint was_exclusive, listed
+    cdef bint holds_gate             # the lock includes the gate of the peer's host
+    cdef bint listed
     cdef i64 issued, completed       # transfers on `endpoint` and `device`
     cdef readonly i64 mapped_operations, mapped_bytes
 

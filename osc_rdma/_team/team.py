@@ -177,8 +177,7 @@ class Team(wait.Watch):
         comm = self.comm
         if not comm or MPI.Is_finalized() or (self._is_funneled and not MPI.Is_thread_main()):
             return
-        if not getattr(threading.current_thread(), "avoids_mpi", False):
-            comm.Iprobe(self.rank, DEVICE_TAG)
+        comm.Iprobe(self.rank, DEVICE_TAG)
 
     def unreachable(self, rank: int, error: Exception) -> Error:
         if self._has_ended(rank):

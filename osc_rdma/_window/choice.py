@@ -18,6 +18,7 @@ class Choice(NamedTuple):
     accumulates: Accumulates
     reaches_private: bool  # peers can reach memory that they can't map
     negotiates: bool  # each window has transports to set up
+    gated: bool  # each host has a gate for its locks: see locks.pyx
     in_effect: dict[str, str]  # in place of the hints that were given
 
 
@@ -43,5 +44,6 @@ def _work_out(team: Team, hints: Hints, private: bool, dynamic: bool) -> Choice:
         _ACCUMULATES[accumulate],
         reaches_private=len(team.neighbours) == 1 or plan.cma or plan.near is not None,
         negotiates=plan.carrier is not None or connect == "eager",
+        gated=plan.maps and plan.carrier is None,
         in_effect={ACCUMULATE: accumulate, TRANSPORTS: ",".join(plan.names)},
     )

@@ -71,7 +71,9 @@ cdef bint is_settled(Holdings state) except -1:
     if state.records.large and state.flavor == ALLOCATE:
         return False
     state.choice = choice.earlier(state.team, state.hints, state.records.any_private, state.flavor == DYNAMIC)
-    return state.choice is not None and not state.choice.negotiates
+    if state.choice is None or state.choice.negotiates:
+        return False
+    return not (state.choice.gated and state.team.spans_hosts)
 
 
 cdef object prepare(Holdings state, memory, unit, info):
@@ -126,6 +128,6 @@ cdef Window open_window(Holdings state, bint careful):
         attachments = Attachments(peers, anchor, registrations, chosen.reaches_private)
     if state.device_route is not None:
         state.device_route.allows_ipc = chosen.plan.ipc
-    window = Window(peers, Locks(peers, not carried or team.threaded), attachments, state)
+    window = Window(peers, Locks(peers, team, chosen.gated), attachments, state)
     live.add(window)
     return window

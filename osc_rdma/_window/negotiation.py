@@ -40,6 +40,8 @@ def negotiate(state: State, comm: MPI.Intracomm, failure: Exception | None) -> N
     state.choice = choice.choose(state.team, state.hints, private, dynamic)
     if state.choice.negotiates:
         _set_up_transports(state)
+    if state.choice.gated and state.team.spans_hosts:
+        agree(comm, state.serve_gate)  # on every rank, before one of another host can lock
 
 
 def _confirm(state: State, comm: MPI.Intracomm) -> None:

@@ -98,6 +98,11 @@ class State(Holdings):
         self._give_counters(peer)
         return peer
 
+    def serve_gate(self) -> None:
+        """Let other hosts reach this host's gate through this rank."""
+        first = self.team.neighbours[0]
+        exposures.redirect_gate(self.control_key, self._here(first, self.records.of(first).control))
+
     def _maps(self, rank: int) -> bool:
         if rank == self.team.rank:
             return self.choice.plan.maps or not self.carrier

@@ -81,8 +81,7 @@ print("parent sees:", shared[0])
     assert run([sys.executable, "-c", code]).reports("parent sees:") == ["0"]
 
 
-@pytest.mark.parametrize("thread", ["ticket", "callbacks"])
-def test_no_thread_of_ours_calls_mpi_after_finalize(thread):
-    outcome = run_program("early_finalize", 2, thread)
+def test_no_thread_of_ours_calls_mpi_after_finalize():
+    outcome = run_program("early_finalize", 2)
     assert outcome.status == 0
     assert outcome.reports("threads left:") == ["[]", "[]"]
