@@ -8,10 +8,11 @@ import pkgutil
 import runpy
 import sys
 import types
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from typing import NoReturn
 
 import osc_rdma
+from osc_rdma._install import launcher_options
 from osc_rdma._system.missing import naming_missing_mpi
 
 _USAGE = """\
@@ -49,6 +50,7 @@ def main(arguments: list[str]) -> None:
         from osc_rdma._memory.share_numpy import share_numpy as share
 
         share()
+        launcher_options[:] = ["--share-numpy"]
     try:
         _run(arguments)
     except BaseException as error:
@@ -81,6 +83,10 @@ def _run(arguments: list[str]) -> None:
         _search_first(path)
         return runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined,no-any-return]
     _search_first(os.path.dirname(os.path.realpath(path)))
+    if path.endswith(".pyc"):
+        compiled = SourcelessFileLoader("__main__", path)
+        vars(program).update(__file__=path, __cached__=None, __loader__=compiled)
+        return compiled.exec_module(program)
     loader = SourceFileLoader("__main__", path)
     vars(program).update(__file__=path, __cached__=None, __loader__=loader)
     exec(loader.source_to_code(loader.get_data(path), path), vars(program))

@@ -13,10 +13,13 @@ from osc_rdma._system.missing import naming_missing_mpi
 
 _MPI = "mpi4py.MPI"
 
+launcher_options: list[str] = []  # of this process, for those that it spawns
+
 
 def install() -> None:
     """Make `MPI.Win` be `osc_rdma.Win`, and `MPI.Alloc_mem` give shareable memory. This doesn't initialise MPI.
 
+    Python processes that the program spawns get the same.
     A module that has already run `from mpi4py.MPI import Win` keeps the native class.
     """
     if _MPI in sys.modules:
@@ -26,9 +29,11 @@ def install() -> None:
 
 
 def _replace() -> None:
-    from osc_rdma._window.replacement import replace
+    from osc_rdma._spawn import methods
+    from osc_rdma._window import replacement
 
-    replace()
+    replacement.replace()
+    methods.replace(launcher_options)
 
 
 class _OnImport(importlib.abc.MetaPathFinder, importlib.abc.Loader):

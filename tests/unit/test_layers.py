@@ -11,7 +11,7 @@ LAYERS = [
     {"_transports"},
     {"_protocol"},
     {"_window"},
-    {"_array", "_direct", "direct", "_install", "_info"},
+    {"_array", "_direct", "direct", "_install", "_info", "_spawn"},
     {"__init__"},
     {"testing", "__main__"},
 ]

@@ -1,0 +1,1 @@
+"""Give osc_rdma to the Python processes that the program spawns."""
