@@ -124,6 +124,8 @@ class GlobalArray:
         """A view of this rank's rows."""
         if self._local is None:
             raise Error(MPI.ERR_WIN, "the array has been freed")
+        if not self._window.closed:
+            self._window.state.team.poll()
         return self._local
 
     @property
@@ -208,7 +210,14 @@ class GlobalArray:
         self._require_open()
         with self._thread_lock:
             if not self._lock_depth:
-                self._mutex.Lock(0)
+                try:
+                    self._mutex.Lock(0)
+                except MPI.Exception:
+                    raise
+                except BaseException:
+                    with contextlib.suppress(MPI.Exception):  # the interrupt may have come just after the call
+                        self._mutex.Unlock(0)
+                    raise
             self._lock_depth += 1
             try:
                 yield
@@ -254,7 +263,7 @@ class GlobalArray:
         shape = selection.shape
         if type(values) is np.ndarray:
             fits = values.shape == shape and values.dtype == self._dtype and values.flags.c_contiguous
-            if fits and not np.may_share_memory(values, self.local):
+            if fits and not np.may_share_memory(values, self._local):
                 return values
         elif may_repeat and isinstance(values, _SCALARS) and isinstance(selection.where, np.ndarray):
             shape = (selection.length // self._dtype.itemsize,)
@@ -284,7 +293,7 @@ class GlobalArray:
         compare: NDArray[Any] | None = None,
     ) -> None:
         items, where, length, _ = selection
-        if isinstance(where, np.ndarray) and np.may_share_memory(where, self.local):
+        if isinstance(where, np.ndarray) and np.may_share_memory(where, self._local):
             where = where.copy()
         items.begin(where, length, source, result, operator, compare)
         rows.finish(self._window)

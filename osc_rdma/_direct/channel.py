@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from osc_rdma._direct import hooks
 from osc_rdma._direct.descriptor import Descriptor, Flag
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
+from osc_rdma._system.guard import Guard
 from osc_rdma._window.win import Win
 
 _MOST_UNFINISHED = 1024
@@ -63,8 +63,8 @@ class Channel:
         self._begun: list[Transfer] = []
         self._held: deque[tuple[Transfer, bool]] = deque()  # each with whether a fence precedes it
         self._fenced = False
-        self._lock = threading.Lock()  # of the three above
-        self._completing = threading.RLock()
+        self._lock = Guard(win._core.state.team)  # of the three above
+        self._completing = Guard(win._core.state.team, reentrant=True)
         self._newest: Transfer | None = None
         self.failed: dict[Transfer, None] = {}  # those whose errors nobody has seen
 
@@ -86,11 +86,8 @@ class Channel:
         """Complete what has begun if that takes no waiting, and otherwise send it on its way."""
         if not hooks.is_idle(self._win._core, self._rank):
             hooks.hasten(self._win._core, self._rank)
-        elif self._completing.acquire(blocking=False):
-            try:
-                self._complete_begun()
-            finally:
-                self._completing.release()
+        else:
+            self._completing.call_if_free(self._complete_begun)
 
     def fence(self) -> None:
         self._fenced = True

@@ -7,6 +7,7 @@ from osc_rdma._protocol.peers cimport Peer
 from osc_rdma._protocol.words cimport Words, read, signal
 from osc_rdma._system.atomics cimport Bell, acquire, fence, fetch_add, futex_wait, i64
 from osc_rdma._system.wait cimport Watch
+from osc_rdma._window.counters cimport value_of
 from osc_rdma._window.epochs cimport Window
 from osc_rdma._window.operations cimport counter_offset
 
@@ -25,26 +26,26 @@ def ring(Window window not None, int rank):
 
 
 def listen(Window window not None, i64 heard):
-    """Return once this rank's bell has rung more than `heard` times."""
-    cdef Peer own = window.peer(window.peers.rank)
-    cdef Words words = own.counters
-    cdef i64 offset = counter_offset(own.counter_count, 0, own.rank), rings
+    """Return once this rank's bell has rung more than `heard` times. Raise if the window is freed meanwhile."""
+    cdef Words words = window.peer(window.peers.rank).counters  # held, and with it the bell
     cdef Bell *bell = <Bell *>words.mapped
-    cdef Watch watch
+    cdef i64 rings
     if bell == NULL:  # a carrier's atomics wake nobody
         watch = Watch()
         watch.crowded = True  # this thread has no processor of its own to spin on
-        until(lambda: read(words, offset) > heard, watch)
+        until(lambda: value_of(window, 0, False) > heard, watch)
         return
     fetch_add(&bell.sleepers, 1)
     fence()  # pairs with `ring` of atomics.pxd: we see the count, or the ringer sees a sleeper
-    while True:
-        rings = acquire(&bell.rings)
-        if read(words, offset) > heard:
-            break
-        with nogil:
-            futex_wait(&bell.rings, rings, LONGEST_SLEEP)
-    fetch_add(&bell.sleepers, -1)
+    try:
+        while True:
+            rings = acquire(&bell.rings)
+            if value_of(window, 0, False) > heard:
+                break
+            with nogil:
+                futex_wait(&bell.rings, rings, LONGEST_SLEEP)
+    finally:
+        fetch_add(&bell.sleepers, -1)
 
 
 def is_idle(Window window not None, int rank):

@@ -6,6 +6,7 @@ import queue
 import threading
 from collections.abc import Callable
 
+from osc_rdma._system.guard import Guard
 from osc_rdma._system.shutdown import before_finalize
 from osc_rdma._system.wait import Watch, until
 
@@ -19,7 +20,7 @@ class Worker:
         self._watch = watch
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="osc_rdma callbacks", daemon=True)
-        self._lock = threading.Lock()
+        self._lock = Guard(watch)
         self._failure: BaseException | None = None
         self.submitted = self._finished = 0
 
@@ -28,15 +29,16 @@ class Worker:
 
     def submit(self, job: Callable[[], object]) -> None:
         with self._lock:
-            if not self.submitted:
+            if self._thread.ident is None:
                 before_finalize(_stop_all)
-                self._thread.start()
                 _running.add(self)
+                self._thread.start()
             self.submitted += 1
             self._jobs.put(job)
 
     def drain(self) -> None:
         """Wait for the jobs submitted so far, unless one of them is the caller."""
+        self._watch.poll()
         submitted = self.submitted
         if self._finished < submitted and not self.is_current():
             until(lambda: self._finished >= submitted, self._watch)

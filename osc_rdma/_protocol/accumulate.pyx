@@ -11,13 +11,14 @@ from osc_rdma._datatypes.layout cimport (
 from osc_rdma._memory.control cimport Control, lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._protocol.fragments cimport accumulate_in_fragments
 from osc_rdma._protocol.peers cimport EXCLUSIVE, HOLD_GIL, IN_PLACE, NATIVE, issue
-from osc_rdma._system.atomics cimport i64
+from osc_rdma._system.atomics cimport i64, relax
 from osc_rdma._system.wait cimport ANYONE, Waiter, Watch, begin, end, pause
 from osc_rdma._transports.endpoint cimport is_contiguous
 
 cdef enum:
     SMALL = 4096
     TURN = 65536  # bytes under one taking of the locks
+    INSISTENCE = 256  # attempts
 
 
 cdef int accumulate(Peers peers, Peer peer, Transfer *transfer) except -1:
@@ -49,19 +50,27 @@ cdef inline int at_once(Peers peers, Peer peer, const Transfer *transfer) except
 
 
 cdef int wait_for_stripes(Watch watch, Control *control, unsigned stripes, unsigned busy) except -1:
-    """Take the stripes `busy`, holding the rest of `stripes` meanwhile. On failure, hold none."""
+    """Take the stripes `busy` too, given the rest of `stripes`. On failure, hold none."""
     cdef Waiter waiter
     begin(&waiter, NULL)
     try:
-        while busy:
+        while busy := insist(control, stripes, busy):
+            unlock_stripes(control, stripes & ~busy)  # a pause may sleep, or run a signal handler
             pause(&waiter, watch, ANYONE)
-            busy = lock_stripes(control, busy)
-    except BaseException:
-        unlock_stripes(control, stripes & ~busy)
-        raise
+            busy = stripes
     finally:
         end(&waiter)
     return 0
+
+
+cdef unsigned insist(Control *control, unsigned stripes, unsigned busy) noexcept:
+    """Keep the first stripes a moment, lest narrow accumulates starve a wide one. Return those not taken."""
+    for _ in range(INSISTENCE):
+        busy = lock_stripes(control, busy)
+        if not busy or busy == stripes:
+            break
+        relax()
+    return busy
 
 
 cdef struct Progress:

@@ -9,6 +9,7 @@ cdef class Fences:
     cdef bint begun, finished, signalled
     cdef object error
     cdef int cross(self, object error) except -2
+    cdef int run_rounds(self, object error) except -2
     cdef int finish_transfers(self, Peer partner, i64 offset) except -1
 
 

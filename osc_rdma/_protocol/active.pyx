@@ -12,10 +12,20 @@ from osc_rdma._protocol.words cimport Words, fetch_add, layout, offset_of, read,
 
 from mpi4py import MPI
 
+from osc_rdma._system.errors import Error
+
 cdef enum:
     COUNT_BITS = 40  # of a fence word; above them is a failing rank plus one
 
 cdef i64 COUNT_MASK = (<i64>1 << COUNT_BITS) - 1
+
+
+cdef inline int begin_synchronising(Peers peers) except -1:
+    """A second call, from a signal handler or a thread, would take the signals that the first one waits for."""
+    if peers.synchronising:
+        raise Error(MPI.ERR_RMA_SYNC, "a Fence, Start or Complete of this rank is still waiting")
+    peers.synchronising = True
+    return 0
 
 
 cdef inline i64 fence_word(i64 count, int round) noexcept:
@@ -47,6 +57,14 @@ cdef class Fences:
 
     cdef int cross(self, object error) except -2:
         """Complete all transfers, and wait for all ranks. Raise our `error`; or return a failing rank, or -1."""
+        cdef Peers peers = self.peers
+        begin_synchronising(peers)
+        try:
+            return self.run_rounds(error)
+        finally:
+            peers.synchronising = False
+
+    cdef int run_rounds(self, object error) except -2:
         cdef Peers peers = self.peers
         cdef Words own = peer_of(peers, peers.rank).control
         cdef i64 offset, word, distance
@@ -91,14 +109,26 @@ cdef int post(Peers peers, tuple origins) except -1:
 cdef int start(Peers peers, tuple targets) except -1:
     cdef Words own = peer_of(peers, peers.rank).control
     cdef int rank
-    for rank in targets:
-        own.wait_for(post_word(rank), post_bit(rank), post_bit(rank), False, rank)
+    begin_synchronising(peers)
+    try:
+        for rank in targets:
+            own.wait_for(post_word(rank), post_bit(rank), post_bit(rank), False, rank)
+    finally:
+        peers.synchronising = False
     for rank in targets:
         fetch_add(own, post_word(rank), -post_bit(rank))
     return 0
 
 
 cdef int complete(Peers peers, tuple targets) except -1:
+    begin_synchronising(peers)
+    try:
+        return finish_access(peers, targets)
+    finally:
+        peers.synchronising = False
+
+
+cdef int finish_access(Peers peers, tuple targets) except -1:
     cdef Peer peer
     cdef int rank
     for rank in targets:

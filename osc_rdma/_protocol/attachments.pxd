@@ -1,6 +1,13 @@
 from osc_rdma._memory.table cimport RegionTable
 from osc_rdma._protocol.peers cimport Peers
 from osc_rdma._system.atomics cimport i64
+from osc_rdma._system.guard cimport Guard
+
+
+cdef class Held:
+    cdef object owner, registration
+    cdef i64 references
+    cdef i64 base, drained_at  # once it is unpublished: `drained` must reach the latter
 
 
 cdef class Attachments:
@@ -8,9 +15,13 @@ cdef class Attachments:
     cdef RegionTable table
     cdef object registrations
     cdef dict held, empty
-    cdef object undrained
-    cdef bint private_allowed, changing
+    cdef list undrained   # unpublished, oldest first
+    cdef i64 drained      # the transfers that began at a lower count of `detaches` have all ended
+    cdef Guard changing   # registering lets other threads run
+    cdef bint private_allowed
 
     cpdef int attach(self, i64 base, i64 address, i64 size, i64 flags, owner) except -1
     cpdef int detach(self, i64 base, i64 size) except -1
-    cdef int drain(self, bint interrupted) except -1
+    cdef Held interrupted(self, i64 base)
+    cdef int wait_for_drain(self, i64 detaches) except -1
+    cdef int advance(self) except -1

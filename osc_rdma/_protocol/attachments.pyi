@@ -6,6 +6,9 @@ from osc_rdma._protocol.peers import Peers
 ON_DEVICE: int
 
 @final
+class Held: ...
+
+@final
 class Attachments:
     def __init__(
         self, peers: Peers, anchor: int, registrations: Registrations | None, private_allowed: bool

@@ -10,25 +10,21 @@ from osc_rdma._memory.table cimport DEVICE, SHAREABLE, Region
 from osc_rdma._protocol.peers cimport peer_of
 from osc_rdma._protocol.words cimport Words, fetch_add, layout, offset_of, read
 from osc_rdma._system.atomics cimport load
-from osc_rdma._system.wait cimport ANYONE
+from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause
 
 from mpi4py import MPI
 
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._system.errors import Error, as_error
-from osc_rdma._system.wait import until
 
 ON_DEVICE = DEVICE  # the one flag that `attach` takes
 
 
 @cython.final
-@cython.internal
 @cython.no_gc
 @cython.freelist(8)
 cdef class Held:
-    cdef object owner, registration
-    cdef i64 references
-    cdef Held earlier
+    """What a region keeps alive."""
 
 
 @cython.final
@@ -42,7 +38,8 @@ cdef class Attachments:
 
         self.peers, self.registrations, self.private_allowed = peers, registrations, private_allowed
         self.table = RegionTable(anchor, make_block)
-        self.held, self.empty = {}, {}
+        self.held, self.empty, self.undrained = {}, {}, []
+        self.changing = Guard(peers.watch, compiled=not peers.carried)
 
     cpdef int attach(self, i64 base, i64 address, i64 size, i64 flags, owner) except -1:
         """Expose `size` bytes at `address` as the displacements from `base` on, and keep `owner` alive meanwhile."""
@@ -56,7 +53,7 @@ cdef class Attachments:
             region.flags |= SHAREABLE
         elif not self.private_allowed and not flags:
             raise Error(MPI.ERR_RMA_ATTACH, "no allowed transport reaches ordinary memory; see osc_rdma.empty")
-        take(self)
+        self.changing.acquire()
         try:
             other = self.table.overlapping(base, size)
             if other and (other.base != base or other.size != size):
@@ -79,7 +76,7 @@ cdef class Attachments:
                     self.registrations.release(held.registration)
                 raise Error(MPI.ERR_RMA_ATTACH, str(as_error(error))) from None
         finally:
-            self.changing = False
+            self.changing.release()
         return 0
 
     cpdef int detach(self, i64 base, i64 size) except -1:
@@ -90,46 +87,65 @@ cdef class Attachments:
             if not self.empty[base]:
                 del self.empty[base]
             return 0
-        take(self)
+        self.changing.acquire()
         try:
-            held = self.held.pop(base, None)
+            held = self.held.get(base)
             if held is None:
-                raise Error(MPI.ERR_RMA_ATTACH, f"no attached region begins at {base:#x}")
-            held.references -= 1
-            if held.references:
-                self.held[base] = held
+                held = self.interrupted(base)
+            elif held.references > 1:
+                held.references -= 1
                 return 0
-            self.table.remove(base)
-            held.earlier, self.undrained = self.undrained, held  # stays there if the wait is interrupted
-            self.drain(held.earlier is not None)
-            self.undrained = None
-            while held is not None:
+            else:
+                del self.held[base]
+                self.table.remove(base)
+                held.base, held.drained_at = base, load(&self.table.anchor.detaches) + 1
+                self.undrained.append(held)
+            self.advance()
+        finally:
+            self.changing.release()
+        return 0 if self.drained >= held.drained_at else self.wait_for_drain(held.drained_at)
+
+    cdef Held interrupted(self, i64 base):
+        """The region whose `detach` has yet to finish."""
+        cdef Held held
+        for held in self.undrained:
+            if held.base == base:
+                return held
+        raise Error(MPI.ERR_RMA_ATTACH, f"no attached region begins at {base:#x}")
+
+    cdef int wait_for_drain(self, i64 detaches) except -1:
+        """The lock is free during each pause, for other threads and for signal handlers."""
+        cdef Waiter waiter
+        begin(&waiter, NULL)
+        try:
+            while self.drained < detaches:
+                pause(&waiter, self.peers.watch, ANYONE)
+                with self.changing:
+                    self.advance()
+        finally:
+            end(&waiter)
+        return 0
+
+    cdef int advance(self) except -1:
+        """Release the regions that no transfer touches any more.
+
+        Transfers count themselves on the side that the parity of `detaches` names. So raising that closes a side, and
+        it is raised again only once that side is empty.
+        """
+        cdef Words control = peer_of(self.peers, self.peers.rank).control
+        cdef Held held
+        while self.undrained:
+            held = self.undrained[0]
+            if held.drained_at <= self.drained:
+                del self.undrained[0]
                 if held.registration is not None:
                     self.registrations.release(held.registration)
-                held = held.earlier
-        finally:
-            self.changing = False
+                continue
+            if control.freed:
+                raise Error(MPI.ERR_WIN, "the window has been freed during the wait")
+            if load(&self.table.anchor.detaches) == self.drained:
+                fetch_add(control, offset_of(&layout().anchor.detaches), 1)
+            if read(control, offset_of(&layout().anchor.in_flight[self.drained & 1])):
+                break
+            self.drained += 1
         return 0
-
-    cdef int drain(self, bint interrupted) except -1:
-        """Wait out the transfers that found a region before now. Later ones count themselves on the other side."""
-        cdef Words control = peer_of(self.peers, self.peers.rank).control
-        cdef i64 side = load(&self.table.anchor.detaches) & 1
-        if interrupted:  # the last drain did not finish
-            control.wait_for(offset_of(&layout().anchor.in_flight[1 - side]), -1, 0, False, ANYONE)
-        fetch_add(control, offset_of(&layout().anchor.detaches), 1)
-        if read(control, offset_of(&layout().anchor.in_flight[side])):
-            control.wait_for(offset_of(&layout().anchor.in_flight[side]), -1, 0, False, ANYONE)
-        return 0
-
-
-cdef inline int take(Attachments self) except -1:
-    """One thread at a time changes the table: registering and draining let others run."""
-    while self.changing:
-        wait_for_others(self)
-    self.changing = True
-    return 0
-
-
-cdef object wait_for_others(Attachments self):
-    until(lambda: not self.changing, self.peers.watch)

@@ -3,8 +3,6 @@
 While one fragment is put back, the next is fetched. The accumulate is complete when this returns, which orders it.
 """
 
-import functools
-
 from cpython.ref cimport PyObject
 
 from osc_rdma._datatypes.layout cimport (
@@ -19,8 +17,6 @@ from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause
 from osc_rdma._transports.endpoint cimport GET, PUT, Kind
 
 import numpy as np
-
-from osc_rdma._system.wait import until
 
 cdef enum:
     FRAGMENT = 262144
@@ -43,8 +39,7 @@ cdef int accumulate_in_fragments(Peers peers, Peer peer, const Transfer *transfe
         stripes = DEVICE_STRIPE
     if peer.access == EXCLUSIVE and (peers.carried or not peer.control.mapped):
         stripes = 0
-    if not peer.fragment_lock.acquire(False):
-        until(functools.partial(peer.fragment_lock.acquire, False), peers.watch, peer.rank)
+    peer.fragment_lock.acquire()  # this puts off signal handlers, so it covers the stripes too
     try:
         lock(peer.control, stripes, peers.rank + 1)
         try:

@@ -3,7 +3,8 @@ from cpython.list cimport PyList_GET_ITEM
 from osc_rdma._datatypes.layout cimport Span, copy, string_copy_is_slow
 from osc_rdma._protocol.words cimport Words
 from osc_rdma._system.atomics cimport fence, i64
-from osc_rdma._system.wait cimport Watch
+from osc_rdma._system.guard cimport Guard
+from osc_rdma._system.wait cimport Watch, is_time_to_look, look_at_clock
 from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Area, Endpoint, Transfer, is_contiguous
 
 cdef enum:
@@ -40,7 +41,7 @@ cdef class Peer:
     cdef readonly Endpoint device    # `cuda`, once it has been needed
     cdef public bint on_device       # the memory of a window that is not dynamic
     cdef public object regions       # of a dynamic window
-    cdef object fragment_lock
+    cdef Guard fragment_lock
     cdef Access access
     cdef bint unchecked              # the lock was taken with MODE_NOCHECK
     cdef bint was_exclusive, listed
@@ -60,11 +61,12 @@ cdef class Peers:
     cdef list table, dirty
     cdef object connect, connect_device
     cdef Watch watch
+    cdef readonly Guard counter_guard  # held to read this rank's counters through a carrier, and to take them from it
     cdef Accumulates accumulates
     cdef bint carried      # all atomics go through one transport, even to this rank
     cdef bint careful      # an access through that transport holds off `Detach`, at the cost of round trips
     cdef i64 epoch         # counts the epochs begun
-    cdef i64 idle_flushes
+    cdef bint synchronising  # a thread is in `Fence`, `Start` or `Complete`
     cdef i64 without_gil   # threads that are accumulating on mapped memory
 
     cdef Peer add(self, int rank)
@@ -116,13 +118,9 @@ cdef inline bint goes_by_agent(Peers peers, Peer peer, const Transfer *transfer)
     return peers.accumulates == IN_PLACE if transfer.kind == ACCUMULATE else not goes_direct(peer, transfer)
 
 
-cdef inline int keep_carrier_going(Peers peers) except -1:
+cdef inline int keep_mpi_going(Peers peers) except -1:
     """A loop that polls mapped memory never enters the MPI beneath, which may need that to deliver."""
-    if peers.carried:
-        peers.idle_flushes += 1
-        if peers.idle_flushes % 32 == 0:
-            peers.watch.progress()
-    return 0
+    return look_at_clock(peers.watch, peers.carried) if is_time_to_look(peers.watch) else 0
 
 
 cdef inline int put_or_get(Peers peers, Peer peer, Transfer *transfer) except -1:

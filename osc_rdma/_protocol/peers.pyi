@@ -3,6 +3,7 @@ from collections.abc import Callable
 from typing import Any, final
 
 from osc_rdma._protocol.words import Words
+from osc_rdma._system.guard import Guard
 from osc_rdma._system.wait import Watch
 from osc_rdma._transports.endpoint import Endpoint
 
@@ -49,4 +50,6 @@ class Peers:
     def rank(self) -> int: ...
     @property
     def touched(self) -> list[Peer]: ...
+    @property
+    def counter_guard(self) -> Guard: ...
     def close(self) -> None: ...

@@ -3,8 +3,6 @@
 A rank that this origin never touches costs one empty place in a list.
 """
 
-import threading
-
 cimport cython
 
 from osc_rdma._datatypes.layout cimport copy_span
@@ -19,7 +17,7 @@ from osc_rdma._system.errors import Error
 cdef class Peer:
     def __init__(self, int rank, Words control not None, Endpoint endpoint, Endpoint direct):
         self.rank, self.control, self.endpoint, self.direct = rank, control, endpoint, direct
-        self.unit, self.fragment_lock = 1, threading.Lock()
+        self.unit, self.fragment_lock = 1, Guard(control.watch)
 
     def set_memory(self, i64 size, i64 unit, i64 address, i64 key, mapped_at):
         """`mapped_at` is the address of the memory here, or None."""
@@ -65,7 +63,7 @@ cdef class Peers:
     def __init__(self, int rank, int size, connect, connect_device, Watch watch not None, Accumulates accumulates,
                  bint carried, bint careful):
         self.rank, self.size, self.connect, self.watch = rank, size, connect, watch
-        self.connect_device = connect_device
+        self.connect_device, self.counter_guard = connect_device, Guard(watch)
         self.accumulates, self.carried, self.careful = accumulates, carried, careful
         self.table, self.touched, self.dirty = [None] * size, [], []
 
@@ -77,7 +75,10 @@ cdef class Peers:
         return self.table[rank]
 
     def close(self):
-        """Break the cycle through `connect`, so that the window's memory goes at once."""
+        """Break the cycle through `connect`, so that the window's memory goes at once, and end any waits."""
+        cdef Peer peer
+        for peer in self.touched:
+            peer.control.freed = True
         self.connect = self.connect_device = None
 
     cdef int complete_all(self, bint local) except -1:

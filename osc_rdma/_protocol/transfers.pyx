@@ -7,10 +7,11 @@ from osc_rdma._datatypes.layout cimport (
 )
 from osc_rdma._memory.table cimport DEVICE, contains, enter, leave
 from osc_rdma._protocol.fragments cimport accumulate_in_fragments
-from osc_rdma._protocol.peers cimport count_in, flush, goes_by_agent, move
+from osc_rdma._protocol.peers cimport IN_PLACE, count_in, flush, goes_by_agent, move
 from osc_rdma._protocol.regions cimport Regions
 from osc_rdma._protocol.staging cimport with_host_operands
 from osc_rdma._protocol.words cimport fetch_add, layout, offset_of, read, signal
+from osc_rdma._system cimport signals
 from osc_rdma._system.atomics cimport i64, load
 from osc_rdma._transports.endpoint cimport Area
 
@@ -79,6 +80,7 @@ cdef int perform_dynamic(Peers peers, Peer peer, Transfer *transfer) except -1:
 
 cdef inline int through_mapped_table(Peers peers, Peer peer, Regions regions, Transfer *transfer) except -1:
     cdef i64 detaches
+    cdef bint defers
     while True:
         detaches = load(&regions.anchor.detaches)
         if detaches != regions.detaches:
@@ -87,12 +89,28 @@ cdef inline int through_mapped_table(Peers peers, Peer peer, Regions regions, Tr
             return across_regions(peers, peer, regions, transfer)
         if goes_by_agent(peers, peer, transfer):  # which checks again, and counts itself in
             return dispatch(peers, peer, transfer)
-        if enter(regions.anchor, detaches):
-            break
-    try:
-        return dispatch(peers, peer, transfer)
-    finally:
-        leave(regions.anchor, detaches)
+        defers = defer_handlers(peers, transfer)
+        try:
+            if enter(regions.anchor, detaches):
+                try:
+                    return dispatch(peers, peer, transfer)
+                finally:
+                    leave(regions.anchor, detaches)
+        finally:
+            if defers:
+                signals.resume()
+
+
+cdef inline bint defer_handlers(Peers peers, const Transfer *transfer) except -1:
+    """A signal handler would hold up `Detach` while the transfer is counted in. False if none could run anyway."""
+    cdef bint in_place = transfer.mapped and not (transfer.source.device or transfer.result.device)
+    if in_place and transfer.kind != ACCUMULATE:
+        return False
+    if in_place and peers.accumulates == IN_PLACE:
+        signals.defer_compiled()
+    else:
+        signals.defer()
+    return True
 
 
 cdef int with_round_trips(Peers peers, Peer peer, Regions regions, Transfer *transfer) except -1:
@@ -101,14 +119,18 @@ cdef int with_round_trips(Peers peers, Peer peer, Regions regions, Transfer *tra
     while True:
         detaches = regions.detaches
         count = offset_of(&layout().anchor.in_flight[detaches & 1])
-        fetch_add(peer.control, count, 1)
+        signals.defer()
         try:
-            current = read(peer.control, offset_of(&layout().anchor.detaches))
-            if current == detaches:
-                dispatch(peers, peer, transfer)
-                return peer.complete(False)
+            fetch_add(peer.control, count, 1)
+            try:
+                current = read(peer.control, offset_of(&layout().anchor.detaches))
+                if current == detaches:
+                    dispatch(peers, peer, transfer)
+                    return peer.complete(False)
+            finally:
+                fetch_add(peer.control, count, -1)
         finally:
-            fetch_add(peer.control, count, -1)
+            signals.resume()
         regions.revalidate(current)
         if not locate(peers, peer, regions, transfer):
             return across_regions(peers, peer, regions, transfer)

@@ -11,6 +11,7 @@ cdef class Words:
     cdef Area area
     cdef Watch watch
     cdef object owner
+    cdef bint freed    # with its window: nobody will change a word any more
     cdef i64 wait_for(self, i64 offset, i64 mask, i64 value, bint at_least, int rank) except? -1
 
 

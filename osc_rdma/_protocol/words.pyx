@@ -5,6 +5,10 @@ cimport cython
 from osc_rdma._memory.control cimport POSTS_A_WORD
 from osc_rdma._system.wait cimport Waiter, begin, end, pause
 
+from mpi4py import MPI
+
+from osc_rdma._system.errors import Error
+
 
 def control_size(i64 ranks):
     return sizeof(Control) + ranks // POSTS_A_WORD * sizeof(i64)
@@ -36,6 +40,8 @@ cdef class Words:
         try:
             while word & mask < value if at_least else word & mask != value:
                 pause(&waiter, self.watch, rank)
+                if self.freed:
+                    raise Error(MPI.ERR_WIN, "the window has been freed during the wait")
                 word = read(self, offset)
         finally:
             end(&waiter)

@@ -7,6 +7,12 @@ cdef enum:
 cdef class Watch:
     cdef public bint crowded
     cdef public int native_windows
+    cdef int countdown   # calls until `look_at_clock`
+    cdef int stride      # what `countdown` began at
+    cdef int calls       # since `look_at_clock` last gave progress
+    cdef i64 looked      # when that last ran
+    cdef i64 quickest    # recent call of `progress`
+    cdef long timed      # the thread that made it: in some, `progress` does nothing
 
 
 cdef struct Waiter:
@@ -15,7 +21,10 @@ cdef struct Waiter:
     short events
     bint serving    # counted among those who serve this process's requests
     bint sleeping   # counted among the bell's sleepers
-    i64 turns, seen, began, active, progressed, checked
+    i64 turns, seen
+    i64 began, active, progressed, checked  # times
+    i64 flowed      # when MPI last seemed to move messages
+    i64 shy_until   # another thread has wanted this processor, so sleep when idle
 
 
 cdef struct Service:
@@ -28,6 +37,14 @@ cdef struct Service:
 cdef void offer(Service service) noexcept
 cdef int pause(Waiter *waiter, Watch watch, int rank) except -1
 cdef void end(Waiter *waiter) noexcept nogil
+cdef int refuse_handler() except -1
+cdef int look_at_clock(Watch watch, bint eager) except -1
+
+
+cdef inline bint is_time_to_look(Watch watch) noexcept:
+    """Count a call that may be a turn of the program's own polling loop. If true, `look_at_clock` must follow."""
+    watch.countdown -= 1
+    return watch.countdown <= 0
 
 
 cdef inline void begin(Waiter *waiter, Bell *bell) noexcept nogil:

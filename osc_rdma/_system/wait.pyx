@@ -1,18 +1,28 @@
-"""The one routine that waits.
+"""The one routine that waits, and MPI's progress while the program waits in a loop of its own.
 
 A wait is `begin`, then `pause` until a condition holds, then `end` in a `finally`. A pause first spins and serves this
-process's own requests; later it releases the GIL, gives MPI progress, answers signals, sleeps, and looks for dead
-peers.
+process's own requests; later it releases the GIL, gives MPI progress, answers signals, and looks for dead peers. MPI
+moves messages only while it is called, so a waiter sleeps only where its processor is wanted.
+
+Any bytecode may run a signal handler, for any time. So a waiter never counts as a server while bytecode runs.
 """
+
+import threading
 
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pystate cimport (
     PyInterpreterState, PyInterpreterState_ThreadHead, PyThreadState, PyThreadState_Get, PyThreadState_Next,
 )
-from posix.time cimport timespec
+from cpython.pythread cimport PyThread_get_thread_ident
+from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 
+from osc_rdma._system cimport signals
 from osc_rdma._system.atomics cimport acquire, fence, fetch_add, futex_wait, now, relax
 from osc_rdma._system.linux cimport pollfd, ppoll, sched_yield
+
+from mpi4py import MPI
+
+from osc_rdma._system.errors import Error
 
 cdef extern from "Python.h":
     PyInterpreterState *PyInterpreterState_Get()
@@ -27,7 +37,20 @@ cdef enum:  # nanoseconds
     SHORTEST_SLEEP = 20_000
     LONGEST_SLEEP = 1_000_000
     CHECK_EVERY = 100_000_000
+    DISPLACED = 500_000        # off the processor for this long: another thread computes on it
+    SHY = 50_000_000           # how long a displaced waiter behaves as in a crowd
+    LONGEST_BURST = 100_000
+    OVERDUE = 1_000_000_000    # a wait this long runs signal handlers, whatever its caller holds
+    LONGEST_POLL_GAP = 100_000_000
 
+cdef enum:  # calls
+    PATIENCE = 8               # of `progress` that find no work, before a sleep
+    LONGEST_STRIDE = 16
+    POLL_EVERY = 2048
+    POLL_EVERY_EAGER = 32
+
+cdef i64 NEVER = <i64>1 << 62
+cdef i64 poll_due = 0  # by the coarse clock
 cdef Service service
 
 
@@ -39,6 +62,11 @@ cdef class Watch:
 
     def progress(self):
         """Let MPI work: the peer may be blocked in a send that needs this process."""
+
+    def poll(self):
+        """Give progress now and then. For calls that the program may repeat until a peer has done something."""
+        if is_time_to_look(self):
+            look_at_clock(self, False)
 
     def check(self, int rank, double seconds):
         """Raise if `rank` (negative: any rank), awaited for `seconds` now, is dead."""
@@ -54,42 +82,163 @@ cdef void offer(Service offered) noexcept:
 
 
 cdef int pause(Waiter *waiter, Watch watch, int rank) except -1:
-    cdef i64 time, idle
     waiter.turns += 1
     if not waiter.began:
         waiter.began = waiter.active = waiter.progressed = waiter.checked = now()
+        waiter.flowed = waiter.shy_until = 0
         if waiter.bell or is_only_thread():
             start_serving(waiter)
+    elif not has_plain_condition(waiter) and is_only_thread():
+        start_serving(waiter)
     if waiter.serving and service.serve():
         stay_awake(waiter)
     if waiter.turns < 256 and waiter.turns & 15 and waiter.fd < 0:
         relax()
-        return 0
+    else:
+        spin_or_rest(waiter, watch, rank)
+    if not has_plain_condition(waiter):
+        stop_serving(waiter)
+    return 0
 
-    time = now()
+
+cdef inline bint has_plain_condition(const Waiter *waiter) noexcept:
+    """Otherwise the caller may run bytecode, or another wait, between two pauses."""
+    return waiter.bell != NULL or waiter.fd >= 0
+
+
+cdef int spin_or_rest(Waiter *waiter, Watch watch, int rank) except -1:
+    cdef i64 time = now()
     if not waiter.active:
         waiter.active = time
         if is_only_thread():
             start_serving(waiter)
-    idle = time - waiter.active
     if time - waiter.began < (SPIN_CROWDED if watch.crowded else SPIN_WITH_GIL):
         relax()
         return 0
     waiter.turns = 256
-    if not is_only_thread():
+    cdef i64 idle = time - max(waiter.active, waiter.flowed)
+    cdef bint shy = watch.crowded or time < waiter.shy_until
+    cdef bint sleepy = shy and idle >= (SPIN_NATIVE if watch.native_windows else YIELD_CROWDED)
+    cdef bint yields = watch.crowded or time - waiter.active >= SPIN
+    if time - waiter.active >= SPIN or not is_only_thread():
         stop_serving(waiter)
+    if time - waiter.progressed >= PROGRESS_EVERY or watch.native_windows or idle >= SPIN or waiter.flowed:
+        attend(waiter, watch, rank, PATIENCE if sleepy else 1)
+    time = now()
     with nogil:
-        if idle >= (SPIN_NATIVE if watch.native_windows else YIELD_CROWDED if watch.crowded else SPIN):
+        if sleepy:
             sleep(waiter, min(max(idle // 8, <i64>SHORTEST_SLEEP), <i64>LONGEST_SLEEP))
-        elif watch.crowded:
+        elif yields:
             sched_yield()
+    if not sleepy and now() - time >= DISPLACED:  # a yield alone leaves some schedulers sharing the processor evenly
+        waiter.shy_until = max(waiter.shy_until, now() + SHY)
+    if not waiter.serving and signals.may_run_python():
+        PyErr_CheckSignals()  # now, or else a call that then succeeds would seem to have been interrupted
+    return 0
+
+
+cdef struct Duty:
+    Waiter *waiter
+    void *watch
+    int rank, patience
+    i64 time
+
+
+cdef int attend(Waiter *waiter, Watch watch, int rank, int patience) except -1:
+    """All that a pause does in Python."""
+    cdef bint was_serving = waiter.serving
+    cdef i64 time = now()
+    cdef Duty duty = Duty(waiter, <void *>watch, rank, patience, time)
+    stop_serving(waiter)
+    if time - waiter.began >= OVERDUE:
+        if signals.overdue():
+            refuse_handler()
+        signals.run_anyway(run_python, &duty)
+    elif signals.may_run_python():
+        run_python(&duty)
+    if was_serving and is_only_thread():
+        start_serving(waiter)
+    return 0
+
+
+cdef int run_python(void *argument) except -1:
+    cdef const Duty *duty = <Duty *>argument
+    cdef Waiter *waiter = duty.waiter
+    cdef Watch watch = <Watch>duty.watch
     PyErr_CheckSignals()
-    if time - waiter.progressed >= PROGRESS_EVERY or watch.native_windows:
-        waiter.progressed = time
+    if waiter.progressed - waiter.began < SPIN <= duty.time - waiter.began and is_background_thread():
+        waiter.shy_until = NEVER
+    waiter.progressed = duty.time
+    if give_progress(watch, duty.patience):
+        waiter.flowed = now()
+    if duty.time - waiter.checked >= CHECK_EVERY:
+        waiter.checked = duty.time
+        watch.check(duty.rank, (duty.time - waiter.began) / 1e9)
+    return 0
+
+
+cdef int refuse_handler() except -1:
+    raise Error(MPI.ERR_OTHER, "a signal handler cannot wait here: the call that it has interrupted holds a lock")
+
+
+cdef bint is_background_thread() except -1:
+    return threading.current_thread().name.startswith("osc_rdma ")
+
+
+cdef bint give_progress(Watch watch, int patience) except -1:
+    """Call MPI until `patience` calls in a row have found no work. Return whether messages seem to flow.
+
+    MPI doesn't say whether a call did anything, but one that did takes longer. So does the first, on cold caches.
+    """
+    cdef i64 began = now(), before = began, after
+    cdef int busy_calls = 0, idle_calls = 0
+    cdef long thread = PyThread_get_thread_ident()
+    # The measure of an idle call creeps up, because that gets slower as MPI gains connections.
+    cdef i64 quickest = watch.quickest + watch.quickest // 64 + 1 if watch.timed == thread else LONGEST_BURST
+    while idle_calls < patience and before - began < LONGEST_BURST:
         watch.progress()
-    if time - waiter.checked >= CHECK_EVERY:
-        waiter.checked = time
-        watch.check(rank, (time - waiter.began) / 1e9)
+        after = now()
+        quickest = min(quickest, after - before)
+        if after - before > 3 * quickest:
+            busy_calls += 1
+            idle_calls = 0
+            patience = PATIENCE if busy_calls > 1 else patience
+        else:
+            idle_calls += 1
+        before = after
+    watch.quickest, watch.timed = quickest, thread
+    return busy_calls > 2
+
+
+cdef inline i64 coarse_now() noexcept:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &time)
+    return time.tv_sec * <i64>1_000_000_000 + time.tv_nsec
+
+
+cdef int look_at_clock(Watch watch, bint eager) except -1:
+    """Give progress once a tick of the coarse clock, and after many calls; `eager`: transfers need it, so after few.
+
+    A loop that sleeps comes here at every call, and a hot one seldom.
+    """
+    global poll_due
+    cdef i64 time = coarse_now()
+    watch.calls += watch.stride
+    watch.stride = min(2 * watch.stride, <int>LONGEST_STRIDE) if time == watch.looked else 1
+    watch.countdown = watch.stride
+    watch.looked = time
+    if time > poll_due:
+        watch.calls = 0
+        give_progress(watch, PATIENCE if is_only_thread() else 1)
+        poll_due = coarse_now()
+        if not is_only_thread():  # progress lets go of the GIL, and getting it back can take milliseconds
+            poll_due += min(8 * (poll_due - time), <i64>LONGEST_POLL_GAP)
+    elif watch.calls >= (POLL_EVERY_EAGER if eager else POLL_EVERY):
+        watch.calls = 0
+        if eager:
+            watch.progress()
+        elif is_only_thread():
+            give_progress(watch, 1)
     return 0
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import mmap
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -18,6 +17,7 @@ from osc_rdma._datatypes.runs import Runs, blocks
 from osc_rdma._memory.registration import Registration, Registrations, whole_pages
 from osc_rdma._system import wait
 from osc_rdma._system.errors import Error, as_error, lost
+from osc_rdma._system.guard import Guard
 from osc_rdma._transports.base import Transport
 
 _T = TypeVar("_T")
@@ -50,7 +50,7 @@ class Aligned:
 
     def __init__(self, transport: Transport, watch: wait.Watch) -> None:
         self.name, self._transport, self._watch = transport.name, transport, watch
-        self._lock = threading.RLock()
+        self._lock = Guard(watch, reentrant=True)  # a signal handler must not find the pool, or the plug-in, in use
         self.registrations = Registrations(self._register, self._deregister, whole_pages, self._lock)
         self._exposed: dict[int, Registration] = {}
         self._connected: set[int] = set()

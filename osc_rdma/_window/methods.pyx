@@ -7,15 +7,14 @@ from cpython.buffer cimport PyObject_GetBuffer
 from cpython.object cimport PyTypeObject
 from cpython.ref cimport PyObject
 
-from osc_rdma._protocol.peers cimport Peer, flush, keep_carrier_going
-from osc_rdma._protocol.words cimport fetch_add, read
+from osc_rdma._protocol.peers cimport Peer, flush
 from osc_rdma._system.atomics cimport fence, i64
-from osc_rdma._system.wait cimport ANYONE
+from osc_rdma._system.wait cimport Watch, is_time_to_look, look_at_clock
 from osc_rdma._transports.endpoint cimport GET, PUT, Kind
-from osc_rdma._window cimport operations
+from osc_rdma._window cimport counters, operations
 from osc_rdma._window.arguments cimport hold_memory
 from osc_rdma._window.epochs cimport LOCKED, Window
-from osc_rdma._window.operations cimport Call, counter_offset
+from osc_rdma._window.operations cimport Call
 
 from mpi4py import MPI
 
@@ -90,8 +89,23 @@ cdef PyObject *dispatch(int index, PyObject *win, PyObject *const *given, Py_ssi
             return NULL
     if core == NULL or core.ob_type != <PyTypeObject *>Window or (<Window>core).closed is not None:
         return (<Detour>elsewhere)(index, win, values)
+    if is_time_to_look((<Window>core).peers.watch):
+        return (<Detour>after_progress)(index, win, values)
     cdef PyObject *result = (<RawBody>method.body)(core, values)
     return result if result else (<Detour>failed)(index, win, values)
+
+
+cdef object after_progress(int index, object win, Arguments values):
+    """Any call may be a turn of a polling loop. Progress comes first: an interrupt in it leaves nothing half done."""
+    cdef Window window = (<Window>(<PyObject **>(<char *><PyObject *>win + core_offset))[0])
+    cdef Watch watch = window.peers.watch
+    try:
+        look_at_clock(watch, window.peers.carried)
+        if window.closed is None:  # other threads may have run
+            return methods[index].body(window, values)
+    except MPI.Exception as error:
+        return win._failed(names[index], error)
+    return elsewhere(index, win, values)
 
 
 cdef object elsewhere(int index, object win, Arguments values):
@@ -200,7 +214,6 @@ cdef object compare_and_swap(Window window, Arguments a):
 
 
 cdef inline int flush_one(Window window, int rank, bint local) except -1:
-    keep_carrier_going(window.peers)
     if window.all_state == LOCKED and 0 <= rank < window.size:
         peer = window.peers.table[rank]
         return 0 if peer is None else flush(<Peer>peer, local)
@@ -224,7 +237,6 @@ cdef object flush_local_all(Window window, Arguments a):
 
 
 cdef object sync(Window window, Arguments a):
-    keep_carrier_going(window.peers)
     fence()
 
 
@@ -291,32 +303,19 @@ cdef object detach(Window window, Arguments a):
         window.state.devices().withdraw(address)
 
 
-cdef inline Peer own_counter(Window window, PyObject *index, i64 *offset):
-    cdef Peer own = window.peer(window.peers.rank)
-    offset[0] = counter_offset(own.counter_count, integer(index, 0), own.rank)
-    return own
-
-
 cdef object get_notify_value(Window window, Arguments a):
-    cdef i64 offset
-    cdef Peer own = own_counter(window, a[0], &offset)
-    return read(own.counters, offset)
+    return counters.value_of(window, integer(a[0], 0), False)
 
 
 cdef object reset_notify_value(Window window, Arguments a):
-    cdef i64 offset
-    cdef Peer own = own_counter(window, a[0], &offset)
-    cdef i64 value = read(own.counters, offset)
-    fetch_add(own.counters, offset, -value)  # so that a notification in between is kept
-    return value
+    return counters.value_of(window, integer(a[0], 0), True)
 
 
 cdef object wait_notify(Window window, Arguments a):
-    cdef i64 offset, value = 1
-    cdef Peer own = own_counter(window, a[0], &offset)
+    cdef i64 value = 1
     if a[1]:
         value = <object>a[1]
-    return own.counters.wait_for(offset, -1, value, True, ANYONE)
+    return counters.wait_for(window, integer(a[0], 0), value)
 
 
 cdef int get_buffer(object win, Py_buffer *view, int flags) except -1:

@@ -14,7 +14,7 @@ from libc.string cimport memset
 from osc_rdma._datatypes.layout cimport (
     OP_SWAP_IF_EQUAL, Fragment, Operator, Shape, Span, allows, contiguous, copy, gather, place,
 )
-from osc_rdma._protocol.peers cimport Peer, Peers, flush, peer_of
+from osc_rdma._protocol.peers cimport Peer, Peers, flush, keep_mpi_going, peer_of
 from osc_rdma._protocol.transfers cimport perform
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.endpoint cimport ACCUMULATE, GET, PUT, Transfer
@@ -117,7 +117,8 @@ cdef class Rows:
         or one item, whose `length` bytes may go on into later ranks. The arrays are packed; without a result, the
         source may be a single block that serves for all. With `compare`, `where` must be an array.
         """
-        cdef Peers peers = peers_of(self.window)
+        keep_mpi_going(peers_of(self.window))
+        cdef Peers peers = peers_of(self.window)  # again, since other threads may have run
         cdef Transfer transfer
         memset(&transfer, 0, sizeof(transfer))
         transfer.kind = ACCUMULATE if operator else GET if source is None else PUT

@@ -19,3 +19,17 @@ def test_an_idle_agent_uses_under_one_percent_of_a_core():
 
 def test_sixteen_ranks_share_one_lock_and_one_counter():
     assert_finished(run_program("crowd", 16))
+
+
+@pytest.mark.parametrize("threads", ["alone", "threads"])
+def test_any_polling_loop_gives_mpi_progress(threads):
+    assert_finished(run_program("polling", 2, threads))
+
+
+@pytest.mark.parametrize("host", ["roomy", "crowded"])
+def test_messages_flow_to_a_rank_that_waits(host):
+    assert_finished(run_program("messages_while_waiting", 2, host))
+
+
+def test_a_background_thread_sleeps_while_it_waits():
+    assert_finished(run_program("waiting_thread_sleeps", 2))

@@ -1,0 +1,1 @@
+# Everything here is declared in signals.pxd, for compiled callers.

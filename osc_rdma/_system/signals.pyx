@@ -1,0 +1,171 @@
+"""Put off the program's signal handlers while the main thread holds something that they, or peers, may need.
+
+Python runs a handler between any two bytecodes, and has no switch for that. So from `defer` to `resume` each handler is
+replaced by a stand-in that notes its signal. Ctrl-C's own handler stays: it only raises, and so frees what is held.
+Other threads run no handlers, and nothing here concerns them.
+"""
+
+import _signal  # not `signal`, whose wrappers are bytecode
+import os
+import threading
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.pythread cimport PyThread_get_thread_ident
+
+cdef extern from "<signal.h>" nogil:
+    ctypedef struct Action "struct sigaction":
+        pass
+    int sigaction(int number, const Action *action, Action *old)
+
+cdef tuple NUMBERS = tuple(range(1, _signal.NSIG))
+cdef object handler_of = _signal.getsignal, set_handler = _signal.signal, CTRL_C = _signal.default_int_handler
+cdef unsigned long main_thread = threading.main_thread().ident
+cdef int depth = 0          # calls of `defer` that have had no `resume`
+cdef int overdue_calls = 0  # of `run_anyway`, in progress
+cdef list stand_ins = None  # None unless the handlers have been replaced
+cdef dict noted = {}        # by signal: the handler, and its frame
+
+
+@cython.final
+@cython.internal
+cdef class StandIn:
+    cdef int number
+    cdef object handler
+    cdef Action action  # `signal` would undo `siginterrupt`, and whatever C code has put in front of Python's handler
+
+    def __call__(self, number, frame):
+        if depth:
+            noted[number] = self.handler, frame
+        else:
+            self.handler(number, frame)
+
+
+cdef inline bint is_main() noexcept:
+    return <unsigned long>PyThread_get_thread_ident() == main_thread
+
+
+cdef list handled_signals():
+    cdef list numbers = []
+    for number in NUMBERS:
+        handler = handler_of(number)
+        if callable(handler) and handler is not CTRL_C:
+            numbers.append(number)
+    return numbers
+
+
+cdef list replace_handlers():
+    cdef list replaced = []
+    cdef StandIn stand_in
+    PyErr_CheckSignals()  # first, since a handler may change the handlers
+    try:
+        for number in handled_signals():
+            stand_in = StandIn.__new__(StandIn)
+            stand_in.number = number
+            sigaction(stand_in.number, NULL, &stand_in.action)
+            stand_in.handler = handler_of(number)
+            replaced.append(stand_in)
+            set_handler(number, stand_in)
+    except BaseException:
+        restore_handlers(replaced)
+        raise
+    return replaced
+
+
+cdef int restore_handlers(list replaced) except -1:
+    cdef StandIn stand_in
+    try:
+        while replaced:
+            stand_in = replaced[len(replaced) - 1]
+            if handler_of(stand_in.number) is stand_in:
+                set_handler(stand_in.number, stand_in.handler)
+                sigaction(stand_in.number, &stand_in.action, NULL)
+            replaced.pop()
+    except BaseException:  # `signal` runs the handlers that are due, and one has raised
+        restore_handlers(replaced)
+        raise
+    return 0
+
+
+cdef int run_noted() except -1:
+    if noted:
+        number = next(iter(noted))
+        handler, frame = noted.pop(number)
+        try:
+            handler(number, frame)
+        finally:
+            run_noted()
+    return 0
+
+
+cdef int defer() except -1:
+    """Call this before taking anything: handlers that are due run here."""
+    global depth, stand_ins
+    if is_main():
+        if stand_ins is None:
+            stand_ins = replace_handlers()
+        depth += 1
+    return 0
+
+
+cdef void defer_compiled() noexcept:
+    """A cheaper `defer`, for code that runs no bytecode except in its waits, which ask `may_run_python`."""
+    global depth
+    depth += is_main()
+
+
+cdef int resume() except -1:
+    """Call this after releasing everything: the handlers that were put off run here."""
+    global depth, stand_ins
+    if not is_main():
+        return 0
+    depth -= 1
+    if not depth and stand_ins is not None:
+        replaced, stand_ins = stand_ins, None
+        try:
+            restore_handlers(replaced)
+        finally:
+            run_noted()
+    return 0
+
+
+cdef bint may_run_python() except -1:
+    """Whether bytecode can run now without starting a handler that must be put off."""
+    return not depth or stand_ins is not None or not is_main() or not handled_signals()
+
+
+cdef int run_anyway(Step step, void *argument) except -1:
+    """Call `step` and the handlers, even if those are put off: a wait that may never end must be interruptible."""
+    global depth, stand_ins, overdue_calls
+    if not depth or not is_main():
+        step(argument)
+        return 0
+    cdef int outer_depth = depth
+    cdef list outer_stand_ins = stand_ins
+    depth, stand_ins = 0, None
+    overdue_calls += 1
+    try:
+        run_noted()
+        step(argument)
+    finally:
+        overdue_calls -= 1
+        depth, stand_ins = outer_depth, outer_stand_ins
+    return 0
+
+
+cdef int overdue() noexcept:
+    """Not zero in a handler that runs although the call which it interrupts holds something."""
+    return overdue_calls if overdue_calls and is_main() else 0
+
+
+def _adopt_forking_thread():
+    global main_thread, depth, stand_ins, overdue_calls
+    noted.clear()
+    if not is_main():
+        main_thread = PyThread_get_thread_ident()
+        depth = overdue_calls = 0
+        replaced, stand_ins = stand_ins, None
+        restore_handlers(replaced)
+
+
+os.register_at_fork(after_in_child=_adopt_forking_thread)

@@ -1,0 +1,1 @@
+# Everything here is declared in counters.pxd, for compiled callers.
