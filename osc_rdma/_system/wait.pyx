@@ -39,14 +39,15 @@ cdef enum:  # nanoseconds
     CHECK_EVERY = 100_000_000
     DISPLACED = 500_000        # off the processor for this long: another thread computes on it
     SHY = 50_000_000           # how long a displaced waiter behaves as in a crowd
+    SLEEP_A_CALL = 40_000      # of `progress`: each may take just one small message, which is too quick to notice
     LONGEST_BURST = 100_000
     OVERDUE = 1_000_000_000    # a wait this long runs signal handlers, whatever its caller holds
     LONGEST_POLL_GAP = 100_000_000
 
 cdef enum:  # calls
-    PATIENCE = 8               # of `progress` that find no work, before a sleep
+    PATIENCE = 16              # of `progress` that find no work, after one that has
     LONGEST_STRIDE = 16
-    POLL_EVERY = 2048
+    POLL_EVERY = 4096
     POLL_EVERY_EAGER = 32
 
 cdef i64 NEVER = <i64>1 << 62
@@ -119,15 +120,16 @@ cdef int spin_or_rest(Waiter *waiter, Watch watch, int rank) except -1:
     cdef i64 idle = time - max(waiter.active, waiter.flowed)
     cdef bint shy = watch.crowded or time < waiter.shy_until
     cdef bint sleepy = shy and idle >= (SPIN_NATIVE if watch.native_windows else YIELD_CROWDED)
+    cdef i64 nap = min(max(idle // 8, <i64>SHORTEST_SLEEP), <i64>LONGEST_SLEEP)
     cdef bint yields = watch.crowded or time - waiter.active >= SPIN
     if time - waiter.active >= SPIN or not is_only_thread():
         stop_serving(waiter)
     if time - waiter.progressed >= PROGRESS_EVERY or watch.native_windows or idle >= SPIN or waiter.flowed:
-        attend(waiter, watch, rank, PATIENCE if sleepy else 1)
+        attend(waiter, watch, rank, 1 + nap // SLEEP_A_CALL if sleepy and waiter.shy_until != NEVER else 1)
     time = now()
     with nogil:
         if sleepy:
-            sleep(waiter, min(max(idle // 8, <i64>SHORTEST_SLEEP), <i64>LONGEST_SLEEP))
+            sleep(waiter, nap)
         elif yields:
             sched_yield()
     if not sleepy and now() - time >= DISPLACED:  # a yield alone leaves some schedulers sharing the processor evenly
@@ -191,7 +193,8 @@ cdef bint give_progress(Watch watch, int patience) except -1:
     MPI doesn't say whether a call did anything, but one that did takes longer. So does the first, on cold caches.
     """
     cdef i64 began = now(), before = began, after
-    cdef int busy_calls = 0, idle_calls = 0
+    cdef int idle_calls = 0
+    cdef bint flows = False
     cdef long thread = PyThread_get_thread_ident()
     # The measure of an idle call creeps up, because that gets slower as MPI gains connections.
     cdef i64 quickest = watch.quickest + watch.quickest // 64 + 1 if watch.timed == thread else LONGEST_BURST
@@ -199,15 +202,15 @@ cdef bint give_progress(Watch watch, int patience) except -1:
         watch.progress()
         after = now()
         quickest = min(quickest, after - before)
-        if after - before > 3 * quickest:
-            busy_calls += 1
-            idle_calls = 0
-            patience = PATIENCE if busy_calls > 1 else patience
-        else:
+        if after - before <= 3 * quickest:
             idle_calls += 1
+        elif before != began:
+            flows = True
+            idle_calls = 0
+            patience = max(patience, <int>PATIENCE)
         before = after
     watch.quickest, watch.timed = quickest, thread
-    return busy_calls > 2
+    return flows
 
 
 cdef inline i64 coarse_now() noexcept:
@@ -223,13 +226,14 @@ cdef int look_at_clock(Watch watch, bint eager) except -1:
     """
     global poll_due
     cdef i64 time = coarse_now()
+    cdef bint is_slow_loop = watch.stride < LONGEST_STRIDE
     watch.calls += watch.stride
     watch.stride = min(2 * watch.stride, <int>LONGEST_STRIDE) if time == watch.looked else 1
     watch.countdown = watch.stride
     watch.looked = time
     if time > poll_due:
         watch.calls = 0
-        give_progress(watch, PATIENCE if is_only_thread() else 1)
+        give_progress(watch, PATIENCE if is_slow_loop and is_only_thread() else 1)
         poll_due = coarse_now()
         if not is_only_thread():  # progress lets go of the GIL, and getting it back can take milliseconds
             poll_due += min(8 * (poll_due - time), <i64>LONGEST_POLL_GAP)

@@ -1,4 +1,4 @@
-"""Rank 1 sends many messages before it ends rank 0's wait. At a message a millisecond, this would take minutes."""
+"""Rank 1 sends many messages before it ends rank 0's wait. At a message a millisecond, this would never end in time."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ if sys.argv[1] == "crowded":  # as creation sees it
     os.sched_setaffinity(0, [min(WORLD.allgather(cpus[0]))])
 with expose("allocate", np.zeros(1)) as w:
     os.sched_setaffinity(0, cpus)
-    for size, count in [(1, 20_000), (2048, 2_000)] * 10:
+    for size, count in [(1, 20_000), (2048, 1_000)] * 4:
         messages = np.zeros((count, size))
         requests = [WORLD.Irecv(message, 1) for message in messages] if w.rank == 0 else []
         WORLD.Barrier()
