@@ -24,4 +24,5 @@ cdef class Attachments:
     cpdef int detach(self, i64 base, i64 size) except -1
     cdef Held interrupted(self, i64 base)
     cdef int wait_for_drain(self, i64 detaches) except -1
-    cdef int advance(self) except -1
+    cdef int drain(self, i64 detaches) except -1
+    cdef int release_drained(self) except -1

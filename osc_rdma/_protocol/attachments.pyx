@@ -99,8 +99,12 @@ cdef class Attachments:
                 del self.held[base]
                 self.table.remove(base)
                 held.base, held.drained_at = base, load(&self.table.anchor.detaches) + 1
-                self.undrained.append(held)
-            self.advance()
+                try:
+                    self.drain(held.drained_at)
+                finally:
+                    if self.drained < held.drained_at or held.registration is not None:
+                        self.undrained.append(held)
+            self.release_drained()
         finally:
             self.changing.release()
         return 0 if self.drained >= held.drained_at else self.wait_for_drain(held.drained_at)
@@ -121,31 +125,33 @@ cdef class Attachments:
             while self.drained < detaches:
                 pause(&waiter, self.peers.watch, ANYONE)
                 with self.changing:
-                    self.advance()
+                    self.drain(detaches)
+                    self.release_drained()
         finally:
             end(&waiter)
         return 0
 
-    cdef int advance(self) except -1:
-        """Release the regions that no transfer touches any more.
+    cdef int drain(self, i64 detaches) except -1:
+        """Bring `drained` as near to `detaches` as is possible without waiting.
 
-        Transfers count themselves on the side that the parity of `detaches` names. So raising that closes a side, and
-        it is raised again only once that side is empty.
+        Transfers count themselves on the side that the parity of the anchor's `detaches` names. So raising that closes
+        a side, and it is raised again only once that side is empty.
         """
         cdef Words control = peer_of(self.peers, self.peers.rank).control
-        cdef Held held
-        while self.undrained:
-            held = self.undrained[0]
-            if held.drained_at <= self.drained:
-                del self.undrained[0]
-                if held.registration is not None:
-                    self.registrations.release(held.registration)
-                continue
-            if control.freed:
-                raise Error(MPI.ERR_WIN, "the window has been freed during the wait")
+        if control.freed:
+            raise Error(MPI.ERR_WIN, "the window has been freed during the wait")
+        while self.drained < detaches:
             if load(&self.table.anchor.detaches) == self.drained:
                 fetch_add(control, offset_of(&layout().anchor.detaches), 1)
             if read(control, offset_of(&layout().anchor.in_flight[self.drained & 1])):
                 break
             self.drained += 1
+        return 0
+
+    cdef int release_drained(self) except -1:
+        cdef Held held
+        while self.undrained and (<Held>self.undrained[0]).drained_at <= self.drained:
+            held = self.undrained.pop(0)
+            if held.registration is not None:
+                self.registrations.release(held.registration)
         return 0

@@ -1,16 +1,18 @@
-from cpython.pythread cimport PyThread_type_lock
-
 from osc_rdma._system.wait cimport Watch
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_mutex_t:
+        pass
 
 
 cdef class Guard:
-    cdef PyThread_type_lock lock
+    cdef pthread_mutex_t lock  # Python's own reads the clock even when it is free
     cdef Watch watch
     cdef bint reentrant, compiled
     cdef long owner      # a thread, while `depth` is not zero
     cdef int depth
     cdef int overdue     # what `signals.overdue` said when the owner took it
 
-    cdef bint attempt(self, long long microseconds) except -1
+    cdef bint attempt(self, bint waits) except -1
     cdef int acquire(self) except -1
     cdef int release(self) except -1

@@ -1,18 +1,29 @@
 """A lock between threads that signal handlers can't deadlock on: they are put off while their thread holds it."""
 
 cimport cython
-from cpython.pythread cimport (
-    PyThread_allocate_lock, PyThread_free_lock, PyThread_get_thread_ident, PyThread_release_lock,
-)
+from cpython.pythread cimport PyThread_get_thread_ident
+from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 
 from osc_rdma._system cimport signals
 from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause, refuse_handler, stay_awake
 
-cdef extern from "Python.h" nogil:
-    int acquire_within "PyThread_acquire_lock_timed"(PyThread_type_lock lock, long long microseconds, int interruptible)
+cdef extern from "<pthread.h>" nogil:
+    int pthread_mutex_init(pthread_mutex_t *mutex, const void *options)
+    int pthread_mutex_trylock(pthread_mutex_t *mutex)
+    int pthread_mutex_timedlock(pthread_mutex_t *mutex, const timespec *deadline)
+    int pthread_mutex_unlock(pthread_mutex_t *mutex)
 
-cdef enum:
-    ONE_ATTEMPT = 1000  # microseconds
+cdef enum:  # nanoseconds
+    ONE_ATTEMPT = 1_000_000
+    SECOND = 1_000_000_000
+
+
+cdef bint lock_soon(pthread_mutex_t *mutex) noexcept nogil:
+    cdef timespec deadline
+    clock_gettime(CLOCK_REALTIME, &deadline)
+    deadline.tv_sec += (deadline.tv_nsec + ONE_ATTEMPT) // SECOND
+    deadline.tv_nsec = (deadline.tv_nsec + ONE_ATTEMPT) % SECOND
+    return pthread_mutex_timedlock(mutex, &deadline) == 0
 
 
 @cython.final
@@ -21,15 +32,9 @@ cdef class Guard:
 
     def __cinit__(self, Watch watch not None, *, bint reentrant=False, bint compiled=False):
         self.watch, self.reentrant, self.compiled = watch, reentrant, compiled
-        self.lock = PyThread_allocate_lock()
-        if self.lock == NULL:
-            raise MemoryError("no memory for a lock")
+        pthread_mutex_init(&self.lock, NULL)
 
-    def __dealloc__(self):
-        if self.lock:
-            PyThread_free_lock(self.lock)
-
-    cdef bint attempt(self, long long microseconds) except -1:
+    cdef bint attempt(self, bint waits) except -1:
         cdef long thread = PyThread_get_thread_ident()
         cdef bint taken
         if self.depth and self.owner == thread:
@@ -40,11 +45,11 @@ cdef class Guard:
             signals.defer_compiled()
         else:
             signals.defer()
-        if microseconds:
+        if waits:
             with nogil:
-                taken = acquire_within(self.lock, microseconds, False)
+                taken = lock_soon(&self.lock)
         else:
-            taken = acquire_within(self.lock, 0, False)
+            taken = pthread_mutex_trylock(&self.lock) == 0
         if taken:
             self.owner, self.depth, self.overdue = thread, 1, signals.overdue()
         else:
@@ -53,13 +58,13 @@ cdef class Guard:
 
     cdef int acquire(self) except -1:
         cdef Waiter waiter
-        if self.attempt(0):
+        if self.attempt(False):
             return 0
         if self.depth and self.owner == PyThread_get_thread_ident():
             refuse_handler()
         begin(&waiter, NULL)
         try:
-            while not self.attempt(ONE_ATTEMPT):
+            while not self.attempt(True):
                 waiter.turns |= 15  # an attempt costs more than the clock
                 stay_awake(&waiter)  # it sleeps, too
                 pause(&waiter, self.watch, ANYONE)
@@ -70,13 +75,13 @@ cdef class Guard:
     cdef int release(self) except -1:
         self.depth -= 1
         if not self.depth:
-            PyThread_release_lock(self.lock)
+            pthread_mutex_unlock(&self.lock)
             signals.resume()
         return 0
 
     def call_if_free(self, step):
         """Call `step` with the lock, unless that would mean waiting. Compiled, so that Ctrl-C can't leave it held."""
-        if self.attempt(0):
+        if self.attempt(False):
             try:
                 step()
             finally:
