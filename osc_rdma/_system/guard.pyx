@@ -1,0 +1,94 @@
+"""A lock between threads that signal handlers can't deadlock on: they are put off while their thread holds it."""
+
+cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
+from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
+
+from osc_rdma._system cimport signals
+from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause, refuse_handler, stay_awake
+
+cdef extern from "<pthread.h>" nogil:
+    int pthread_mutex_init(pthread_mutex_t *mutex, const void *options)
+    int pthread_mutex_trylock(pthread_mutex_t *mutex)
+    int pthread_mutex_timedlock(pthread_mutex_t *mutex, const timespec *deadline)
+    int pthread_mutex_unlock(pthread_mutex_t *mutex)
+
+cdef enum:  # nanoseconds
+    ONE_ATTEMPT = 1_000_000
+    SECOND = 1_000_000_000
+
+
+cdef bint lock_soon(pthread_mutex_t *mutex) noexcept nogil:
+    cdef timespec deadline
+    clock_gettime(CLOCK_REALTIME, &deadline)
+    deadline.tv_sec += (deadline.tv_nsec + ONE_ATTEMPT) // SECOND
+    deadline.tv_nsec = (deadline.tv_nsec + ONE_ATTEMPT) % SECOND
+    return pthread_mutex_timedlock(mutex, &deadline) == 0
+
+
+@cython.final
+cdef class Guard:
+    """`compiled`: its holders run no bytecode, which makes it cheaper."""
+
+    def __cinit__(self, Watch watch not None, *, bint reentrant=False, bint compiled=False):
+        self.watch, self.reentrant, self.compiled = watch, reentrant, compiled
+        pthread_mutex_init(&self.lock, NULL)
+
+    cdef bint attempt(self, bint waits) except -1:
+        cdef long thread = PyThread_get_thread_ident()
+        cdef bint taken
+        if self.depth and self.owner == thread:
+            taken = self.reentrant and self.overdue == signals.overdue()
+            self.depth += taken
+            return taken
+        if self.compiled:
+            signals.defer_compiled()
+        else:
+            signals.defer()
+        if waits:
+            with nogil:
+                taken = lock_soon(&self.lock)
+        else:
+            taken = pthread_mutex_trylock(&self.lock) == 0
+        if taken:
+            self.owner, self.depth, self.overdue = thread, 1, signals.overdue()
+        else:
+            signals.resume()
+        return taken
+
+    cdef int acquire(self) except -1:
+        cdef Waiter waiter
+        if self.attempt(False):
+            return 0
+        if self.depth and self.owner == PyThread_get_thread_ident():
+            refuse_handler()
+        begin(&waiter, NULL)
+        try:
+            while not self.attempt(True):
+                waiter.turns |= 15  # an attempt costs more than the clock
+                stay_awake(&waiter)  # it sleeps, too
+                pause(&waiter, self.watch, ANYONE)
+        finally:
+            end(&waiter)
+        return 0
+
+    cdef int release(self) except -1:
+        self.depth -= 1
+        if not self.depth:
+            pthread_mutex_unlock(&self.lock)
+            signals.resume()
+        return 0
+
+    def call_if_free(self, step):
+        """Call `step` with the lock, unless that would mean waiting. Compiled, so that Ctrl-C can't leave it held."""
+        if self.attempt(False):
+            try:
+                step()
+            finally:
+                self.release()
+
+    def __enter__(self):
+        self.acquire()
+
+    def __exit__(self, *details):
+        self.release()
