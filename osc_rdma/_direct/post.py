@@ -14,6 +14,7 @@ from mpi4py import MPI
 
 from osc_rdma._direct import hooks
 from osc_rdma._system.errors import Error, as_error
+from osc_rdma._system.guard import Guard
 from osc_rdma._system.shutdown import before_mpi_ends
 from osc_rdma._system.wait import until
 from osc_rdma._team import letters
@@ -31,7 +32,7 @@ class Post:
     def __init__(self, win: Win, comm: MPI.Intracomm, read: Callable[..., Any]) -> None:
         self._win, self._window, self._team, self._comm, self._read = win, win._core, win._core.state.team, comm, read
         self._thread = threading.Thread(target=self._run, name="osc_rdma letters", daemon=True)
-        self._lock, self._tags, self._stopping = threading.Lock(), itertools.count(), False
+        self._lock, self._tags, self._stopping = Guard(self._team), itertools.count(), False
         self._failure: MPI.Exception | None = None
         self._unsent: dict[int, MPI.Request] = {}
         self.sent = self.handled = 0

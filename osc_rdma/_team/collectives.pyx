@@ -15,6 +15,7 @@ from mpi4py import MPI
 
 from osc_rdma._system.deferral import Deferral
 from osc_rdma._system.errors import Error
+from osc_rdma._system.native_peers import refuse_native_peers
 from osc_rdma._system.wait import until
 
 DEVICE_TAG = 32767  # the largest that every MPI allows; windows have those below
@@ -62,6 +63,7 @@ def leave(comm):
 
 def together(comm):
     """Collective: wait for all ranks. Signals are then deferred until the end of the `with` that takes the result."""
+    refuse_native_peers(comm)
     arrival = comm.Ibarrier()
     try:
         finish(arrival)

@@ -177,7 +177,9 @@ class Team(wait.Watch):
         comm = self.comm
         if not comm or MPI.Is_finalized() or (self._is_funneled and not MPI.Is_thread_main()):
             return
-        comm.Iprobe(self.rank, DEVICE_TAG)
+        if self.size == 1 and MPI.Is_initialized():  # MPICH gives no progress for a probe among one process
+            comm = MPI.COMM_WORLD
+        comm.Iprobe(comm.rank, DEVICE_TAG)
 
     def unreachable(self, rank: int, error: Exception) -> Error:
         if self._has_ended(rank):

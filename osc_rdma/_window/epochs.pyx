@@ -3,7 +3,7 @@
 cimport cython
 
 from osc_rdma._protocol cimport active
-from osc_rdma._protocol.peers cimport CLOSED, EXCLUSIVE, LOCKING, SHARED, UNLOCKING, flush, keep_carrier_going
+from osc_rdma._protocol.peers cimport CLOSED, EXCLUSIVE, LOCKING, SHARED, UNLOCKING, flush
 from osc_rdma._system.wait cimport ANYONE
 
 from mpi4py import MPI
@@ -146,7 +146,6 @@ cdef class Window:
     cdef int flush_all(self, bint local) except -1:
         if self.all_state != LOCKED and not self.locked:
             wrong_epoch("no passive epoch is open: call Lock or Lock_all first")
-        keep_carrier_going(self.peers)
         self.peers.complete_all(local)
         return self.peers.report_all()
 

@@ -91,8 +91,9 @@ cdef class Holdings:
             raise complaint or Error(MPI.ERR_RMA_SYNC, cause)
 
     def free(self, Window window not None):
-        self.release()
-        window.discard()
+        with window.peers.counter_guard:
+            self.release()
+            window.discard()
         live.discard(window)
 
     cdef int conceal(self) except -1:

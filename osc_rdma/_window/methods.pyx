@@ -72,7 +72,7 @@ cdef list names = [], parameters = [], texts = []
 cdef Py_ssize_t core_offset = 0
 cdef int LOCK_EXCLUSIVE = MPI.LOCK_EXCLUSIVE
 cdef type DeviceBuffer = arrays.DeviceBuffer
-cdef object PROC_NULL = MPI.PROC_NULL, send_to_nobody = MPI.COMM_SELF.Isend
+cdef object PROC_NULL = MPI.PROC_NULL
 
 
 cdef PyObject *dispatch(int index, PyObject *win, PyObject *const *given, Py_ssize_t count,
@@ -143,21 +143,21 @@ cdef inline int integer(PyObject *value, int default) except? -1:
     return <int><object>value if value else default
 
 
-cdef inline object finished():
+cdef inline object finished(Window window):
     # A real request, as `Waitall` and `Waitany` need, and the cheapest there is.
-    return send_to_nobody(None, PROC_NULL)
+    return window.peers.watch.comm.Isend(None, PROC_NULL)
 
 
 cdef inline object transfer(Window window, Kind kind, Arguments a, PyObject *notification, bint wait):
     cdef Call call = Call(a[0], NULL, NULL, a[1], a[2], NULL, notification, wait)
     operations.put_or_get(window, kind, &call)
-    return finished() if wait else None
+    return finished(window) if wait else None
 
 
 cdef inline object reduce(Window window, PyObject *origin, PyObject *result, Arguments rest, bint wait):
     cdef Call call = Call(origin, NULL, result, rest[0], rest[1], rest[2], NULL, wait)
     operations.accumulate(window, &call)
-    return finished() if wait else None
+    return finished(window) if wait else None
 
 
 cdef object put(Window window, Arguments a):

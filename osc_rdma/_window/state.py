@@ -161,7 +161,7 @@ class State(Holdings):
         """Collective: replace the notification counters. After an interrupt, this goes on where it was."""
         self._new_counters = new = self._new_counters or self._offer_counters(window, count)
         failed = new.exchange.wait() >= 0
-        with Deferral():
+        with Deferral(), window.peers.counter_guard:
             self._new_counters = None
             if failed:
                 exposures.withdraw(new.key)
