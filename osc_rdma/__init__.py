@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from osc_rdma._array.tasks import tasks
     from osc_rdma._install import install
     from osc_rdma._memory.arrays import empty, zeros
-    from osc_rdma._transports.base import Transport
+    from osc_rdma._transports.plugin import Transport
     from osc_rdma._window.win import Win
 
 __version__ = "0.1.0"
@@ -24,7 +24,7 @@ __all__ = ["GlobalArray", "Transport", "Win", "direct", "empty", "install", "tas
 
 _HOMES = {
     "GlobalArray": "_array.global_array",
-    "Transport": "_transports.base",
+    "Transport": "_transports.plugin",
     "Win": "_window.win",
     "empty": "_memory.arrays",
     "install": "_install",

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 import osc_rdma
 from osc_rdma._install import launcher_options
+from osc_rdma._system import defaults
 from osc_rdma._system.missing import naming_missing_mpi
 
 _USAGE = """\
@@ -45,6 +46,7 @@ def main(arguments: list[str]) -> None:
     if not arguments[0].startswith("-") and not os.path.exists(arguments[0]):
         _refuse(f"can't open file {arguments[0]!r}")
 
+    defaults.requests = "overlap"  # the program was written for MPI, and so waits for its requests
     osc_rdma.install()
     if share_numpy:
         from osc_rdma._memory.share_numpy import share_numpy as share

@@ -11,8 +11,8 @@ import numpy as np
 from mpi4py import MPI
 
 from osc_rdma._team.team import Team
-from osc_rdma._transports import selection
-from osc_rdma._transports.cuda import Cuda
+from osc_rdma._transports.plan import Plan
+from osc_rdma._transports.selection import Selection
 from osc_rdma._window import creation
 
 
@@ -20,8 +20,8 @@ def report(version: str) -> None:
     comm = MPI.COMM_WORLD
     try:
         team = Team.of(comm)
-        setting = creation.hints_of(MPI.INFO_NULL).shared.transports
-        plans = [selection.choose(team, setting, private, optional=True) for private in (False, True)]
+        selection, settings = Selection.of(team), creation.hints_of(MPI.INFO_NULL).settings
+        plans = [selection.plan(settings, ordinary, optional=True) for ordinary in (False, True)]
         routes = comm.gather(_routes(team, *plans))
     except MPI.Exception as error:
         sys.exit(f"osc_rdma: {error}" if comm.rank == 0 else 1)
@@ -33,14 +33,14 @@ def report(version: str) -> None:
     for rank, lines in enumerate(routes):
         print(f"rank {rank} on {team.hosts[rank].partition('/')[0]}", *lines, sep="\n  ")
     print()
-    used = {name for plan in plans for name in plan.names} | ({Cuda.name} if plans[1].ipc else set())
-    for name in selection.known(team):
+    used = {name for plan in plans for name in plan.names} | ({plans[1].devices.name} - set(plans[1].ruled_out))
+    for name in selection.verdicts:
         if name not in used:
             reason = plans[1].ruled_out.get(name) or "not needed: a transport of higher priority reaches every peer"
             print(f"{name}: ruled out: {reason}")
 
 
-def _routes(team: Team, shareable: selection.Plan, ordinary: selection.Plan) -> list[str]:
+def _routes(team: Team, shareable: Plan, ordinary: Plan) -> list[str]:
     lines = []
     for route, group in itertools.groupby(range(team.size), lambda rank: _route(team, shareable, ordinary, rank)):
         first, *others = group
@@ -48,16 +48,20 @@ def _routes(team: Team, shareable: selection.Plan, ordinary: selection.Plan) -> 
     return lines
 
 
-def _route(team: Team, shareable: selection.Plan, ordinary: selection.Plan, rank: int) -> str:
-    def names(plan: selection.Plan, mappable: bool) -> str:
-        if plan.carrier:
-            maps = plan.maps and team.is_near(rank) and (mappable or rank == team.rank)
-            return f"shm, with atomics by {plan.carrier.name}" if maps else plan.carrier.name
-        if rank == team.rank or (mappable and plan.maps and team.is_near(rank)):
-            return "shm"
-        found = selection.endpoints(team, plan, None, rank, True)
-        denied = " (this peer denies cma)" if plan.cma and team.is_near(rank) and not found[1] else ""
-        return (" and ".join(each.name for each in found if each) or "nothing") + denied
+def _route(team: Team, shareable: Plan, ordinary: Plan, rank: int) -> str:
+    def names(plan: Plan, mappable: bool) -> str:
+        mapped = plan.maps_rank(rank) and (mappable or rank == team.rank)
+        if plan.atomic_domain:
+            name = plan.atomic_domain.name
+            return f"{plan.local.name}, with atomics by {name}" if mapped else name
+        if mapped:
+            return plan.local.name
+        found = [each.transport for each in reversed(plan.endpoints(rank, wants_immediate=True))]
+        text = " and ".join(each.name for each in found) or "nothing"
+        if plan.immediate and team.is_near(rank) and plan.immediate not in found:
+            return f"{text} (this peer denies {plan.immediate.name})"
+        return text
 
-    device = "; device memory by cuda" if ordinary.ipc and team.is_near(rank) else ""
+    maps_devices = ordinary.devices.name not in ordinary.ruled_out and team.is_near(rank)
+    device = f"; device memory by {ordinary.devices.name}" if maps_devices else ""
     return f"shareable memory by {names(shareable, True)}; ordinary memory by {names(ordinary, False)}{device}"

@@ -13,17 +13,18 @@ from typing import TYPE_CHECKING, Any
 
 from mpi4py import MPI
 
+from osc_rdma._core.attachments import Attachments
+from osc_rdma._core.notify import Counters, Doorbell
 from osc_rdma._direct.channel import Channel, Order, Transfer, stale
 from osc_rdma._direct.descriptor import Descriptor, Flag, bytes_of
-from osc_rdma._direct.post import Post
 from osc_rdma._direct.registry import Callback, Entry, Registry
-from osc_rdma._direct.worker import Worker
 from osc_rdma._system.errors import Error
+from osc_rdma._system.worker import Worker
 from osc_rdma._team.agreement import agree, gather
 from osc_rdma._team.collectives import together
+from osc_rdma._team.rpc import Rpc
 from osc_rdma._team.team import private_copy
 from osc_rdma._window import creation
-from osc_rdma._window.win import Win
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -63,9 +64,8 @@ class Context:
             self._open(comm, allow_allocate)
 
     def _open(self, comm: MPI.Intracomm, allow_allocate: bool) -> None:
-        self._win = Win.__new__(Win)
-        window = self._win._core = creation.create(MPI.WIN_FLAVOR_DYNAMIC, None, 1, MPI.INFO_NULL, comm, careful=True)
-        self._team = window.state.team
+        self._domain = domain = creation.create_domain(MPI.WIN_FLAVOR_DYNAMIC, 0, comm, drains=True)
+        self._team, counters = domain.team, Counters(domain)
 
         def introduce() -> tuple[int, bool]:
             if allow_allocate:
@@ -73,19 +73,18 @@ class Context:
             return secrets.randbits(31), bool(allow_allocate)
 
         try:
-            self._win.Set_num_notify(1)
+            counters.replace(1)
             rows = gather(comm, agree(comm, introduce))
         except MPI.Exception:
-            self._win.Free()
+            self._close_domain()
             raise
-        self._win.Lock_all(MPI.MODE_NOCHECK)
-        assert window.attachments
         self._name, self._allow_allocate, self._comm = rows[0], rows[1::2], private_copy(comm)
-        self._registry = Registry(window.attachments, comm.rank, self._name)
-        self._worker, self._post = Worker(self._team), Post(self._win, self._comm, self._read_letter)
+        self._registry = Registry(Attachments(domain), comm.rank, self._name)
+        self._worker = Worker(self._team, "callbacks")
+        self._rpc = Rpc(self._team, self._comm, self._answer, Doorbell(counters))
         self._channels: dict[int, Channel] = {}
         if allow_allocate:
-            self._post.listen()
+            self._rpc.listen()
 
     def expose(self, buffer: Any, *, on_filled: Callback | None = None, on_read: Callback | None = None) -> Exposure:
         """Let peers reach a contiguous buffer, which is kept alive meanwhile. A read-only one allows only gets.
@@ -97,7 +96,7 @@ class Context:
         for name, callback in (("on_filled", on_filled), ("on_read", on_read)):
             if callback is not None:
                 self._require_callable(name, callback)
-                self._post.listen()
+                self._rpc.listen()
         return Exposure(self, self._registry.add(Entry(memory, on_filled, on_read), Flag.READONLY if readonly else 0))
 
     def put(self, descriptor: Descriptor, source: Any, offset: int = 0) -> None:
@@ -142,7 +141,7 @@ class Context:
         Raise the first error of a callback or of a transfer that nobody has seen yet.
         """
         self._require_open()
-        self._settle()
+        self._wait()
         self._report()
 
     def allocate(self, rank: int, nbytes: int) -> Descriptor:
@@ -176,16 +175,15 @@ class Context:
 
     def close(self) -> None:
         """Collective: complete all transfers and callbacks, and end all exposures. Raise what `quiet` would."""
-        if not self._win:
+        if self._domain.is_freed:
             return
         if self._worker.is_current():
             raise Error(MPI.ERR_RMA_SYNC, "a callback cannot close its context")
-        self._settle_everywhere()
-        self._post.stop()
+        self._wait_everywhere()
+        self._rpc.stop()
         self._worker.stop()
         self._registry.clear()
-        self._win.Unlock_all()
-        self._win.Free()
+        self._close_domain()
         try:
             agree(self._comm, self._report)
         finally:
@@ -198,8 +196,12 @@ class Context:
         if kind is None:  # the other ranks may not have failed, and waiting for them would hide the error
             self.close()
 
+    def _close_domain(self) -> None:
+        self._domain.agree_to_close(self._domain.require_open)
+        self._domain.close("the context is closed")
+
     def _require_open(self) -> None:
-        if self._win._core.closed:
+        if self._domain.closed:
             raise Error(MPI.ERR_WIN, "the context is closed, or belongs to the parent of this process")
 
     def _require_threads(self, name: str) -> None:
@@ -221,7 +223,7 @@ class Context:
     def _channel(self, rank: int) -> Channel:
         channels = self._channels
         return channels.get(rank) or channels.setdefault(
-            rank, Channel(self._win, rank, self._announce, self._worker.submit)
+            rank, Channel(self._domain, rank, self._announce, self._worker.submit)
         )
 
     def _add(
@@ -244,7 +246,7 @@ class Context:
     def _leave(self, transfer: Transfer, is_awaited: bool) -> Transfer:
         """See that the transfer, and whatever awaits it, goes on without the caller."""
         channel = transfer._channel
-        channel.hasten()
+        channel.push()
         if is_awaited and transfer._order:
             if self._team.threaded:
                 self._worker.submit(functools.partial(channel.complete, transfer))
@@ -255,19 +257,19 @@ class Context:
     def _announce(self, order: Order) -> None:
         if order.is_watched():
             news = "filled" if order.is_put else "read"
-            self._post.tell(order.descriptor.rank, (news, order.descriptor, order.offset, order.buffer.size))
+            self._rpc.tell(order.descriptor.rank, news, order.descriptor, order.offset, order.buffer.size)
 
     def _ask(self, rank: int, *content: Any) -> Any:
         if rank == self._team.rank:
             try:
-                return self._read_letter(rank, *content)
+                return self._answer(rank, *content)
             except MemoryError as error:
                 raise Error(MPI.ERR_NO_MEM, str(error)) from None
         if not self._allow_allocate[rank]:
             raise Error(MPI.ERR_ACCESS, f"rank {rank} has made its Context without allow_allocate=True")
-        return self._post.ask(rank, content)
+        return self._rpc.ask(rank, *content)
 
-    def _read_letter(self, sender: int, subject: str, about: Any, *details: int) -> Descriptor | None:
+    def _answer(self, sender: int, subject: str, about: Any, *details: int) -> Descriptor | None:
         if subject == "allocate":
             return self._registry.allocate(about)
         if subject == "free":
@@ -279,32 +281,32 @@ class Context:
         return None
 
     def _withdraw(self, descriptor: Descriptor) -> None:
-        if not self._win._core.closed and self._registry.withdraw(descriptor):
+        if not self._domain.closed and self._registry.withdraw(descriptor):
             watched = descriptor._flags & (Flag.ON_FILLED | Flag.ON_READ)
             try:
                 if watched:
-                    self._post.drain()
+                    self._rpc.drain()
             finally:
                 del self._registry.entries[descriptor]
             if watched:
                 self._worker.drain()
 
-    def _settle(self) -> None:
+    def _wait(self) -> None:
         for channel in list(self._channels.values()):
             channel.complete()
-        self._post.drain()
+        self._rpc.drain()
         self._worker.drain()
 
-    def _settle_everywhere(self) -> None:
+    def _wait_everywhere(self) -> None:
         """Collective. Callbacks may begin transfers that have callbacks, so go on until a round changes nothing."""
         previous = None
         while True:
-            self._settle()
-            counts = self._post.sent, self._post.handled, self._worker.submitted
+            self._wait()
+            counts = self._rpc.sent, self._rpc.handled, self._worker.submitted
             table = gather(self._comm, counts, self._team)
             totals = [sum(table[column :: len(counts)]) for column in range(len(counts))]
             if totals == previous and totals[0] == totals[1]:
-                return self._settle()
+                return self._wait()
             previous = totals
 
     def _report(self) -> None:

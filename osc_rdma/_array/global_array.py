@@ -1,7 +1,4 @@
-"""`GlobalArray`: NumPy's indexing on rows that are spread over ranks.
-
-The data's window is never locked, so accumulates stay atomic whoever holds `lock()`: that is a window of its own.
-"""
+"""`GlobalArray`: NumPy's indexing on rows that are spread over ranks."""
 
 from __future__ import annotations
 
@@ -19,13 +16,14 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from osc_rdma._array import operators
 from osc_rdma._array.collective import require_communicator, require_equal
 from osc_rdma._array.indexing import Indexer, Selection
+from osc_rdma._core.fence import Fences
+from osc_rdma._core.locks import Locks, Mutex
 from osc_rdma._system.errors import Error
 from osc_rdma._system.wait import until
 from osc_rdma._team.agreement import agree, gather_values
 from osc_rdma._team.collectives import together
-from osc_rdma._window import rows
-from osc_rdma._window.epochs import Window
-from osc_rdma._window.win import Win
+from osc_rdma._transports.endpoint import Completion
+from osc_rdma._window.creation import create_domain
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -37,15 +35,12 @@ _SCALARS = int, float, complex, np.generic
 class Fetch:
     """What `GlobalArray.take_async` returns."""
 
-    def __init__(self, window: Window, result: NDArray[Any]) -> None:
-        self._window: Window | None = window
-        self._result = result
+    def __init__(self, completion: Completion, result: NDArray[Any]) -> None:
+        self._completion, self._result = completion, result
 
     def wait(self) -> Any:
         """Return the values, once they are here."""
-        if self._window and self._window.state is not None:  # freeing completes all transfers
-            rows.finish(self._window)
-        self._window = None
+        self._completion.wait()
         return _unwrapped(self._result)
 
 
@@ -94,16 +89,14 @@ class GlobalArray:
     def _open(self, counts: list[int], row_shape: tuple[int, ...], dtype: np.dtype[Any], comm: MPI.Intracomm) -> None:
         self._shape, self._dtype, self._rank = (sum(counts), *row_shape), dtype, comm.rank
         self._starts = np.cumsum([0, *counts], dtype=np.int64)
-        with contextlib.ExitStack() as undo:
-            self._win = Win.Allocate(counts[comm.rank] * math.prod(row_shape) * dtype.itemsize, comm=comm)
-            undo.callback(self._win.Free)
-            self._mutex = Win.Allocate(0, comm=comm)
-            undo.pop_all()
-        self._window = self._win._core
-        memory = memoryview(self._window.state.memory)
+        size = counts[comm.rank] * math.prod(row_shape) * dtype.itemsize
+        self._domain = create_domain(MPI.WIN_FLAVOR_ALLOCATE, size, comm)
+        self._fences, self._locks = Fences(self._domain), Locks(self._domain)
+        self._mutex = Mutex(self._locks)
+        memory = memoryview(self._domain.memory.view)
         self._local: NDArray[Any] | None = np.ndarray((counts[comm.rank], *row_shape), dtype, memory)
-        self._indexer = Indexer(self._window, self._starts, self._shape, dtype.itemsize)
-        self._row_indexer = Indexer(self._window, self._starts, self._shape[:1], 1)
+        self._indexer = Indexer(self._domain, self._starts, self._shape, dtype.itemsize)
+        self._row_indexer = Indexer(self._domain, self._starts, self._shape[:1], 1)
         self._thread_lock, self._lock_depth = threading.RLock(), 0
 
     @property
@@ -127,8 +120,8 @@ class GlobalArray:
         """A view of this rank's rows."""
         if self._local is None:
             raise Error(MPI.ERR_WIN, "the array has been freed")
-        if not self._window.closed:
-            self._window.state.team.poll()
+        if not self._domain.closed:
+            self._domain.team.poll()
         return self._local
 
     @property
@@ -146,9 +139,7 @@ class GlobalArray:
         return self._shape[0]
 
     def __getitem__(self, index: Any) -> Any:
-        result = self._begin_reading(index)
-        rows.finish(self._window)
-        return _unwrapped(result)
+        return _unwrapped(self._read(index, None))
 
     def __setitem__(self, index: Any, values: ArrayLike) -> None:
         selection = self._indexer.select(index)
@@ -161,9 +152,10 @@ class GlobalArray:
 
     def take_async(self, index: Any) -> Fetch:
         """Begin to read `self[index]`. The method `wait` of the result returns the values."""
-        result = self._begin_reading(index)
-        rows.hasten(self._window)
-        return Fetch(self._window, result)
+        completion = Completion(True, self._domain)
+        result = self._read(index, completion)
+        completion.push()
+        return Fetch(completion, result)
 
     def accumulate(self, index: Any, values: ArrayLike, op: np.ufunc | MPI.Op = np.add) -> None:
         """Do `op.at(self, index, values)`, each element atomically."""
@@ -200,41 +192,43 @@ class GlobalArray:
                 raise TimeoutError(f"after {timeout} s, the condition is not true of {values}")
             return []
 
-        return (look() or until(look, self._window.state.team))[0]
+        return (look() or until(look, self._domain.team))[0]
 
     def sync(self) -> None:
         """Collective: a barrier, after which every rank sees all earlier writes, those to `local` too."""
-        self._require_open()
-        self._win.Fence(MPI.MODE_NOSUCCEED)
+        self._domain.require_open()
+        self._domain.team.poll()
+        self._fences.cross()
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
         """Hold the array's one mutex, which is fair and may be nested. It keeps out only those who also take it."""
-        self._require_open()
+        self._domain.require_open()
         with self._thread_lock:
-            if not self._lock_depth:
-                try:
-                    self._mutex.Lock(0)
-                except MPI.Exception:
-                    raise
-                except BaseException:
-                    with contextlib.suppress(MPI.Exception):  # the interrupt may have come just after the call
-                        self._mutex.Unlock(0)
-                    raise
             self._lock_depth += 1
             try:
+                if self._lock_depth == 1:
+                    self._domain.team.poll()
+                    self._mutex.acquire()
                 yield
             finally:
                 self._lock_depth -= 1
                 if not self._lock_depth:
-                    self._mutex.Unlock(0)
+                    self._mutex.release()
 
     def free(self) -> None:
         """Collective: end the array, unless it has ended. Views of `local` stay valid."""
-        if self._local is not None:
-            self._mutex.free()  # first, since it fails on all ranks if one holds the lock
-            self._win.free()
-            self._local, self._window.closed = None, "the array has been freed"
+        if self._local is not None and not MPI.Is_finalized():
+            self._domain.require_open()
+            self._domain.agree_to_close(self._check_free)
+            self._domain.close("the array has been freed")
+        self._local = None
+
+    def _check_free(self) -> None:
+        if self._lock_depth:
+            raise Error(MPI.ERR_RMA_SYNC, "an epoch is open: the array's lock is held")
+        self._mutex.release()  # after an interrupt
+        self._locks.wait_for_releases()
 
     def __enter__(self) -> Self:
         return self
@@ -251,14 +245,10 @@ class GlobalArray:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a GlobalArray cannot be pickled or copied; `array[:]` fetches its values")
 
-    def _require_open(self) -> None:
-        if self._window.closed:
-            raise Error(MPI.ERR_WIN, self._window.closed)
-
-    def _begin_reading(self, index: Any) -> NDArray[Any]:
+    def _read(self, index: Any, completion: Completion | None) -> NDArray[Any]:
         items, where, length, shape = self._indexer.select(index)
         result = np.empty(shape, self._dtype)
-        items.begin(where, length, None, result)
+        items.begin(where, length, None, result, completion=completion)
         return result
 
     def _packed(self, values: Any, selection: Selection, may_repeat: bool) -> NDArray[Any]:
@@ -299,7 +289,6 @@ class GlobalArray:
         if isinstance(where, np.ndarray) and np.may_share_memory(where, self._local):
             where = where.copy()
         items.begin(where, length, source, result, operator, compare)
-        rows.finish(self._window)
 
 
 def _form(shape: Any, dtype: DTypeLike) -> _Form:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from osc_rdma._window.epochs import Window
-from osc_rdma._window.rows import Rows
+from osc_rdma._array.rows import Rows
+from osc_rdma._core.domain import Domain
 
 
 class Selection(NamedTuple):
@@ -25,12 +25,12 @@ class Selection(NamedTuple):
 class Indexer:
     """For an array of this shape, whose rank r holds the rows `starts[r]` to `starts[r + 1]`."""
 
-    def __init__(self, window: Window, starts: NDArray[np.int64], shape: tuple[int, ...], itemsize: int) -> None:
+    def __init__(self, domain: Domain, starts: NDArray[np.int64], shape: tuple[int, ...], itemsize: int) -> None:
         self._shape, self._row_shape, self._itemsize = shape, shape[1:], itemsize
         self._strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]  # in elements
         self._row_bytes = self._strides[0] * itemsize
-        self._rows = Rows(window, starts, self._row_bytes)
-        self._elements = Rows(window, starts * self._strides[0], itemsize)
+        self._rows = Rows(domain, starts, self._row_bytes)
+        self._elements = Rows(domain, starts * self._strides[0], itemsize)
         self._phantom = np.broadcast_to(np.empty((), "V0"), shape)  # takes no memory, and neither do its parts
 
     def select(self, index: Any) -> Selection:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from osc_rdma._array import rows
 from osc_rdma._datatypes import elements
-from osc_rdma._window import rows
 
 _UFUNCS = {
     np.add: "SUM",

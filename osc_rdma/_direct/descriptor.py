@@ -8,8 +8,8 @@ from typing import Any
 
 from mpi4py import MPI
 
+from osc_rdma._memory.device.arrays import may_be_on_device
 from osc_rdma._memory.view import View
-from osc_rdma._transports.cuda.arrays import may_be_on_device
 from osc_rdma._window import arguments
 
 

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+from osc_rdma._core.attachments import Attachments
 from osc_rdma._direct.channel import stale
 from osc_rdma._direct.descriptor import Descriptor, Flag
 from osc_rdma._memory import capacity
 from osc_rdma._memory.view import View
-from osc_rdma._protocol.attachments import Attachments
 
 Callback = Callable[[int, int, int], object]  # takes the origin's rank, an offset and a number of bytes
 
@@ -36,7 +36,7 @@ class Registry:
         with self._lock:
             base, self._next_base = self._next_base, self._next_base + memory.size + _GAP
         descriptor = Descriptor(self._rank, memory.size, self._context, base, int(flags))
-        self._attachments.attach(base, memory.address, memory.size, 0, memory)
+        self._attachments.attach(base, memory.address, memory.size, memory)
         self.entries[descriptor] = entry
         self._attached.add(descriptor)
         return descriptor

@@ -1,22 +1,13 @@
 # The control block: the words that each rank keeps for each window, and that its peers change with atomics.
 # Words that different parties write lie on different cache lines.
 
-from osc_rdma._memory.table cimport Anchor
-from osc_rdma._system.atomics cimport Bell, compare_swap, i64, release
-
-cdef extern from * nogil:
-    int trailing_zeros "__builtin_ctz"(unsigned value)
+from osc_rdma._memory.region_table cimport Anchor
+from osc_rdma._system.atomics cimport Bell, i64
 
 cdef enum:
-    STRIPES = 16
-    STRIPE_SHIFT = 14  # each 16 KiB of displacements has the next stripe
-    ALL_STRIPES = 0xffff
-    # Device memory has a stripe apart: its holder may wait for a target whose agent is waiting for another stripe.
-    DEVICE_STRIPE = 0x10000
-    STRIPE_WORDS = 17
+    STRIPE_WORDS = 17  # see accumulate_lock.pxd
     ROUNDS = 32
     POSTS_A_WORD = 62
-    HELD_HERE = -1  # in a stripe, from a holder that maps it; other holders write their rank plus one
 
 
 cdef struct Door:
@@ -39,25 +30,3 @@ cdef struct Control:
     i64[STRIPE_WORDS][8] stripes
     i64[2][ROUNDS] fences
     i64[1] posts   # a bit for each rank
-
-
-cdef inline unsigned stripes_of(i64 low, i64 high) noexcept nogil:
-    """The accumulate locks that cover displacements `low` to `high`, as a mask."""
-    cdef i64 count = ((high - 1) >> STRIPE_SHIFT) - (low >> STRIPE_SHIFT) + 1
-    if count >= STRIPES:
-        return ALL_STRIPES
-    cdef unsigned mask = ((1u << count) - 1) << ((low >> STRIPE_SHIFT) & (STRIPES - 1))
-    return (mask | mask >> STRIPES) & ALL_STRIPES
-
-
-cdef inline unsigned lock_stripes(Control *control, unsigned mask) noexcept nogil:
-    """Take stripes in rising order until one is busy. Return those not taken."""
-    while mask and compare_swap(&control.stripes[trailing_zeros(mask)][0], 0, HELD_HERE) == 0:
-        mask &= mask - 1
-    return mask
-
-
-cdef inline void unlock_stripes(Control *control, unsigned mask) noexcept nogil:
-    while mask:
-        release(&control.stripes[trailing_zeros(mask)][0], 0)  # pairs with the next holder's compare-and-swap
-        mask &= mask - 1

@@ -1,4 +1,4 @@
-from osc_rdma._system.wait cimport Watch
+from osc_rdma._system.wait cimport Progress
 
 cdef extern from "<pthread.h>" nogil:
     ctypedef struct pthread_mutex_t:
@@ -7,7 +7,7 @@ cdef extern from "<pthread.h>" nogil:
 
 cdef class Guard:
     cdef pthread_mutex_t lock  # Python's own reads the clock even when it is free
-    cdef Watch watch
+    cdef Progress progress
     cdef bint reentrant, compiled
     cdef long owner      # a thread, while `depth` is not zero
     cdef int depth

@@ -30,8 +30,8 @@ cdef bint lock_soon(pthread_mutex_t *mutex) noexcept nogil:
 cdef class Guard:
     """`compiled`: its holders run no bytecode, which makes it cheaper."""
 
-    def __cinit__(self, Watch watch not None, *, bint reentrant=False, bint compiled=False):
-        self.watch, self.reentrant, self.compiled = watch, reentrant, compiled
+    def __cinit__(self, Progress progress not None, *, bint reentrant=False, bint compiled=False):
+        self.progress, self.reentrant, self.compiled = progress, reentrant, compiled
         pthread_mutex_init(&self.lock, NULL)
 
     cdef bint attempt(self, bint waits) except -1:
@@ -67,7 +67,7 @@ cdef class Guard:
             while not self.attempt(True):
                 waiter.turns |= 15  # an attempt costs more than the clock
                 stay_awake(&waiter)  # it sleeps, too
-                pause(&waiter, self.watch, ANYONE)
+                pause(&waiter, self.progress, ANYONE)
         finally:
             end(&waiter)
         return 0

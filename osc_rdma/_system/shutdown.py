@@ -1,4 +1,4 @@
-"""Stop the threads that call MPI before it ends."""
+"""Stop the threads that call MPI before it ends. That is after the interpreter, unless the program calls `Finalize`."""
 
 from __future__ import annotations
 
@@ -8,16 +8,28 @@ from collections.abc import Callable
 
 from mpi4py import MPI
 
+_stops: dict[Callable[[], None], bool] = {}
+
+
+def register(stop: Callable[[], None], *, at_exit: bool) -> None:
+    """Not `at_exit`, if `stop` may wait for other ranks: it must not hold up an exit that is about to abort the job."""
+    _install()
+    _stops[stop] = at_exit
+
+
+def unregister(stop: Callable[[], None]) -> None:
+    _stops.pop(stop, None)
+
 
 @functools.cache
-def before_mpi_ends(stop: Callable[[], None]) -> None:
-    """Register `stop`, once. It may run twice: MPI ends after the interpreter, unless the program calls `Finalize`."""
-    atexit.register(stop)
-    before_finalize(stop)
-
-
-@functools.cache
-def before_finalize(stop: Callable[[], None]) -> None:
-    """For a `stop` that may wait for other ranks, and so must not hold up an exit that is about to abort the job."""
+def _install() -> None:
+    atexit.register(_stop, True)
     if MPI.Is_initialized():  # a program that has only sessions has no such communicator
-        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *details: stop()), True)
+        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *details: _stop(False)), True)
+
+
+def _stop(is_exit: bool) -> None:
+    for stop, at_exit in list(_stops.items()):
+        if (at_exit or not is_exit) and not (is_exit and MPI.Is_finalized()):
+            unregister(stop)
+            stop()

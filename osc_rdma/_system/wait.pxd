@@ -4,15 +4,15 @@ cdef enum:
     ANYONE = -1  # in place of a rank: the wait depends on a holder that isn't known
 
 
-cdef class Watch:
-    cdef public bint crowded
+cdef class Progress:
+    cdef public bint oversubscribed
     cdef public int native_windows
     cdef int countdown   # calls until `look_at_clock`
     cdef int stride      # what `countdown` began at
     cdef int calls       # since `look_at_clock` last gave progress
     cdef i64 looked      # when that last ran
-    cdef i64 quickest    # recent call of `progress`
-    cdef long timed      # the thread that made it: in some, `progress` does nothing
+    cdef i64 quickest    # recent call of `drive`
+    cdef long timed      # the thread that made it: in some, `drive` does nothing
 
 
 cdef struct Waiter:
@@ -35,16 +35,16 @@ cdef struct Service:
 
 
 cdef void offer(Service service) noexcept
-cdef int pause(Waiter *waiter, Watch watch, int rank) except -1
+cdef int pause(Waiter *waiter, Progress progress, int rank) except -1
 cdef void end(Waiter *waiter) noexcept nogil
 cdef int refuse_handler() except -1
-cdef int look_at_clock(Watch watch, bint eager) except -1
+cdef int look_at_clock(Progress progress, bint eager) except -1
 
 
-cdef inline bint is_time_to_look(Watch watch) noexcept:
+cdef inline bint is_time_to_look(Progress progress) noexcept:
     """Count a call that may be a turn of the program's own polling loop. If true, `look_at_clock` must follow."""
-    watch.countdown -= 1
-    return watch.countdown <= 0
+    progress.countdown -= 1
+    return progress.countdown <= 0
 
 
 cdef inline void begin(Waiter *waiter, Bell *bell) noexcept nogil:

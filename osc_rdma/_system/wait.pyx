@@ -30,8 +30,8 @@ cdef extern from "Python.h":
 cdef enum:  # nanoseconds
     SPIN_WITH_GIL = 30_000
     SPIN = 300_000
-    SPIN_CROWDED = 1_500
-    YIELD_CROWDED = 30_000
+    SPIN_OVERSUBSCRIBED = 1_500
+    YIELD_OVERSUBSCRIBED = 30_000
     SPIN_NATIVE = 100_000_000  # the MPI beneath may serve peers only while we call it
     PROGRESS_EVERY = 30_000
     SHORTEST_SLEEP = 20_000
@@ -39,13 +39,13 @@ cdef enum:  # nanoseconds
     CHECK_EVERY = 100_000_000
     DISPLACED = 500_000        # off the processor for this long: another thread computes on it
     SHY = 50_000_000           # how long a displaced waiter behaves as in a crowd
-    SLEEP_A_CALL = 40_000      # of `progress`: each may take just one small message, which is too quick to notice
+    SLEEP_A_CALL = 40_000      # of `drive`: each may take just one small message, which is too quick to notice
     LONGEST_BURST = 100_000
     OVERDUE = 1_000_000_000    # a wait this long runs signal handlers, whatever its caller holds
     LONGEST_POLL_GAP = 100_000_000
 
 cdef enum:  # calls
-    PATIENCE = 16              # of `progress` that find no work, after one that has
+    PATIENCE = 16              # of `drive` that find no work, after one that has
     LONGEST_STRIDE = 16
     POLL_EVERY = 4096
     POLL_EVERY_EAGER = 32
@@ -55,13 +55,14 @@ cdef i64 poll_due = 0  # by the coarse clock
 cdef Service service
 
 
-cdef class Watch:
+cdef class Progress:
     """What a wait needs to know about the ranks involved.
 
-    `crowded`: they outnumber the processors. `native_windows`: how many of those the `mpi` transport has among them.
+    `oversubscribed`: they outnumber the processors.
+    `native_windows`: how many windows of the MPI beneath a transport has open among them.
     """
 
-    def progress(self):
+    def drive(self):
         """Let MPI work: the peer may be blocked in a send that needs this process."""
 
     def poll(self):
@@ -82,7 +83,7 @@ cdef void offer(Service offered) noexcept:
     service = offered
 
 
-cdef int pause(Waiter *waiter, Watch watch, int rank) except -1:
+cdef int pause(Waiter *waiter, Progress progress, int rank) except -1:
     waiter.turns += 1
     if not waiter.began:
         waiter.began = waiter.active = waiter.progressed = waiter.checked = now()
@@ -96,7 +97,7 @@ cdef int pause(Waiter *waiter, Watch watch, int rank) except -1:
     if waiter.turns < 256 and waiter.turns & 15 and waiter.fd < 0:
         relax()
     else:
-        spin_or_rest(waiter, watch, rank)
+        spin_or_rest(waiter, progress, rank)
     if not has_plain_condition(waiter):
         stop_serving(waiter)
     return 0
@@ -107,25 +108,25 @@ cdef inline bint has_plain_condition(const Waiter *waiter) noexcept:
     return waiter.bell != NULL or waiter.fd >= 0
 
 
-cdef int spin_or_rest(Waiter *waiter, Watch watch, int rank) except -1:
+cdef int spin_or_rest(Waiter *waiter, Progress progress, int rank) except -1:
     cdef i64 time = now()
     if not waiter.active:
         waiter.active = time
         if is_only_thread():
             start_serving(waiter)
-    if time - waiter.began < (SPIN_CROWDED if watch.crowded else SPIN_WITH_GIL):
+    if time - waiter.began < (SPIN_OVERSUBSCRIBED if progress.oversubscribed else SPIN_WITH_GIL):
         relax()
         return 0
     waiter.turns = 256
     cdef i64 idle = time - max(waiter.active, waiter.flowed)
-    cdef bint shy = watch.crowded or time < waiter.shy_until
-    cdef bint sleepy = shy and idle >= (SPIN_NATIVE if watch.native_windows else YIELD_CROWDED)
+    cdef bint shy = progress.oversubscribed or time < waiter.shy_until
+    cdef bint sleepy = shy and idle >= (SPIN_NATIVE if progress.native_windows else YIELD_OVERSUBSCRIBED)
     cdef i64 nap = min(max(idle // 8, <i64>SHORTEST_SLEEP), <i64>LONGEST_SLEEP)
-    cdef bint yields = watch.crowded or time - waiter.active >= SPIN
+    cdef bint yields = progress.oversubscribed or time - waiter.active >= SPIN
     if time - waiter.active >= SPIN or not is_only_thread():
         stop_serving(waiter)
-    if time - waiter.progressed >= PROGRESS_EVERY or watch.native_windows or idle >= SPIN or waiter.flowed:
-        attend(waiter, watch, rank, 1 + nap // SLEEP_A_CALL if sleepy and waiter.shy_until != NEVER else 1)
+    if time - waiter.progressed >= PROGRESS_EVERY or progress.native_windows or idle >= SPIN or waiter.flowed:
+        attend(waiter, progress, rank, 1 + nap // SLEEP_A_CALL if sleepy and waiter.shy_until != NEVER else 1)
     time = now()
     with nogil:
         if sleepy:
@@ -141,16 +142,16 @@ cdef int spin_or_rest(Waiter *waiter, Watch watch, int rank) except -1:
 
 cdef struct Duty:
     Waiter *waiter
-    void *watch
+    void *progress
     int rank, patience
     i64 time
 
 
-cdef int attend(Waiter *waiter, Watch watch, int rank, int patience) except -1:
+cdef int attend(Waiter *waiter, Progress progress, int rank, int patience) except -1:
     """All that a pause does in Python."""
     cdef bint was_serving = waiter.serving
     cdef i64 time = now()
-    cdef Duty duty = Duty(waiter, <void *>watch, rank, patience, time)
+    cdef Duty duty = Duty(waiter, <void *>progress, rank, patience, time)
     stop_serving(waiter)
     if time - waiter.began >= OVERDUE:
         if signals.overdue():
@@ -166,16 +167,16 @@ cdef int attend(Waiter *waiter, Watch watch, int rank, int patience) except -1:
 cdef int run_python(void *argument) except -1:
     cdef const Duty *duty = <Duty *>argument
     cdef Waiter *waiter = duty.waiter
-    cdef Watch watch = <Watch>duty.watch
+    cdef Progress progress = <Progress>duty.progress
     PyErr_CheckSignals()
     if waiter.progressed - waiter.began < SPIN <= duty.time - waiter.began and is_background_thread():
         waiter.shy_until = NEVER
     waiter.progressed = duty.time
-    if give_progress(watch, duty.patience):
+    if give_progress(progress, duty.patience):
         waiter.flowed = now()
     if duty.time - waiter.checked >= CHECK_EVERY:
         waiter.checked = duty.time
-        watch.check(duty.rank, (duty.time - waiter.began) / 1e9)
+        progress.check(duty.rank, (duty.time - waiter.began) / 1e9)
     return 0
 
 
@@ -187,7 +188,7 @@ cdef bint is_background_thread() except -1:
     return threading.current_thread().name.startswith("osc_rdma ")
 
 
-cdef bint give_progress(Watch watch, int patience) except -1:
+cdef bint give_progress(Progress progress, int patience) except -1:
     """Call MPI until `patience` calls in a row have found no work. Return whether messages seem to flow.
 
     MPI doesn't say whether a call did anything, but one that did takes longer. So does the first, on cold caches.
@@ -197,9 +198,9 @@ cdef bint give_progress(Watch watch, int patience) except -1:
     cdef bint flows = False
     cdef long thread = PyThread_get_thread_ident()
     # The measure of an idle call creeps up, because that gets slower as MPI gains connections.
-    cdef i64 quickest = watch.quickest + watch.quickest // 64 + 1 if watch.timed == thread else LONGEST_BURST
+    cdef i64 quickest = progress.quickest + progress.quickest // 64 + 1 if progress.timed == thread else LONGEST_BURST
     while idle_calls < patience and before - began < LONGEST_BURST:
-        watch.progress()
+        progress.drive()
         after = now()
         quickest = min(quickest, after - before)
         if after - before <= 3 * quickest:
@@ -209,7 +210,7 @@ cdef bint give_progress(Watch watch, int patience) except -1:
             idle_calls = 0
             patience = max(patience, <int>PATIENCE)
         before = after
-    watch.quickest, watch.timed = quickest, thread
+    progress.quickest, progress.timed = quickest, thread
     return flows
 
 
@@ -219,30 +220,30 @@ cdef inline i64 coarse_now() noexcept:
     return time.tv_sec * <i64>1_000_000_000 + time.tv_nsec
 
 
-cdef int look_at_clock(Watch watch, bint eager) except -1:
+cdef int look_at_clock(Progress progress, bint eager) except -1:
     """Give progress once a tick of the coarse clock, and after many calls; `eager`: transfers need it, so after few.
 
     A loop that sleeps comes here at every call, and a hot one seldom.
     """
     global poll_due
     cdef i64 time = coarse_now()
-    cdef bint is_slow_loop = watch.stride < LONGEST_STRIDE
-    watch.calls += watch.stride
-    watch.stride = min(2 * watch.stride, <int>LONGEST_STRIDE) if time == watch.looked else 1
-    watch.countdown = watch.stride
-    watch.looked = time
+    cdef bint is_slow_loop = progress.stride < LONGEST_STRIDE
+    progress.calls += progress.stride
+    progress.stride = min(2 * progress.stride, <int>LONGEST_STRIDE) if time == progress.looked else 1
+    progress.countdown = progress.stride
+    progress.looked = time
     if time > poll_due:
-        watch.calls = 0
-        give_progress(watch, PATIENCE if is_slow_loop and is_only_thread() else 1)
+        progress.calls = 0
+        give_progress(progress, PATIENCE if is_slow_loop and is_only_thread() else 1)
         poll_due = coarse_now()
         if not is_only_thread():  # progress lets go of the GIL, and getting it back can take milliseconds
             poll_due += min(8 * (poll_due - time), <i64>LONGEST_POLL_GAP)
-    elif watch.calls >= (POLL_EVERY_EAGER if eager else POLL_EVERY):
-        watch.calls = 0
+    elif progress.calls >= (POLL_EVERY_EAGER if eager else POLL_EVERY):
+        progress.calls = 0
         if eager:
-            watch.progress()
+            progress.drive()
         elif is_only_thread():
-            give_progress(watch, 1)
+            give_progress(progress, 1)
     return 0
 
 
@@ -290,14 +291,14 @@ cdef void sleep(Waiter *waiter, i64 nanoseconds) noexcept nogil:
     waiter.seen = acquire(&waiter.bell.rings)
 
 
-def until(condition, Watch watch not None, int rank=ANYONE):
+def until(condition, Progress progress not None, int rank=ANYONE):
     """Wait until `condition()` is true, and return its value."""
     cdef Waiter waiter
     begin(&waiter, NULL)
     try:
         while not (value := condition()):
             waiter.turns |= 15  # the condition costs more than the clock
-            pause(&waiter, watch, rank)
+            pause(&waiter, progress, rank)
     finally:
         end(&waiter)
     return value

@@ -16,7 +16,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from osc_rdma._system.errors import Error, as_error
-from osc_rdma._system.wait import Watch
+from osc_rdma._system.wait import Progress
 from osc_rdma._team.collectives import finish, lowest_rank
 
 _T = TypeVar("_T")
@@ -77,10 +77,10 @@ def broadcast(comm: MPI.Intracomm, value: object, root: int) -> Any:
     return pickle.loads(data)
 
 
-def gather(comm: MPI.Intracomm, row: Sequence[int], watch: Watch | None = None) -> array[int]:
+def gather(comm: MPI.Intracomm, row: Sequence[int], progress: Progress | None = None) -> array[int]:
     """Collective: a row of 64-bit integers from every rank, one after the other."""
     table = array("q", row) * comm.size
-    finish(comm.Iallgather(MPI.IN_PLACE, table), watch)
+    finish(comm.Iallgather(MPI.IN_PLACE, table), progress)
     return table
 
 

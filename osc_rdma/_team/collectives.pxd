@@ -1,12 +1,12 @@
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._system.wait cimport Watch
+from osc_rdma._system.wait cimport Progress
 
 
-cpdef int finish(request, Watch watch=*) except -1
+cpdef int finish(request, Progress progress=*) except -1
 
 
 cdef class Exchange:
-    cdef Watch team
+    cdef Progress team
     cdef object comm
     cdef int rank, size, tag
     cdef i64 width, distance

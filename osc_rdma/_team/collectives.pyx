@@ -18,15 +18,15 @@ from osc_rdma._system.errors import Error
 from osc_rdma._system.native_peers import refuse_native_peers
 from osc_rdma._system.wait import until
 
-DEVICE_TAG = 32767  # the largest that every MPI allows; windows have those below
+RPC_TAG = 32767  # the largest that every MPI allows; windows have those below
 
-cdef Watch unknown_ranks = Watch()
+cdef Progress unknown_ranks = Progress()
 cdef list abandoned = []  # requests that may still use their buffers
 
 
-cpdef int finish(request, Watch watch=None) except -1:
+cpdef int finish(request, Progress progress=None) except -1:
     try:
-        until(request.Test, unknown_ranks if watch is None else watch)
+        until(request.Test, unknown_ranks if progress is None else progress)
     except BaseException:
         abandoned.append(request)
         raise
@@ -96,10 +96,10 @@ cdef class Exchange:
     It sends tagged messages on the team's own communicator, so other windows' calls may come before, between or beside.
     """
 
-    def __init__(self, Watch team not None, i64 window, bint complains, row=()):
+    def __init__(self, Progress team not None, i64 window, bint complains, row=()):
         cdef bytes own = array("q", row).tobytes() if row else b""
         self.team, self.comm, self.rank, self.size = team, team.comm, team.rank, team.size
-        self.tag, self.width, self.distance = window % DEVICE_TAG, len(own), 1
+        self.tag, self.width, self.distance = window % RPC_TAG, len(own), 1
         self.known = bytearray(sizeof(Head) + self.size * self.width)
         self.received = bytearray(len(self.known))
         head_of(self.known)[0] = Head(window, self.rank if complains else self.size)

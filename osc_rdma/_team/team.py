@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,7 @@ from osc_rdma._system import settings, wait
 from osc_rdma._system.errors import Error, as_error, is_shortage, lost
 from osc_rdma._team import address, hosts, process
 from osc_rdma._team.agreement import agree, first_given, gather
-from osc_rdma._team.collectives import DEVICE_TAG, together
+from osc_rdma._team.collectives import RPC_TAG, together
 from osc_rdma._team.process import Process
 
 _SEARCHED_A_CHECK = 64
@@ -46,7 +47,7 @@ def _own_address() -> address.Address:
     return address.own()
 
 
-class Team(wait.Watch):
+class Team(wait.Progress):
     @staticmethod
     def existing(comm: MPI.Intracomm) -> Team | None:
         team = comm.Get_attr(_keyval())
@@ -73,9 +74,9 @@ class Team(wait.Watch):
         self.neighbours = list(self.addresses)
         self.spans_hosts = len(self.neighbours) < self.size
         cpus = functools.reduce(int.__or__, (each.cpus for each in self.addresses.values()))
-        self.crowded = len(self.neighbours) > cpus.bit_count()
-        self.cache: dict[Any, Any] = {}  # what transports and their selection have worked out together
-        self.check_remote: Callable[[int], None] | None = None
+        self.oversubscribed = len(self.neighbours) > cpus.bit_count()
+        self.transports: Any = None  # the layer above keeps its own here; they must have `check` and `search`
+        self._file_probes: list[str | None] = []
         self.windows = 0  # ever begun
         level = MPI.Query_thread()
         self.threaded = level == MPI.THREAD_MULTIPLE
@@ -142,6 +143,9 @@ class Team(wait.Watch):
     def is_near(self, rank: int) -> bool:
         return rank in self.addresses
 
+    def has_met(self, rank: int) -> bool:
+        return rank in self._processes
+
     def process(self, rank: int) -> Process:
         if rank not in self._processes:
             self._processes[rank] = process.named(self.nonces[rank], self.addresses.get(rank))
@@ -173,13 +177,23 @@ class Team(wait.Watch):
         failure = first_given(self.comm, agree(self.comm, step))
         return failure[1] if failure else None
 
-    def progress(self) -> None:
+    def why_files_are_closed(self) -> str | None:
+        """Collective. Why the ranks of a host can't open each other's shared memory; None if they can."""
+
+        def probe(rank: int) -> None:
+            neighbour = self.addresses[rank]
+            os.close(neighbour.open(neighbour.heap_descriptor, neighbour.heap_inode))
+
+        self._file_probes = self._file_probes or [self.probe_neighbours(probe)]
+        return self._file_probes[0]
+
+    def drive(self) -> None:
         comm = self.comm
         if not comm or MPI.Is_finalized() or (self._is_funneled and not MPI.Is_thread_main()):
             return
         if self.size == 1 and MPI.Is_initialized():  # MPICH gives no progress for a probe among one process
             comm = MPI.COMM_WORLD
-        comm.Iprobe(comm.rank, DEVICE_TAG)
+        comm.Iprobe(comm.rank, RPC_TAG)
 
     def unreachable(self, rank: int, error: Exception) -> Error:
         if self._has_ended(rank):
@@ -190,18 +204,18 @@ class Team(wait.Watch):
         return self.is_near(rank) and self.addresses[rank].has_ended()
 
     def check(self, rank: int, seconds: float) -> None:
-        if rank >= 0:
-            suspects = [rank]
-        else:
-            # Looking at a remote rank may need a connection, so that is left for waits that are suspiciously long.
-            pool = range(self.size) if seconds > settings.timeout() else self.neighbours
-            self._searched += _SEARCHED_A_CHECK
-            suspects = [pool[(self._searched + step) % len(pool)] for step in range(min(len(pool), _SEARCHED_A_CHECK))]
+        suspects = [rank]
+        if rank < 0:
+            near, self._searched = self.neighbours, self._searched + _SEARCHED_A_CHECK
+            suspects = [near[(self._searched + step) % len(near)] for step in range(min(len(near), _SEARCHED_A_CHECK))]
         for suspect in suspects:
             if self._has_ended(suspect):
                 raise lost(suspect, "its process has ended")
-            if self.check_remote and suspect != self.rank:
-                self.check_remote(suspect)
+            if self.transports and suspect != self.rank:
+                self.transports.check(suspect)
+        # Looking at other hosts needs connections, so that is left for waits that are suspiciously long.
+        if rank < 0 and self.transports and seconds > settings.timeout():
+            self.transports.search()
 
 
 @atexit.register

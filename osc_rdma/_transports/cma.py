@@ -6,10 +6,9 @@ import ctypes
 
 from osc_rdma._system import settings
 from osc_rdma._team.agreement import agree
-from osc_rdma._team.team import Team
 from osc_rdma._transports import cross_memory
-from osc_rdma._transports.base import Transport
 from osc_rdma._transports.endpoint import Endpoint
+from osc_rdma._transports.interface import Capabilities, Reach, Transport
 
 _PR_SET_PTRACER, _ANY_PROCESS = 0x59616D61, ctypes.c_ulong(-1)
 
@@ -17,25 +16,20 @@ _PR_SET_PTRACER, _ANY_PROCESS = 0x59616D61, ctypes.c_ulong(-1)
 class Cma(Transport):
     name = "cma"
     priority = 80
+    # Measured: a ring beats a system call on small blocks, which it batches, and loses once its two copies tell.
+    capabilities = Capabilities(Reach.HOST, immediate=True, least_block=16384)
 
-    @classmethod
-    def _set_up(cls, team: Team) -> str | None:
-        agree(team.comm, _allow_ptrace_if_asked)
-        return team.probe_neighbours(lambda rank: _probe(team, rank))
+    def set_up(self) -> str | None:
+        agree(self.team.comm, _allow_ptrace_if_asked)
+        return self.team.probe_neighbours(self.endpoint)
 
-
-def endpoint(team: Team, rank: int) -> Endpoint:
-    """Raises OSError if this peer denies access."""
-    _probe(team, rank)
-    return cross_memory.CrossMemoryEndpoint(rank, team.addresses[rank].pid)
-
-
-def _probe(team: Team, rank: int) -> None:
-    """For each window anew: a process may stop being dumpable."""
-    address = team.addresses[rank]
-    if address.pid_namespace != team.addresses[team.rank].pid_namespace:
-        raise ProcessLookupError("it is in another PID namespace")
-    cross_memory.probe(address.pid, address.nonce_address, address.nonce)
+    def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
+        """It probes for each window anew: a process may stop being dumpable."""
+        address = self.team.addresses[rank]
+        if address.pid_namespace != self.team.addresses[self.team.rank].pid_namespace:
+            raise ProcessLookupError("it is in another PID namespace")
+        cross_memory.probe(address.pid, address.nonce_address, address.nonce)
+        return cross_memory.CrossMemoryEndpoint(self, rank, address.pid)
 
 
 def _allow_ptrace_if_asked() -> None:

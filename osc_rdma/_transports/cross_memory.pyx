@@ -6,10 +6,12 @@ cimport cython
 from libc.errno cimport EFAULT, EINTR, ESRCH, errno
 from posix.uio cimport iovec
 
-from osc_rdma._datatypes.layout cimport MAX_RUNS, Cursor, Fragment, Run, advance, pack, rewind, unpack
+from osc_rdma._datatypes.layout cimport (
+    MAX_RUNS, Cursor, Fragment, Run, advance, pack, rewind, string_copy_is_slow, unpack,
+)
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.linux cimport process_vm_readv, process_vm_writev
-from osc_rdma._transports.endpoint cimport PUT, Endpoint, Transfer
+from osc_rdma._transports.endpoint cimport PUT, Endpoint, Transfer, is_contiguous
 
 from mpi4py import MPI
 
@@ -96,7 +98,7 @@ cdef int move(int pid, const Transfer *transfer) noexcept nogil:
     batch.pid, batch.writing = pid, transfer.kind == PUT
     rewind(&local, &transfer.source if batch.writing else &transfer.result)
     rewind(&target, &transfer.target)
-    target.address += transfer.area.address
+    target.address += transfer.remote.address
     if local.shape == NULL:
         return move_packed(&batch, &target, <char *>local.address, target.left)
     while target.left and not error:
@@ -128,8 +130,18 @@ def probe(int pid, i64 address, i64 nonce):
 cdef class CrossMemoryEndpoint(Endpoint):
     cdef int pid
 
-    def __init__(self, int rank, int pid):
-        self.name, self.rank, self.pid = "cma", rank, pid
+    def __init__(self, transport, int rank, int pid):
+        Endpoint.__init__(self, transport, rank)
+        self.pid = pid
+
+    cdef bint suits(self, const Transfer *transfer) noexcept:
+        """The kernel copies with a string instruction, which is slow for some pairs of addresses."""
+        cdef i64 address = transfer.remote.address + transfer.target.address
+        if not is_contiguous(transfer):
+            return True
+        if transfer.kind == PUT:
+            return not string_copy_is_slow(address, transfer.source.address)
+        return not string_copy_is_slow(transfer.result.address, address)
 
     cdef int start(self, Transfer *transfer) except -1:
         cdef int error

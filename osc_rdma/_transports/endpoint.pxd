@@ -1,5 +1,7 @@
+from cpython.ref cimport PyObject
+
 from osc_rdma._datatypes.layout cimport Operator, Span
-from osc_rdma._memory.table cimport Region
+from osc_rdma._memory.region_table cimport Region
 from osc_rdma._system.atomics cimport i64
 
 cdef enum Kind:
@@ -8,50 +10,103 @@ cdef enum Kind:
     ACCUMULATE
 
 
-cdef struct Area:
-    # Exposed memory of a target. Offsets into it are added to `address`, or sent along with `key`.
+cdef struct Remote:
+    # Registered memory of a target. Offsets into it are added to `address`, or sent along with `key`.
     i64 address, key
 
 
 cdef struct Transfer:
     Kind kind
     Operator operator
-    Span source          # no bytes for a get, or with OP_NO_OP
-    Span result          # no bytes for a put, or for an accumulate that fetches nothing
-    Span target          # offsets into `area`
-    const char *compare  # packed, for OP_SWAP_IF_EQUAL, whose target is one element or has listed offsets
-    Area area
-    bint mapped          # the target has addresses here: its offsets plus `shift`
+    Span source           # no bytes for a get, or with OP_NO_OP
+    Span result           # no bytes for a put, or for an accumulate that fetches nothing
+    Span target           # offsets into `remote`
+    const char *compare   # packed, for OP_SWAP_IF_EQUAL, whose target is one element or has listed offsets
+    Remote remote
+    bint mapped           # the target has addresses here: its offsets plus `shift`
     i64 shift
-    bint on_device       # the target is device memory, and `area.key` is the address of its region
-    bint wait            # return only once the local buffers are done with
-    i64 notify           # if not zero, the offset in `counters` of a word to increment afterwards
-    Area counters
+    bint on_device        # the target is device memory
+    PyObject *completion  # the `Completion` that follows this very transfer, or null
+    i64 notify            # if not zero, the offset in `counters` of a word to increment afterwards
+    Remote counters
 
 
 cdef class Atomic:
     cdef i64 old
-    cdef i64 number, key
+    cdef i64 number, key  # the endpoint's own
+
+
+cdef class Endpoint
+cdef class Completion
+
+
+cdef class Part:
+    cdef Endpoint endpoint
+    cdef Part next
+    cdef bint may_block  # it finishes only in a call that waits for the target
+    # The endpoint's own:
+    cdef int lane
+    cdef i64 first, last
+    cdef object request
+
+
+cdef class Completion:
+    cdef readonly bint local  # the buffers are done with, though the target may not have the data yet
+    cdef Part parts           # those that are unfinished
+    cdef public object error  # the first
+    cdef object domain
+
+    cdef Part add(self, Endpoint endpoint)
+    cdef int refuse(self, int rank, i64 low, i64 high) except -1
+    cdef bint may_block(self) noexcept
+    cpdef int push(self) except -1
+    cpdef bint test(self) except -1
+    cpdef int wait(self) except -1
+    cdef int drive(self, bint block) except -1
 
 
 cdef class Endpoint:
-    cdef readonly str name
+    cdef readonly object transport
+    cdef readonly int rank
     cdef readonly i64 operations, bytes, waits
-    cdef bint applies   # the target runs accumulates, look-ups and notifications, in order
-    cdef int rank
+    cdef bint applies, immediate, devices  # copies of its transport's capabilities
+    cdef i64 least_block
 
     cdef int start(self, Transfer *transfer) except -1
-    cdef int share(self, Endpoint direct, Transfer *transfer) except -1
-    cdef int flush(self, bint local) except -1
-    cdef int ask(self, bint local) except -1
-    cdef bint take_rejection(self, i64 *low, i64 *high) noexcept
-    cdef Atomic fetch_add(self, Area area, i64 offset, i64 value)
-    cdef Atomic compare_swap(self, Area area, i64 offset, i64 expected, i64 value)
-    cdef i64 finish(self, Atomic atomic) except? -1
-    cdef int signal(self, Area area, i64 offset, i64 value, bint ordered) except -1
-    cdef bint signal_outcome(self, Area area, i64 offset, i64 failure) except -1
+    cdef int flush(self, Completion completion) except -1
+    cdef int push(self, Part part, bint local) except -1
+    cdef bint drive(self, Part part, Completion completion, bint block) except -1
+    cdef int descriptor(self, Part part) noexcept
     cdef int send(self) except -1
-    cdef bint look_up(self, Area area, i64 offset, Region *region) except -1
+    cdef bint suits(self, const Transfer *transfer) noexcept
+    cdef bint accumulates(self, Operator operator) except -1
+
+    cdef Atomic fetch_add(self, Remote remote, i64 offset, i64 value)
+    cdef Atomic compare_swap(self, Remote remote, i64 offset, i64 expected, i64 value)
+    cdef i64 finish(self, Atomic atomic) except? -1
+    cdef int signal(self, Remote remote, i64 offset, i64 value, bint ordered) except -1
+
+    # Only where it `applies`:
+    cdef int share(self, Endpoint immediate, Transfer *transfer) except -1
+    cdef bint take_rejection(self, i64 *low, i64 *high) noexcept
+    cdef bint signal_outcome(self, Remote remote, i64 offset, i64 failure) except -1
+    cdef bint look_up(self, Remote remote, i64 offset, Region *region) except -1
+
+
+cdef int begin_bytes(Endpoint endpoint, Kind kind, Remote remote, i64 offset, Span local, Completion completion
+                     ) except -1
+
+
+cdef inline Completion new_completion(bint local, object domain):
+    cdef Completion completion = Completion.__new__(Completion)
+    completion.local, completion.domain = local, domain
+    return completion
+
+
+cdef inline int flush_now(Endpoint endpoint, bint local) except -1:
+    cdef Completion completion = new_completion(local, None)
+    endpoint.flush(completion)
+    return completion.wait()
 
 
 cdef inline bint is_contiguous(const Transfer *transfer) noexcept nogil:

@@ -1,203 +1,186 @@
-"""Choose the transports of a window. Every rank of a team comes to the same answer, and the team remembers it."""
+"""Choose transports by what they declare. Every rank of a team comes to the same answer, and the team remembers it."""
 
 from __future__ import annotations
 
 import functools
 import importlib.metadata
-from dataclasses import dataclass, field
 
 from mpi4py import MPI
 
 from osc_rdma._system.errors import Error
 from osc_rdma._team.agreement import agree, gather_values
 from osc_rdma._team.team import Team
-from osc_rdma._transports import cma, fifo, tcp
-from osc_rdma._transports.base import Transport
-from osc_rdma._transports.carrier import Carrier
+from osc_rdma._transports import plugin
+from osc_rdma._transports.adapter import Adapter
 from osc_rdma._transports.cma import Cma
 from osc_rdma._transports.cuda import Cuda
-from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.fifo import Fifo
-from osc_rdma._transports.mpi import RDMA_PRIORITY, Mpi
-from osc_rdma._transports.primitive import PrimitiveEndpoint
+from osc_rdma._transports.interface import Atomics, Reach, Transport
+from osc_rdma._transports.mpi import Mpi
+from osc_rdma._transports.plan import Plan, Settings
 from osc_rdma._transports.shm import Shm
 from osc_rdma._transports.tcp import Tcp
 
 _BUILT_IN = (Shm, Cuda, Cma, Fifo, Tcp, Mpi)
-_COHERENT = (None, Fifo, Tcp)
-_ON_HOST = (Shm, Cma, Fifo)
-
-
-@dataclass
-class Plan:
-    maps: bool = False  # peers of a host map each other's control blocks and shareable memory
-    cma: bool = False
-    near: type[Transport] | None = None  # takes to peers of this host what those two can't
-    far: type[Transport] | None = None  # takes everything to other hosts
-    ipc: bool = False  # peers of a host map each other's device memory
-    rdma: bool = False  # all hosts have an RDMA device
-    ruled_out: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def carrier(self) -> type[Transport] | None:
-        """A transport whose atomics aren't the processor's. It then takes all locks and accumulates of the window."""
-        return self.far if self.far not in _COHERENT else self.near if self.near not in _COHERENT else None
-
-    @functools.cached_property
-    def names(self) -> list[str]:
-        used = [self.maps and Shm, self.cma and Cma, self.near, self.far]
-        return list(dict.fromkeys(each.name for each in used if each))
 
 
 @functools.cache
-def _installed() -> dict[str, type[Transport] | str]:
-    """Every transport here, or why it could not be loaded."""
-    found: dict[str, type[Transport] | str] = {each.name: each for each in _BUILT_IN}
+def _plugins() -> dict[str, type[plugin.Transport] | str]:
+    """Each that is installed, or why it could not be loaded."""
+    found: dict[str, type[plugin.Transport] | str] = {}
     for entry in importlib.metadata.entry_points(group="osc_rdma.transports"):
-        if entry.name not in found:
+        if entry.name not in found and all(entry.name != each.name for each in _BUILT_IN):
             try:
-                loaded = entry.load()
-                if not (isinstance(loaded, type) and issubclass(loaded, Transport) and loaded.name == entry.name):
+                kind = entry.load()
+                if not (isinstance(kind, type) and issubclass(kind, plugin.Transport) and kind.name == entry.name):
                     raise TypeError(f"{entry.value} is not a subclass of osc_rdma.Transport named {entry.name!r}")
-                found[entry.name] = loaded
+                found[entry.name] = kind
             except Exception as error:
                 found[entry.name] = f"it failed to load: {type(error).__name__}: {error}"
     return found
 
 
-def _assess(team: Team) -> dict[str, int | str]:
-    """The priority of each transport that this process can use in the team, and for the others the reason."""
+class Selection:
+    """The transports of a team, and the plans made of them. Making one, `plan` and `failure_of` are collective."""
 
-    def assess(transport: type[Transport] | str) -> int | str:
-        try:
-            return transport if isinstance(transport, str) else transport.unreachable(team.hosts) or transport.priority
-        except Exception as error:
-            return f"its check failed: {type(error).__name__}: {error}"
+    @classmethod
+    def of(cls, team: Team) -> Selection:
+        selection: Selection = team.transports or cls(team)
+        team.transports = selection
+        return selection
 
-    return {name: assess(transport) for name, transport in _installed().items()}
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self.transports: dict[str, Transport] = {kind.name: kind(team) for kind in _BUILT_IN}
+        self.verdicts = self._compare(agree(team.comm, self._assess))
+        self._failures: dict[Transport, str | None] = {}  # of those that have been set up
+        self._plans: dict[tuple[Settings, bool, bool], Plan] = {}
 
+    def earlier(self, settings: Settings, ordinary: bool, optional: bool) -> Plan | None:
+        return self._plans.get((settings, ordinary, optional))
 
-def known(team: Team) -> dict[str, int | str]:
-    """Collective: the same as `_assess`, for all ranks together."""
-    if known not in team.cache:
-        everyone = gather_values(team.comm, agree(team.comm, functools.partial(_assess, team))).by_first_rank()
+    def plan(self, settings: Settings, ordinary: bool, optional: bool) -> Plan:
+        """`ordinary`: peers must reach memory that they can't map; if `optional`, only where a transport allows it."""
+        key = settings, ordinary, optional
+        if key not in self._plans:
+            self._plans[key] = self._work_out(*key)
+        return self._plans[key]
+
+    def named(self, setting: str) -> list[str]:
+        """The transports that a setting lists."""
+        names = [name.strip() for name in setting.removeprefix("^").split(",") if name.strip()]
+        for name in names:
+            if name not in self.verdicts:
+                valid = ", ".join(self.verdicts)
+                raise Error(MPI.ERR_INFO_VALUE, f"unknown transport {name!r}; the valid ones are {valid}")
+        return names
+
+    def failure_of(self, transport: Transport) -> str | None:
+        """Set the transport up, unless that has been tried, and say why it doesn't work."""
+        if transport not in self._failures:
+            self._failures[transport] = transport.set_up()
+        return self._failures[transport]
+
+    def check(self, rank: int) -> None:
+        for transport in self._working():
+            transport.check(rank)
+
+    def search(self) -> None:
+        for transport in self._working():
+            transport.search()
+
+    def _working(self) -> list[Transport]:
+        return [transport for transport, failure in list(self._failures.items()) if not failure]
+
+    def _assess(self) -> dict[str, int | str]:
+        """The priority of each transport that this process can use, and for the others the reason."""
+        broken = {name: kind for name, kind in _plugins().items() if isinstance(kind, str)}
+        for name, kind in _plugins().items():
+            if not isinstance(kind, str):
+                self.transports[name] = Adapter(self._team, kind)
+
+        def assess(transport: Transport) -> int | str:
+            try:
+                return transport.refusal() or transport.priority
+            except Exception as error:
+                return f"its check failed: {type(error).__name__}: {error}"
+
+        return {name: assess(transport) for name, transport in self.transports.items()} | broken
+
+    def _compare(self, own: dict[str, int | str]) -> dict[str, int | str]:
+        """The same for all ranks together."""
+        everyone = gather_values(self._team.comm, own).by_first_rank()
         verdicts: dict[str, int | str] = {}
         for name in dict.fromkeys(name for assessed in everyone.values() for name in assessed):
             each = {rank: assessed.get(name, "it is not installed") for rank, assessed in everyone.items()}
             reasons = (f"on rank {rank}, {verdict}" for rank, verdict in each.items() if isinstance(verdict, str))
             verdicts[name] = next(reasons, None) or min(each.values())
-        team.cache[known] = verdicts
-    result: dict[str, int | str] = team.cache[known]
-    return result
+        return verdicts
 
-
-def named(team: Team, setting: str) -> list[str]:
-    """Collective: the transports that a setting lists."""
-    valid, names = known(team), [name.strip() for name in setting.removeprefix("^").split(",") if name.strip()]
-    for name in names:
-        if name not in valid:
-            raise Error(MPI.ERR_INFO_VALUE, f"unknown transport {name!r}; the valid ones are {', '.join(valid)}")
-    return names
-
-
-def endpoints(
-    team: Team, plan: Plan, carrier: Carrier | None, rank: int, wants_direct: bool
-) -> tuple[Endpoint | None, Endpoint | None]:
-    """The endpoint that reaches all of a peer's memory, and that of `cma`; either only where the plan has it."""
-    if carrier:
-        return PrimitiveEndpoint(rank, carrier), None
-    if rank == team.rank:
-        return None, None
-    transport = plan.near if team.is_near(rank) else plan.far
-    endpoint = None
-    if transport:
-        endpoint = fifo.endpoint(team, rank, plan.cma) if transport is Fifo else tcp.endpoint(team, rank)
-    try:
-        return endpoint, cma.endpoint(team, rank) if wants_direct and plan.cma and team.is_near(rank) else None
-    except OSError as error:
-        if endpoint:
-            return endpoint, None
-        raise team.unreachable(rank, error) from None
-
-
-def connect_all(team: Team, plan: Plan) -> None:
-    for rank in range(team.size):
-        if rank != team.rank and (plan.near if team.is_near(rank) else plan.far) is Tcp:
-            for lane in range(tcp.LANES):
-                tcp.link(team, rank, lane)
-
-
-def choose(team: Team, setting: str, private: bool, optional: bool) -> Plan:
-    """Collective. `private`: peers must reach memory that they can't map; if `optional`, only where they can."""
-    key = (choose, setting, private, optional)
-    if key not in team.cache:
-        team.cache[key] = _Choice(team, setting).plan(private, optional)
-    plan: Plan = team.cache[key]
-    return plan
-
-
-class _Choice:
-    def __init__(self, team: Team, setting: str) -> None:
-        self._team, self._plan = team, Plan()
-        verdicts = known(team)
-        listed = named(team, setting)
-        forced = [] if setting.startswith("^") else listed
-        self._plan.rdma = verdicts[Mpi.name] == RDMA_PRIORITY
-        priorities = {}
-        for name, verdict in verdicts.items():
-            if listed and (name in listed) == setting.startswith("^"):
-                verdict = f"excluded by OSC_RDMA_TRANSPORTS or osc_rdma_transports ({setting})"
-            elif isinstance(verdict, int) and verdict < 0 and name not in forced:
-                verdict = "it is used only where it is named"
-            elif name == Tcp.name and not team.spans_hosts and name not in forced:
-                verdict = "a job on one host opens no port unless tcp is named"
-            if isinstance(verdict, str):
-                self._plan.ruled_out[name] = verdict
-            else:
+    def _sort(self, setting: str) -> tuple[list[Transport], dict[str, str]]:
+        """The transports of host memory that a setting allows, best first; and why any other is ruled out."""
+        listed, excludes = self.named(setting), setting.startswith("^")
+        priorities, ruled_out = {}, {}
+        for name, verdict in self.verdicts.items():
+            is_forced = name in listed and not excludes
+            if listed and (name in listed) == excludes:
+                ruled_out[name] = f"excluded by OSC_RDMA_TRANSPORTS or osc_rdma_transports ({setting})"
+            elif isinstance(verdict, str):
+                ruled_out[name] = verdict
+            elif verdict < 0 and not is_forced:
+                ruled_out[name] = "it is used only where it is named"
+            elif self.transports[name].capabilities.reach is Reach.NETWORK and not (
+                self._team.spans_hosts or is_forced
+            ):
+                ruled_out[name] = f"a job on one host opens no port unless {name} is named"
+            elif not self.transports[name].capabilities.devices:
                 priorities[name] = verdict
-        self._plan.ipc = priorities.pop(Cuda.name, None) is not None
-        usable = (_installed()[name] for name in sorted(priorities, key=lambda name: (-priorities[name], name)))
-        self._usable = [each for each in usable if not isinstance(each, str)]
+        order = sorted(priorities, key=lambda name: (-priorities[name], name))
+        return [self.transports[name] for name in order], ruled_out
 
-    def plan(self, private: bool, optional: bool) -> Plan:
-        plan, team = self._plan, self._team
-        if team.size == 1:
-            plan.maps = True
-            return plan
+    def _work_out(self, settings: Settings, ordinary: bool, optional: bool) -> Plan:
+        team = self._team
+        usable, ruled_out = self._sort(settings.transports)
+        local = next(each for each in self.transports.values() if each.capabilities.maps)
+        devices = next(each for each in self.transports.values() if each.capabilities.devices)
+        plan = Plan(team, settings, local, devices, ruled_out, maps=team.size == 1)
         if team.spans_hosts:
-            plan.far = next((each for each in self._usable if each not in _ON_HOST and self._works(each)), None)
+            distant = (each for each in usable if each.capabilities.reach is not Reach.HOST)
+            plan.far = next((each for each in distant if self._works(each, plan)), None)
             if not plan.far:
-                raise self._unreachable("other hosts")
-        if plan.carrier:
-            plan.maps = Shm in self._usable[: self._usable.index(plan.carrier)] and self._works(Shm)
+                raise _unreachable(plan, "other hosts")
+        if plan.far and plan.far.capabilities.atomics is Atomics.OWN:
+            plan.near = plan.far
+            plan.maps = local in usable[: usable.index(plan.far)] and self._works(local, plan)
         elif len(team.hosts.values) < team.size:
-            self._plan_host(private)
-            if not plan.near and not (plan.maps and (plan.cma or optional or not private)):
-                raise self._unreachable("ordinary memory of this host" if plan.maps else "the ranks of this host")
-        if plan.carrier:
-            plan.near, plan.far, plan.cma = plan.carrier, plan.far and plan.carrier, False
+            self._plan_host(plan, usable, ordinary)
+            if not plan.near and not (plan.maps and (plan.immediate or optional or not ordinary)):
+                raise _unreachable(plan, "ordinary memory of this host" if plan.maps else "the ranks of this host")
+        if plan.near and plan.near.capabilities.atomics is Atomics.OWN:
+            plan.far, plan.immediate = plan.far and plan.near, None
         return plan
 
-    def _plan_host(self, private: bool) -> None:
-        plan = self._plan
-        for transport in self._usable:
-            if plan.maps and not private:
+    def _plan_host(self, plan: Plan, usable: list[Transport], ordinary: bool) -> None:
+        for transport in usable:
+            able = transport.capabilities
+            if plan.maps and not ordinary:
                 return
-            if (plan.maps and plan.cma and transport is not Fifo) or not self._works(transport):
+            if (plan.maps and plan.immediate and able.reach is not Reach.HOST) or not self._works(transport, plan):
                 continue
-            if transport not in (Shm, Cma):
+            if able.maps:
+                plan.maps = True
+            elif able.atomics is Atomics.NONE:
+                plan.immediate = plan.immediate or transport
+            else:
                 plan.near = transport
                 return
-            plan.maps, plan.cma = plan.maps or transport is Shm, plan.cma or transport is Cma
 
-    def _works(self, transport: type[Transport]) -> bool:
-        key = (_Choice, transport)
-        if key not in self._team.cache:
-            self._team.cache[key] = transport._set_up(self._team)
-        if self._team.cache[key]:
-            self._plan.ruled_out[transport.name] = self._team.cache[key]
-        return not self._team.cache[key]
+    def _works(self, transport: Transport, plan: Plan) -> bool:
+        if failure := self.failure_of(transport):
+            plan.ruled_out[transport.name] = failure
+        return not failure
 
-    def _unreachable(self, what: str) -> Error:
-        reasons = "; ".join(f"{name}: {reason}" for name, reason in self._plan.ruled_out.items())
-        return Error(MPI.ERR_UNSUPPORTED_OPERATION, f"no transport reaches {what} ({reasons})")
+
+def _unreachable(plan: Plan, what: str) -> Error:
+    reasons = "; ".join(f"{name}: {reason}" for name, reason in plan.ruled_out.items())
+    return Error(MPI.ERR_UNSUPPORTED_OPERATION, f"no transport reaches {what} ({reasons})")

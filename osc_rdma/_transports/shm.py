@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-import os
-
-from osc_rdma._team.address import Address
-from osc_rdma._team.team import Team
-from osc_rdma._transports.base import Transport
+from osc_rdma._memory.peer_heap import PeerSegment
+from osc_rdma._transports.interface import Atomics, Capabilities, Reach, Transport
 
 
 class Shm(Transport):
     name = "shm"
     priority = 100
+    capabilities = Capabilities(Reach.HOST, Atomics.PROCESSOR, maps=True)
 
-    @classmethod
-    def _set_up(cls, team: Team) -> str | None:
-        return why_unmappable(team)
+    def set_up(self) -> str | None:
+        return self.team.why_files_are_closed()
 
-
-def why_unmappable(team: Team) -> str | None:
-    """Collective. Why the ranks of a host can't map each other's heaps; None if they can."""
-    if why_unmappable not in team.cache:
-        team.cache[why_unmappable] = team.probe_neighbours(lambda rank: _probe(team.addresses[rank]))
-    reason: str | None = team.cache[why_unmappable]
-    return reason
-
-
-def _probe(address: Address) -> None:
-    os.close(address.open(address.heap_descriptor, address.heap_inode))
+    def map(self, rank: int, address: int) -> PeerSegment:
+        return self.team.map(rank, address)

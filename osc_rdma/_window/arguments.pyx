@@ -14,7 +14,7 @@ from mpi4py import MPI
 from osc_rdma._datatypes import elements, flatten
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error, wrong_type
-from osc_rdma._transports.cuda import arrays
+from osc_rdma._memory.device import arrays
 from osc_rdma._window import buffers
 
 cdef extern from "Python.h":
@@ -67,7 +67,7 @@ cdef Layout layout_of(object window, object datatype):
         if layout is not None:
             return layout
     if layout is None:
-        layout = flatten.flatten(datatype, window.state.team.comm)
+        layout = flatten.flatten(datatype, window.domain.team.comm)
         if not datatype.is_predefined:
             return layout
         layout = predefined.setdefault(datatype.handle, layout)

@@ -10,8 +10,8 @@ import numpy as np
 from mpi4py import MPI
 
 from osc_rdma._datatypes import elements
+from osc_rdma._memory.device import arrays
 from osc_rdma._system.errors import Error
-from osc_rdma._transports.cuda import arrays
 
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 _DLPACK_BFLOAT16 = arrays.DLPackType(code=4, bits=16, lanes=1)

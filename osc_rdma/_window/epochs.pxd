@@ -1,7 +1,9 @@
-from osc_rdma._protocol.active cimport Fences
-from osc_rdma._protocol.attachments cimport Attachments
-from osc_rdma._protocol.locks cimport Locks
-from osc_rdma._protocol.peers cimport STARTED, Peer, Peers, peer_of
+from osc_rdma._core.attachments cimport Attachments
+from osc_rdma._core.domain cimport Domain, target_of
+from osc_rdma._core.fence cimport Fences
+from osc_rdma._core.locks cimport Locks
+from osc_rdma._core.notify cimport Counters
+from osc_rdma._core.target cimport STARTED, Target
 from osc_rdma._system.atomics cimport i64
 
 cdef enum Fence:
@@ -15,15 +17,17 @@ cdef enum All:
     LOCKED
 
 
-cdef class Window:
-    cdef readonly Peers peers
+cdef class Epochs:
+    cdef readonly Domain domain
     cdef Locks locks
-    cdef readonly Attachments attachments
-    cdef readonly object state
-    cdef public str closed  # why the window can't be used; None while it can
-    cdef public object exported  # NumPy holds only the `Win` whose buffer it took, so that must hold the memory
     cdef Fences fences
+    cdef Attachments attachments  # of a dynamic window
+    cdef Counters made_counters   # once they have been needed
     cdef int size
+
+    cdef public object hints, name
+    cdef public object stand_in   # see handles.py
+    cdef public object exported   # NumPy holds only the `Win` whose buffer it took, so that must hold the memory
 
     cdef Fence fence_state
     cdef All all_state
@@ -33,11 +37,8 @@ cdef class Window:
     cdef i64 completes       # that the exposure epochs so far call for
     cdef dict groups
 
-    cdef int check_free(self) except -1
-    cpdef int finish(self) except -1
-    cdef int discard(self) except -1
-    cdef Peer peer(self, int rank)
-    cdef Peer unlocked_target(self, int rank)
+    cpdef Counters counters(self)
+    cdef Target fenced_target(self, int rank)
     cdef int require_no_access(self) except -1
     cdef int lock(self, int rank, int kind, int assertion) except -1
     cdef int unlock(self, int rank) except -1
@@ -53,11 +54,11 @@ cdef class Window:
     cdef bint test(self, bint block) except -1
 
 
-cdef inline Peer target_of(Window window, int rank):
-    """The peer, if an epoch allows operations on it."""
-    cdef Peer peer
+cdef inline Target accessible(Epochs window, int rank):
+    """The target, if an epoch allows operations on it."""
+    cdef Target target
     if 0 <= rank < window.size:
-        peer = peer_of(window.peers, rank)
-        if window.all_state == LOCKED or peer.access >= STARTED:
-            return peer
-    return window.unlocked_target(rank)
+        target = target_of(window.domain, rank)
+        if window.all_state == LOCKED or target.access >= STARTED:
+            return target
+    return window.fenced_target(rank)

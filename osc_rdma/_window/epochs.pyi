@@ -1,19 +1,20 @@
 from typing import final
 
-from osc_rdma._protocol.attachments import Attachments
-from osc_rdma._protocol.locks import Locks
-from osc_rdma._protocol.peers import Peers
-from osc_rdma._window.state import State
+from mpi4py import MPI
+
+from osc_rdma._core.domain import Domain
+from osc_rdma._core.notify import Counters
+from osc_rdma._window.hints import Hints
 
 @final
-class Window:
-    closed: str | None
+class Epochs:
     exported: object
-    def __init__(self, peers: Peers, locks: Locks, attachments: Attachments | None, state: State) -> None: ...
+    hints: Hints
+    name: str
+    stand_in: MPI.Win | None
+    def __init__(self, domain: Domain, hints: Hints) -> None: ...
+    def counters(self) -> Counters: ...
+    def check_free(self) -> None: ...
+    def discard(self) -> None: ...
     @property
-    def peers(self) -> Peers: ...
-    @property
-    def attachments(self) -> Attachments | None: ...
-    @property
-    def state(self) -> State: ...
-    def finish(self) -> int: ...
+    def domain(self) -> Domain: ...

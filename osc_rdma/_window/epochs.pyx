@@ -2,9 +2,10 @@
 
 cimport cython
 
-from osc_rdma._protocol cimport active
-from osc_rdma._protocol.peers cimport CLOSED, EXCLUSIVE, LOCKING, SHARED, UNLOCKING, flush
+from osc_rdma._core cimport pscw
+from osc_rdma._core.target cimport CLOSED, EXCLUSIVE, LOCKING, SHARED, UNLOCKING, flush
 from osc_rdma._system.wait cimport ANYONE
+from osc_rdma._window.requests cimport complete_flushed
 
 from mpi4py import MPI
 
@@ -13,6 +14,7 @@ from osc_rdma._system.errors import Error, wrong_type
 cdef int PROC_NULL = MPI.PROC_NULL, LOCK_EXCLUSIVE = MPI.LOCK_EXCLUSIVE, LOCK_SHARED = MPI.LOCK_SHARED
 cdef int NOCHECK = MPI.MODE_NOCHECK, NOSUCCEED = MPI.MODE_NOSUCCEED
 cdef int ASSERTIONS = NOCHECK | NOSUCCEED | MPI.MODE_NOSTORE | MPI.MODE_NOPUT | MPI.MODE_NOPRECEDE
+cdef int DYNAMIC = MPI.WIN_FLAVOR_DYNAMIC
 cdef int CACHED_GROUPS = 64
 
 
@@ -26,41 +28,50 @@ cdef inline int check_assertion(int assertion) except -1:
     return 0
 
 
+cdef tuple translate(group, comm):
+    whole = comm.Get_group()
+    ranks = group.Translate_ranks(None, whole) if group.size else []
+    whole.Free()
+    if MPI.UNDEFINED in ranks:
+        raise Error(MPI.ERR_GROUP, f"member {ranks.index(MPI.UNDEFINED)} of the group is not a rank of the window")
+    return tuple(ranks)
+
+
 @cython.final
-cdef class Window:
-    """What all copies of one `Win` share. `state` has whatever is not needed once an operation."""
+cdef class Epochs:
+    """What all copies of one `Win` share."""
 
-    def __init__(self, Peers peers not None, Locks locks not None, Attachments attachments, state):
-        self.peers, self.locks, self.attachments, self.state = peers, locks, attachments, state
-        self.fences, self.size, self.groups = Fences(peers), peers.size, {}
+    def __init__(self, Domain domain not None, hints):
+        self.domain, self.hints, self.name = domain, hints, ""
+        self.locks, self.fences = Locks(domain), Fences(domain)
+        self.size, self.groups = domain.size, {}
+        if domain.terms.flavor == DYNAMIC:
+            self.attachments = Attachments(domain)
 
-    cdef int check_free(self) except -1:
+    cpdef Counters counters(self):
+        if self.made_counters is None:
+            self.made_counters = Counters(self.domain)
+        return self.made_counters
+
+    def check_free(self):
         """Raise if an epoch is open; otherwise finish what failed calls may have left."""
         self.require_no_access()
         if self.posted is not None:
             wrong_epoch("an exposure epoch is open: Post has had no Wait")
-        self.finish()
-        return self.locks.settle()
+        self.domain.complete_all(False)
+        complete_flushed(self.domain)
+        self.locks.wait_for_releases()
 
-    cpdef int finish(self) except -1:
-        return self.peers.complete_all(False)
+    def discard(self):
+        """Collective, once the ranks have agreed to."""
+        self.domain.close("the window has been freed")
+        self.locks = self.fences = self.attachments = self.made_counters = None
 
-    cdef int discard(self) except -1:
-        self.closed, self.attachments, self.state = "the window has been freed", None, None
-        self.peers.close()
-        self.peers = self.locks = self.fences = None
-        return 0
-
-    cdef Peer peer(self, int rank):
-        if not 0 <= rank < self.size:
-            raise Error(MPI.ERR_RANK, f"rank {rank} is not among the window's ranks 0..{self.size - 1}")
-        return peer_of(self.peers, rank)
-
-    cdef Peer unlocked_target(self, int rank):
-        cdef Peer peer = self.peer(rank)
+    cdef Target fenced_target(self, int rank):
+        cdef Target target = self.domain.checked(rank)
         if self.fence_state == NO_FENCE or self.locked or self.all_state != UNLOCKED or self.started is not None:
             wrong_epoch(f"no epoch is open on rank {rank}: call Lock, Lock_all, Start or Fence first")
-        return peer
+        return target
 
     cdef int require_no_access(self) except -1:
         if self.locked or self.all_state != UNLOCKED:
@@ -77,40 +88,40 @@ cdef class Window:
         check_assertion(assertion)
         if rank == PROC_NULL:
             return 0
-        cdef Peer peer = self.peer(rank)
+        cdef Target target = self.domain.checked(rank)
         if self.all_state != UNLOCKED or self.started is not None or self.fence_state == ACTIVE:
             self.require_no_access()
-        if peer.access != CLOSED:
+        if target.access != CLOSED:
             wrong_epoch(f"rank {rank} is locked already: its epoch is open")
-        peer.access, peer.unchecked = LOCKING, assertion & NOCHECK
+        target.access, target.unchecked = LOCKING, assertion & NOCHECK
         self.locked += 1
         try:
-            if not peer.unchecked:
-                self.locks.lock(peer, kind == LOCK_EXCLUSIVE)
+            if not target.unchecked:
+                self.locks.lock(target, kind == LOCK_EXCLUSIVE)
         except BaseException:
-            peer.access = CLOSED
+            target.access = CLOSED
             self.locked -= 1
             raise
         # MODE_NOCHECK is a promise that nothing checks, so the accumulate lock is kept in use.
-        peer.access = EXCLUSIVE if kind == LOCK_EXCLUSIVE and not peer.unchecked else SHARED
-        self.peers.epoch += 1
+        target.access = EXCLUSIVE if kind == LOCK_EXCLUSIVE and not target.unchecked else SHARED
+        self.domain.epoch += 1
         return 0
 
     cdef int unlock(self, int rank) except -1:
         if rank == PROC_NULL:
             return 0
-        cdef Peer peer = self.peer(rank)
-        if peer.access < SHARED and peer.access != UNLOCKING:
+        cdef Target target = self.domain.checked(rank)
+        if target.access < SHARED and target.access != UNLOCKING:
             wrong_epoch(f"rank {rank} is not locked by Lock: no such epoch is open")
-        if peer.unchecked:
-            peer.complete(False)
-            peer.access = CLOSED
+        if target.unchecked:
+            target.complete(False)
+            target.access = CLOSED
         else:
-            self.locks.unlock(peer)
+            self.locks.unlock(target)
         self.locked -= 1
-        if peer.unchecked:
-            flush(peer, False)
-        return peer.report() if peer.listed else 0
+        if target.unchecked:
+            flush(target, False)
+        return target.report() if target.is_dirty else 0
 
     cdef int lock_all(self, int assertion) except -1:
         check_assertion(assertion)
@@ -123,31 +134,31 @@ cdef class Window:
             self.all_state = UNLOCKED
             raise
         self.all_state = LOCKED
-        self.peers.epoch += 1
+        self.domain.epoch += 1
         return 0
 
     cdef int unlock_all(self) except -1:
         if self.all_state != LOCKED:
             wrong_epoch("no Lock_all epoch is open")
-        self.peers.complete_all(False)
+        self.domain.complete_all(False)
         self.all_state = UNLOCKED
         if not self.all_unchecked:
             self.locks.unlock_all()
-        return self.peers.report_all()
+        return self.domain.report_all()
 
     cdef int flush_target(self, int rank, bint local) except -1:
         if rank == PROC_NULL:
             return 0
-        cdef Peer peer = self.peer(rank)
-        if self.all_state != LOCKED and peer.access < SHARED:
+        cdef Target target = self.domain.checked(rank)
+        if self.all_state != LOCKED and target.access < SHARED:
             wrong_epoch(f"no passive epoch is open on rank {rank}: call Lock or Lock_all first")
-        return flush(peer, local)
+        return flush(target, local)
 
     cdef int flush_all(self, bint local) except -1:
         if self.all_state != LOCKED and not self.locked:
             wrong_epoch("no passive epoch is open: call Lock or Lock_all first")
-        self.peers.complete_all(local)
-        return self.peers.report_all()
+        self.domain.complete_all(local)
+        return self.domain.report_all()
 
     cdef int fence(self, int assertion) except -1:
         refusal = None
@@ -159,11 +170,9 @@ cdef class Window:
                 wrong_epoch("an exposure epoch is open: Post has had no Wait")
         except MPI.Exception as error:
             refusal = error
-        cdef int failed = self.fences.cross(refusal)
-        if failed >= 0:
-            wrong_epoch(f"the fence failed on rank {failed}")
+        self.fences.cross(refusal)
         self.fence_state = NO_FENCE if assertion & NOSUCCEED else FENCED
-        self.peers.epoch += 1
+        self.domain.epoch += 1
         return 0
 
     cdef tuple ranks_of(self, group):
@@ -177,7 +186,7 @@ cdef class Window:
         if cached is None:
             if len(self.groups) >= CACHED_GROUPS:
                 self.groups.clear()
-            cached = self.groups[key] = self.state.ranks_of(group), group
+            cached = self.groups[key] = translate(group, self.domain.team.comm), group
         return (<tuple>cached)[0]
 
     cdef int post(self, group, int assertion) except -1:
@@ -189,7 +198,7 @@ cdef class Window:
             self.require_no_access()
         self.posted = origins
         self.completes += len(origins)
-        return 0 if assertion & NOCHECK else active.post(self.peers, origins)
+        return 0 if assertion & NOCHECK else pscw.post(self.domain, origins)
 
     cdef int start(self, group, int assertion) except -1:
         cdef tuple targets = self.ranks_of(group)
@@ -197,25 +206,25 @@ cdef class Window:
         check_assertion(assertion)
         self.require_no_access()
         if not assertion & NOCHECK:
-            active.start(self.peers, targets)
+            pscw.start(self.domain, targets)
         self.started = targets
         for rank in targets:
-            peer_of(self.peers, rank).access = STARTED
-        self.peers.epoch += 1
+            target_of(self.domain, rank).access = STARTED
+        self.domain.epoch += 1
         return 0
 
     cdef int complete(self) except -1:
         if self.started is None:
             wrong_epoch("no access epoch is open: call Start first")
-        active.complete(self.peers, self.started)
+        pscw.complete(self.domain, self.started)
         self.started = None
-        return self.peers.report_all()
+        return self.domain.report_all()
 
     cdef bint test(self, bint block) except -1:
         if self.posted is None:
             wrong_epoch("no exposure epoch is open: call Post first")
-        if not active.completed(self.peers, self.completes, block, self.posted[0] if len(self.posted) == 1 else ANYONE):
-            self.peers.watch.progress()
+        if not pscw.completed(self.domain, self.completes, block, self.posted[0] if len(self.posted) == 1 else ANYONE):
+            self.domain.team.drive()
             return False
         self.posted = None
         return True

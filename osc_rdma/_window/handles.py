@@ -12,20 +12,20 @@ import warnings
 
 from mpi4py import MPI
 
-from osc_rdma._transports.mpi import NativeWin
-from osc_rdma._window.epochs import Window
+from osc_rdma._system.native import NativeWin
+from osc_rdma._window.epochs import Epochs
 from osc_rdma._window.hints import NATIVE
 
-_windows: dict[int, Window] = {}  # by the handle of their stand-in
+_windows: dict[int, Epochs] = {}  # by the handle of their stand-in
 _lock = threading.Lock()
 
 
-def stand_in(window: Window) -> MPI.Win:
+def stand_in(window: Epochs) -> MPI.Win:
     with _lock:
-        if window.state.stand_in is None:
-            window.state.stand_in = _unusable_window(window.state.team.comm)
-            _windows[window.state.stand_in.handle] = window
-        return window.state.stand_in
+        if window.stand_in is None:
+            window.stand_in = _unusable_window(window.domain.team.comm)
+            _windows[window.stand_in.handle] = window
+        return window.stand_in
 
 
 def _unusable_window(comm: MPI.Intracomm) -> MPI.Win:
@@ -79,13 +79,13 @@ def call_errhandler(owner: MPI.Win | MPI.Comm, error: MPI.Exception) -> None:
         owner.Call_errhandler(error.Get_error_code())
 
 
-def window_of(native: MPI.Win) -> Window | None:
+def window_of(native: MPI.Win) -> Epochs | None:
     return _windows.get(NativeWin(native).handle)
 
 
-def free_stand_in(window: Window) -> None:
+def free_stand_in(window: Epochs) -> None:
     """This runs the callbacks that delete the window's attributes."""
-    native = window.state.stand_in
+    native = window.stand_in
     if native is not None:
         handle = native.handle
         for close_epoch in (native.Complete, native.Wait):

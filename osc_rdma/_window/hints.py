@@ -7,14 +7,16 @@ import os
 import re
 import zlib
 from collections.abc import Callable
-from typing import NamedTuple
 
 from mpi4py import MPI
 
+from osc_rdma._core.domain import Domain
+from osc_rdma._system import defaults
 from osc_rdma._system.errors import Error, wrong_type
+from osc_rdma._transports.plan import Settings
 
 TRANSPORTS, ACCUMULATE, CONNECT = "osc_rdma_transports", "osc_rdma_accumulate", "osc_rdma_connect"
-CHECKS, NATIVE = "osc_rdma_checks", "osc_rdma_native"
+CHECKS, REQUESTS, NATIVE = "osc_rdma_checks", "osc_rdma_requests", "osc_rdma_native"
 ALIGNMENT, NONCONTIGUOUS = "mpi_minimum_memory_alignment", "alloc_shared_noncontig"
 LEAST_ALIGNMENT = 64
 
@@ -46,22 +48,14 @@ _KEYS: dict[str, tuple[str, Callable[[str], object], str]] = {
     CONNECT: ("lazy", *_one_of("lazy", "eager")),
     ACCUMULATE: ("auto", *_one_of("auto", "fragments", "native")),
     CHECKS: ("strict", *_one_of("strict", "lenient")),
+    REQUESTS: ("", *_one_of("overlap", "finished")),
     NATIVE: ("false", *_BOOLEAN),
 }
 _DEFAULTS = {key: default for key, (default, _, _) in _KEYS.items() if default}
 _SHARED = (TRANSPORTS, ACCUMULATE, CONNECT)  # all ranks must agree on these
-_FROM_ENVIRONMENT = (*_SHARED, CHECKS)
+_FROM_ENVIRONMENT = (*_SHARED, CHECKS, REQUESTS)
 VARIABLES = tuple(key.upper().encode() for key in _FROM_ENVIRONMENT)
 _FIXED_AT_CREATION = (NONCONTIGUOUS, ALIGNMENT, *_SHARED, NATIVE, "mpi_memory_alloc_kinds")
-
-
-class Shared(NamedTuple):
-    transports: str
-    accumulate: str
-    connect: str
-
-    def __str__(self) -> str:
-        return " ".join(f"{key}={value}" for key, value in zip(_SHARED, self, strict=True))
 
 
 class Hints:
@@ -69,12 +63,24 @@ class Hints:
 
     def __init__(self, values: dict[str, str]) -> None:
         self.values, self.alignment, self.apart = values, alignment(values), values[NONCONTIGUOUS] == "true"
-        self.shared = Shared(values.get(TRANSPORTS, ""), values[ACCUMULATE], values[CONNECT])
-        self.digest = zlib.crc32(" ".join(self.shared).encode())
+        self.settings = Settings(values.get(TRANSPORTS, ""), values[ACCUMULATE], values[CONNECT])
+        self.digest = zlib.crc32(" ".join(self.settings).encode())
         self.lenient = values[CHECKS] == "lenient"
+        self.overlaps = values[REQUESTS] == "overlap"
 
     def updated(self, values: dict[str, str]) -> Hints:
         return Hints(self.values | values) if values else self
+
+    def in_effect(self, domain: Domain) -> dict[str, str]:
+        """The values, with what came of them in place of what was asked."""
+        plan, terms = domain.plan, domain.terms
+        return self.values | {
+            TRANSPORTS: ",".join(plan.names),
+            ACCUMULATE: plan.accumulates.value,
+            REQUESTS: self.values[REQUESTS] if domain.team.threaded else "finished",
+            NONCONTIGUOUS: str(terms.apart).lower(),
+            ALIGNMENT: str(terms.alignment),
+        }
 
 
 def given(info: MPI.Info) -> dict[str, str]:
@@ -97,7 +103,7 @@ def at_creation(info: MPI.Info, variables: tuple[bytes, ...]) -> Hints:
 @functools.lru_cache(maxsize=1)
 def _defaults(variables: tuple[bytes, ...]) -> Hints:
     values = {key: os.fsdecode(value) for key, value in zip(_FROM_ENVIRONMENT, variables, strict=True) if value}
-    return Hints(_DEFAULTS | _checked(values))
+    return Hints(_DEFAULTS | {REQUESTS: defaults.requests} | _checked(values))
 
 
 def changeable(info: MPI.Info) -> dict[str, str]:

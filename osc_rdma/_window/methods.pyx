@@ -7,19 +7,20 @@ from cpython.buffer cimport PyObject_GetBuffer
 from cpython.object cimport PyTypeObject
 from cpython.ref cimport PyObject
 
-from osc_rdma._protocol.peers cimport Peer, flush
+from osc_rdma._core.domain cimport Domain
+from osc_rdma._core.target cimport Target, flush
 from osc_rdma._system.atomics cimport fence, i64
-from osc_rdma._system.wait cimport Watch, is_time_to_look, look_at_clock
-from osc_rdma._transports.endpoint cimport GET, PUT, Kind
-from osc_rdma._window cimport counters, operations
+from osc_rdma._system.wait cimport is_time_to_look, look_at_clock
+from osc_rdma._transports.endpoint cimport GET, PUT, Completion, new_completion
+from osc_rdma._window cimport operations
 from osc_rdma._window.arguments cimport hold_memory
-from osc_rdma._window.epochs cimport LOCKED, Window
+from osc_rdma._window.epochs cimport LOCKED, Epochs
 from osc_rdma._window.operations cimport Call
+from osc_rdma._window.requests cimport complete_flushed, request_for
 
 from mpi4py import MPI
 
 from osc_rdma._system.errors import Error
-from osc_rdma._transports.cuda import arrays
 
 cdef extern from *:
     """
@@ -56,7 +57,7 @@ cdef enum:
     MOST_PARAMETERS = 5
 
 ctypedef PyObject **Arguments  # always MOST_PARAMETERS of them; those left out are null
-ctypedef object (*Body)(Window, Arguments)
+ctypedef object (*Body)(Epochs, Arguments)
 ctypedef PyObject *(*RawBody)(PyObject *, Arguments) noexcept
 ctypedef PyObject *(*Detour)(int, PyObject *, Arguments) noexcept
 ctypedef int (*Binder)(int, PyObject *const *, Py_ssize_t, PyObject *, Arguments) noexcept
@@ -71,8 +72,7 @@ cdef Method[MOST_METHODS] methods
 cdef list names = [], parameters = [], texts = []
 cdef Py_ssize_t core_offset = 0
 cdef int LOCK_EXCLUSIVE = MPI.LOCK_EXCLUSIVE
-cdef type DeviceBuffer = arrays.DeviceBuffer
-cdef object PROC_NULL = MPI.PROC_NULL
+cdef object FIRST = 0  # notification counter
 
 
 cdef PyObject *dispatch(int index, PyObject *win, PyObject *const *given, Py_ssize_t count,
@@ -87,9 +87,9 @@ cdef PyObject *dispatch(int index, PyObject *win, PyObject *const *given, Py_ssi
     if keywords or not method.required <= count <= method.most:
         if (<Binder>bind)(index, given, count, keywords, values):
             return NULL
-    if core == NULL or core.ob_type != <PyTypeObject *>Window or (<Window>core).closed is not None:
+    if core == NULL or core.ob_type != <PyTypeObject *>Epochs or (<Epochs>core).domain.closed is not None:
         return (<Detour>elsewhere)(index, win, values)
-    if is_time_to_look((<Window>core).peers.watch):
+    if is_time_to_look((<Epochs>core).domain.team):
         return (<Detour>after_progress)(index, win, values)
     cdef PyObject *result = (<RawBody>method.body)(core, values)
     return result if result else (<Detour>failed)(index, win, values)
@@ -97,11 +97,10 @@ cdef PyObject *dispatch(int index, PyObject *win, PyObject *const *given, Py_ssi
 
 cdef object after_progress(int index, object win, Arguments values):
     """Any call may be a turn of a polling loop. Progress comes first: an interrupt in it leaves nothing half done."""
-    cdef Window window = (<Window>(<PyObject **>(<char *><PyObject *>win + core_offset))[0])
-    cdef Watch watch = window.peers.watch
+    cdef Epochs window = (<Epochs>(<PyObject **>(<char *><PyObject *>win + core_offset))[0])
     try:
-        look_at_clock(watch, window.peers.carried)
-        if window.closed is None:  # other threads may have run
+        look_at_clock(window.domain.team, window.domain.has_own_atomics)
+        if window.domain.closed is None:  # other threads may have run
             return methods[index].body(window, values)
     except MPI.Exception as error:
         return win._failed(names[index], error)
@@ -143,179 +142,214 @@ cdef inline int integer(PyObject *value, int default) except? -1:
     return <int><object>value if value else default
 
 
-cdef inline object finished(Window window):
-    # A real request, as `Waitall` and `Waitany` need, and the cheapest there is.
-    return window.peers.watch.comm.Isend(None, PROC_NULL)
+cdef inline Call move_call(Arguments given) noexcept:
+    return Call(origin=given[0], compare=NULL, result=NULL, rank=given[1], target=given[2], op=NULL,
+                notification=NULL, completion=NULL)
 
 
-cdef inline object transfer(Window window, Kind kind, Arguments a, PyObject *notification, bint wait):
-    cdef Call call = Call(a[0], NULL, NULL, a[1], a[2], NULL, notification, wait)
-    operations.put_or_get(window, kind, &call)
-    return finished(window) if wait else None
+cdef inline Call accumulate_call(Arguments given) noexcept:
+    return Call(origin=given[0], compare=NULL, result=NULL, rank=given[1], target=given[2], op=given[3],
+                notification=NULL, completion=NULL)
 
 
-cdef inline object reduce(Window window, PyObject *origin, PyObject *result, Arguments rest, bint wait):
-    cdef Call call = Call(origin, NULL, result, rest[0], rest[1], rest[2], NULL, wait)
+cdef inline Call fetch_call(Arguments given) noexcept:
+    return Call(origin=given[0], compare=NULL, result=given[1], rank=given[2], target=given[3], op=given[4],
+                notification=NULL, completion=NULL)
+
+
+cdef inline Completion followed(Epochs window, Call *call):
+    cdef Completion completion = new_completion(True, window.domain)
+    call.completion = <PyObject *>completion
+    return completion
+
+
+cdef inline object request(Epochs window, const Call *call, Completion completion):
+    cdef Domain domain = window.domain
+    cdef bint overlaps = completion.parts is not None and window.hints.overlaps and domain.team.threaded
+    return request_for(domain, <object>call.rank, completion, overlaps)
+
+
+cdef object put(Epochs window, Arguments given):
+    cdef Call call = move_call(given)
+    operations.put_or_get(window, PUT, &call)
+
+
+cdef object get(Epochs window, Arguments given):
+    cdef Call call = move_call(given)
+    operations.put_or_get(window, GET, &call)
+
+
+cdef object rput(Epochs window, Arguments given):
+    cdef Call call = move_call(given)
+    completion = followed(window, &call)
+    operations.put_or_get(window, PUT, &call)
+    return request(window, &call, completion)
+
+
+cdef object rget(Epochs window, Arguments given):
+    cdef Call call = move_call(given)
+    completion = followed(window, &call)
+    operations.put_or_get(window, GET, &call)
+    return request(window, &call, completion)
+
+
+cdef object put_notify(Epochs window, Arguments given):
+    cdef Call call = move_call(given)
+    call.notification = given[3] if given[3] else <PyObject *>FIRST
+    operations.put_or_get(window, PUT, &call)
+
+
+cdef object get_notify(Epochs window, Arguments given):
+    cdef Call call = move_call(given)
+    call.notification = given[3] if given[3] else <PyObject *>FIRST
+    operations.put_or_get(window, GET, &call)
+
+
+cdef object accumulate(Epochs window, Arguments given):
+    cdef Call call = accumulate_call(given)
     operations.accumulate(window, &call)
-    return finished(window) if wait else None
 
 
-cdef object put(Window window, Arguments a):
-    return transfer(window, PUT, a, NULL, False)
+cdef object raccumulate(Epochs window, Arguments given):
+    cdef Call call = accumulate_call(given)
+    completion = followed(window, &call)
+    operations.accumulate(window, &call)
+    return request(window, &call, completion)
 
 
-cdef object get(Window window, Arguments a):
-    return transfer(window, GET, a, NULL, False)
+cdef object get_accumulate(Epochs window, Arguments given):
+    cdef Call call = fetch_call(given)
+    operations.accumulate(window, &call)
 
 
-cdef object rput(Window window, Arguments a):
-    return transfer(window, PUT, a, NULL, True)
+cdef object rget_accumulate(Epochs window, Arguments given):
+    cdef Call call = fetch_call(given)
+    completion = followed(window, &call)
+    operations.accumulate(window, &call)
+    return request(window, &call, completion)
 
 
-cdef object rget(Window window, Arguments a):
-    return transfer(window, GET, a, NULL, True)
-
-
-cdef object FIRST = 0
-
-
-cdef object put_notify(Window window, Arguments a):
-    return transfer(window, PUT, a, a[3] if a[3] else <PyObject *>FIRST, False)
-
-
-cdef object get_notify(Window window, Arguments a):
-    return transfer(window, GET, a, a[3] if a[3] else <PyObject *>FIRST, False)
-
-
-cdef object accumulate(Window window, Arguments a):
-    return reduce(window, a[0], NULL, a + 1, False)
-
-
-cdef object raccumulate(Window window, Arguments a):
-    return reduce(window, a[0], NULL, a + 1, True)
-
-
-cdef object get_accumulate(Window window, Arguments a):
-    return reduce(window, a[0], a[1], a + 2, False)
-
-
-cdef object rget_accumulate(Window window, Arguments a):
-    return reduce(window, a[0], a[1], a + 2, True)
-
-
-cdef object fetch_and_op(Window window, Arguments a):
-    cdef Call call = Call(a[0], NULL, a[1], a[2], a[3], a[4], NULL, False)
+cdef object fetch_and_op(Epochs window, Arguments given):
+    cdef Call call = fetch_call(given)
     operations.single_element(window, &call)
 
 
-cdef object compare_and_swap(Window window, Arguments a):
-    cdef Call call = Call(a[0], a[1], a[2], a[3], a[4], NULL, NULL, False)
+cdef object compare_and_swap(Epochs window, Arguments given):
+    cdef Call call = Call(origin=given[0], compare=given[1], result=given[2], rank=given[3], target=given[4], op=NULL,
+                          notification=NULL, completion=NULL)
     operations.single_element(window, &call)
 
 
-cdef inline int flush_one(Window window, int rank, bint local) except -1:
-    if window.all_state == LOCKED and 0 <= rank < window.size:
-        peer = window.peers.table[rank]
-        return 0 if peer is None else flush(<Peer>peer, local)
-    return window.flush_target(rank, local)
+cdef inline int after_flush(Epochs window) except -1:
+    return complete_flushed(window.domain) if window.domain.requests else 0
 
 
-cdef object flush_remote(Window window, Arguments a):
-    flush_one(window, <object>a[0], False)
+cdef inline int flush_one(Epochs window, int rank, bint local) except -1:
+    if window.all_state != LOCKED or not 0 <= rank < window.size:
+        window.flush_target(rank, local)
+    elif (target := window.domain.table[rank]) is not None:
+        flush(<Target>target, local)
+    return after_flush(window)
 
 
-cdef object flush_local(Window window, Arguments a):
-    flush_one(window, <object>a[0], True)
+cdef object flush_remote(Epochs window, Arguments given):
+    flush_one(window, <object>given[0], False)
 
 
-cdef object flush_all(Window window, Arguments a):
+cdef object flush_local(Epochs window, Arguments given):
+    flush_one(window, <object>given[0], True)
+
+
+cdef object flush_all(Epochs window, Arguments given):
     window.flush_all(False)
+    after_flush(window)
 
 
-cdef object flush_local_all(Window window, Arguments a):
+cdef object flush_local_all(Epochs window, Arguments given):
     window.flush_all(True)
+    after_flush(window)
 
 
-cdef object sync(Window window, Arguments a):
+cdef object sync(Epochs window, Arguments given):
     fence()
 
 
-cdef object lock(Window window, Arguments a):
-    window.lock(<object>a[0], integer(a[1], LOCK_EXCLUSIVE), integer(a[2], 0))
+cdef object lock(Epochs window, Arguments given):
+    window.lock(<object>given[0], integer(given[1], LOCK_EXCLUSIVE), integer(given[2], 0))
 
 
-cdef object unlock(Window window, Arguments a):
-    window.unlock(<object>a[0])
+cdef object unlock(Epochs window, Arguments given):
+    window.unlock(<object>given[0])
+    after_flush(window)
 
 
-cdef object lock_all(Window window, Arguments a):
-    window.lock_all(integer(a[0], 0))
+cdef object lock_all(Epochs window, Arguments given):
+    window.lock_all(integer(given[0], 0))
 
 
-cdef object unlock_all(Window window, Arguments a):
+cdef object unlock_all(Epochs window, Arguments given):
     window.unlock_all()
+    after_flush(window)
 
 
-cdef object fence_(Window window, Arguments a):
-    window.fence(integer(a[0], 0))
+cdef object fence_(Epochs window, Arguments given):
+    window.fence(integer(given[0], 0))
+    after_flush(window)
 
 
-cdef object post(Window window, Arguments a):
-    window.post(<object>a[0], integer(a[1], 0))
+cdef object post(Epochs window, Arguments given):
+    window.post(<object>given[0], integer(given[1], 0))
 
 
-cdef object start(Window window, Arguments a):
-    window.start(<object>a[0], integer(a[1], 0))
+cdef object start(Epochs window, Arguments given):
+    window.start(<object>given[0], integer(given[1], 0))
 
 
-cdef object complete(Window window, Arguments a):
+cdef object complete(Epochs window, Arguments given):
     window.complete()
+    after_flush(window)
 
 
-cdef object wait(Window window, Arguments a):
+cdef object wait(Epochs window, Arguments given):
     return window.test(True)
 
 
-cdef object test(Window window, Arguments a):
+cdef object test(Epochs window, Arguments given):
     return window.test(False)
 
 
-cdef inline object dynamic_memory(Window window, PyObject *memory, i64 *address, i64 *size):
+cdef inline object dynamic_memory(Epochs window, PyObject *memory, i64 *address, i64 *size):
     owner = hold_memory(<object>memory, address, size)
     if window.attachments is None:
         raise Error(MPI.ERR_RMA_FLAVOR, "the window is not dynamic")
     return owner
 
 
-cdef object attach(Window window, Arguments a):
+cdef object attach(Epochs window, Arguments given):
     cdef i64 address, size
-    owner = dynamic_memory(window, a[0], &address, &size)
-    if type(owner) is DeviceBuffer:
-        return window.state.attach_device(window.attachments, owner)
-    window.attachments.attach(address, address, size, 0, owner)
+    owner = dynamic_memory(window, given[0], &address, &size)
+    window.attachments.attach(address, address, size, owner)
 
 
-cdef object detach(Window window, Arguments a):
+cdef object detach(Epochs window, Arguments given):
     cdef i64 address, size
-    owner = dynamic_memory(window, a[0], &address, &size)
+    dynamic_memory(window, given[0], &address, &size)
     window.attachments.detach(address, size)
-    if type(owner) is DeviceBuffer:
-        window.state.devices().withdraw(address)
 
 
-cdef object get_notify_value(Window window, Arguments a):
-    return counters.value_of(window, integer(a[0], 0), False)
+cdef object get_notify_value(Epochs window, Arguments given):
+    return window.counters().value_of(integer(given[0], 0), False)
 
 
-cdef object reset_notify_value(Window window, Arguments a):
-    return counters.value_of(window, integer(a[0], 0), True)
+cdef object reset_notify_value(Epochs window, Arguments given):
+    return window.counters().value_of(integer(given[0], 0), True)
 
 
-cdef object wait_notify(Window window, Arguments a):
+cdef object wait_notify(Epochs window, Arguments given):
     cdef i64 value = 1
-    if a[1]:
-        value = <object>a[1]
-    return counters.wait_for(window, integer(a[0], 0), value)
+    if given[1]:
+        value = <object>given[1]
+    return window.counters().wait_for(integer(given[0], 0), value)
 
 
 cdef int get_buffer(object win, Py_buffer *view, int flags) except -1:
@@ -336,7 +370,7 @@ cdef int add(object cls, str name, str signature, Body body, str doc) except -1:
 
 
 def install(cls):
-    """Give the class, once, its compiled methods and its buffer. It has a slot `_core`, for a `Window`."""
+    """Give the class, once, its compiled methods and its buffer. It has a slot `_core`, for a `Epochs`."""
     global core_offset, osc_dispatch
     core_offset, osc_dispatch = slot_offset(cls._core), dispatch
     set_getbuffer(cls, get_buffer)
@@ -349,10 +383,10 @@ def install(cls):
         "Accumulate one element, and fetch its old value.")
     add(cls, "Compare_and_swap", "origin, compare, result, target_rank, target_disp=0", compare_and_swap,
         "Replace one element if it equals `compare`, and fetch its old value.")
-    add(cls, "Rput", moves, rput, "`Put`, with a request that is complete already.")
-    add(cls, "Rget", moves, rget, "`Get`, with a request that is complete already.")
-    add(cls, "Raccumulate", f"{moves}, op=...", raccumulate, "`Accumulate`, with a request that is complete already.")
-    add(cls, "Rget_accumulate", fetches, rget_accumulate, "`Get_accumulate`, with a request that is complete already.")
+    add(cls, "Rput", moves, rput, "`Put`, with a request for its local completion.")
+    add(cls, "Rget", moves, rget, "`Get`, with a request for its local completion.")
+    add(cls, "Raccumulate", f"{moves}, op=...", raccumulate, "`Accumulate`, with a request for its local completion.")
+    add(cls, "Rget_accumulate", fetches, rget_accumulate, "`Get_accumulate`, with a request for its result.")
     add(cls, "Flush", "rank", flush_remote, "Complete the operations on one target.")
     add(cls, "Flush_local", "rank", flush_local, "Complete the operations on one target, at the origin.")
     add(cls, "Flush_all", "", flush_all, "Complete the operations on all targets.")

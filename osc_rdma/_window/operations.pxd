@@ -1,8 +1,7 @@
 from cpython.ref cimport PyObject
 
-from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.endpoint cimport Kind
-from osc_rdma._window.epochs cimport Window
+from osc_rdma._window.epochs cimport Epochs
 
 
 cdef struct Call:
@@ -14,10 +13,9 @@ cdef struct Call:
     PyObject *target
     PyObject *op
     PyObject *notification
-    bint wait
+    PyObject *completion
 
 
-cdef int put_or_get(Window window, Kind kind, const Call *call) except -1
-cdef int accumulate(Window window, const Call *call) except -1
-cdef int single_element(Window window, const Call *call) except -1
-cdef i64 counter_offset(i64 count, i64 index, int rank) except -1
+cdef int put_or_get(Epochs window, Kind kind, const Call *call) except -1
+cdef int accumulate(Epochs window, const Call *call) except -1
+cdef int single_element(Epochs window, const Call *call) except -1

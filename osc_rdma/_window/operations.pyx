@@ -4,15 +4,15 @@ from osc_rdma._datatypes.layout cimport (
     OP_NO_OP, OP_REPLACE, OP_SUM, OP_SWAP_IF_EQUAL, TYPE_NONE, Cursor, Layout, Operator, Shape, Span, allows,
     contiguous, element_size, pack, place, rewind,
 )
-from osc_rdma._protocol.peers cimport STARTED, Peer
-from osc_rdma._protocol.staging cimport bring_to_host
-from osc_rdma._protocol.transfers cimport perform
-from osc_rdma._system.atomics cimport multiply_overflows, peek
+from osc_rdma._core.target cimport STARTED, Target
+from osc_rdma._core.staging cimport bring_to_host
+from osc_rdma._core.transfers cimport perform
+from osc_rdma._system.atomics cimport i64, multiply_overflows, peek
 from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Transfer
 from osc_rdma._window.arguments cimport (
     COMPUTED, READ, SINGLE, WRITTEN, Typed, parse_buffer, parse_op, parse_target, shape_of,
 )
-from osc_rdma._window.epochs cimport ACTIVE, UNLOCKED, target_of
+from osc_rdma._window.epochs cimport ACTIVE, UNLOCKED, accessible
 
 from mpi4py import MPI
 
@@ -23,25 +23,13 @@ from osc_rdma._system.errors import Error
 cdef extern from "osc_rdma/_datatypes/kernels.h":
     enum: OP_BAND, OP_BOR, OP_BXOR
 
-cdef enum:
-    FIRST_COUNTER = 64  # after the bell
-
 cdef int PROC_NULL = MPI.PROC_NULL
 cdef str LENIENT = "osc_rdma_checks=lenient"
 
 
-def counters_size(i64 count):
-    return FIRST_COUNTER + 8 * count
-
-
-cdef i64 counter_offset(i64 count, i64 index, int rank) except -1:
-    if not 0 <= index < count:
-        raise Error(MPI.ERR_ARG, f"rank {rank} has {count} notification counters, so none with index {index}")
-    return FIRST_COUNTER + 8 * index
-
-
 cdef inline void prepare(Transfer *transfer, Kind kind, const Call *call) noexcept:
-    transfer.kind, transfer.compare, transfer.wait, transfer.notify = kind, NULL, call.wait, 0
+    transfer.kind, transfer.compare, transfer.notify = kind, NULL, 0
+    transfer.completion = call.completion
     contiguous(&transfer.source, 0, 0, <PyObject *>None)
     contiguous(&transfer.result, 0, 0, <PyObject *>None)
 
@@ -51,7 +39,7 @@ cdef inline void inherit(Typed *typed, const Typed *origin) noexcept:
     typed.layout, typed.count = origin.layout, peek(&origin.count)
 
 
-cdef inline object read_target(Window window, PyObject *spec, i64 *displacement, Typed *typed):
+cdef inline object read_target(Epochs window, PyObject *spec, i64 *displacement, Typed *typed):
     displacement[0] = 0
     if spec == NULL or spec == <PyObject *>None:
         return None
@@ -61,27 +49,31 @@ cdef inline object read_target(Window window, PyObject *spec, i64 *displacement,
     return parse_target(window, <object>spec, displacement, typed)
 
 
-cdef inline int aim(Transfer *transfer, Peer peer, i64 displacement, const Typed *typed) except -1:
+cdef inline int aim(Transfer *transfer, Target target, i64 displacement, const Typed *typed) except -1:
     cdef i64 offset
     if (
-        multiply_overflows(displacement, peer.unit, &offset)
+        multiply_overflows(displacement, target.unit, &offset)
         or not place(&transfer.target, offset, shape_of(typed), typed.count)
     ):
         raise Error(MPI.ERR_RMA_RANGE, f"displacement {displacement} and count {typed.count} reach past 64 bits, "
-                                       f"outside rank {peer.rank}'s window")
+                                       f"outside rank {target.rank}'s window")
+    transfer.target.owner = typed.layout
     return 0
 
 
-cdef inline int run(Window window, Peer peer, Transfer *transfer) except -1:
-    perform(window.peers, peer, transfer)
-    if window.all_state == UNLOCKED and peer.access < STARTED:
+cdef inline int run(Epochs window, Target target, Transfer *transfer, const Call *call) except -1:
+    if call.notification:
+        window.counters().with_notification(target, transfer, <object>call.notification)
+    else:
+        perform(window.domain, target, transfer)
+    if window.all_state == UNLOCKED and target.access < STARTED:
         window.fence_state = ACTIVE
     return 0
 
 
-cdef int require_lenient(Window window, Operator first, Operator second) except -1:
+cdef int require_lenient(Epochs window, Operator first, Operator second) except -1:
     """For types that differ where bytes are only copied, which is erroneous but harmless."""
-    if not window.state.hints.lenient:
+    if not window.hints.lenient:
         raise Error(MPI.ERR_TYPE, f"{types_differ(first, second)} ({LENIENT} copies the bytes)")
     return 0
 
@@ -94,7 +86,7 @@ cdef inline int fit(const Span *sender, Span *receiver) except -1:
     return 0
 
 
-cdef int match(Window window, Span *sender, const Typed *sent, Span *receiver, const Typed *received) except -1:
+cdef int match(Epochs window, Span *sender, const Typed *sent, Span *receiver, const Typed *received) except -1:
     """Check the two sides of a put or get as MPI matches a send with a receive, and `fit` them."""
     cdef Operator first = shape_of(sent).element, second = shape_of(received).element
     cdef i64 room = receiver.bytes
@@ -109,7 +101,7 @@ cdef inline bint same_element(Operator first, Operator second) noexcept:
     return first.type == second.type and first.index == second.index
 
 
-cdef int allow_other_source(Window window, const Transfer *transfer, Operator element) except -1:
+cdef int allow_other_source(Epochs window, const Transfer *transfer, Operator element) except -1:
     """An origin of another type than the target has a meaning only where it replaces whole elements."""
     if transfer.operator.op != OP_REPLACE or transfer.source.bytes % element_size(transfer.operator):
         raise Error(MPI.ERR_TYPE, types_differ(element, transfer.operator))
@@ -124,7 +116,7 @@ cdef str name_of(Operator element):
     return elements.describe((element.type, element.index))
 
 
-cdef int put_or_get(Window window, Kind kind, const Call *call) except -1:
+cdef int put_or_get(Epochs window, Kind kind, const Call *call) except -1:
     cdef Transfer transfer
     cdef Typed local_type, target_type
     cdef i64 displacement
@@ -136,17 +128,14 @@ cdef int put_or_get(Window window, Kind kind, const Call *call) except -1:
     _origin = parse_buffer(window, <object>call.origin, READ if kind == PUT else WRITTEN, local, &local_type)
     inherit(&target_type, &local_type)
     _layout = read_target(window, call.target, &displacement, &target_type)
-    cdef Peer peer = target_of(window, rank)
-    aim(&transfer, peer, displacement, &target_type)
+    cdef Target target = accessible(window, rank)
+    aim(&transfer, target, displacement, &target_type)
     if target_type.layout != local_type.layout or target_type.count != local_type.count:
         if kind == PUT:
             match(window, local, &local_type, &transfer.target, &target_type)
         else:
             match(window, &transfer.target, &target_type, local, &local_type)
-    if call.notification:
-        transfer.notify = counter_offset(peer.counter_count, <object>call.notification, rank)
-        transfer.counters = peer.counters.area
-    return run(window, peer, &transfer)
+    return run(window, target, &transfer, call)
 
 
 cdef inline int read_op(const Call *call) except -2:
@@ -160,7 +149,7 @@ cdef inline int use_for(int op) noexcept:
     return COMPUTED
 
 
-cdef inline int set_operator(Window window, Transfer *transfer, int op, Operator element) except -1:
+cdef inline int set_operator(Epochs window, Transfer *transfer, int op, Operator element) except -1:
     element.op = op
     transfer.operator = element
     if op < 0:
@@ -170,14 +159,14 @@ cdef inline int set_operator(Window window, Transfer *transfer, int op, Operator
     return 0
 
 
-cdef Operator substitute_for(Window window, Operator operator) except *:
+cdef Operator substitute_for(Epochs window, Operator operator) except *:
     """The operator is not defined on its type. Raise, unless lenient checks give it a meaning."""
     cdef int bits
     if operator.type == TYPE_NONE:
         raise Error(MPI.ERR_TYPE, "an accumulate needs a datatype that is built from one predefined type")
     if operator.op == OP_SWAP_IF_EQUAL:
         bits = 0 if operator.index else elements.sized_type("u", element_size(operator))
-        if bits and window.state.hints.lenient:
+        if bits and window.hints.lenient:
             operator.type = bits
             return operator
         cause = f"compare-and-swap needs an integer, logical or byte type, not {name_of(operator)}"
@@ -198,7 +187,7 @@ cdef inline object keep_apart(Transfer *transfer):
     return copy
 
 
-cdef int accumulate(Window window, const Call *call) except -1:
+cdef int accumulate(Epochs window, const Call *call) except -1:
     """`Accumulate`, and with a result `Get_accumulate`."""
     cdef Transfer transfer
     cdef Typed origin_type, result_type, target_type
@@ -215,8 +204,8 @@ cdef int accumulate(Window window, const Call *call) except -1:
     _layout = read_target(window, call.target, &displacement, &target_type)
     if call.result:
         _result = parse_buffer(window, <object>call.result, use | WRITTEN, &transfer.result, &result_type)
-    cdef Peer peer = target_of(window, rank)
-    aim(&transfer, peer, displacement, &target_type)
+    cdef Target target = accessible(window, rank)
+    aim(&transfer, target, displacement, &target_type)
     cdef const Shape *shape = shape_of(&target_type)
     if transfer.target.bytes or op < 0:
         set_operator(window, &transfer, op, shape.element)
@@ -238,10 +227,10 @@ cdef int accumulate(Window window, const Call *call) except -1:
                 require_lenient(window, shape.element, shape_of(&result_type).element)
         fit(&transfer.target, &transfer.result)
         _copy = keep_apart(&transfer)
-    return run(window, peer, &transfer)
+    return run(window, target, &transfer, call)
 
 
-cdef int single_element(Window window, const Call *call) except -1:
+cdef int single_element(Epochs window, const Call *call) except -1:
     """`Fetch_and_op`, and with a value to compare `Compare_and_swap`."""
     cdef Transfer transfer
     cdef Typed origin_type, compare_type, result_type
@@ -268,12 +257,12 @@ cdef int single_element(Window window, const Call *call) except -1:
     if origin_type.layout != compare_type.layout or origin_type.layout != result_type.layout:
         name = "compare" if origin_type.layout != compare_type.layout else "result"
         raise ValueError(f"mismatch in origin and {name} MPI datatypes")
-    cdef Peer peer = target_of(window, rank)
+    cdef Target target = accessible(window, rank)
     set_operator(window, &transfer, op, shape_of(&origin_type).element)
     if transfer.source.bytes != element_size(transfer.operator):
         raise Error(MPI.ERR_TYPE, "the datatype must be a predefined one")
-    aim(&transfer, peer, displacement, &origin_type)
+    aim(&transfer, target, displacement, &origin_type)
     if op == OP_NO_OP:
         contiguous(&transfer.source, 0, 0, <PyObject *>None)
     _copy = keep_apart(&transfer)
-    return run(window, peer, &transfer)
+    return run(window, target, &transfer, call)

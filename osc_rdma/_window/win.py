@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copyreg
 import functools
-import operator
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
@@ -12,11 +11,12 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 import mpi4py
 from mpi4py import MPI
 
+from osc_rdma._core import route
 from osc_rdma._system.errors import Error
-from osc_rdma._transports.mpi import NativeWin
+from osc_rdma._system.native import NativeWin
 from osc_rdma._window import creation, handles, hints, methods
 from osc_rdma._window.arguments import c_int
-from osc_rdma._window.epochs import Window
+from osc_rdma._window.epochs import Epochs
 
 if TYPE_CHECKING:
     from mpi4py.typing import Bottom, Buffer, BufSpec, TargetSpec
@@ -39,7 +39,7 @@ def _method(body: _Method) -> _Method:
     @functools.wraps(body)
     def method(self: Win, /, *args: Any, **kwargs: Any) -> Any:
         core = getattr(self, "_core", None)
-        if core is None or core.closed:
+        if core is None or core.domain.closed:
             return Win._elsewhere(self, body.__name__, kwargs, args)
         try:
             return body(self, *args, **kwargs)
@@ -55,7 +55,7 @@ def _forwarded(name: str) -> Any:
     @functools.wraps(getattr(NativeWin, name))
     def method(self: Win, *args: Any, **kwargs: Any) -> Any:
         core = getattr(self, "_core", None)
-        if core is None or core.closed:
+        if core is None or core.domain.closed:
             return Win._elsewhere(self, name, kwargs, args)
         return getattr(handles.stand_in(core), name)(*args, **kwargs)
 
@@ -93,7 +93,7 @@ class Win(_Base, metaclass=_Kind):
 
     __slots__ = ("_core",)
     __module__ = "osc_rdma"
-    _core: Window  # None in a null window, and in one that wraps a native window
+    _core: Epochs  # None in a null window, and in one that wraps a native window
 
     def __new__(cls, win: MPI.Win | None = None, *args: Any, **kwargs: Any) -> Self:
         core = getattr(win, "_core", None) or (handles.window_of(win) if win is not None else None)
@@ -150,15 +150,15 @@ class Win(_Base, metaclass=_Kind):
         """Collective: make a window whose memory is attached later."""
         if hints.asks_for_native(info):
             return super().Create_dynamic(info, comm)
-        return cls._create("Create_dynamic", MPI.WIN_FLAVOR_DYNAMIC, None, 1, info, comm)
+        return cls._create("Create_dynamic", MPI.WIN_FLAVOR_DYNAMIC, 0, 1, info, comm)
 
     @_method
     def Free(self) -> None:
         """Collective: end the window. Views of its memory stay valid."""
         window = self._core
-        window.state.agree_to_free(window)
+        window.domain.agree_to_close(window.check_free)
         handles.free_stand_in(window)
-        window.state.free(window)
+        window.discard()
 
     def free(self) -> None:
         """Call `Free`, unless the window is null or MPI has ended."""
@@ -168,7 +168,7 @@ class Win(_Base, metaclass=_Kind):
     @_method
     def Shared_query(self, rank: int) -> tuple[MPI.buffer, int]:
         """A rank's memory and displacement unit. The buffer is empty if that memory is not mapped here."""
-        view, unit = self._core.state.shared_query(c_int(rank))
+        view, unit = route.view_of(self._core.domain, c_int(rank))
         return MPI.buffer.frombuffer(view), unit
 
     def _export(self) -> MPI.buffer:
@@ -182,9 +182,9 @@ class Win(_Base, metaclass=_Kind):
     @_method
     def tomemory(self) -> MPI.buffer:
         """This rank's memory."""
-        if self._core.state.on_device:
+        if self._core.domain.memory.on_device:
             raise BufferError("the window's memory is on a device, which the processor must not touch")
-        return MPI.buffer.frombuffer(self._core.state.memory)
+        return MPI.buffer.frombuffer(self._core.domain.memory.view)
 
     if sys.version_info >= (3, 12):
 
@@ -194,44 +194,35 @@ class Win(_Base, metaclass=_Kind):
     @_method
     def Set_num_notify(self, num_notifications: int) -> None:
         """Collective: give this rank that many notification counters, all zero."""
-        self._core.state.set_counters(self._core, num_notifications)
+        self._core.counters().replace(num_notifications)
 
     @_method
     def stats(self) -> dict[str, dict[str, int]]:
         """For each transport, the `operations` and `bytes` that this rank has sent through it, and its `waits`."""
-        totals = {name: [0, 0, 0] for name in self._core.state.choice.plan.names}
-        for peer in self._core.peers.touched:
-            rows = [
-                (each.name, each.operations, each.bytes, each.waits)
-                for each in (peer.endpoint, peer.direct, peer.device)
-                if each
-            ]
-            for name, *counts in [*rows, ("shm", peer.mapped_operations, peer.mapped_bytes, 0)]:
-                if any(counts):
-                    totals[name] = list(map(operator.add, totals.get(name, (0, 0, 0)), counts))
-        return {name: dict(zip(("operations", "bytes", "waits"), row, strict=True)) for name, row in totals.items()}
+        return route.statistics(self._core.domain)
 
     @_method
     def Set_info(self, info: MPI.Info) -> None:
         """Change those hints that can change after creation."""
-        self._core.state.hints = self._core.state.hints.updated(hints.changeable(info))
+        self._core.hints = self._core.hints.updated(hints.changeable(info))
 
     @_method
     def Get_info(self) -> MPI.Info:
         """The hints in effect."""
-        return MPI.Info.Create(self._core.state.hints.values | self._core.state.choice.in_effect)
+        return MPI.Info.Create(self._core.hints.in_effect(self._core.domain))
 
     @_method
     def Get_group(self) -> MPI.Group:
         """The ranks of the window."""
-        return self._core.state.team.comm.Get_group()
+        return self._core.domain.team.comm.Get_group()
 
     @_method
     def Get_attr(self, keyval: int) -> Any:
         """The value of an attribute, or None."""
-        state, keyval = self._core.state, c_int(keyval)
+        domain, keyval = self._core.domain, c_int(keyval)
         if keyval in _PREDEFINED_KEYS:
-            values = state.memory.address, state.memory.size, state.unit, state.flavor, MPI.WIN_UNIFIED
+            memory, terms = domain.memory.view, domain.terms
+            values = memory.address, memory.size, terms.unit, terms.flavor, MPI.WIN_UNIFIED
             return values[_PREDEFINED_KEYS.index(keyval)]
         return self._holder(keyval).Get_attr(keyval)
 
@@ -254,7 +245,7 @@ class Win(_Base, metaclass=_Kind):
         """The window's name."""
         if getattr(self, "_core", None) is None:
             return NativeWin.Get_name(self) if self else "MPI_WIN_NULL"
-        return "MPI_WIN_NULL" if self._core.closed else self._core.state.name
+        return "MPI_WIN_NULL" if self._core.domain.closed else self._core.name
 
     @_method
     def Set_name(self, name: str) -> None:
@@ -265,7 +256,7 @@ class Win(_Base, metaclass=_Kind):
         if b"\0" in encoded:
             raise ValueError("embedded null byte")
         # The limit is in bytes, and may fall inside a character.
-        self._core.state.name = encoded[: MPI.MAX_OBJECT_NAME - 1].decode(errors="ignore")
+        self._core.name = encoded[: MPI.MAX_OBJECT_NAME - 1].decode(errors="ignore")
 
     @classmethod
     def Create_keyval(
@@ -323,7 +314,7 @@ class Win(_Base, metaclass=_Kind):
         )
 
     def __bool__(self) -> bool:
-        return NativeWin.__bool__(self) if self._core is None else self._core.state is not None
+        return NativeWin.__bool__(self) if self._core is None else not self._core.domain.is_freed
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, NativeWin):
@@ -343,16 +334,16 @@ class Win(_Base, metaclass=_Kind):
         core = getattr(self, "_core", None)
         if core is None and self and hasattr(NativeWin, call):
             return getattr(NativeWin, call)(self, *args, **kwargs)
-        cause = core.closed if core else "this is a native window" if self else "the window is null"
+        cause = core.domain.closed if core else "this is a native window" if self else "the window is null"
         raise Error(MPI.ERR_WIN, f"{call}: {cause}")
 
     def _failed(self, call: str, error: MPI.Exception) -> NoReturn:
         """Say which call failed, and run the window's error handler."""
         window = self._core
-        if not window.closed:
+        if not window.domain.closed:
             if isinstance(error, Error):
-                error.call = f"{call} from rank {window.peers.rank}"
-            if window.state.stand_in is not None or mpi4py.rc.errors != "exception":
+                error.call = f"{call} from rank {window.domain.rank}"
+            if window.stand_in is not None or mpi4py.rc.errors != "exception":
                 handles.call_errhandler(handles.stand_in(window), error)
         raise error
 

@@ -13,8 +13,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from mpi4py import MPI
 
-from osc_rdma._transports.aligned import check_limits
-from osc_rdma._transports.base import Transport
+from osc_rdma._transports.adapter import check_limits
+from osc_rdma._transports.plugin import Transport
 from osc_rdma.testing._checks import (
     LEFT,
     RANK,

@@ -11,8 +11,9 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from osc_rdma._team.team import Team
-from osc_rdma._transports import selection
-from osc_rdma._transports.base import Transport
+from osc_rdma._transports.adapter import Adapter
+from osc_rdma._transports.interface import Transport
+from osc_rdma._transports.selection import Selection
 from osc_rdma.testing import _features, _primitives
 from osc_rdma.testing._checks import RANK, WORLD, Failure, title
 
@@ -23,14 +24,15 @@ _GRACE = 5  # seconds more for a check that hangs with the GIL held, and so keep
 def run(name: str, seconds: float) -> int:
     """Collective: return the exit status."""
     team = Team.of(WORLD)
-    verdicts = selection.known(team)
+    selection = Selection.of(team)
+    verdicts = selection.verdicts
     verdict = verdicts.get(name, f"it is not installed; the installed ones are {', '.join(verdicts)}")
     if team.size < 2:
         verdict = "a job of one rank uses no transport"
     if isinstance(verdict, str):
         _announce(f"FAIL {name} cannot be checked: {verdict}")
         return 1
-    checks = list(_checks(name, _load(name)))
+    checks = list(_checks(name, selection.transports[name]))
     for label, check in checks:
         _run_check(label, check, seconds)
         _announce(f"pass {label}")
@@ -38,16 +40,10 @@ def run(name: str, seconds: float) -> int:
     return 0
 
 
-def _load(name: str) -> type[Transport]:
-    transport = selection._installed()[name]
-    assert not isinstance(transport, str)
-    return transport
-
-
-def _checks(name: str, transport: type[Transport]) -> Iterator[tuple[str, Callable[[], None]]]:
-    if transport not in selection._BUILT_IN:  # whose primitives are compiled, and have no Python methods
+def _checks(name: str, transport: Transport) -> Iterator[tuple[str, Callable[[], None]]]:
+    if isinstance(transport, Adapter):
         for primitive in _primitives.CHECKS:
-            yield f"primitives: {title(primitive)}", functools.partial(_primitives.run, primitive, transport)
+            yield f"primitives: {title(primitive)}", functools.partial(_primitives.run, primitive, transport.kind)
     for flavor in _features.flavors(name):
         for feature in _features.checks(flavor):
             yield f"{flavor} window: {title(feature)}", functools.partial(_features.run, feature, name, flavor)

@@ -21,7 +21,7 @@ from mpi4py import MPI
 import osc_rdma
 from osc_rdma._system.errors import Error
 from osc_rdma._team.agreement import agree, gather
-from osc_rdma._transports.base import Transport
+from osc_rdma._transports.plugin import Transport
 
 __all__ = ["Strict"]
 

@@ -26,7 +26,7 @@ def test_any_polling_loop_gives_mpi_progress(threads):
     assert_finished(run_program("polling", 2, threads))
 
 
-@pytest.mark.parametrize("host", ["roomy", "crowded"])
+@pytest.mark.parametrize("host", ["roomy", "oversubscribed"])
 def test_messages_flow_to_a_rank_that_waits(host):
     assert_finished(run_program("messages_while_waiting", 2, host))
 

@@ -30,7 +30,7 @@ def holding(win, kind, target=0):
 
 
 def words_of(w):
-    return np.frombuffer(w.win._core.state.control, "u8")
+    return np.frombuffer(w.win._core.domain.memory.control, "u8")
 
 
 def waiting_here(w, doors=(LOCK, GATE)):

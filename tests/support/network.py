@@ -11,7 +11,6 @@ from pathlib import Path
 
 from osc_rdma._team.team import Team
 from osc_rdma._transports.messages.proof import proofs
-from osc_rdma._transports.tcp import Tcp
 from support.windows import WORLD
 
 LOOPBACK = "127.0.0.1"
@@ -27,7 +26,7 @@ def pretend_hosts(ranks_per_host):
 
 def contacts():
     """Each rank's port and secret, once a window uses `tcp`."""
-    return Team.existing(WORLD).cache[Tcp]
+    return Team.existing(WORLD).transports.transports["tcp"].contacts
 
 
 def redirect(rank, port):

@@ -3,7 +3,8 @@
 import struct
 from typing import NamedTuple
 
-from osc_rdma._window import holdings
+from osc_rdma._core import domain
+from osc_rdma._transports.interface import Role
 
 PUT, GET, ACCUMULATE, ADD, SWAP, NOTIFY, LOOK_UP, NOTHING = range(8)
 ACKNOWLEDGE, FETCH, INDEXED, STREAMED = 1, 2, 4, 8
@@ -23,7 +24,7 @@ class Exposure(NamedTuple):
 
 def exposed_keys():
     """The keys of the memory of this process's windows, oldest first."""
-    return sorted(window.state.data_key for window in holdings.live)
+    return sorted(each.memory.registrations[Role.DATA].key for each in domain.live)
 
 
 def _words(*values):

@@ -3,9 +3,9 @@
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
+from osc_rdma._transports.aligned import aligned_middle, fragments
 
 from osc_rdma._datatypes.layout import Layout
-from osc_rdma._transports.aligned import aligned_middle, fragments
 
 STARTS = st.integers(0, 200) | st.integers((1 << 32) - 200, (1 << 32) + 200)
 ALIGNMENTS = st.sampled_from([1, 2, 4, 8, 64, 4096])

@@ -10,7 +10,7 @@ LAYERS = [
     {"_memory"},
     {"_team"},
     {"_transports"},
-    {"_protocol"},
+    {"_core"},
     {"_window"},
     {"_array", "_direct", "direct", "_install", "_info", "_spawn"},
     {"__init__"},

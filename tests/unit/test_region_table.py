@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from osc_rdma._memory.table import RegionTable
+from osc_rdma._memory.region_table import RegionTable
 
 
 class Mirrored:

@@ -1,6 +1,7 @@
 """Registrations cover whole pages, are shared, and end with their last reference."""
 
 import contextlib
+import functools
 import itertools
 import mmap
 
@@ -8,7 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from osc_rdma._memory.registration import Registrations, whole_pages
+from osc_rdma._transports.interface import Registration
+from osc_rdma._transports.registrations import Registrations, whole_pages
 
 PAGE = mmap.PAGESIZE
 NEAR_PAGES = st.builds(lambda page, offset: page * PAGE + offset, st.integers(1, 3), st.integers(-2, 2))
@@ -27,10 +29,7 @@ class Device:
         if self.refuses:
             raise MemoryError
         self.live[key := next(self.keys)] = pages_of(address, size)
-        return key
-
-    def deregister(self, key):
-        del self.live[key]
+        return Registration(key, functools.partial(self.live.pop, key))
 
 
 @given(st.integers(0, 1 << 56) | NEAR_PAGES, st.integers(1, 1 << 40) | NEAR_PAGES)
@@ -42,7 +41,7 @@ def test_a_range_is_widened_to_the_pages_that_it_touches(address, size):
 @given(st.lists(st.tuples(RANGES, st.booleans()) | st.integers(0), max_size=50))
 def test_exactly_the_pages_of_held_ranges_are_registered_once_each(steps):
     device, held = Device(), []
-    cache = Registrations(device.register, device.deregister, whole_pages, contextlib.nullcontext())
+    cache = Registrations(device.register, whole_pages, contextlib.nullcontext())
     for step in steps:
         if isinstance(step, tuple):
             wanted, device.refuses = step
@@ -52,7 +51,7 @@ def test_exactly_the_pages_of_held_ranges_are_registered_once_each(steps):
             else:
                 held.append((cache.acquire(*wanted), pages_of(*wanted)))
         elif held:
-            cache.release(held.pop(step % len(held))[0])
+            held.pop(step % len(held))[0].release()
         assert device.live == {registration.key: pages for registration, pages in held}
         assert len(set(device.live.values())) == len(device.live)
     cache.clear()

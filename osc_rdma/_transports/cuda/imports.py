@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from dataclasses import dataclass
 
-from osc_rdma._transports.cuda import copies, driver
+from osc_rdma._memory.device import copies, driver
 
 
 @dataclass

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,11 +17,14 @@ import numpy as np
 from mpi4py import MPI
 
 from osc_rdma._datatypes.runs import Runs, blocks
+from osc_rdma._memory.device import copies, driver
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
-from osc_rdma._team.team import Team
-from osc_rdma._transports.cuda import copies, driver, imports
-from osc_rdma._transports.cuda.channel import Channel
+from osc_rdma._team.rpc import Rpc
+from osc_rdma._transports.cuda import imports
+from osc_rdma._transports.endpoint import Endpoint
+from osc_rdma._transports.interface import UNREGISTERED, Memory, Registration, Role, Transport
+from osc_rdma._transports.python_endpoint import PythonEndpoint
 
 _ACCEPT, _REFUSE, _NOT_READY = "accept", "refuse", "not ready"
 _TRIES, _BETWEEN_TRIES = 5, 0.01
@@ -30,7 +34,6 @@ _STAGED = 4 << 20  # bytes in a message, unless the target is not contiguous
 @dataclass
 class _Exposure:
     size: int
-    references: int = 1
     askers: set[int] = field(default_factory=set)
 
 
@@ -44,65 +47,68 @@ def _is_on_device(local: int) -> bool:
     return driver.is_in_use() and driver.is_device_pointer(local)
 
 
-class DeviceRoute:
-    """Puts and gets as a `Carrier` has them. A key is the address of the target's region."""
+class _Endpoint(PythonEndpoint):
+    def __init__(self, route: DeviceRoute, rank: int) -> None:
+        super().__init__(route, rank)
+        self._route = route
 
-    name = "cuda"
+    def write(self, source: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> None:
+        self._route.move(self.rank, MPI.buffer(source), address, key, runs, True)
 
-    def __init__(self, team: Team, window: int, allows_ipc: bool) -> None:
-        self._team, self._window, self.allows_ipc = team, window, allows_ipc
+    def read(self, result: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> None:
+        self._route.move(self.rank, MPI.buffer(result), address, key, runs, False)
+
+    def complete(self, local: bool) -> None:
+        self._route.finish_copies()
+
+
+class DeviceRoute(Transport):
+    """The transport's instance for one window. A key is the address of the target's region."""
+
+    def __init__(self, cuda: Transport, rpc: Rpc, window: int, allows_ipc: bool, leave: Callable[[], None]) -> None:
+        super().__init__(cuda.team)
+        self.name, self.priority, self.capabilities = cuda.name, cuda.priority, cuda.capabilities
+        self._rpc, self._window, self._allows_ipc, self._leave = rpc, window, allows_ipc, leave
         self._exposed: dict[int, _Exposure] = {}
         self._mappings: dict[tuple[int, int], _Mapping | None] = {}  # by rank and key; None: staged
         self._unfinished: set[int] = set()  # contexts
         self._lock = threading.RLock()  # never held while asking
         self._handshake = threading.Lock()
-        self._channel = Channel.join(team, window, self._answer) if team.size > 1 else None
 
-    def expose(self, address: int, size: int) -> None:
-        with self._lock:
-            if address in self._exposed:
-                self._exposed[address].references += 1
-            else:
-                self._exposed[address] = _Exposure(size)
+    def register(self, memory: Memory) -> Registration:
+        self._exposed[memory.address] = _Exposure(memory.size)
+        # A window's fixed memory goes only after all peers have let go of it.
+        release = functools.partial(self._withdraw, memory.address)
+        return Registration(memory.address, release if memory.role is Role.REGION else UNREGISTERED.release)
 
-    def withdraw(self, address: int) -> None:
-        """When the last reference goes, return only once no peer has the region mapped or is copying to it."""
-        with self._lock:
-            exposure = self._exposed.get(address)
-            if exposure:
-                exposure.references -= 1
-            if not exposure or exposure.references:
-                return
-            del self._exposed[address]
-        self._let_go(self._team.rank, address)
-        for rank in exposure.askers:
-            self._ask(rank, "let go", address)
+    def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
+        return _Endpoint(self, rank)
 
-    def let_go_of_all(self) -> None:
+    def let_go(self) -> None:
         for rank, key in list(self._mappings):
             self._let_go(rank, key)
 
     def close(self) -> None:
-        if self._channel:
-            self._channel.leave(self._window)
+        self._leave()
 
-    def put(self, rank: int, source: memoryview, address: int, key: int, runs: Runs | None) -> None:
-        self._move(rank, MPI.buffer(source), address, key, runs, True)
-
-    def get(self, rank: int, result: memoryview, address: int, key: int, runs: Runs | None) -> None:
-        self._move(rank, MPI.buffer(result), address, key, runs, False)
-
-    def flush(self, rank: int, local: bool) -> None:
+    def finish_copies(self) -> None:
         with self._lock:
             for context in self._unfinished:
                 copies.finish(context)
             self._unfinished.clear()
 
-    def _ask(self, rank: int, *question: object, **options: Any) -> Any:
-        assert self._channel
-        return self._channel.ask(rank, self._window, *question, **options)
+    def _withdraw(self, address: int) -> None:
+        """Return only once no peer has the region mapped or is copying to it."""
+        with self._lock:
+            exposure = self._exposed.pop(address)
+        self._let_go(self.team.rank, address)
+        for rank in exposure.askers:
+            self._ask(rank, "let go", address)
 
-    def _move(self, rank: int, local: MPI.buffer, address: int, key: int, runs: Runs | None, writing: bool) -> None:
+    def _ask(self, rank: int, *question: object, **options: Any) -> Any:
+        return self._rpc.ask(rank, self._window, *question, **options)
+
+    def move(self, rank: int, local: MPI.buffer, address: int, key: int, runs: Runs | None, writing: bool) -> None:
         if (rank, key) not in self._mappings:
             self._connect(rank, key, local.address)
         with self._lock:
@@ -118,10 +124,10 @@ class DeviceRoute:
             )
 
     def _connect(self, rank: int, key: int, local: int) -> None:
-        if rank == self._team.rank:
+        if rank == self.team.rank:
             self._mappings[rank, key] = _Mapping(copies.context_of(key), 0)
             return
-        if not (self.allows_ipc and self._team.is_near(rank)):
+        if not (self._allows_ipc and self.team.is_near(rank)):
             return
         context = copies.context_of(local) if _is_on_device(local) else driver.current_context()
         with self._handshake:  # threads that come at once ask once
@@ -129,22 +135,22 @@ class DeviceRoute:
                 if (rank, key) in self._mappings:
                     return
                 time.sleep(attempt * _BETWEEN_TRIES)
-                self._ask(rank, "open", key, then=functools.partial(self._settle, rank, key, context, attempt))
+                self._ask(rank, "open", key, then=functools.partial(self._accept, rank, key, context, attempt))
 
-    def _settle(self, rank: int, key: int, context: int, attempt: int, answer: tuple[str, Any]) -> None:
+    def _accept(self, rank: int, key: int, context: int, attempt: int, answer: tuple[str, Any]) -> None:
         verdict, allocation = answer
         if verdict == _NOT_READY and attempt < _TRIES - 1:
             return
         with self._lock:
             if (rank, key) not in self._mappings:
-                imported = verdict == _ACCEPT and imports.acquire(self._team.nonces[rank], allocation, context)
+                imported = verdict == _ACCEPT and imports.acquire(self.team.nonces[rank], allocation, context)
                 mapping = _Mapping(imported.context, imported.base - allocation.base, imported) if imported else None
                 self._mappings[rank, key] = mapping
 
     def _let_go(self, rank: int, key: int) -> None:
         with self._lock:
             mapping = self._mappings.pop((rank, key), None)
-            self.flush(rank, False)
+            self.finish_copies()
             if mapping and mapping.imported:
                 imports.release(mapping.imported)
 
@@ -153,20 +159,20 @@ class DeviceRoute:
         host = copies.pinned(local, size) if on_device else View(local, size, None)
         if writing:
             if on_device:
-                copies.LOCAL.get(rank, host, local, 0, None)
+                copies.from_device(host, local)
             self._ask(rank, "move", *target, size, bytes(host))
         else:
             memoryview(host)[:] = self._ask(rank, "move", *target, size, None)
             if on_device:
-                copies.LOCAL.put(rank, host, local, 0, None)
+                copies.to_device(host, local)
 
-    def _answer(self, rank: int, question: str, key: int, *words: Any) -> object:
+    def answer(self, rank: int, question: str, key: int, *words: Any) -> object:
         if question == "let go":
             self._let_go(rank, key)
             return None
         with self._lock:
             if key not in self._exposed:
-                raise Error(MPI.ERR_RMA_RANGE, f"device memory at {key:#x} is not attached on rank {self._team.rank}")
+                raise Error(MPI.ERR_RMA_RANGE, f"device memory at {key:#x} is not attached on rank {self.team.rank}")
             return self._open_for(rank, key) if question == "open" else self._move_for(key, *words)
 
     def _open_for(self, rank: int, key: int) -> tuple[str, driver.Allocation | None]:
@@ -181,11 +187,11 @@ class DeviceRoute:
     def _move_for(self, key: int, address: int, runs: Runs | None, size: int, data: bytes | None) -> bytes | None:
         end = address + (size if runs is None else int(np.add(*blocks(runs)).max()))
         if address < key or end > key + self._exposed[key].size:
-            raise Error(MPI.ERR_RMA_RANGE, f"bytes {address:#x}..{end:#x} are not attached on rank {self._team.rank}")
+            raise Error(MPI.ERR_RMA_RANGE, f"bytes {address:#x}..{end:#x} are not attached on rank {self.team.rank}")
         host = copies.pinned(key, size)
         if data is None:
-            copies.LOCAL.get(0, host, address, 0, runs)
+            copies.from_device(host, address, runs)
             return bytes(host)
         memoryview(host)[:] = data
-        copies.LOCAL.put(0, host, address, 0, runs)
+        copies.to_device(host, address, runs)
         return None

@@ -43,7 +43,7 @@ cdef extern from "Python.h":
 
 cdef enum:  # nanoseconds
     SPIN = 50_000
-    SPIN_CROWDED = 2_000
+    SPIN_OVERSUBSCRIBED = 2_000
     STAND_BACK = 500_000
     WAIT_GAP = 100_000    # a thread that begins waits more often than this serves in our place
     RETRY = 100_000
@@ -239,15 +239,15 @@ cdef void *run(void *unused) noexcept nogil:
             sleep(time - worked, relieved)
 
 
-def start(int niceness, cpus, int host_ranks, bint crowded):
+def start(int niceness, cpus, int host_ranks, bint oversubscribed):
     """Start the agent on these processors, unless it runs. Return the descriptor and the inode of this process's port.
 
     The rings shrink as the host's ranks grow, so a rank that all of them reach has about 16 MiB of rings.
     """
     global port, nice, spin
     cdef i64 capacity = 1 << 19
-    if crowded:
-        spin = SPIN_CROWDED
+    if oversubscribed:
+        spin = SPIN_OVERSUBSCRIBED
     if port != &no_port:
         return port_file, inode_of(port_file)
     while capacity > 1 << 15 and capacity * host_ranks > 1 << 23:

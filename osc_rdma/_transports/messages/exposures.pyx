@@ -38,7 +38,8 @@ cdef const Exposure *exposure_of(i64 key) noexcept nogil:
     return &exposures[place] if key and place < used and exposures[place].key == key else NULL
 
 
-cdef i64 add(Role role, i64 address, i64 size, i64 control) except 0:
+def expose(Role role, i64 address, i64 size, i64 control):
+    """Return the key. Words that are not the control block itself have a `control` of 0."""
     global exposures, capacity, used, serial
     cdef i64 place = free_places.pop() if free_places else used
     cdef Exposure *grown
@@ -55,18 +56,6 @@ cdef i64 add(Role role, i64 address, i64 size, i64 control) except 0:
     if place == capacity:
         raise MemoryError("no room to expose more windows")
     return exposures[place].key
-
-
-def expose_words(i64 address, i64 size, bint is_control=False):
-    return add(WORDS, address, size, address if is_control else 0)
-
-
-def expose_memory(i64 address, i64 size, i64 control):
-    return add(MEMORY, address, size, control)
-
-
-def expose_regions(i64 control):
-    return add(REGIONS, 0, 0, control)
 
 
 def redirect_gate(i64 key, i64 gate_block):

@@ -22,6 +22,7 @@ cdef enum:  # flags
     STREAMED = 8  # contiguous data of any size, which a socket moves from and to its place
     PULLED = 16   # on a host, a `Source` stands for the data, which the target reads or writes in the origin's memory
     GOODBYE = 32  # the origin will close the connection after this request, and that is no failure
+    FOLLOWED = 64  # for the origin alone: a refusal belongs to this request's own completion
 
 cdef enum:
     SOCKET_FRAGMENT = 262144

@@ -2,14 +2,15 @@ from cpython.ref cimport PyObject
 
 from osc_rdma._datatypes.layout cimport Cursor
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._system.wait cimport Watch
+from osc_rdma._system.wait cimport Progress
 from osc_rdma._transports.messages.format cimport Request, Slot
-from osc_rdma._transports.messages.port cimport Claim, Port
+from osc_rdma._transports.messages.port cimport Berth, Port
 from osc_rdma._transports.messages.stream cimport Stream
 
 cdef enum:
     CREDITS = 1024
-    OFFERS = -1  # in place of the key of a refused chunk
+    # In place of the key of a refused chunk. That of a refused request with a completion is OFFERS less its number.
+    OFFERS = -1
 
 
 cdef struct Expected:
@@ -21,7 +22,7 @@ cdef struct Expected:
     PyObject *owner
 
 
-cdef struct State:
+cdef struct LinkState:
     i64 lock  # between the thread that has the GIL and the agent
     Stream stream
     i64 sent, asked, acknowledged
@@ -37,7 +38,7 @@ cdef struct State:
     Port *port
     Slot *slot
     int pipe
-    State *next
+    LinkState *next
 
 
 cdef struct Ticker:
@@ -47,18 +48,20 @@ cdef struct Ticker:
 
 
 cdef class Link:
-    cdef State *state
-    cdef Claim rings  # None over a socket
+    cdef LinkState *state
+    cdef Berth rings  # None over a socket
     cdef i64 offers, choices
     cdef i64 filling_cost  # our nanoseconds for copying a MiB into the ring
     cdef bint offering
     cdef object can_pull  # whether the target can read this process's memory; None until it is asked
-    cdef Request *claim(self, i64 size, Watch watch, int rank) except NULL
+    cdef Request *claim(self, i64 size, Progress progress, int rank) except NULL
     cdef Expected *expect(self, PyObject *owner, i64 size) noexcept
     cdef i64 commit(self, Request *request, i64 size) noexcept
     cdef void send(self) noexcept
-    cdef int ask(self, i64 number, Watch watch, int rank) except -1
-    cdef int wait_for(self, i64 number, Watch watch, int rank) except -1
+    cdef int request_acknowledgement(self, i64 number, Progress progress, int rank) except -1
+    cdef int wait_for(self, i64 number, Progress progress, int rank) except -1
+    cdef bint has_served(self, i64 number, int rank) except -1
+    cdef bint take_followed(self, i64 first, i64 last, Request *request) noexcept
     cdef bint has_rejection(self, i64 key) noexcept
     cdef bint take_rejection(self, i64 key, Request *request) noexcept
 

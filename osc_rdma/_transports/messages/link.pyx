@@ -19,8 +19,8 @@ from osc_rdma._system.atomics cimport acquire, compare_swap, exchange, load, pee
 from osc_rdma._system.linux cimport POLLIN, POLLOUT, sched_getcpu, sched_yield
 from osc_rdma._system.wait cimport Waiter, begin, end, pause, stay_awake
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, FETCH, GOODBYE, PULLED, REJECTED, REQUEST_ACCUMULATE, REQUEST_NOTHING, Reply, padded, replies_of,
-    requests_of,
+    ACKNOWLEDGE, FETCH, FOLLOWED, GOODBYE, PULLED, REJECTED, REQUEST_ACCUMULATE, REQUEST_NOTHING, Reply, padded,
+    replies_of, requests_of,
 )
 from osc_rdma._transports.messages.port cimport wake
 from osc_rdma._transports.messages.stream cimport (
@@ -38,7 +38,7 @@ cdef enum:
     SOCKET_BATCH = 16384
     TURNS_BEFORE_WAKING = 24  # a target that is between two waits of its own will be back sooner than its agent
 
-cdef State *links = NULL
+cdef LinkState *links = NULL
 cdef i64 links_lock = 0  # between the thread that has the GIL and the agent
 cdef Ticker ticker = Ticker(0, 0, -1)
 
@@ -47,23 +47,23 @@ cdef Ticker *ticker_state() noexcept nogil:
     return &ticker
 
 
-cdef inline void lock(State *link) noexcept nogil:
+cdef inline void lock(LinkState *link) noexcept nogil:
     while compare_swap(&link.lock, 0, 1):
         sched_yield()
 
 
-cdef inline void unlock(State *link) noexcept nogil:
+cdef inline void unlock(LinkState *link) noexcept nogil:
     release(&link.lock, 0)
 
 
-cdef inline bint send_batch(State *link) noexcept nogil:
+cdef inline bint send_batch(LinkState *link) noexcept nogil:
     link.last = NULL
     cdef bint moved = push(&link.stream)
     link.must_wake |= moved and link.port != NULL
     return moved
 
 
-cdef inline void wake_target(State *link) noexcept nogil:
+cdef inline void wake_target(LinkState *link) noexcept nogil:
     if link.port == NULL:
         return
     link.must_wake = False
@@ -73,13 +73,13 @@ cdef inline void wake_target(State *link) noexcept nogil:
     wake(link.port, link.pipe)
 
 
-cdef inline void acknowledge(State *link, i64 number) noexcept nogil:
+cdef inline void acknowledge(LinkState *link, i64 number) noexcept nogil:
     while link.answered < link.added and link.expected[link.answered % CREDITS].number <= number:
         release(&link.answered, link.answered + 1)  # pairs with the acquire in `release_owners`
     release(&link.acknowledged, number)  # pairs with the acquire in `wait_for`, when the agent has read the reply
 
 
-cdef Request *rejection_of(State *link, i64 key) noexcept nogil:
+cdef Request *rejection_of(LinkState *link, i64 key) noexcept nogil:
     cdef i64 index
     for index in range(link.rejection_count):
         if link.rejections[index].key == key:
@@ -87,9 +87,11 @@ cdef Request *rejection_of(State *link, i64 key) noexcept nogil:
     return NULL
 
 
-cdef void remember_rejection(State *link, const Request *request) noexcept nogil:
+cdef void remember_rejection(LinkState *link, const Request *request, i64 number) noexcept nogil:
     cdef i64 key = OFFERS if request.flags & PULLED and request.kind != REQUEST_ACCUMULATE else request.key
-    if rejection_of(link, key):
+    if request.flags & FOLLOWED:
+        key = OFFERS - number
+    elif rejection_of(link, key):
         return
     cdef Request *grown = <Request *>realloc(link.rejections, (link.rejection_count + 1) * sizeof(Request))
     if grown == NULL:
@@ -101,7 +103,7 @@ cdef void remember_rejection(State *link, const Request *request) noexcept nogil
     link.rejection_count += 1
 
 
-cdef inline Expected *expected_for(State *link, const Reply *reply) noexcept nogil:
+cdef inline Expected *expected_for(LinkState *link, const Reply *reply) noexcept nogil:
     """The request that waits for this reply's data; null if none does."""
     cdef i64 index
     cdef Expected *expected
@@ -112,7 +114,7 @@ cdef inline Expected *expected_for(State *link, const Reply *reply) noexcept nog
     return NULL
 
 
-cdef bint read_replies(State *link) noexcept nogil:
+cdef bint read_replies(LinkState *link) noexcept nogil:
     cdef Stream *stream = &link.stream
     cdef const char *record
     cdef Expected *expected
@@ -143,7 +145,7 @@ cdef bint read_replies(State *link) noexcept nogil:
         if record == NULL:
             break
         if reply.size == REJECTED:
-            remember_rejection(link, <const Request *>(record + sizeof(Reply)))
+            remember_rejection(link, <const Request *>(record + sizeof(Reply)), reply.number)
         elif expected and expected.result.shape:
             unpack(&expected.result, record + sizeof(Reply), reply.size)
         elif expected:
@@ -154,7 +156,7 @@ cdef bint read_replies(State *link) noexcept nogil:
     return moved
 
 
-cdef bint progress(State *link) noexcept nogil:
+cdef bint move_along(LinkState *link) noexcept nogil:
     lock(link)
     cdef bint moved = not is_flushed(&link.stream) and send_batch(link)
     moved |= read_replies(link)
@@ -162,7 +164,7 @@ cdef bint progress(State *link) noexcept nogil:
     return moved
 
 
-cdef inline bint has_work(State *link) noexcept nogil:
+cdef inline bint has_work(LinkState *link) noexcept nogil:
     return not link.stream.error and (not is_flushed(&link.stream) or link.must_wake or link.acknowledged < link.asked)
 
 
@@ -170,7 +172,7 @@ cdef bint tick() noexcept nogil:
     """Move along the links that their owners have left alone since the last tick. Say whether any has work left."""
     if compare_swap(&links_lock, 0, 1):
         return True
-    cdef State *link = links
+    cdef LinkState *link = links
     cdef bint unfinished = False
     while link:
         if peek(&link.waiters) or compare_swap(&link.lock, 0, 1):
@@ -195,7 +197,7 @@ cdef class Link:
     """Serves all windows, and closes with its last reference. A failure is final: nothing is ever sent again."""
 
     def __cinit__(self):
-        self.state = <State *>calloc(1, sizeof(State))
+        self.state = <LinkState *>calloc(1, sizeof(LinkState))
         if self.state:
             self.state.expected = <Expected *>malloc(CREDITS * sizeof(Expected))
         if self.state == NULL or self.state.expected == NULL:
@@ -203,7 +205,7 @@ cdef class Link:
         self.state.stream.fd = -1
 
     def __dealloc__(self):
-        cdef State *link = self.state
+        cdef LinkState *link = self.state
         if link == NULL or forked_flag()[0]:
             return
         withdraw(link)
@@ -226,9 +228,9 @@ cdef class Link:
         return publish(link)
 
     @staticmethod
-    def over_rings(Claim claim not None):
+    def over_rings(Berth claim not None):
         cdef Link link = Link()
-        cdef State *state = link.state
+        cdef LinkState *state = link.state
         cdef i64 capacity = claim.port.capacity
         link.rings = claim
         state.port, state.pipe, state.slot = claim.port, claim.pipe, <Slot *>claim.slot_memory.address
@@ -241,7 +243,7 @@ cdef class Link:
 
     def failure(self):
         """Why the link is broken, or None."""
-        progress(self.state)
+        move_along(self.state)
         cdef int error = self.state.stream.error
         return None if not error else "it closed the connection" if error == CLOSED else os.strerror(error)
 
@@ -250,9 +252,9 @@ cdef class Link:
         self.state.stream.error = self.state.stream.error or error
         unlock(self.state)
 
-    cdef Request *claim(self, i64 size, Watch watch, int rank) except NULL:
+    cdef Request *claim(self, i64 size, Progress progress, int rank) except NULL:
         """Wait for a credit and for room. The link is then locked until `commit`."""
-        cdef State *link = self.state
+        cdef LinkState *link = self.state
         cdef Waiter waiter
         cdef Request *request = try_claim(link, size)
         if request:
@@ -260,7 +262,7 @@ cdef class Link:
         start_waiting(link, &waiter)
         try:
             while request == NULL:
-                step(self, &waiter, watch, rank, -1)
+                step(self, &waiter, progress, rank, -1)
                 request = try_claim(link, size)
         finally:
             stop_waiting(link, &waiter)
@@ -276,7 +278,7 @@ cdef class Link:
 
     cdef i64 commit(self, Request *request, i64 size) noexcept:
         """Finish the claimed request, and return its number."""
-        cdef State *link = self.state
+        cdef LinkState *link = self.state
         cdef Stream *stream = &link.stream
         link.sent += 1
         cdef i64 number = link.sent
@@ -308,9 +310,9 @@ cdef class Link:
         wake_target(self.state)
         unlock(self.state)
 
-    cdef int ask(self, i64 number, Watch watch, int rank) except -1:
+    cdef int request_acknowledgement(self, i64 number, Progress progress, int rank) except -1:
         """See that the request of this number will be acknowledged. The question rides on the batch, if it can."""
-        cdef State *link = self.state
+        cdef LinkState *link = self.state
         cdef Request *request
         if link.asked < number:
             lock(link)
@@ -319,32 +321,54 @@ cdef class Link:
                 link.asked = link.sent
             unlock(link)
         if link.asked < number:
-            request = self.claim(sizeof(Request), watch, rank)
+            request = self.claim(sizeof(Request), progress, rank)
             request.kind, request.flags = REQUEST_NOTHING, ACKNOWLEDGE
             self.commit(request, 0)
         return 0
 
-    cdef int wait_for(self, i64 number, Watch watch, int rank) except -1:
+    cdef int wait_for(self, i64 number, Progress progress, int rank) except -1:
         """Wait until the target has served the request of this number."""
-        cdef State *link = self.state
+        cdef LinkState *link = self.state
         cdef Waiter waiter
         if acquire(&link.acknowledged) < number:
-            self.ask(number, watch, rank)
+            self.request_acknowledgement(number, progress, rank)
             start_waiting(link, &waiter)
             try:
-                while not step(self, &waiter, watch, rank, number):
+                while not step(self, &waiter, progress, rank, number):
                     pass
             finally:
                 stop_waiting(link, &waiter)
         release_owners(link)
         return 0
 
+    cdef bint has_served(self, i64 number, int rank) except -1:
+        """One turn of `wait_for`, for a request whose acknowledgement has been asked for."""
+        cdef LinkState *link = self.state
+        if acquire(&link.acknowledged) < number:
+            turn(link)
+        if acquire(&link.acknowledged) >= number:
+            release_owners(link)
+            return True
+        if link.stream.error:
+            raise lost(rank, self.failure())
+        if link.port:
+            self.send()
+        return False
+
+    cdef bint take_followed(self, i64 first, i64 last, Request *request) noexcept:
+        """Whether any of the followed requests with these numbers was refused."""
+        cdef bint found = False
+        while self.state.rejection_count and first <= last:
+            found |= self.take_rejection(OFFERS - last, request)
+            last -= 1
+        return found
+
     cdef bint has_rejection(self, i64 key) noexcept:
         """While a request is claimed."""
         return rejection_of(self.state, key) != NULL
 
     cdef bint take_rejection(self, i64 key, Request *request) noexcept:
-        cdef State *link = self.state
+        cdef LinkState *link = self.state
         if not link.rejection_count:
             return False
         lock(link)
@@ -370,8 +394,8 @@ cdef Link publish(Link link):
     return link
 
 
-cdef void withdraw(State *link) noexcept nogil:
-    cdef State **place = &links
+cdef void withdraw(LinkState *link) noexcept nogil:
+    cdef LinkState **place = &links
     lock_links()
     while place[0] and place[0] != link:
         place = &place[0].next
@@ -380,7 +404,7 @@ cdef void withdraw(State *link) noexcept nogil:
     release(&links_lock, 0)
 
 
-cdef void say_goodbye(State *link) noexcept nogil:
+cdef void say_goodbye(LinkState *link) noexcept nogil:
     """Without it, the target would take the closed connection for the loss of this process."""
     read_replies(link)  # closing a socket with unread data would reset it
     cdef Request *request = NULL if link.stream.error else <Request *>reserve_buffered(&link.stream, sizeof(Request))
@@ -398,13 +422,13 @@ cdef inline void keep_ticking() noexcept nogil:
         write(ticker.pipe, b"t", 1)
 
 
-cdef inline void release_owners(State *link) noexcept:
+cdef inline void release_owners(LinkState *link) noexcept:
     while link.released < acquire(&link.answered):
         link.released += 1  # first: dropping a reference may run code that comes back here
         Py_XDECREF(link.expected[(link.released - 1) % CREDITS].owner)
 
 
-cdef inline Request *try_claim(State *link, i64 size) noexcept:
+cdef inline Request *try_claim(LinkState *link, i64 size) noexcept:
     cdef Stream *stream = &link.stream
     cdef char *record = NULL
     release_owners(link)
@@ -422,31 +446,33 @@ cdef inline Request *try_claim(State *link, i64 size) noexcept:
     return <Request *>record
 
 
-cdef inline void start_waiting(State *link, Waiter *waiter) noexcept:
+cdef inline void start_waiting(LinkState *link, Waiter *waiter) noexcept:
     begin(waiter, &link.slot.bell if link.slot else NULL)
     waiter.fd = link.stream.fd
     poke(&link.waiters, link.waiters + 1)
 
 
-cdef inline void stop_waiting(State *link, Waiter *waiter) noexcept:
+cdef inline void stop_waiting(LinkState *link, Waiter *waiter) noexcept:
     poke(&link.waiters, link.waiters - 1)
     end(waiter)
 
 
-cdef int step(Link self, Waiter *waiter, Watch watch, int rank, i64 number) except -1:
+cdef inline bint turn(LinkState *link) noexcept:
+    if not (link.stream.sink_left or link.stream.body_left):
+        return move_along(link)
+    with nogil:
+        return move_along(link)
+
+
+cdef int step(Link self, Waiter *waiter, Progress progress, int rank, i64 number) except -1:
     """One turn of a wait. Return whether request `number` is served; with no number, return after any progress."""
-    cdef State *link = self.state
-    cdef bint moved
-    if link.stream.sink_left or link.stream.body_left:
-        with nogil:
-            moved = progress(link)
-    else:
-        moved = progress(link)
+    cdef LinkState *link = self.state
+    cdef bint moved = turn(link)
     if 0 <= number <= acquire(&link.acknowledged):
         return True
     if link.stream.error:
         raise lost(rank, self.failure())
-    if link.port and (waiter.turns >= TURNS_BEFORE_WAKING or watch.crowded):
+    if link.port and (waiter.turns >= TURNS_BEFORE_WAKING or progress.oversubscribed):
         lock(link)
         wake_target(link)
         unlock(link)
@@ -454,5 +480,5 @@ cdef int step(Link self, Waiter *waiter, Watch watch, int rank, i64 number) exce
         stay_awake(waiter)
     if not moved or number >= 0:
         waiter.events = POLLIN if is_flushed(&link.stream) else POLLIN | POLLOUT
-        pause(waiter, watch, rank)
+        pause(waiter, progress, rank)
     return False

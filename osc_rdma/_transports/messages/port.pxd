@@ -27,7 +27,7 @@ cdef struct Port:
     i64[MAX_LINKS] states
 
 
-cdef class Claim:
+cdef class Berth:
     cdef Mapping port_memory, slot_memory
     cdef Port *port
     cdef i64 *state

@@ -1,6 +1,6 @@
 from typing import final
 
-from osc_rdma._transports.messages.messenger import Messenger
+from osc_rdma._transports.messages.active_messages import ActiveMessages
 
 @final
-class PullingMessenger(Messenger): ...
+class PullingMessages(ActiveMessages): ...

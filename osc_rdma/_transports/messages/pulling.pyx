@@ -8,12 +8,12 @@ from osc_rdma._datatypes.layout cimport (
     MAX_RUNS, Cursor, Fragment, Run, Span, advance, contiguous, element_budget, rewind,
 )
 from osc_rdma._system.atomics cimport exchange, i64, now, peek
-from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Area, Atomic, Endpoint, Transfer
+from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Remote, Atomic, Endpoint, Transfer
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, ONE_OFFER, PULLED, PULLED_FRAGMENT, REQUEST_CAN_PULL, Request, Source, claim_chunk,
 )
 from osc_rdma._transports.messages.link cimport OFFERS, Link
-from osc_rdma._transports.messages.messenger cimport QUICK, Lane, Messenger, data_of
+from osc_rdma._transports.messages.active_messages cimport QUICK, Lane, ActiveMessages, data_of
 
 cdef enum:
     CHUNK = 131072
@@ -24,16 +24,16 @@ cdef enum:
 cdef i64 pid = getpid()
 
 
-cdef int copy_part(Endpoint direct, const Transfer *whole, i64 start, i64 size) except -1:
+cdef int copy_part(Endpoint immediate, const Transfer *whole, i64 start, i64 size) except -1:
     cdef Transfer part = whole[0]
     cdef Span *local = &part.source if part.kind == PUT else &part.result
     contiguous(local, local.address + start, size, local.owner)
     contiguous(&part.target, part.target.address + start, size, NULL)
-    return direct.start(&part)
+    return immediate.start(&part)
 
 
 @cython.final
-cdef class PullingMessenger(Messenger):
+cdef class PullingMessages(ActiveMessages):
     cdef bint has_asked  # each window asks anew: this process may have stopped being dumpable
 
     cdef bint is_pulled(self, Link link, const Transfer *transfer) except -1:
@@ -46,22 +46,22 @@ cdef class PullingMessenger(Messenger):
         cdef const i64 *costs = link.state.slot.costs
         return (peek(&costs[1]) < peek(&costs[0]) + link.filling_cost) != (link.choices % TRY_OTHER_EVERY == 0)
 
-    cdef int share(self, Endpoint direct, Transfer *transfer) except -1:
-        cdef Link link = None if self.watch.crowded else self.link(QUICK)
+    cdef int share(self, Endpoint immediate, Transfer *transfer) except -1:
+        cdef Link link = None if self.progress.oversubscribed else self.link(QUICK)
         if link is None or not self.can_pull(link) or link.offering:
-            return direct.start(transfer)
+            return immediate.start(transfer)
         link.offering = True
         cdef i64 done = 0
         try:
             while done < transfer.target.bytes:
-                self.offer(link, direct, transfer, done, min(transfer.target.bytes - done, <i64>OFFERED))
+                self.offer(link, immediate, transfer, done, min(transfer.target.bytes - done, <i64>OFFERED))
                 done += OFFERED
         finally:
             exchange(&link.state.slot.unclaimed, 0)
             link.offering = False
         return 0
 
-    cdef int offer(self, Link link, Endpoint direct, const Transfer *transfer, i64 start, i64 size) except -1:
+    cdef int offer(self, Link link, Endpoint immediate, const Transfer *transfer, i64 start, i64 size) except -1:
         """We claim chunks from the front, and the target from the back. We never wait for one that it hasn't begun."""
         cdef const Span *local = &transfer.source if transfer.kind == PUT else &transfer.result
         cdef i64 chunks = (size + CHUNK - 1) // CHUNK, index, at, ours = 0
@@ -73,7 +73,7 @@ cdef class PullingMessenger(Messenger):
         exchange(&link.state.slot.unclaimed, link.offers * ONE_OFFER + chunks)
         for index in range(chunks - 1, chunks // 2 - 1, -1):
             at = index * CHUNK
-            request = self.claim(link, transfer.kind, transfer.area, transfer.target.address + start + at,
+            request = self.claim(link, transfer.kind, transfer.remote, transfer.target.address + start + at,
                                  min(size - at, <i64>CHUNK), sizeof(Source))
             request.flags = PULLED | ACKNOWLEDGE
             (<Source *>(request + 1))[0] = Source(pid, local.address + start + at, link.offers)
@@ -81,12 +81,12 @@ cdef class PullingMessenger(Messenger):
             numbers[index] = link.commit(request, 0)
         link.send()
         while claim_chunk(link.state.slot, link.offers):
-            copy_part(direct, transfer, start + ours * CHUNK, min(size - ours * CHUNK, <i64>CHUNK))
+            copy_part(immediate, transfer, start + ours * CHUNK, min(size - ours * CHUNK, <i64>CHUNK))
             ours += 1
         if ours < chunks:
             self.wait_for(QUICK, numbers[ours])
             if link.take_rejection(OFFERS, &refused):  # the same copy from here will succeed, or say why not
-                copy_part(direct, transfer, start + ours * CHUNK, size - ours * CHUNK)
+                copy_part(immediate, transfer, start + ours * CHUNK, size - ours * CHUNK)
         holder.clear()
         return 0
 
@@ -96,7 +96,7 @@ cdef class PullingMessenger(Messenger):
         if not self.has_asked:
             answer = Atomic.__new__(Atomic)
             answer.key = now()  # a word that no other process would have at that address
-            request = self.claim(link, REQUEST_CAN_PULL, Area(0, 0), 0, answer.key, sizeof(Source))
+            request = self.claim(link, REQUEST_CAN_PULL, Remote(0, 0), 0, answer.key, sizeof(Source))
             (<Source *>(request + 1))[0] = Source(pid, <i64>&answer.key, 0)
             self.wait_for(QUICK, self.commit_question(link, request, answer, &answer.old, sizeof(i64)))
             link.can_pull, self.has_asked = answer.old == 1, True
@@ -120,7 +120,8 @@ cdef class PullingMessenger(Messenger):
             (<Source *>data_of(request))[0] = Source(pid, address, 0)
             address += fragment.bytes
             link.expect(transfer.source.owner, 0)
-            lane.transfer = lane.buffer = link.commit(request, 0)
+            lane.transfer = lane.buffer = link.state.sent + 1
+            self.commit_fragment(link, request, transfer, 0, uses_buffer=True)
             if address == transfer.source.address + fragment.bytes or not target.left:
                 link.send()
         return True

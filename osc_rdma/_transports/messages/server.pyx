@@ -12,8 +12,9 @@ from osc_rdma._datatypes.layout cimport (
     MAX_OFFSETS, MAX_RUNS, OP_NO_OP, OP_SWAP_IF_EQUAL, Fragment, Operands, Run, allows, bounds, element_size, gather,
     operate, scatter,
 )
-from osc_rdma._memory.control cimport Door, lock_stripes, stripes_of, unlock_stripes
-from osc_rdma._memory.table cimport ABSENT, DEVICE, FOUND, Anchor, Region, Search, enter, leave, search
+from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
+from osc_rdma._memory.control cimport Door
+from osc_rdma._memory.region_table cimport ABSENT, DEVICE, FOUND, Anchor, Region, Search, enter, leave, search
 from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, load, now, ring
 from osc_rdma._system.linux cimport process_vm_readv, process_vm_writev
 from osc_rdma._transports.messages.exposures cimport MEMORY, REGIONS, WORDS, Exposure, exposure_of
@@ -47,7 +48,7 @@ cdef bint serve(Session *session) noexcept nogil:
             moved |= go_on_streaming(session)
             if stream.sink_left or stream.body_left:
                 break
-        if (session.owes_acknowledgement or session.owes_rejection) and not pay_debts(session):
+        if (session.owes_acknowledgement or session.owes_rejection) and not send_pending_acknowledgement(session):
             break
         if work > TURN:
             stream.readable = False  # finish what has been read: nothing would announce it again
@@ -135,7 +136,7 @@ cdef bint reject(Session *session, const Request *request) noexcept nogil:
     return True
 
 
-cdef inline bint pay_debts(Session *session) noexcept nogil:
+cdef inline bint send_pending_acknowledgement(Session *session) noexcept nogil:
     """Send the reply that the last request served is owed. False if there is no room."""
     cdef i64 size = REJECTED if session.owes_rejection else 0
     cdef char *copy = reply(session, session.served, size, sizeof(Request) * session.owes_rejection)

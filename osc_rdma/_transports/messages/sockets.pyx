@@ -69,14 +69,14 @@ cdef i64 break_count = 0
 cdef int spare = -1  # given up for a moment, to tell a caller that no descriptor is left
 cdef int timer = -1  # announces sweeps: the agent may have gone to sleep before a waiting thread made one necessary
 cdef bint sweep_planned = False
-cdef bint deaf = False  # the listeners rest until the next sweep
+cdef bint not_accepting = False  # the listeners rest until the next sweep
 
 
 cdef Sockets *sockets_state() noexcept nogil:
     return &state
 
 
-cdef int watch(int action, int fd, unsigned events, void *subject) noexcept nogil:
+cdef int subscribe(int action, int fd, unsigned events, void *subject) noexcept nogil:
     """The subject is a connection, a place among the listeners, or null for the timer."""
     cdef epoll_event event
     event.events, event.data.ptr = events, subject
@@ -109,9 +109,9 @@ def listen(int fd, bytes key):
     prepare()
     lock_out_servers()
     memcpy(&secret, <char *>key, sizeof(Block))
-    watch(EPOLL_CTL_ADD, timer, EPOLLIN, NULL)  # refused if it is there already
+    subscribe(EPOLL_CTL_ADD, timer, EPOLLIN, NULL)  # refused if it is there already
     listeners[listener_count] = fd
-    cdef int result = watch(EPOLL_CTL_ADD, fd, EPOLLIN, &listeners[listener_count])
+    cdef int result = subscribe(EPOLL_CTL_ADD, fd, EPOLLIN, &listeners[listener_count])
     listener_count += result == 0
     stop_serving()
     checked(result)
@@ -161,17 +161,17 @@ cdef void drop(Connection *connection) noexcept nogil:
     state.sessions -= connection.accepted == 0
     state.stalled -= session.stall == FOR_LOCK
     end_streaming(session)
-    watch(EPOLL_CTL_DEL, session.stream.fd, 0, NULL)  # a child may have the socket open until its `exec`
+    subscribe(EPOLL_CTL_DEL, session.stream.fd, 0, NULL)  # a child may have the socket open until its `exec`
     close_stream(&session.stream)
     free(connection)
 
 
-cdef void set_deaf(bint value) noexcept nogil:
-    global deaf
+cdef void set_not_accepting(bint value) noexcept nogil:
+    global not_accepting
     cdef int index
-    deaf = value
+    not_accepting = value
     for index in range(listener_count):
-        watch(EPOLL_CTL_MOD, listeners[index], 0 if deaf else EPOLLIN, &listeners[index])
+        subscribe(EPOLL_CTL_MOD, listeners[index], 0 if not_accepting else EPOLLIN, &listeners[index])
 
 
 cdef int keep_spare() noexcept nogil:
@@ -209,7 +209,7 @@ cdef void accept(int listener) noexcept nogil:
             return
         # Silent connections may be what holds the descriptors: the next sweep frees those.
         if not ((errno == EMFILE or errno == ENFILE) and not state.unproven and refuse(listener)):
-            set_deaf(True)
+            set_not_accepting(True)
         return
     cdef Connection *connection = <Connection *>calloc(1, sizeof(Connection))
     if connection == NULL:
@@ -224,7 +224,7 @@ cdef void accept(int listener) noexcept nogil:
     if not (
         getrandom(&connection.challenge, sizeof(Block), 0) == sizeof(Block)
         and send_block(fd, &connection.challenge)
-        and watch(EPOLL_CTL_ADD, fd, EPOLLIN, connection) == 0
+        and subscribe(EPOLL_CTL_ADD, fd, EPOLLIN, connection) == 0
     ):
         drop(connection)
 
@@ -266,7 +266,7 @@ cdef bint attend(Connection *connection) noexcept nogil:
     cdef unsigned events = EPOLLOUT if session.stall == FOR_ROOM else 0 if session.stall == FOR_LOCK else EPOLLIN
     if events != connection.events:
         connection.events = events
-        watch(EPOLL_CTL_MOD, session.stream.fd, events, connection)
+        subscribe(EPOLL_CTL_MOD, session.stream.fd, events, connection)
     return worked
 
 
@@ -297,7 +297,7 @@ cdef void sweep() noexcept nogil:
     """Drop the silent connections: when their time is up, or when there are too many."""
     cdef Connection *connection = connections
     cdef Connection *following
-    cdef i64 overdue = now() - (SWEEP_EVERY if deaf else PATIENCE), unproven = 0
+    cdef i64 overdue = now() - (SWEEP_EVERY if not_accepting else PATIENCE), unproven = 0
     while connection:
         following = connection.next
         unproven += connection.accepted != 0
@@ -305,8 +305,8 @@ cdef void sweep() noexcept nogil:
             drop(connection)
         connection = following
     keep_spare()
-    if deaf:
-        set_deaf(False)
+    if not_accepting:
+        set_not_accepting(False)
 
 
 cdef void plan_sweep(bint wanted) noexcept nogil:
@@ -350,6 +350,6 @@ cdef bint serve_events() noexcept nogil:
         worked |= retry_stalled()
     if due or state.unproven > MOST_UNPROVEN:
         sweep()
-    if due or (not sweep_planned and (state.unproven or deaf)):
-        plan_sweep(state.unproven or deaf)
+    if due or (not sweep_planned and (state.unproven or not_accepting)):
+        plan_sweep(state.unproven or not_accepting)
     return worked

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import functools
-from pathlib import Path
+import dataclasses
+from collections.abc import Collection
 
-from mpi4py import MPI
-
-from osc_rdma._transports.base import Transport
-
-NativeWin: type[MPI.Win] = next(kind for kind in MPI.Win.__mro__ if kind.__module__ == "mpi4py.MPI")
-RDMA_PRIORITY = 40  # above `tcp`
-
-
-@functools.cache
-def has_rdma_device() -> bool:
-    return any(any(Path("/sys/class", kind).glob("*")) for kind in ("infiniband", "cxi"))
+from osc_rdma._team.collectives import lowest_rank
+from osc_rdma._transports.interface import Atomics, Capabilities, Reach, Transport
+from osc_rdma._transports.mpi import open_mpi
+from osc_rdma._transports.mpi.windows import NativeWindows, has_rdma_device
 
 
 class Mpi(Transport):
     name = "mpi"
-    priority = RDMA_PRIORITY if has_rdma_device() else 10
+    priority = 40 if has_rdma_device() else 10  # with a device, above `tcp`
+    capabilities = Capabilities(Reach.ANY, Atomics.OWN, accumulates=True, needs_target=True)
+
+    def set_up(self) -> str | None:
+        all_have_rdma = lowest_rank(self.team.comm, not has_rdma_device()) < 0
+        self.capabilities = dataclasses.replace(self.capabilities, prefers_accumulates=all_have_rdma)
+        return None
+
+    def open(self, window: int, ruled_out: Collection[str]) -> Transport:
+        return open_mpi.Windows(self) if open_mpi.is_beneath() else NativeWindows(self)

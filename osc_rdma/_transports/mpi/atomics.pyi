@@ -1,9 +1,7 @@
-from mpi4py import MPI
 from typing_extensions import disjoint_base
 
+from osc_rdma._transports.python_endpoint import PythonEndpoint
+
 @disjoint_base
-class NativeAtomics:
-    swapped: MPI.Datatype
-    def __init__(self, windows: dict[int, MPI.Win]) -> None: ...
-    def fetch_add(self, rank: int, address: int, key: int, value: int) -> int: ...
-    def compare_swap(self, rank: int, address: int, key: int, expected: int, value: int) -> int: ...
+class NativeAtomics(PythonEndpoint):
+    def swap(self, address: int, key: int, expected: int, value: int) -> int: ...

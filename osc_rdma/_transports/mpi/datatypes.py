@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from osc_rdma._datatypes import elements
 from osc_rdma._datatypes.runs import COUNT, LENGTH, OFFSET, STRIDE, Runs, blocks
+from osc_rdma._transports.interface import Accumulate
 
 _CACHED = 64
 # An MPI may name these and yet not compute with them: MPICH 5.0 adds halves as if they were integers.
@@ -75,56 +75,55 @@ def can_accumulate(number: int) -> bool:
     return number not in _SHORT_FLOATS and elements.has_datatype(number)
 
 
-class Accumulate(NamedTuple):
-    """An accumulate with packed operands."""
+class NativeAccumulate:
+    def __init__(self, action: Accumulate, window: MPI.Win, rank: int, types: TypeCache) -> None:
+        self._action, self._window, self._rank, self._types = action, window, rank, types
+        self._basic = elements.datatype_of(action.element)
 
-    operator: int  # an index into OPERATORS; past their end, compare-and-swap
-    element: elements.Element
-    source: memoryview | None
-    compare: memoryview | None
-    result: memoryview | None
-    may_repeat: bool  # blocks of the target may coincide
+    def begin(self, at: int, runs: Runs | None, tracked: bool) -> MPI.Request | None:
+        """If it is `tracked`, and is one native call that has a request form, return the request."""
+        action, basic = self._action, self._basic
+        count = max(len(action.source or b""), len(action.result or b"")) // basic.size
+        if basic.size == basic.extent and (runs is None or not action.may_repeat):
+            target = (at, count, basic) if runs is None else self._types.target(at, runs, basic)
+            return self._hand_down(target, action.source, action.compare, action.result, tracked)
+        self._in_rounds(at, _element_offsets(runs, count, basic.size))
+        return None
 
-    def run(
-        self, window: MPI.Win, rank: int, at: int, runs: Runs | None, types: TypeCache, finish: Callable[[], None]
-    ) -> None:
-        basic = elements.datatype_of(self.element)
-        if basic.size == basic.extent and (runs is None or not self.may_repeat):
-            target = (at, self._count(basic), basic) if runs is None else types.target(at, runs, basic)
-            return self._hand_down(window, rank, target, self.source, self.compare, self.result)
-        packed, spaced = _dtypes(self.element)
+    def _in_rounds(self, at: int, starts: NDArray[np.int64]) -> None:
+        action, basic = self._action, self._basic
+        packed, spaced = _dtypes(action.element)
         source, compare, result = (
-            None if data is None else np.frombuffer(data, packed) for data in (self.source, self.compare, self.result)
+            None if data is None else np.frombuffer(data, packed)
+            for data in (action.source, action.compare, action.result)
         )
-        starts = _element_offsets(runs, self._count(basic), basic.size)
-        for chosen in _rounds(starts, self.compare is not None, self.may_repeat):
+        for chosen in _rounds(starts, compare is not None, action.may_repeat):
             first = int(starts[chosen].min())
             if len(chosen) == 1:
                 target = at + first, 1, basic
             else:
                 single = np.broadcast_to(np.array([0, basic.size, 1, 0]), (len(chosen), 4)).copy()
                 single[:, OFFSET] = starts[chosen] - first
-                target = types.target(at + first, single, basic)
+                target = self._types.target(at + first, single, basic)
             operands = [None if data is None else data[chosen].astype(spaced) for data in (source, compare)]
             fetched = None if result is None else np.empty(len(chosen), spaced)
-            self._hand_down(window, rank, target, operands[0], operands[1], fetched)
-            finish()
+            self._hand_down(target, operands[0], operands[1], fetched, False)
+            self._window.Flush_local(self._rank)
             if result is not None:
                 result[chosen] = fetched
 
-    def _count(self, basic: MPI.Datatype) -> int:
-        return max(len(self.source or b""), len(self.result or b"")) // basic.size
-
     def _hand_down(
-        self, window: MPI.Win, rank: int, target: tuple[int, int, MPI.Datatype], source: Any, compare: Any, result: Any
-    ) -> None:
-        basic = elements.datatype_of(self.element)
+        self, target: tuple[int, int, MPI.Datatype], source: Any, compare: Any, result: Any, tracked: bool
+    ) -> MPI.Request | None:
+        window, basic = self._window, self._basic
         if compare is not None:
-            window.Compare_and_swap([source, basic], [compare, basic], [result, basic], rank, target[0])
-        elif result is None:
-            window.Accumulate([source, basic], rank, target, elements.OPERATORS[self.operator])
-        else:
-            window.Get_accumulate([source, basic], [result, basic], rank, target, elements.OPERATORS[self.operator])
+            window.Compare_and_swap([source, basic], [compare, basic], [result, basic], self._rank, target[0])
+            return None
+        op = elements.OPERATORS[self._action.operator]
+        if result is None:
+            return (window.Raccumulate if tracked else window.Accumulate)([source, basic], self._rank, target, op)
+        fetch = window.Rget_accumulate if tracked else window.Get_accumulate
+        return fetch([source, basic], [result, basic], self._rank, target, op)
 
 
 def _dtypes(element: elements.Element) -> tuple[np.dtype[Any], np.dtype[Any]]:

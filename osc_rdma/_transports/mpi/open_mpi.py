@@ -4,38 +4,35 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from mpi4py import MPI
 
 from osc_rdma._datatypes.runs import Runs, split
 from osc_rdma._system.errors import Error
-from osc_rdma._team.team import Team
-from osc_rdma._transports.mpi import NativeWin, has_rdma_device
-from osc_rdma._transports.mpi.carrier import NativeCarrier
+from osc_rdma._system.native import NativeWin
+from osc_rdma._transports.endpoint import Endpoint
+from osc_rdma._transports.interface import Registration, Transport
+from osc_rdma._transports.mpi.endpoints import NativeEndpoint
+from osc_rdma._transports.mpi.windows import NativeWindows, has_rdma_device
 
 _MOST_REGIONS = "OMPI_MCA_osc_rdma_max_attach"
 _TRIES = 200
 _BUFFERS = 384  # for a process's own requests and its replies to all neighbours; the others are left to the program
-_Move = Callable[[int, memoryview, int, int, Runs | None], None]
+_Move = Callable[[memoryview, int, int, Runs | None, bool], object]
 
 
 def is_beneath() -> bool:
     return MPI.get_vendor()[0] == "Open MPI"
 
 
-def carrier(team: Team) -> NativeCarrier:
-    is_mixed = team.spans_hosts and len(team.neighbours) > 1
-    return _PacedCarrier(team) if is_mixed and not has_rdma_device() else _Carrier(team)
-
-
-def _insisting(operation: Callable[..., None]) -> Callable[..., None]:
+def _insisting(operation: Callable[..., Any]) -> Callable[..., Any]:
     """An origin counts the target's regions before it locks their table, and so misses the last if one is attached in
     between. It then refuses the operation before any byte has moved.
     """
 
-    def insist(*arguments: Any) -> None:
+    def insist(*arguments: Any) -> Any:
         for _ in range(_TRIES - 1):
             try:
                 return operation(*arguments)
@@ -47,28 +44,39 @@ def _insisting(operation: Callable[..., None]) -> Callable[..., None]:
     return insist
 
 
-_OPERATIONS = ("Put", "Get", "Accumulate", "Get_accumulate", "Compare_and_swap")
+_OPERATIONS = "Put Get Accumulate Get_accumulate Compare_and_swap Rput Rget Raccumulate Rget_accumulate".split()
 
 
-class _Carrier(NativeCarrier):
-    _dynamic = type("Dynamic", (NativeWin,), {name: _insisting(getattr(NativeWin, name)) for name in _OPERATIONS})
+class Windows(NativeWindows):
+    dynamic_class = type("Dynamic", (NativeWin,), {name: _insisting(getattr(NativeWin, name)) for name in _OPERATIONS})
 
-    def __init__(self, team: Team) -> None:
-        super().__init__(team)
-        if MPI.get_vendor()[1] < (5,) and not team.spans_hosts:
+    def __init__(self, transport: Transport) -> None:
+        super().__init__(transport)
+        if MPI.get_vendor()[1] < (5,) and not self.team.spans_hosts:
             # On one host, a swap of 4 or 8 bytes at the rank itself crashes. Ours swap lock holders, which are ranks.
             self.swapped = MPI.UINT16_T
 
-    def _attach(self, address: int, size: int) -> int:
+    def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
+        team = self.team
+        if team.spans_hosts and rank != team.rank and team.is_near(rank) and not has_rdma_device():
+            return _PacedEndpoint(self, rank)
+        return super().endpoint(rank)
+
+    def _attach(self, address: int, size: int) -> Registration:
         """Open MPI keeps a lock after it refuses a region, so its limit must be respected and never probed."""
         limit = int(os.environ.get(_MOST_REGIONS, 48 if has_rdma_device() else 64))
-        if len(self._attached) >= limit:
+        if len(self._regions) >= limit:
             raise Error(
                 MPI.ERR_RMA_ATTACH,
                 f"the MPI beneath holds {limit} regions a window: raise {_MOST_REGIONS}, "
                 "or attach shareable memory (osc_rdma.empty), which counts by the segment",
             )
         return super()._attach(address, size)
+
+    def _close(self, place: int) -> None:
+        with _in_flight.lock:
+            _in_flight.drain()
+        super()._close(place)
 
 
 class _InFlight:
@@ -93,33 +101,27 @@ class _InFlight:
 _in_flight = _InFlight()
 
 
-class _PacedCarrier(_Carrier):
-    """For a window with both neighbours and other hosts, and no RDMA device.
+class _PacedEndpoint(NativeEndpoint):
+    """To a neighbour, in a window that has other hosts too and no RDMA device.
 
-    There each block for a neighbour takes one of the 512 buffers of Open MPI's `sm` component at the origin, and its
-    reply one at the target. A process that has none left loses its next atomic, and hangs. So the blocks in flight to
-    neighbours are bounded, over all windows of the process.
+    There each block takes one of the 512 buffers of Open MPI's `sm` component at the origin, and its reply one at the
+    target. A process that has none left loses its next atomic, and hangs. So the blocks in flight to neighbours are
+    bounded, over all windows of the process.
     """
 
-    def put(self, rank: int, source: memoryview, address: int, key: int, runs: Runs | None) -> None:
-        self._pace(super().put, rank, source, address, key, runs)
+    def write(self, source: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> None:
+        self._pace(super().write, source, address, key, runs)
 
-    def get(self, rank: int, result: memoryview, address: int, key: int, runs: Runs | None) -> None:
-        self._pace(super().get, rank, result, address, key, runs)
+    def read(self, result: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> None:
+        self._pace(super().read, result, address, key, runs)
 
-    def _pace(self, move: _Move, rank: int, local: memoryview, address: int, key: int, runs: Runs | None) -> None:
-        if rank == self._team.rank or not self._team.is_near(rank):
-            return move(rank, local, address, key, runs)
-        most, window = max(_BUFFERS // len(self._team.neighbours), 1), self._window_of(key)
+    def _pace(self, move: _Move, local: memoryview, address: int, key: int, runs: Runs | None) -> None:
+        most, window = max(_BUFFERS // len(self._native.team.neighbours), 1), self._windows[key & 3]
         with _in_flight.lock:
             if runs is None:
-                _in_flight.add(window, rank, 1, most)
-                return move(rank, local, address, key, None)
+                _in_flight.add(window, self.rank, 1, most)
+                move(local, address, key, None, False)
+                return
             for piece in split(runs, most):
-                _in_flight.add(window, rank, piece.blocks, most)
-                move(rank, local[piece.packed], address + piece.offset, key, piece.runs)
-
-    def _close(self, roles: Iterable[int]) -> None:
-        with _in_flight.lock:
-            _in_flight.drain()
-        super()._close(roles)
+                _in_flight.add(window, self.rank, piece.blocks, most)
+                move(local[piece.packed], address + piece.offset, key, piece.runs, False)

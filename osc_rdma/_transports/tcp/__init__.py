@@ -7,42 +7,30 @@ ranks that dial each other at once have nothing to settle, and a reply goes stra
 from __future__ import annotations
 
 import contextlib
-import errno
 import functools
-import ipaddress
-import os
-import socket
 import threading
 import time
-import weakref
 from array import array
-from typing import NamedTuple
 
 from mpi4py import MPI
 
-from osc_rdma._system import settings, wait
-from osc_rdma._system.errors import Error, is_shortage, lost
+from osc_rdma._system import wait
+from osc_rdma._system.errors import is_shortage, lost
 from osc_rdma._team.agreement import agree, first_given, gather, gather_values
-from osc_rdma._team.team import Team
-from osc_rdma._transports import fifo
-from osc_rdma._transports.base import Transport
 from osc_rdma._transports.endpoint import Endpoint
-from osc_rdma._transports.messages import agent, sockets
+from osc_rdma._transports.interface import Atomics, Capabilities, Reach
+from osc_rdma._transports.messages import sockets
+from osc_rdma._transports.messages.active_messages import ActiveMessages
 from osc_rdma._transports.messages.link import Link
-from osc_rdma._transports.messages.messenger import Messenger
-from osc_rdma._transports.tcp import dialer, interfaces
+from osc_rdma._transports.messages.served import Served
+from osc_rdma._transports.tcp import dialer, interfaces, listener
+from osc_rdma._transports.tcp.listener import Contact
+from osc_rdma._transports.tcp.route import Route
+from osc_rdma._transports.tcp.search import Search
 
 LANES = 2
 _PROBED_HOSTS, _PROBE_SECONDS = 3, 3.0
-_LOOPBACK = ipaddress.ip_interface("127.0.0.1/8")
-
-
-class Contact(NamedTuple):
-    """How to reach a process. It travels through MPI only."""
-
-    addresses: list[interfaces.Interface]
-    port: int
-    secret: bytes
+_lock = threading.RLock()
 
 
 class Contacts:
@@ -58,223 +46,125 @@ class Contacts:
         return Contact(addresses, row[0], row[1:].tobytes())
 
 
-class Tcp(Transport):
+class Tcp(Served):
     name = "tcp"
     priority = 30
+    capabilities = Capabilities(Reach.NETWORK, Atomics.PROCESSOR, applies=True)
 
-    @classmethod
-    def _set_up(cls, team: Team) -> str | None:
-        contact = agree(team.comm, functools.partial(_listen, team))
+    def set_up(self) -> str | None:
+        team = self.team
+        contact = agree(team.comm, self._listen)
         if refusal := first_given(team.comm, contact if isinstance(contact, str) else None):
             return f"rank {refusal[0]} cannot listen: {refusal[1]}"
         assert isinstance(contact, Contact)
-        team.cache[Tcp] = Contacts(team.comm, contact)
-        if failure := first_given(team.comm, agree(team.comm, functools.partial(_probe, team))):
-            return failure[1]
-        team.check_remote = functools.partial(_check, team)
-        return None
+        self.contacts = Contacts(team.comm, contact)
+        self._search = Search(team.rank, team.size, self._suspect)
+        failure = first_given(team.comm, agree(team.comm, self._probe))
+        return failure[1] if failure else None
 
+    def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
+        return ActiveMessages(self, rank, functools.partial(self._link, rank), LANES)
 
-class _Route:
-    """The lanes to one process, for all windows. If one breaks, the process is lost for good."""
+    def connect(self, rank: int) -> None:
+        for lane in range(LANES):
+            self._link(rank, lane)
 
-    def __init__(self) -> None:
-        self.dialers: dict[int, dialer.Dialer] = {}
-        self.links: dict[int, Link] = {}
-        self.failure: str | None = None
-        _routes.add(self)
+    def check(self, rank: int) -> None:
+        """Without a connection, begin to make one: that fails if the rank is dead."""
+        with _lock:
+            self._check_connections(rank)
+            if not self.team.is_near(rank):
+                with contextlib.suppress(OSError):  # no descriptor to look with
+                    self._poll(rank, 0)
 
-    def dial(self, team: Team, rank: int, lane: int) -> Link | None:
-        """Move the lane's connection along, and return its link once there is one."""
-        if lane in self.links:
-            return self.links[lane]
-        # Out of the table while it runs, so that the call after any exception starts afresh.
-        calling = self.dialers.pop(lane, None) or _dialer(team, rank)
-        try:
-            proven = calling.poll()
-        except BaseException:
-            calling.close()
-            raise
-        if not proven:
-            self.dialers[lane] = calling
+    def search(self) -> None:
+        with _lock:
+            self._search.step()
+
+    def _suspect(self, rank: int) -> dialer.Dialer | None:
+        if self.team.is_near(rank):
             return None
-        self.links[lane] = Link.over_socket(proven.detach())
-        return self.links[lane]
+        if self.team.has_met(rank) and (self._route(rank).links or self._route(rank).failure):
+            self._check_connections(rank)
+            return None
+        if reason := sockets.failure_from(self._name(rank)):
+            raise lost(rank, reason)
+        return self._dialer(rank)
 
-    def find_break(self) -> str | None:
-        for each in self.links.values():
-            with dialer.borrowed(each.descriptor) as connection:
-                if dialer.is_silent(connection):
-                    each.fail(errno.ETIMEDOUT)
-            if reason := each.failure():
-                return reason
-        return None
-
-    def stop_dialing(self) -> None:
-        while self.dialers:
-            self.dialers.popitem()[1].close()
-
-    def give_up(self, reason: str) -> None:
-        """The peer learns of it too, if it can: it may be waiting for what will now never be sent."""
-        self.failure = reason
-        self.stop_dialing()
-        for each in self.links.values():
-            each.fail(errno.ECONNABORTED)
-            with dialer.borrowed(each.descriptor) as connection, contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
-
-
-_lock = threading.RLock()
-_listeners: dict[bool, Contact] = {}  # by whether other hosts can reach them
-_routes: weakref.WeakSet[_Route] = weakref.WeakSet()
-
-
-def endpoint(team: Team, rank: int) -> Endpoint:
-    return Messenger(Tcp.name, rank, team, functools.partial(link, team, rank), LANES)
-
-
-def link(team: Team, rank: int, lane: int) -> Link:
-    try:
-        return wait.until(functools.partial(_poll, team, rank, lane), team, rank)
-    except (OSError, MemoryError) as error:  # a shortage at either end, which may pass
-        raise team.unreachable(rank, error) from None
-
-
-def _route(team: Team, rank: int) -> _Route:
-    connections = team.process(rank).connections
-    route: _Route = connections.get(Tcp.name) or connections.setdefault(Tcp.name, _Route())
-    return route
-
-
-def _name(team: Team, rank: int) -> int:
-    """What a process calls itself when it dials."""
-    return team.nonces[rank] % (1 << 64)
-
-
-def _dialer(team: Team, rank: int) -> dialer.Dialer:
-    theirs, ours = team.cache[Tcp][rank], team.cache[Tcp][team.rank]
-    call = dialer.Call(theirs.port, theirs.secret, _name(team, team.rank))
-    return dialer.Dialer(interfaces.candidates(theirs.addresses, ours.addresses), call)
-
-
-def _poll(team: Team, rank: int, lane: int) -> Link | None:
-    with _lock:
-        route = _route(team, rank)
-        if not route.failure:
-            try:
-                return route.dial(team, rank, lane)
-            except ConnectionError as error:
-                route.give_up(str(error))
-        raise lost(rank, str(route.failure))
-
-
-def _check(team: Team, rank: int) -> None:
-    """Raise if a connection to or from `rank` is broken. Without one, begin to make one: that fails if it is dead."""
-    with _lock:
-        route = _route(team, rank)
-        if not route.failure and (reason := route.find_break() or sockets.failure_from(_name(team, rank))):
+    def _check_connections(self, rank: int) -> None:
+        route = self._route(rank)
+        if not route.failure and (reason := route.find_break() or sockets.failure_from(self._name(rank))):
             route.give_up(reason)
         if route.failure:
             raise lost(rank, route.failure)
-        if not team.is_near(rank):
-            with contextlib.suppress(OSError):  # no descriptor to look with
-                _poll(team, rank, 0)
 
+    def _link(self, rank: int, lane: int) -> Link:
+        try:
+            return wait.until(functools.partial(self._poll, rank, lane), self.team, rank)
+        except (OSError, MemoryError) as error:  # a shortage at either end, which may pass
+            raise self.team.unreachable(rank, error) from None
 
-def _probe(team: Team) -> str | None:
-    """The first rank of each host connects to the first ranks of a few other hosts."""
-    firsts = list(team.hosts.by_first_rank())
-    if team.rank not in firsts:
+    def _route(self, rank: int) -> Route:
+        connections = self.team.process(rank).connections
+        route: Route = connections.get(self.name) or connections.setdefault(self.name, Route())
+        return route
+
+    def _name(self, rank: int) -> int:
+        """What a process calls itself when it dials."""
+        return self.team.nonces[rank] % (1 << 64)
+
+    def _dialer(self, rank: int) -> dialer.Dialer:
+        theirs, ours = self.contacts[rank], self.contacts[self.team.rank]
+        call = dialer.Call(theirs.port, theirs.secret, self._name(self.team.rank))
+        return dialer.Dialer(interfaces.candidates(theirs.addresses, ours.addresses), call)
+
+    def _poll(self, rank: int, lane: int) -> Link | None:
+        with _lock:
+            route = self._route(rank)
+            if not route.failure:
+                try:
+                    return route.dial(lane, functools.partial(self._dialer, rank))
+                except ConnectionError as error:
+                    route.give_up(str(error))
+            raise lost(rank, str(route.failure))
+
+    def _probe(self) -> str | None:
+        """The first rank of each host connects to the first ranks of a few other hosts."""
+        own, firsts = self.team.rank, list(self.team.hosts.by_first_rank())
+        if own not in firsts:
+            return None
+        position = firsts.index(own)
+        others = (firsts[position + 1 :] + firsts[:position])[:_PROBED_HOSTS]
+        deadline = time.monotonic() + _PROBE_SECONDS
+
+        def reaches(rank: int) -> bool:
+            with _lock:
+                route = self._route(rank)
+                try:
+                    if route.dial(0, functools.partial(self._dialer, rank)):
+                        return True
+                    if time.monotonic() > deadline:
+                        raise ConnectionError(route.dialers[0].account())
+                except ConnectionError as error:
+                    raise ConnectionError(f"from rank {own}, rank {rank} is out of reach: {error}") from None
+            return False
+
+        try:
+            wait.until(lambda: sum(map(reaches, others)) == len(others), wait.Progress())
+        except ConnectionError as error:
+            with _lock:
+                for rank in others:
+                    self._route(rank).stop_dialing()
+            return str(error)
         return None
-    position = firsts.index(team.rank)
-    others = (firsts[position + 1 :] + firsts[:position])[:_PROBED_HOSTS]
-    deadline = time.monotonic() + _PROBE_SECONDS
 
-    def reaches(rank: int) -> bool:
+    def _listen(self) -> Contact | str:
+        """Open this process's port, or say why that is impossible."""
         with _lock:
-            route = _route(team, rank)
+            self.start_agent()
             try:
-                if route.dial(team, rank, 0):
-                    return True
-                if time.monotonic() > deadline:
-                    raise ConnectionError(route.dialers[0].account())
-            except ConnectionError as error:
-                raise ConnectionError(f"from rank {team.rank}, rank {rank} is out of reach: {error}") from None
-        return False
-
-    try:
-        wait.until(lambda: sum(map(reaches, others)) == len(others), wait.Watch())
-    except ConnectionError as error:
-        with _lock:
-            for rank in others:
-                _route(team, rank).stop_dialing()
-        return str(error)
-    return None
-
-
-def _listen(team: Team) -> Contact | str:
-    """Open this process's port, unless it is open, or say why that is impossible."""
-    with _lock:
-        if team.spans_hosts not in _listeners:
-            fifo.start_agent(team)
-            try:
-                _listeners[team.spans_hosts] = _open_port(team.spans_hosts)
+                return listener.open_port(self.team.spans_hosts)
             except OSError as error:
                 if is_shortage(error):
                     raise
                 return error.strerror or str(error)
-        return _listeners[team.spans_hosts]
-
-
-def _open_port(public: bool) -> Contact:
-    names = settings.tcp_interfaces()
-    addresses = interfaces.addresses(names) if public else [_LOOPBACK]
-    if names and not addresses:
-        valid = ", ".join(name for _, name in socket.if_nameindex())
-        raise Error(MPI.ERR_INFO_VALUE, f"OSC_RDMA_TCP_INTERFACE names no interface with an address; there are {valid}")
-    ports = settings.tcp_ports()
-    # Chosen interfaces are the only ones that listen. Otherwise one socket listens on all.
-    hosts = {str(each.ip) for each in addresses} if names or not public else {""}
-    for port in ports:
-        try:
-            with contextlib.ExitStack() as stack:
-                opened = []
-                for host in hosts:
-                    opened.append(stack.enter_context(_bind(host, port)))
-                    port = opened[0].getsockname()[1]
-                for listener in opened:
-                    sockets.listen(listener.fileno(), _secret())
-                    listener.detach()
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise
-        else:
-            agent.rouse()
-            return Contact(addresses, port, _secret())
-    raise OSError(errno.EADDRINUSE, f"ports {ports[0]} to {ports[-1]} are all in use")
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    both = not host and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
-    listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
-    dialer.configure(listener)
-    return listener
-
-
-@functools.cache
-def _secret() -> bytes:
-    """Each process has its own, so a proof also shows that the connection reached the process that was meant."""
-    return os.urandom(16)
-
-
-def _close_in_child() -> None:
-    """Peers learn of this process's death from its sockets, so a child must not keep them open."""
-    while _routes:
-        route = _routes.pop()
-        route.stop_dialing()
-        for each in route.links.values():
-            os.close(each.descriptor)
-
-
-os.register_at_fork(after_in_child=_close_in_child)

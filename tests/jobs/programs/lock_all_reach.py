@@ -9,7 +9,7 @@ from osc_rdma import Win
 win = Win.Create(np.zeros(1), comm=WORLD)
 win.Lock_all()
 win.Unlock_all()
-own = {WORLD.rank, win._core.state.team.neighbours[0]}
-report("reached:", f"{WORLD.rank} to {sorted({peer.rank for peer in win._core.peers.touched} - own)}")
+own = {WORLD.rank, win._core.domain.team.neighbours[0]}
+report("reached:", f"{WORLD.rank} to {sorted({peer.rank for peer in win._core.domain.touched} - own)}")
 win.Free()
 finish()

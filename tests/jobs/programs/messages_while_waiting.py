@@ -10,7 +10,7 @@ from support.reporting import finish
 from support.windows import WORLD, expose
 
 cpus = sorted(os.sched_getaffinity(0))
-if sys.argv[1] == "crowded":  # as creation sees it
+if sys.argv[1] == "oversubscribed":  # as creation sees it
     os.sched_setaffinity(0, [min(WORLD.allgather(cpus[0]))])
 with expose("allocate", np.zeros(1)) as w:
     os.sched_setaffinity(0, cpus)

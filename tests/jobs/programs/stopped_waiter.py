@@ -12,7 +12,7 @@ from support.windows import expose, keep_progressing, locked
 GATE_ARRIVALS = 17  # the word of the control block that counts the last ticket that a writer draws
 
 with expose("allocate", np.zeros(1, "i8")) as w:
-    value, words = np.zeros(1, "i8"), np.frombuffer(w.win._core.state.control, "u8")
+    value, words = np.zeros(1, "i8"), np.frombuffer(w.win._core.domain.memory.control, "u8")
     if w.rank == 0:
         with locked(w.win, 0):
             waiter = w.comm.sendrecv(None, 1, source=1)

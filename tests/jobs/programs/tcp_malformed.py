@@ -79,7 +79,7 @@ created, dynamic = Win.Create(pool[CREATED], comm=WORLD), Win.Create_dynamic(com
 for part in REGIONS:
     dynamic.Attach(pool[part])
 # Not a window's own words: any addition to those is a valid request, and may take a lock.
-words_key = exposures.expose_words(base + WORDS.start, WORDS.stop - WORDS.start, True)
+words_key = exposures.expose(exposures.Role.WORDS, base + WORDS.start, WORDS.stop - WORDS.start, base + WORDS.start)
 exposures.redirect_gate(words_key, base + GATE_BLOCK)
 their_base, words_key, (created_key, dynamic_key) = WORLD.bcast((base, words_key, exposed_keys()), 1)
 

@@ -1,0 +1,113 @@
+"""Accumulates: atomic for each element, and ordered for each origin and target.
+
+Whoever changes an element holds the target's accumulate lock for its displacement: the origin if it maps the memory
+or works in fragments, and otherwise the target's agent. For one origin, a given element always goes the same way.
+"""
+
+from osc_rdma._core.accumulate_lock cimport wait_for_stripes
+from osc_rdma._core.domain cimport IN_PLACE, NATIVE
+from osc_rdma._core.put_get cimport HOLD_GIL, issue
+from osc_rdma._core.remote_accumulate cimport accumulate_in_fragments
+from osc_rdma._core.target cimport EXCLUSIVE
+from osc_rdma._datatypes.layout cimport (
+    MAX_RUNS, Cursor, Fragment, Operands, Run, advance, bounds, element_budget, operate, operate_block, pack, rewind,
+    unpack,
+)
+from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
+from osc_rdma._memory.control cimport Control
+from osc_rdma._system.atomics cimport i64
+from osc_rdma._transports.endpoint cimport is_contiguous
+
+cdef enum:
+    SMALL = 4096
+    TURN = 65536  # bytes under one taking of the locks
+
+
+cdef int accumulate(Domain domain, Target target, Transfer *transfer) except -1:
+    if domain.accumulates == IN_PLACE and transfer.mapped and target.control.mapped:
+        target.mapped_operations += 1
+        target.mapped_bytes += transfer.target.bytes
+        if transfer.target.bytes > SMALL or not is_contiguous(transfer):
+            return in_turns(domain, <Control *>target.control.mapped, transfer)
+        return at_once(domain, target, transfer)
+    if is_handed_down(domain, target, transfer):
+        return issue(domain, target, target.endpoint, transfer)
+    if domain.accumulates == NATIVE:
+        target.complete(False)  # fragments must not overtake the accumulates that were handed down
+    return accumulate_in_fragments(domain, target, transfer)
+
+
+cdef inline int at_once(Domain domain, Target target, const Transfer *transfer) except -1:
+    cdef Control *control = <Control *>target.control.mapped
+    cdef unsigned stripes = 0, busy
+    # Under an exclusive lock only this process can be here, and the GIL keeps out those of its threads that need it.
+    if target.access != EXCLUSIVE or domain.without_gil:
+        stripes = stripes_of(transfer.target.low, transfer.target.high)
+        busy = lock_stripes(control, stripes)
+        if busy:
+            wait_for_stripes(domain.team, control, stripes, busy)
+    operate_block(transfer.operator, <char *>(transfer.target.address + transfer.shift),
+                  Operands(<char *>transfer.source.address, transfer.compare, <char *>transfer.result.address),
+                  transfer.target.bytes)
+    unlock_stripes(control, stripes)
+    return 0
+
+
+cdef struct Turns:
+    Cursor target, source, result
+    const char *compare
+    Fragment fragment
+    Run[MAX_RUNS] runs
+    unsigned stripes, busy
+
+
+cdef int in_turns(Domain domain, Control *control, const Transfer *transfer) except -1:
+    cdef Turns turns
+    rewind(&turns.target, &transfer.target)
+    rewind(&turns.source, &transfer.source)
+    rewind(&turns.result, &transfer.result)
+    turns.compare, turns.stripes, turns.busy = transfer.compare, 0, 0
+    domain.without_gil += 1
+    try:
+        while True:
+            if transfer.target.bytes <= HOLD_GIL:
+                run_turns(&turns, control, transfer)
+            else:
+                with nogil:
+                    run_turns(&turns, control, transfer)
+            if not turns.busy:
+                return 0
+            wait_for_stripes(domain.team, control, turns.stripes, turns.busy)
+    finally:
+        domain.without_gil -= 1
+
+
+cdef void run_turns(Turns *turns, Control *control, const Transfer *transfer) noexcept nogil:
+    """Go on until all is done, or until `turns.busy` names stripes that the caller must take first."""
+    cdef char[TURN] source, result
+    cdef Operands operands
+    cdef i64 budget = element_budget(transfer.operator, &transfer.target, TURN), low, high, size
+    while turns.stripes or turns.target.left:
+        if not turns.stripes:
+            advance(&turns.target, budget, &turns.fragment, turns.runs, MAX_RUNS)
+            if turns.fragment.offsets:  # they lie all over, most likely, and a pass over them costs
+                low, high = transfer.target.low, transfer.target.high
+            else:
+                bounds(&turns.fragment, &low, &high)
+            turns.stripes = stripes_of(low, high)
+            turns.busy = lock_stripes(control, turns.stripes)
+            if turns.busy:
+                return
+        size = turns.fragment.bytes
+        operands.source = &source[0] if turns.source.shape else <char *>turns.source.address
+        operands.result = &result[0] if turns.result.shape else <char *>turns.result.address
+        operands.compare = turns.compare
+        if turns.source.left:
+            pack(&turns.source, &source[0] if turns.source.shape else NULL, size)
+        operate(transfer.operator, &turns.fragment, transfer.shift, operands)
+        unlock_stripes(control, turns.stripes)
+        turns.stripes = turns.busy = 0
+        if turns.result.left:
+            unpack(&turns.result, &result[0] if turns.result.shape else NULL, size)
+        if turns.compare:
+            turns.compare += size

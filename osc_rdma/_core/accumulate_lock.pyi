@@ -1,0 +1,1 @@
+# Everything here is declared in accumulate_lock.pxd, for compiled callers.

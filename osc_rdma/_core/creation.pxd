@@ -1,0 +1,21 @@
+from osc_rdma._core.records cimport Records
+from osc_rdma._core.window_memory cimport WindowMemory
+from osc_rdma._system.atomics cimport i64
+
+
+cdef class Creation:
+    cdef readonly object comm, team
+    cdef readonly i64 number
+    cdef public object terms, failure  # one of them is None
+    cdef public WindowMemory memory
+    cdef readonly Records records
+    cdef public object plan
+    cdef readonly object registered    # the transport whose keys the records have, or None
+    cdef public object devices         # the window's transport for device memory, if it has been opened
+    cdef public tuple offered_file     # its descriptor and inode, while rank 0 makes a shared window
+    cdef bint announced                # peers have been sent this rank's record
+
+    cpdef exchange(self)
+
+
+cdef Creation create(comm, terms)

@@ -1,0 +1,164 @@
+"""A domain: the memory that the ranks of a team expose to each other, and this rank's targets among them.
+
+It is a window without epochs. A rank that this origin never touches costs one empty place in a list.
+"""
+
+import atexit
+import os
+
+cimport cython
+from cpython.ref cimport Py_INCREF
+
+from osc_rdma._core.creation cimport Creation, create
+from osc_rdma._system.atomics cimport fence
+from osc_rdma._transports.endpoint cimport Completion, new_completion
+
+from mpi4py import MPI
+
+from osc_rdma._core import route
+from osc_rdma._core.fragments import pool_for
+from osc_rdma._system.errors import Error
+from osc_rdma._transports import plan
+
+# Peers may use a domain that this rank has dropped, so only `close` ends it. Garbage collection starts no collective.
+live = set()
+
+cdef dict ACCUMULATES = {
+    plan.Accumulates.IN_PLACE: IN_PLACE, plan.Accumulates.FRAGMENTS: FRAGMENTS, plan.Accumulates.NATIVE: NATIVE,
+}
+
+
+@cython.final
+cdef class Domain:
+    """Collective. In place of its `Terms`, a rank may give the exception that its arguments raised."""
+
+    def __init__(self, comm, terms):
+        cdef Creation made = create(comm, terms)
+        self.team, self.number, self.terms, self.plan = made.team, made.number, made.terms, made.plan
+        self.memory, self.records, self.opened_devices = made.memory, made.records, made.devices
+        self.rank, self.size = made.team.rank, made.team.size
+        self.guard, self.held = Guard(self.team, reentrant=True), []
+        self.table, self.touched, self.dirty = [None] * self.size, [], []
+        self.accumulates = ACCUMULATES[self.plan.accumulates]
+        self.drains = self.terms.drains
+        atomic_domain = self.plan.atomic_domain
+        if atomic_domain is not None:
+            self.has_own_atomics = True
+            self.postpones = atomic_domain.capabilities.needs_target and made.team.threaded and not self.drains
+            self.pool = pool_for(atomic_domain)
+        live.add(self)
+
+    cdef Target add(self, int rank):
+        self.require_open()
+        cdef Target target = route.connect(self, rank)
+        if self.table[rank] is None:  # or another thread was quicker
+            self.table[rank] = target
+            self.touched.append(target)
+        return self.table[rank]
+
+    cdef Target checked(self, int rank):
+        if not 0 <= rank < self.size:
+            raise Error(MPI.ERR_RANK, f"rank {rank} is not among the window's ranks 0..{self.size - 1}")
+        return target_of(self, rank)
+
+    cpdef int require_open(self) except -1:
+        if self.closed is not None:
+            raise Error(MPI.ERR_WIN, self.closed)
+        return 0
+
+    cdef int begin_synchronising(self) except -1:
+        """A second call, from a signal handler or a thread, would take the signals that the first one waits for."""
+        if self.synchronising:
+            raise Error(MPI.ERR_RMA_SYNC, "a Fence, Start or Complete of this rank is still waiting")
+        self.synchronising = True
+        return 0
+
+    def devices(self):
+        """This domain's transport for device memory, which is opened when it is first needed."""
+        with self.guard:
+            if self.opened_devices is None:
+                self.opened_devices = self.plan.devices.open(self.number, self.plan.ruled_out)
+            return self.opened_devices
+
+    def explain(self, int rank, i64 low, i64 high):
+        """For a `Completion`."""
+        return target_of(self, rank).refusal(low, high)
+
+    cpdef int complete_all(self, bint local) except -1:
+        """One completion waits for all targets, so their round trips overlap."""
+        cdef Completion completion
+        cdef Target target
+        cdef i64 issued
+        if len(self.dirty) == 1:
+            target = self.dirty[0]
+            target.complete(local)
+        elif self.dirty:
+            completion = new_completion(local, None)
+            begun = [(target, target.begin_flush(completion)) for target in self.dirty[:]]
+            completion.wait()
+            for target, issued in [] if local else begun:
+                target.completed = max(target.completed, issued)
+        fence()
+        return 0
+
+    cpdef int report_all(self) except -1:
+        cdef Target target
+        cdef Py_ssize_t index = len(self.dirty)
+        while index:
+            index -= 1
+            target = self.dirty[index]
+            if target.issued == target.completed:
+                target.is_dirty = False
+                self.dirty[index] = self.dirty[len(self.dirty) - 1]
+                self.dirty.pop()
+            target.report()
+        return 0
+
+    def agree_to_close(self, check):
+        """Collective: return when no rank uses the domain any more; or raise on all, if `check()` raises on one.
+
+        After an interrupt, this goes on where it was.
+        """
+        if self.closing is None:
+            try:
+                check()
+                self.complete_all(False)
+                self.memory.views.clear()  # so that their owners see which ones the program still has
+                if self.opened_devices is not None:
+                    self.opened_devices.let_go()
+            except MPI.Exception as error:
+                self.complaint = error
+            self.closing = Exchange(self.team, self.number, self.complaint is not None)
+        cdef int rank = self.closing.wait()
+        complaint, self.closing, self.complaint = self.complaint, None, None
+        if rank >= 0:
+            cause = f"rank {rank} has an epoch open or an unfinished operation, or was interrupted making the window"
+            raise complaint or Error(MPI.ERR_RMA_SYNC, cause)
+
+    def close(self, str reason):
+        """Collective, after `agree_to_close`. Threads that are still waiting get an error."""
+        cdef Target target
+        with self.guard:
+            self.closed, self.is_freed = reason, True
+            for target in self.touched:
+                target.control.freed = True
+                target.postponed = None
+            self.memory.close(self.plan.atomic_domain, self.opened_devices)
+            self.team.release()
+            self.memory = self.terms = self.pool = self.opened_devices = None
+            self.table, self.touched, self.dirty, self.held = [None] * self.size, [], [], []
+        live.discard(self)
+
+
+def _close_in_child():
+    for domain in live:
+        domain.closed = "a forked child cannot use its parent's window"
+
+
+def _outlive_interpreter():
+    """Peers may go on using our memory until MPI is finalised, which is after the interpreter has freed its objects."""
+    Py_INCREF(live)
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+atexit.register(_outlive_interpreter)

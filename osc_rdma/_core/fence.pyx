@@ -1,0 +1,81 @@
+"""The fence: a dissemination barrier, by counters in the control blocks. Its wait can be interrupted and repeated."""
+
+cimport cython
+
+from osc_rdma._core.domain cimport target_of
+from osc_rdma._core.words cimport Words, fetch_add, layout, offset_of, signal
+
+from mpi4py import MPI
+
+from osc_rdma._system.errors import Error
+
+cdef enum:
+    COUNT_BITS = 40  # of a fence word; above them is a failing rank plus one
+
+cdef i64 COUNT_MASK = (<i64>1 << COUNT_BITS) - 1
+
+
+cdef inline i64 fence_word(i64 count, int round) noexcept:
+    # A rank is at most one fence ahead of another, so alternate words keep two fences' failures apart.
+    return offset_of(&layout().fences[count & 1][round])
+
+
+@cython.final
+cdef class Fences:
+    def __init__(self, Domain domain not None):
+        self.domain = domain
+
+    cdef int finish_transfers(self, Target partner, i64 offset) except -1:
+        """The first round's signal travels with the transfers to that round's partner, if nothing else is pending."""
+        cdef Domain domain = self.domain
+        cdef bint alone
+        cdef i64 failure = 1 + (<i64>(domain.rank + 1) << COUNT_BITS)
+        try:
+            alone = len(domain.dirty) == 1 and domain.dirty[0] is partner
+            if alone and partner.can_follow() and self.error is None and not self.signalled:
+                self.signalled = partner.endpoint.signal_outcome(partner.control.remote, offset, failure)
+                partner.issued += 1
+            domain.complete_all(False)
+            domain.report_all()
+        except MPI.Exception as error:
+            self.error = self.error or error
+        self.finished, self.failed = True, 0 if self.error is None else domain.rank + 1
+        return 0
+
+    cpdef int cross(self, object error=None) except -1:
+        """Complete all transfers, and wait for all ranks. If one has an `error`, or a failed transfer, all raise."""
+        cdef Domain domain = self.domain
+        domain.begin_synchronising()
+        try:
+            return self.run_rounds(error)
+        finally:
+            domain.synchronising = False
+
+    cdef int run_rounds(self, object error) except -1:
+        cdef Domain domain = self.domain
+        cdef Words own = target_of(domain, domain.rank).control
+        cdef i64 offset, word, distance
+        cdef int source
+        if not self.begun:
+            self.begun, self.finished, self.round, self.error = True, False, 0, error
+            self.count += 1
+        if not self.finished:
+            self.finish_transfers(target_of(domain, (domain.rank + 1) % domain.size), fence_word(self.count, 0))
+        while (distance := <i64>1 << self.round) < domain.size:
+            offset = fence_word(self.count, self.round)
+            if not self.signalled:
+                word = 1 + (<i64>self.failed << COUNT_BITS)
+                signal(target_of(domain, (domain.rank + distance) % domain.size).control, offset, word)
+                self.signalled = True
+            source = (domain.rank + domain.size - distance) % domain.size
+            word = own.wait_until_reaches(offset, COUNT_MASK, (self.count + 1) // 2, rank=source)
+            if word >> COUNT_BITS:
+                self.failed = self.failed or word >> COUNT_BITS
+                fetch_add(own, offset, -(word & ~COUNT_MASK))
+            self.round, self.signalled = self.round + 1, False
+        self.begun = False
+        if self.error is not None:
+            raise self.error
+        if self.failed:
+            raise Error(MPI.ERR_RMA_SYNC, f"the fence failed on rank {self.failed - 1}")
+        return 0

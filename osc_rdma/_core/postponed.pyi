@@ -1,0 +1,1 @@
+# Everything here is declared in postponed.pxd, for compiled callers.

@@ -1,0 +1,138 @@
+"""Transfers that need answers from their target before they can go on, where it answers only while it calls MPI.
+
+A communication call must not wait for a busy target. So these are queued, and run in order by the next flush; or, if
+none comes within a millisecond, by a thread.
+"""
+
+import time
+from collections import deque
+
+cimport cython
+from cpython.ref cimport PyObject
+
+from osc_rdma._core.domain cimport mark_dirty
+from osc_rdma._datatypes.layout cimport Cursor, contiguous, pack, rewind
+from osc_rdma._system.atomics cimport i64
+from osc_rdma._transports.endpoint cimport Completion, Endpoint, Part, new_completion
+
+from mpi4py import MPI
+
+from osc_rdma._system import worker
+from osc_rdma._system.deferral import Deferral
+
+cdef enum:
+    MOST_QUEUED = 1024
+    COPIED = 65536  # bytes of a source: an MPI copies small ones at once, and programs have come to count on that
+
+
+@cython.final
+@cython.internal
+cdef class Queued:
+    cdef Transfer transfer
+    cdef object held
+    cdef Completion completion  # the caller's, or None
+    cdef bint is_done
+
+
+@cython.final
+@cython.internal
+cdef class Queue(Endpoint):
+    cdef Domain domain
+    cdef Target target
+    cdef Step step
+    cdef object queued
+    cdef bint is_scheduled
+
+    cdef int send(self) except -1:
+        cdef Queued first
+        if not self.queued:
+            return 0
+        with self.target.fragment_lock:
+            if self.target.in_transfer:  # this very thread is, and its transfer has come to a flush
+                return 0
+            while self.queued:
+                first = self.queued[0]
+                with Deferral():  # a flush that is interrupted can be repeated; half of an accumulate can't
+                    self.run(first)
+        return 0
+
+    cdef int run(self, Queued queued) except -1:
+        cdef Completion own = None
+        if queued.completion is not None:
+            own = new_completion(queued.completion.local, self.domain)
+        queued.transfer.completion = NULL if own is None else <PyObject *>own
+        self.target.in_transfer = True
+        try:
+            self.step(self.domain, self.target, &queued.transfer)
+            if own is not None:
+                own.wait()
+        except MPI.Exception as error:
+            if own is None:
+                self.target.late_error = self.target.late_error or error
+            else:
+                queued.completion.error = error
+        finally:
+            self.target.in_transfer = False
+            self.queued.popleft()
+            queued.is_done = True
+        return 0
+
+    cdef bint drive(self, Part part, Completion completion, bint block) except -1:
+        if not (<Queued>part.request).is_done:
+            self.send()
+        return True
+
+    def run_soon(self):
+        time.sleep(0.001)
+        self.is_scheduled = False
+        self.send()
+
+
+cdef bint has_postponed(Target target) noexcept:
+    return target.postponed is not None and len((<Queue>target.postponed).queued) > 0
+
+
+cdef object owner_of(PyObject *owner):
+    return <object>owner if owner else None
+
+
+cdef int postpone(Domain domain, Target target, Transfer *transfer, Step step) except -1:
+    """Queue a transfer, for which `step` will be called."""
+    cdef Queue queue = queue_of(domain, target, step)
+    cdef Queued queued = Queued.__new__(Queued)
+    cdef Cursor cursor
+    cdef Part part
+    cdef bytearray source = None, compare = None
+    if len(queue.queued) >= MOST_QUEUED:
+        queue.send()
+    queued.transfer = transfer[0]
+    if 0 < transfer.source.bytes <= COPIED:
+        source = bytearray(transfer.source.bytes)
+        rewind(&cursor, &transfer.source)
+        pack(&cursor, source, cursor.left)
+        contiguous(&queued.transfer.source, <i64><char *>source, len(source), <PyObject *>source)
+    if transfer.compare:
+        compare = bytearray(transfer.compare[:transfer.target.bytes])
+        queued.transfer.compare = compare
+    owners = owner_of(transfer.source.owner), owner_of(transfer.result.owner), owner_of(transfer.target.owner)
+    queued.held = source, compare, owners
+    if transfer.completion:
+        queued.completion = <Completion>transfer.completion
+        part = queued.completion.add(queue)
+        part.request, part.may_block = queued, True
+    queue.queued.append(queued)
+    mark_dirty(domain, target)
+    if not queue.is_scheduled:
+        queue.is_scheduled = True
+        worker.blocking.submit(queue.run_soon)
+    return 0
+
+
+cdef Queue queue_of(Domain domain, Target target, Step step):
+    cdef Queue queue
+    if target.postponed is None:
+        queue = Queue.__new__(Queue)
+        queue.domain, queue.target, queue.step = domain, target, step
+        queue.queued = deque()
+        target.postponed = queue
+    return <Queue>target.postponed

@@ -1,0 +1,76 @@
+"""What every rank of a window knows of every other. A field takes room for each rank only if the ranks differ in it."""
+
+import types
+from array import array
+
+cimport cython
+from libc.stdlib cimport free, malloc
+
+from osc_rdma._memory import capacity
+
+cdef i64 LARGE = capacity.LARGE
+cdef Record nothing
+cdef list NAMES = list(nothing)
+
+
+@cython.final
+cdef class Records:
+    def __dealloc__(self):
+        cdef int field
+        for field in range(FIELDS):
+            free(self.columns[field])
+
+    cdef int store(self, int field, const i64 *values, i64 step) except -1:
+        cdef int rank = 1
+        while rank < self.ranks and values[rank * step] == values[0]:
+            rank += 1
+        free(self.columns[field])
+        (<i64 *>&self.first)[field], self.columns[field] = values[0], NULL
+        if rank < self.ranks:
+            self.columns[field] = <i64 *>malloc(self.ranks * sizeof(i64))
+            if self.columns[field] == NULL:
+                raise MemoryError(f"no memory for the records of {self.ranks} ranks")
+            for rank in range(self.ranks):
+                self.columns[field][rank] = values[rank * step]
+        return 0
+
+    cdef i64 value(self, int field, int rank) noexcept:
+        return self.columns[field][rank] if self.columns[field] else (<i64 *>&self.first)[field]
+
+    def of(self, int rank):
+        cdef Record record
+        cdef int field
+        for field in range(FIELDS):
+            (<i64 *>&record)[field] = self.value(field, rank)
+        return types.SimpleNamespace(**<dict>record, on_device=record.home == DEVICE)
+
+    def column(self, str name):
+        cdef int field = NAMES.index(name), rank
+        return [self.value(field, rank) for rank in range(self.ranks)]
+
+    def set_column(self, str name, values):
+        cdef const unsigned char[::1] packed = array("q", values).tobytes()
+        self.store(NAMES.index(name), <const i64 *>&packed[0], 1)
+
+    def __sizeof__(self):
+        cdef int field
+        stored = sum([self.columns[field] != NULL for field in range(FIELDS)])
+        return object.__sizeof__(self) + stored * self.ranks * sizeof(i64)
+
+
+cdef Records read_records(bytearray table):
+    cdef Records records = Records.__new__(Records)
+    cdef const Record *everyone = <Record *><char *>table
+    cdef i64 total = 0
+    cdef int field, rank
+    records.ranks = len(table) // sizeof(Record)
+    for field in range(FIELDS):
+        records.store(field, <const i64 *>everyone + field, FIELDS)
+    for rank in range(records.ranks):
+        records.any_private |= everyone[rank].home == PRIVATE
+        records.any_device |= everyone[rank].home == DEVICE
+        records.lacks_comm |= everyone[rank].lacks_comm
+        total += min(everyone[rank].size, LARGE)
+    records.agreed = records.columns[0] == NULL and records.first.terms != FAILED
+    records.large = total >= LARGE
+    return records

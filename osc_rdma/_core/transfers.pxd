@@ -1,0 +1,38 @@
+from osc_rdma._core.accumulate cimport accumulate
+from osc_rdma._core.domain cimport Domain
+from osc_rdma._core.put_get cimport put_or_get
+from osc_rdma._core.target cimport Target
+from osc_rdma._transports.endpoint cimport ACCUMULATE, Transfer
+
+
+cdef int perform_dynamic(Domain domain, Target target, Transfer *transfer) except -1
+cdef int perform_or_postpone(Domain domain, Target target, Transfer *transfer) except -1
+cdef int dispatch_device(Domain domain, Target target, Transfer *transfer) except -1
+cdef int out_of_range(Target target, const Transfer *transfer) except -1
+
+
+cdef inline int dispatch(Domain domain, Target target, Transfer *transfer) except -1:
+    if transfer.on_device or transfer.source.device or transfer.result.device:
+        return dispatch_device(domain, target, transfer)
+    if transfer.kind == ACCUMULATE:
+        return accumulate(domain, target, transfer)
+    return put_or_get(domain, target, transfer)
+
+
+cdef inline int perform_now(Domain domain, Target target, Transfer *transfer) except -1:
+    if target.regions is not None:
+        return perform_dynamic(domain, target, transfer)
+    transfer.remote, transfer.mapped, transfer.shift = target.remote, target.mapped, target.shift
+    transfer.on_device = target.on_device
+    return dispatch(domain, target, transfer)
+
+
+cdef inline int perform(Domain domain, Target target, Transfer *transfer) except -1:
+    """Check a transfer's range, and begin it. Its `target` holds displacements in bytes."""
+    if transfer.target.bytes == 0:
+        return 0
+    if target.regions is None and (transfer.target.low < 0 or transfer.target.high > target.size):
+        return out_of_range(target, transfer)
+    if domain.postpones:
+        return perform_or_postpone(domain, target, transfer)
+    return perform_now(domain, target, transfer)

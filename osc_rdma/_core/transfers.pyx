@@ -1,0 +1,210 @@
+"""Find the memory that a transfer names, before any byte moves, and keep it attached while the origin touches it."""
+
+from cpython.ref cimport PyObject
+
+from osc_rdma._core.accumulate cimport is_handed_down
+from osc_rdma._core.domain cimport IN_PLACE
+from osc_rdma._core.postponed cimport has_postponed, postpone
+from osc_rdma._core.put_get cimport move
+from osc_rdma._core.regions cimport Regions
+from osc_rdma._core.remote_accumulate cimport accumulate_in_fragments
+from osc_rdma._core.staging cimport with_host_operands
+from osc_rdma._core.target cimport flush, way_for
+from osc_rdma._core.words cimport fetch_add, layout, offset_of, read
+from osc_rdma._datatypes.layout cimport (
+    Cursor, Fragment, Run, advance, contiguous, element_size, pack, rewind, unpack,
+)
+from osc_rdma._memory.region_table cimport DEVICE, contains, enter, leave
+from osc_rdma._system cimport signals
+from osc_rdma._system.atomics cimport i64, load
+from osc_rdma._transports.endpoint cimport Remote
+
+from mpi4py import MPI
+
+from osc_rdma._system.errors import Error
+
+
+cdef int out_of_range(Target target, const Transfer *transfer) except -1:
+    raise Error(MPI.ERR_RMA_RANGE, f"bytes {transfer.target.low}..{transfer.target.high} lie outside "
+                                   f"rank {target.rank}'s window of {target.size} bytes")
+
+
+cdef int perform_or_postpone(Domain domain, Target target, Transfer *transfer) except -1:
+    """Where nothing completes unless the target calls MPI."""
+    cdef Regions regions = <Regions>target.regions
+    cdef bint must_wait = regions is not None and regions.checked_in != domain.epoch
+    if transfer.kind == ACCUMULATE:
+        must_wait |= has_postponed(target) or not is_handed_down(domain, target, transfer)
+    if not must_wait or target.rank == domain.rank:
+        return perform_now(domain, target, transfer)
+    # A notification must need no flush, a range error must come from the call, and devices have their own waits.
+    cdef bint is_known = regions is None or regions.knows(transfer.target.low, transfer.target.high)
+    if is_known and not (transfer.notify or target.on_device or transfer.source.device or transfer.result.device):
+        return postpone(domain, target, transfer, perform_now)
+    if target.postponed is not None:
+        target.postponed.send()
+    return perform_now(domain, target, transfer)
+
+
+cdef int dispatch_device(Domain domain, Target target, Transfer *transfer) except -1:
+    """The driver copies between contiguous local memory of either kind and a device. All else needs host operands."""
+    cdef bint local_device = transfer.source.device or transfer.result.device
+    if transfer.on_device and transfer.kind != ACCUMULATE:
+        if not (local_device and (transfer.source.shape or transfer.result.shape)):
+            return move(domain, target, transfer)
+    if local_device:
+        return with_host_operands(domain, target, transfer, dispatch)
+    return accumulate_in_fragments(domain, target, transfer)
+
+
+cdef inline bint locate(Target target, Regions regions, Transfer *transfer) except -1:
+    """Aim the transfer at the one region that holds all of it, if there is one."""
+    cdef i64 low = transfer.target.low, high = transfer.target.high
+    if not contains(&regions.last, low, high):
+        if not regions.find(target, low, high) or not contains(&regions.last, low, high):
+            return False
+    transfer.remote = Remote(regions.last.address - regions.last.base, regions.last.key)
+    transfer.mapped, transfer.shift, transfer.on_device = regions.mapped, regions.shift, regions.last.flags & DEVICE
+    if transfer.on_device:
+        transfer.mapped = False
+        if regions.cache is not None:  # the agent, which would catch a stale region, has no part in this transfer
+            regions.cache.discard(regions.last.base)
+            regions.last.size = 0
+    return True
+
+
+cdef int perform_dynamic(Domain domain, Target target, Transfer *transfer) except -1:
+    cdef Regions regions = <Regions>target.regions
+    if regions.anchor:
+        return through_mapped_table(domain, target, regions, transfer)
+    if domain.has_own_atomics and regions.checked_in != domain.epoch:
+        regions.checked_in = domain.epoch
+        if regions.cache is not None:
+            regions.revalidate(read(target.control, offset_of(&layout().anchor.detaches)))
+    if not locate(target, regions, transfer):
+        return across_regions(domain, target, regions, transfer)
+    # A key must be the region's current one, and outlive the transfer.
+    if domain.has_own_atomics and (domain.drains or transfer.remote.key) and not transfer.on_device:
+        return with_round_trips(domain, target, regions, transfer)
+    return dispatch(domain, target, transfer)
+
+
+cdef inline int through_mapped_table(Domain domain, Target target, Regions regions, Transfer *transfer) except -1:
+    cdef i64 detaches
+    cdef bint defers
+    while True:
+        detaches = load(&regions.anchor.detaches)
+        if detaches != regions.detaches:
+            regions.revalidate(detaches)
+        if not locate(target, regions, transfer):
+            return across_regions(domain, target, regions, transfer)
+        if is_applied(domain, target, transfer):  # by the agent, which checks again and holds the region itself
+            return dispatch(domain, target, transfer)
+        defers = defer_handlers(domain, transfer)
+        try:
+            if enter(regions.anchor, detaches):
+                try:
+                    return dispatch(domain, target, transfer)
+                finally:
+                    leave(regions.anchor, detaches)
+        finally:
+            if defers:
+                signals.resume()
+
+
+cdef inline bint is_applied(Domain domain, Target target, const Transfer *transfer) except -1:
+    if transfer.mapped or transfer.on_device or target.endpoint is None:
+        return False
+    if transfer.kind == ACCUMULATE:
+        return domain.accumulates == IN_PLACE
+    return way_for(target, transfer) is target.endpoint
+
+
+cdef inline bint defer_handlers(Domain domain, const Transfer *transfer) except -1:
+    """A signal handler would hold up `Detach` while the transfer is counted in. False if none could run anyway."""
+    cdef bint in_place = transfer.mapped and not (transfer.source.device or transfer.result.device)
+    if in_place and transfer.kind != ACCUMULATE:
+        return False
+    if in_place and domain.accumulates == IN_PLACE:
+        signals.defer_compiled()
+    else:
+        signals.defer()
+    return True
+
+
+cdef int with_round_trips(Domain domain, Target target, Regions regions, Transfer *transfer) except -1:
+    """`enter` and `leave`, by a transport's own atomics. The transfer is complete when this returns."""
+    cdef i64 detaches, count, current
+    transfer.completion = NULL
+    while True:
+        detaches = regions.detaches
+        count = offset_of(&layout().anchor.in_flight[detaches & 1])
+        signals.defer()
+        try:
+            fetch_add(target.control, count, 1)
+            try:
+                current = read(target.control, offset_of(&layout().anchor.detaches))
+                if current == detaches:
+                    dispatch(domain, target, transfer)
+                    return target.complete(False)
+            finally:
+                fetch_add(target.control, count, -1)
+        finally:
+            signals.resume()
+        regions.revalidate(current)
+        if not locate(target, regions, transfer):
+            return across_regions(domain, target, regions, transfer)
+
+
+cdef int across_regions(Domain domain, Target target, Regions regions, Transfer *whole) except -1:
+    """No one region holds the transfer. If regions hold all of its blocks, do it piece by piece."""
+    if whole.source.device or whole.result.device:
+        return with_host_operands(domain, target, whole, perform_dynamic)
+    cdef list pieces = pieces_of(target, regions, whole)
+    cdef bytearray source = bytearray(whole.source.bytes), result = bytearray(whole.result.bytes)
+    cdef Transfer piece
+    cdef Cursor cursor
+    cdef i64 done = 0, offset, size
+    rewind(&cursor, &whole.source)
+    pack(&cursor, source, cursor.left)
+    for offset, size in pieces:
+        piece = whole[0]
+        piece.notify = 0
+        if result:  # which is complete when this returns
+            piece.completion = NULL
+        contiguous(&piece.target, offset, size, NULL)
+        if source:
+            contiguous(&piece.source, <i64><char *>source + done, size, <PyObject *>source)
+        if result:
+            contiguous(&piece.result, <i64><char *>result + done, size, <PyObject *>result)
+        perform_dynamic(domain, target, &piece)
+        done += size
+    if result:
+        flush(target, True)
+        rewind(&cursor, &whole.result)
+        unpack(&cursor, result, cursor.left)
+    return 0
+
+
+cdef list pieces_of(Target target, Regions regions, const Transfer *transfer):
+    cdef list pieces = []
+    cdef Cursor cursor
+    cdef Fragment fragment
+    cdef Run run
+    cdef i64 block, low, high, end
+    cdef i64 element = element_size(transfer.operator) if transfer.kind == ACCUMULATE else 1
+    rewind(&cursor, &transfer.target)
+    while cursor.left:
+        run = Run(0, cursor.left, 1, 0)
+        advance(&cursor, cursor.left, &fragment, &run, 1)
+        for block in range(run.count):
+            low = fragment.address + run.offset + block * run.stride
+            high = low + run.length
+            while low < high:
+                end = min(high, regions.last.base + regions.last.size) if regions.find(target, low, high) else low
+                if end == low or (end - low) % element:
+                    raise Error(MPI.ERR_RMA_RANGE, f"bytes {low:#x}..{high:#x} lie outside every region that "
+                                                   f"rank {target.rank} has attached")
+                pieces.append((low, end - low))
+                low = end
+    return pieces

@@ -1,0 +1,1 @@
+"""Memory on a CUDA device: recognising it, and copying to and from it within this process."""

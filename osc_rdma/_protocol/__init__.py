@@ -1,1 +1,0 @@
-"""How an operation becomes primitives. Each protocol is written once, for all transports."""

@@ -1,0 +1,3 @@
+"""The default that the launcher changes, before MPI is imported."""
+
+requests = "finished"

@@ -1,0 +1,147 @@
+"""The one interface of all transports: what each declares, and how it makes registrations and endpoints.
+
+The layers above choose and use a transport by its capabilities alone. endpoint.pxd has the calls that move bytes.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from osc_rdma._datatypes.elements import Element
+    from osc_rdma._memory.peer_heap import PeerSegment
+    from osc_rdma._team.team import Team
+    from osc_rdma._transports.endpoint import Endpoint
+
+
+class Reach(enum.Enum):
+    HOST = enum.auto()
+    NETWORK = enum.auto()  # any rank; but it opens a port, so a job on one host uses it only where it is named
+    ANY = enum.auto()
+
+
+class Atomics(enum.Enum):
+    NONE = enum.auto()
+    PROCESSOR = enum.auto()  # atomic with those on mapped memory
+    OWN = enum.auto()  # atomic only with each other, so they are the atomic domain of any window that uses them
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    reach: Reach
+    atomics: Atomics = Atomics.NONE
+    #: It reaches device memory, and no other.
+    devices: bool = False
+    #: It gives addresses for shareable memory, and has no endpoints.
+    maps: bool = False
+    #: The target runs requests in order: accumulates, notifications, and look-ups in its table of regions.
+    applies: bool = False
+    #: It has accumulates of its own, with only MPI's promises; and whether those are worth it unasked.
+    accumulates: bool = False
+    prefers_accumulates: bool = False
+    #: A transfer is complete when it has been started. It is worth that for blocks of `least_block` bytes or more.
+    immediate: bool = False
+    least_block: int = 0
+    #: Nothing may complete until the target calls MPI.
+    needs_target: bool = False
+    #: It takes transfers of any layout. If not, the core cuts them into fragments that obey the four limits below.
+    strides: bool = True
+    get_alignment: int = 1
+    put_alignment: int = 1
+    max_fragment: int = 1 << 62
+    registers_origin: bool = False
+
+
+class Role(enum.Enum):
+    CONTROL = enum.auto()  # a window's control block
+    COUNTERS = enum.auto()  # its notification counters
+    DATA = enum.auto()  # its memory
+    REGIONS = enum.auto()  # no bytes: whatever a dynamic window attaches later
+    REGION = enum.auto()  # one such region, a block of their table, or an origin's buffer
+
+
+class Memory(NamedTuple):
+    role: Role
+    address: int
+    size: int
+    control: int = 0  # the address of the window's control block, which has the accumulate locks and the regions
+
+
+class Registration(NamedTuple):
+    """Memory that a transport may touch, until `release`. Whoever holds this keeps the memory alive."""
+
+    key: int  # what an endpoint must show to reach it; 0 if nothing
+    release: Callable[[], object]
+
+
+UNREGISTERED = Registration(0, lambda: None)
+
+
+class Accumulate(NamedTuple):
+    """An accumulate with packed operands, as an endpoint in Python gets it."""
+
+    operator: int  # an index into OPERATORS; past their end, compare-and-swap
+    element: Element
+    source: memoryview | None
+    compare: memoryview | None
+    result: memoryview | None
+    may_repeat: bool  # blocks of the target may coincide
+
+
+class Transport:
+    """One instance serves a team. Calls that are not marked collective wait for no other rank."""
+
+    name: str
+    #: The highest that reaches is chosen. With a negative priority, a transport is used only where it is named.
+    priority: int
+    capabilities: Capabilities
+
+    def __init__(self, team: Team) -> None:
+        self.team = team
+
+    def refusal(self) -> str | None:
+        """Why this process can't use the transport in its team; None if it may try."""
+        return None
+
+    def set_up(self) -> str | None:
+        """Collective, when the team first chooses the transport: why it doesn't work, the same on all ranks."""
+        return None
+
+    def open(self, window: int, ruled_out: Collection[str]) -> Transport:
+        """The instance for one window: this one, unless the transport has something to keep for each.
+
+        With atomics of its own, this is collective, and so is registering or releasing anything but a `REGION`.
+        """
+        return self
+
+    def register(self, memory: Memory) -> Registration:
+        """The transports that a window uses together take each other's keys, so it registers with only one."""
+        return UNREGISTERED
+
+    def map(self, rank: int, address: int) -> PeerSegment:
+        raise NotImplementedError
+
+    def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
+        """Raises OSError if this one rank is out of reach. `beside` is an immediate endpoint to the same rank."""
+        raise NotImplementedError
+
+    def connect(self, rank: int) -> None:
+        """Do now what the first operation on that rank would have to."""
+
+    def serve_gate(self, control: Registration, address: int) -> None:
+        """Where it `applies`: atomics on this control block's gate go to the one in the block at `address`."""
+
+    def check(self, rank: int) -> None:
+        """During a long wait for that rank: raise if it is lost."""
+
+    def search(self) -> None:
+        """During a very long wait for any rank: look at some more of them, at a bounded cost. Raise if one is lost."""
+
+    def let_go(self) -> None:
+        """Before the ranks agree to free a window: give up whatever of theirs this one has open."""
+
+    def close(self) -> None:
+        """End what `open` began, after the last release."""

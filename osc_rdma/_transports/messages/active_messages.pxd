@@ -1,0 +1,77 @@
+from cpython.ref cimport PyObject
+from libc.string cimport memcpy
+
+from osc_rdma._datatypes.layout cimport Cursor, Fragment, Run
+from osc_rdma._system.atomics cimport i64, peek
+from osc_rdma._system.wait cimport Progress
+from osc_rdma._transports.endpoint cimport ACCUMULATE, Atomic, Completion, Endpoint, Remote, Transfer
+from osc_rdma._transports.messages.format cimport FETCH, FOLLOWED, INDEXED, Request, described
+from osc_rdma._transports.messages.link cimport Link
+
+cdef enum:  # lanes
+    QUICK = 0
+    BULK = 1
+
+
+cdef struct Lane:
+    # The numbers of this endpoint's newest requests of each sort.
+    i64 transfer, buffer, accumulate
+    i64 low, high  # what its unfinished accumulates touch
+
+
+cdef class ActiveMessages(Endpoint):
+    cdef object connect
+    cdef Progress progress
+    cdef Link quick, bulk
+    cdef bint has_bulk
+    cdef Lane[2] lanes
+    cdef i64 key  # of the data
+
+    cdef Link link(self, int lane)
+    cdef int wait_for(self, int lane, i64 number) except -1
+    cdef int keep_order(self, int lane, const Transfer *transfer) except -1
+    cdef int follow(self, const Transfer *transfer, int lane, i64 number) except -1
+    cdef int stream(self, Link link, const Transfer *transfer) except -1
+    cdef bint let_pull(self, Link link, const Transfer *transfer) except -1
+    cdef int fragments(self, Link link, Lane *lane, const Transfer *transfer) except -1
+    cdef Atomic atomic(self, int kind, Remote remote, i64 offset, i64 value, i64 expected)
+
+    cdef inline bint is_pending(self, int lane, i64 number) noexcept:
+        return number and peek(&(self.bulk if lane else self.quick).state.acknowledged) < number
+
+    cdef inline i64 newest(self, int lane, bint local) noexcept:
+        return self.lanes[lane].buffer if local else self.lanes[lane].transfer
+
+    cdef inline Request *claim(self, Link link, int kind, Remote remote, i64 offset, i64 size, i64 extra) except NULL:
+        cdef Request *request = link.claim(sizeof(Request) + extra, self.progress, self.rank)
+        request.kind, request.key, request.offset, request.size = kind, remote.key, offset, size
+        return request
+
+    cdef inline Request *claim_fragment(self, Link link, const Transfer *transfer, const Fragment *fragment,
+                                        i64 extra) except NULL:
+        cdef i64 size = fragment.blocks * (sizeof(i64) if fragment.offsets else sizeof(Run))
+        cdef Request *request = self.claim(
+            link, transfer.kind, transfer.remote, fragment.address, fragment.bytes, size + extra)
+        request.blocks, request.flags = fragment.blocks, INDEXED if fragment.offsets else 0
+        if size:
+            memcpy(request + 1, <void *>fragment.offsets if fragment.offsets else <void *>fragment.runs, size)
+        if transfer.kind == ACCUMULATE:
+            request.operator = transfer.operator
+        return request
+
+    cdef inline int commit_fragment(self, Link link, Request *request, const Transfer *transfer, i64 size,
+                                    bint uses_buffer) except -1:
+        """If the request no longer `uses_buffer`, it is already complete at the origin."""
+        cdef bint followed = transfer.completion and (uses_buffer or not (<Completion>transfer.completion).local)
+        request.flags |= FOLLOWED * followed
+        cdef i64 number = link.commit(request, size)
+        return self.follow(transfer, link is self.bulk, number) if followed else 0
+
+    cdef inline i64 commit_question(self, Link link, Request *request, owner, void *answer, i64 size) noexcept:
+        request.flags = FETCH
+        link.expect(<PyObject *>owner, size).result = Cursor(NULL, <i64>answer, size, 0, 0, 0)
+        return link.commit(request, 0)
+
+
+cdef inline char *data_of(Request *request) noexcept:
+    return <char *>(request + 1) + described(request)

@@ -1,0 +1,269 @@
+"""The endpoint of `fifo` and `tcp`: it turns transfers into requests.
+
+Over sockets there are two lanes, each a link, so that small operations don't queue behind bulk data.
+"""
+
+from libc.stdint cimport INT64_MAX, INT64_MIN
+
+from osc_rdma._datatypes.layout cimport MAX_RUNS, OP_SWAP_IF_EQUAL, advance, copy, element_budget, pack, rewind
+from osc_rdma._memory.region_table cimport Region
+from osc_rdma._system.atomics cimport now
+from osc_rdma._transports.endpoint cimport PUT, Part, is_contiguous
+from osc_rdma._transports.messages.format cimport (
+    ACKNOWLEDGE, REQUEST_ADD, REQUEST_LOOK_UP, REQUEST_NOTIFY, REQUEST_SWAP, STREAMED, TIMED_FROM, note_cost, padded,
+)
+from osc_rdma._transports.messages.link cimport Expected
+from osc_rdma._transports.messages.stream cimport lend_pages
+
+from mpi4py import MPI
+
+from osc_rdma._system.errors import Error
+
+cdef enum:
+    BULK_BYTES = 32768
+    FROM_ITS_PLACE = 16384  # bytes, from which a socket takes a fragment's data without a copy
+
+
+cdef class ActiveMessages(Endpoint):
+    """`connect(lane)` gives the link of a lane, of which there are `lanes`."""
+
+    def __init__(self, transport, int rank, connect, int lanes):
+        Endpoint.__init__(self, transport, rank)
+        self.progress, self.connect, self.has_bulk = transport.team, connect, lanes > 1
+
+    cdef Link link(self, int lane):
+        if lane == QUICK:
+            if self.quick is None:
+                self.quick = self.connect(QUICK)
+            return self.quick
+        if self.bulk is None:
+            self.bulk = self.connect(BULK)
+            lend_pages(&self.bulk.state.stream)
+        return self.bulk
+
+    cdef int wait_for(self, int lane, i64 number) except -1:
+        if number:
+            self.waits += self.is_pending(lane, number)
+            self.link(lane).wait_for(number, self.progress, self.rank)
+        return 0
+
+    cdef int start(self, Transfer *transfer) except -1:
+        cdef int lane = self.has_bulk and transfer.target.bytes >= BULK_BYTES
+        cdef Link link = self.link(lane)
+        cdef Lane *mine = &self.lanes[lane]
+        cdef Request *request
+        self.key = transfer.remote.key
+        if transfer.kind == ACCUMULATE and self.has_bulk:
+            self.keep_order(lane, transfer)
+        cdef i64 before = link.state.sent
+        if lane == BULK and transfer.kind != ACCUMULATE and is_contiguous(transfer):
+            self.stream(link, transfer)
+        elif transfer.source.bytes < TIMED_FROM or not self.let_pull(link, transfer):
+            self.fragments(link, mine, transfer)
+        if transfer.notify:
+            request = self.claim(link, REQUEST_NOTIFY, transfer.counters, transfer.notify, 0, 0)
+            request.blocks = min(link.state.sent - before, 0xffff)
+            mine.transfer = link.commit(request, 0)
+            link.send()
+        return 0
+
+    cdef int follow(self, const Transfer *transfer, int lane, i64 number) except -1:
+        """A part stands for requests with consecutive numbers."""
+        cdef Completion completion = <Completion>transfer.completion
+        cdef Part part = completion.parts
+        if part is None or part.endpoint is not self or part.lane != lane or part.last != number - 1:
+            part = completion.add(self)
+            part.lane, part.first = lane, number
+        part.last = number
+        return 0
+
+    cdef int keep_order(self, int lane, const Transfer *transfer) except -1:
+        """Two accumulates on the same bytes must not pass each other in different lanes."""
+        cdef Lane *other = &self.lanes[1 - lane]
+        if transfer.target.low < other.high and other.low < transfer.target.high:
+            self.wait_for(1 - lane, other.accumulate)
+        return 0
+
+    cdef int stream(self, Link link, const Transfer *transfer) except -1:
+        cdef i64 size = transfer.target.bytes
+        cdef Request *request = self.claim(link, transfer.kind, transfer.remote, transfer.target.address, size, 0)
+        cdef Expected *expected
+        if transfer.kind == PUT:
+            request.flags = STREAMED | ACKNOWLEDGE
+            link.expect(transfer.source.owner, 0)
+            link.state.stream.body, link.state.stream.body_left = <char *>transfer.source.address, size
+        else:
+            request.flags = STREAMED | FETCH
+            expected = link.expect(transfer.result.owner, size)
+            expected.streamed, expected.result.address = True, transfer.result.address
+        self.lanes[BULK].transfer = self.lanes[BULK].buffer = link.state.sent + 1
+        self.commit_fragment(link, request, transfer, size, uses_buffer=True)
+        if transfer.kind != PUT:
+            link.send()
+        return 0
+
+    cdef bint let_pull(self, Link link, const Transfer *transfer) except -1:
+        """Have the target read a large source where it lies, if that is possible and better."""
+        return False
+
+    cdef int fragments(self, Link link, Lane *lane, const Transfer *transfer) except -1:
+        cdef Run[MAX_RUNS] runs
+        cdef Fragment fragment
+        cdef Cursor target, source, result
+        cdef Request *request
+        cdef char *data
+        cdef const char *compare = transfer.compare
+        cdef bint fetches = transfer.result.bytes > 0, in_place
+        cdef i64 copies = transfer.source.bytes > 0, budget = link.state.stream.fragment, size, began
+        rewind(&target, &transfer.target)
+        rewind(&source, &transfer.source)
+        rewind(&result, &transfer.result)
+        if transfer.kind == ACCUMULATE:
+            copies += transfer.operator.op == OP_SWAP_IF_EQUAL
+            if target.left > 16 or target.shape:
+                budget = element_budget(transfer.operator, &transfer.target, budget // max(copies, 1))
+        while target.left:
+            advance(&target, budget, &fragment, runs, MAX_RUNS)
+            size = fragment.bytes
+            in_place = (
+                self.has_bulk and copies == 1 and not fetches and not source.shape and size >= FROM_ITS_PLACE
+                and size % 8 == 0
+            )
+            request = self.claim_fragment(link, transfer, &fragment, 0 if in_place else padded(copies * size))
+            request.flags |= FETCH * fetches
+            data = data_of(request)
+            if in_place:
+                request.flags |= ACKNOWLEDGE * (target.left == 0)  # it leaves at once, too soon for a flush to ride
+                link.expect(transfer.source.owner, 0)
+                link.state.stream.body, link.state.stream.body_left = <char *>source.address, size
+                source.address += size
+            elif copies and source.shape:
+                pack(&source, data, size)
+            elif copies:
+                began = now() if link.can_pull is True and size >= TIMED_FROM else 0
+                copy(data, <char *>source.address, size)
+                if began:
+                    note_cost(&link.filling_cost, began, size)
+                source.address += size
+            if copies == 2:
+                memcpy(data + size, compare, size)
+                compare += size
+            if fetches:
+                link.expect(transfer.result.owner, size).result = result
+                if target.left:
+                    pack(&result, NULL, size)
+            lane.transfer = link.state.sent + 1
+            if fetches or in_place:
+                lane.buffer = lane.transfer
+            if transfer.kind == ACCUMULATE:
+                if lane.accumulate <= link.state.acknowledged:
+                    lane.low, lane.high = INT64_MAX, INT64_MIN
+                lane.low, lane.high = min(lane.low, transfer.target.low), max(lane.high, transfer.target.high)
+                lane.accumulate = lane.transfer
+            self.commit_fragment(link, request, transfer, size, uses_buffer=fetches or in_place)
+        return 0
+
+    cdef int flush(self, Completion completion) except -1:
+        cdef Part part
+        cdef i64 number
+        cdef int lane
+        for lane in range(2):
+            number = self.newest(lane, completion.local)
+            if self.is_pending(lane, number):
+                part = completion.add(self)
+                part.lane, part.last = lane, number
+            else:
+                self.wait_for(lane, number)  # which only lets go of the buffers
+        return 0
+
+    cdef int push(self, Part part, bint local) except -1:
+        if self.is_pending(part.lane, part.last):
+            self.link(part.lane).request_acknowledgement(part.last, self.progress, self.rank)
+            self.link(part.lane).send()
+        return 0
+
+    cdef bint drive(self, Part part, Completion completion, bint block) except -1:
+        cdef Request refused
+        if block:
+            self.wait_for(part.lane, part.last)
+        elif not self.link(part.lane).has_served(part.last, self.rank):
+            return False
+        if part.first and self.link(part.lane).take_followed(part.first, part.last, &refused):
+            completion.refuse(self.rank, refused.offset, refused.offset + refused.size)
+        return True
+
+    cdef int descriptor(self, Part part) noexcept:
+        return (self.bulk if part.lane else self.quick).state.stream.fd
+
+    cdef bint take_rejection(self, i64 *low, i64 *high) noexcept:
+        cdef Request request
+        cdef bint found = self.quick is not None and self.quick.take_rejection(self.key, &request)
+        found |= self.bulk is not None and self.bulk.take_rejection(self.key, &request)
+        if found:
+            low[0], high[0] = request.offset, request.offset + request.size
+        return found
+
+    cdef Atomic atomic(self, int kind, Remote remote, i64 offset, i64 value, i64 expected):
+        cdef Link link = self.link(QUICK)
+        cdef Atomic atomic = Atomic.__new__(Atomic)
+        cdef Request *request = self.claim(link, kind, remote, offset, value, sizeof(i64) * (kind == REQUEST_SWAP))
+        if kind == REQUEST_SWAP:
+            (<i64 *>(request + 1))[0] = expected
+        atomic.key, atomic.number = remote.key, self.commit_question(link, request, atomic, &atomic.old, sizeof(i64))
+        return atomic
+
+    cdef Atomic fetch_add(self, Remote remote, i64 offset, i64 value):
+        return self.atomic(REQUEST_ADD, remote, offset, value, 0)
+
+    cdef Atomic compare_swap(self, Remote remote, i64 offset, i64 expected, i64 value):
+        return self.atomic(REQUEST_SWAP, remote, offset, value, expected)
+
+    cdef i64 finish(self, Atomic atomic) except? -1:
+        cdef Request request
+        self.wait_for(QUICK, atomic.number)
+        if self.quick.take_rejection(atomic.key, &request):
+            raise Error(MPI.ERR_WIN, f"rank {self.rank} has freed the window")
+        return atomic.old
+
+    cdef int signal(self, Remote remote, i64 offset, i64 value, bint ordered) except -1:
+        cdef int lane = ordered and self.is_pending(BULK, self.lanes[BULK].transfer)
+        if lane == BULK:
+            self.wait_for(QUICK, self.lanes[QUICK].transfer)
+        cdef Link link = self.link(lane)
+        cdef i64 number = link.commit(self.claim(link, REQUEST_ADD, remote, offset, value, 0), 0)
+        if ordered:
+            self.lanes[lane].transfer = number
+        return 0
+
+    cdef bint signal_outcome(self, Remote remote, i64 offset, i64 failure) except -1:
+        if self.is_pending(QUICK, self.lanes[QUICK].buffer):  # a result may be bound for memory that peers read next
+            return False
+        if self.bulk is not None and (
+            self.is_pending(BULK, self.lanes[BULK].transfer) or self.bulk.state.rejection_count
+        ):
+            return False
+        cdef Link link = self.link(QUICK)
+        if link.state.data_key != self.key or self.is_pending(QUICK, link.state.other_data):
+            return False  # a refusal in another window would count too
+        cdef Request *request = self.claim(link, REQUEST_NOTIFY, remote, offset, failure, 0)
+        request.blocks = link.state.sent - link.state.acknowledged
+        if link.has_rejection(self.key):
+            request.kind = REQUEST_ADD
+        self.lanes[QUICK].transfer = link.commit(request, 0)
+        return True
+
+    cdef int send(self) except -1:
+        if self.quick is not None:
+            self.quick.send()
+        if self.is_pending(BULK, self.lanes[BULK].transfer):
+            self.bulk.send()
+        return 0
+
+    cdef bint look_up(self, Remote remote, i64 offset, Region *region) except -1:
+        cdef bytearray answer = bytearray(sizeof(Region))  # outlives an interrupted wait
+        cdef Link link = self.link(QUICK)
+        self.key = remote.key
+        cdef Request *request = self.claim(link, REQUEST_LOOK_UP, remote, offset, 0, 0)
+        self.wait_for(QUICK, self.commit_question(link, request, answer, <char *>answer, sizeof(Region)))
+        memcpy(region, <char *>answer, sizeof(Region))
+        return region.size > 0

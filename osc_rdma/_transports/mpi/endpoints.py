@@ -1,0 +1,101 @@
+"""Transfers on native windows. windows.py says what a key holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from mpi4py import MPI
+
+from osc_rdma._datatypes.runs import Runs
+from osc_rdma._transports.interface import Accumulate
+from osc_rdma._transports.mpi import datatypes
+from osc_rdma._transports.mpi.atomics import NativeAtomics
+
+if TYPE_CHECKING:
+    from osc_rdma._transports.mpi.windows import NativeWindows
+
+CONTROL = 1  # the place of the control block's window
+
+
+class NativeEndpoint(NativeAtomics):
+    def __init__(self, native: NativeWindows, rank: int) -> None:
+        super().__init__(native, rank)
+        self._native, self._windows, self._types = native, native.windows, native.types
+        self._begun = self._flushed = 0
+
+    def write(self, source: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> MPI.Request | None:
+        window = self._windows[key & 3]
+        return self._move(window.Rput if tracked else window.Put, source, address - (key >> 2), runs)
+
+    def read(self, result: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> MPI.Request | None:
+        window = self._windows[key & 3]
+        request = self._move(window.Rget if tracked else window.Get, result, address - (key >> 2), runs)
+        if key & 3 == CONTROL and not tracked:  # `complete` is for data
+            window.Flush_local(self.rank)
+        return request
+
+    def takes(self, element_type: int) -> bool:
+        return datatypes.can_accumulate(element_type)
+
+    def combine(
+        self, action: Accumulate, address: int, key: int, runs: Runs | None, tracked: bool
+    ) -> MPI.Request | None:
+        native = datatypes.NativeAccumulate(action, self._native.data, self.rank, self._types)
+        try:
+            return native.begin(address - (key >> 2), runs, tracked)
+        finally:
+            self._begun += 1
+
+    def expect_flush(self) -> None:
+        self._native.about_to_flush.add(self)
+
+    def complete(self, local: bool) -> None:
+        """Where several targets are about to be flushed, one call does it for all, so that they overlap."""
+        native = self._native
+        flushed, native.about_to_flush = native.about_to_flush, set()
+        if self._flushed == self._begun:
+            native.about_to_flush = flushed - {self}
+        elif local:
+            native.data.Flush_local(self.rank)
+        else:
+            counts = {each: each._begun for each in (flushed if self in flushed else {self})}
+            native.data.Flush_all() if len(counts) > 1 else native.data.Flush(self.rank)
+            for each, count in counts.items():
+                each._flushed = count
+
+    def _move(self, move: Callable[..., Any], local: memoryview, at: int, runs: Runs | None) -> MPI.Request | None:
+        try:
+            if runs is None:
+                request: MPI.Request | None = move(local, self.rank, at)
+            else:
+                basic, datatype = self._types.describe(runs)
+                request = move((local, basic), self.rank, (at, 1, datatype))
+        finally:
+            self._begun += 1  # afterwards: another thread's flush must not count what it has not covered
+        return request
+
+
+class OwnEndpoint(NativeEndpoint):
+    """To this rank itself, where an MPI may abort the job if a transfer's two sides overlap."""
+
+    def write(self, source: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> MPI.Request | None:
+        if not _may_overlap(source, address, runs):
+            return super().write(source, address, key, runs, tracked)
+        super().write(copy := memoryview(bytearray(source)), address, key, runs, False)
+        self._windows[key & 3].Flush_local(self.rank)
+        del copy
+        return None
+
+    def read(self, result: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> MPI.Request | None:
+        if not _may_overlap(result, address, runs):
+            return super().read(result, address, key, runs, tracked)
+        super().read(copy := memoryview(bytearray(len(result))), address, key, runs, False)
+        self._windows[key & 3].Flush_local(self.rank)
+        result[:] = copy
+        return None
+
+
+def _may_overlap(local: memoryview, address: int, runs: Runs | None) -> bool:
+    start = MPI.Get_address(local)
+    return start + len(local) > address and (runs is not None or start < address + len(local))

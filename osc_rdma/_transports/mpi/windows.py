@@ -1,0 +1,111 @@
+"""The native windows beneath one of ours, each in one long `Lock_all` epoch.
+
+A key is the base address of a native window, times four, plus its place in `windows`. For regions both are zero.
+"""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import threading
+from pathlib import Path
+
+from mpi4py import MPI
+
+from osc_rdma._memory import segments
+from osc_rdma._memory.region_table import RegionTable
+from osc_rdma._system.errors import Error
+from osc_rdma._system.native import NativeWin
+from osc_rdma._transports.endpoint import Endpoint
+from osc_rdma._transports.interface import UNREGISTERED, Memory, Registration, Role, Transport
+from osc_rdma._transports.mpi import datatypes
+from osc_rdma._transports.mpi.endpoints import CONTROL, NativeEndpoint, OwnEndpoint
+from osc_rdma._transports.registrations import Range, Registrations
+
+_PLACES = {Role.REGIONS: 0, Role.CONTROL: CONTROL, Role.DATA: 2, Role.COUNTERS: 3}
+_REGIONS = _PLACES[Role.REGIONS]
+
+
+@functools.cache
+def has_rdma_device() -> bool:
+    return any(any(Path("/sys/class", kind).glob("*")) for kind in ("infiniband", "cxi"))
+
+
+def _widen(address: int, size: int) -> Range:
+    """An MPI holds few regions, so all shareable memory goes by its segment. Other ranges stay exact, and disjoint."""
+    return segments.segment_of(address, size) or (address, size)
+
+
+class NativeWindows(Transport):
+    dynamic_class = NativeWin
+    swapped = MPI.INT64_T  # see `NativeAtomics`
+
+    def __init__(self, transport: Transport) -> None:
+        super().__init__(transport.team)
+        self.name, self.priority, self.capabilities = transport.name, transport.priority, transport.capabilities
+        self.windows: dict[int, MPI.Win] = {}
+        self.types = datatypes.TypeCache()
+        self.about_to_flush: set[NativeEndpoint] = set()
+        self._ranges = RegionTable()
+        self._regions = Registrations(self._attach, _widen, threading.RLock())
+
+    def register(self, memory: Memory) -> Registration:
+        if memory.role is Role.REGION:
+            return self._regions.acquire(memory.address, memory.size)
+        place = _PLACES[memory.role]
+        if memory.role is Role.REGIONS:
+            self._open(place, self.dynamic_class.Create_dynamic(comm=self.team.comm))
+            return UNREGISTERED
+        # MPICH 4.0 on UCX counts displacements from the base rounded down, so it gets one that is round already.
+        base = memory.address - memory.address % mmap.PAGESIZE if memory.size else 0
+        buffer = MPI.buffer.fromaddress(base, memory.size and memory.address + memory.size - base)
+        self._open(place, NativeWin.Create(buffer, 1, comm=self.team.comm))
+        # Freeing is collective, and a creation may fail with the ranks' registrations in different states. So only
+        # counters go before `close`, which ends all in one order.
+        release = functools.partial(self._close, place) if memory.role is Role.COUNTERS else UNREGISTERED.release
+        return Registration(4 * base + place, release)
+
+    def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
+        return (OwnEndpoint if rank == self.team.rank else NativeEndpoint)(self, rank)
+
+    def close(self) -> None:
+        self._regions.clear()
+        for place in sorted(self.windows):
+            self._close(place)
+        self.types.clear()
+        self.about_to_flush.clear()
+
+    def _open(self, place: int, window: MPI.Win) -> None:
+        window.Set_errhandler(MPI.ERRORS_RETURN)
+        window.Lock_all(MPI.MODE_NOCHECK)
+        self.windows[place] = window
+        self.team.native_windows += 1
+        if place in (_PLACES[Role.DATA], _REGIONS):
+            self.data = window
+        if window.model != MPI.WIN_UNIFIED:  # a rank's own loads would not see what peers have written
+            raise Error(MPI.ERR_UNSUPPORTED_OPERATION, "the MPI beneath does not have the unified memory model")
+
+    def _close(self, place: int) -> None:
+        window = self.windows.pop(place)
+        self.team.native_windows -= 1
+        window.Unlock_all()
+        window.Free()
+
+    def _attach(self, address: int, size: int) -> Registration:
+        if not self._ranges.add(address, size):
+            raise Error(MPI.ERR_RMA_ATTACH, "the MPI beneath cannot hold regions that overlap")
+        memory = MPI.buffer.fromaddress(address, size)
+        try:
+            self.windows[_REGIONS].Attach(memory)
+        except MPI.Exception:
+            self._ranges.discard(address)
+            raise
+        if has_rdma_device():
+            segments.keep_pages(address, 1)
+        return Registration(0, functools.partial(self._detach, memory))
+
+    def _detach(self, memory: MPI.buffer) -> None:
+        self._ranges.discard(memory.address)
+        self.windows[_REGIONS].Detach(memory)
+        if has_rdma_device():
+            segments.keep_pages(memory.address, -1)

@@ -1,0 +1,113 @@
+"""Which transport carries what in a window. Every rank of a team has the same plan."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+from typing import NamedTuple
+
+from osc_rdma._team.team import Team
+from osc_rdma._transports.endpoint import Endpoint
+from osc_rdma._transports.interface import Atomics, Transport
+
+
+class Settings(NamedTuple):
+    """What a program may ask for. All ranks must agree on it."""
+
+    transports: str
+    accumulate: str
+    connect: str
+
+    def __str__(self) -> str:
+        return " ".join(f"osc_rdma_{key}={value}" for key, value in self._asdict().items())
+
+
+class Accumulates(enum.Enum):
+    IN_PLACE = "auto"  # on mapped memory, or by a target that applies them; else in fragments
+    FRAGMENTS = "fragments"
+    NATIVE = "native"  # by the atomic domain's own
+
+
+@dataclasses.dataclass
+class Plan:
+    team: Team
+    settings: Settings
+    local: Transport  # names the loads and stores on mapped memory, this rank's own included
+    devices: Transport
+    ruled_out: dict[str, str]
+    maps: bool = False  # peers of a host map each other's control blocks and shareable memory
+    immediate: Transport | None = None  # copies large blocks on this host
+    near: Transport | None = None  # takes to peers of this host what those two can't
+    far: Transport | None = None  # takes everything to other hosts
+
+    @property
+    def keyed(self) -> Transport | None:
+        """The transport with which a window registers its memory."""
+        return self.far or self.near
+
+    @functools.cached_property
+    def atomic_domain(self) -> Transport | None:
+        """The transport that takes all locks and accumulates, because its atomics are not the processor's."""
+        return self.keyed if self.keyed and self.keyed.capabilities.atomics is Atomics.OWN else None
+
+    @functools.cached_property
+    def accumulates(self) -> Accumulates:
+        asked = Accumulates(self.settings.accumulate)
+        if not self.atomic_domain or asked is Accumulates.FRAGMENTS:
+            return asked if asked is Accumulates.FRAGMENTS else Accumulates.IN_PLACE
+        able = self.atomic_domain.capabilities
+        wanted = asked is Accumulates.NATIVE or able.prefers_accumulates
+        return Accumulates.NATIVE if able.accumulates and wanted else Accumulates.FRAGMENTS
+
+    @functools.cached_property
+    def has_gates(self) -> bool:
+        """Whether each host has a gate, for `Lock_all`: see locks.pyx."""
+        return self.maps and not self.atomic_domain
+
+    @functools.cached_property
+    def serves_gates(self) -> bool:
+        """Whether ranks must be told where their host's gate is, because other hosts may ask any of them."""
+        return self.has_gates and self.team.spans_hosts
+
+    @functools.cached_property
+    def needs_set_up(self) -> bool:
+        """Whether each window has more to do than to exchange its records."""
+        return bool(self.atomic_domain) or self.settings.connect == "eager" or self.serves_gates
+
+    @property
+    def reaches_ordinary(self) -> bool:
+        return len(self.team.neighbours) == 1 or bool(self.immediate or self.near)
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        used = [self.maps and self.local, self.immediate, self.near, self.far]
+        return list(dict.fromkeys(each.name for each in used if each))
+
+    def opened(self, window: int) -> Plan:
+        """Collective: this plan with the atomic domain's instance for one window."""
+        assert self.atomic_domain
+        instance = self.atomic_domain.open(window, self.ruled_out)
+        return dataclasses.replace(self, near=instance, far=self.far and instance)
+
+    def maps_rank(self, rank: int) -> bool:
+        if rank == self.team.rank:
+            return self.maps or not self.atomic_domain
+        return self.maps and self.team.is_near(rank)
+
+    def general(self, rank: int) -> Transport | None:
+        """The transport that reaches all of a rank's host memory, if one is needed and allowed."""
+        if rank == self.team.rank:
+            return self.atomic_domain
+        return self.near if self.team.is_near(rank) else self.far
+
+    def endpoints(self, rank: int, wants_immediate: bool) -> list[Endpoint]:
+        """Best first."""
+        general, found = self.general(rank), []
+        if self.immediate and wants_immediate and rank != self.team.rank and self.team.is_near(rank):
+            try:
+                found.append(self.immediate.endpoint(rank))
+            except OSError as error:
+                if not general:
+                    raise self.team.unreachable(rank, error) from None
+        return [*found, general.endpoint(rank, *found)] if general else found

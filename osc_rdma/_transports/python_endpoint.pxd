@@ -1,0 +1,12 @@
+from osc_rdma._datatypes.layout cimport Cursor
+from osc_rdma._system.atomics cimport i64
+from osc_rdma._transports.endpoint cimport Endpoint, Transfer
+
+
+cdef class PythonEndpoint(Endpoint):
+    cdef list held  # what the transfers since the last flush use
+    cdef i64 weight
+
+    cdef object in_fragments(self, const Transfer *transfer, bint tracked)
+    cdef object packed(self, Cursor *cursor, i64 size, bint is_source)
+    cdef int complete_all(self, bint local) except -1

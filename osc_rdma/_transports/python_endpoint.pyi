@@ -1,0 +1,8 @@
+from typing_extensions import disjoint_base
+
+from osc_rdma._transports.endpoint import Endpoint
+
+@disjoint_base
+class PythonEndpoint(Endpoint):
+    def takes(self, element_type: int) -> bool: ...
+    def expect_flush(self) -> None: ...

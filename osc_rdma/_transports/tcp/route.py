@@ -1,0 +1,77 @@
+"""The connections from this process to one other."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import socket
+import weakref
+from collections.abc import Callable
+
+from osc_rdma._transports.messages.link import Link
+from osc_rdma._transports.tcp import dialer
+
+
+class Route:
+    """The lanes to one process, for all windows. If one breaks, the process is lost for good."""
+
+    def __init__(self) -> None:
+        self.dialers: dict[int, dialer.Dialer] = {}
+        self.links: dict[int, Link] = {}
+        self.failure: str | None = None
+        _routes.add(self)
+
+    def dial(self, lane: int, call: Callable[[], dialer.Dialer]) -> Link | None:
+        """Move the lane's connection along, and return its link once there is one."""
+        if lane in self.links:
+            return self.links[lane]
+        # Out of the table while it runs, so that the call after any exception starts afresh.
+        calling = self.dialers.pop(lane, None) or call()
+        try:
+            proven = calling.poll()
+        except BaseException:
+            calling.close()
+            raise
+        if not proven:
+            self.dialers[lane] = calling
+            return None
+        self.links[lane] = Link.over_socket(proven.detach())
+        return self.links[lane]
+
+    def find_break(self) -> str | None:
+        for each in self.links.values():
+            with dialer.borrowed(each.descriptor) as connection:
+                if dialer.is_silent(connection):
+                    each.fail(errno.ETIMEDOUT)
+            if reason := each.failure():
+                return reason
+        return None
+
+    def stop_dialing(self) -> None:
+        while self.dialers:
+            self.dialers.popitem()[1].close()
+
+    def give_up(self, reason: str) -> None:
+        """The peer learns of it too, if it can: it may be waiting for what will now never be sent."""
+        self.failure = reason
+        self.stop_dialing()
+        for each in self.links.values():
+            each.fail(errno.ECONNABORTED)
+            with dialer.borrowed(each.descriptor) as connection, contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+_routes: weakref.WeakSet[Route] = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    """Peers learn of this process's death from its sockets, so a child must not keep them open."""
+    while _routes:
+        route = _routes.pop()
+        route.stop_dialing()
+        for each in route.links.values():
+            os.close(each.descriptor)
+
+
+os.register_at_fork(after_in_child=_close_in_child)

@@ -1,1 +1,0 @@
-# Everything here is declared in counters.pxd, for compiled callers.

@@ -1,0 +1,6 @@
+from osc_rdma._core.domain cimport Domain
+from osc_rdma._transports.endpoint cimport Completion
+
+
+cdef object request_for(Domain domain, int rank, Completion completion, bint overlaps)
+cdef int complete_flushed(Domain domain) except -1
