@@ -1,2 +1,7 @@
+from mpi4py import MPI
+
+class Request(MPI.Request):
+    __slots__ = ("_pending",)
+
 def run() -> None: ...
 def stop() -> None: ...

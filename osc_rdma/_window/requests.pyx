@@ -3,6 +3,9 @@
 An unfinished transfer gets a generalized request. The MPI polls nothing for those, so a thread drives their
 completions and tells it. That thread shares its processor with a program that spins inside the MPI: so it never yields,
 which would cost it a whole time slice, but sleeps, from which it is woken at once.
+
+The program lets go of the GIL when it has begun its transfers and comes to wait. So the thread gets the GIL just then,
+and sends them as one batch. Starting a generalized request would let go of it too soon, so the thread keeps spares.
 """
 
 import os
@@ -15,7 +18,7 @@ from posix.unistd cimport read, write
 
 from osc_rdma._core.domain cimport target_of
 from osc_rdma._core.target cimport Target
-from osc_rdma._system.atomics cimport i64, now
+from osc_rdma._system.atomics cimport acquire, i64, now
 from osc_rdma._system.linux cimport POLLIN, pollfd, ppoll, schedule
 from osc_rdma._transports.endpoint cimport Part
 
@@ -30,18 +33,40 @@ cdef extern from "<sys/prctl.h>" nogil:
 cdef enum:  # nanoseconds
     SHORTEST_NAP = 20_000
     LONGEST_NAP = 1_000_000
+    DOZE = 250_000        # between looks at a program that waits for each request by itself, and so needs no help
     LINGER = 500_000_000  # before an idle thread ends
     CHECK_EVERY = 100_000_000
     SLICE = 100_000
 
-cdef object Request = MPI.Request, Grequest = MPI.Grequest, start_request = MPI.Grequest.Start
-cdef object PROC_NULL = MPI.PROC_NULL
+cdef enum:
+    MOST_SPARES = 256
+    MOST_DOZES = 40
 
-cdef list unfinished = []
-cdef i64 arrivals = 0
+cdef object PROC_NULL = MPI.PROC_NULL, NativeRequest = MPI.Request
+
+cdef dict polled = {}    # the keys: what the thread drives, oldest first
+cdef dict blocking = {}  # and what a worker waits for
+cdef i64 unpushed = 0    # of `polled`; the thread reads this without the GIL
+cdef i64 self_served = 0  # requests in a row that their own `Wait` has finished
+cdef list spares = []
 cdef object thread = None
-cdef bint is_napping = False, stopping = False
+cdef bint wants_bell = False, stopping = False
 cdef int bell = -1  # an eventfd
+
+
+class Request(MPI.Request):
+    """A request of a transfer that was unfinished when its call returned."""
+
+    __slots__ = ("_pending",)
+
+    def Wait(self, status=None):
+        """Wait for the transfer to complete."""
+        global self_served
+        cdef Pending pending = getattr(self, "_pending", None)
+        if pending is not None and pending.handle is not None:
+            self_served += 1
+            pending.wait()
+        return NativeRequest.Wait(self, status)
 
 
 @cython.final
@@ -50,20 +75,28 @@ cdef class Pending:
     cdef Domain domain
     cdef Target target
     cdef Completion completion
-    cdef object request  # our own copy of the handle, until it is complete
-    cdef bint is_pushed, may_block
+    cdef object handle  # our own copy of the request, until it is complete
+    cdef bint is_pushed
 
     def query(self, status):
-        if self.completion.error is not None:
+        if self.completion is not None and self.completion.error is not None:
             raise self.completion.error
 
     def wait(self):
-        """In a thread of its own, since the MPI beneath or a plug-in may keep it."""
         try:
             self.completion.wait()
         except MPI.Exception:
             pass  # `query` raises it
         self.complete()
+
+    cdef int push(self) except -1:
+        global unpushed
+        self.is_pushed = True
+        unpushed -= 1
+        try:
+            return self.completion.push()
+        except MPI.Exception as error:
+            return self.fail(error)
 
     cdef int fail(self, error) except -1:
         if self.completion.error is None:
@@ -71,33 +104,45 @@ cdef class Pending:
         return self.complete()
 
     cdef int complete(self) except -1:
-        request, self.request = self.request, None
-        if request is not None:
-            unfinished.remove(self)
-            self.domain.requests -= 1
-            request.Complete()
+        global unpushed
+        handle, self.handle = self.handle, None
+        if handle is None:
+            return 0
+        if polled.pop(self, False) is None and not self.is_pushed:
+            unpushed -= 1
+        self.is_pushed = True
+        blocking.pop(self, None)
+        self.domain.requests -= 1
+        handle.Complete()
         return 0
 
 
+cdef object new_request():
+    cdef Pending pending = Pending.__new__(Pending)
+    pending.handle = MPI.Grequest.Start(pending.query)
+    request = Request(pending.handle)
+    request._pending = pending
+    return request
+
+
 cdef object request_for(Domain domain, int rank, Completion completion, bint overlaps):
-    global arrivals
+    global unpushed
     cdef Part part = completion.parts
-    if part is None or not overlaps:
+    if part is None or not overlaps or stopping:
         completion.wait()
         return domain.team.comm.Isend(None, PROC_NULL)  # the cheapest finished request there is
-    if part.next is None and isinstance(part.request, Request):
+    if part.next is None and isinstance(part.request, NativeRequest):
         return part.request
-    cdef Pending pending = Pending.__new__(Pending)
+    request = spares.pop() if spares else new_request()
+    cdef Pending pending = request._pending
     pending.domain, pending.target, pending.completion = domain, target_of(domain, rank), completion
-    pending.may_block = completion.may_block()
-    pending.request = start_request(pending.query)
-    request = Request(pending.request)
-    unfinished.append(pending)
     domain.requests += 1
-    if pending.may_block:
+    if completion.may_block():  # in the MPI beneath, or in a plug-in
+        blocking[pending] = None
         worker.blocking.submit(pending.wait)
     else:
-        arrivals += 1
+        polled[pending] = None
+        unpushed += 1
         rouse()
     return request
 
@@ -105,15 +150,33 @@ cdef object request_for(Domain domain, int rank, Completion completion, bint ove
 cdef int complete_flushed(Domain domain) except -1:
     """After a flush, so that a `Test` finds what that has finished."""
     cdef Pending pending
-    for pending in unfinished[:]:
-        if pending.domain is domain and (pending.target.issued == pending.target.completed or not pending.may_block):
-            if pending.completion.test():
-                pending.complete()
+    complete_finished([pending for pending in polled if pending.domain is domain])
+    for pending in list(blocking):
+        if pending.domain is domain and pending.target.issued == pending.target.completed:
+            pending.wait()
     return 0
 
 
+cdef Py_ssize_t complete_finished(list pendings) except -1:
+    """Return how many there were. A lane finishes in order, so it is asked no more once it has said no."""
+    cdef Pending pending
+    cdef Part part
+    cdef set stalled = set()
+    cdef Py_ssize_t count = 0
+    for pending in pendings:
+        part = pending.completion.parts
+        if stalled and part is not None and (part.endpoint, part.lane) in stalled:
+            continue
+        if pending.completion.test():
+            pending.complete()
+            count += 1
+        elif (part := pending.completion.parts) is not None:
+            stalled.add((part.endpoint, part.lane))
+    return count
+
+
 cdef int rouse() except -1:
-    global thread, bell, is_napping
+    global thread, bell, wants_bell
     cdef i64 one = 1
     if thread is None:
         if bell < 0:
@@ -121,8 +184,8 @@ cdef int rouse() except -1:
         shutdown.register(stop, at_exit=True)
         thread = threading.Thread(target=run, name="osc_rdma requests", daemon=True)
         thread.start()
-    elif is_napping:
-        is_napping = False
+    elif wants_bell:
+        wants_bell = False
         write(bell, &one, sizeof(one))
     return 0
 
@@ -137,58 +200,59 @@ def stop():
 
 def run():
     global thread
-    cdef i64 active = now(), checked = active, seen = 0
     schedule(getpriority(PRIO_PROCESS, 0), SLICE)
     prctl(PR_SET_TIMERSLACK, 1000)
-    while not stopping:
-        if seen != arrivals:  # more are likely to follow, and can leave in one batch
-            seen = arrivals
-            nap(SHORTEST_NAP, -1, False)
+    while True:
+        serve()
+        while spares:
+            request = spares.pop()
+            (<Pending>request._pending).handle.Complete()
+            (<Pending>request._pending).handle = None
+            request.Free()
+        if stopping or not polled:
+            thread = None
+            return
+
+
+cdef int serve() except -1:
+    """Until there has been nothing to do for a while."""
+    global self_served
+    cdef i64 active = now(), checked = active, most = 0
+    cdef bint keeps_spares = MPI.Is_initialized()  # the end of a session would come unannounced
+    cdef Pending pending
+    while not stopping and (polled or now() - active < LINGER):
+        if unpushed:
+            for pending in list(reversed(polled)):  # the newest first, whose acknowledgement covers the others
+                if not pending.is_pushed:
+                    pending.push()
+            most = min(max(most, len(polled)), <i64>MOST_SPARES)
+            while keeps_spares and len(spares) < most:
+                spares.append(new_request())
             active = now()
-            if seen != arrivals:
-                continue
-        if advance():
-            active = now()
+        if complete_finished(list(polled)):
+            active, self_served = now(), 0
         if now() - checked > CHECK_EVERY:
             checked = now()
             look_for_lost_targets()
-        if seen != arrivals:
+        if unpushed or stopping:
             continue
-        oldest = first_polled()
-        if oldest is None and now() - active > LINGER:
-            break
-        if oldest is None:
-            nap(LINGER, -1, True)
+        if polled:
+            pending = next(iter(polled))
+            nap(min(max((now() - active) // 8, <i64>SHORTEST_NAP), <i64>LONGEST_NAP), descriptor_of(pending))
+        elif self_served:
+            doze()
+            active = now()
         else:
-            nap(min(max((now() - active) // 8, <i64>SHORTEST_NAP), <i64>LONGEST_NAP), descriptor_of(oldest), True)
-    thread = None
-
-
-cdef bint advance() except -1:
-    """Return whether a request was completed."""
-    cdef list polled = [each for each in unfinished if not (<Pending>each).may_block]
-    cdef Pending pending
-    cdef bint completed = False
-    for pending in reversed(polled):  # the newest first, whose acknowledgement covers the others
-        try:
-            if not pending.is_pushed:
-                pending.is_pushed = True
-                pending.completion.push()
-        except MPI.Exception as error:
-            pending.fail(error)
-    for pending in polled:
-        if pending.completion.test():
-            pending.complete()
-            completed = True
-    return completed
+            nap(LINGER, -1)
+    return 0
 
 
 cdef int look_for_lost_targets() except -1:
     cdef Pending pending
     cdef set alive = set()
-    for pending in unfinished[:]:
+    for pending in list(polled):
         try:
-            if not pending.may_block and pending.target not in alive:
+            if pending.target not in alive:
                 pending.domain.team.check(pending.target.rank, 0)
                 alive.add(pending.target)
         except MPI.Exception as error:
@@ -196,28 +260,40 @@ cdef int look_for_lost_targets() except -1:
     return 0
 
 
-cdef Pending first_polled():
-    cdef Pending pending
-    for pending in unfinished:
-        if not pending.may_block:
-            return pending
-    return None
-
-
 cdef int descriptor_of(Pending pending) noexcept:
     cdef Part part = pending.completion.parts
     return -1 if part is None else part.endpoint.descriptor(part)
 
 
-cdef void nap(i64 nanoseconds, int descriptor, bint for_arrivals) noexcept:
-    global is_napping
+cdef void nap(i64 nanoseconds, int descriptor) noexcept:
+    global wants_bell
     cdef pollfd[2] descriptors = [pollfd(bell, POLLIN, 0), pollfd(descriptor, POLLIN, 0)]
     cdef timespec limit
     cdef i64 rings
     limit.tv_sec, limit.tv_nsec = 0, nanoseconds
-    is_napping = for_arrivals
+    wants_bell = True
     with nogil:
         ppoll(descriptors, 2, &limit, NULL)
         if descriptors[0].revents:
             read(bell, &rings, sizeof(rings))
-    is_napping = False
+    wants_bell = False
+
+
+cdef void doze() noexcept:
+    """Sleep deaf to the bell, until a request is unfinished and the program has stopped waiting for its own."""
+    global self_served
+    cdef timespec limit
+    cdef i64 seen
+    cdef int idle = 0
+    limit.tv_sec, limit.tv_nsec = 0, DOZE
+    with nogil:
+        while idle < MOST_DOZES:
+            seen = acquire(&self_served)
+            ppoll(NULL, 0, &limit, NULL)
+            if acquire(&self_served) != seen and acquire(&unpushed) <= 1:
+                idle = 0
+            elif acquire(&unpushed):
+                break
+            else:
+                idle += 1
+    self_served = 0
