@@ -1,11 +1,9 @@
 """Faults of `tcp` end in an exception that names the rank, and a peer that is only stopped is no fault."""
 
 import pytest
-from support.launch import assert_finished, run_program
+from support.launch import HIDE_DEATH, assert_finished, run_program
 
 FORCED = {"OSC_RDMA_TRANSPORTS": "tcp"}
-# Outlives its rank, so that the launcher does not end the job.
-HIDE_DEATH = ("sh", "-c", '"$@"; status=$?; if [ $status = 137 ]; then sleep 20; fi; exit $status', "sh")
 
 
 def test_a_reset_inside_a_message_fails_both_ends_and_applies_nothing_twice():

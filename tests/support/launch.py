@@ -17,6 +17,8 @@ from support.reporting import FINISHED
 TESTS = Path(__file__).resolve().parents[1]
 PROGRAMS = TESTS / "jobs" / "programs"
 TIME_LIMIT = 60  # below the limit of a test, which would end pytest and leave the job running
+# Outlives its rank, so that the launcher does not end the job.
+HIDE_DEATH = ("sh", "-c", '"$@"; status=$?; if [ $status = 137 ]; then sleep 20; fi; exit $status', "sh")
 OPEN_MPI_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

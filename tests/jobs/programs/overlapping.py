@@ -1,0 +1,137 @@
+"""Requests while their target is stopped, has detached their memory, or dies; and flushes that overlap on `mpi`."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+import mpi4py
+import numpy as np
+
+if "serialized" in sys.argv:
+    mpi4py.rc.thread_level = "serialized"
+from mpi4py import MPI
+from support import network
+from support.process import MIB, wait_until_stopped
+from support.reporting import report
+from support.scenarios import play
+from support.windows import WORLD, dynamic_over, expose, fails_with
+
+from osc_rdma import Win
+from osc_rdma._system.errors import PEER_LOST
+from osc_rdma._transports.mpi import windows
+
+
+def stop_rank_1():
+    """Collective: its process id, once it is stopped."""
+    pid = WORLD.allgather(os.getpid())[1]
+    if WORLD.rank == 1:
+        WORLD.recv(source=0)
+        os.kill(pid, signal.SIGSTOP)
+    else:
+        WORLD.send(None, 1)
+        wait_until_stopped(pid)
+    return pid
+
+
+def stopped(_thread_level=None):
+    """Report whether the calls returned before their target went on, which it does unasked after a second."""
+    initial = np.arange(MIB // 2)
+    with expose("create", initial) as w, w.epoch():
+        large, small, one = np.zeros_like(initial[4:]), np.zeros((2, 1), "i8"), np.ones(1, "i8")
+        for buffer in (large, small[0]):  # so that all connections exist
+            w.win.Rget(buffer, 1, 32).Wait()
+            buffer[:] = 0
+        pid = stop_rank_1()
+        if w.rank == 0:
+            timer = threading.Timer(1, os.kill, (pid, signal.SIGCONT))
+            timer.start()
+            requests = [
+                w.win.Rput(one, 1),
+                w.win.Raccumulate(one, 1, 8),
+                w.win.Rget_accumulate(one, small[0], 1, 16),
+                w.win.Rget(small[1], 1, 24),
+                w.win.Rget(large, 1, 32),
+            ]
+            overlaps = not requests[3].Test()
+            assert overlaps or MPI.Request.Testall(requests)
+            report("requests:", "overlap" if overlaps else "finished")
+            if overlaps:
+                assert timer.is_alive()
+                timer.cancel()
+                os.kill(pid, signal.SIGCONT)
+            MPI.Request.Waitall(requests)
+            assert small.ravel().tolist() == [2, 3]
+            assert (large == initial[4:]).all()
+            w.win.Flush(1)
+        WORLD.Barrier()
+        assert w.rank == 0 or w.local[:4].tolist() == [1, 2, 3, 3]
+
+
+def refused():
+    """The origin remembers a region that the target has detached, so only the target can refuse the transfer."""
+    pool = np.arange(8)
+    kept, detached = pool[:2], pool[4:6]
+    with dynamic_over(pool) as w:
+        w.win.Attach(kept)
+        w.win.Attach(detached)
+        WORLD.Barrier()
+        with w.epoch():
+            got = np.zeros((3, 1), "i8")
+            for index in (0, 4):
+                w.win.Rget(got[0], w.right, w.at(w.right, index)).Wait()
+            WORLD.Barrier()
+            w.win.Detach(detached)
+            WORLD.Barrier()
+            got[:] = -1
+            requests = [w.win.Rget(word, w.right, w.at(w.right, at)) for word, at in zip(got, (0, 4, 1), strict=True)]
+            w.win.Flush(w.right)
+            MPI.Request.Waitall(requests[::2])
+            with fails_with(MPI.ERR_RMA_RANGE):
+                requests[1].Wait()
+            assert got.ravel().tolist() == [0, -1, 1]
+        WORLD.Barrier()
+
+
+def dead():
+    network.pretend_hosts(1)
+    win, word = Win.Create(np.zeros(1), comm=WORLD), np.zeros(1)
+    win.Lock_all()
+    win.Rget(word, 1).Wait()
+    pid = stop_rank_1()
+    requests = [win.Rget(word, 1), win.Rget(word, 1)]
+    os.kill(pid, signal.SIGKILL)
+    with fails_with(PEER_LOST):
+        MPI.Request.Waitany(requests[:1])
+    with fails_with(PEER_LOST):
+        requests[1].Wait()
+    report("raised:", "both")
+    time.sleep(0.3)  # launchers drop output that is still in a pipe at the abort
+    WORLD.Abort(3)
+
+
+def flush_all():
+    calls = []
+
+    class Recording(windows.NativeWin):
+        def Flush(self, rank):
+            calls.append(rank)
+            super().Flush(rank)
+
+        def Flush_all(self):
+            calls.append("all")
+            super().Flush_all()
+
+    windows.NativeWin = Recording
+    with expose("create", np.zeros(WORLD.size, "i8")) as w:
+        with w.epoch():
+            for target in range(w.size):
+                w.win.Put(np.array([w.rank + 1]), target, 8 * w.rank)
+            calls.clear()
+            w.win.Flush_all()
+            assert calls == ["all"]
+        assert w.settled().tolist() == list(range(1, w.size + 1))
+
+
+play(stopped, refused, dead, flush_all)
