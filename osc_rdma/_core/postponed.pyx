@@ -15,10 +15,9 @@ from osc_rdma._datatypes.layout cimport Cursor, contiguous, pack, rewind
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.endpoint cimport Completion, Endpoint, Part, new_completion
 
-from mpi4py import MPI
-
 from osc_rdma._system import worker
 from osc_rdma._system.deferral import Deferral
+from osc_rdma._system.errors import as_error
 
 cdef enum:
     MOST_QUEUED = 1024
@@ -62,16 +61,18 @@ cdef class Queue(Endpoint):
             own = new_completion(queued.completion.local, self.domain)
         queued.transfer.completion = NULL if own is None else <PyObject *>own
         self.target.in_transfer = True
+        failure, self.target.late_error = self.target.late_error, None  # an earlier transfer's is not this one's
         try:
             self.step(self.domain, self.target, &queued.transfer)
             if own is not None:
                 own.wait()
-        except MPI.Exception as error:
+        except Exception as error:
             if own is None:
-                self.target.late_error = self.target.late_error or error
+                failure = failure or as_error(error)
             else:
-                queued.completion.error = error
+                queued.completion.error = as_error(error)
         finally:
+            self.target.late_error = failure
             self.target.in_transfer = False
             self.queued.popleft()
             queued.is_done = True
@@ -122,9 +123,9 @@ cdef int postpone(Domain domain, Target target, Transfer *transfer, Step step) e
         part.request, part.may_block = queued, True
     queue.queued.append(queued)
     mark_dirty(domain, target)
-    if not queue.is_scheduled:
+    if not (queue.is_scheduled or transfer.completion):  # whoever has a completion waits for it
         queue.is_scheduled = True
-        worker.blocking.submit(queue.run_soon)
+        worker.for_target(target.rank).submit(queue.run_soon)
     return 0
 
 

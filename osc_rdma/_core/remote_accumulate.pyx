@@ -76,7 +76,7 @@ cdef int exchange(Domain domain, Target target, const Transfer *whole, Kind kind
 cdef inline int wait(Target target) except -1:
     target.complete(False)
     fence()
-    return target.report()
+    return 0 if target.in_transfer else target.report()  # a postponed transfer's failure is for the flush
 
 
 cdef void next_fragment(Stage *stage, Cursor *cursor, i64 budget) noexcept:

@@ -78,9 +78,10 @@ cdef int perform_dynamic(Domain domain, Target target, Transfer *transfer) excep
     if regions.anchor:
         return through_mapped_table(domain, target, regions, transfer)
     if domain.has_own_atomics and regions.checked_in != domain.epoch:
-        regions.checked_in = domain.epoch
+        epoch = domain.epoch
         if regions.cache is not None:
             regions.revalidate(read(target.control, offset_of(&layout().anchor.detaches)))
+        regions.checked_in = epoch  # only now, or another thread would trust the cache during the read
     if not locate(target, regions, transfer):
         return across_regions(domain, target, regions, transfer)
     # A key must be the region's current one, and outlive the transfer.

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from mpi4py import MPI
 
 _stops: dict[Callable[[], None], bool] = {}
+has_begun = False  # from then on, no thread can be counted on
 
 
 def register(stop: Callable[[], None], *, at_exit: bool) -> None:
@@ -29,6 +30,8 @@ def _install() -> None:
 
 
 def _stop(is_exit: bool) -> None:
+    global has_begun
+    has_begun = True
     for stop, at_exit in list(_stops.items()):
         if (at_exit or not is_exit) and not (is_exit and MPI.Is_finalized()):
             unregister(stop)

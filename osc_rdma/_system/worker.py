@@ -62,4 +62,9 @@ class Worker:
             self._finished += 1
 
 
-blocking = Worker(Progress(), "transfers")  # for all windows, where a transport can only be waited on
+_for_targets = [Worker(Progress(), "transfers") for _ in range(16)]
+
+
+def for_target(rank: int) -> Worker:
+    """For all windows, where a transport can only be waited on. A busy target holds up few others."""
+    return _for_targets[rank % len(_for_targets)]

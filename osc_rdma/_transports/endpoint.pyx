@@ -11,6 +11,8 @@ from osc_rdma._datatypes.layout cimport contiguous
 
 from mpi4py import MPI
 
+cdef object REFUSED = MPI.Exception(MPI.ERR_RMA_RANGE)
+
 
 @cython.final
 @cython.freelist(8)
@@ -43,9 +45,9 @@ cdef class Completion:
         return part
 
     cdef int refuse(self, int rank, i64 low, i64 high) except -1:
-        error = self.domain.explain(rank, low, high)
         if self.error is None:
-            self.error = error
+            self.error = REFUSED  # `explain` runs bytecode, during which another thread may find the part finished
+            self.error = self.domain.explain(rank, low, high)
         return 0
 
     cdef bint may_block(self) noexcept:

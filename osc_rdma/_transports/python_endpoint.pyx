@@ -8,6 +8,8 @@ first three may return an MPI request for the local completion of that one call.
     combine(action, address, key, runs, tracked)   swap(address, key, expected, value)
 """
 
+import functools
+
 cimport cython
 from cpython.buffer cimport PyBUF_WRITE
 from cpython.memoryview cimport PyMemoryView_FromMemory
@@ -155,8 +157,8 @@ cdef class PythonEndpoint(Endpoint):
             self.complete_all(completion.local)
             return True
         if block:
-            return until(part.request.Test, self.transport.team, self.rank)
-        return part.request.Test()
+            return until(functools.partial(has_finished, part), self.transport.team, self.rank)
+        return has_finished(part)
 
     cdef int complete_all(self, bint local) except -1:
         cdef Py_ssize_t count = len(self.held)  # other threads' transfers may begin during the flush
@@ -182,6 +184,17 @@ cdef class PythonEndpoint(Endpoint):
     cdef Atomic compare_swap(self, Remote remote, i64 offset, i64 expected, i64 value):
         fence()
         return done(self.swap(remote.address + offset, remote.key, expected, value))
+
+
+def has_finished(Part part):
+    """MPI forbids two threads to test one request at a time; `part.first` says that one does."""
+    if part.first:
+        return False
+    part.first = True
+    try:
+        return part.request.Test()
+    finally:
+        part.first = False
 
 
 cdef inline Atomic done(i64 old):

@@ -5,7 +5,7 @@ cimport cython
 from osc_rdma._core cimport pscw
 from osc_rdma._core.target cimport CLOSED, EXCLUSIVE, LOCKING, SHARED, UNLOCKING, flush
 from osc_rdma._system.wait cimport ANYONE
-from osc_rdma._window.requests cimport complete_flushed
+from osc_rdma._window.requests cimport complete_flushed, wait_for_workers
 
 from mpi4py import MPI
 
@@ -60,6 +60,7 @@ cdef class Epochs:
             wrong_epoch("an exposure epoch is open: Post has had no Wait")
         self.domain.complete_all(False)
         complete_flushed(self.domain)
+        wait_for_workers(self.domain)
         self.locks.wait_for_releases()
 
     def discard(self):

@@ -4,3 +4,4 @@ from osc_rdma._transports.endpoint cimport Completion
 
 cdef object request_for(Domain domain, int rank, Completion completion, bint overlaps)
 cdef int complete_flushed(Domain domain) except -1
+cdef int wait_for_workers(Domain domain) except -1

@@ -9,6 +9,7 @@ and sends them as one batch. Starting a generalized request would let go of it t
 """
 
 import os
+import sys
 import threading
 
 cimport cython
@@ -25,6 +26,8 @@ from osc_rdma._transports.endpoint cimport Part
 from mpi4py import MPI
 
 from osc_rdma._system import shutdown, worker
+from osc_rdma._system.errors import as_error
+from osc_rdma._system.wait import until
 
 cdef extern from "<sys/prctl.h>" nogil:
     enum: PR_SET_TIMERSLACK
@@ -46,6 +49,7 @@ cdef object PROC_NULL = MPI.PROC_NULL, NativeRequest = MPI.Request
 
 cdef dict polled = {}    # the keys: what the thread drives, oldest first
 cdef dict blocking = {}  # and what a worker waits for
+cdef list waited_in = []  # the domains of those that a worker is in the midst of
 cdef i64 unpushed = 0    # of `polled`; the thread reads this without the GIL
 cdef i64 self_served = 0  # requests in a row that their own `Wait` has finished
 cdef list spares = []
@@ -89,6 +93,15 @@ cdef class Pending:
             pass  # `query` raises it
         self.complete()
 
+    def wait_in_worker(self):
+        waited_in.append(self.domain)
+        try:
+            self.wait()
+        except Exception as error:
+            self.fail(error)
+        finally:
+            waited_in.remove(self.domain)
+
     cdef int push(self) except -1:
         global unpushed
         self.is_pushed = True
@@ -100,7 +113,7 @@ cdef class Pending:
 
     cdef int fail(self, error) except -1:
         if self.completion.error is None:
-            self.completion.error = error
+            self.completion.error = as_error(error)
         return self.complete()
 
     cdef int complete(self) except -1:
@@ -128,7 +141,7 @@ cdef object new_request():
 cdef object request_for(Domain domain, int rank, Completion completion, bint overlaps):
     global unpushed
     cdef Part part = completion.parts
-    if part is None or not overlaps or stopping:
+    if part is None or not overlaps or shutdown.has_begun or sys.is_finalizing():
         completion.wait()
         return domain.team.comm.Isend(None, PROC_NULL)  # the cheapest finished request there is
     if part.next is None and isinstance(part.request, NativeRequest):
@@ -139,7 +152,7 @@ cdef object request_for(Domain domain, int rank, Completion completion, bint ove
     domain.requests += 1
     if completion.may_block():  # in the MPI beneath, or in a plug-in
         blocking[pending] = None
-        worker.blocking.submit(pending.wait)
+        worker.for_target(rank).submit(pending.wait_in_worker)
     else:
         polled[pending] = None
         unpushed += 1
@@ -154,6 +167,13 @@ cdef int complete_flushed(Domain domain) except -1:
     for pending in list(blocking):
         if pending.domain is domain and pending.target.issued == pending.target.completed:
             pending.wait()
+    return 0
+
+
+cdef int wait_for_workers(Domain domain) except -1:
+    """Before a flushed domain is closed: a worker may still be in a call of its transport."""
+    if domain in waited_in:
+        until(lambda: domain not in waited_in, domain.team)
     return 0
 
 
@@ -183,7 +203,11 @@ cdef int rouse() except -1:
             bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         shutdown.register(stop, at_exit=True)
         thread = threading.Thread(target=run, name="osc_rdma requests", daemon=True)
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError:  # there are too many threads; the next request tries again
+            thread = None
+            raise
     elif wants_bell:
         wants_bell = False
         write(bell, &one, sizeof(one))
@@ -203,7 +227,11 @@ def run():
     schedule(getpriority(PRIO_PROCESS, 0), SLICE)
     prctl(PR_SET_TIMERSLACK, 1000)
     while True:
-        serve()
+        try:
+            serve()
+        except Exception as error:
+            for pending in list(polled):
+                (<Pending>pending).fail(error)
         while spares:
             request = spares.pop()
             (<Pending>request._pending).handle.Complete()

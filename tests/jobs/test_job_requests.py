@@ -5,6 +5,7 @@ from support.launch import HIDE_DEATH, assert_finished, run_program
 
 LAUNCHER = ("-m", "osc_rdma")
 OVERLAP = {"OSC_RDMA_REQUESTS": "overlap"}
+ON_MPI = OVERLAP | {"OSC_RDMA_TRANSPORTS": "mpi"}
 
 
 @pytest.mark.parametrize(
@@ -23,7 +24,7 @@ def test_requests_overlap_if_asked_or_launched_and_the_thread_level_allows(argum
     assert outcome.reports("requests:") == [expected]
 
 
-def test_a_refusal_fails_its_own_request_and_neither_others_nor_the_flush():
+def test_a_refusal_fails_its_own_request_and_no_other_on_the_mpi_beneath():
     assert_finished(run_program("overlapping", 2, "refused", OSC_RDMA_TRANSPORTS="tcp", **OVERLAP))
 
 
@@ -34,3 +35,17 @@ def test_requests_to_a_rank_that_dies_fail():
 
 def test_flush_all_is_one_call_of_the_mpi_beneath():
     assert_finished(run_program("overlapping", 3, "flush_all", OSC_RDMA_TRANSPORTS="mpi"))
+
+
+def test_a_postponed_failure_is_the_flushs_and_spares_later_transfers():
+    assert_finished(run_program("overlapping", 2, "postponed_refusal", **ON_MPI))
+
+
+def test_a_busy_target_holds_up_no_request_to_another():
+    assert_finished(run_program("overlapping", 3, "busy_bystander", **ON_MPI))
+
+
+def test_requests_finish_in_a_handler_at_exit():
+    outcome = run_program("overlapping", 2, "at_exit", OSC_RDMA_TRANSPORTS="tcp", **OVERLAP)
+    assert_finished(outcome)
+    assert outcome.reports("fetched:") == ["5"] * 4

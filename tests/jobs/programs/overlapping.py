@@ -1,5 +1,6 @@
 """Requests while their target is stopped, has detached their memory, or dies; and flushes that overlap on `mpi`."""
 
+import atexit
 import os
 import signal
 import sys
@@ -23,16 +24,14 @@ from osc_rdma._system.errors import PEER_LOST
 from osc_rdma._transports.mpi import windows
 
 
-def stop_rank_1():
-    """Collective: its process id, once it is stopped."""
-    pid = WORLD.allgather(os.getpid())[1]
+def stop_rank_1(pid):
+    """Ranks 0 and 1 call this."""
     if WORLD.rank == 1:
         WORLD.recv(source=0)
         os.kill(pid, signal.SIGSTOP)
     else:
         WORLD.send(None, 1)
         wait_until_stopped(pid)
-    return pid
 
 
 def stopped(_thread_level=None):
@@ -43,7 +42,7 @@ def stopped(_thread_level=None):
         for buffer in (large, small[0]):  # so that all connections exist
             w.win.Rget(buffer, 1, 32).Wait()
             buffer[:] = 0
-        pid = stop_rank_1()
+        stop_rank_1(pid := WORLD.allgather(os.getpid())[1])
         if w.rank == 0:
             timer = threading.Timer(1, os.kill, (pid, signal.SIGCONT))
             timer.start()
@@ -99,7 +98,7 @@ def dead():
     win, word = Win.Create(np.zeros(1), comm=WORLD), np.zeros(1)
     win.Lock_all()
     win.Rget(word, 1).Wait()
-    pid = stop_rank_1()
+    stop_rank_1(pid := WORLD.allgather(os.getpid())[1])
     requests = [win.Rget(word, 1), win.Rget(word, 1)]
     os.kill(pid, signal.SIGKILL)
     with fails_with(PEER_LOST):
@@ -134,4 +133,60 @@ def flush_all():
         assert w.settled().tolist() == list(range(1, w.size + 1))
 
 
-play(stopped, refused, dead, flush_all)
+def postponed_refusal():
+    """On `mpi`, the first transfer of an epoch finds out late that its region has gone. Those behind it are sound."""
+    pool, one, old = np.arange(8), np.ones(1, "i8"), np.zeros(1, "i8")
+    kept, detached = pool[:2], pool[4:6]
+    with dynamic_over(pool) as w:
+        w.win.Attach(kept)
+        w.win.Attach(detached)
+        WORLD.Barrier()
+        with w.epoch():
+            for index in (0, 4):
+                w.win.Rget(old, w.right, w.at(w.right, index)).Wait()
+        WORLD.Barrier()
+        w.win.Detach(detached)
+        WORLD.Barrier()
+        with w.epoch():
+            w.win.Accumulate(one, w.right, w.at(w.right, 4))
+            w.win.Accumulate(one, w.right, w.at(w.right, 1))
+            w.win.Rget_accumulate(one, old, w.right, w.at(w.right, 1)).Wait()
+            assert old[0] == 2
+            with fails_with(MPI.ERR_RMA_RANGE):
+                w.win.Flush(w.right)
+        assert w.settled().tolist() == [0, 3, *range(2, 8)]
+
+
+def busy_bystander():
+    """On `mpi`, rank 1 computes while a transfer to it is postponed. A request to rank 2 finishes meanwhile."""
+    one, old = np.ones(1, "i8"), np.zeros(1, "i8")
+    with expose("create", np.full(1, 7)) as w, w.epoch():
+        pid = WORLD.allgather(os.getpid())[1]
+        if w.rank < 2:
+            stop_rank_1(pid)
+        if w.rank == 0:
+            w.win.Accumulate(one, 1)
+            time.sleep(0.05)
+            MPI.Request.Waitall([w.win.Rget_accumulate(one, old, 2)])
+            assert old[0] == 7
+            os.kill(pid, signal.SIGCONT)
+            w.win.Flush_all()
+        WORLD.Barrier()
+
+
+def at_exit():
+    """The handler is older than the thread that completes requests, so it runs after that has stopped."""
+    win, word = Win.Create(np.full(1, 5), comm=WORLD), np.zeros(1, "i8")
+
+    def fetch():
+        MPI.Request.Waitall([win.Rget(word, 1 - WORLD.rank)])
+        report("fetched:", word[0])
+        WORLD.Barrier()
+
+    atexit.register(fetch)
+    win.Lock_all()
+    fetch()
+    word[0] = 0
+
+
+play(stopped, refused, dead, flush_all, postponed_refusal, busy_bystander, at_exit)

@@ -42,7 +42,9 @@ with osc_rdma.GlobalArray(4, comm=comm) as array:
     array.accumulate([0], 1)
     array.sync()
     assert array[0] == 2
-assert sum(comm.allgather(len(list(osc_rdma.tasks(9, comm))))) == 9
+drawn = np.array([len(list(osc_rdma.tasks(9, comm)))])
+comm.Allreduce(MPI.IN_PLACE, drawn)  # mpi4py's collectives of objects need COMM_SELF
+assert drawn[0] == 9
 with osc_rdma.direct.Context(comm, allow_allocate=MPI.Query_thread() == MPI.THREAD_MULTIPLE):
     pass
 strided.Free()
