@@ -21,7 +21,7 @@ from osc_rdma._transports.plan import Plan, Settings
 from osc_rdma._transports.shm import Shm
 from osc_rdma._transports.tcp import Tcp
 
-_BUILT_IN = (Shm, Cuda, Cma, Fifo, Tcp, Mpi)
+BUILT_IN: tuple[type[Transport], ...] = (Shm, Cuda, Cma, Fifo, Tcp, Mpi)
 
 
 @functools.cache
@@ -29,7 +29,7 @@ def _plugins() -> dict[str, type[plugin.Transport] | str]:
     """Each that is installed, or why it could not be loaded."""
     found: dict[str, type[plugin.Transport] | str] = {}
     for entry in importlib.metadata.entry_points(group="osc_rdma.transports"):
-        if entry.name not in found and all(entry.name != each.name for each in _BUILT_IN):
+        if entry.name not in found and all(entry.name != each.name for each in BUILT_IN):
             try:
                 kind = entry.load()
                 if not (isinstance(kind, type) and issubclass(kind, plugin.Transport) and kind.name == entry.name):
@@ -51,7 +51,7 @@ class Selection:
 
     def __init__(self, team: Team) -> None:
         self._team = team
-        self.transports: dict[str, Transport] = {kind.name: kind(team) for kind in _BUILT_IN}
+        self.transports: dict[str, Transport] = {kind.name: kind(team) for kind in BUILT_IN}
         self.verdicts = self._compare(agree(team.comm, self._assess))
         self._failures: dict[Transport, str | None] = {}  # of those that have been set up
         self._plans: dict[tuple[Settings, bool, bool], Plan] = {}

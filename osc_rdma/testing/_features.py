@@ -11,7 +11,8 @@ from mpi4py import MPI
 
 import osc_rdma
 from osc_rdma import Win
-from osc_rdma._team.team import Team
+from osc_rdma._transports.interface import Atomics, Transport
+from osc_rdma._transports.selection import BUILT_IN
 from osc_rdma.testing._checks import (
     LEFT,
     RANK,
@@ -26,16 +27,26 @@ from osc_rdma.testing._checks import (
 
 _BYTES = 1 << 19
 _ONE = np.ones(1, np.int64)
-_COMPANIONS = {"cma": "shm,cma"}  # it has no atomics
+
+
+def _allowed(transport: Transport) -> str:
+    """The transport, and for one without atomics the one that maps the locks."""
+    companions = [each.name for each in BUILT_IN if each.capabilities.maps and _lacks_atomics(transport)]
+    return ",".join([*companions, transport.name])
+
+
+def _lacks_atomics(transport: Transport) -> bool:
+    return transport.capabilities.atomics is Atomics.NONE and not transport.capabilities.devices
 
 
 class Subject:
     """A window of `_BYTES` zeroed bytes on each rank, in which rank r's begin at displacement `starts[r]`."""
 
-    def __init__(self, name: str, flavor: str) -> None:
-        self.zeros: Callable[[int, str], Bytes] = osc_rdma.zeros if name == "shm" else np.zeros
-        self.rounds = 4 if name == "mpi" else 40  # where ranks outnumber cores, an MPI's atomic takes a time slice
-        info = MPI.Info.Create({"osc_rdma_transports": _COMPANIONS.get(name, name)})
+    def __init__(self, transport: Transport, flavor: str) -> None:
+        able = transport.capabilities
+        self.zeros: Callable[[int, str], Bytes] = osc_rdma.zeros if able.maps else np.zeros
+        self.rounds = 4 if able.needs_target else 40  # where ranks outnumber cores, each then takes a time slice
+        info = MPI.Info.Create({"osc_rdma_transports": _allowed(transport)})
         if flavor in ("allocated", "shared"):
             self.win = (Win.Allocate if flavor == "allocated" else Win.Allocate_shared)(_BYTES, 1, info, WORLD)
             self.local: Bytes = np.asarray(self.win.tomemory(), np.uint8)
@@ -240,14 +251,14 @@ def regions_come_and_go(subject: Subject) -> None:
 Check = Callable[[Subject], None]
 
 
-def flavors(name: str) -> list[str]:
-    if name == "cma":  # `shm` takes the others
+def flavors(transport: Transport) -> list[str]:
+    if _lacks_atomics(transport):  # its companion takes the others
         return ["created", "dynamic"]
-    return ["allocated", "created", "dynamic", *([] if Team.of(WORLD).spans_hosts else ["shared"])]
+    return ["allocated", "created", "dynamic", *([] if transport.team.spans_hosts else ["shared"])]
 
 
 def checks(flavor: str) -> list[Check]:
-    """To another transport than `shm`, memory of all flavors is alike: two of them get every check."""
+    """To a transport that maps nothing, memory of all flavors is alike: two of them get every check."""
     chosen: list[Check] = [
         every_operation_works_in_every_epoch,
         transfers_of_any_size_and_alignment_touch_only_their_own_bytes,
@@ -266,9 +277,9 @@ def checks(flavor: str) -> list[Check]:
     return [*chosen, regions_come_and_go] if flavor == "dynamic" else chosen
 
 
-def run(check: Check, name: str, flavor: str) -> None:
-    subject = Subject(name, flavor)
+def run(check: Check, transport: Transport, flavor: str) -> None:
+    subject = Subject(transport, flavor)
     check(subject)
-    if not any(WORLD.allgather(subject.win.stats().get(name, {}).get("operations"))):
-        raise Failure(f"no operation went through {name}")
+    if not any(WORLD.allgather(subject.win.stats().get(transport.name, {}).get("operations"))):
+        raise Failure(f"no operation went through {transport.name}")
     subject.win.Free()

@@ -11,8 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from osc_rdma._team.team import Team
-from osc_rdma._transports.adapter import Adapter
-from osc_rdma._transports.interface import Transport
+from osc_rdma._transports.interface import Reach, Transport
 from osc_rdma._transports.selection import Selection
 from osc_rdma.testing import _features, _primitives
 from osc_rdma.testing._checks import RANK, WORLD, Failure, title
@@ -29,10 +28,12 @@ def run(name: str, seconds: float) -> int:
     verdict = verdicts.get(name, f"it is not installed; the installed ones are {', '.join(verdicts)}")
     if team.size < 2:
         verdict = "a job of one rank uses no transport"
+    if not isinstance(verdict, str):
+        verdict = _obstacle(selection, selection.transports[name]) or verdict
     if isinstance(verdict, str):
         _announce(f"FAIL {name} cannot be checked: {verdict}")
         return 1
-    checks = list(_checks(name, selection.transports[name]))
+    checks = list(_checks(selection.transports[name]))
     for label, check in checks:
         _run_check(label, check, seconds)
         _announce(f"pass {label}")
@@ -40,13 +41,18 @@ def run(name: str, seconds: float) -> int:
     return 0
 
 
-def _checks(name: str, transport: Transport) -> Iterator[tuple[str, Callable[[], None]]]:
-    if isinstance(transport, Adapter):
-        for primitive in _primitives.CHECKS:
-            yield f"primitives: {title(primitive)}", functools.partial(_primitives.run, primitive, transport.kind)
-    for flavor in _features.flavors(name):
+def _obstacle(selection: Selection, transport: Transport) -> str | None:
+    if transport.capabilities.reach is Reach.HOST and transport.team.spans_hosts:
+        return "it reaches no other host"
+    return selection.failure_of(transport)
+
+
+def _checks(transport: Transport) -> Iterator[tuple[str, Callable[[], None]]]:
+    for primitive in _primitives.checks(transport.capabilities):
+        yield f"primitives: {title(primitive)}", functools.partial(_primitives.run, primitive, transport)
+    for flavor in _features.flavors(transport):
         for feature in _features.checks(flavor):
-            yield f"{flavor} window: {title(feature)}", functools.partial(_features.run, feature, name, flavor)
+            yield f"{flavor} window: {title(feature)}", functools.partial(_features.run, feature, transport, flavor)
 
 
 def _run_check(label: str, check: Callable[[], None], seconds: float) -> None:

@@ -21,11 +21,14 @@ from mpi4py import MPI
 import osc_rdma
 from osc_rdma._system.errors import Error
 from osc_rdma._team.agreement import agree, gather
+from osc_rdma._transports.interface import Atomics
 from osc_rdma._transports.plugin import Transport
+from osc_rdma._transports.selection import BUILT_IN
 
 __all__ = ["Strict"]
 
-_INNER_HINTS = {"osc_rdma_transports": "shm,cma,fifo,tcp", "osc_rdma_accumulate": "auto"}
+_INNER = [kind for kind in BUILT_IN if kind.capabilities.atomics is not Atomics.OWN and not kind.capabilities.devices]
+_INNER_HINTS = {"osc_rdma_transports": ",".join(kind.name for kind in _INNER), "osc_rdma_accumulate": "auto"}
 _SLOTS = 1 << 18
 _ENTRY = 24  # a key, and the start and end of its range
 _FIRST_SERIAL = 1 << 44  # keys use all 63 bits

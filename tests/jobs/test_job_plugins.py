@@ -8,6 +8,21 @@ import pytest
 from support.launch import TESTS, run, run_program, run_python
 
 INFO, CONFORMANCE = ("-m", "osc_rdma", "--info"), ("-m", "osc_rdma.testing")
+TRANSFER_CHECKS = {
+    "a flushed put has written exactly its bytes",
+    "a flushed get has read exactly its bytes",
+    "thousands of operations may be pending",
+    "offsets may pass 32 bits",
+}
+ATOMIC_CHECKS = {
+    "atomics use all 64 bits and no more",
+    "atomics are atomic with each other",
+    "compare swap is atomic with the targets stores",
+    "overlapping registrations end one at a time",
+    "any thread may call",
+    "instances are independent",
+}
+PASSIVE_CHECKS = {"the target need not take part", "compare swap is atomic with the targets stores"}
 
 
 def search_path(folder):
@@ -49,8 +64,9 @@ def check(name, *options, **settings):
     return run([sys.executable, *CONFORMANCE, name, *options], **settings)
 
 
-def assert_conforms(outcome, name, ranks=2):
+def assert_conforms(outcome, name, ranks=2, unclaimed=frozenset()):
     assert outcome.status == 0
+    assert set(outcome.reports("pass primitives:")) == (TRANSFER_CHECKS | ATOMIC_CHECKS | PASSIVE_CHECKS) - unclaimed
     assert outcome.reports(f"{name} passed all") == [f"{len(outcome.reports('pass '))} checks on {ranks} ranks"]
 
 
@@ -90,13 +106,20 @@ def test_a_plugin_on_only_some_ranks_is_ruled_out(install):
 
 
 @pytest.mark.parametrize(
-    "name", ["shm", "cma", "fifo", "tcp", pytest.param("mpi", id="native")]
-)  # pytest-mpi skips "mpi"
-def test_built_in_transports_conform(name):
+    ("name", "unclaimed"),
+    [
+        ("shm", set()),
+        ("cma", ATOMIC_CHECKS),
+        ("fifo", set()),
+        ("tcp", set()),
+        pytest.param("mpi", PASSIVE_CHECKS, id="native"),  # pytest-mpi skips "mpi"
+    ],
+)
+def test_built_in_transports_conform(name, unclaimed):
     outcome = run_python(2, *CONFORMANCE, name)
     if name == "cma" and outcome.status and "cma" not in used():
         pytest.skip("cross-memory attach is denied here")
-    assert_conforms(outcome, name)
+    assert_conforms(outcome, name, unclaimed=unclaimed)
 
 
 def test_strict_conforms():
