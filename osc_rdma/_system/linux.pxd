@@ -77,10 +77,6 @@ cdef extern from "<sched.h>" nogil:
     void CPU_CLR(int cpu, cpu_set_t *cpus)
 
 cdef extern from "<pthread.h>" nogil:
-    ctypedef unsigned long pthread_t
-    int pthread_create(pthread_t *thread, const void *options, void *(*run)(void *) noexcept nogil, void *argument)
-    int pthread_detach(pthread_t thread)
-    int pthread_setname_np(pthread_t thread, const char *name)
     int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
                        void (*child)() noexcept nogil)
 

@@ -33,6 +33,8 @@ class Atomics(enum.Enum):
 class Capabilities:
     reach: Reach
     atomics: Atomics = Atomics.NONE
+    #: Its compare-and-swap covers only the low 16 bits of a word: enough for the accumulate lock on one host.
+    narrow_swap: bool = False
     #: It reaches device memory, and no other.
     devices: bool = False
     #: It gives addresses for shareable memory, and has no endpoints.
@@ -55,7 +57,7 @@ class Capabilities:
     registers_origin: bool = False
 
 
-class Role(enum.Enum):
+class Role(enum.IntEnum):
     CONTROL = enum.auto()  # a window's control block
     COUNTERS = enum.auto()  # its notification counters
     DATA = enum.auto()  # its memory

@@ -41,7 +41,7 @@ class Plan:
     near: Transport | None = None  # takes to peers of this host what those two can't
     far: Transport | None = None  # takes everything to other hosts
 
-    @property
+    @functools.cached_property
     def keyed(self) -> Transport | None:
         """The transport with which a window registers its memory."""
         return self.far or self.near

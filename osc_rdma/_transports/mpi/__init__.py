@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 
+from mpi4py import MPI
+
 from osc_rdma._team.collectives import lowest_rank
 from osc_rdma._transports.interface import Atomics, Capabilities, Reach, Transport
 from osc_rdma._transports.mpi import open_mpi
@@ -18,7 +20,11 @@ class Mpi(Transport):
 
     def set_up(self) -> str | None:
         all_have_rdma = lowest_rank(self.team.comm, not has_rdma_device()) < 0
-        self.capabilities = dataclasses.replace(self.capabilities, prefers_accumulates=all_have_rdma)
+        # On one host, Open MPI 4 crashes in a swap of 4 or 8 bytes at the rank itself.
+        narrow = open_mpi.is_beneath() and MPI.get_vendor()[1] < (5,) and not self.team.spans_hosts
+        self.capabilities = dataclasses.replace(
+            self.capabilities, prefers_accumulates=all_have_rdma, narrow_swap=narrow
+        )
         return None
 
     def open(self, window: int, ruled_out: Collection[str]) -> Transport:

@@ -13,7 +13,7 @@ from osc_rdma._datatypes.runs import Runs, split
 from osc_rdma._system.errors import Error
 from osc_rdma._system.native import NativeWin
 from osc_rdma._transports.endpoint import Endpoint
-from osc_rdma._transports.interface import Registration, Transport
+from osc_rdma._transports.interface import Registration
 from osc_rdma._transports.mpi.endpoints import NativeEndpoint
 from osc_rdma._transports.mpi.windows import NativeWindows, has_rdma_device
 
@@ -49,12 +49,6 @@ _OPERATIONS = "Put Get Accumulate Get_accumulate Compare_and_swap Rput Rget Racc
 
 class Windows(NativeWindows):
     dynamic_class = type("Dynamic", (NativeWin,), {name: _insisting(getattr(NativeWin, name)) for name in _OPERATIONS})
-
-    def __init__(self, transport: Transport) -> None:
-        super().__init__(transport)
-        if MPI.get_vendor()[1] < (5,) and not self.team.spans_hosts:
-            # On one host, a swap of 4 or 8 bytes at the rank itself crashes. Ours swap lock holders, which are ranks.
-            self.swapped = MPI.UINT16_T
 
     def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
         team = self.team

@@ -38,11 +38,11 @@ def _widen(address: int, size: int) -> Range:
 
 class NativeWindows(Transport):
     dynamic_class = NativeWin
-    swapped = MPI.INT64_T  # see `NativeAtomics`
 
     def __init__(self, transport: Transport) -> None:
         super().__init__(transport.team)
         self.name, self.priority, self.capabilities = transport.name, transport.priority, transport.capabilities
+        self.swapped = MPI.UINT16_T if self.capabilities.narrow_swap else MPI.INT64_T
         self.windows: dict[int, MPI.Win] = {}
         self.types = datatypes.TypeCache()
         self.about_to_flush: set[NativeEndpoint] = set()
