@@ -8,6 +8,7 @@ NAMES = (
     "strided",
     "shapes",
     "rate",
+    "requests",
     "epochs",
     "contention",
     "busy",

@@ -4,6 +4,7 @@ A communication call must not wait for a busy target. So these are queued, and r
 none comes within a millisecond, by a thread.
 """
 
+import contextlib
 import time
 from collections import deque
 
@@ -125,7 +126,8 @@ cdef int postpone(Domain domain, Target target, Transfer *transfer, Step step) e
     mark_dirty(domain, target)
     if not (queue.is_scheduled or transfer.completion):  # whoever has a completion waits for it
         queue.is_scheduled = True
-        worker.for_target(target.rank).submit(queue.run_soon)
+        with contextlib.suppress(RuntimeError):  # the job may start no more threads, so it is left to the flush
+            worker.for_target(target.rank).submit(queue.run_soon)
     return 0
 
 

@@ -52,6 +52,7 @@ cdef dict blocking = {}  # and what a worker waits for
 cdef list waited_in = []  # the domains of those that a worker is in the midst of
 cdef i64 unpushed = 0    # of `polled`; the thread reads this without the GIL
 cdef i64 self_served = 0  # requests in a row that their own `Wait` has finished
+cdef i64 completing = 0  # threads that are telling the MPI, without the GIL, of a request that is in neither dict
 cdef list spares = []
 cdef object thread = None
 cdef bint wants_bell = False, stopping = False
@@ -117,7 +118,7 @@ cdef class Pending:
         return self.complete()
 
     cdef int complete(self) except -1:
-        global unpushed
+        global unpushed, completing
         handle, self.handle = self.handle, None
         if handle is None:
             return 0
@@ -125,8 +126,12 @@ cdef class Pending:
             unpushed -= 1
         self.is_pushed = True
         blocking.pop(self, None)
-        self.domain.requests -= 1
-        handle.Complete()
+        completing += 1
+        try:
+            handle.Complete()
+        finally:
+            completing -= 1
+            self.domain.requests -= 1
         return 0
 
 
@@ -150,13 +155,16 @@ cdef object request_for(Domain domain, int rank, Completion completion, bint ove
     cdef Pending pending = request._pending
     pending.domain, pending.target, pending.completion = domain, target_of(domain, rank), completion
     domain.requests += 1
-    if completion.may_block():  # in the MPI beneath, or in a plug-in
-        blocking[pending] = None
-        worker.for_target(rank).submit(pending.wait_in_worker)
-    else:
-        polled[pending] = None
-        unpushed += 1
-        rouse()
+    try:
+        if completion.may_block():  # in the MPI beneath, or in a plug-in
+            blocking[pending] = None
+            worker.for_target(rank).submit(pending.wait_in_worker)
+        else:
+            polled[pending] = None
+            unpushed += 1
+            rouse()
+    except RuntimeError:  # the job may start no more threads
+        pending.wait()
     return request
 
 
@@ -167,6 +175,8 @@ cdef int complete_flushed(Domain domain) except -1:
     for pending in list(blocking):
         if pending.domain is domain and pending.target.issued == pending.target.completed:
             pending.wait()
+    if completing:
+        until(lambda: not completing, domain.team)
     return 0
 
 
@@ -205,7 +215,7 @@ cdef int rouse() except -1:
         thread = threading.Thread(target=run, name="osc_rdma requests", daemon=True)
         try:
             thread.start()
-        except RuntimeError:  # there are too many threads; the next request tries again
+        except RuntimeError:
             thread = None
             raise
     elif wants_bell:

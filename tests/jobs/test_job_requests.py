@@ -16,6 +16,7 @@ ON_MPI = OVERLAP | {"OSC_RDMA_TRANSPORTS": "mpi"}
         ([], {"runner": LAUNCHER, "OSC_RDMA_REQUESTS": "finished"}, "finished"),
         ([], OVERLAP | {"OSC_RDMA_TRANSPORTS": "fifo"}, "overlap"),
         (["serialized"], OVERLAP, "finished"),
+        (["threadless"], OVERLAP, "finished"),
     ],
 )
 def test_requests_overlap_if_asked_or_launched_and_the_thread_level_allows(arguments, options, expected):

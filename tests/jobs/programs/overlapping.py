@@ -34,10 +34,23 @@ def stop_rank_1(pid):
         wait_until_stopped(pid)
 
 
-def stopped(_thread_level=None):
+def refuse_our_threads():
+    start = threading.Thread.start
+
+    def start_unless_ours(thread):
+        if thread.name.startswith("osc_rdma"):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    threading.Thread.start = start_unless_ours
+
+
+def stopped(hindrance=None):
     """Report whether the calls returned before their target went on, which it does unasked after a second."""
     initial = np.arange(MIB // 2)
     with expose("create", initial) as w, w.epoch():
+        if hindrance == "threadless":
+            refuse_our_threads()
         large, small, one = np.zeros_like(initial[4:]), np.zeros((2, 1), "i8"), np.ones(1, "i8")
         for buffer in (large, small[0]):  # so that all connections exist
             w.win.Rget(buffer, 1, 32).Wait()
