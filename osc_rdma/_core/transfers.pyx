@@ -64,7 +64,8 @@ cdef inline bint locate(Target target, Regions regions, Transfer *transfer) exce
         if not regions.find(target, low, high) or not contains(&regions.last, low, high):
             return False
     transfer.remote = Remote(regions.last.address - regions.last.base, regions.last.key)
-    transfer.mapped, transfer.shift, transfer.on_device = regions.mapped, regions.shift, regions.last.flags & DEVICE
+    transfer.mapped, transfer.shift = regions.mapped, regions.shift
+    transfer.on_device = regions.last.flags & DEVICE != 0  # exactly 0 or 1: `way_for` compares it
     if transfer.on_device:
         transfer.mapped = False
         if regions.cache is not None:  # the agent, which would catch a stale region, has no part in this transfer
