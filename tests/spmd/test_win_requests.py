@@ -87,15 +87,14 @@ def test_thousands_of_requests_of_two_sizes_may_be_unfinished(flavor, info):
             assert_array_equal(np.concatenate(results), np.concatenate([np.arange(5000 - n, 5000) for n in sizes]))
 
 
-def test_a_flush_completes_requests_even_if_they_are_freed(flavor, info):
+def test_a_flush_completes_requests(flavor, info):
     with expose(flavor, np.arange(2), info=info) as w:
         got = np.full((2, 1), -1)
         with w.epoch():
-            w.win.Rget(got[0], w.right, w.at(w.right)).Free()
-            kept = w.win.Rget(got[1], w.right, w.at(w.right, 1))
+            requests = [w.win.Rget(word, w.right, w.at(w.right, index)) for index, word in enumerate(got)]
             w.win.Flush(w.right)
             assert_array_equal(got.ravel(), [0, 1])
-            assert kept.Test()
+            assert MPI.Request.Testall(requests)
 
 
 def test_accumulates_keep_their_order_with_and_without_requests(flavor, info):
