@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from support.launch import assert_finished, run, run_program, run_python
+from support.launch import assert_finished, run, run_program, run_python, skip_if_unavailable
 
 AS_ROOT = ["--user", "--map-root-user"] if os.geteuid() else []
 WITHOUT_PTRACE = [] if os.geteuid() else ["setpriv", "--bounding-set=-sys_ptrace", "--inh-caps=-sys_ptrace"]
@@ -44,8 +44,7 @@ def run_in(container, *arguments):
     if run_python(2, "-c", barrier, around_rank=container, **SETTINGS).status != 0:
         pytest.skip("the MPI itself does not work there")
     outcome = run_program("in_containers", 2, *arguments, around_rank=container, **SETTINGS)
-    if reasons := outcome.reports("unavailable:"):
-        pytest.skip(reasons[0])
+    skip_if_unavailable(outcome)
     assert_finished(outcome)
 
 

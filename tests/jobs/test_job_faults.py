@@ -4,10 +4,7 @@ import os
 import sys
 
 import pytest
-from support.launch import assert_finished, run, run_program
-
-# Outlives a killed rank for a while, so that the launcher does not notice the death before the survivor does.
-HIDE_DEATH = ("sh", "-c", '"$@"; status=$?; if [ $status = 137 ]; then sleep 20; echo outlived; fi; exit $status', "sh")
+from support.launch import HIDE_DEATH, assert_finished, run, run_program, skip_if_unavailable
 
 
 @pytest.mark.parametrize("transports", ["^mpi", "mpi"], ids=["without-mpi", "through-mpi"])
@@ -31,8 +28,7 @@ def test_a_wait_on_a_killed_rank_ends_in_an_exception_or_an_abort(call):
 
 def test_a_large_put_that_the_target_took_no_part_in_lets_go_of_its_source():
     outcome = run_program("unaided_copy", 2)
-    if reasons := outcome.reports("unavailable:"):
-        pytest.skip(reasons[0])
+    skip_if_unavailable(outcome)
     assert_finished(outcome)
 
 
@@ -55,8 +51,7 @@ def test_a_forked_child_cannot_use_or_disturb_a_window():
 @pytest.mark.parametrize("moment", ["start", "later"])
 def test_a_denied_cma_never_passes_for_a_transfer(moment):
     outcome = run_program("cma_denied", 2, moment)
-    if reasons := outcome.reports("unavailable:"):
-        pytest.skip(reasons[0])
+    skip_if_unavailable(outcome)
     assert_finished(outcome)
 
 

@@ -4,14 +4,13 @@ import os
 from pathlib import Path
 
 import pytest
-from support.launch import TESTS, assert_finished, run_program
+from support.launch import TESTS, assert_finished, run_program, skip_if_unavailable
 
 
 @pytest.mark.parametrize("scenario", ["untouched", "returned", "forgotten_by_viewers", "merged", "forked"])
 def test_the_pages_of_large_windows_are(scenario):
     outcome = run_program("node_memory", 2, scenario)
-    if reasons := outcome.reports("unavailable:"):
-        pytest.skip(reasons[0])
+    skip_if_unavailable(outcome)
     assert_finished(outcome)
 
 

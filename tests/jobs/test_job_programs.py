@@ -1,12 +1,11 @@
 """Programs that work on native windows work on ours, however they use MPI."""
 
 import pytest
-from support.launch import assert_finished, run_program
+from support.launch import assert_finished, run_program, skip_if_unavailable
 
 
 def finished_or_skipped(outcome):
-    if reasons := outcome.reports("unavailable:"):
-        pytest.skip(reasons[0])
+    skip_if_unavailable(outcome)
     assert_finished(outcome)
 
 
@@ -27,8 +26,7 @@ def test_a_disconnected_peer_costs_nothing(transports, ending):
 
 def test_a_program_may_use_only_sessions_of_the_mpi_beneath():
     outcome = run_program("session_only", 2, runner=())
-    if reasons := outcome.reports("unavailable:"):
-        pytest.skip(reasons[0])
+    skip_if_unavailable(outcome)
     assert (outcome.status, len(outcome.reports("session finalized"))) == (0, 2)
 
 

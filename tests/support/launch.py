@@ -17,8 +17,8 @@ from support.reporting import FINISHED
 TESTS = Path(__file__).resolve().parents[1]
 PROGRAMS = TESTS / "jobs" / "programs"
 TIME_LIMIT = 60  # below the limit of a test, which would end pytest and leave the job running
-# Outlives its rank, so that the launcher does not end the job.
-HIDE_DEATH = ("sh", "-c", '"$@"; status=$?; if [ $status = 137 ]; then sleep 20; fi; exit $status', "sh")
+# Outlives a killed rank for a while, so that the launcher does not notice the death before the survivor does.
+HIDE_DEATH = ("sh", "-c", '"$@"; status=$?; if [ $status = 137 ]; then sleep 20; echo outlived; fi; exit $status', "sh")
 OPEN_MPI_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -98,3 +98,9 @@ def assert_finished(outcome):
     """The program's own assertions all held, and it reached its last line, `finish()`."""
     assert outcome.status == 0
     assert FINISHED in outcome.output
+
+
+def skip_if_unavailable(outcome):
+    """The program has found that this machine or MPI lacks what it needs."""
+    if reasons := outcome.reports("unavailable:"):
+        pytest.skip(reasons[0])

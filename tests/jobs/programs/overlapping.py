@@ -1,6 +1,7 @@
 """Requests while their target is stopped, has detached their memory, or dies; and flushes that overlap on `mpi`."""
 
 import atexit
+import contextlib
 import os
 import signal
 import sys
@@ -81,14 +82,20 @@ def stopped(hindrance=None):
         assert w.rank == 0 or w.local[:4].tolist() == [1, 2, 3, 3]
 
 
+@contextlib.contextmanager
+def two_regions():
+    """Collective: a dynamic window on words 0, 1 and 4, 5 of `arange(8)`; and the second region."""
+    pool = np.arange(8)
+    with dynamic_over(pool) as w:
+        w.win.Attach(pool[:2])
+        w.win.Attach(second := pool[4:6])
+        WORLD.Barrier()
+        yield w, second
+
+
 def refused():
     """The origin remembers a region that the target has detached, so only the target can refuse the transfer."""
-    pool = np.arange(8)
-    kept, detached = pool[:2], pool[4:6]
-    with dynamic_over(pool) as w:
-        w.win.Attach(kept)
-        w.win.Attach(detached)
-        WORLD.Barrier()
+    with two_regions() as (w, detached):
         with w.epoch():
             got = np.zeros((3, 1), "i8")
             for index in (0, 4):
@@ -148,12 +155,8 @@ def flush_all():
 
 def postponed_refusal():
     """On `mpi`, the first transfer of an epoch finds out late that its region has gone. Those behind it are sound."""
-    pool, one, old = np.arange(8), np.ones(1, "i8"), np.zeros(1, "i8")
-    kept, detached = pool[:2], pool[4:6]
-    with dynamic_over(pool) as w:
-        w.win.Attach(kept)
-        w.win.Attach(detached)
-        WORLD.Barrier()
+    one, old = np.ones(1, "i8"), np.zeros(1, "i8")
+    with two_regions() as (w, detached):
         with w.epoch():
             for index in (0, 4):
                 w.win.Rget(old, w.right, w.at(w.right, index)).Wait()
