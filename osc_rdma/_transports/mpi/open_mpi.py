@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 from osc_rdma._datatypes.runs import Runs, split
 from osc_rdma._system.errors import Error
-from osc_rdma._system.native import NativeWin
+from osc_rdma._system.native import OPERATIONS, NativeWin
 from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.interface import Registration
 from osc_rdma._transports.mpi.endpoints import NativeEndpoint
@@ -44,11 +44,9 @@ def _insisting(operation: Callable[..., Any]) -> Callable[..., Any]:
     return insist
 
 
-_OPERATIONS = "Put Get Accumulate Get_accumulate Compare_and_swap Rput Rget Raccumulate Rget_accumulate".split()
-
-
 class Windows(NativeWindows):
-    dynamic_class = type("Dynamic", (NativeWin,), {name: _insisting(getattr(NativeWin, name)) for name in _OPERATIONS})
+    window_class = NativeWin
+    dynamic_class = type("Dynamic", (NativeWin,), {name: _insisting(getattr(NativeWin, name)) for name in OPERATIONS})
 
     def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
         team = self.team

@@ -15,11 +15,11 @@ from mpi4py import MPI
 from osc_rdma._memory import segments
 from osc_rdma._memory.region_table import RegionTable
 from osc_rdma._system.errors import Error
-from osc_rdma._system.native import NativeWin
 from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.interface import UNREGISTERED, Memory, Registration, Role, Transport
 from osc_rdma._transports.mpi import datatypes
 from osc_rdma._transports.mpi.endpoints import CONTROL, NativeEndpoint, OwnEndpoint
+from osc_rdma._transports.mpi.serial import SerialWin
 from osc_rdma._transports.registrations import Range, Registrations
 
 _PLACES = {Role.REGIONS: 0, Role.CONTROL: CONTROL, Role.DATA: 2, Role.COUNTERS: 3}
@@ -37,7 +37,8 @@ def _widen(address: int, size: int) -> Range:
 
 
 class NativeWindows(Transport):
-    dynamic_class = NativeWin
+    window_class: type[MPI.Win] = SerialWin
+    dynamic_class: type[MPI.Win] = SerialWin
 
     def __init__(self, transport: Transport) -> None:
         super().__init__(transport.team)
@@ -59,7 +60,7 @@ class NativeWindows(Transport):
         # MPICH 4.0 on UCX counts displacements from the base rounded down, so it gets one that is round already.
         base = memory.address - memory.address % mmap.PAGESIZE if memory.size else 0
         buffer = MPI.buffer.fromaddress(base, memory.size and memory.address + memory.size - base)
-        self._open(place, NativeWin.Create(buffer, 1, comm=self.team.comm))
+        self._open(place, self.window_class.Create(buffer, 1, comm=self.team.comm))
         # Freeing is collective, and a creation may fail with the ranks' registrations in different states. So only
         # counters go before `close`, which ends all in one order.
         release = functools.partial(self._close, place) if memory.role is Role.COUNTERS else UNREGISTERED.release

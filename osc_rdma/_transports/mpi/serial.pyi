@@ -1,0 +1,3 @@
+from mpi4py import MPI
+
+SerialWin: type[MPI.Win]
