@@ -15,6 +15,8 @@ from osc_rdma._transports.plan import Plan
 from osc_rdma._transports.selection import Selection
 from osc_rdma._window import creation
 
+_NOT_NEEDED = "not needed: a transport of higher priority reaches every peer"
+
 
 def report(version: str) -> None:
     comm = MPI.COMM_WORLD
@@ -22,7 +24,10 @@ def report(version: str) -> None:
         team = Team.of(comm)
         selection, settings = Selection.of(team), creation.hints_of(MPI.INFO_NULL).settings
         plans = [selection.plan(settings, ordinary, optional=True) for ordinary in (False, True)]
-        routes = comm.gather(_routes(team, *plans))
+        used = {name for plan in plans for name in plan.names} | ({plans[1].devices.name} - set(plans[1].ruled_out))
+        remarks = {name: transport.remark() for name, transport in selection.transports.items()}
+        own = [f"{name}: {remark}" for name, remark in remarks.items() if remark and name in used]
+        routes = comm.gather(_routes(team, *plans) + own)
     except MPI.Exception as error:
         sys.exit(f"osc_rdma: {error}" if comm.rank == 0 else 1)
     if routes is None:
@@ -33,10 +38,9 @@ def report(version: str) -> None:
     for rank, lines in enumerate(routes):
         print(f"rank {rank} on {team.hosts[rank].partition('/')[0]}", *lines, sep="\n  ")
     print()
-    used = {name for plan in plans for name in plan.names} | ({plans[1].devices.name} - set(plans[1].ruled_out))
     for name in selection.verdicts:
         if name not in used:
-            reason = plans[1].ruled_out.get(name) or "not needed: a transport of higher priority reaches every peer"
+            reason = plans[1].ruled_out.get(name) or remarks.get(name) or _NOT_NEEDED
             print(f"{name}: ruled out: {reason}")
 
 

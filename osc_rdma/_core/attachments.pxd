@@ -15,6 +15,7 @@ cdef class Attachments:
     cdef RegionTable table
     cdef object transport  # with which each region is registered; None where one key serves for all
     cdef i64 key
+    cdef object recall     # of the transport, if it lends keys; else None
     cdef dict held, empty
     cdef list undrained   # unpublished, oldest first
     cdef i64 drained      # the transfers that began at a lower count of `detaches` have all ended

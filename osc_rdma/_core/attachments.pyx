@@ -17,7 +17,7 @@ from mpi4py import MPI
 from osc_rdma._memory.device import arrays
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._system.errors import Error, as_error
-from osc_rdma._transports.interface import Memory, Role
+from osc_rdma._transports.interface import LENT, Memory, Role
 
 cdef type DeviceBuffer = arrays.DeviceBuffer
 
@@ -38,6 +38,7 @@ cdef class Attachments:
 
         transport, registered = domain.plan.keyed, domain.memory.registrations.get(Role.DATA)
         if transport is not None and transport.capabilities.applies:  # the target looks its regions up itself
+            self.recall = transport.recall if registered.rdma_key == LENT else None
             transport, self.key = None, registered.key
         self.domain, self.transport, self.reaches_ordinary = domain, transport, domain.plan.reaches_ordinary
         self.table = RegionTable(domain.memory.control_address + offset_of(&layout().anchor), make_block)
@@ -108,7 +109,7 @@ cdef class Attachments:
                 try:
                     self.drain(held.drained_at)
                 finally:
-                    if self.drained < held.drained_at or held.registration is not None:
+                    if self.drained < held.drained_at or held.registration is not None or self.recall is not None:
                         self.undrained.append(held)
             self.release_drained()
         finally:
@@ -156,6 +157,8 @@ cdef class Attachments:
     cdef int release_drained(self) except -1:
         cdef Held held
         while self.undrained and (<Held>self.undrained[0]).drained_at <= self.drained:
+            if self.recall is not None:
+                self.recall(self.key, (<Held>self.undrained[0]).base)
             held = self.undrained.pop(0)
             if held.registration is not None:
                 held.registration.release()

@@ -134,6 +134,7 @@ cdef int describe(Creation self, Record *record) except -1:
     if self.registered is not None:
         record.control_key = self.memory.registrations[CONTROL].key
         record.key = self.memory.registrations[DATA].key
+        record.rdma_key = self.memory.registrations[DATA].rdma_key
     if self.memory.on_device:
         record.home = DEVICE
     elif terms.flavor == CREATE and record.size and not segments.holds(record.address, record.size):

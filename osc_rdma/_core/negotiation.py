@@ -79,18 +79,19 @@ def _register(creation: Creation, dynamic: bool) -> None:
     memory, plan = creation.memory, creation.plan
 
     def keys() -> list[int]:
-        found = [0, 0]
+        found = [0, 0, 0]
         if plan.keyed:
             memory.register(plan.keyed, dynamic)
-            found = [memory.registrations[role].key for role in (Role.CONTROL, Role.DATA)]
+            control, data = memory.registrations[Role.CONTROL], memory.registrations[Role.DATA]
+            found = [control.key, data.key, data.rdma_key]
         if memory.on_device:
             creation.devices = plan.devices.open(creation.number, plan.ruled_out)
             found[1] = creation.devices.register(Memory(Role.DATA, memory.view.address, memory.view.size)).key
         return found
 
     table = gather(creation.comm, agree(creation.comm, keys))
-    creation.records.set_column("control_key", table[0::2])
-    creation.records.set_column("key", table[1::2])
+    for column, name in enumerate(("control_key", "key", "rdma_key")):
+        creation.records.set_column(name, table[column::3])
 
 
 def _serve_gate(creation: Creation) -> None:

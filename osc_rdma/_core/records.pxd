@@ -6,14 +6,14 @@ cpdef enum Home:  # where a rank's memory is
     DEVICE
 
 cdef enum:
-    FIELDS = 13
+    FIELDS = 14
     FAILED = -1
 
 
 cdef struct Record:
     i64 terms  # a digest of the flavor and of the hints that must agree, or FAILED
     i64 lacks_comm  # the team has no private communicator at this rank
-    i64 size, unit, address, key, home
+    i64 size, unit, address, key, rdma_key, home
     i64 control, control_key
     i64 apart, alignment
     i64 descriptor, inode  # of the file that rank 0 offers for a shared window

@@ -13,6 +13,7 @@ class Record:
     unit: int
     address: int
     key: int
+    rdma_key: int
     home: int
     on_device: bool
     control: int

@@ -138,6 +138,6 @@ cdef bytearray fetch(target, i64 address, i64 key, i64 offset, i64 size):
     cdef Completion completion = new_completion(True, None)
     cdef Span local
     contiguous(&local, <i64><char *>data, size, <PyObject *>data)
-    begin_bytes((<Target>target).endpoint, GET, Remote(address, key), offset, local, completion)
+    begin_bytes((<Target>target).endpoint, GET, Remote(address, key, 0), offset, local, completion)
     completion.wait()
     return data

@@ -16,7 +16,7 @@ cdef class Target:
     def __init__(self, int rank, record, mapped_at, Words control not None, list route not None, regions):
         self.rank, self.control, self.regions = rank, control, regions
         self.size, self.unit, self.on_device = record.size, record.unit, record.on_device
-        self.remote = Remote(record.address, record.key)
+        self.remote = Remote(record.address, record.key, record.rdma_key)
         self.mapped, self.shift = mapped_at is not None, mapped_at or 0
         self.route, self.endpoint = route, control.endpoint
         self.fragment_lock = Guard(control.progress, reentrant=True)

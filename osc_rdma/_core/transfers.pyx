@@ -63,7 +63,7 @@ cdef inline bint locate(Target target, Regions regions, Transfer *transfer) exce
     if not contains(&regions.last, low, high):
         if not regions.find(target, low, high) or not contains(&regions.last, low, high):
             return False
-    transfer.remote = Remote(regions.last.address - regions.last.base, regions.last.key)
+    transfer.remote = Remote(regions.last.address - regions.last.base, regions.last.key, target.remote.rdma_key)
     transfer.mapped, transfer.shift = regions.mapped, regions.shift
     transfer.on_device = regions.last.flags & DEVICE != 0  # exactly 0 or 1: `way_for` compares it
     if transfer.on_device:

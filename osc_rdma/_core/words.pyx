@@ -27,7 +27,7 @@ cdef class Words:
     """`mapped` is the address here, or 0. `owner` keeps the memory alive."""
 
     def __init__(self, i64 mapped, Endpoint endpoint, i64 address, i64 key, Progress progress not None, owner):
-        self.mapped, self.endpoint, self.remote = <char *>mapped, endpoint, Remote(address, key)
+        self.mapped, self.endpoint, self.remote = <char *>mapped, endpoint, Remote(address, key, 0)
         self.progress, self.owner = progress, owner
 
     cdef i64 wait_until_reaches(self, i64 offset, i64 mask, i64 value, int rank) except? -1:

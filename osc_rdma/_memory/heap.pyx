@@ -354,6 +354,7 @@ cdef class Allocation:
 
     cdef char *memory
     cdef readonly i64 size
+    cdef object __weakref__
 
     def __cinit__(self, i64 size, i64 alignment=64, bint zeroed=True, bint for_window=False):
         if size < 0:

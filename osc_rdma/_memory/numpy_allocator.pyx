@@ -8,22 +8,11 @@ from posix.unistd cimport _SC_PAGESIZE, sysconf
 cimport numpy
 
 from osc_rdma._memory cimport heap, segments
+from osc_rdma._memory.numpy_handlers cimport Handler, PyDataMem_SetHandler
 from osc_rdma._system.atomics cimport i64
 
 cdef extern from "<unistd.h>":
     enum: _SC_PHYS_PAGES
-
-cdef extern from "numpy/arrayobject.h":
-    ctypedef struct Allocator "PyDataMemAllocator":
-        void *(*malloc)(void *context, size_t size) noexcept
-        void *(*calloc)(void *context, size_t count, size_t size) noexcept
-        void *(*realloc)(void *context, void *memory, size_t size) noexcept nogil
-        void (*free)(void *context, void *memory, size_t size) noexcept
-    ctypedef struct Handler "PyDataMem_Handler":
-        char[127] name
-        unsigned char version
-        Allocator allocator
-    object PyDataMem_SetHandler(object handler)
 
 numpy.import_array()
 

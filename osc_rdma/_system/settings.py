@@ -48,3 +48,11 @@ def tcp_ports() -> range:
 
 def tcp_interfaces() -> list[str]:
     return [name for name in os.environ.get("OSC_RDMA_TCP_INTERFACE", "").split(",") if name]
+
+
+def ofi_provider() -> str:
+    return os.environ.get("OSC_RDMA_OFI_PROVIDER", "")
+
+
+def ofi_devices() -> list[str]:
+    return [name for name in os.environ.get("OSC_RDMA_OFI_DEVICE", "").split(",") if name]

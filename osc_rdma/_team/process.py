@@ -12,7 +12,7 @@ from osc_rdma._team.address import Address
 
 class Process:
     def __init__(self) -> None:
-        self.connections: dict[str, Any] = {}  # by transport; each closes with its last reference
+        self.connections: dict[object, Any] = {}  # by transport; each closes with its last reference
         self.heap: PeerHeap | None = None
 
 

@@ -13,6 +13,10 @@ cdef enum Kind:
 cdef struct Remote:
     # Registered memory of a target. Offsets into it are added to `address`, or sent along with `key`.
     i64 address, key
+    i64 rdma_key  # see `Registration`
+
+cdef enum:
+    LENT = -1
 
 
 cdef struct Transfer:

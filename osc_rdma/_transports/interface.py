@@ -77,8 +77,12 @@ class Registration(NamedTuple):
 
     key: int  # what an endpoint must show to reach it; 0 if nothing
     release: Callable[[], object]
+    #: What a network card must be shown, where that is another key; 0 if the card can't reach the memory.
+    #: For `REGIONS` it may be `LENT`: the target then lends a key for each region, and `recall` takes it back.
+    rdma_key: int = 0
 
 
+LENT = -1  # as in endpoint.pxd
 UNREGISTERED = Registration(0, lambda: None)
 
 
@@ -122,6 +126,13 @@ class Transport:
     def register(self, memory: Memory) -> Registration:
         """The transports that a window uses together take each other's keys, so it registers with only one."""
         return UNREGISTERED
+
+    def recall(self, key: int, base: int) -> None:
+        """Return once no origin has a `LENT` key for a region that has been detached. It may be called again."""
+
+    def remark(self) -> str | None:
+        """For `--info`: what the transport runs on; or, if it has not been set up, why it was not preferred."""
+        return None
 
     def map(self, rank: int, address: int) -> PeerSegment:
         raise NotImplementedError

@@ -17,11 +17,12 @@ from osc_rdma._transports.cuda import Cuda
 from osc_rdma._transports.fifo import Fifo
 from osc_rdma._transports.interface import Atomics, Reach, Transport
 from osc_rdma._transports.mpi import Mpi
+from osc_rdma._transports.ofi import Ofi
 from osc_rdma._transports.plan import Plan, Settings
 from osc_rdma._transports.shm import Shm
 from osc_rdma._transports.tcp import Tcp
 
-BUILT_IN: tuple[type[Transport], ...] = (Shm, Cuda, Cma, Fifo, Tcp, Mpi)
+BUILT_IN: tuple[type[Transport], ...] = (Shm, Cuda, Cma, Fifo, Ofi, Tcp, Mpi)
 
 
 @functools.cache

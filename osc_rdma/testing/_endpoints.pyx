@@ -1,6 +1,6 @@
 """An endpoint's compiled calls for checks in Python, and an endpoint for a transport that only maps.
 
-`remote` is the address and the key of a registration, and `offset` counts from that address.
+`remote` is the address and the two keys of a registration, and `offset` counts from that address.
 """
 
 cimport cython
@@ -35,7 +35,7 @@ def compare_swap(Endpoint endpoint not None, remote, i64 offset, i64 expected, i
 
 
 cdef Remote remote_of(remote) except *:
-    return Remote(remote[0], remote[1])
+    return Remote(remote[0], remote[1], remote[2])
 
 
 cdef int begin(Endpoint endpoint, Kind kind, Remote remote, i64 offset, local) except -1:

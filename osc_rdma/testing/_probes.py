@@ -21,6 +21,7 @@ from osc_rdma.testing import _endpoints
 from osc_rdma.testing._checks import RANK, SIZE, WORLD, Bytes, Failure
 
 _T = TypeVar("_T")
+_Remote = tuple[int, int, int]  # an address and its two keys
 PAGE = mmap.PAGESIZE
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
@@ -172,23 +173,23 @@ class _Window:
         self._held.append(memory)
         self._register(Memory(Role.REGION, memory.ctypes.data, memory.size))
 
-    def locate(self, place: Place, role: Role) -> tuple[Endpoint, tuple[int, int], int]:
-        address, key = self._remotes[place.rank][role]
-        return self.endpoints[place.rank], (address, key), place.address - address
+    def locate(self, place: Place, role: Role) -> tuple[Endpoint, _Remote, int]:
+        remote = self._remotes[place.rank][role]
+        return self.endpoints[place.rank], remote, place.address - remote[0]
 
     def close(self) -> None:
         self._instance.let_go()
         WORLD.Barrier()
         self._ending.close()
 
-    def _register(self, memory: Memory) -> tuple[int, int]:
+    def _register(self, memory: Memory) -> _Remote:
         registration = self._instance.register(memory)
         self._ending.callback(registration.release)
-        return memory.address, registration.key
+        return memory.address, registration.key, registration.rdma_key
 
     def _endpoint(self, rank: int) -> Endpoint:
         if self._instance.capabilities.maps:
-            address, _ = self._remotes[rank][Role.DATA]
+            address = self._remotes[rank][Role.DATA][0]
             return _endpoints.MappedEndpoint(self._instance, rank, address)
         return self._instance.endpoint(rank)
 

@@ -2,6 +2,7 @@ from cpython.ref cimport PyObject
 from libc.string cimport memcpy
 
 from osc_rdma._datatypes.layout cimport Cursor, Fragment, Run
+from osc_rdma._memory.region_table cimport Region
 from osc_rdma._system.atomics cimport i64, peek
 from osc_rdma._system.wait cimport Progress
 from osc_rdma._transports.endpoint cimport ACCUMULATE, Atomic, Completion, Endpoint, Remote, Transfer
@@ -35,6 +36,7 @@ cdef class ActiveMessages(Endpoint):
     cdef bint let_pull(self, Link link, const Transfer *transfer) except -1
     cdef int fragments(self, Link link, Lane *lane, const Transfer *transfer) except -1
     cdef Atomic atomic(self, int kind, Remote remote, i64 offset, i64 value, i64 expected)
+    cdef bint ask_for_region(self, Remote remote, i64 offset, int flags, Region *region) except -1
 
     cdef inline bint is_pending(self, int lane, i64 number) noexcept:
         return number and peek(&(self.bulk if lane else self.quick).state.acknowledged) < number
@@ -68,7 +70,7 @@ cdef class ActiveMessages(Endpoint):
         return self.follow(transfer, link is self.bulk, number) if followed else 0
 
     cdef inline i64 commit_question(self, Link link, Request *request, owner, void *answer, i64 size) noexcept:
-        request.flags = FETCH
+        request.flags |= FETCH
         link.expect(<PyObject *>owner, size).result = Cursor(NULL, <i64>answer, size, 0, 0, 0)
         return link.commit(request, 0)
 

@@ -1,12 +1,11 @@
-"""The endpoint of `fifo` and `tcp`: it turns transfers into requests.
+"""The endpoint of `fifo` and `tcp`, and the base of `ofi`'s: it turns transfers into requests.
 
-Over sockets there are two lanes, each a link, so that small operations don't queue behind bulk data.
+Over a network there are two lanes, each a link, so that small operations don't queue behind bulk data.
 """
 
 from libc.stdint cimport INT64_MAX, INT64_MIN
 
 from osc_rdma._datatypes.layout cimport MAX_RUNS, OP_SWAP_IF_EQUAL, advance, copy, element_budget, pack, rewind
-from osc_rdma._memory.region_table cimport Region
 from osc_rdma._system.atomics cimport now
 from osc_rdma._transports.endpoint cimport PUT, Part, is_contiguous
 from osc_rdma._transports.messages.format cimport (
@@ -260,10 +259,14 @@ cdef class ActiveMessages(Endpoint):
         return 0
 
     cdef bint look_up(self, Remote remote, i64 offset, Region *region) except -1:
+        return self.ask_for_region(remote, offset, 0, region)
+
+    cdef bint ask_for_region(self, Remote remote, i64 offset, int flags, Region *region) except -1:
         cdef bytearray answer = bytearray(sizeof(Region))  # outlives an interrupted wait
         cdef Link link = self.link(QUICK)
         self.key = remote.key
         cdef Request *request = self.claim(link, REQUEST_LOOK_UP, remote, offset, 0, 0)
+        request.flags = flags
         self.wait_for(QUICK, self.commit_question(link, request, answer, <char *>answer, sizeof(Region)))
         memcpy(region, <char *>answer, sizeof(Region))
         return region.size > 0

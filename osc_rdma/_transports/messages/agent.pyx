@@ -10,15 +10,15 @@ from libc.stdlib cimport calloc
 from libc.string cimport memset
 from posix.resource cimport PRIO_PROCESS, getpriority
 from posix.time cimport timespec
-from posix.unistd cimport read
+from posix.unistd cimport read, write
 
 from osc_rdma._memory.files cimport Mapping, inode_of, map_file
 from osc_rdma._system.atomics cimport (
-    acquire, compare_swap, exchange, fence, fetch_add, i64, load, now, peek, poke, relax, release, ring,
+    acquire, compare_swap, exchange, fence, fetch_add, load, now, peek, poke, relax, release, ring,
 )
 from osc_rdma._system.linux cimport (
-    CPU_CLR, CPU_COUNT, FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE, POLLIN, block_signals, cpu_set_t, fallocate, pollfd,
-    ppoll, sched_getcpu, sched_setaffinity, schedule,
+    CPU_CLR, CPU_COUNT, FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE, POLLIN, block_signals, cpu_set_t, fallocate, ppoll,
+    sched_getcpu, sched_setaffinity, schedule,
 )
 from osc_rdma._system.threads cimport start_thread
 from osc_rdma._system.wait cimport Service, offer
@@ -51,7 +51,6 @@ cdef enum:  # nanoseconds
     TICK_ON = 50_000_000  # after the last request: waking the agent for each batch would cost more
     SWEEP = 200_000_000
     SLICE = 100_000       # a short time slice lets the agent in at once, beside a thread that computes
-    FOREVER = -1
 
 cdef int[2] pipe = [-1, -1]
 cdef int nice = 0
@@ -68,6 +67,24 @@ cdef i64 waiters = 0, waits = 0
 cdef Sockets *sockets = sockets_state()
 cdef Ticker *ticker = ticker_state()
 cdef cpu_set_t allowed
+cdef Fabrics fabrics
+cdef i64 has_fabrics = 0
+
+
+cdef void watch(Fabrics offered) noexcept:
+    global fabrics
+    fabrics = offered
+    release(&has_fabrics, 1)  # pairs with the acquire before each use of `fabrics`
+    interrupt_sleep()
+
+
+cdef void call_server() noexcept nogil:
+    wake(port, pipe[1])
+
+
+cdef void interrupt_sleep() noexcept nogil:
+    """Make the agent look at what has changed."""
+    write(pipe[1], b"r", 1)
 
 
 cdef void start_session(Session *session, Slot *slot) noexcept nogil:
@@ -128,8 +145,10 @@ cdef bint serve_rings() noexcept nogil:
 
 
 cdef bint has_requests() noexcept nogil:
-    """Whether a ring holds requests that can be served. This needs no lock, and may err towards yes."""
+    """Whether a ring or a fabric holds requests that can be served. This needs no lock, and may err towards yes."""
     cdef i64 index
+    if acquire(&has_fabrics) and fabrics.has_requests():
+        return True
     for index in range(acquire(&opened)):
         if acquire(<i64 *>&sessions[index].slot) and is_unread(&sessions[index].stream):
             if sessions[index].stall == RUNNING and not sessions[index].stream.error:
@@ -139,11 +158,14 @@ cdef bint has_requests() noexcept nogil:
 
 cdef bint serve_all(bint accept) noexcept nogil:
     cdef bint with_sockets = sockets.epoll >= 0 and (accept or sockets.sessions)
-    if not (with_sockets or peek(&ring_stall) or has_requests()) or not try_serving():
+    cdef bint with_fabrics = acquire(&has_fabrics)
+    if not (with_sockets or with_fabrics or peek(&ring_stall) or has_requests()) or not try_serving():
         return False
     cdef bint worked = serve_rings()
     if with_sockets:
         worked |= serve_sockets()
+    if with_fabrics:
+        worked |= fabrics.serve()
     stop_serving()
     return worked
 
@@ -177,12 +199,17 @@ cdef void avoid_origin() noexcept nogil:
         sched_setaffinity(0, sizeof(others), &others)
 
 
-cdef void sleep(i64 idle, bint relieved) noexcept nogil:
-    cdef pollfd[2] descriptors
+cdef bint sleep(i64 idle, bint relieved) noexcept nogil:
+    """Return whether a fabric has woken us. One without a card then moves data that no completion tells of."""
+    cdef pollfd[2 + MOST_FABRICS] descriptors
+    cdef i64 index, for_fabrics
+    cdef bint by_fabric = False
     cdef timespec limit
     cdef char[64] drained
     descriptors[0] = pollfd(pipe[0], POLLIN, 0)
     descriptors[1] = pollfd(sockets.epoll, POLLIN, 0)
+    for index in range(2, 2 + MOST_FABRICS):
+        descriptors[index] = pollfd(-1, POLLIN, 0)
     poke(&port.woken, 0)
     fetch_add(&port.servers, -1)
     fence()  # pairs with the one in `wake`
@@ -190,12 +217,17 @@ cdef void sleep(i64 idle, bint relieved) noexcept nogil:
     if relieved and sockets.sessions:
         # A waiter is reading the sockets, and each message would wake us for nothing.
         descriptors[1].fd, nanoseconds = -1, STAND_BACK
+    if acquire(&has_fabrics) and (for_fabrics := fabrics.before_sleep(&descriptors[2], idle)) != FOREVER:
+        nanoseconds = for_fabrics if nanoseconds == FOREVER else min(nanoseconds, for_fabrics)
     if peek(&waiters) or not has_requests():
         limit.tv_sec, limit.tv_nsec = 0, nanoseconds
-        ppoll(descriptors, 2, NULL if nanoseconds == FOREVER else &limit, NULL)
+        ppoll(descriptors, 2 + MOST_FABRICS, NULL if nanoseconds == FOREVER else &limit, NULL)
         if descriptors[0].revents:
             read(pipe[0], drained, sizeof(drained))
     fetch_add(&port.servers, 1)
+    for index in range(2, 2 + MOST_FABRICS):
+        by_fabric |= descriptors[index].revents != 0
+    return by_fabric
 
 
 cdef i64 sleep_limit(i64 idle) noexcept nogil:
@@ -232,11 +264,11 @@ cdef void *run(void *unused) noexcept nogil:
             often = (peek(&waits) - waits_seen) * WAIT_GAP >= time - counted
             waits_seen, counted = peek(&waits), time
         # A waiting thread serves faster than we do, and may need this processor.
-        relieved = often or peek(&waiters)
+        relieved = often or peek(&waiters) or (acquire(&has_fabrics) and fabrics.is_in_use())
         if time - worked < spin and not relieved:
             relax()
-        else:
-            sleep(time - worked, relieved)
+        elif sleep(time - worked, relieved):
+            worked = now()
 
 
 def start(int niceness, cpus, int host_ranks, bint oversubscribed):
@@ -289,5 +321,5 @@ cdef int prepare() except -1:
 
 
 def rouse():
-    """Make the agent look at what has changed: a new listener."""
-    os.write(pipe[1], b"r")
+    """After a new listener."""
+    interrupt_sleep()

@@ -1,4 +1,4 @@
-# The messages that `fifo` and `tcp` carry. Each is padded to a multiple of 8 bytes, unless it is streamed.
+# The messages that `fifo`, `tcp` and `ofi` carry. Each is padded to a multiple of 8 bytes, unless it is streamed.
 # Requests on a link are numbered from 1 and served in order; a reply acknowledges all up to its number.
 
 from libc.stdint cimport uint8_t, uint16_t
@@ -23,6 +23,7 @@ cdef enum:  # flags
     PULLED = 16   # on a host, a `Source` stands for the data, which the target reads or writes in the origin's memory
     GOODBYE = 32  # the origin will close the connection after this request, and that is no failure
     FOLLOWED = 64  # for the origin alone: a refusal belongs to this request's own completion
+    LEND = 128    # of a look-up on a fabric: give the region's key for RDMA in place of its own
 
 cdef enum:
     SOCKET_FRAGMENT = 262144

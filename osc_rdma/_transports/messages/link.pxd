@@ -5,7 +5,7 @@ from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.wait cimport Progress
 from osc_rdma._transports.messages.format cimport Request, Slot
 from osc_rdma._transports.messages.port cimport Berth, Port
-from osc_rdma._transports.messages.stream cimport Stream
+from osc_rdma._transports.messages.stream cimport Stream, Wire
 
 cdef enum:
     CREDITS = 1024
@@ -49,7 +49,7 @@ cdef struct Ticker:
 
 cdef class Link:
     cdef LinkState *state
-    cdef Berth rings  # None over a socket
+    cdef Berth rings  # None over a socket or a wire
     cdef i64 offers, choices
     cdef i64 filling_cost  # our nanoseconds for copying a MiB into the ring
     cdef bint offering
@@ -66,5 +66,6 @@ cdef class Link:
     cdef bint take_rejection(self, i64 key, Request *request) noexcept
 
 
+cdef Link link_over_wire(Wire *wire)
 cdef Ticker *ticker_state() noexcept nogil
 cdef bint tick() noexcept nogil

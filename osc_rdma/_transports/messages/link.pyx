@@ -24,8 +24,8 @@ from osc_rdma._transports.messages.format cimport (
 )
 from osc_rdma._transports.messages.port cimport wake
 from osc_rdma._transports.messages.stream cimport (
-    CLOSED, close_stream, consume, fill_sink, is_flushed, open_rings, open_socket, peek_record, push, reserve_buffered,
-    reserve_in_ring,
+    CLOSED, close_stream, consume, fill_sink, has_rings, is_flushed, open_rings, open_socket, open_wire, peek_record,
+    push, reserve_buffered, reserve_in_ring,
 )
 
 from osc_rdma._system.errors import lost
@@ -292,7 +292,7 @@ cdef class Link:
                 link.data_key, link.other_data = request.key, link.newest_data
             link.newest_data = number
         if stream.body_left or stream.outgoing.end >= SOCKET_BATCH or stream.written - stream.published >= RING_BATCH:
-            if stream.fd >= 0 and size >= SOCKET_BATCH:
+            if not has_rings(stream) and size >= SOCKET_BATCH:
                 with nogil:
                     send_batch(link)
                     unlock(link)
@@ -381,6 +381,14 @@ cdef class Link:
         return found != NULL
 
 
+cdef Link link_over_wire(Wire *wire):
+    """The link closes the wire."""
+    cdef Link link = Link()
+    if not open_wire(&link.state.stream, wire):
+        raise MemoryError("no memory for a link")
+    return publish(link)
+
+
 cdef inline void lock_links() noexcept nogil:
     while compare_swap(&links_lock, 0, 1):
         sched_yield()
@@ -434,9 +442,9 @@ cdef inline Request *try_claim(LinkState *link, i64 size) noexcept:
     release_owners(link)
     lock(link)
     if link.sent - link.acknowledged < CREDITS and link.added - link.released < CREDITS and not stream.error:
-        if stream.fd < 0 and stream.outgoing.start == stream.outgoing.end:
+        if has_rings(stream) and stream.outgoing.start == stream.outgoing.end:
             record = reserve_in_ring(stream, size)
-        if record == NULL and (stream.fd >= 0 or size <= EAGER):
+        if record == NULL and (not has_rings(stream) or size <= EAGER):
             record = reserve_buffered(stream, size)
     if record == NULL:
         unlock(link)
@@ -448,7 +456,7 @@ cdef inline Request *try_claim(LinkState *link, i64 size) noexcept:
 
 cdef inline void start_waiting(LinkState *link, Waiter *waiter) noexcept:
     begin(waiter, &link.slot.bell if link.slot else NULL)
-    waiter.fd = link.stream.fd
+    waiter.fd = link.stream.wire.fd if link.stream.wire else link.stream.fd
     poke(&link.waiters, link.waiters + 1)
 
 
@@ -479,6 +487,6 @@ cdef int step(Link self, Waiter *waiter, Progress progress, int rank, i64 number
     if moved:
         stay_awake(waiter)
     if not moved or number >= 0:
-        waiter.events = POLLIN if is_flushed(&link.stream) else POLLIN | POLLOUT
+        waiter.events = POLLIN if link.stream.wire or is_flushed(&link.stream) else POLLIN | POLLOUT
         pause(waiter, progress, rank)
     return False

@@ -96,7 +96,7 @@ cdef class PullingMessages(ActiveMessages):
         if not self.has_asked:
             answer = Atomic.__new__(Atomic)
             answer.key = now()  # a word that no other process would have at that address
-            request = self.claim(link, REQUEST_CAN_PULL, Remote(0, 0), 0, answer.key, sizeof(Source))
+            request = self.claim(link, REQUEST_CAN_PULL, Remote(0, 0, 0), 0, answer.key, sizeof(Source))
             (<Source *>(request + 1))[0] = Source(pid, <i64>&answer.key, 0)
             self.wait_for(QUICK, self.commit_question(link, request, answer, &answer.old, sizeof(i64)))
             link.can_pull, self.has_asked = answer.old == 1, True

@@ -19,12 +19,12 @@ from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, lo
 from osc_rdma._system.linux cimport process_vm_readv, process_vm_writev
 from osc_rdma._transports.messages.exposures cimport MEMORY, REGIONS, WORDS, Exposure, exposure_of
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, FETCH, GOODBYE, INDEXED, PULLED, PULLED_FRAGMENT, PULLED_WORDS, REJECTED, REQUEST_ACCUMULATE,
+    ACKNOWLEDGE, FETCH, GOODBYE, INDEXED, LEND, PULLED, PULLED_FRAGMENT, PULLED_WORDS, REJECTED, REQUEST_ACCUMULATE,
     REQUEST_ADD, REQUEST_CAN_PULL, REQUEST_GET, REQUEST_LOOK_UP, REQUEST_NOTHING, REQUEST_NOTIFY, REQUEST_PUT,
     REQUEST_SWAP, STREAMED, TIMED_FROM, Reply, Request, Source, claim_chunk, described, note_cost, padded,
 )
 from osc_rdma._transports.messages.stream cimport (
-    consume, fill_sink, is_flushed, peek_record, push, reserve_buffered, reserve_in_ring,
+    consume, fill_sink, has_rings, is_flushed, peek_record, push, reserve_buffered, reserve_in_ring,
 )
 
 cdef enum:
@@ -52,7 +52,7 @@ cdef bint serve(Session *session) noexcept nogil:
             break
         if work > TURN:
             stream.readable = False  # finish what has been read: nothing would announce it again
-            if stream.fd < 0:
+            if has_rings(stream):
                 break
         record = peek_record(stream, sizeof(Request))
         if record == NULL:
@@ -68,11 +68,11 @@ cdef bint serve(Session *session) noexcept nogil:
         consume(stream, size)
         session.served += 1
         work += OVERHEAD + (min(request.size, <i64>TURN) if request.kind <= REQUEST_ACCUMULATE else 0)
-        if stream.fd < 0 and stream.written - stream.published >= stream.fragment:
+        if has_rings(stream) and stream.written - stream.published >= stream.fragment:
             push(stream)
     if not is_flushed(stream) and not (stream.body_left and moved):
         moved |= push(stream)
-    if stream.fd >= 0 and not is_flushed(stream) and session.stall == RUNNING:
+    if not has_rings(stream) and not is_flushed(stream) and session.stall == RUNNING:
         session.stall = FOR_ROOM
     if session.streaming and not (stream.sink_left or stream.body_left):
         end_streaming(session)
@@ -83,13 +83,13 @@ cdef bint serve(Session *session) noexcept nogil:
 cdef i64 record_size(const Request *request, const Stream *stream) noexcept nogil:
     """Negative if the request is malformed."""
     cdef i64 copies = request.kind == REQUEST_PUT
-    if request.kind == REQUEST_CAN_PULL and stream.fd < 0:
+    if request.kind == REQUEST_CAN_PULL and has_rings(stream):
         return sizeof(Request) + sizeof(Source)
     if request.kind > REQUEST_ACCUMULATE:
         return -1 if request.kind > REQUEST_NOTHING else sizeof(Request) + sizeof(i64) * (request.kind == REQUEST_SWAP)
     if request.size <= 0 or request.blocks > (MAX_OFFSETS if request.flags & INDEXED else MAX_RUNS):
         return -1
-    if request.flags & (STREAMED if stream.fd < 0 else PULLED):
+    if request.flags & (STREAMED if has_rings(stream) else PULLED):
         return -1
     if request.flags & STREAMED:
         return -1 if request.blocks or request.kind == REQUEST_ACCUMULATE else sizeof(Request)
@@ -116,8 +116,8 @@ cdef char *reply(Session *session, i64 number, i64 size, i64 room) noexcept nogi
     """Begin a reply that has `room` bytes after its head, or stall and return null."""
     cdef Stream *stream = &session.stream
     cdef i64 total = sizeof(Reply) + padded(room)
-    cdef char *record = reserve_in_ring(stream, total) if stream.fd < 0 else reserve_buffered(stream, total)
-    if record == NULL and stream.fd >= 0 and push(stream):
+    cdef char *record = reserve_in_ring(stream, total) if has_rings(stream) else reserve_buffered(stream, total)
+    if record == NULL and not has_rings(stream) and push(stream):
         record = reserve_buffered(stream, total)
     if record == NULL:
         session.stall = FOR_ROOM
@@ -241,11 +241,24 @@ cdef inline Search find(const Anchor *anchor, i64 offset, Region *region) noexce
     return search(anchor, acquire(&anchor.table), 0, offset, region)
 
 
+cdef inline i64 enter_now(Anchor *anchor) noexcept nogil:
+    """Return what `leave` needs."""
+    cdef i64 detaches = load(&anchor.detaches)
+    while not enter(anchor, detaches):
+        detaches = load(&anchor.detaches)
+    return detaches
+
+
 cdef bint look_up(Session *session, const Request *request, const Exposure *exposure) noexcept nogil:
     cdef Region region
     if exposure == NULL or exposure.role != REGIONS:
         return reject(session, request)
-    cdef Search outcome = find(&exposure.control.anchor, request.offset, &region)
+    cdef Anchor *anchor = &exposure.control.anchor
+    cdef i64 detaches = enter_now(anchor)
+    cdef Search outcome = find(anchor, request.offset, &region)
+    if outcome == FOUND and request.flags & LEND and session.stream.wire:
+        session.stream.wire.lend(session.stream.wire, request.key, &region)
+    leave(anchor, detaches)
     if outcome == ABSENT:
         memset(&region, 0, sizeof(Region))
     elif outcome != FOUND:
@@ -303,9 +316,7 @@ cdef bint transfer(Session *session, const Request *request, const Exposure *exp
         return apply(session, request, exposure, &fragment, exposure.address, stripes_of(low, high), rest)
 
     cdef Anchor *anchor = &exposure.control.anchor
-    detaches = load(&anchor.detaches)
-    while not enter(anchor, detaches):
-        detaches = load(&anchor.detaches)
+    detaches = enter_now(anchor)
     cdef Search outcome = cover(anchor, low, high, &shift, True)
     if outcome == ABSENT:
         outcome = cover_runs(anchor, &fragment, &shift)

@@ -1,3 +1,4 @@
+from osc_rdma._memory.region_table cimport Region
 from osc_rdma._system.atomics cimport acquire, i64, peek, prefetch, release
 from osc_rdma._transports.messages.format cimport Ring
 
@@ -10,9 +11,19 @@ cdef struct Buffer:
     i64 start, end
 
 
+cdef struct Wire:
+    # What stands in for a socket on a fabric. The first two return a count of bytes, or an error number negated.
+    i64 (*send)(Wire *wire, const char *first, i64 first_size, const char *second, i64 second_size) noexcept nogil
+    i64 (*receive)(Wire *wire, char *into, i64 size) noexcept nogil
+    void (*close)(Wire *wire) noexcept nogil
+    void (*lend)(Wire *wire, i64 exposure, Region *region) noexcept nogil  # at a target: see LEND
+    int fd  # may become readable when bytes come, or -1
+
+
 cdef struct Stream:
-    # Records out and records in: over a socket if `fd` is one, or else over two rings.
+    # Records out and records in: over two rings, or else as bytes over a wire or the socket `fd`.
     int fd
+    Wire *wire
     int error
     i64 fragment
     Buffer outgoing  # a socket's batch, or the pending list of a full ring
@@ -37,6 +48,7 @@ cdef struct Stream:
 
 
 cdef bint open_socket(Stream *stream, int fd) noexcept nogil
+cdef bint open_wire(Stream *stream, Wire *wire) noexcept nogil
 cdef void lend_pages(Stream *stream) noexcept nogil
 cdef void open_rings(Stream *stream, Ring *writing, Ring *reading, i64 capacity) noexcept nogil
 cdef void close_stream(Stream *stream) noexcept nogil
@@ -44,6 +56,10 @@ cdef char *reserve_buffered(Stream *stream, i64 size) noexcept nogil
 cdef bint push(Stream *stream) noexcept nogil
 cdef const char *receive(Stream *stream, i64 size) noexcept nogil
 cdef bint fill_sink(Stream *stream) noexcept nogil
+
+
+cdef inline bint has_rings(const Stream *stream) noexcept nogil:
+    return stream.writing != NULL
 
 
 cdef inline i64 stride(Stream *stream, i64 position, i64 size) noexcept nogil:
@@ -79,7 +95,7 @@ cdef inline bint is_unread(Stream *stream) noexcept nogil:
 
 cdef inline const char *peek_record(Stream *stream, i64 size) noexcept nogil:
     """The first `size` bytes of the next record, or null if they aren't all here."""
-    if stream.fd >= 0:
+    if not has_rings(stream):
         return receive(stream, size)
     if stream.read == stream.arrived:
         prefetch(place_in(stream, stream.reading, stream.read))
@@ -90,7 +106,7 @@ cdef inline const char *peek_record(Stream *stream, i64 size) noexcept nogil:
 
 
 cdef inline void consume(Stream *stream, i64 size) noexcept nogil:
-    if stream.fd >= 0:
+    if not has_rings(stream):
         stream.incoming.start += size
         stream.last_size = size
         return

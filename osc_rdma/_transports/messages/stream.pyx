@@ -1,4 +1,4 @@
-"""Records over a pair of rings or over a socket. Nothing here blocks, and all memory is bounded."""
+"""Records over a pair of rings, a socket or a fabric's wire. Nothing here blocks, and all memory is bounded."""
 
 from libc.errno cimport EAGAIN, ECONNRESET, EINTR, errno
 from libc.stdlib cimport free, malloc
@@ -13,6 +13,12 @@ from osc_rdma._system.linux cimport (
     vmsplice,
 )
 from osc_rdma._transports.messages.format cimport SOCKET_FRAGMENT, ring_fragment
+
+cdef extern from * nogil:
+    """
+    #define osc_set_errno(number) (errno = (number))
+    """
+    void set_errno "osc_set_errno"(int number)
 
 cdef enum:
     BUFFER = 589824    # more than two of the largest records
@@ -33,15 +39,24 @@ cdef void avoid_pacing(int fd) noexcept nogil:
 
 cdef bint open_socket(Stream *stream, int fd) noexcept nogil:
     avoid_pacing(fd)
+    return open_buffers(stream, fd, NULL)
+
+
+cdef bint open_wire(Stream *stream, Wire *wire) noexcept nogil:
+    return open_buffers(stream, -1, wire)
+
+
+cdef bint open_buffers(Stream *stream, int fd, Wire *wire) noexcept nogil:
     memset(stream, 0, sizeof(Stream))
-    stream.fd, stream.fragment, stream.pipe[0] = fd, SOCKET_FRAGMENT, -1
+    stream.fd, stream.wire = fd, wire
+    stream.fragment, stream.pipe[0] = SOCKET_FRAGMENT, -1
     stream.outgoing.data, stream.incoming.data = <char *>malloc(BUFFER), <char *>malloc(BUFFER)
     return stream.outgoing.data != NULL and stream.incoming.data != NULL
 
 
 cdef void lend_pages(Stream *stream) noexcept nogil:
     """From now on the kernel sends bodies from their own pages, without its copy; if there is a pipe to be had."""
-    if stream.pipe[0] == -1 and pipe2(stream.pipe, O_NONBLOCK | O_CLOEXEC) == 0:
+    if stream.fd >= 0 and stream.pipe[0] == -1 and pipe2(stream.pipe, O_NONBLOCK | O_CLOEXEC) == 0:
         fcntl(stream.pipe[0], F_SETPIPE_SZ, <int>PIPE)
 
 
@@ -52,6 +67,8 @@ cdef void open_rings(Stream *stream, Ring *writing, Ring *reading, i64 capacity)
 
 
 cdef void close_stream(Stream *stream) noexcept nogil:
+    if stream.wire:
+        stream.wire.close(stream.wire)
     if stream.fd >= 0:
         close(stream.fd)
     if stream.fd >= 0 and stream.fragment and stream.pipe[0] >= 0:
@@ -70,7 +87,7 @@ cdef inline void compact(Buffer *buffer, i64 keep_alignment) noexcept nogil:
 cdef char *reserve_buffered(Stream *stream, i64 size) noexcept nogil:
     """Take room in the batch or in the pending list, or return null."""
     cdef Buffer *outgoing = &stream.outgoing
-    cdef i64 prefix = 0 if stream.fd >= 0 else sizeof(i64)  # the pending list keeps each record's size
+    cdef i64 prefix = sizeof(i64) if has_rings(stream) else 0  # the pending list keeps each record's size
     if outgoing.data == NULL:
         outgoing.data = <char *>malloc(BUFFER)
     if outgoing.data == NULL or stream.body_left:
@@ -87,7 +104,7 @@ cdef char *reserve_buffered(Stream *stream, i64 size) noexcept nogil:
 
 cdef bint push(Stream *stream) noexcept nogil:
     """Send what can be sent now. Say whether anything moved."""
-    cdef bint moved = push_socket(stream) if stream.fd >= 0 else push_ring(stream)
+    cdef bint moved = push_ring(stream) if has_rings(stream) else push_socket(stream)
     if stream.outgoing.start == stream.outgoing.end:
         stream.outgoing.start = stream.outgoing.end = 0
     return moved
@@ -126,6 +143,13 @@ cdef i64 splice_body(Stream *stream) noexcept nogil:
     return count
 
 
+cdef inline i64 as_call(i64 result) noexcept nogil:
+    """A wire's result as a system call would give it."""
+    if result < 0:
+        set_errno(-result)
+    return max(result, -1)
+
+
 cdef inline bint push_socket(Stream *stream) noexcept nogil:
     cdef Buffer *batch = &stream.outgoing
     cdef iovec[2] parts
@@ -133,8 +157,10 @@ cdef inline bint push_socket(Stream *stream) noexcept nogil:
     cdef i64 batched = batch.end - batch.start, sent
     if stream.error or not (batched or stream.body_left):
         return False
+    if stream.wire:
+        sent = as_call(stream.wire.send(stream.wire, batch.data + batch.start, batched, stream.body, stream.body_left))
     # `splice` has no flag against SIGPIPE. Python ignores that signal, but a program may have changed that.
-    if stream.piped or (stream.body_left >= LENT_FROM and stream.pipe[0] >= 0 and ignores_sigpipe()):
+    elif stream.piped or (stream.body_left >= LENT_FROM and stream.pipe[0] >= 0 and ignores_sigpipe()):
         sent = batched and send(stream.fd, batch.data + batch.start, batched, MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE)
         if sent == batched:
             sent = splice_body(stream)
@@ -176,7 +202,11 @@ cdef i64 read_socket(Stream *stream, char *into, i64 size, bint peek=False) noex
         drop_peeked(stream)
     if stream.error or not stream.readable:
         return 0
-    cdef i64 count = recv(stream.fd, into, size, MSG_DONTWAIT | (MSG_PEEK if peek else 0))
+    cdef i64 count
+    if stream.wire:
+        count = as_call(stream.wire.receive(stream.wire, into, size))
+    else:
+        count = recv(stream.fd, into, size, MSG_DONTWAIT | (MSG_PEEK if peek else 0))
     if peek and count > 0:
         stream.peeked, stream.unanswered = count, count < size
     stream.readable = count == size

@@ -22,7 +22,8 @@ from support.windows import WORLD, dynamic_over, expose, fails_with
 
 from osc_rdma import Win
 from osc_rdma._system.errors import PEER_LOST
-from osc_rdma._transports.mpi import windows
+from osc_rdma._system.native import NativeWin
+from osc_rdma._transports.mpi import open_mpi, windows
 
 
 def stop_rank_1(pid):
@@ -133,7 +134,7 @@ def dead():
 def flush_all():
     calls = []
 
-    class Recording(windows.NativeWin):
+    class Recording(NativeWin):
         def Flush(self, rank):
             calls.append(rank)
             super().Flush(rank)
@@ -142,7 +143,7 @@ def flush_all():
             calls.append("all")
             super().Flush_all()
 
-    windows.NativeWin = Recording
+    windows.NativeWindows.window_class = open_mpi.Windows.window_class = Recording
     with expose("create", np.zeros(WORLD.size, "i8")) as w:
         with w.epoch():
             for target in range(w.size):

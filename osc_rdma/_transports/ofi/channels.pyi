@@ -1,0 +1,1 @@
+# Everything here is declared in channels.pxd, for compiled callers.

@@ -1,0 +1,9 @@
+from osc_rdma._system.atomics cimport i64
+from osc_rdma._transports.ofi.library cimport Offer
+from osc_rdma._transports.ofi.operations cimport Fabric
+
+
+cdef class Port:
+    cdef Fabric *fabric
+    cdef readonly Offer offer
+    cdef readonly bytes name

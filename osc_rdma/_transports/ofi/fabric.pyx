@@ -1,0 +1,146 @@
+"""Open a fabric: an endpoint with its queue of completions, and a small pool of registered memory.
+
+It belongs to the process, serves all windows, and stays open until the process ends.
+"""
+
+cimport cython
+from libc.errno cimport errno
+from libc.stdint cimport uint64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy, memset
+from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+
+from osc_rdma._transports.messages.proof cimport Block
+from osc_rdma._transports.ofi cimport abi
+from osc_rdma._transports.ofi.channels cimport on_receive, set_secret
+from osc_rdma._transports.ofi.library cimport Library
+from osc_rdma._transports.ofi.operations cimport (
+    LONGEST_NAME, OPERATIONS, READ, RECEIVE, RECEIVES, SEGMENT, SEGMENTS, SEND, SMALL, WRITE, Operation,
+    new_operation, recycle, register, submit,
+)
+from osc_rdma._transports.ofi.serving cimport serve_too
+
+from osc_rdma._system.limits import refusal
+
+cdef size_t POOL = SEGMENTS * SEGMENT + OPERATIONS * sizeof(Operation)
+
+
+@cython.final
+cdef class Port:
+    """`identity` names this process, and `secret` is what origins must know. Failures are OSError.
+
+    The last three arguments are the fields of `Fabric`; `patience` is in seconds.
+    """
+
+    def __init__(self, Offer offer not None, i64 identity, bytes secret, *, double patience, bint is_software,
+                 bint pins_private):
+        cdef Block block
+        cdef Fabric *fabric = <Fabric *>calloc(1, sizeof(Fabric))
+        if fabric == NULL:
+            raise MemoryError("no memory for a fabric")
+        fabric.name.identity, fabric.patience = identity, <i64>(patience * 1e9)
+        fabric.is_software, fabric.pins_private = is_software, pins_private
+        note_limits(fabric, offer)
+        memcpy(&block, <char *>secret, sizeof(block))
+        set_secret(block)
+        try:
+            self.name = open_endpoint(fabric, offer)
+            make_pool(fabric, offer.library)
+        except BaseException:
+            close_all(fabric)
+            raise
+        self.fabric, self.offer = fabric, offer
+        serve_too(fabric)
+
+    def __str__(self):
+        return f"provider {self.offer.provider} on {self.offer.device}, from {self.offer.library}"
+
+    @property
+    def terms(self):
+        """What must be the same at both ends."""
+        return self.offer.provider, len(self.name), self.fabric.modes & abi.FI_MR_VIRT_ADDR
+
+    def counts(self):
+        """The work so far: operations posted, copies through the pool for RDMA, and registrations."""
+        cdef const Fabric *fabric = self.fabric
+        return {
+            "sends": fabric.counts[<int>SEND], "writes": fabric.counts[<int>WRITE], "reads": fabric.counts[<int>READ],
+            "copies": fabric.staged, "registrations": fabric.registrations,
+        }
+
+
+cdef void note_limits(Fabric *fabric, Offer offer) noexcept:
+    cdef const abi.fi_info *info = offer.info
+    cdef size_t key_size = info.domain_attr.mr_key_size or sizeof(uint64_t)
+    cdef size_t largest = min(info.ep_attr.max_msg_size, <size_t>1 << 30)
+    fabric.modes, fabric.delivers = info.domain_attr.mr_mode, offer.delivers
+    fabric.key_mask = <uint64_t>-1 >> (65 - 8 * key_size)  # without the top bit, which some providers keep
+    fabric.inject_size = min(info.tx_attr.inject_size, <size_t>SMALL)
+    fabric.largest = largest if offer.delivers else min(largest, info.ep_attr.max_order_raw_size)
+
+
+cdef bytes open_endpoint(Fabric *fabric, Offer offer):
+    """Return its address."""
+    cdef Library library = offer.library
+    cdef abi.fi_av_attr table
+    cdef size_t size = LONGEST_NAME
+    if fabric.largest < SMALL:
+        raise OSError(f"its largest message is {fabric.largest} bytes")
+    memset(&table, 0, sizeof(table))
+    table.type = offer.info.domain_attr.av_type
+    library.check(library.open_fabric(offer.info.fabric_attr, &fabric.fabric, NULL), "fi_fabric")
+    library.check(fabric.fabric.ops.domain(fabric.fabric, offer.info, &fabric.domain, NULL), "fi_domain")
+    library.check(fabric.domain.ops.av_open(fabric.domain, &table, &fabric.addresses, NULL), "fi_av_open")
+    library.check(open_queue(fabric, abi.FI_WAIT_FD) and open_queue(fabric, abi.FI_WAIT_NONE), "fi_cq_open")
+    library.check(fabric.domain.ops.endpoint(fabric.domain, offer.info, &fabric.endpoint, NULL), "fi_endpoint")
+    cdef abi.fid_ep *endpoint = fabric.endpoint
+    library.check(endpoint.fid.ops.bind(endpoint, fabric.addresses, 0), "fi_ep_bind")
+    library.check(endpoint.fid.ops.bind(endpoint, fabric.completions, abi.FI_SEND | abi.FI_RECV), "fi_ep_bind")
+    library.check(endpoint.fid.ops.control(endpoint, abi.FI_ENABLE, NULL), "fi_enable")
+    library.check(endpoint.cm.getname(endpoint, fabric.name.address, &size), "fi_getname")
+    return fabric.name.address[:size]
+
+
+cdef int open_queue(Fabric *fabric, int wait) noexcept:
+    cdef abi.fi_cq_attr options
+    memset(&options, 0, sizeof(options))
+    options.size, options.format, options.wait_obj = 2 * OPERATIONS, abi.FI_CQ_FORMAT_MSG, wait
+    cdef int status = fabric.domain.ops.cq_open(fabric.domain, &options, &fabric.completions, NULL)
+    if status:
+        fabric.completions = NULL
+    elif wait == abi.FI_WAIT_NONE or fabric.completions.fid.ops.control(fabric.completions, abi.FI_GETWAIT, &fabric.fd):
+        fabric.fd = -1
+    return status
+
+
+cdef int make_pool(Fabric *fabric, Library library) except -1:
+    """Shared pages stay where they are at a fork."""
+    cdef char *pool = <char *>mmap(NULL, POOL, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)
+    cdef Operation *operations = <Operation *>(pool + SEGMENTS * SEGMENT)
+    cdef Operation *receive
+    cdef int index, status = 0
+    if pool == MAP_FAILED:
+        raise refusal(errno, "make a pool for the fabric")
+    if fabric.modes & abi.FI_MR_LOCAL:
+        status = register(fabric, <i64>pool, POOL, abi.FI_SEND | abi.FI_RECV | abi.FI_READ | abi.FI_WRITE, &fabric.pool)
+    if status:
+        munmap(pool, POOL)
+        library.check(status, f"registering a pool of {POOL >> 10} KiB (see ulimit -l)")
+    for index in range(OPERATIONS):
+        operations[index].segment = pool + index * SEGMENT if index < SEGMENTS else NULL
+        recycle(fabric, &operations[index])
+    fabric.self.fabric = fabric
+    for index in range(RECEIVES):
+        receive = new_operation(fabric, SEGMENT)
+        receive.verb, receive.peer, receive.finish = RECEIVE, &fabric.self, on_receive
+        submit(receive)
+    return 0
+
+
+cdef void close_all(Fabric *fabric) noexcept:
+    cdef (void *)[5] objects = [fabric.endpoint, fabric.completions, fabric.addresses, fabric.domain, fabric.fabric]
+    cdef void *each
+    for each in objects:
+        if each:
+            (<abi.fid *>each).ops.close(each)
+    free(fabric)

@@ -1,0 +1,14 @@
+from typing import final
+
+@final
+class Library:
+    path: str
+    version: tuple[int, int]
+    def __init__(self, name: str) -> None: ...
+    def offers(self, provider: str, source: str | None = None) -> list[Offer]: ...
+
+@final
+class Offer:
+    provider: str
+    device: str
+    delivers: bool

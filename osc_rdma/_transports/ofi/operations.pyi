@@ -1,0 +1,1 @@
+# Everything here is declared in operations.pxd, for compiled callers.

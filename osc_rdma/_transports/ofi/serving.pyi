@@ -1,0 +1,1 @@
+# Everything here is declared in serving.pxd, for compiled callers.
