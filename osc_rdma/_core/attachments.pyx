@@ -11,13 +11,14 @@ from osc_rdma._core.domain cimport target_of
 from osc_rdma._core.words cimport Words, fetch_add, layout, offset_of, read
 from osc_rdma._system.atomics cimport load
 from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause
+from osc_rdma._transports.endpoint cimport LENT
 
 from mpi4py import MPI
 
 from osc_rdma._memory.device import arrays
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._system.errors import Error, as_error
-from osc_rdma._transports.interface import LENT, Memory, Role
+from osc_rdma._transports.interface import Memory, Role
 
 cdef type DeviceBuffer = arrays.DeviceBuffer
 

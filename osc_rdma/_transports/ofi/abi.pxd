@@ -31,6 +31,7 @@ cdef enum:  # modes of registration
 
 cdef enum:
     FI_ORDER_RAW = 0x2
+    FI_EP_MSG = 1
     FI_EP_RDM = 3
     FI_THREAD_DOMAIN = 3
     FI_PROGRESS_MANUAL = 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import functools
 import os
 import re
@@ -13,6 +14,7 @@ from osc_rdma._system import rdma_devices, settings
 from osc_rdma._team.team import Team
 from osc_rdma._transports.ofi.fabric import Port
 from osc_rdma._transports.ofi.library import Library, Offer
+from osc_rdma._transports.ofi.small_cards import with_shorter_queues
 
 LIBRARY = "libfabric.so.1"
 _FOR_CARDS = ("cxi", "efa", "opx", "psm2", "verbs")  # best first: the cards of the others have a verbs interface too
@@ -31,17 +33,29 @@ def port_for(team: Team) -> Port:
     """Raises OSError. The agent must be running."""
     if team.spans_hosts not in _ports:
         with _environment(team):
-            offer = _choose(team)
-            is_software = _core(offer.provider) in _IN_SOFTWARE
-            _ports[team.spans_hosts] = Port(
-                offer,
-                team.nonces[team.rank],
-                secret(),
-                patience=settings.timeout(),
-                is_software=is_software,
-                pins_private=is_software or _is_fork_safe(offer),
-            )
+            _ports[team.spans_hosts] = _open(team, _choose(team))
     return _ports[team.spans_hosts]
+
+
+def _open(team: Team, offer: Offer) -> Port:
+    is_software = _core(offer.provider) in _IN_SOFTWARE
+    open_port = functools.partial(
+        Port,
+        offer,
+        team.nonces[team.rank],
+        secret(),
+        patience=settings.timeout(),
+        is_software=is_software,
+        pins_private=is_software or _is_fork_safe(offer),
+    )
+    try:
+        return open_port()
+    except OSError as error:
+        if error.errno == errno.EINVAL and offer.provider.endswith("ofi_rxm"):
+            for core in _library().connected_offers(_core(offer.provider)):
+                if core.device == offer.device:
+                    return with_shorter_queues(core, open_port)
+        raise
 
 
 def _core(provider: str) -> str:
@@ -107,7 +121,7 @@ def _environment(team: Team) -> Iterator[None]:
         # Its cache would hook the allocator over the hooks of the MPI's, and keep keys good after their release.
         "FI_MR_CACHE_MONITOR": "disabled",
         "FI_MR_CACHE_MAX_COUNT": "0",
-        # rxm makes a queue of 256 entries for each peer that it expects, and a small card has 32,767.
+        # rxm locks memory for each peer that it expects.
         "FI_UNIVERSE_SIZE": str(min(max(team.size, 64), 1024)),
         "IPATH_NO_BACKTRACE": "1",  # a library that some builds load would take the program's signals
     }

@@ -130,7 +130,7 @@ cdef int make_pool(Fabric *fabric, Library library) except -1:
         operations[index].segment = pool + index * SEGMENT if index < SEGMENTS else NULL
         recycle(fabric, &operations[index])
     fabric.self.fabric = fabric
-    for index in range(RECEIVES):
+    for _ in range(RECEIVES):
         receive = new_operation(fabric, SEGMENT)
         receive.verb, receive.peer, receive.finish = RECEIVE, &fabric.self, on_receive
         submit(receive)

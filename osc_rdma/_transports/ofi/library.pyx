@@ -61,7 +61,12 @@ cdef class Library:
 
         A write must be known to have arrived: the provider says so, or else orders a read behind it.
         """
-        return query(self, provider, source, True) or query(self, provider, source, False)
+        cdef int kind = abi.FI_EP_RDM
+        return query(self, provider, kind, source, True) or query(self, provider, kind, source, False)
+
+    def connected_offers(self, str provider):
+        """Those of the kind that rxm builds on."""
+        return query(self, provider, abi.FI_EP_MSG, None, False)
 
 
 @cython.final
@@ -73,7 +78,7 @@ cdef class Offer:
             self.library.free_info(self.info)
 
 
-cdef list query(Library library, str provider, str source, bint delivers):
+cdef list query(Library library, str provider, int kind, str source, bint delivers):
     cdef bytes name = os.fsencode(provider), node = (source or "").encode()
     cdef fi_info *found = NULL
     cdef fi_info *hints = library.dup_info(NULL)
@@ -81,7 +86,7 @@ cdef list query(Library library, str provider, str source, bint delivers):
         raise MemoryError("no memory to query libfabric")
     hints.caps = abi.FI_MSG | abi.FI_RMA
     hints.mode = <uint64_t>1 << abi.FI_CONTEXT_BIT | <uint64_t>1 << abi.FI_CONTEXT2_BIT
-    hints.ep_attr.type = abi.FI_EP_RDM
+    hints.ep_attr.type = kind
     hints.fabric_attr.prov_name = strdup(name)
     hints.domain_attr.threading = abi.FI_THREAD_DOMAIN
     hints.domain_attr.resource_mgmt = abi.FI_RM_ENABLED

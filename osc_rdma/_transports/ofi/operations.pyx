@@ -156,7 +156,10 @@ cdef ssize_t post(Operation *operation) noexcept nogil:
         status = endpoint.msg.sendmsg(endpoint, &message, flags)
     else:
         transfer = abi.fi_msg_rma(&local, &operation.descriptor, 1, peer.address, &remote, 1, operation, 0)
-        status = (endpoint.rma.writemsg if operation.verb == WRITE else endpoint.rma.readmsg)(endpoint, &transfer, flags)
+        if operation.verb == WRITE:
+            status = endpoint.rma.writemsg(endpoint, &transfer, flags)
+        else:
+            status = endpoint.rma.readmsg(endpoint, &transfer, flags)
     if status == 0:
         peer.posted += 1
         peer.refused_for = 0

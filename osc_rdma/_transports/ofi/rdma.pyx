@@ -289,10 +289,10 @@ cdef class RdmaEndpoint(ActiveMessages):
     cdef bint signal_outcome(self, Remote remote, i64 offset, i64 failure) except -1:
         return self.done >= self.last and ActiveMessages.signal_outcome(self, remote, offset, failure)
 
-    def try_out(self, Progress progress not None, i64 address, i64 key, i64 rdma_key):
+    def try_out(self, Progress patience not None, i64 address, i64 key, i64 rdma_key):
         """Read the first of the target's two words, write it to the second, and return both as a message finds them."""
         cdef bytearray words = bytearray(16)
-        self.progress, self.least = progress, 0
+        self.progress, self.least = patience, 0
         self.exchange(GET, Remote(address, key, rdma_key), 0, words, 8)
         self.exchange(PUT, Remote(address, key, rdma_key), 8, words, 8)
         self.exchange(GET, Remote(address, key, 0), 0, words, 16)

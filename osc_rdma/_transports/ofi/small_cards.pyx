@@ -1,0 +1,43 @@
+"""Let rxm open on a card whose queues of completions are short.
+
+rxm asks the card for 256 entries for each of 1,024 peers, and fails if it can't have them; a small card has 32,767.
+It reads a lower FI_UNIVERSE_SIZE only at the library's first use, which may have been the MPI's. So for a moment the
+function with which it opens that queue is replaced by one that settles for fewer entries.
+"""
+
+from libc.errno cimport EINVAL
+
+from osc_rdma._transports.ofi.abi cimport fi_cq_attr, fi_ops_domain, fid_domain, fid_fabric
+from osc_rdma._transports.ofi.library cimport Offer
+
+cdef enum:
+    FEWEST = 2048
+
+cdef fi_ops_domain original
+
+
+cdef int open_shorter_queue(void *domain, fi_cq_attr *asked, void *made, void *context) noexcept nogil:
+    cdef fi_cq_attr options = asked[0]
+    cdef int status = original.cq_open(domain, &options, made, context)
+    while status == -EINVAL and options.size >= 2 * FEWEST:
+        options.size //= 2
+        status = original.cq_open(domain, &options, made, context)
+    return status
+
+
+def with_shorter_queues(Offer core not None, step):
+    """Return `step()`. `core` is the provider beneath rxm, whose domains all share one table of functions."""
+    cdef fid_fabric *fabric
+    cdef fid_domain *domain
+    core.library.check(core.library.open_fabric(core.info.fabric_attr, &fabric, NULL), "fi_fabric")
+    try:
+        core.library.check(fabric.ops.domain(fabric, core.info, &domain, NULL), "fi_domain")
+        original.cq_open = domain.ops.cq_open
+        domain.ops.cq_open = open_shorter_queue
+        try:
+            return step()
+        finally:
+            domain.ops.cq_open = original.cq_open
+            domain.fid.ops.close(domain)
+    finally:
+        fabric.fid.ops.close(fabric)
