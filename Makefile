@@ -22,7 +22,7 @@ ifneq ($(filter intel,$(MPI))$(if $(MPI),,$(wildcard $(VENV)/mpi-intel)),)
 export FI_PROVIDER_PATH := $(abspath $(VENV))/lib/libfabric
 endif
 
-.PHONY: demo test test-windows test-unprivileged soak sanitize lint model bench clean
+.PHONY: demo test test-windows test-unprivileged test-rdma soak sanitize lint model bench clean
 
 demo: $(READY)
 	mpiexec -n 4 python examples/hash_table.py
@@ -36,6 +36,9 @@ test-windows: $(READY)
 
 test-unprivileged: $(READY)
 	tools/run-tests unprivileged
+
+test-rdma: $(READY)
+	tools/rdma-guest tools/run-tests rdma
 
 soak: $(READY)
 	OSC_RDMA_TEST_OPERATIONS=$(SOAK_OPERATIONS) tools/run-tests soak
