@@ -19,6 +19,7 @@ launcher_options: list[str] = []  # of this process, for those that it spawns
 def install() -> None:
     """Make `MPI.Win` be `osc_rdma.Win`, and `MPI.Alloc_mem` give shareable memory. This doesn't initialise MPI.
 
+    `MPI.Request.Waitall` finishes the transfers of osc_rdma's requests in the calling thread.
     Python processes that the program spawns get the same.
     A module that has already run `from mpi4py.MPI import Win` keeps the native class.
     """

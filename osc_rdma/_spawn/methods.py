@@ -6,9 +6,7 @@ They add no communication, so ranks without them can take part. Arguments that a
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
-import gc
 import itertools
 import operator
 import os
@@ -18,7 +16,7 @@ from typing import Any
 from mpi4py import MPI
 
 from osc_rdma._spawn.commands import Child, plan
-from osc_rdma._system import native_peers
+from osc_rdma._system import immutable, native_peers
 
 _NATIVE = {name: getattr(MPI.Intracomm, name) for name in ("Spawn", "Spawn_multiple", "Accept", "Connect")}
 _WORD = str, bytes, os.PathLike
@@ -32,11 +30,9 @@ def replace(options: Sequence[str]) -> None:
     global _options
     _options = options
     methods = {"Spawn": _spawn, "Spawn_multiple": _spawn_multiple}
-    # The type is immutable, and a subclass would not reach COMM_WORLD, nor what mpi4py itself makes.
-    (attributes,) = gc.get_referents(vars(MPI.Intracomm))
     for name, native in _NATIVE.items():
-        attributes[name] = functools.wraps(native)(methods.get(name) or _meeting(native))
-    ctypes.PyDLL(None).PyType_Modified(ctypes.py_object(MPI.Intracomm))
+        method = methods.get(name) or _meeting(native)
+        immutable.set_attributes(MPI.Intracomm, {name: functools.wraps(native)(method)})
 
 
 def _spawn(

@@ -10,8 +10,9 @@ from mpi4py import MPI
 
 from osc_rdma._memory import capacity
 from osc_rdma._memory.heap import Allocation
+from osc_rdma._system import immutable
 from osc_rdma._system.errors import Error
-from osc_rdma._window import handles, hints
+from osc_rdma._window import handles, hints, requests
 from osc_rdma._window.arguments import c_size
 from osc_rdma._window.win import Win, is_ours
 
@@ -57,3 +58,6 @@ def replace() -> None:
     if MPI.Win is not Win:
         vars(MPI).update(Win=Win, WIN_NULL=Win(), Alloc_mem=Alloc_mem, Free_mem=Free_mem)
         vars(MPI).update({name: _warning_of_handles(getattr(MPI, name)) for name in ("_handleof", "_addressof")})
+        for name in ("Waitall", "waitall"):
+            method = requests.finishing_ours_first(getattr(MPI.Request, name))
+            immutable.set_attributes(MPI.Request, {name: classmethod(method)})

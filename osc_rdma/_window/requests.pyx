@@ -6,13 +6,19 @@ which would cost it a whole time slice, but sleeps, from which it is woken at on
 
 The program lets go of the GIL when it has begun its transfers and comes to wait. So the thread gets the GIL just then,
 and sends them as one batch. Starting a generalized request would let go of it too soon, so the thread keeps spares.
+
+It is quicker still to do without the thread. So `Wait` drives its own request, as does the `Waitall` that `install`
+puts in place, and the thread dozes while the program keeps calling those.
 """
 
+import functools
 import os
 import sys
 import threading
 
 cimport cython
+from cpython.ref cimport PyObject
+from libc.string cimport memcpy
 from posix.resource cimport PRIO_PROCESS, getpriority
 from posix.time cimport timespec
 from posix.unistd cimport read, write
@@ -36,7 +42,7 @@ cdef extern from "<sys/prctl.h>" nogil:
 cdef enum:  # nanoseconds
     SHORTEST_NAP = 20_000
     LONGEST_NAP = 1_000_000
-    DOZE = 250_000        # between looks at a program that waits for each request by itself, and so needs no help
+    DOZE = 250_000        # between looks at a program that finishes its requests by itself, and so needs no help
     LINGER = 500_000_000  # before an idle thread ends
     CHECK_EVERY = 100_000_000
     SLICE = 100_000
@@ -45,17 +51,20 @@ cdef enum:
     MOST_SPARES = 256
     MOST_DOZES = 40
 
-cdef object PROC_NULL = MPI.PROC_NULL, NativeRequest = MPI.Request
+cdef object PROC_NULL = MPI.PROC_NULL, NativeRequest = MPI.Request, NULL_REQUEST = MPI.REQUEST_NULL
+cdef Py_ssize_t HANDLE_OFFSET = MPI._addressof(NULL_REQUEST) - id(NULL_REQUEST)
+cdef Py_ssize_t HANDLE_SIZE = MPI._sizeof(NULL_REQUEST)
 
-cdef dict polled = {}    # the keys: what the thread drives, oldest first
-cdef dict blocking = {}  # and what a worker waits for
+cdef dict polled = {}     # the keys: what the thread drives, oldest first
+cdef dict awaited = {}    # and what a worker or a `Waitall` waits for
 cdef list waited_in = []  # the domains of those that a worker is in the midst of
-cdef i64 unpushed = 0    # of `polled`; the thread reads this without the GIL
-cdef i64 self_served = 0  # requests in a row that their own `Wait` has finished
-cdef i64 completing = 0  # threads that are telling the MPI, without the GIL, of a request that is in neither dict
+cdef i64 unpushed = 0     # requests; the thread reads this and the next two without the GIL
+cdef i64 self_served = 0  # calls of `Wait` and `Waitall` in a row that have finished their own requests
+cdef i64 last_batch = 0   # how many requests the latest of those had
+cdef i64 completing = 0   # threads that are telling the MPI, without the GIL, of a request that is in neither dict
 cdef list spares = []
 cdef object thread = None
-cdef bint wants_bell = False, stopping = False
+cdef bint wants_bell = False
 cdef int bell = -1  # an eventfd
 
 
@@ -66,12 +75,27 @@ class Request(MPI.Request):
 
     def Wait(self, status=None):
         """Wait for the transfer to complete."""
-        global self_served
         cdef Pending pending = getattr(self, "_pending", None)
-        if pending is not None and pending.handle is not None:
-            self_served += 1
+        if pending is not None and pending.generalized is not None:
+            note_self_served(1)
             pending.wait()
         return NativeRequest.Wait(self, status)
+
+
+@cython.final
+@cython.internal
+cdef class Generalized:
+    """A generalized request. One that the MPI has not been told to complete can serve another transfer."""
+
+    cdef object handle
+    cdef Completion completion  # None while it is a spare
+
+    def __cinit__(self):
+        self.handle = MPI.Grequest.Start(self.query)
+
+    def query(self, status):
+        if self.completion is not None and self.completion.error is not None:
+            raise self.completion.error
 
 
 @cython.final
@@ -80,19 +104,19 @@ cdef class Pending:
     cdef Domain domain
     cdef Target target
     cdef Completion completion
-    cdef object handle  # our own copy of the request, until it is complete
-    cdef bint is_pushed
+    cdef Generalized generalized  # None once the transfer is over
+    cdef bint needs_push          # it counts in `unpushed`
 
-    def query(self, status):
-        if self.completion is not None and self.completion.error is not None:
-            raise self.completion.error
-
-    def wait(self):
+    cdef int wait_for_transfer(self) except -1:
         try:
             self.completion.wait()
         except MPI.Exception:
             pass  # `query` raises it
-        self.complete()
+        return 0
+
+    cdef int wait(self) except -1:
+        self.wait_for_transfer()
+        return self.complete()
 
     def wait_in_worker(self):
         waited_in.append(self.domain)
@@ -103,9 +127,19 @@ cdef class Pending:
         finally:
             waited_in.remove(self.domain)
 
+    cdef int leave_to_thread(self) except -1:
+        global unpushed
+        awaited.pop(self, None)
+        polled[self] = None
+        unpushed += not self.needs_push
+        self.needs_push = True
+        return 0
+
     cdef int push(self) except -1:
         global unpushed
-        self.is_pushed = True
+        if not self.needs_push:
+            return 0
+        self.needs_push = False
         unpushed -= 1
         try:
             return self.completion.push()
@@ -117,64 +151,163 @@ cdef class Pending:
             self.completion.error = as_error(error)
         return self.complete()
 
+    cdef Generalized withdraw(self):
+        global unpushed
+        cdef Generalized generalized = self.generalized
+        self.generalized = None
+        unpushed -= self.needs_push
+        self.needs_push = False
+        polled.pop(self, None)
+        awaited.pop(self, None)
+        return generalized
+
     cdef int complete(self) except -1:
-        global unpushed, completing
-        handle, self.handle = self.handle, None
-        if handle is None:
+        global completing
+        if self.generalized is None:
             return 0
-        if polled.pop(self, False) is None and not self.is_pushed:
-            unpushed -= 1
-        self.is_pushed = True
-        blocking.pop(self, None)
+        cdef Generalized generalized = self.withdraw()
         completing += 1
         try:
-            handle.Complete()
+            generalized.handle.Complete()
         finally:
             completing -= 1
             self.domain.requests -= 1
         return 0
 
+    cdef bint can_recycle(self) noexcept:
+        if self.generalized is None or self.completion.error is not None:
+            return False
+        return thread is not None and len(spares) < MOST_SPARES  # it is the thread that frees them
 
-cdef object new_request():
-    cdef Pending pending = Pending.__new__(Pending)
-    pending.handle = MPI.Grequest.Start(pending.query)
-    request = Request(pending.handle)
-    request._pending = pending
-    return request
+    cdef int recycle(self, request) except -1:
+        """Make `request` null, as a wait would. To tell the MPI and start anew costs as much as a small transfer."""
+        cdef Generalized generalized = self.withdraw()
+        memcpy(handle_of(request), handle_of(NULL_REQUEST), HANDLE_SIZE)
+        self.domain.requests -= 1
+        generalized.completion = None
+        spares.append(generalized)
+        return 0
+
+
+cdef inline char *handle_of(request) noexcept:
+    return <char *><PyObject *>request + HANDLE_OFFSET
 
 
 cdef object request_for(Domain domain, int rank, Completion completion, bint overlaps):
-    global unpushed
     cdef Part part = completion.parts
     if part is None or not overlaps or shutdown.has_begun or sys.is_finalizing():
         completion.wait()
         return domain.team.comm.Isend(None, PROC_NULL)  # the cheapest finished request there is
     if part.next is None and isinstance(part.request, NativeRequest):
         return part.request
-    request = spares.pop() if spares else new_request()
-    cdef Pending pending = request._pending
+    cdef Pending pending = Pending.__new__(Pending)
     pending.domain, pending.target, pending.completion = domain, target_of(domain, rank), completion
+    pending.generalized = spares.pop() if spares else Generalized()
+    pending.generalized.completion = completion
+    request = Request(pending.generalized.handle)
+    request._pending = pending
     domain.requests += 1
     try:
         if completion.may_block():  # in the MPI beneath, or in a plug-in
-            blocking[pending] = None
+            awaited[pending] = None
             worker.for_target(rank).submit(pending.wait_in_worker)
         else:
-            polled[pending] = None
-            unpushed += 1
+            pending.leave_to_thread()
             rouse()
     except RuntimeError:  # the job may start no more threads
         pending.wait()
     return request
 
 
+def finishing_ours_first(native):
+    """The function for a class method that does what `native`, mpi4py's `Waitall` or `waitall`, does."""
+
+    @functools.wraps(native.__func__)
+    @cython.binding(True)
+    def wait_all(cls, /, *args, **kwargs):
+        if polled or completing:
+            finish_ours(args[0] if args else kwargs.get("requests"), wants_statuses=len(args) + len(kwargs) > 1)
+        return native(*args, **kwargs)
+
+    return wait_all
+
+
+cdef int finish_ours(requests, bint wants_statuses) except -1:
+    """What a worker has is left to it: a transport that blocks may give the native requests no progress."""
+    cdef list ours = ours_among(requests)
+    cdef dict taken = {}  # from the thread, each with its request
+    cdef Pending pending
+    if not ours:
+        return 0
+    # MPICH aborts on a null request beside an unfinished generalized one, so none is made null if that may remain.
+    cdef bint recycles = len(ours) == len(requests) and not wants_statuses and MPI.Is_initialized()
+    for request in ours:
+        pending = request._pending
+        if pending in polled:
+            del polled[pending]
+            awaited[pending] = None
+            taken[pending] = request
+        elif pending.generalized is not None:
+            recycles = False
+    if taken:
+        note_self_served(len(ours))
+        wait_for_transfers(list(taken))
+    for pending, request in taken.items():
+        if recycles and pending.can_recycle():
+            pending.recycle(request)
+        else:
+            pending.complete()
+    return wait_until_told(pending.domain)
+
+
+cdef list ours_among(requests):
+    cdef list ours = []
+    if type(requests) is not list and type(requests) is not tuple:  # reading any other may run the program's code
+        return ours
+    for request in requests:
+        if type(request) is Request and hasattr(request, "_pending"):
+            ours.append(request)
+        elif not isinstance(request, NativeRequest):  # mpi4py refuses the call, without waiting
+            return []
+    return ours
+
+
+cdef int wait_for_transfers(list pendings) except -1:
+    """Like any wait of ours, this gives MPI progress."""
+    cdef Pending pending
+    try:
+        for pending in reversed(pendings):  # the newest first, whose acknowledgement covers the others
+            pending.push()
+        for pending in pendings:
+            if pending.generalized is not None:
+                pending.wait_for_transfer()
+    except BaseException:  # an interrupt: the program may go on with a call that relies on the thread
+        for pending in pendings:
+            if pending.generalized is not None:
+                pending.leave_to_thread()
+        rouse()
+        raise
+    return 0
+
+
+cdef void note_self_served(i64 count) noexcept:
+    global self_served, last_batch
+    self_served += 1
+    last_batch = count
+
+
 cdef int complete_flushed(Domain domain) except -1:
     """After a flush, so that a `Test` finds what that has finished."""
     cdef Pending pending
     complete_finished([pending for pending in polled if pending.domain is domain])
-    for pending in list(blocking):
+    for pending in list(awaited):
         if pending.domain is domain and pending.target.issued == pending.target.completed:
             pending.wait()
+    return wait_until_told(domain)
+
+
+cdef int wait_until_told(Domain domain) except -1:
+    """Until the MPI knows of each request that another thread has found finished."""
     if completing:
         until(lambda: not completing, domain.team)
     return 0
@@ -225,8 +358,7 @@ cdef int rouse() except -1:
 
 
 def stop():
-    global stopping
-    stopping, running = True, thread
+    running = thread
     if running is not None and running.is_alive():
         rouse()
         running.join()
@@ -243,11 +375,11 @@ def run():
             for pending in list(polled):
                 (<Pending>pending).fail(error)
         while spares:
-            request = spares.pop()
-            (<Pending>request._pending).handle.Complete()
-            (<Pending>request._pending).handle = None
+            handle = (<Generalized>spares.pop()).handle
+            request = NativeRequest(handle)
+            handle.Complete()
             request.Free()
-        if stopping or not polled:
+        if shutdown.has_begun or not polled:
             thread = None
             return
 
@@ -258,21 +390,20 @@ cdef int serve() except -1:
     cdef i64 active = now(), checked = active, most = 0
     cdef bint keeps_spares = MPI.Is_initialized()  # the end of a session would come unannounced
     cdef Pending pending
-    while not stopping and (polled or now() - active < LINGER):
+    while not shutdown.has_begun and (polled or now() - active < LINGER):
         if unpushed:
             for pending in list(reversed(polled)):  # the newest first, whose acknowledgement covers the others
-                if not pending.is_pushed:
-                    pending.push()
+                pending.push()
             most = min(max(most, len(polled)), <i64>MOST_SPARES)
             while keeps_spares and len(spares) < most:
-                spares.append(new_request())
+                spares.append(Generalized())
             active = now()
         if complete_finished(list(polled)):
             active, self_served = now(), 0
         if now() - checked > CHECK_EVERY:
             checked = now()
             look_for_lost_targets()
-        if unpushed or stopping:
+        if unpushed or shutdown.has_begun:
             continue
         if polled:
             pending = next(iter(polled))
@@ -318,20 +449,27 @@ cdef void nap(i64 nanoseconds, int descriptor) noexcept:
 
 
 cdef void doze() noexcept:
-    """Sleep deaf to the bell, until a request is unfinished and the program has stopped waiting for its own."""
+    """Sleep deaf to the bell, until a request is unfinished and the program has stopped waiting for its own.
+
+    It has not while it is still beginning a batch no larger than its last.
+    """
     global self_served
     cdef timespec limit
-    cdef i64 seen
+    cdef i64 served_before = 0, unpushed_before
+    cdef bint is_active
     cdef int idle = 0
     limit.tv_sec, limit.tv_nsec = 0, DOZE
     with nogil:
         while idle < MOST_DOZES:
-            seen = acquire(&self_served)
+            served_before = acquire(&self_served)
+            unpushed_before = acquire(&unpushed)
             ppoll(NULL, 0, &limit, NULL)
-            if acquire(&self_served) != seen and acquire(&unpushed) <= 1:
+            is_active = acquire(&self_served) != served_before or acquire(&unpushed) > unpushed_before
+            if is_active and acquire(&unpushed) <= acquire(&last_batch):
                 idle = 0
             elif acquire(&unpushed):
                 break
             else:
                 idle += 1
-    self_served = 0
+    if self_served == served_before:  # or the program came to wait while this thread waited for the GIL
+        self_served = 0

@@ -25,6 +25,20 @@ def test_requests_overlap_if_asked_or_launched_and_the_thread_level_allows(argum
     assert outcome.reports("requests:") == [expected]
 
 
+@pytest.mark.parametrize("transport", ["tcp", "fifo", "mpi"])
+def test_the_launchers_waitall_has_the_results_and_statuses_of_mpi4pys(transport):
+    assert_finished(run_program("waiting_for_all", 2, "results", runner=LAUNCHER, OSC_RDMA_TRANSPORTS=transport))
+
+
+@pytest.mark.parametrize("scenario", ["without_the_thread", "refused", "interrupted", "bad_arguments", "beside_null"])
+def test_the_launchers_waitall_finishes_our_requests_itself(scenario):
+    assert_finished(run_program("waiting_for_all", 2, scenario, runner=LAUNCHER, OSC_RDMA_TRANSPORTS="tcp"))
+
+
+def test_the_launchers_waitall_moves_a_message_that_our_request_depends_on():
+    assert_finished(run_program("waiting_for_all", 3, "behind_a_message", runner=LAUNCHER, OSC_RDMA_TRANSPORTS="tcp"))
+
+
 def test_a_refusal_fails_its_own_request_and_no_other_on_the_mpi_beneath():
     assert_finished(run_program("overlapping", 2, "refused", OSC_RDMA_TRANSPORTS="tcp", **OVERLAP))
 
