@@ -17,7 +17,7 @@ from osc_rdma._core import negotiation
 from osc_rdma._memory import files
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._memory.view import View
-from osc_rdma._system.deferral import Deferral
+from osc_rdma._system.signals import Deferral
 from osc_rdma._team import collectives
 from osc_rdma._team.team import Team
 from osc_rdma._transports.interface import Role

@@ -17,7 +17,7 @@ from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.endpoint cimport Completion, Endpoint, Part, new_completion
 
 from osc_rdma._system import worker
-from osc_rdma._system.deferral import Deferral
+from osc_rdma._system.signals import Deferral
 from osc_rdma._system.errors import as_error
 
 cdef enum:
@@ -44,16 +44,15 @@ cdef class Queue(Endpoint):
     cdef bint is_scheduled
 
     cdef int send(self) except -1:
-        cdef Queued first
         if not self.queued:
             return 0
         with self.target.fragment_lock:
             if self.target.in_transfer:  # this very thread is, and its transfer has come to a flush
                 return 0
             while self.queued:
-                first = self.queued[0]
-                with Deferral():  # a flush that is interrupted can be repeated; half of an accumulate can't
-                    self.run(first)
+                with Deferral() as deferral:  # a flush that is interrupted can be repeated; half of an accumulate can't
+                    while self.queued and not deferral.caught:
+                        self.run(self.queued[0])
         return 0
 
     cdef int run(self, Queued queued) except -1:

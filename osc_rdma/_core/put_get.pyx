@@ -33,10 +33,12 @@ cdef int issue(Domain domain, Target target, Endpoint endpoint, Transfer *transf
 
 
 cdef int move(Domain domain, Target target, Transfer *transfer) except -1:
+    cdef Endpoint endpoint
     if not transfer.mapped:
-        if transfer.on_device and way_for(target, transfer) is None:
-            add_device(domain, target, transfer)
-        return issue(domain, target, way_for(target, transfer), transfer)
+        endpoint = way_for(target, transfer)
+        if endpoint is None and transfer.on_device:
+            endpoint = add_device(domain, target, transfer)
+        return issue(domain, target, endpoint, transfer)
     target.mapped_operations += 1
     target.mapped_bytes += transfer.target.bytes
     if transfer.target.bytes < HOLD_GIL:
@@ -47,11 +49,11 @@ cdef int move(Domain domain, Target target, Transfer *transfer) except -1:
     return 0
 
 
-cdef int add_device(Domain domain, Target target, const Transfer *transfer) except -1:
+cdef Endpoint add_device(Domain domain, Target target, const Transfer *transfer):
     endpoint = domain.devices().endpoint(target.rank)
     if way_for(target, transfer) is None:  # or another thread was quicker
         target.route = [*target.route, endpoint]
-    return 0
+    return way_for(target, transfer)
 
 
 cdef inline void copy_mapped(const Transfer *transfer) noexcept nogil:

@@ -2,6 +2,7 @@
 
 Python runs a handler between any two bytecodes, and has no switch for that. So from `defer` to `resume` each handler is
 replaced by a stand-in that notes its signal. Ctrl-C's own handler stays: it only raises, and so frees what is held.
+A `Deferral` is stricter, for steps that must not be left half done: it puts off Ctrl-C too, however long a wait lasts.
 Other threads run no handlers, and nothing here concerns them.
 """
 
@@ -156,6 +157,60 @@ cdef int run_anyway(Step step, void *argument) except -1:
 cdef int overdue() noexcept:
     """Not zero in a handler that runs although the call which it interrupts holds something."""
     return overdue_calls if overdue_calls and is_main() else 0
+
+
+cdef int replace_at_once(int number, handler) except -1:
+    """Change only Python's side: a library may have its own handler in front, or its own flags."""
+    cdef Action action
+    sigaction(number, NULL, &action)
+    set_handler(number, handler)  # which first runs the handlers that are due
+    sigaction(number, &action, NULL)
+    return 0
+
+
+@cython.final
+cdef class Deferral:
+    """From its construction to the end of its `with`, signals are only noted. Then their handlers run."""
+
+    cdef dict handlers
+    cdef readonly dict caught  # by signal: its frame
+
+    def __cinit__(self):
+        self.handlers, self.caught = {}, {}
+        if not is_main():
+            return
+        try:
+            for number in NUMBERS:
+                handler = handler_of(number)
+                if callable(handler):
+                    replace_at_once(number, self.caught.setdefault)
+                    self.handlers[number] = handler
+        except BaseException:
+            self.end()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        self.end()
+
+    cdef int end(self) except -1:
+        raised = None
+        for number, handler in self.handlers.items():
+            while handler_of(number) is not handler:
+                try:
+                    replace_at_once(number, handler)
+                except BaseException as error:  # from a handler that is back in place
+                    raised = raised or error
+        for number, frame in self.caught.items():
+            try:
+                self.handlers[number](number, frame)
+            except BaseException as error:
+                raised = raised or error
+        if raised is not None:
+            raise raised
+        return 0
 
 
 def _adopt_forking_thread():

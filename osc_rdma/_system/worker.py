@@ -62,9 +62,11 @@ class Worker:
             self._finished += 1
 
 
-_for_targets = [Worker(Progress(), "transfers") for _ in range(16)]
+_MOST_FOR_TARGETS = 16
+_for_targets: dict[int, Worker] = {}
 
 
 def for_target(rank: int) -> Worker:
     """For all windows, where a transport can only be waited on. A busy target holds up few others."""
-    return _for_targets[rank % len(_for_targets)]
+    index = rank % _MOST_FOR_TARGETS
+    return _for_targets.get(index) or _for_targets.setdefault(index, Worker(Progress(), "transfers"))

@@ -4,8 +4,8 @@ from typing import final
 
 from mpi4py import MPI
 
-from osc_rdma._system.deferral import Deferral
 from osc_rdma._system.errors import Error
+from osc_rdma._system.signals import Deferral
 from osc_rdma._system.wait import Progress
 from osc_rdma._team.team import Team
 

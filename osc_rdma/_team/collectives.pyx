@@ -13,7 +13,7 @@ from libc.string cimport memcpy
 
 from mpi4py import MPI
 
-from osc_rdma._system.deferral import Deferral
+from osc_rdma._system.signals import Deferral
 from osc_rdma._system.errors import Error
 from osc_rdma._system.native_peers import refuse_native_peers
 from osc_rdma._system.wait import until

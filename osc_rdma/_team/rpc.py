@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, Protocol
 from mpi4py import MPI
 
 from osc_rdma._system import shutdown
-from osc_rdma._system.deferral import Deferral
 from osc_rdma._system.errors import Error, as_error
 from osc_rdma._system.guard import Guard
+from osc_rdma._system.signals import Deferral
 from osc_rdma._system.wait import until
 from osc_rdma._team.collectives import RPC_TAG
 from osc_rdma._team.team import Team

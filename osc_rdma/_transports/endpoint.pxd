@@ -1,6 +1,7 @@
 from cpython.ref cimport PyObject
+from libc.string cimport memset
 
-from osc_rdma._datatypes.layout cimport Operator, Span
+from osc_rdma._datatypes.layout cimport Operator, Span, contiguous
 from osc_rdma._memory.region_table cimport Region
 from osc_rdma._system.atomics cimport i64
 
@@ -95,6 +96,16 @@ cdef class Endpoint:
 
 cdef int begin_bytes(Endpoint endpoint, Kind kind, Remote remote, i64 offset, Span local, Completion completion
                      ) except -1
+
+
+cdef inline void describe_bytes(Transfer *transfer, Kind kind, i64 offset, Span local, Completion completion) noexcept:
+    """A put or a get of contiguous bytes, whose `remote` is yet to be found. `completion` may be None."""
+    memset(transfer, 0, sizeof(Transfer))
+    transfer.kind = kind
+    transfer.source.owner = transfer.result.owner = local.owner
+    (&transfer.source if kind == PUT else &transfer.result)[0] = local
+    contiguous(&transfer.target, offset, local.bytes, NULL)
+    transfer.completion = NULL if completion is None else <PyObject *>completion
 
 
 cdef inline Completion new_completion(bint local, object domain):

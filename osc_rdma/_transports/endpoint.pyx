@@ -5,9 +5,6 @@ the completion drives those. So a start waits for no target; only for room, when
 """
 
 cimport cython
-from libc.string cimport memset
-
-from osc_rdma._datatypes.layout cimport contiguous
 
 from mpi4py import MPI
 
@@ -172,10 +169,6 @@ cdef int begin_bytes(Endpoint endpoint, Kind kind, Remote remote, i64 offset, Sp
                      ) except -1:
     """Start a put or a get of contiguous bytes. `completion` may be None."""
     cdef Transfer transfer
-    memset(&transfer, 0, sizeof(transfer))
-    transfer.kind, transfer.remote = kind, remote
-    transfer.source.owner = transfer.result.owner = local.owner
-    (&transfer.source if kind == PUT else &transfer.result)[0] = local
-    contiguous(&transfer.target, offset, local.bytes, NULL)
-    transfer.completion = NULL if completion is None else <PyObject *>completion
+    describe_bytes(&transfer, kind, offset, local, completion)
+    transfer.remote = remote
     return endpoint.start(&transfer)

@@ -198,7 +198,7 @@ cdef object request_for(Domain domain, int rank, Completion completion, bint ove
     if part is None or not overlaps or shutdown.has_begun or sys.is_finalizing():
         completion.wait()
         return domain.team.comm.Isend(None, PROC_NULL)  # the cheapest finished request there is
-    if part.next is None and isinstance(part.request, NativeRequest):
+    if part.next is None and part.request is not None and isinstance(part.request, NativeRequest):
         return part.request
     cdef Pending pending = Pending.__new__(Pending)
     pending.domain, pending.target, pending.completion = domain, target_of(domain, rank), completion

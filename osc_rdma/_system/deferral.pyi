@@ -1,6 +1,0 @@
-from typing import final
-
-@final
-class Deferral:
-    def __enter__(self) -> Deferral: ...
-    def __exit__(self, *details: object) -> None: ...
