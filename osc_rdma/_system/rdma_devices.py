@@ -25,6 +25,11 @@ def why_none() -> str:
     return "; ".join(filter(None, _survey().values())) or "this host has no RDMA device"
 
 
+def any_listed() -> bool:
+    """Whether the host has a device, usable or not."""
+    return bool(_survey())
+
+
 @functools.cache
 def _survey() -> dict[str, str | None]:
     """Each device, and what keeps this process from using it."""

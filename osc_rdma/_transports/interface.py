@@ -41,9 +41,8 @@ class Capabilities:
     maps: bool = False
     #: The target runs requests in order: accumulates, notifications, and look-ups in its table of regions.
     applies: bool = False
-    #: It has accumulates of its own, with only MPI's promises; and whether those are worth it unasked.
+    #: It has accumulates of its own, with only MPI's promises. They are used only where they are asked for.
     accumulates: bool = False
-    prefers_accumulates: bool = False
     #: A transfer is complete when it has been started. It is worth that for blocks of `least_block` bytes or more.
     immediate: bool = False
     least_block: int = 0

@@ -57,8 +57,7 @@ class Plan:
         if not self.atomic_domain or asked is Accumulates.FRAGMENTS:
             return asked if asked is Accumulates.FRAGMENTS else Accumulates.IN_PLACE
         able = self.atomic_domain.capabilities
-        wanted = asked is Accumulates.NATIVE or able.prefers_accumulates
-        return Accumulates.NATIVE if able.accumulates and wanted else Accumulates.FRAGMENTS
+        return Accumulates.NATIVE if able.accumulates and asked is Accumulates.NATIVE else Accumulates.FRAGMENTS
 
     @functools.cached_property
     def has_gates(self) -> bool:

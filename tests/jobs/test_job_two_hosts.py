@@ -82,3 +82,11 @@ def test_windows_work_over_two_hosts_with_two_ranks_each():
 def test_the_faults_of_the_mpi_beneath_are_avoided(program):
     yielding = {"OMPI_MCA_mpi_yield_when_idle": "1", "I_MPI_THREAD_YIELD": "1", "I_MPI_SPIN_COUNT": "1"}
     run_program((), program, ranks_per_host=2, OSC_RDMA_TRANSPORTS="^tcp", **yielding)
+
+
+@pytest.mark.parametrize("accumulate", ["auto", "native"])
+def test_the_faults_of_the_mpi_beneath_are_avoided_on_datagrams(accumulate):
+    if "Open MPI" not in run(["mpiexec", "--version"]).output:
+        pytest.skip("only Open MPI's windows run on libfabric's rxd")
+    rxd = {"FI_PROVIDER": "udp;ofi_rxd", "OMPI_MCA_btl_ofi_provider_include": "udp;ofi_rxd", "OMPI_MCA_pml": "ob1"}
+    run_program((), "atomics_after_transfers", OSC_RDMA_TRANSPORTS="mpi", OSC_RDMA_ACCUMULATE=accumulate, **rxd)

@@ -7,6 +7,8 @@ from numpy.testing import assert_array_equal
 from support.windows import WORLD, expose, fails_with, hinted, hints_of, host_comm
 
 from osc_rdma import Win
+from osc_rdma._system.native import NativeWin
+from osc_rdma._transports.mpi import open_mpi
 from osc_rdma._window.replacement import Alloc_mem, Free_mem
 
 
@@ -45,20 +47,43 @@ def test_the_standards_hints_are_reported():
     win.Free()
 
 
+def native_windows_may_use_rxd():
+    """Collective."""
+    if not (open_mpi.is_beneath() and WORLD.size > 1 and WORLD.allreduce(open_mpi.may_use_rxd(), MPI.LOR)):
+        return False
+    native = NativeWin.Create_dynamic(comm=WORLD)
+    name = native.Get_name()
+    native.Free()
+    return name.startswith("rdma")
+
+
 @pytest.mark.parametrize("accumulate", ["fragments", "native"])
 def test_a_window_may_choose_its_transport_and_how_accumulates_travel(flavor, accumulate):
+    expected = "fragments" if native_windows_may_use_rxd() else accumulate
     with (
         hinted(osc_rdma_transports="mpi", osc_rdma_accumulate=accumulate) as info,
         expose(flavor, np.zeros(300, "i8"), info=info) as w,
     ):
         assert w.transports == {"mpi" if w.size > 1 else "shm"}  # a rank alone needs no transport
-        assert hints_of(w.win)["osc_rdma_accumulate"] == accumulate or w.size == 1
+        assert hints_of(w.win)["osc_rdma_accumulate"] == expected or w.size == 1
         ones, ticket = np.ones(299, "i8"), np.zeros(1, "i8")
         with w.epoch():
             w.win.Accumulate(ones, 0, w.at(0, 1))
             w.win.Fetch_and_op(ones[:1], ticket, 0, w.at(0))
         assert sorted(w.comm.allgather(ticket[0])) == list(range(w.size))
         assert_array_equal(w.settled(), w.size if w.rank == 0 else 0)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_narrow_sums_wrap_on_mpi_unless_native_accumulates_are_asked_for(flavor, dtype):
+    """Open MPI's own saturate, in runs that are long enough for its vector instructions."""
+    initial = np.full(256, np.iinfo(dtype).max - 55, dtype)
+    added = np.full(256, 100, dtype)
+    with hinted(osc_rdma_transports="mpi", osc_rdma_accumulate="auto") as info, expose(flavor, initial, info=info) as w:
+        assert hints_of(w.win)["osc_rdma_accumulate"] != "native"
+        with w.epoch():
+            w.win.Accumulate(added, w.right, w.at(w.right))
+        assert_array_equal(w.settled(), initial + added)
 
 
 def test_fragments_may_be_forced_on_any_transport(flavor):

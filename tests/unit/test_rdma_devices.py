@@ -46,6 +46,7 @@ def host(tmp_path, monkeypatch):
 def test_a_host_without_devices_says_so(host):
     assert rdma_devices.usable() == []
     assert rdma_devices.why_none() == "this host has no RDMA device"
+    assert not rdma_devices.any_listed()
 
 
 def test_one_active_port_is_enough(host):
@@ -58,6 +59,7 @@ def test_one_active_port_is_enough(host):
 @pytest.mark.parametrize("state", [DOWN, ARMED, DEFERRED, ""])
 def test_a_card_without_an_active_port_does_not_count(host, state):
     host.add_card("mlx5_0", 0, state)
+    assert rdma_devices.any_listed()
     assert rdma_devices.usable() == []
     assert rdma_devices.why_none() == "no active port on mlx5_0"
 

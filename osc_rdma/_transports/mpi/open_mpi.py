@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import threading
 from collections.abc import Callable
@@ -10,21 +11,36 @@ from typing import Any
 from mpi4py import MPI
 
 from osc_rdma._datatypes.runs import Runs, split
+from osc_rdma._system import rdma_devices
 from osc_rdma._system.errors import Error
 from osc_rdma._system.native import OPERATIONS, NativeWin
 from osc_rdma._transports.endpoint import Endpoint
-from osc_rdma._transports.interface import Registration
+from osc_rdma._transports.interface import Registration, Transport
 from osc_rdma._transports.mpi.endpoints import NativeEndpoint
-from osc_rdma._transports.mpi.windows import NativeWindows, has_rdma_device
+from osc_rdma._transports.mpi.windows import NativeWindows
 
 _MOST_REGIONS = "OMPI_MCA_osc_rdma_max_attach"
 _TRIES = 200
 _BUFFERS = 384  # for a process's own requests and its replies to all neighbours; the others are left to the program
+_ONE_PACKET = 512  # bytes that fit beside the headers of `rxd` in 1,024, which is RoCE's packet on plain Ethernet
+_OWN_PROVIDERS = ("cxi", "efa", "hfi")  # cards that libfabric does not drive through verbs
 _Move = Callable[[memoryview, int, int, Runs | None, bool], object]
 
 
 def is_beneath() -> bool:
     return MPI.get_vendor()[0] == "Open MPI"
+
+
+def may_use_rxd() -> bool:
+    """Whether Open MPI's `rdma` component may run on libfabric's `rxd`, as it does over verbs. It doesn't tell.
+
+    `rxd` reuses its record of a transfer for a later atomic, without resetting the count of packets. After a put or a
+    get of several packets, the atomic then waits for ever for more of its reply. So no transfer may exceed one packet.
+    """
+    providers = os.environ.get("FI_PROVIDER", "")
+    if "rxd" in providers:
+        return not providers.startswith("^")
+    return any(not device.startswith(_OWN_PROVIDERS) for device in rdma_devices.usable())
 
 
 def _insisting(operation: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,15 +64,29 @@ class Windows(NativeWindows):
     window_class = NativeWin
     dynamic_class = type("Dynamic", (NativeWin,), {name: _insisting(getattr(NativeWin, name)) for name in OPERATIONS})
 
+    def __init__(self, transport: Transport, may_use_rxd: bool) -> None:
+        super().__init__(transport)
+        self._may_use_rxd = may_use_rxd
+        self._component = ""  # of Open MPI, which serves these windows
+
     def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
         team = self.team
-        if team.spans_hosts and rank != team.rank and team.is_near(rank) and not has_rdma_device():
+        if team.spans_hosts and rank != team.rank and team.is_near(rank) and self._component != "ucx":
             return _PacedEndpoint(self, rank)
         return super().endpoint(rank)
 
+    def _open(self, place: int, window: MPI.Win) -> None:
+        super()._open(place, window)
+        self._component = window.Get_name().partition(" ")[0]  # as in "rdma window 3"
+        if self._may_use_rxd and self._component == "rdma":
+            # Its own accumulates would make puts and gets of any size.
+            self.capabilities = dataclasses.replace(
+                self.capabilities, strides=False, max_fragment=_ONE_PACKET, accumulates=False
+            )
+
     def _attach(self, address: int, size: int) -> Registration:
         """Open MPI keeps a lock after it refuses a region, so its limit must be respected and never probed."""
-        limit = int(os.environ.get(_MOST_REGIONS, 48 if has_rdma_device() else 64))
+        limit = int(os.environ.get(_MOST_REGIONS, 48 if self._component == "ucx" else 64))
         if len(self._regions) >= limit:
             raise Error(
                 MPI.ERR_RMA_ATTACH,
@@ -94,11 +124,11 @@ _in_flight = _InFlight()
 
 
 class _PacedEndpoint(NativeEndpoint):
-    """To a neighbour, in a window that has other hosts too and no RDMA device.
+    """To a neighbour, in a window that has other hosts too.
 
-    There each block takes one of the 512 buffers of Open MPI's `sm` component at the origin, and its reply one at the
-    target. A process that has none left loses its next atomic, and hangs. So the blocks in flight to neighbours are
-    bounded, over all windows of the process.
+    Unless Open MPI uses an RDMA device, which it may not even if one is usable, each block takes one of the 512 buffers
+    of its `sm` component at the origin, and its reply one at the target. A process that has none left loses its next
+    atomic, and hangs. So the blocks in flight to neighbours are bounded, over all windows of the process.
     """
 
     def write(self, source: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> None:

@@ -8,12 +8,12 @@ from __future__ import annotations
 import functools
 import mmap
 import threading
-from pathlib import Path
 
 from mpi4py import MPI
 
 from osc_rdma._memory import segments
 from osc_rdma._memory.region_table import RegionTable
+from osc_rdma._system import rdma_devices
 from osc_rdma._system.errors import Error
 from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.interface import UNREGISTERED, Memory, Registration, Role, Transport
@@ -24,11 +24,6 @@ from osc_rdma._transports.registrations import Range, Registrations
 
 _PLACES = {Role.REGIONS: 0, Role.CONTROL: CONTROL, Role.DATA: 2, Role.COUNTERS: 3}
 _REGIONS = _PLACES[Role.REGIONS]
-
-
-@functools.cache
-def has_rdma_device() -> bool:
-    return any(any(Path("/sys/class", kind).glob("*")) for kind in ("infiniband", "cxi"))
 
 
 def _widen(address: int, size: int) -> Range:
@@ -101,12 +96,13 @@ class NativeWindows(Transport):
         except MPI.Exception:
             self._ranges.discard(address)
             raise
-        if has_rdma_device():
+        # Not only with a usable one: the MPI may have another way to a card, and discarded pages would lose data.
+        if rdma_devices.any_listed():
             segments.keep_pages(address, 1)
         return Registration(0, functools.partial(self._detach, memory))
 
     def _detach(self, memory: MPI.buffer) -> None:
         self._ranges.discard(memory.address)
         self.windows[_REGIONS].Detach(memory)
-        if has_rdma_device():
+        if rdma_devices.any_listed():
             segments.keep_pages(memory.address, -1)
