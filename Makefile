@@ -22,7 +22,7 @@ ifneq ($(filter intel,$(MPI))$(if $(MPI),,$(wildcard $(VENV)/mpi-intel)),)
 export FI_PROVIDER_PATH := $(abspath $(VENV))/lib/libfabric
 endif
 
-.PHONY: demo test test-windows test-unprivileged test-rdma soak sanitize lint model bench clean
+.PHONY: demo test test-windows test-unprivileged test-rdma test-card soak sanitize lint model bench clean
 
 demo: $(READY)
 	mpiexec -n 4 python examples/hash_table.py
@@ -39,6 +39,9 @@ test-unprivileged: $(READY)
 
 test-rdma: $(READY)
 	tools/rdma-guest tools/run-tests rdma
+
+test-card: $(READY)
+	tools/rdma-guest tools/run-tests card
 
 soak: $(READY)
 	OSC_RDMA_TEST_OPERATIONS=$(SOAK_OPERATIONS) tools/run-tests soak
