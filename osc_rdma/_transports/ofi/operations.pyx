@@ -3,7 +3,7 @@
 One lock covers all of `ofi`'s state and every call of libfabric, and all else here needs it. Its holder takes no other.
 """
 
-from libc.errno cimport EAGAIN, EHOSTUNREACH, EIO
+from libc.errno cimport EAGAIN, EHOSTUNREACH, EIO, ENOMEM
 from libc.stdlib cimport atexit, calloc, free
 from libc.string cimport memcmp, memset
 from posix.uio cimport iovec
@@ -11,6 +11,8 @@ from posix.uio cimport iovec
 from osc_rdma._system.atomics cimport now
 from osc_rdma._system.linux cimport getrandom, pthread_atfork
 from osc_rdma._transports.ofi cimport abi
+
+from osc_rdma._system import limits
 
 cdef extern from "<pthread.h>" nogil:
     ctypedef struct pthread_mutex_t:
@@ -25,6 +27,8 @@ cdef enum:
     LONGEST_STEP = 100_000_000  # nanoseconds of a refusal that count at one retry: this process may have been stopped
 
 cdef i64 RECONNECT = 5_000_000_000  # nanoseconds: a peer that has answered is refused for long only if it has gone
+# A card takes all pages of what it registers. More than this would end the process, and so must be mostly untouched.
+cdef i64 MOST_PINNED = limits.tightest()[0] // 10 * 9
 cdef uint64_t ANY_SOURCE = <uint64_t>-1
 
 cdef pthread_mutex_t mutex
@@ -74,6 +78,8 @@ cdef int register(Fabric *fabric, i64 address, i64 size, uint64_t access, Regist
     cdef uint64_t key = 0
     cdef fid_mr *region = NULL
     cdef int status = 0
+    if size > MOST_PINNED and not fabric.is_software:
+        return -ENOMEM
     for _ in range(KEY_TRIES):
         if not fabric.modes & abi.FI_MR_PROV_KEY and getrandom(&key, sizeof(key), 0) != sizeof(key):
             return -EIO
