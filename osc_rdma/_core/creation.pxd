@@ -1,6 +1,7 @@
 from osc_rdma._core.records cimport Records
 from osc_rdma._core.window_memory cimport WindowMemory
 from osc_rdma._system.atomics cimport i64
+from osc_rdma._team.board cimport Seat
 
 
 cdef class Creation:
@@ -13,6 +14,7 @@ cdef class Creation:
     cdef readonly object registered    # the transport whose keys the records have, or None
     cdef public object devices         # the window's transport for device memory, if it has been opened
     cdef public tuple offered_file     # its descriptor and inode, while rank 0 makes a shared window
+    cdef readonly Seat seat            # on the team's board; after an exchange, None on all ranks or on none
     cdef bint announced                # peers have been sent this rank's record
 
     cpdef exchange(self)

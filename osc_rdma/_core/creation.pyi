@@ -5,6 +5,7 @@ from mpi4py import MPI
 from osc_rdma._core.records import Records
 from osc_rdma._core.terms import Terms
 from osc_rdma._core.window_memory import WindowMemory
+from osc_rdma._team.board import Seat
 from osc_rdma._team.team import Team
 from osc_rdma._transports.interface import Transport
 from osc_rdma._transports.plan import Plan
@@ -29,3 +30,5 @@ class Creation:
     def records(self) -> Records: ...
     @property
     def registered(self) -> Transport | None: ...
+    @property
+    def seat(self) -> Seat | None: ...

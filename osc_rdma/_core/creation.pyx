@@ -9,6 +9,7 @@ from cpython.ref cimport Py_INCREF
 from osc_rdma._core.records cimport DEVICE, FAILED, PRIVATE, Record, read_records
 from osc_rdma._core.window_memory cimport drop_unpinned
 from osc_rdma._memory cimport segments
+from osc_rdma._team.board cimport ROW, Board
 from osc_rdma._team.collectives cimport Exchange, finish
 
 from mpi4py import MPI
@@ -19,13 +20,15 @@ from osc_rdma._memory.heap import Allocation
 from osc_rdma._memory.view import View
 from osc_rdma._system.signals import Deferral
 from osc_rdma._team import collectives
-from osc_rdma._team.team import Team
+from osc_rdma._team.team import Team, WithoutCopy
 from osc_rdma._transports.interface import Role
 
 cdef int CREATE = MPI.WIN_FLAVOR_CREATE, ALLOCATE = MPI.WIN_FLAVOR_ALLOCATE
 cdef int SHARED = MPI.WIN_FLAVOR_SHARED, DYNAMIC = MPI.WIN_FLAVOR_DYNAMIC
 cdef object IN_PLACE = MPI.IN_PLACE, CONTROL = Role.CONTROL, DATA = Role.DATA
 cdef list abandoned = []  # creations that were interrupted here, and may have succeeded elsewhere
+
+assert sizeof(Record) == ROW * sizeof(i64)
 
 
 cdef Creation create(comm, terms):
@@ -85,10 +88,26 @@ cdef class Creation:
         if self.failure is not None:
             record.terms = FAILED
         record.lacks_comm = not self.team.comm
-        request = self.comm.Iallgather(IN_PLACE, table)
-        self.team.windows, self.announced = self.number, True
-        finish(request, self.team)
+        if self.team.board is None:
+            request = self.comm.Iallgather(IN_PLACE, table)
+            self.team.windows, self.announced = self.number, True
+            finish(request, self.team)
+        else:
+            exchange_on_board(self, self.team.board, record, table)
         self.records = read_records(table)
+
+
+cdef int exchange_on_board(Creation self, Board board, const Record *record, bytearray table) except -1:
+    progress = WithoutCopy(self.team, self.comm) if record.lacks_comm else self.team
+    board.wait_for_room(progress)
+    if not self.announced:
+        self.seat = board.seat_for(self.team, self.number)
+    board.post(<const i64 *>record, self.seat is not None)
+    self.team.windows, self.announced = self.number, True
+    if not board.collect(progress, <i64 *><char *>table) and self.seat is not None:
+        self.seat.release()
+        self.seat = None
+    return 0
 
 
 cdef int take_memory(Creation self) except -1:
@@ -107,7 +126,7 @@ cdef int take_memory(Creation self) except -1:
 
 cdef object earlier_plan(Creation self, bint ordinary):
     selection = self.team.transports
-    return selection and selection.earlier(self.terms.settings, ordinary, self.terms.flavor == DYNAMIC)
+    return selection and (<dict>selection.plans).get((self.terms.settings, ordinary, self.terms.flavor == DYNAMIC))
 
 
 cdef int register_early(Creation self) except -1:
@@ -145,7 +164,7 @@ cdef int describe(Creation self, Record *record) except -1:
 cdef bint is_settled(Creation self) except -1:
     """Whether the records are all that the domain needs. Every rank comes to the same answer."""
     cdef Records records = self.records
-    if not records.agreed or records.lacks_comm or records.any_device:
+    if not records.agreed or records.lacks_comm or records.any_device or self.team.may_get_board:
         return False
     cdef int flavor = self.terms.flavor
     if flavor == SHARED or (flavor == ALLOCATE and records.large):
@@ -157,6 +176,8 @@ cdef bint is_settled(Creation self) except -1:
 cdef int abandon(Creation self) except -1:
     """Leave before the confirmation. Late peers may get the domain, so what they reach must stay for good."""
     abandoned.append(self)
+    if self.seat is not None:
+        self.seat.leave()
     if self.team.comm:
         Exchange(self.team, self.number, True).leave()
     else:
@@ -169,6 +190,8 @@ cdef int undo(Creation self) except -1:
         self.memory.close(self.plan and self.plan.atomic_domain, self.devices)
     if self.offered_file is not None:
         os.close(self.offered_file[0])
+    if self.seat is not None:
+        self.seat.release()
     self.team.release()
     return 0
 

@@ -6,7 +6,7 @@ from osc_rdma._core.window_memory cimport WindowMemory
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.guard cimport Guard
 from osc_rdma._system.wait cimport Progress, is_time_to_look, look_at_clock
-from osc_rdma._team.collectives cimport Exchange
+from osc_rdma._team.board cimport Seat
 
 cdef enum Accumulates:  # as in plan.py
     IN_PLACE
@@ -40,7 +40,8 @@ cdef class Domain:
     cdef bint synchronising         # a thread is in `Fence`, `Start` or `Complete`
     cdef i64 without_gil            # threads that are accumulating on mapped memory
 
-    cdef Exchange closing
+    cdef Seat seat                  # or None
+    cdef object closing             # the vote on it
     cdef object complaint
 
     cdef Target add(self, int rank)
@@ -49,6 +50,8 @@ cdef class Domain:
     cdef int begin_synchronising(self) except -1
     cpdef int complete_all(self, bint local) except -1
     cpdef int report_all(self) except -1
+    cpdef int agree_to_close(self, check) except -1
+    cpdef int close(self, str reason) except -1
 
 
 cdef inline Target target_of(Domain domain, int rank):

@@ -11,6 +11,7 @@ from cpython.ref cimport Py_INCREF
 
 from osc_rdma._core.creation cimport Creation, create
 from osc_rdma._system.atomics cimport fence
+from osc_rdma._team.collectives cimport vote_on_window
 from osc_rdma._transports.endpoint cimport Completion, new_completion
 
 from mpi4py import MPI
@@ -23,8 +24,10 @@ from osc_rdma._transports import plan
 # Peers may use a domain that this rank has dropped, so only `close` ends it. Garbage collection starts no collective.
 live = set()
 
-cdef dict ACCUMULATES = {
-    plan.Accumulates.IN_PLACE: IN_PLACE, plan.Accumulates.FRAGMENTS: FRAGMENTS, plan.Accumulates.NATIVE: NATIVE,
+cdef dict ACCUMULATES = {  # by identity, since an enum's hash is bytecode
+    id(plan.Accumulates.IN_PLACE): IN_PLACE,
+    id(plan.Accumulates.FRAGMENTS): FRAGMENTS,
+    id(plan.Accumulates.NATIVE): NATIVE,
 }
 
 
@@ -36,10 +39,10 @@ cdef class Domain:
         cdef Creation made = create(comm, terms)
         self.team, self.number, self.terms, self.plan = made.team, made.number, made.terms, made.plan
         self.memory, self.records, self.opened_devices = made.memory, made.records, made.devices
-        self.rank, self.size = made.team.rank, made.team.size
+        self.rank, self.size, self.seat = made.team.rank, made.team.size, made.seat
         self.guard, self.held = Guard(self.team, reentrant=True), []
         self.table, self.touched, self.dirty = [None] * self.size, [], []
-        self.accumulates = ACCUMULATES[self.plan.accumulates]
+        self.accumulates = ACCUMULATES[id(self.plan.accumulates)]
         self.drains = self.terms.drains
         atomic_domain = self.plan.atomic_domain
         if atomic_domain is not None:
@@ -114,7 +117,7 @@ cdef class Domain:
             target.report()
         return 0
 
-    def agree_to_close(self, check):
+    cpdef int agree_to_close(self, check) except -1:
         """Collective: return when no rank uses the domain any more; or raise on all, if `check()` raises on one.
 
         After an interrupt, this goes on where it was.
@@ -128,26 +131,38 @@ cdef class Domain:
                     self.opened_devices.let_go()
             except MPI.Exception as error:
                 self.complaint = error
-            self.closing = Exchange(self.team, self.number, self.complaint is not None)
+            self.closing = vote_on_window(self.team, self.number, self.seat, self.complaint is not None)
         cdef int rank = self.closing.wait()
         complaint, self.closing, self.complaint = self.complaint, None, None
         if rank >= 0:
             cause = f"rank {rank} has an epoch open or an unfinished operation, or was interrupted making the window"
             raise complaint or Error(MPI.ERR_RMA_SYNC, cause)
+        return 0
 
-    def close(self, str reason):
+    cpdef int close(self, str reason) except -1:
         """Collective, after `agree_to_close`. Threads that are still waiting get an error."""
-        cdef Target target
-        with self.guard:
-            self.closed, self.is_freed = reason, True
-            for target in self.touched:
-                target.control.freed = True
-                target.postponed = None
-            self.memory.close(self.plan.atomic_domain, self.opened_devices)
-            self.team.release()
-            self.memory = self.terms = self.pool = self.opened_devices = None
-            self.table, self.touched, self.dirty, self.held = [None] * self.size, [], [], []
+        if self.has_own_atomics or self.opened_devices is not None or self.guard.depth:
+            with self.guard:
+                let_go(self, reason)
+        else:  # no transport is closed, and to put off signals takes longer than all the rest
+            let_go(self, reason)
         live.discard(self)
+        return 0
+
+
+cdef int let_go(Domain self, str reason) except -1:
+    cdef Target target
+    self.closed, self.is_freed = reason, True
+    for target in self.touched:
+        target.control.freed = True
+        target.postponed = None
+    self.memory.close(self.plan.atomic_domain, self.opened_devices)
+    if self.seat is not None:
+        self.seat.release()
+    self.memory = self.terms = self.pool = self.opened_devices = self.seat = None
+    self.table, self.touched, self.dirty, self.held = [None] * self.size, [], [], []
+    self.team.release()
+    return 0
 
 
 def _close_in_child():

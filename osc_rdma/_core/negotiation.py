@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from mpi4py import MPI
 
@@ -19,30 +20,41 @@ from osc_rdma._transports.selection import Selection
 if TYPE_CHECKING:
     from osc_rdma._core.creation import Creation
 
+_T = TypeVar("_T")
 _SPARE_ADDRESS_SPACE = 16 << 20  # for the control blocks, and whatever else a first contact maps
 
 
 def negotiate(creation: Creation) -> None:
-    comm = creation.comm
     _confirm(creation)
+    if creation.team.may_get_board and creation.number > 1:  # many a communicator has only one window
+        creation.team.put_up_board()
     if creation.records.agreed and creation.terms.flavor == MPI.WIN_FLAVOR_SHARED:
         shared.allocate(creation)
     if not creation.records.agreed:
         _refuse(creation)
     flavor, ordinary = creation.terms.flavor, creation.records.any_private
     if creation.records.large and flavor == MPI.WIN_FLAVOR_ALLOCATE:
-        creation.memory.maps_peers = agree(comm, functools.partial(_check_memory, creation))
-        ordinary = collectives.lowest_rank(comm, not creation.memory.maps_peers) >= 0
+        creation.memory.maps_peers = _agree(creation, functools.partial(_check_memory, creation))
+        ordinary = _vote(creation, not creation.memory.maps_peers) >= 0
     dynamic = flavor == MPI.WIN_FLAVOR_DYNAMIC
     plan = creation.plan = Selection.of(creation.team).plan(creation.terms.settings, ordinary or dynamic, dynamic)
     if plan.atomic_domain:
-        agree(comm, lambda: setattr(creation, "plan", plan.opened(creation.number)))
+        _agree(creation, lambda: setattr(creation, "plan", plan.opened(creation.number)))
     if creation.records.any_device or (plan.keyed and plan.keyed is not creation.registered):
         _register(creation, dynamic)
     if plan.serves_gates:
-        agree(comm, functools.partial(_serve_gate, creation))  # on every rank, before one of another host can lock
+        _agree(creation, functools.partial(_serve_gate, creation))  # before a rank of another host can lock
     if plan.settings.connect == "eager":
-        agree(comm, functools.partial(_connect_all, creation))
+        _agree(creation, functools.partial(_connect_all, creation))
+
+
+def _agree(creation: Creation, step: Callable[[], _T]) -> _T:
+    return agree(creation.comm, step, creation.seat)
+
+
+def _vote(creation: Creation, yes: bool) -> int:
+    """The lowest rank that says `yes`, or -1."""
+    return collectives.vote_on_window(creation.team, creation.number, creation.seat, yes).wait()
 
 
 def _confirm(creation: Creation) -> None:
@@ -50,7 +62,7 @@ def _confirm(creation: Creation) -> None:
     if creation.records.lacks_comm:
         collectives.confirm(creation.comm)
         creation.team.renew_comm(creation.comm)
-    elif (rank := collectives.Exchange(creation.team, creation.number, False).wait()) >= 0:
+    elif (rank := _vote(creation, False)) >= 0:
         raise collectives.interrupted(rank)
 
 

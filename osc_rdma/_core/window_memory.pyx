@@ -15,6 +15,7 @@ from osc_rdma._memory.segments import leave_to_viewers
 from osc_rdma._transports.interface import Memory, Role
 
 cdef object CONTROL = Role.CONTROL, DATA = Role.DATA, REGIONS = Role.REGIONS
+cdef object new_tuple = tuple.__new__  # a named tuple's own constructor is bytecode
 cdef list pinned = []  # of freed windows whose memory neighbours still view
 
 
@@ -32,9 +33,10 @@ cdef class WindowMemory:
         """Open the control block and the host memory to a transport, in place of any other."""
         self.release()
         control = self.control_address
-        self.registrations[CONTROL] = transport.register(Memory(CONTROL, control, self.control.size, control))
+        words = new_tuple(Memory, (CONTROL, control, self.control.size, control))
+        self.registrations[CONTROL] = transport.register(words)
         size = self.view.size if self.view.address and not self.on_device else 0
-        data = Memory(REGIONS if dynamic else DATA, self.view.address, size, control)
+        data = new_tuple(Memory, (REGIONS if dynamic else DATA, self.view.address, size, control))
         self.registrations[DATA] = transport.register(data)
 
     cpdef release(self):

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from osc_rdma._system.errors import Error, as_error
 from osc_rdma._system.wait import Progress
+from osc_rdma._team.board import Seat
 from osc_rdma._team.collectives import finish, lowest_rank
 
 _T = TypeVar("_T")
@@ -41,14 +42,20 @@ class Gathered(Sequence[_T]):
         return {rank: self[rank] for rank in sorted(np.unique(self.numbers, return_index=True)[1].tolist())}
 
 
-def agree(comm: MPI.Intracomm, step: Callable[[], _T]) -> _T:
-    """Collective: run `step` on every rank, and return its result here. If it fails on one rank, raise on all."""
+def agree(comm: MPI.Intracomm, step: Callable[[], _T], seat: Seat | None = None) -> _T:
+    """Collective: run `step` on every rank, and return its result here. If it fails on one rank, raise on all.
+
+    If all ranks give a `seat`, only a failure needs MPI.
+    """
     try:
         result = step()
     except Exception as error:
+        if seat:
+            seat.cast(True).wait()
         raise_together(comm, error)
         raise
-    raise_together(comm, None)
+    if not seat or seat.cast(False).wait() >= 0:
+        raise_together(comm, None)
     return result
 
 

@@ -1,8 +1,10 @@
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.wait cimport Progress
+from osc_rdma._team.board cimport Seat
 
 
 cpdef int finish(request, Progress progress=*) except -1
+cpdef vote_on_window(Progress team, i64 window, Seat seat, bint complains)
 
 
 cdef class Exchange:

@@ -79,6 +79,11 @@ def together(comm):
     return deferral
 
 
+cpdef vote_on_window(Progress team, i64 window, Seat seat, bint complains):
+    """Begin a barrier on one window, whose `wait` gives the lowest rank that complains. `seat` may be None on all."""
+    return Exchange(team, window, complains) if seat is None else seat.cast(complains)
+
+
 cdef struct Head:
     # Opens a message of an exchange. The rows of the sender and of the ranks after it follow.
     i64 window

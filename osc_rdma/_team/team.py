@@ -7,6 +7,7 @@ is one of the few that have lately made window after window.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import threading
@@ -15,11 +16,13 @@ from typing import Any
 
 from mpi4py import MPI
 
+from osc_rdma._memory import files
 from osc_rdma._memory.peer_heap import PeerSegment
 from osc_rdma._system import settings, wait
 from osc_rdma._system.errors import Error, as_error, is_shortage, lost
 from osc_rdma._team import address, hosts, process
-from osc_rdma._team.agreement import agree, first_given, gather
+from osc_rdma._team.agreement import agree, broadcast, first_given, gather
+from osc_rdma._team.board import Board
 from osc_rdma._team.collectives import RPC_TAG, together
 from osc_rdma._team.process import Process
 
@@ -50,8 +53,8 @@ def _own_address() -> address.Address:
 class Team(wait.Progress):
     @staticmethod
     def existing(comm: MPI.Intracomm) -> Team | None:
-        team = comm.Get_attr(_keyval())
-        return team if isinstance(team, Team) else None
+        team: Team | None = comm.Get_attr(_keyval())
+        return team
 
     @classmethod
     def of(cls, comm: MPI.Intracomm) -> Team:
@@ -78,6 +81,8 @@ class Team(wait.Progress):
         self.transports: Any = None  # the layer above keeps its own here; they must have `check` and `search`
         self._file_probes: list[str | None] = []
         self.windows = 0  # ever begun
+        self.board: Board | None = None
+        self.may_get_board = not self.spans_hosts
         level = MPI.Query_thread()
         self.threaded = level == MPI.THREAD_MULTIPLE
         self._is_funneled = level < MPI.THREAD_SERIALIZED and MPI.Is_initialized()
@@ -93,6 +98,23 @@ class Team(wait.Progress):
         if self.comm:
             self._replaced.append(self.comm)
         self.comm = private_copy(comm)
+
+    def put_up_board(self) -> None:
+        """Collective. Where a rank can't have it, the team goes on with MPI's collectives."""
+        self.may_get_board = False
+        with contextlib.suppress(MPI.Exception), contextlib.ExitStack() as descriptors:
+
+            def offer() -> tuple[int, int]:
+                file = files.create()
+                descriptors.callback(os.close, file[0])
+                return file
+
+            def map_file() -> Board:
+                descriptors.callback(os.close, fd := self.addresses[0].open(*file))
+                return Board(fd, self.rank, self.size)
+
+            file = broadcast(self.comm, agree(self.comm, lambda: self.rank or offer()), 0)
+            self.board = agree(self.comm, map_file)
 
     def retain(self) -> None:
         with _lock:
@@ -216,6 +238,19 @@ class Team(wait.Progress):
         # Looking at other hosts needs connections, so that is left for waits that are suspiciously long.
         if rank < 0 and self.transports and seconds > settings.timeout():
             self.transports.search()
+
+
+class WithoutCopy(wait.Progress):
+    """For a wait while the team has no private communicator."""
+
+    def __init__(self, team: Team, comm: MPI.Intracomm) -> None:
+        self.oversubscribed, self._team, self._comm = team.oversubscribed, team, comm
+
+    def drive(self) -> None:
+        self._comm.Iprobe(self._team.rank, RPC_TAG)
+
+    def check(self, rank: int, seconds: float) -> None:
+        self._team.check(rank, seconds)
 
 
 @atexit.register

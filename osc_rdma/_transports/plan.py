@@ -74,7 +74,7 @@ class Plan:
         """Whether each window has more to do than to exchange its records."""
         return bool(self.atomic_domain) or self.settings.connect == "eager" or self.serves_gates
 
-    @property
+    @functools.cached_property
     def reaches_ordinary(self) -> bool:
         return len(self.team.neighbours) == 1 or bool(self.immediate or self.near)
 

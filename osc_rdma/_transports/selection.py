@@ -55,17 +55,14 @@ class Selection:
         self.transports: dict[str, Transport] = {kind.name: kind(team) for kind in BUILT_IN}
         self.verdicts = self._compare(agree(team.comm, self._assess))
         self._failures: dict[Transport, str | None] = {}  # of those that have been set up
-        self._plans: dict[tuple[Settings, bool, bool], Plan] = {}
-
-    def earlier(self, settings: Settings, ordinary: bool, optional: bool) -> Plan | None:
-        return self._plans.get((settings, ordinary, optional))
+        self.plans: dict[tuple[Settings, bool, bool], Plan] = {}  # by the arguments of `plan`
 
     def plan(self, settings: Settings, ordinary: bool, optional: bool) -> Plan:
         """`ordinary`: peers must reach memory that they can't map; if `optional`, only where a transport allows it."""
         key = settings, ordinary, optional
-        if key not in self._plans:
-            self._plans[key] = self._work_out(*key)
-        return self._plans[key]
+        if key not in self.plans:
+            self.plans[key] = self._work_out(*key)
+        return self.plans[key]
 
     def named(self, setting: str) -> list[str]:
         """The transports that a setting lists."""

@@ -1,6 +1,7 @@
 """Turn the arguments of a creation into the terms of a domain."""
 
 from libc.stdlib cimport getenv
+from libc.string cimport strcmp
 
 from osc_rdma._core.domain cimport Domain
 from osc_rdma._system.atomics cimport i64
@@ -16,7 +17,12 @@ from osc_rdma._window.arguments import view_of
 
 cdef int CREATE = MPI.WIN_FLAVOR_CREATE
 cdef object Intracomm = MPI.Intracomm
+cdef object INFO_NULL = MPI.INFO_NULL
+cdef object new_tuple = tuple.__new__  # a named tuple's own constructor is bytecode
 cdef tuple VARIABLES = hints.VARIABLES
+
+cdef tuple variables = None  # their values when they were last read
+cdef object defaults = None  # the hints that those give
 
 
 cpdef checked(comm):
@@ -54,17 +60,30 @@ cdef object terms_of(int flavor, memory, unit, given, bint drains):
         raise Error(MPI.ERR_SIZE, f"the size {memory} is negative")
     if checked_unit <= 0:
         raise Error(MPI.ERR_DISP, f"the displacement unit {unit} is not positive")
-    return Terms(flavor, view, checked_unit, given.alignment, given.apart, given.settings, given.digest, drains)
+    fields = flavor, view, checked_unit, given.alignment, given.apart, given.settings, given.digest, drains
+    return new_tuple(Terms, fields)
 
 
 cpdef hints_of(info):
-    return hints.at_creation(info, tuple([variable(name) for name in VARIABLES]))
+    global variables, defaults
+    if variables is None or has_environment_changed():
+        values = tuple([variable(name) for name in VARIABLES])
+        defaults, variables = hints.from_environment(values), values
+    return defaults if info is INFO_NULL else defaults.updated(hints.given(info))
 
 
-cdef bytes variable(const char *name):
+cdef bint has_environment_changed() except -1:
+    cdef Py_ssize_t index
+    for index in range(len(VARIABLES)):
+        if strcmp(variable(VARIABLES[index]), variables[index]):
+            return True
+    return False
+
+
+cdef const char *variable(const char *name) noexcept:
     """`os.environ` takes far longer."""
     cdef const char *value = getenv(name)
-    return value if value else b""
+    return value if value else <const char *>b""
 
 
 cdef i64 integer(value) except? -1:

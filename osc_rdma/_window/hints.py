@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import zlib
@@ -95,13 +94,8 @@ def asks_for_native(info: object) -> bool:
     return isinstance(info, MPI.Info) and bool(info) and (info.Get(NATIVE) or "").strip() == "true"
 
 
-def at_creation(info: MPI.Info, variables: tuple[bytes, ...]) -> Hints:
+def from_environment(variables: tuple[bytes, ...]) -> Hints:
     """`variables` has the values of VARIABLES."""
-    return _defaults(variables) if info is MPI.INFO_NULL else _defaults(variables).updated(given(info))
-
-
-@functools.lru_cache(maxsize=1)
-def _defaults(variables: tuple[bytes, ...]) -> Hints:
     values = {key: os.fsdecode(value) for key, value in zip(_FROM_ENVIRONMENT, variables, strict=True) if value}
     return Hints(_DEFAULTS | {REQUESTS: defaults.requests} | _checked(values))
 

@@ -3,13 +3,23 @@
 One lock covers this table and all serving: whoever holds it, the agent or a waiting thread, is the one server.
 """
 
+import functools
+
 from libc.stdlib cimport realloc
 
 from osc_rdma._system.atomics cimport compare_swap, fetch_add, peek, release
 from osc_rdma._system.linux cimport sched_yield
 
+from osc_rdma._transports import interface
+
 cdef enum:
     PLACE_BITS = 24
+
+cdef dict ROLES = {
+    interface.Role.CONTROL: WORDS, interface.Role.COUNTERS: WORDS,
+    interface.Role.DATA: MEMORY, interface.Role.REGIONS: REGIONS,
+}
+cdef object Registration = interface.Registration, new_tuple = tuple.__new__, partial = functools.partial
 
 cdef Exposure *exposures = NULL
 cdef i64 capacity = 0, used = 0, serial = 0
@@ -38,7 +48,14 @@ cdef const Exposure *exposure_of(i64 key) noexcept nogil:
     return &exposures[place] if key and place < used and exposures[place].key == key else NULL
 
 
-def expose(Role role, i64 address, i64 size, i64 control):
+def register(memory):
+    """As `Transport.register`."""
+    role, address, size, control = memory
+    key = expose(ROLES[role], address, size, control)
+    return new_tuple(Registration, (key, partial(withdraw, key), 0))  # its own constructor is bytecode
+
+
+cpdef i64 expose(Role role, i64 address, i64 size, i64 control) except -1:
     """Return the key. Words that are not the control block itself have a `control` of 0."""
     global exposures, capacity, used, serial
     cdef i64 place = free_places.pop() if free_places else used

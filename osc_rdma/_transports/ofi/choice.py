@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from osc_rdma._system import rdma_devices, settings
 from osc_rdma._team.team import Team
+from osc_rdma._transports.ofi import hooks
 from osc_rdma._transports.ofi.fabric import Port
 from osc_rdma._transports.ofi.library import Library, Offer
 from osc_rdma._transports.ofi.small_cards import with_shorter_queues
@@ -33,7 +34,10 @@ def port_for(team: Team) -> Port:
     """Raises OSError. The agent must be running."""
     if team.spans_hosts not in _ports:
         with _environment(team):
-            _ports[team.spans_hosts] = _open(team, _choose(team))
+            offer = _choose(team)
+            hooks.refuse_to_replace_hook(offer)
+            _ports[team.spans_hosts] = _open(team, offer)
+            hooks.keep_providers_loaded()
     return _ports[team.spans_hosts]
 
 

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 
-from osc_rdma._transports.ofi.abi cimport fi_fabric_attr, fi_info
+from osc_rdma._transports.ofi.abi cimport fi_fabric_attr, fi_info, fid_domain
 
 ctypedef int (*GetInfo)(uint32_t version, const char *node, const char *service, uint64_t flags, const fi_info *hints,
                         fi_info **found) noexcept nogil
@@ -28,5 +28,6 @@ cdef class Library:
 cdef class Offer:
     cdef Library library
     cdef fi_info *info
+    cdef fid_domain *domain  # during `with_domain`
     cdef readonly str provider, device
     cdef readonly bint delivers

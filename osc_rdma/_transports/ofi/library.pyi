@@ -1,4 +1,7 @@
-from typing import final
+from collections.abc import Callable
+from typing import TypeVar, final
+
+_T = TypeVar("_T")
 
 @final
 class Library:
@@ -13,3 +16,4 @@ class Offer:
     provider: str
     device: str
     delivers: bool
+    def with_domain(self, step: Callable[[], _T]) -> _T: ...

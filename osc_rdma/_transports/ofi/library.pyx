@@ -77,6 +77,19 @@ cdef class Offer:
         if self.info:
             self.library.free_info(self.info)
 
+    def with_domain(self, step):
+        """Return `step()`, during which a domain is open."""
+        cdef abi.fid_fabric *fabric
+        self.library.check(self.library.open_fabric(self.info.fabric_attr, &fabric, NULL), "fi_fabric")
+        try:
+            self.library.check(fabric.ops.domain(fabric, self.info, &self.domain, NULL), "fi_domain")
+            try:
+                return step()
+            finally:
+                self.domain.fid.ops.close(self.domain)
+        finally:
+            fabric.fid.ops.close(fabric)
+
 
 cdef list query(Library library, str provider, int kind, str source, bint delivers):
     cdef bytes name = os.fsencode(provider), node = (source or "").encode()

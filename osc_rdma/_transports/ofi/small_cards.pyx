@@ -7,7 +7,7 @@ function with which it opens that queue is replaced by one that settles for fewe
 
 from libc.errno cimport EINVAL
 
-from osc_rdma._transports.ofi.abi cimport fi_cq_attr, fi_ops_domain, fid_domain, fid_fabric
+from osc_rdma._transports.ofi.abi cimport fi_cq_attr, fi_ops_domain
 from osc_rdma._transports.ofi.library cimport Offer
 
 cdef enum:
@@ -27,17 +27,12 @@ cdef int open_shorter_queue(void *domain, fi_cq_attr *asked, void *made, void *c
 
 def with_shorter_queues(Offer core not None, step):
     """Return `step()`. `core` is the provider beneath rxm, whose domains all share one table of functions."""
-    cdef fid_fabric *fabric
-    cdef fid_domain *domain
-    core.library.check(core.library.open_fabric(core.info.fabric_attr, &fabric, NULL), "fi_fabric")
-    try:
-        core.library.check(fabric.ops.domain(fabric, core.info, &domain, NULL), "fi_domain")
-        original.cq_open = domain.ops.cq_open
-        domain.ops.cq_open = open_shorter_queue
+    def patched_step():
+        original.cq_open = core.domain.ops.cq_open
+        core.domain.ops.cq_open = open_shorter_queue
         try:
             return step()
         finally:
-            domain.ops.cq_open = original.cq_open
-            domain.fid.ops.close(domain)
-    finally:
-        fabric.fid.ops.close(fabric)
+            core.domain.ops.cq_open = original.cq_open
+
+    return core.with_domain(patched_step)
