@@ -24,6 +24,9 @@ cdef class Target:
 
     cdef readonly list route         # its endpoints, best first
     cdef readonly Endpoint endpoint  # the one of them that reaches all host memory and has atomics, or None
+    cdef Endpoint copier             # an immediate one beside that, for sparse transfers, or None: see unaided.pyx
+    cdef i64 last_used
+    cdef int density
     cdef Endpoint postponed          # transfers that would have to wait for the target, or None: see postponed.pyx
 
     cdef Access access

@@ -2,6 +2,7 @@
 
 cimport cython
 
+from osc_rdma._system.atomics cimport now
 from osc_rdma._transports.endpoint cimport new_completion
 
 from mpi4py import MPI
@@ -19,6 +20,8 @@ cdef class Target:
         self.remote = Remote(record.address, record.key, record.rdma_key)
         self.mapped, self.shift = mapped_at is not None, mapped_at or 0
         self.route, self.endpoint = route, control.endpoint
+        if len(route) > 1 and (<Endpoint>route[0]).immediate and control.mapped:
+            self.copier = route[0]
         self.fragment_lock = Guard(control.progress, reentrant=True)
 
     cdef i64 begin_flush(self, Completion completion) except -1:
@@ -38,6 +41,8 @@ cdef class Target:
         cdef Completion completion = new_completion(local, None)
         cdef i64 issued = self.begin_flush(completion)
         completion.wait()
+        if self.copier is not None:  # the wait for a target that had to be woken is no gap in a dense run
+            self.last_used = now()
         if not local:
             self.completed = max(self.completed, issued)
         return 0

@@ -10,6 +10,7 @@ from osc_rdma._core.regions cimport Regions
 from osc_rdma._core.remote_accumulate cimport accumulate_in_fragments
 from osc_rdma._core.staging cimport with_host_operands
 from osc_rdma._core.target cimport flush, way_for
+from osc_rdma._core.unaided cimport copy_unaided, is_sparse
 from osc_rdma._core.words cimport fetch_add, layout, offset_of, read
 from osc_rdma._datatypes.layout cimport (
     Cursor, Fragment, Run, advance, contiguous, element_size, pack, rewind, unpack,
@@ -93,20 +94,24 @@ cdef int perform_dynamic(Domain domain, Target target, Transfer *transfer) excep
 
 cdef inline int through_mapped_table(Domain domain, Target target, Regions regions, Transfer *transfer) except -1:
     cdef i64 detaches
-    cdef bint defers
+    cdef bint defers, is_unaided
     while True:
         detaches = load(&regions.anchor.detaches)
         if detaches != regions.detaches:
             regions.revalidate(detaches)
         if not locate(target, regions, transfer):
             return across_regions(domain, target, regions, transfer)
-        if is_applied(domain, target, transfer):  # by the agent, which checks again and holds the region itself
+        is_unaided = target.copier is not None and is_sparse(domain, target, transfer)
+        if not is_unaided and is_applied(domain, target, transfer):  # the agent checks again, and holds the region
             return dispatch(domain, target, transfer)
-        defers = defer_handlers(domain, transfer)
+        defers = defer_handlers(domain, transfer, is_unaided)
         try:
             if enter(regions.anchor, detaches):
                 try:
-                    return dispatch(domain, target, transfer)
+                    if not is_unaided:
+                        return dispatch(domain, target, transfer)
+                    if copy_unaided(domain, target, transfer):
+                        return 0
                 finally:
                     leave(regions.anchor, detaches)
         finally:
@@ -122,9 +127,9 @@ cdef inline bint is_applied(Domain domain, Target target, const Transfer *transf
     return way_for(target, transfer) is target.endpoint
 
 
-cdef inline bint defer_handlers(Domain domain, const Transfer *transfer) except -1:
+cdef inline bint defer_handlers(Domain domain, const Transfer *transfer, bint is_unaided) except -1:
     """A signal handler would hold up `Detach` while the transfer is counted in. False if none could run anyway."""
-    cdef bint in_place = transfer.mapped and not (transfer.source.device or transfer.result.device)
+    cdef bint in_place = is_unaided or (transfer.mapped and not (transfer.source.device or transfer.result.device))
     if in_place and transfer.kind != ACCUMULATE:
         return False
     if in_place and domain.accumulates == IN_PLACE:

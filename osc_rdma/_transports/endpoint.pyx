@@ -148,6 +148,10 @@ cdef class Endpoint:
         self.fetch_add(remote, offset, value)
         return 0
 
+    cdef bint is_attended(self) noexcept:
+        """Whether a thread of the target waits in a window call, and so would serve a request at no cost."""
+        return False
+
     cdef int share(self, Endpoint immediate, Transfer *transfer) except -1:
         """Do a large contiguous put or get by `immediate`, with the target's help if it has a processor to spare."""
         return immediate.start(transfer)

@@ -43,6 +43,7 @@ cdef extern from "Python.h":
 
 cdef enum:  # nanoseconds
     SPIN = 50_000
+    SPIN_CONFINED = 20_000  # on the program's only processor
     SPIN_OVERSUBSCRIBED = 2_000
     STAND_BACK = 500_000
     WAIT_GAP = 100_000    # a thread that begins waits more often than this serves in our place
@@ -51,6 +52,16 @@ cdef enum:  # nanoseconds
     TICK_ON = 50_000_000  # after the last request: waking the agent for each batch would cost more
     SWEEP = 200_000_000
     SLICE = 100_000       # a short time slice lets the agent in at once, beside a thread that computes
+
+cdef enum:
+    MOST_SKIPPED = 32  # spins in a row
+
+
+cdef struct Habit:
+    # Spins that find no request only take time from the program, so after each, twice as many are skipped.
+    int skips, skips_left
+    bint is_spinning
+
 
 cdef int[2] pipe = [-1, -1]
 cdef int nice = 0
@@ -63,7 +74,7 @@ cdef Session *sessions = NULL  # by slot; one that has been mapped stays so, for
 cdef i64 opened = 0, changes_seen = 0
 cdef i64 ring_stall = RUNNING
 cdef i64 origin_cpu = 0  # of the origin last served, plus one
-cdef i64 waiters = 0, waits = 0
+cdef i64 waits = 0
 cdef Sockets *sockets = sockets_state()
 cdef Ticker *ticker = ticker_state()
 cdef cpu_set_t allowed
@@ -171,7 +182,7 @@ cdef bint serve_all(bint accept) noexcept nogil:
 
 
 cdef void enter_waiter() noexcept nogil:
-    fetch_add(&waiters, 1)
+    fetch_add(&port.waiters, 1)
     poke(&waits, peek(&waits) + 1)
     fetch_add(&port.servers, 1)
 
@@ -181,7 +192,7 @@ cdef bint serve_as_waiter() noexcept nogil:
 
 
 cdef void leave_waiter() noexcept nogil:
-    fetch_add(&waiters, -1)
+    fetch_add(&port.waiters, -1)
     fetch_add(&port.servers, -1)
     fence()  # pairs with the one in `wake`
     if has_requests():
@@ -219,7 +230,7 @@ cdef bint sleep(i64 idle, bint relieved) noexcept nogil:
         descriptors[1].fd, nanoseconds = -1, STAND_BACK
     if acquire(&has_fabrics) and (for_fabrics := fabrics.before_sleep(&descriptors[2], idle)) != FOREVER:
         nanoseconds = for_fabrics if nanoseconds == FOREVER else min(nanoseconds, for_fabrics)
-    if peek(&waiters) or not has_requests():
+    if peek(&port.waiters) or not has_requests():
         limit.tv_sec, limit.tv_nsec = 0, nanoseconds
         ppoll(descriptors, 2 + MOST_FABRICS, NULL if nanoseconds == FOREVER else &limit, NULL)
         if descriptors[0].revents:
@@ -238,9 +249,24 @@ cdef i64 sleep_limit(i64 idle) noexcept nogil:
     return SWEEP if peek(&ring_stall) else FOREVER
 
 
+cdef inline void note_work(Habit *habit) noexcept nogil:
+    if habit.is_spinning:
+        habit.skips = 0
+
+
+cdef inline void note_sleep(Habit *habit) noexcept nogil:
+    if habit.is_spinning:
+        habit.skips_left = habit.skips
+        habit.skips = min(2 * habit.skips + 1, <int>MOST_SKIPPED)
+    else:
+        habit.skips_left = max(habit.skips_left - 1, 0)
+    habit.is_spinning = False
+
+
 cdef void *run(void *unused) noexcept nogil:
     cdef i64 time, worked = 0, next_tick = 0, needed = 0, waits_seen = 0, counted = 0
     cdef bint often = False, relieved
+    cdef Habit habit = Habit(0, 0, False)
     block_signals()
     sched_setaffinity(0, sizeof(allowed), &allowed)
     if schedule(nice, SLICE):
@@ -249,6 +275,7 @@ cdef void *run(void *unused) noexcept nogil:
     while True:
         if serve_all(True):
             worked = time = now()
+            note_work(&habit)
             avoid_origin()
         else:
             time = now()
@@ -264,10 +291,14 @@ cdef void *run(void *unused) noexcept nogil:
             often = (peek(&waits) - waits_seen) * WAIT_GAP >= time - counted
             waits_seen, counted = peek(&waits), time
         # A waiting thread serves faster than we do, and may need this processor.
-        relieved = often or peek(&waiters) or (acquire(&has_fabrics) and fabrics.is_in_use())
-        if time - worked < spin and not relieved:
+        relieved = often or peek(&port.waiters) or (acquire(&has_fabrics) and fabrics.is_in_use())
+        if time - worked < spin and not relieved and not habit.skips_left:
+            habit.is_spinning = True
             relax()
-        elif sleep(time - worked, relieved):
+            continue
+        habit.is_spinning &= not relieved
+        note_sleep(&habit)
+        if sleep(time - worked, relieved):
             worked = now()
 
 
@@ -280,6 +311,8 @@ def start(int niceness, cpus, int host_ranks, bint oversubscribed):
     cdef i64 capacity = 1 << 19
     if oversubscribed:
         spin = SPIN_OVERSUBSCRIBED
+    elif len(cpus) == 1:
+        spin = min(spin, <i64>SPIN_CONFINED)
     if port != &no_port:
         return port_file, inode_of(port_file)
     while capacity > 1 << 15 and capacity * host_ranks > 1 << 23:

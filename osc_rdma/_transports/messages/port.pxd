@@ -23,7 +23,8 @@ cdef struct Port:
     i64[12] padding0
     i64 servers  # threads that are awake and will look at the rings
     i64 woken    # the pipe has been written since the agent last went to sleep
-    i64[14] padding1
+    i64 waiters  # those of the servers that are threads of the program
+    i64[13] padding1
     i64[MAX_LINKS] states
 
 

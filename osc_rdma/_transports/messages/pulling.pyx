@@ -46,6 +46,9 @@ cdef class PullingMessages(ActiveMessages):
         cdef const i64 *costs = link.state.slot.costs
         return (peek(&costs[1]) < peek(&costs[0]) + link.filling_cost) != (link.choices % TRY_OTHER_EVERY == 0)
 
+    cdef bint is_attended(self) noexcept:
+        return self.quick is not None and peek(&self.quick.state.port.waiters) > 0
+
     cdef int share(self, Endpoint immediate, Transfer *transfer) except -1:
         cdef Link link = None if self.progress.oversubscribed else self.link(QUICK)
         if link is None or not self.can_pull(link) or link.offering:

@@ -1,0 +1,1 @@
+# Everything here is declared in unaided.pxd, for compiled callers.

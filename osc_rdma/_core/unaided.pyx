@@ -1,0 +1,84 @@
+"""Small transfers to a neighbour's ordinary memory that come too seldom to be worth waking its agent.
+
+A message is the cheaper way to a target that waits in a window call, or in a dense run that keeps its agent awake.
+Any other takes the target's processor from the program for far longer than the target's `copier` takes ours.
+"""
+
+from libc.string cimport memcmp, memcpy
+
+from osc_rdma._core.accumulate_lock cimport wait_for_stripes
+from osc_rdma._core.domain cimport IN_PLACE
+from osc_rdma._datatypes.layout cimport Operands, Span, contiguous, operate_block
+from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
+from osc_rdma._memory.control cimport Control
+from osc_rdma._system.atomics cimport i64, now
+from osc_rdma._transports.endpoint cimport ACCUMULATE, GET, PUT, Endpoint, describe_bytes, is_contiguous
+
+from mpi4py import MPI
+
+cdef enum:
+    ACCUMULATE_WORDS = 512     # at most
+    DENSE_GAP = 4000           # nanoseconds between transfers, about where the two ways break even
+    DENSE = 8                  # transfers in a row, which unaided cost as much as to wake the agent
+    SETBACK = 4                # for a longer gap; one alone doesn't end a dense run
+
+
+cdef bint is_sparse(Domain domain, Target target, const Transfer *transfer) noexcept:
+    """Count a transfer to a target that has a `copier`, and say whether it should go unaided."""
+    if transfer.mapped or transfer.on_device or transfer.source.device or transfer.result.device:
+        return False
+    cdef i64 time = now()
+    cdef bint may_overtake = target.issued != target.completed
+    if time - target.last_used < DENSE_GAP:
+        target.density = min(target.density + 1, 2 * DENSE)
+    else:
+        target.density = max(target.density - SETBACK, 0)
+    target.last_used = time
+    if target.density >= DENSE or transfer.target.bytes >= target.copier.least_block or not is_contiguous(transfer):
+        return False
+    if transfer.kind == ACCUMULATE:
+        if may_overtake or transfer.target.bytes > 8 * ACCUMULATE_WORDS or domain.accumulates != IN_PLACE:
+            return False
+    return not target.endpoint.is_attended()
+
+
+cdef bint copy_unaided(Domain domain, Target target, Transfer *transfer) except -1:
+    """This runs bytecode only in a wait. False if the target has come to refuse such access, and nothing is done."""
+    cdef Endpoint copier = target.copier  # another thread may drop it during the wait
+    cdef Control *control = <Control *>target.control.mapped
+    cdef unsigned stripes = stripes_of(transfer.target.low, transfer.target.high) if transfer.kind == ACCUMULATE else 0
+    cdef unsigned busy = lock_stripes(control, stripes)
+    if busy:
+        wait_for_stripes(domain.team, control, stripes, busy)
+    try:
+        if transfer.kind == ACCUMULATE:
+            get_operate_put(copier, transfer)
+        else:
+            copier.start(transfer)
+    except MPI.Exception:
+        target.copier = None
+        return False
+    finally:
+        unlock_stripes(control, stripes)
+    copier.operations += 1
+    copier.bytes += transfer.target.bytes
+    target.last_used = now()
+    return True
+
+
+cdef int get_operate_put(Endpoint copier, const Transfer *transfer) except -1:
+    cdef i64[ACCUMULATE_WORDS] old, new
+    cdef i64 size = transfer.target.bytes
+    cdef Transfer copy
+    cdef Span buffer
+    contiguous(&buffer, <i64>new, size, NULL)
+    describe_bytes(&copy, GET, transfer.target.address, buffer, None)
+    copy.remote = transfer.remote
+    copier.start(&copy)
+    memcpy(old, new, size)
+    operate_block(transfer.operator, <char *>new,
+                  Operands(<char *>transfer.source.address, transfer.compare, <char *>transfer.result.address), size)
+    if memcmp(old, new, size):  # or else the put could only undo a store of the target's
+        copy.kind, copy.source = PUT, buffer
+        copier.start(&copy)
+    return 0
