@@ -105,7 +105,7 @@ cdef int exchange_on_board(Creation self, Board board, const Record *record, byt
     board.post(<const i64 *>record, self.seat is not None)
     self.team.windows, self.announced = self.number, True
     if not board.collect(progress, <i64 *><char *>table) and self.seat is not None:
-        self.seat.release()
+        self.seat.vacate()
         self.seat = None
     return 0
 
@@ -191,7 +191,7 @@ cdef int undo(Creation self) except -1:
     if self.offered_file is not None:
         os.close(self.offered_file[0])
     if self.seat is not None:
-        self.seat.release()
+        self.seat.vacate()
     self.team.release()
     return 0
 

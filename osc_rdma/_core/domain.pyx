@@ -158,7 +158,7 @@ cdef int let_go(Domain self, str reason) except -1:
         target.postponed = None
     self.memory.close(self.plan.atomic_domain, self.opened_devices)
     if self.seat is not None:
-        self.seat.release()
+        self.seat.vacate()
     self.memory = self.terms = self.pool = self.opened_devices = self.seat = None
     self.table, self.touched, self.dirty, self.held = [None] * self.size, [], [], []
     self.team.release()

@@ -36,6 +36,8 @@ cdef bint is_sparse(Domain domain, Target target, const Transfer *transfer) noex
     target.last_used = time
     if target.density >= DENSE or transfer.target.bytes >= target.copier.least_block or not is_contiguous(transfer):
         return False
+    if transfer.compare:  # the processor's compare-and-swap is atomic even with the target's own stores
+        return False
     if transfer.kind == ACCUMULATE:
         if may_overtake or transfer.target.bytes > 8 * ACCUMULATE_WORDS or domain.accumulates != IN_PLACE:
             return False
@@ -77,7 +79,7 @@ cdef int get_operate_put(Endpoint copier, const Transfer *transfer) except -1:
     copier.start(&copy)
     memcpy(old, new, size)
     operate_block(transfer.operator, <char *>new,
-                  Operands(<char *>transfer.source.address, transfer.compare, <char *>transfer.result.address), size)
+                  Operands(<char *>transfer.source.address, NULL, <char *>transfer.result.address), size)
     if memcmp(old, new, size):  # or else the put could only undo a store of the target's
         copy.kind, copy.source = PUT, buffer
         copier.start(&copy)

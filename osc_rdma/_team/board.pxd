@@ -50,4 +50,4 @@ cdef class Seat:
     cpdef Seat cast(self, bint complains)
     cpdef int wait(self) except -2
     cdef void leave(self) noexcept
-    cdef void release(self) noexcept
+    cdef void vacate(self) noexcept

@@ -116,7 +116,7 @@ cdef class Seat:
         fence()
         ring(self.board.bell)
 
-    cdef void release(self) noexcept:
+    cdef void vacate(self) noexcept:
         self.board.is_taken[self.index] = False
 
 

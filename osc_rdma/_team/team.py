@@ -53,8 +53,7 @@ def _own_address() -> address.Address:
 class Team(wait.Progress):
     @staticmethod
     def existing(comm: MPI.Intracomm) -> Team | None:
-        team: Team | None = comm.Get_attr(_keyval())
-        return team
+        return comm.Get_attr(_keyval())  # type: ignore[return-value]
 
     @classmethod
     def of(cls, comm: MPI.Intracomm) -> Team:

@@ -1,5 +1,6 @@
 """Windows of any size and unit, on any intracommunicator; a creation that fails does so on all ranks."""
 
+import contextlib
 import sys
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.testing import assert_array_equal
 from support.windows import WORLD, describe, expose, fails_with, host_comm, locked
 
 from osc_rdma import Win
+from osc_rdma._team.team import Team
 
 
 @pytest.mark.parametrize("allocated", [True, False])
@@ -172,3 +174,44 @@ def test_memory_may_begin_at_any_address(start):
         w.win.Put(np.ones(8, "u1"), w.right)
     assert_array_equal(np.flatnonzero(w.settled()), range(start, start + 8))
     w.win.Free()
+
+
+class Mute(MPI.Intracomm):
+    """It sends nothing."""
+
+    Iallgather = Iallreduce = Ibarrier = Ibcast = Isend = Irecv = None
+
+
+def test_ranks_of_a_host_that_know_each_other_make_and_free_windows_without_mpi():
+    comm = host_comm().Dup()
+    makers = [
+        lambda comm: Win.Allocate(8, comm=comm),
+        lambda comm: Win.Allocate(1 << 24, comm=comm),
+        lambda comm: Win.Allocate_shared(8, comm=comm),
+        lambda comm: Win.Create(np.zeros(1), comm=comm),
+        lambda comm: Win.Create_dynamic(comm=comm),
+    ]
+    with expose("create", np.zeros(1), comm) as w:
+        if w.transports <= {"shm", "cma", "fifo", "tcp", "ofi"}:  # the others have collectives of their own
+            for make in makers:
+                make(comm).Free()
+            team = Team.existing(comm)
+            private, team.comm = team.comm, Mute(team.comm)
+            for make in makers:
+                win = make(Mute(comm))
+                assert win.group_size == comm.size
+                win.Free()
+            team.comm = private
+    comm.Free()
+
+
+def test_a_hundred_windows_may_be_freed_in_any_order_and_a_refusal_concerns_one_alone():
+    windows = [Win.Allocate(8, comm=WORLD) for _ in range(100 if WORLD.size <= 2 else 40)]
+    for turn, index in enumerate(np.random.default_rng(1).permutation(len(windows))):
+        win, culprit = windows[index], turn % WORLD.size
+        if turn % 5 == 0:
+            with locked(win, culprit) if WORLD.rank == culprit else contextlib.nullcontext():
+                with fails_with(MPI.ERR_RMA_SYNC, "epoch"):
+                    win.Free()
+        win.Free()
+    assert not any(windows)

@@ -48,6 +48,9 @@ for flavor in ("create", "dynamic") if from_start else ("create",):
         assert not (from_start and "cma" in w.transports)
         if not from_start:
             deny_cma()
+        with w.epoch():  # small transfers have another way
+            w.win.Accumulate(values[:1], w.right, w.at(w.right))
+        assert w.settled()[0] == 1
         raised = False
         with w.epoch():
             try:

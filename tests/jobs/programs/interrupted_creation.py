@@ -71,6 +71,20 @@ for make in MAKERS:
 for make in OTHER_MAKERS:
     check(make, 0, assert_interruptible)
 
+# Rank 0 goes from one interrupt to the next call, which must not replace what the late ranks have yet to read.
+comm = WORLD.Dup()
+for _ in range(2):
+    Win.Allocate(1, comm=comm).Free()
+if WORLD.rank == 0:
+    for size in (111, 222, 333):
+        time_out(Win.Allocate, size, 1, MPI.INFO_NULL, comm)
+WORLD.Barrier()
+if WORLD.rank > 0:
+    assert len(Win.Allocate(1, comm=comm).Shared_query(0)[0]) == 111
+win = Win.Allocate(444, comm=comm)
+assert len(win.Shared_query(0)[0]) == 444
+win.Free()
+
 with expose("allocate", np.zeros(1)) as w:
     if w.rank == 0:
         assert_interruptible(w.win.Set_num_notify, 1)

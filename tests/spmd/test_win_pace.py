@@ -1,0 +1,59 @@
+"""A neighbour's ordinary memory is reached by system calls when requests are sparse, and by messages when dense."""
+
+import os
+import time
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from numpy.testing import assert_array_equal
+from support.interrupt import stopped
+from support.windows import WORLD, expose
+
+pytestmark = pytest.mark.parametrize("flavor", ["create", "dynamic"])
+
+
+def has_both_ways(w):
+    return w.size > 1 and w.transports == {"shm", "cma", "fifo"}
+
+
+def test_sparse_operations_need_nothing_of_the_target(flavor):
+    one, old, got = np.ones(1, "i8"), np.zeros(1, "i8"), np.zeros(2, "i8")
+    with expose(flavor, np.array([10, 20])) as w:
+        is_possible = has_both_ways(w)
+        pid = WORLD.allgather(os.getpid())[-1]
+        if is_possible and w.rank == 0:
+            with w.epoch():
+                w.win.Get(got, w.left, w.at(w.left))  # which opens the target's files
+                with stopped(pid):
+                    for call, arguments in (
+                        (w.win.Put, (one, w.left, w.at(w.left))),
+                        (w.win.Fetch_and_op, (one, old, w.left, w.at(w.left, 1))),
+                        (w.win.Accumulate, (old, w.left, w.at(w.left), MPI.MAX)),
+                        (w.win.Get, (got, w.left, w.at(w.left))),
+                    ):
+                        call(*arguments)
+                        w.win.Flush(w.left)
+            assert got.tolist() == [20, 21]
+            assert w.win.stats()["fifo"]["operations"] == 0
+    if not is_possible:
+        pytest.skip("needs cma and fifo")
+
+
+def test_accumulates_stay_atomic_and_ordered_while_the_way_changes(flavor):
+    """Each burst begins unaided and goes on by messages. A pause with no flush must not let the next one overtake."""
+    one, steps, bursts = np.ones(1, "i8"), np.arange(1, 41).reshape(-1, 1), 30
+    with expose(flavor, np.zeros(1 + WORLD.size, "i8")) as w:
+        bursts = w.scaled(bursts, 1)
+        own, seen = w.at(0, 1 + w.rank), np.zeros((len(steps), 1), "i8")
+        with w.epoch():
+            for _ in range(bursts):
+                for index, step in enumerate(steps):
+                    w.win.Accumulate(one, 0, w.at(0))
+                    w.win.Fetch_and_op(step, seen[index], 0, own, MPI.REPLACE)
+                    if index > 30:
+                        time.sleep(1e-5)
+                w.win.Flush(0)
+                assert_array_equal(seen[1:], steps[:-1])
+        expected = [w.size * bursts * len(steps)] + w.size * [40]
+        assert_array_equal(w.settled(), expected if w.rank == 0 else 0)
