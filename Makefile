@@ -10,6 +10,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 COMPILED := $(shell find osc_rdma -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch]') setup.py pyproject.toml
 READY := $(VENV)/installed $(if $(MPI),$(VENV)/mpi-$(MPI))
+BOUND := $(if $(filter 1,$(shell nproc)),,--bind-to core)
 SANITIZED := $(abspath build/sanitized)
 
 export PATH := $(BIN):$(PATH)
@@ -26,7 +27,7 @@ endif
 
 demo: $(READY)
 	mpiexec -n 4 python examples/hash_table.py
-	mpiexec -n 2 python -m benchmarks demo
+	mpiexec $(BOUND) -n 2 python -m benchmarks demo
 
 test: $(READY)
 	tools/run-tests windows transports jobs
@@ -67,7 +68,7 @@ model:
 
 bench: $(READY)
 	$(PIP) install matplotlib
-	mpiexec -n 2 python -m benchmarks
+	mpiexec $(BOUND) -n 2 python -m benchmarks
 
 clean:
 	rm -rf build $(VENV) *.egg-info

@@ -1,6 +1,6 @@
 """Compare osc_rdma.Win with the native window, in one run.
 
-    mpiexec -n 2 python -m benchmarks [SUITE...] [--quick] [--out DIR]
+    mpiexec --bind-to core -n 2 python -m benchmarks [SUITE...] [--quick] [--out DIR]
 
 Each suite prints a table and writes SUITE-nRANKS.json, and plots if matplotlib is installed.
 """

@@ -12,6 +12,7 @@ NAMES = (
     "epochs",
     "contention",
     "busy",
+    "paced",
     "regions",
     "creation",
     "arrays",

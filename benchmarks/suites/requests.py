@@ -1,4 +1,7 @@
-"""Requests: the cost of one `Rget` of 1 KiB, alone under `Wait` and among 64 under `Waitall`."""
+"""Requests: the cost of one `Rget` of 1 KiB, alone under `Wait` and among 64 under `Waitall`.
+
+Requests overlap only with MPI4PY_RC_THREAD_LEVEL=multiple, and are fastest under `python -m osc_rdma -m benchmarks`.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,8 +42,9 @@ def requested(target: Target, setting: str) -> Iterator[Batch]:
 
 
 def run(bench: Bench) -> None:
+    settings = ("overlap", "finished") if MPI.Query_thread() == MPI.THREAD_MULTIPLE else ("finished",)
     for flavor in FLAVORS:
-        for setting in ("overlap", "finished"):
+        for setting in settings:
             for count in (1, 64):
                 case = Case(f"{setting}, {flavor}", str(count), count, "requests at a time", nbytes=SIZE)
                 trial = from_origin(bench.comm, flavor, partial(requested, setting=setting), count * SIZE)
