@@ -4,7 +4,7 @@ It belongs to the process, serves all windows, and stays open until the process 
 """
 
 cimport cython
-from libc.errno cimport errno
+from libc.errno cimport EAGAIN, errno
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
@@ -97,6 +97,8 @@ cdef bytes open_endpoint(Fabric *fabric, Offer offer):
     library.check(endpoint.fid.ops.bind(endpoint, fabric.addresses, 0), "fi_ep_bind")
     library.check(endpoint.fid.ops.bind(endpoint, fabric.completions, abi.FI_SEND | abi.FI_RECV), "fi_ep_bind")
     library.check(endpoint.fid.ops.control(endpoint, abi.FI_ENABLE, NULL), "fi_enable")
+    if fabric.fd >= 0 and fabric.fabric.ops.trywait(fabric.fabric, &fabric.completions, 1) not in (0, -EAGAIN):
+        fabric.fd = -1  # the agent would take each such error for a reason to stay awake
     library.check(endpoint.cm.getname(endpoint, fabric.name.address, &size), "fi_getname")
     return fabric.name.address[:size]
 

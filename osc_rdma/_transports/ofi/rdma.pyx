@@ -14,7 +14,7 @@ from libc.string cimport memcpy
 
 from osc_rdma._datatypes.layout cimport Span, contiguous
 from osc_rdma._memory.region_table cimport Region, RegionTable, contains
-from osc_rdma._system.atomics cimport i64
+from osc_rdma._system.atomics cimport i64, peek
 from osc_rdma._system.linux cimport POLLIN
 from osc_rdma._system.wait cimport Progress, Waiter, begin, end, pause, stay_awake
 from osc_rdma._transports.endpoint cimport (
@@ -111,6 +111,10 @@ cdef class Connection:
             unlock()
         return finished
 
+    cdef bint holds_finished(self) except -1:
+        """Only a hint, as it takes no lock."""
+        return self.held and <i64>self.held[0][0] <= peek(&self.channel.finished)
+
     cdef i64 finished(self, int rank) except -1:
         """Give progress, and let go of the buffers that are done with."""
         cdef i64 finished
@@ -191,6 +195,8 @@ cdef class RdmaEndpoint(ActiveMessages):
         cdef Pinned pinned = None
         rdma.verb, rdma.local = WRITE if transfer.kind == PUT else READ, <char *>local.address
         rdma.is_staged = False
+        if self.connection.holds_finished():  # the agent has finished them, and this program may never wait
+            self.connection.finished(self.rank)
         if fabric.modes & abi.FI_MR_LOCAL and not is_injected:
             pinned = pinned_for(fabric, local.address, left, <object>local.owner, transfer.kind == GET)
             rdma.is_staged = pinned is None
