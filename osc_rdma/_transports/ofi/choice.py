@@ -33,11 +33,15 @@ def port_for(team: Team) -> Port:
     """Raises OSError. The agent must be running."""
     if team.spans_hosts not in _ports:
         with _environment(team):
-            _ports[team.spans_hosts] = _open(team, _choose(team))
+            offer = _choose(team)
+        # Our own settings don't count for this: the MPI may have started the provider without them.
+        is_fork_safe = _is_fork_safe(offer)
+        with _environment(team):
+            _ports[team.spans_hosts] = _open(team, offer, is_fork_safe)
     return _ports[team.spans_hosts]
 
 
-def _open(team: Team, offer: Offer) -> Port:
+def _open(team: Team, offer: Offer, is_fork_safe: bool) -> Port:
     is_software = _core(offer.provider) in _IN_SOFTWARE
     open_port = functools.partial(
         Port,
@@ -46,7 +50,7 @@ def _open(team: Team, offer: Offer) -> Port:
         secret(),
         patience=settings.timeout(),
         is_software=is_software,
-        pins_private=is_software or _is_fork_safe(offer),
+        pins_private=is_software or is_fork_safe,
     )
     try:
         return open_port()
@@ -71,9 +75,8 @@ def _choose(team: Team) -> Offer:
         is_software = _core(provider) in _IN_SOFTWARE
         offers = library.offers(provider, "127.0.0.1" if is_software and not team.spans_hosts else None)
         by_device: dict[str, Offer] = {}
-        for offer in offers:
-            if "ofi_rxd" not in offer.provider:  # which makes RDMA of datagrams, with the target's processor
-                by_device.setdefault(offer.device, offer)
+        for offer in filter(_can_serve, offers):
+            by_device.setdefault(offer.device, offer)
         if is_software and not team.spans_hosts:
             found = list(by_device)[:1]
         elif devices:
@@ -87,6 +90,14 @@ def _choose(team: Team) -> Offer:
             return by_device[found[team.neighbours.index(team.rank) % len(found)]]
     on = f" on {', '.join(devices or rdma_devices.usable())}" if devices or has_card else ""
     raise OSError(f"{library} has no provider {' or '.join(providers)}{on}")
+
+
+def _can_serve(offer: Offer) -> bool:
+    if "ofi_rxd" in offer.provider:  # it makes RDMA of datagrams, with the target's processor
+        return False
+    # This one is listed before `efa`. Its sends are limited to a packet, whatever it states as its largest message,
+    # and a target must know an origin's address before the origin's first write.
+    return offer.fabric != "efa-direct"
 
 
 def _is_named(domain: str, device: str) -> bool:

@@ -28,5 +28,5 @@ cdef class Library:
 cdef class Offer:
     cdef Library library
     cdef fi_info *info
-    cdef readonly str provider, device
+    cdef readonly str provider, fabric, device
     cdef readonly bint delivers

@@ -11,5 +11,6 @@ class Library:
 @final
 class Offer:
     provider: str
+    fabric: str
     device: str
     delivers: bool

@@ -18,6 +18,7 @@ cdef extern from "<dlfcn.h>" nogil:
 cdef enum:
     MAJOR = 1
     MINOR = 17
+    BEST_MINOR = 18  # to a program that asks for less, efa gives no RDMA on its older cards
 
 
 @cython.final
@@ -99,7 +100,8 @@ cdef list query(Library library, str provider, int kind, str source, bint delive
         hints.tx_attr.op_flags = abi.FI_DELIVERY_COMPLETE
     else:
         hints.tx_attr.msg_order = abi.FI_ORDER_RAW
-    cdef int result = library.get_info(MAJOR << 16 | MINOR, <char *>node if node else NULL, NULL,
+    cdef int minor = BEST_MINOR if library.version >= (MAJOR, BEST_MINOR) else MINOR
+    cdef int result = library.get_info(MAJOR << 16 | minor, <char *>node if node else NULL, NULL,
                                        <uint64_t>bool(node) << abi.FI_SOURCE_BIT, hints, &found)
     library.free_info(hints)
     if result == -ENODATA:
@@ -118,6 +120,7 @@ cdef list offers_in(Library library, const fi_info *info, bint delivers):
         offer = Offer.__new__(Offer)
         offer.library, offer.delivers = library, delivers
         offer.provider = os.fsdecode(info.fabric_attr.prov_name)
+        offer.fabric = os.fsdecode(info.fabric_attr.name)
         offer.device = os.fsdecode(info.domain_attr.name)
         offer.info = library.dup_info(info)
         if offer.info == NULL:
