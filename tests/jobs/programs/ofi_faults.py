@@ -1,0 +1,178 @@
+"""A card breaks, loses or reorders messages, or gets forged ones. A window with a lost rank can't be freed."""
+
+import os
+import random
+import signal
+import struct
+import time
+from typing import NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+from support import network
+from support.limited import Fault, Wait
+from support.ofi import counted, hosts_with_cards
+from support.reporting import report
+from support.scenarios import play
+from support.windows import WORLD, expose, fails_with, locked
+
+from osc_rdma import Win
+from osc_rdma._system.errors import PEER_LOST
+
+ONE = np.ones(1, "i8")
+HELLO, WELCOME, DATA = range(3)
+KINDS, WINDOW, GREETING = 10, 1 << 19, 152
+HEAD = struct.Struct("IIQqqq")
+
+
+class Message(NamedTuple):
+    kind: int
+    channel: int
+    token: int
+    position: int
+    taken: int
+    value: int
+    body: bytes
+
+    def but(self, **changes):
+        *head, body = self._replace(**changes)
+        return HEAD.pack(*head) + body
+
+
+def next_accumulate(card, win, rank):
+    """Add one there, and return the message that would do so again."""
+    win.Fetch_and_op(ONE, np.zeros(1, "i8"), rank)
+    win.Flush(rank)
+    sent = card.last_message()
+    message = Message(*HEAD.unpack_from(sent), sent[HEAD.size :])
+    if message.kind != DATA or len(message.body) <= 8:
+        return next_accumulate(card, win, rank)
+    return message._replace(position=message.position + len(message.body))
+
+
+def await_rank(rank):
+    """Leaves the processor to the others."""
+    while not WORLD.iprobe(rank):
+        time.sleep(0.005)
+    return WORLD.recv(source=rank)
+
+
+def unproven():
+    card, chance = hosts_with_cards("verbs"), random.Random(1)
+    with expose("create", np.zeros(1, "i8")) as w, w.epoch(), counted() as work:
+        if w.rank == 0:
+            valid, before, after = next_accumulate(card, w.win, 1), np.zeros(1, "i8"), np.zeros(1, "i8")
+            w.win.Get(before, 1)
+            w.win.Flush(1)
+            for _ in range(100):
+                card.forge(chance.randbytes(chance.choice([1, HEAD.size, 200, 1 << 16])))
+                card.forge(valid.but()[: chance.randrange(HEAD.size)])
+                card.forge(valid.but(token=valid.token ^ 1 << chance.randrange(64), kind=chance.randrange(KINDS)))
+                card.forge(valid.but(channel=valid.channel ^ 1 << chance.randrange(32)))
+                card.forge(valid.but(kind=HELLO, token=chance.getrandbits(64), body=chance.randbytes(GREETING)))
+            w.win.Fetch_and_op(ONE, after, 1)
+            w.win.Flush(1)
+            assert after == before
+        WORLD.Barrier()
+    assert work["sends"] < 20, "a forged greeting was welcomed"
+
+
+def malformed():
+    """Rank 0 knows the tokens, and sends each of the others a different message that can't be right."""
+    card, local = hosts_with_cards("verbs"), np.zeros(1, "i8")
+    win = Win.Create(local, comm=WORLD)
+    mistakes = [{"position": 0}, {"position": 2 * WINDOW}, {"taken": 1 << 40}, {"kind": KINDS}]
+    if WORLD.rank == 0:
+        for rank, mistake in enumerate(mistakes, 1):
+            win.Lock(rank, MPI.LOCK_SHARED)
+            valid, before = next_accumulate(card, win, rank), np.zeros(1, "i8")
+            win.Get(before, rank)
+            win.Flush(rank)
+            card.forge(valid.but(**mistake))
+            with fails_with(PEER_LOST, f"rank {rank}"):
+                next_accumulate(card, win, rank)
+            WORLD.send(before, rank)
+    else:
+        assert await_rank(0) == local
+
+
+def broken():
+    """Rank 0's link breaks under a write to rank 1, a read from rank 2 and a message to rank 3."""
+    card = hosts_with_cards("verbs")
+    win = Win.Create(np.zeros(1, "i8"), comm=WORLD)
+    if WORLD.rank == 0:
+        for rank in (1, 2, 3):
+            win.Lock(rank, MPI.LOCK_SHARED)
+        card.profile.fault = Fault.BROKEN
+        for rank, operation in enumerate((win.Put, win.Get, win.Accumulate), 1):
+            for _ in range(2):
+                with fails_with(PEER_LOST, f"rank {rank}"):
+                    operation(ONE.copy(), rank)
+                    win.Flush(rank)
+            WORLD.send(None, rank)
+    else:
+        await_rank(0)
+
+
+def lost_message():
+    card, local = hosts_with_cards("verbs"), np.zeros(1, "i8")
+    win = Win.Create(local, comm=WORLD)
+    if WORLD.rank == 0:
+        win.Lock(1, MPI.LOCK_SHARED)
+        card.profile.fault = Fault.LOSES_A_MESSAGE
+        with fails_with(PEER_LOST, "rank 1"):
+            win.Accumulate(ONE, 1)
+            win.Flush(1)
+        WORLD.send(None, 1)
+    else:
+        await_rank(0)
+        assert local[0] == 0
+
+
+def late_message():
+    """Hundreds of small messages overtake one, as they may while a card repeats a packet."""
+    card, count = hosts_with_cards("cxi"), 300
+    with expose("create", np.zeros(1, "i8")) as w:
+        w.win.Set_num_notify(1)
+        if w.rank == 0:
+            with locked(w.win, 1):
+                w.win.Accumulate(ONE, 1)
+                w.win.Flush(1)
+                card.profile.fault, before = Fault.DELAYS_A_MESSAGE, card.state.overtaken
+                for value in range(count):
+                    w.win.Accumulate(np.full(1, value), 1, 0, MPI.REPLACE)
+                    w.win.Put_notify(b"", 1)  # which sends the batch at once
+                network.wait_until(lambda: card.state.overtaken - before > count // 2)
+                card.profile.fault = Fault.SOUND
+        assert w.settled()[0] == w.rank * (count - 1)
+
+
+def death():
+    hosts_with_cards("verbs")
+    win = Win.Create(np.zeros(1, "i8"), comm=WORLD)
+    if WORLD.rank == 1:
+        WORLD.recv(source=0)
+        os.kill(os.getpid(), signal.SIGKILL)
+    win.Lock(1, MPI.LOCK_SHARED)
+    WORLD.ssend(None, 1)
+    with fails_with(PEER_LOST, "rank 1"):
+        while True:
+            win.Put(ONE, 1)
+            win.Flush(1)
+    report("raised")
+    time.sleep(0.3)  # launchers drop output that is still in a pipe at the abort
+    WORLD.Abort(3)
+
+
+def idle():
+    hosts_with_cards("verbs", wait=Wait.CANNOT_TRY)
+    with expose("create", np.zeros(1, "i8")) as w:
+        with locked(w.win, w.right):
+            w.win.Accumulate(ONE, w.right)
+        assert w.settled()[0] == 1
+        before = time.process_time()
+        time.sleep(0.5)
+        assert time.process_time() - before < 0.15
+
+
+play(unproven, malformed, broken, lost_message, late_message, death, idle)

@@ -1,0 +1,27 @@
+"""A card's faults end in an exception that names the rank, and messages that prove nothing are dropped."""
+
+from support.launch import HIDE_DEATH, assert_finished, run_program
+
+
+def test_garbage_wrong_tokens_and_wrong_proofs_are_dropped(card):
+    assert_finished(run_program("ofi_faults", 2, "unproven", **card))
+
+
+def test_a_malformed_message_of_a_known_peer_ends_the_connection_unapplied(card):
+    assert_finished(run_program("ofi_faults", 5, "malformed", **card))
+
+
+def test_a_broken_link_fails_writes_reads_and_messages_for_good(card):
+    assert_finished(run_program("ofi_faults", 4, "broken", **card))
+
+
+def test_a_message_that_is_lost_without_a_word_is_found_out(card):
+    assert_finished(run_program("ofi_faults", 2, "lost_message", **card))
+
+
+def test_a_message_that_hundreds_overtake_is_still_applied_first(card):
+    assert_finished(run_program("ofi_faults", 2, "late_message", **card))
+
+
+def test_a_dead_peer_is_named(card):
+    assert len(run_program("ofi_faults", 2, "death", around_rank=HIDE_DEATH, **card).reports("raised")) == 1

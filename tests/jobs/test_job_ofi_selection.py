@@ -1,0 +1,71 @@
+"""When `ofi` is chosen, on which provider and device, and what `--info` says if it is not."""
+
+import re
+
+import pytest
+from support.launch import assert_finished, run_program
+
+FOUR_CARDS = b"mlx5_0,mlx5_0-xrc,mlx5_1,mlx5_2,mlx5_3"
+LOSES_WRITES = 2  # of `support.limited.Fault`, whose import would start MPI here
+
+
+def info(ranks, options, **settings):
+    outcome = run_program("ofi_info", ranks, repr(options), **settings)
+    assert outcome.status == 0
+    return outcome
+
+
+def far_transports(outcome):
+    """Of a job with one rank on each of two hosts."""
+    routes = outcome.reports("ordinary memory by")
+    assert len(routes) == 4
+    return {route.partition(";")[0] for route in routes} - {"shm"}
+
+
+def devices(outcome):
+    return re.findall(r"ofi: provider verbs;ofi_rxm on (\S+), from libfabric \d+\.\d+ \(.*liblimited", outcome.output)
+
+
+def test_without_a_device_tcp_is_used():
+    outcome = info(2, {})
+    assert far_transports(outcome) == {"tcp"}
+    assert outcome.reports("ofi: ruled out:") == ["this host has no RDMA device"]
+
+
+def test_with_cards_it_is_the_default_and_the_ranks_of_a_host_spread_over_them(card):
+    outcome = info(4, {"profile": "verbs", "changes": {"domains": FOUR_CARDS}}, **card)
+    assert devices(outcome) == 2 * ["mlx5_0", "mlx5_1"]
+    assert outcome.reports("tcp: ruled out:")
+
+
+def test_the_settings_choose_the_provider_and_the_devices(card):
+    settings = {"OSC_RDMA_OFI_PROVIDER": "verbs", "OSC_RDMA_OFI_DEVICE": "mlx5_2,mlx5_9"}
+    outcome = info(2, {"profile": "verbs", "changes": {"domains": FOUR_CARDS}}, **card, **settings)
+    assert far_transports(outcome) == {"ofi"}
+    assert devices(outcome) == 2 * ["mlx5_2"]
+
+
+def test_a_job_on_one_host_leaves_a_named_provider_closed():
+    outcome = run_program("tcp_ports", 2, OSC_RDMA_OFI_PROVIDER="tcp")
+    assert_finished(outcome)
+    assert not outcome.reports("listening:") + outcome.reports("refused:")
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "reason"),
+    [
+        pytest.param({}, {"OSC_RDMA_OFI_PROVIDER": "vrebs"}, "has no provider vrebs", id="unknown provider"),
+        pytest.param({}, {"OSC_RDMA_OFI_DEVICE": "mlx5_9"}, "has no provider .* on mlx5_9", id="unknown device"),
+        pytest.param({"library": "libabsent.so.1"}, {}, "libabsent.so.1: cannot open", id="no library"),
+        pytest.param({"on_last": {"least_version": 1 << 16 | 16}}, {}, "on rank 1, .* older than 1.17", id="too old"),
+        pytest.param({"on_last": {"provider": b"efa"}}, {}, "providers differ: .*rank 1 has efa", id="mixed"),
+        pytest.param({"on_last": {"most_registered": 65536}}, {}, "on rank 1, .*ulimit -l", id="no locked memory"),
+        pytest.param({"on_last": {"fault": LOSES_WRITES}}, {}, "rank 1 .*wrong bytes", id="lost writes"),
+        pytest.param({"on_last": {"refusals": 1 << 60}, "trial_seconds": 1}, {}, "no answer in 1 s", id="no route"),
+    ],
+)
+def test_all_ranks_agree_on_tcp_and_say_why(card, options, settings, reason):
+    outcome = info(2, {"profile": "verbs"} | options, **card, **settings)
+    assert far_transports(outcome) == {"tcp"}
+    (given,) = outcome.reports("ofi: ruled out:")
+    assert re.search(reason, given)
