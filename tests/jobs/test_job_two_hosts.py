@@ -72,7 +72,7 @@ def test_a_link_that_goes_down_ends_the_wait_after_about_the_timeout(moment):
 
 def test_a_link_that_goes_down_under_ofi_ends_the_wait():
     settings = {"OSC_RDMA_TRANSPORTS": "ofi", "OSC_RDMA_OFI_DEVICE": "eth1", "OSC_RDMA_TIMEOUT": "1"}
-    run_program(["--second-link"], "link_down", "sending", first="unset FI_TCP_IFACE", **settings)
+    run_program(["--second-link"], "link_down", "sending", **settings)
 
 
 def test_windows_work_over_two_hosts_with_two_ranks_each():

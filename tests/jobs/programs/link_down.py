@@ -13,6 +13,7 @@ from osc_rdma import Win
 from osc_rdma._system.errors import PEER_LOST
 
 TIMEOUT = float(os.environ["OSC_RDMA_TIMEOUT"])
+os.environ.pop("FI_TCP_IFACE", None)  # it has kept the MPI on eth0, and would keep `ofi` there too
 data = np.zeros(1 << 20)
 win = Win.Create(data.copy(), comm=WORLD)
 

@@ -132,7 +132,7 @@ def lost_message():
 def late_message():
     """Hundreds of small messages overtake one, as they may while a card repeats a packet."""
     card, count = hosts_with_cards("cxi"), 300
-    with expose("create", np.zeros(1, "i8")) as w:
+    with expose("create", np.zeros(2, "i8")) as w:
         w.win.Set_num_notify(1)
         if w.rank == 0:
             with locked(w.win, 1):
@@ -141,7 +141,7 @@ def late_message():
                 card.profile.fault, before = Fault.DELAYS_A_MESSAGE, card.state.overtaken
                 for value in range(count):
                     w.win.Accumulate(np.full(1, value), 1, 0, MPI.REPLACE)
-                    w.win.Put_notify(b"", 1)  # which sends the batch at once
+                    w.win.Put_notify(ONE, 1, w.at(1, 1))  # which sends the batch at once
                 network.wait_until(lambda: card.state.overtaken - before > count // 2)
                 card.profile.fault = Fault.SOUND
         assert w.settled()[0] == w.rank * (count - 1)
