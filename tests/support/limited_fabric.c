@@ -146,18 +146,14 @@ static void leave(int *unused) {
 
 static int close_region(struct fid *fid) {
     ENTER;
-    struct Region *region = (struct Region *)fid, **place = &regions;
-    REQUIRE(!region->users, "a region is closed while an operation uses it");
-    while (*place != region)
-        place = &(*place)->next;
-    *place = region->next;
+    struct Region *region = (struct Region *)fid;
+    REQUIRE(region->size && !region->users, "a region is closed twice, or while an operation uses it");
     if (region->grant)
         region->grant->access = 0;
     state->regions--;
     state->registered_bytes -= region->size;
-    fi_close(&region->real->fid);
-    free(region);
-    return 0;
+    region->size = region->is_enabled = 0; /* it is never freed, so that a stale descriptor is known for one */
+    return fi_close(&region->real->fid);
 }
 
 static void enable(struct Region *region) {
@@ -220,12 +216,10 @@ static int open_region(struct fid *fid, const void *start, size_t size, uint64_t
 }
 
 static struct Region *check_local(const struct iovec *local, void *descriptor, uint64_t access) {
-    struct Region *region = regions;
+    struct Region *region = descriptor;
     char *start = local->iov_base;
     if (!descriptor && !(profile->mr_mode & FI_MR_LOCAL))
         return NULL;
-    while (region && region != descriptor)
-        region = region->next;
     REQUIRE(region && region->is_enabled, "a local buffer is not registered");
     REQUIRE(region->start <= start && start + local->iov_len <= region->start + region->size,
             "a local buffer lies outside its region");
