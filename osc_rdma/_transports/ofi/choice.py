@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from osc_rdma._system import rdma_devices, settings
 from osc_rdma._team.team import Team
+from osc_rdma._transports.ofi import hooks
 from osc_rdma._transports.ofi.fabric import Port
 from osc_rdma._transports.ofi.library import Library, Offer
 from osc_rdma._transports.ofi.small_cards import with_shorter_queues
@@ -37,7 +38,9 @@ def port_for(team: Team) -> Port:
         # Our own settings don't count for this: the MPI may have started the provider without them.
         is_fork_safe = _is_fork_safe(offer)
         with _environment(team):
+            hooks.refuse_to_replace_hook(offer)
             _ports[team.spans_hosts] = _open(team, offer, is_fork_safe)
+            hooks.keep_providers_loaded()
     return _ports[team.spans_hosts]
 
 
