@@ -24,4 +24,4 @@ def test_a_message_that_hundreds_overtake_is_still_applied_first(card):
 
 
 def test_a_dead_peer_is_named(card):
-    assert len(run_program("ofi_faults", 2, "death", around_rank=HIDE_DEATH, **card).reports("raised")) == 1
+    assert "rank 1 was named" in run_program("ofi_faults", 2, "death", around_rank=HIDE_DEATH, **card).output

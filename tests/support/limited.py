@@ -7,9 +7,10 @@ import ctypes
 import enum
 import mmap
 import os
+from types import SimpleNamespace
 
 from osc_rdma._system import rdma_devices
-from osc_rdma._transports.ofi import choice
+from osc_rdma._transports.ofi import choice, pinning
 
 LOCAL, VIRT_ADDR, ALLOCATED, PROV_KEY, ENDPOINT = 0x4, 0x10, 0x20, 0x40, 0x200
 BASIC = VIRT_ADDR | ALLOCATED | PROV_KEY
@@ -113,6 +114,9 @@ class Card:
             setattr(self.profile, field, value)
         domains = settings["domains"].decode().split(",")
         rdma_devices.usable = lambda: sorted({domain.partition("-")[0] for domain in domains})
+        # The stand-in locks nothing, and the size of the cache should not depend on this machine's `ulimit -l`.
+        self.memlock = 1 << 30
+        pinning.resource = SimpleNamespace(RLIMIT_MEMLOCK=None, getrlimit=lambda _: (self.memlock, self.memlock))
 
     def is_registered(self, address):
         return bool(self._library.limited_is_registered(ctypes.c_void_p(address)))

@@ -159,7 +159,7 @@ def death():
         while True:
             win.Put(ONE, 1)
             win.Flush(1)
-    report("raised")
+    report("rank 1 was named")
     time.sleep(0.3)  # launchers drop output that is still in a pipe at the abort
     WORLD.Abort(3)
 

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import resource
 import threading
 import weakref
 
@@ -87,12 +86,10 @@ def the_cache_is_bounded(w):
         round_trip(w, array)
     assert 0 < card.state.regions - regions <= 256
 
-    usual = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    resource.setrlimit(resource.RLIMIT_MEMLOCK, (MIB, usual[1]))
+    card.memlock = MIB
     for array in arrays:
         round_trip(w, array)
     assert 0 < card.state.registered_bytes - before <= MIB // 4
-    resource.setrlimit(resource.RLIMIT_MEMLOCK, usual)
 
 
 def unflushed_transfers_let_go_of_their_buffers(w):
