@@ -11,7 +11,7 @@ import numpy as np
 from mpi4py import MPI
 from support import network
 from support.limited import Fault, Wait
-from support.ofi import counted, hosts_with_cards
+from support.ofi import counted, hosts_with_cards, port
 from support.reporting import report
 from support.scenarios import play
 from support.windows import WORLD, expose, fails_with, locked
@@ -20,8 +20,9 @@ from osc_rdma import Win
 from osc_rdma._system.errors import PEER_LOST
 
 ONE = np.ones(1, "i8")
-HELLO, WELCOME, DATA = range(3)
-KINDS, WINDOW, GREETING = 10, 1 << 19, 152
+HELLO, DATA = 0, 2
+KINDS, WINDOW = 10, 1 << 19
+PROOF, IDENTITY, GREETING = 16, 8, 152  # bytes
 HEAD = struct.Struct("IIQqqq")
 
 
@@ -69,7 +70,8 @@ def unproven():
                 card.forge(valid.but()[: chance.randrange(HEAD.size)])
                 card.forge(valid.but(token=valid.token ^ 1 << chance.randrange(64), kind=chance.randrange(KINDS)))
                 card.forge(valid.but(channel=valid.channel ^ 1 << chance.randrange(32)))
-                card.forge(valid.but(kind=HELLO, token=chance.getrandbits(64), body=chance.randbytes(GREETING)))
+                greeting = (chance.randbytes(PROOF + IDENTITY) + port().name).ljust(GREETING, b"\0")
+                card.forge(valid.but(kind=HELLO, token=chance.getrandbits(64), body=greeting))
             w.win.Fetch_and_op(ONE, after, 1)
             w.win.Flush(1)
             assert after == before
