@@ -29,5 +29,5 @@ cdef class Offer:
     cdef Library library
     cdef fi_info *info
     cdef fid_domain *domain  # during `with_domain`
-    cdef readonly str provider, device
+    cdef readonly str provider, fabric, device
     cdef readonly bint delivers

@@ -14,6 +14,7 @@ class Library:
 @final
 class Offer:
     provider: str
+    fabric: str
     device: str
     delivers: bool
     def with_domain(self, step: Callable[[], _T]) -> _T: ...
