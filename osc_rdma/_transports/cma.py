@@ -17,7 +17,7 @@ class Cma(Transport):
     name = "cma"
     priority = 80
     # Measured: a ring beats a system call on small blocks, which it batches, and loses once its two copies tell.
-    capabilities = Capabilities(Reach.HOST, immediate=True, least_block=16384)
+    capabilities = Capabilities(Reach.HOST, immediate=True, least_block=4096)
 
     def set_up(self) -> str | None:
         agree(self.team.comm, _allow_ptrace_if_asked)

@@ -1,11 +1,13 @@
 """The agent: the one thread that serves this process's requests while the program does anything else.
 
 It never takes the GIL and never calls MPI. It spins for a moment after work, and otherwise sleeps. It runs until the
-process ends, which is after MPI's finalisation, and so after every peer is done. A thread that waits stands in for it.
+process ends, which is after MPI's finalisation, and so after every peer is done. A thread that waits stands in for it:
+in a window call, or in an MPI that lets us join its polling.
 """
 
 import os
 
+from libc.errno cimport errno
 from libc.stdlib cimport calloc
 from libc.string cimport memset
 from posix.resource cimport PRIO_PROCESS, getpriority
@@ -18,21 +20,24 @@ from osc_rdma._system.atomics cimport (
 )
 from osc_rdma._system.linux cimport (
     CPU_CLR, CPU_COUNT, FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE, POLLIN, block_signals, cpu_set_t, fallocate, ppoll,
-    sched_getcpu, sched_setaffinity, schedule,
+    sched_getcpu, sched_setaffinity, schedule, set_errno,
 )
 from osc_rdma._system.threads cimport start_thread
 from osc_rdma._system.wait cimport Service, offer
 from osc_rdma._transports.messages.exposures cimport stop_serving, try_serving
 from osc_rdma._transports.messages.format cimport Slot, replies_of, requests_of
+from osc_rdma._transports.messages.habit cimport Habit, note_catch, note_miss, note_skip
 from osc_rdma._transports.messages.link cimport Ticker, tick, ticker_state
 from osc_rdma._transports.messages.port cimport (
     FREE, MAX_LINKS, OFFERED, OPEN, REFUSED, RELEASED, Port, slot_offset, slot_room, wake,
 )
+from osc_rdma._transports.messages.relief cimport LONG_WAIT, Relief, begin_poll, end_poll, excuse_gap, length_of_wait
 from osc_rdma._transports.messages.server cimport FOR_LOCK, RUNNING, Session, serve
 from osc_rdma._transports.messages.sockets cimport Sockets, serve_sockets, sockets_state
 from osc_rdma._transports.messages.stream cimport is_unread, open_rings
 
 from osc_rdma._memory import files
+from osc_rdma._system import progress_hook
 from osc_rdma._system.limits import refusal
 
 cdef extern from "<sched.h>" nogil:
@@ -45,6 +50,8 @@ cdef enum:  # nanoseconds
     SPIN = 50_000
     SPIN_CONFINED = 20_000  # on the program's only processor
     SPIN_OVERSUBSCRIBED = 2_000
+    SPIN_IN_MPI = 3_000     # for a further request, before the MPI polls again
+    TURN_IN_MPI = 30_000    # for a run of them
     STAND_BACK = 500_000
     WAIT_GAP = 100_000    # a thread that begins waits more often than this serves in our place
     RETRY = 100_000
@@ -52,16 +59,6 @@ cdef enum:  # nanoseconds
     TICK_ON = 50_000_000  # after the last request: waking the agent for each batch would cost more
     SWEEP = 200_000_000
     SLICE = 100_000       # a short time slice lets the agent in at once, beside a thread that computes
-
-cdef enum:
-    MOST_SKIPPED = 32  # spins in a row
-
-
-cdef struct Habit:
-    # Spins that find no request only take time from the program, so after each, twice as many are skipped.
-    int skips, skips_left
-    bint is_spinning
-
 
 cdef int[2] pipe = [-1, -1]
 cdef int nice = 0
@@ -80,6 +77,9 @@ cdef Ticker *ticker = ticker_state()
 cdef cpu_set_t allowed
 cdef Fabrics fabrics
 cdef i64 has_fabrics = 0
+cdef Relief relief
+cdef Habit habit_in_mpi
+cdef i64 is_mpi_ending = 0
 
 
 cdef void watch(Fabrics offered) noexcept:
@@ -201,6 +201,46 @@ cdef void leave_waiter() noexcept nogil:
         wake(port, pipe[1])
 
 
+cdef bint serve_run() noexcept nogil:
+    """A turn of the MPI's own polling takes as long as a request, so in a dense run it is put off."""
+    if not serve_all(False):
+        return False
+    if habit_in_mpi.skips_left:
+        note_skip(&habit_in_mpi)
+        return True
+    cdef i64 time, began = now(), worked = began
+    while (time := now()) - began < TURN_IN_MPI:
+        if serve_all(False):
+            note_catch(&habit_in_mpi)
+            worked = now()
+        elif time - worked > SPIN_IN_MPI:
+            note_miss(&habit_in_mpi)
+            break
+    return True
+
+
+cdef int serve_in_mpi() noexcept nogil:
+    """See progress_hook.py."""
+    cdef int error = errno
+    if peek(&is_mpi_ending):
+        return 1
+    if begin_poll(&relief):
+        end_poll(&relief, serve_run())
+        set_errno(error)
+    return 0
+
+
+def leave_mpi():
+    poke(&is_mpi_ending, 1)
+
+
+cdef void stand_back(i64 nanoseconds) noexcept nogil:
+    """Sleep deaf to requests. We still count as a server, so no origin tries to wake us."""
+    cdef timespec limit
+    limit.tv_sec, limit.tv_nsec = 0, nanoseconds
+    ppoll(NULL, 0, &limit, NULL)
+
+
 cdef void avoid_origin() noexcept nogil:
     """Move off the processor of the origin, which spins while it waits for us."""
     cdef cpu_set_t others = allowed
@@ -249,36 +289,23 @@ cdef i64 sleep_limit(i64 idle) noexcept nogil:
     return SWEEP if peek(&ring_stall) else FOREVER
 
 
-cdef inline void note_work(Habit *habit) noexcept nogil:
-    if habit.is_spinning:
-        habit.skips = 0
-
-
-cdef inline void note_sleep(Habit *habit) noexcept nogil:
-    if habit.is_spinning:
-        habit.skips_left = habit.skips
-        habit.skips = min(2 * habit.skips + 1, <int>MOST_SKIPPED)
-    else:
-        habit.skips_left = max(habit.skips_left - 1, 0)
-    habit.is_spinning = False
-
-
 cdef void *run(void *unused) noexcept nogil:
-    cdef i64 time, worked = 0, next_tick = 0, needed = 0, waits_seen = 0, counted = 0
-    cdef bint often = False, relieved
-    cdef Habit habit = Habit(0, 0, False)
+    cdef i64 time, worked = 0, next_tick = 0, needed = 0, waits_seen = 0, counted = 0, waited
+    cdef bint often = False, is_spinning = False, relieved
+    cdef Habit habit = Habit(0, 0)
     block_signals()
     sched_setaffinity(0, sizeof(allowed), &allowed)
     if schedule(nice, SLICE):
         schedule(getpriority(PRIO_PROCESS, 0), SLICE)
     fetch_add(&port.servers, 1)
     while True:
+        waited = length_of_wait(&relief, time := now())
         if serve_all(True):
             worked = time = now()
-            note_work(&habit)
+            poke(&relief.requested, time)
+            if is_spinning:
+                note_catch(&habit)
             avoid_origin()
-        else:
-            time = now()
         if time >= next_tick and peek(&ticker.ticking):
             next_tick = time + TICK
             if exchange(&ticker.busy, 0) | tick():
@@ -290,14 +317,23 @@ cdef void *run(void *unused) noexcept nogil:
         if time - counted >= WAIT_GAP:
             often = (peek(&waits) - waits_seen) * WAIT_GAP >= time - counted
             waits_seen, counted = peek(&waits), time
+        if waited >= LONG_WAIT:
+            excuse_gap(&relief)
+            stand_back(min(waited // 2, <i64>STAND_BACK))
+            continue
         # A waiting thread serves faster than we do, and may need this processor.
         relieved = often or peek(&port.waiters) or (acquire(&has_fabrics) and fabrics.is_in_use())
         if time - worked < spin and not relieved and not habit.skips_left:
-            habit.is_spinning = True
+            is_spinning = True
             relax()
             continue
-        habit.is_spinning &= not relieved
-        note_sleep(&habit)
+        if is_spinning and not relieved:
+            note_miss(&habit)
+        else:
+            note_skip(&habit)
+        is_spinning = False
+        if waited:
+            excuse_gap(&relief)
         if sleep(time - worked, relieved):
             worked = now()
 
@@ -329,6 +365,7 @@ def start(int niceness, cpus, int host_ranks, bint oversubscribed):
         port = &no_port
         raise refusal(error, "start the agent")
     offer(Service(enter_waiter, serve_as_waiter, leave_waiter))
+    progress_hook.install(<size_t>serve_in_mpi, leave_mpi)
     return port_file, inode_of(port_file)
 
 
