@@ -33,3 +33,8 @@ def test_messages_flow_to_a_rank_that_waits(host):
 
 def test_a_background_thread_sleeps_while_it_waits():
     assert_finished(run_program("waiting_thread_sleeps", 2))
+
+
+@pytest.mark.parametrize("transport", ["fifo", "tcp", "ofi"])
+def test_a_rank_that_leaves_a_wait_in_the_mpi_beneath_is_still_served(transport):
+    assert_finished(run_program("serving_in_mpi", 2, OSC_RDMA_TRANSPORTS=transport))
