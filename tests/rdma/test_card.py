@@ -1,5 +1,7 @@
 """What only an RDMA card shows. `make test-rdma` runs these on two test hosts with one rank each, and no settings."""
 
+import ctypes
+import mmap
 import os
 
 import numpy as np
@@ -12,6 +14,7 @@ from osc_rdma import _info
 
 ORIGIN, TARGET = 0, 1
 LARGE = 1 << 17  # words
+SYS_MADVISE = 28  # on x86-64, as the guest is
 
 
 @pytest.fixture(params=MAIN_FLAVORS)
@@ -84,3 +87,17 @@ def test_a_put_or_a_get_is_one_work_request(w, words, copies):
                 work = {name: count - before[name] for name, count in port.counts().items()}
                 assert work == dict.fromkeys(work, 0) | {verb: 1, "copies": copied}
     WORLD.Barrier()
+
+
+def test_new_pages_at_an_old_address_are_never_taken_for_the_old_ones(w):
+    """The provider has a cache too. It can't hear of a change that is made by a bare system call."""
+    if WORLD.rank == ORIGIN:
+        buffer = np.frombuffer(mmap.mmap(-1, 8 * LARGE, mmap.MAP_PRIVATE), "i8")
+        with w.epoch():
+            for turn in (1, 2):
+                buffer[:] = turn
+                w.win.Put(buffer, TARGET, w.at(TARGET))
+                w.win.Flush(TARGET)
+                arguments = SYS_MADVISE, buffer.ctypes.data, buffer.nbytes, mmap.MADV_DONTNEED
+                assert ctypes.CDLL(None).syscall(*map(ctypes.c_long, arguments)) == 0
+    assert_array_equal(w.settled(), 2 * WORLD.rank)

@@ -23,6 +23,9 @@ from osc_rdma._transports.ofi.serving cimport serve_too
 from osc_rdma._system.limits import refusal
 
 cdef size_t POOL = SEGMENTS * SEGMENT + OPERATIONS * sizeof(Operation)
+# The flag with which rxm keeps its own memory out of the cache of `verbs`. An MPI that has used libfabric first leaves
+# that cache on, and may take the hooks that it relies on. It then hands out registrations of pages that are gone.
+cdef uint64_t UNCACHED = <uint64_t>1 << 60
 
 
 @cython.final
@@ -69,12 +72,13 @@ cdef class Port:
         }
 
 
-cdef void note_limits(Fabric *fabric, Offer offer) noexcept:
+cdef void note_limits(Fabric *fabric, Offer offer):
     cdef const abi.fi_info *info = offer.info
     cdef size_t key_size = info.domain_attr.mr_key_size or sizeof(uint64_t)
     cdef size_t largest = min(info.ep_attr.max_msg_size, <size_t>1 << 30)
     fabric.modes, fabric.delivers = info.domain_attr.mr_mode, offer.delivers
     fabric.key_mask = <uint64_t>-1 >> (65 - 8 * key_size)  # without the top bit, which some providers keep
+    fabric.registration_flags = UNCACHED if offer.provider.startswith("verbs") else 0
     fabric.inject_size = min(info.tx_attr.inject_size, <size_t>SMALL)
     fabric.largest = largest if offer.delivers else min(largest, info.ep_attr.max_order_raw_size)
 

@@ -75,7 +75,7 @@ cdef struct Fabric:
     Name name
     # What the provider demands and allows:
     int modes        # of registration
-    uint64_t key_mask
+    uint64_t key_mask, registration_flags
     i64 inject_size, largest
     bint delivers    # see `Offer`
     bint is_software  # the target's processor does the work of a card

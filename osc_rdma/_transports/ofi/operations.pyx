@@ -83,8 +83,8 @@ cdef int register(Fabric *fabric, i64 address, i64 size, uint64_t access, Regist
     for _ in range(KEY_TRIES):
         if not fabric.modes & abi.FI_MR_PROV_KEY and getrandom(&key, sizeof(key), 0) != sizeof(key):
             return -EIO
-        status = fabric.domain.mr.reg(fabric.domain, <void *>address, size, access, 0, key & fabric.key_mask, 0,
-                                      &region, NULL)
+        status = fabric.domain.mr.reg(fabric.domain, <void *>address, size, access, 0, key & fabric.key_mask,
+                                      fabric.registration_flags, &region, NULL)
         if status != -abi.FI_ENOKEY:
             break
     if status:
