@@ -12,7 +12,8 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
 from osc_rdma._datatypes.layout cimport (
-    OP_SWAP_IF_EQUAL, Fragment, Operator, Shape, Span, allows, contiguous, copy, gather, place,
+    OP_SWAP_IF_EQUAL, Fragment, Operator, Shape, Span, allows, contiguous, copy, gather, list_blocks, listed_fragment,
+    place,
 )
 from osc_rdma._core.domain cimport Domain, keep_mpi_going, target_of
 from osc_rdma._core.target cimport Target, flush
@@ -234,12 +235,6 @@ cdef inline void cover(Span *span, cnp.ndarray array, owner) noexcept:
         contiguous(span, <i64>cnp.PyArray_DATA(array), cnp.PyArray_NBYTES(array), <PyObject *>owner)
 
 
-cdef inline void list_blocks(Shape *shape, const i64 *offsets, i64 count, i64 length, i64 reach) noexcept:
-    """Like `Layout.of_offsets`, without its search for the bounds: all blocks lie within `reach` bytes."""
-    memset(shape, 0, sizeof(Shape))
-    shape.offsets, shape.blocks, shape.size, shape.high = offsets, count, count * length, reach
-
-
 cdef int send(Domain domain, int owner, Batch batch, const Transfer *whole, i64 length, bint follows) except -1:
     """Begin the owner's part of the batch, which `follows` another or is the first."""
     cdef i64 first = batch.borders[owner], count = batch.borders[owner + 1] - first
@@ -253,7 +248,7 @@ cdef int send(Domain domain, int owner, Batch batch, const Transfer *whole, i64 
     cdef Transfer transfer = whole[0]
     cdef Shape *blocks = &batch.shapes[2 * owner]
     cdef Shape *local = blocks + 1
-    cdef Fragment compared = Fragment(<i64>whole.compare, count * length, count, NULL, batch.places + first)
+    cdef Fragment compared = listed_fragment(<i64>whole.compare, count * length, batch.places + first, count)
     list_blocks(blocks, batch.offsets + first, count, length, target.size)
     list_blocks(local, batch.places + first, count, length, max(whole.source.bytes, whole.result.bytes))
     place(&transfer.target, 0, blocks, 1)

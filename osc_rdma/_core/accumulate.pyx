@@ -10,8 +10,8 @@ from osc_rdma._core.put_get cimport HOLD_GIL, issue
 from osc_rdma._core.remote_accumulate cimport accumulate_in_fragments
 from osc_rdma._core.target cimport EXCLUSIVE
 from osc_rdma._datatypes.layout cimport (
-    MAX_RUNS, Cursor, Fragment, Operands, Run, advance, bounds, element_budget, operate, operate_block, pack, rewind,
-    unpack,
+    MAX_RUNS, Cursor, Fragment, Operands, Run, advance_compactly, bounds, element_budget, operate, operate_block, pack,
+    rewind, unpack,
 )
 from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.control cimport Control
@@ -86,11 +86,11 @@ cdef void run_turns(Turns *turns, Control *control, const Transfer *transfer) no
     """Go on until all is done, or until `turns.busy` names stripes that the caller must take first."""
     cdef char[TURN] source, result
     cdef Operands operands
-    cdef i64 budget = element_budget(transfer.operator, &transfer.target, TURN), low, high, size
+    cdef i64 budget = element_budget(transfer.operator, TURN), low, high, size
     while turns.stripes or turns.target.left:
         if not turns.stripes:
-            advance(&turns.target, budget, &turns.fragment, turns.runs, MAX_RUNS)
-            if turns.fragment.offsets:  # they lie all over, most likely, and a pass over them costs
+            advance_compactly(&turns.target, budget, &turns.fragment, turns.runs, False)
+            if turns.fragment.offsets or turns.fragment.blocks > MAX_RUNS:  # they lie all over, most likely
                 low, high = transfer.target.low, transfer.target.high
             else:
                 bounds(&turns.fragment, &low, &high)

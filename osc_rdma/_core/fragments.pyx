@@ -110,11 +110,7 @@ cdef class Fragments(Endpoint):
         with self.pool.guard:
             while blocks.left:
                 run = Run(0, blocks.left, 1, 0)
-                advance(&blocks, next_block(&blocks), &fragment, &run, 1)
-                if fragment.offsets:
-                    run = Run(fragment.offsets[0], fragment.bytes, 1, 0)
-                elif not fragment.blocks:
-                    run.length = fragment.bytes
+                advance(&blocks, blocks.left, &fragment, &run, 1)
                 for block in range(run.count):
                     offset = fragment.address + run.offset + block * run.stride
                     if transfer.kind == PUT:
@@ -216,10 +212,3 @@ cdef class Fragments(Endpoint):
 
     cdef int send(self) except -1:
         return self.inner.send()
-
-
-cdef inline i64 next_block(const Cursor *cursor) noexcept:
-    """The bytes to take at once: all that one run has, or one block of a list."""
-    if cursor.shape and cursor.shape.offsets:
-        return cursor.shape.size // cursor.shape.blocks
-    return cursor.left

@@ -9,8 +9,8 @@ from osc_rdma._core.accumulate_lock cimport lock_as, unlock_as
 from osc_rdma._core.put_get cimport move
 from osc_rdma._core.target cimport EXCLUSIVE
 from osc_rdma._datatypes.layout cimport (
-    MAX_RUNS, OP_NO_OP, Cursor, Fragment, Layout, Operands, Run, Shape, Span, advance, contiguous, element_budget,
-    operate, operate_block, pack, place, rewind, unpack,
+    MAX_RUNS, OP_NO_OP, Cursor, Fragment, Operands, Run, Shape, Span, advance_compactly, contiguous, cover_fragment,
+    element_budget, list_blocks, listed_fragment, operate, operate_block, pack, place, rewind, unpack,
 )
 from osc_rdma._memory.accumulate_lock cimport DEVICE_STRIPE, stripes_of
 from osc_rdma._system.atomics cimport fence, i64
@@ -46,7 +46,7 @@ cdef int accumulate_in_fragments(Domain domain, Target target, const Transfer *t
     try:
         lock_as(target.control, stripes, domain.rank + 1)
         try:
-            if transfer.target.shape and transfer.target.shape.offsets:
+            if transfer.target.shape and transfer.target.shape.may_repeat:
                 with_repeats(domain, target, transfer)
             else:
                 pipeline(domain, target, transfer)
@@ -81,18 +81,16 @@ cdef inline int wait(Target target) except -1:
 
 cdef void next_fragment(Stage *stage, Cursor *cursor, i64 budget) noexcept:
     cdef Fragment fragment
-    advance(cursor, budget, &fragment, stage.runs, MAX_RUNS)
-    stage.shape.runs, stage.shape.offsets, stage.shape.blocks = stage.runs, NULL, fragment.blocks
-    stage.shape.size, stage.shape.extent = fragment.bytes, 0
-    stage.target.address, stage.target.shape = fragment.address, &stage.shape if fragment.blocks else NULL
-    stage.target.bytes = stage.buffer.bytes = fragment.bytes
+    advance_compactly(cursor, budget, &fragment, stage.runs, False)
+    cover_fragment(&stage.target, &stage.shape, &fragment)
+    stage.buffer.bytes = fragment.bytes
 
 
 cdef int pipeline(Domain domain, Target target, const Transfer *transfer) except -1:
     cdef Stage[2] stages
     cdef Stage *stage = &stages[0]
     cdef Cursor blocks, source, result
-    cdef i64 budget = element_budget(transfer.operator, &transfer.target, FRAGMENT), size
+    cdef i64 budget = element_budget(transfer.operator, FRAGMENT), size
     cdef int index
     # A buffer returns to the pool only after success: an endpoint may still be using it otherwise.
     cdef list buffers = [pool.pop() if pool else bytearray(FRAGMENT) for _ in range(3)]
@@ -132,22 +130,23 @@ cdef int pipeline(Domain domain, Target target, const Transfer *transfer) except
 cdef int with_repeats(Domain domain, Target target, const Transfer *transfer) except -1:
     """Blocks at listed offsets may repeat: fetch each once, apply all in order to the copies, and put those back."""
     cdef const Shape *shape = transfer.target.shape
-    cdef i64 size = transfer.target.bytes, length = size // shape.blocks
+    cdef i64 size = transfer.target.bytes, length = shape.length
     cdef Span span = transfer.target, buffer
     cdef Cursor cursor
     offsets = np.frombuffer((<char *>shape.offsets)[:8 * shape.blocks], np.int64)
     distinct, which = np.unique(offsets, return_inverse=True)
-    cdef Layout distant = Layout.of_offsets(distinct, length, (0, 0))
-    cdef Layout local = Layout.of_offsets(which.astype(np.int64) * length, length, (0, 0))
-    cdef bytearray copies = bytearray(distant.shape.size), source = bytearray(transfer.source.bytes)
+    cdef bytes places = distinct.tobytes(), places_of_copies = (which.astype(np.int64) * length).tobytes()
+    cdef Shape distant
+    list_blocks(&distant, <i64 *><char *>places, len(distinct), length, shape.high)
+    cdef bytearray copies = bytearray(distant.size), source = bytearray(transfer.source.bytes)
     cdef bytearray result = bytearray(transfer.result.bytes)
-    place(&span, transfer.target.address, &distant.shape, 1)
-    contiguous(&buffer, <i64><char *>copies, distant.shape.size, <PyObject *>copies)
+    place(&span, transfer.target.address, &distant, 1)
+    contiguous(&buffer, <i64><char *>copies, distant.size, <PyObject *>copies)
     exchange(domain, target, transfer, GET, span, buffer)
     rewind(&cursor, &transfer.source)
     pack(&cursor, source, cursor.left)
     wait(target)
-    cdef Fragment fragment = Fragment(buffer.address, size, shape.blocks, NULL, local.shape.offsets)
+    cdef Fragment fragment = listed_fragment(buffer.address, size, <i64 *><char *>places_of_copies, shape.blocks)
     cdef Operands operands = Operands(source, transfer.compare, NULL)
     if result:
         operands.result = result

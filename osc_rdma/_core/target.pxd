@@ -58,9 +58,7 @@ cdef inline int flush(Target target, bint local) except -1:
 cdef inline bint has_blocks_of(const Span *span, i64 size) noexcept nogil:
     if span.shape == NULL:
         return span.bytes >= size
-    if span.shape.offsets:
-        return span.shape.size >= size * span.shape.blocks
-    return span.shape.runs[0].length >= size
+    return span.shape.length >= size
 
 
 cdef inline Endpoint way_for(Target target, const Transfer *transfer):

@@ -12,7 +12,7 @@ from osc_rdma._core.staging cimport with_host_operands
 from osc_rdma._core.target cimport flush, way_for
 from osc_rdma._core.words cimport fetch_add, layout, offset_of, read
 from osc_rdma._datatypes.layout cimport (
-    Cursor, Fragment, Run, advance, contiguous, element_size, pack, rewind, unpack,
+    Cursor, Fragment, Run, Span, advance, contiguous, element_size, pack, place, rewind, unpack,
 )
 from osc_rdma._memory.region_table cimport DEVICE, contains, enter, leave
 from osc_rdma._system cimport signals
@@ -160,27 +160,32 @@ cdef int with_round_trips(Domain domain, Target target, Regions regions, Transfe
 
 cdef int across_regions(Domain domain, Target target, Regions regions, Transfer *whole) except -1:
     """No one region holds the transfer. If regions hold all of its blocks, do it piece by piece."""
-    if whole.source.device or whole.result.device:
-        return with_host_operands(domain, target, whole, perform_dynamic)
-    cdef list pieces = pieces_of(target, regions, whole)
-    cdef bytearray source = bytearray(whole.source.bytes), result = bytearray(whole.result.bytes)
+    cdef Pieces pieces
     cdef Transfer piece
     cdef Cursor cursor
-    cdef i64 done = 0, offset, size
+    cdef i64 done = 0
+    check_ends(target, regions, &whole.target)
+    begin_pieces(&pieces, whole)
+    while next_piece(&pieces, target, regions):  # no byte moves unless all can
+        pass
+    if whole.source.device or whole.result.device:
+        return with_host_operands(domain, target, whole, perform_dynamic)
+    cdef bytearray source = bytearray(whole.source.bytes), result = bytearray(whole.result.bytes)
     rewind(&cursor, &whole.source)
     pack(&cursor, source, cursor.left)
-    for offset, size in pieces:
+    begin_pieces(&pieces, whole)
+    while next_piece(&pieces, target, regions):
         piece = whole[0]
         piece.notify = 0
         if result:  # which is complete when this returns
             piece.completion = NULL
-        contiguous(&piece.target, offset, size, NULL)
+        contiguous(&piece.target, pieces.low, pieces.size, NULL)
         if source:
-            contiguous(&piece.source, <i64><char *>source + done, size, <PyObject *>source)
+            contiguous(&piece.source, <i64><char *>source + done, pieces.size, <PyObject *>source)
         if result:
-            contiguous(&piece.result, <i64><char *>result + done, size, <PyObject *>result)
+            contiguous(&piece.result, <i64><char *>result + done, pieces.size, <PyObject *>result)
         perform_dynamic(domain, target, &piece)
-        done += size
+        done += pieces.size
     if result:
         flush(target, True)
         rewind(&cursor, &whole.result)
@@ -188,25 +193,59 @@ cdef int across_regions(Domain domain, Target target, Regions regions, Transfer 
     return 0
 
 
-cdef list pieces_of(Target target, Regions regions, const Transfer *transfer):
-    cdef list pieces = []
-    cdef Cursor cursor
+cdef int outside_regions(Target target, i64 low, i64 high) except -1:
+    raise Error(MPI.ERR_RMA_RANGE, f"bytes {low:#x}..{high:#x} lie outside every region that "
+                                   f"rank {target.rank} has attached")
+
+
+cdef int check_ends(Target target, Regions regions, const Span *span) except -1:
+    """Most mistakes show at an end of a datatype, and need no walk through its blocks."""
+    cdef Span sent
+    if span.shape == NULL or span.bytes < span.shape.size:
+        return 0
+    place(&sent, span.address, span.shape, span.bytes // span.shape.size)  # a target may be longer than what is sent
+    if not (regions.find(target, sent.low, sent.low + 1) and regions.find(target, sent.high - 1, sent.high)):
+        outside_regions(target, sent.low, sent.high)
+    return 0
+
+
+cdef struct Pieces:
+    # The blocks of a transfer's target, cut where regions end.
+    Cursor cursor
+    i64 element
+    Run run        # the blocks that come before the cursor, at their displacements
+    i64 low, size  # the current piece
+    i64 high       # the end of its block
+
+
+cdef void begin_pieces(Pieces *pieces, const Transfer *transfer) noexcept:
+    rewind(&pieces.cursor, &transfer.target)
+    pieces.element = element_size(transfer.operator) if transfer.kind == ACCUMULATE else 1
+    pieces.run.count = pieces.low = pieces.size = pieces.high = 0
+
+
+cdef bint next_block(Pieces *pieces) noexcept:
     cdef Fragment fragment
-    cdef Run run
-    cdef i64 block, low, high, end
-    cdef i64 element = element_size(transfer.operator) if transfer.kind == ACCUMULATE else 1
-    rewind(&cursor, &transfer.target)
-    while cursor.left:
-        run = Run(0, cursor.left, 1, 0)
-        advance(&cursor, cursor.left, &fragment, &run, 1)
-        for block in range(run.count):
-            low = fragment.address + run.offset + block * run.stride
-            high = low + run.length
-            while low < high:
-                end = min(high, regions.last.base + regions.last.size) if regions.find(target, low, high) else low
-                if end == low or (end - low) % element:
-                    raise Error(MPI.ERR_RMA_RANGE, f"bytes {low:#x}..{high:#x} lie outside every region that "
-                                                   f"rank {target.rank} has attached")
-                pieces.append((low, end - low))
-                low = end
-    return pieces
+    cdef Run *run = &pieces.run
+    if run.count == 0:
+        if not pieces.cursor.left:
+            return False
+        run[0] = Run(0, pieces.cursor.left, 1, 0)
+        advance(&pieces.cursor, pieces.cursor.left, &fragment, run, 1)
+        run.offset += fragment.address
+    pieces.low, pieces.high = run.offset, run.offset + run.length
+    run.offset += run.stride
+    run.count -= 1
+    return True
+
+
+cdef bint next_piece(Pieces *pieces, Target target, Regions regions) except -1:
+    pieces.low += pieces.size
+    if pieces.low == pieces.high and not next_block(pieces):
+        return False
+    if not regions.find(target, pieces.low, pieces.high):
+        outside_regions(target, pieces.low, pieces.high)
+    pieces.size = min(pieces.high, regions.last.base + regions.last.size) - pieces.low
+    if not pieces.size or pieces.size % pieces.element:
+        outside_regions(target, pieces.low, pieces.high)
+    return True

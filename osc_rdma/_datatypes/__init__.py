@@ -1,1 +1,1 @@
-"""MPI datatypes flattened to strided blocks, and the kernels that copy and reduce them."""
+"""MPI datatypes decoded to trees of strided blocks, and the kernels that copy and reduce them."""

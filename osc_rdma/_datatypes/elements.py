@@ -41,6 +41,7 @@ _PAIRS = {
 }
 # mpi4py has no names for Fortran's pairs, but their handles can come from other languages.
 _FORTRAN_PAIRS = {"MPI_2INTEGER": MPI.INTEGER, "MPI_2REAL": MPI.REAL, "MPI_2DOUBLE_PRECISION": MPI.DOUBLE_PRECISION}
+_F90_KINDS = {"F90_INTEGER": "i", "F90_REAL": "f", "F90_COMPLEX": "c"}
 
 
 def sized_type(kind: str, size: int) -> int:
@@ -85,7 +86,23 @@ def named_type(datatype: MPI.Datatype) -> int:
     return _named_types().get(datatype.handle, (0,))[0]
 
 
+def basic_type(datatype: MPI.Datatype) -> int:
+    """The kernels' number for a predefined datatype that is no pair; 0 if there is none."""
+    if datatype.is_named:
+        return named_type(datatype)
+    _, combiner, arguments = datatype.decode()
+    kind = _F90_KINDS[combiner]
+    # A real of 16 bytes is C's long double if that is precise enough, and otherwise quadruple precision.
+    if datatype.size == {"f": 16, "c": 32}.get(kind) and arguments["p"] <= np.finfo(np.longdouble).precision:
+        kind = "long" if kind == "f" else "clong"
+    return sized_type(kind, datatype.size)
+
+
 def pair_members(datatype: MPI.Datatype) -> tuple[MPI.Datatype, MPI.Datatype] | None:
+    """The value and the index of a predefined datatype, if it is a pair."""
+    if not datatype.is_named:
+        _, combiner, arguments = datatype.decode()
+        return (arguments["value"], arguments["index"]) if combiner == "VALUE_INDEX" else None
     for name, value in _PAIRS.items():
         if datatype == getattr(MPI, name):
             return value, MPI.INT

@@ -72,6 +72,14 @@ static inline uint16_t to_brain(float value) { return value != value ? 0x7fc0 : 
         }                                                                                                       \
         for (int64_t i = 0; i < count; i++) t[i] = name##_##op(t[i], s[i]);                                     \
     }                                                                                                           \
+    static void name##_##op##_strided(char *target, int64_t stride, const char *source, char *result,           \
+                                      int64_t count) {                                                          \
+        for (int64_t i = 0; i < count; i++) {                                                                   \
+            name##_t *t = (name##_t *)((uintptr_t)target + i * stride), old = *t;                               \
+            *t = name##_##op(old, ((const name##_t *)source)[i]);                                               \
+            if (result) ((name##_t *)result)[i] = old;                                                          \
+        }                                                                                                       \
+    }                                                                                                           \
     static void name##_##op##_indexed(char *base, const int64_t *offsets, const char *source, char *result,     \
                                       int64_t count) {                                                          \
         for (int64_t i = 0; i < count; i++) {                                                                   \
@@ -103,14 +111,28 @@ static inline uint16_t to_brain(float value) { return value != value ? 0x7fc0 : 
     KERNEL(name, PROD, (name##_t){store(load(a.re) * load(b.re) - load(a.im) * load(b.im)),                     \
                                   store(load(a.re) * load(b.im) + load(a.im) * load(b.re))})
 
+/* Of two values that are equal, or unordered, the one with the lower index wins. */
+#define LOCATION(name, op, beats)                                                                               \
+    static inline name##_t name##_##op##_of(name##_t a, name##_t b) {                                           \
+        int wins = (b.value beats a.value) | (!(a.value beats b.value) & (b.index < a.index));                  \
+        return (name##_t){wins ? b.value : a.value, wins ? b.index : a.index};                                  \
+    }                                                                                                           \
+    KERNEL(name, op, name##_##op##_of(a, b))
+
+#define PAIR(name, T)                                                                                           \
+    typedef struct __attribute__((packed, may_alias)) { T value; int32_t index; } name##_pair_t;                \
+    LOCATION(name##_pair, MINLOC, <) LOCATION(name##_pair, MAXLOC, >)
+
 INTEGER(i1, uint32_t) INTEGER(i2, uint32_t) INTEGER(i4, uint32_t) INTEGER(i8, uint64_t) INTEGER(i16, unsigned __int128)
 ORDERED(u1, SAME) ORDERED(u2, SAME) ORDERED(u4, SAME) ORDERED(u8, SAME)
 REAL(f2, from_half, to_half) REAL(brain, from_brain, to_brain)
 REAL(f4, SAME, SAME) REAL(f8, SAME, SAME) REAL(long, SAME, SAME) REAL(quad, SAME, SAME)
 COMPLEX(c4, from_half, to_half) COMPLEX(c8, SAME, SAME) COMPLEX(c16, SAME, SAME)
 COMPLEX(clong, SAME, SAME) COMPLEX(cquad, SAME, SAME)
+PAIR(i2, int16_t) PAIR(i4, int32_t) PAIR(i8, int64_t) PAIR(f4, float) PAIR(f8, double) PAIR(long, long double)
 
-#define ENTRY(name, op) [OP_##op] = {name##_##op##_contiguous, name##_##op##_indexed}
+#define FUNCTIONS(name, op) {name##_##op##_contiguous, name##_##op##_strided, name##_##op##_indexed}
+#define ENTRY(name, op) [OP_##op] = FUNCTIONS(name, op)
 #define ARITHMETIC(name) ENTRY(name, SUM), ENTRY(name, PROD)
 #define ORDER(name) ENTRY(name, MIN), ENTRY(name, MAX)
 #define LOGIC(name) ENTRY(name, LAND), ENTRY(name, LOR), ENTRY(name, LXOR)
@@ -126,6 +148,11 @@ const osc_kernel osc_kernels[TYPE_COUNT][OP_MINLOC] = {
     [TYPE_b16] = {LOGIC(i16)},
     REAL_ROW(f2), REAL_ROW(brain), REAL_ROW(f4), REAL_ROW(f8), REAL_ROW(long), REAL_ROW(quad),
     COMPLEX_ROW(c4), COMPLEX_ROW(c8), COMPLEX_ROW(c16), COMPLEX_ROW(clong), COMPLEX_ROW(cquad),
+};
+
+#define PAIR_ROW(name) [TYPE_##name] = {FUNCTIONS(name##_pair, MINLOC), FUNCTIONS(name##_pair, MAXLOC)}
+const osc_kernel osc_pair_kernels[TYPE_COUNT][2] = {
+    PAIR_ROW(i2), PAIR_ROW(i4), PAIR_ROW(i8), PAIR_ROW(f4), PAIR_ROW(f8), PAIR_ROW(long),
 };
 
 const uint8_t osc_type_sizes[TYPE_COUNT] = {

@@ -22,12 +22,22 @@ typedef struct { uint32_t op : 8, type : 8, index : 8, unused : 8; } osc_operato
 
 typedef struct {
     void (*contiguous)(char *target, const char *source, int64_t count);
-    /* Element i lies at base + offsets[i], and offsets may repeat. `result`, unless null, gets the old values. */
+    /* In these two `result`, unless null, gets the old values. */
+    void (*strided)(char *target, int64_t stride, const char *source, char *result, int64_t count);
+    /* Element i lies at base + offsets[i], and offsets may repeat. */
     void (*indexed)(char *base, const int64_t *offsets, const char *source, char *result, int64_t count);
 } osc_kernel;
 
 extern const osc_kernel osc_kernels[TYPE_COUNT][OP_MINLOC];
+extern const osc_kernel osc_pair_kernels[TYPE_COUNT][2]; /* MINLOC and MAXLOC, with an index of TYPE_i4 */
 extern const uint8_t osc_type_sizes[TYPE_COUNT];
+
+/* For an allowed operation. Null if it only moves bytes, or is on one of the rare pairs. */
+static inline const osc_kernel *osc_kernel_of(osc_operator o) {
+    if (o.op < OP_MINLOC) return &osc_kernels[o.type][o.op];
+    if (o.op > OP_MAXLOC || o.index != TYPE_i4 || !osc_pair_kernels[o.type][0].contiguous) return 0;
+    return &osc_pair_kernels[o.type][o.op - OP_MINLOC];
+}
 
 /* On AMD processors `rep movsb`, which glibc and Linux copy with, is ten times slower at these distances. */
 static inline int osc_string_copy_is_slow(int64_t to, int64_t source) {

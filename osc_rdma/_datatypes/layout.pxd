@@ -1,7 +1,8 @@
 from cpython.ref cimport PyObject
 from libc.stdint cimport uint8_t
-from libc.string cimport memcpy, memmove
+from libc.string cimport memcpy, memmove, memset
 
+from osc_rdma._datatypes.signature cimport Signature
 from osc_rdma._system.atomics cimport add_overflows, i64, multiply_overflows
 
 cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
@@ -13,7 +14,7 @@ cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
         uint8_t index
 
 cdef enum:
-    MAX_RUNS = 256  # in a fragment; or as many offsets as take the same room
+    MAX_RUNS = 256  # in a fragment; or as many offsets as take the same room. Even, so that it cuts no pair in two
     MAX_OFFSETS = 1024
     VECTOR_COPY = 2048  # the most bytes that glibc is sure to copy without a string instruction
 
@@ -23,21 +24,34 @@ cdef struct Run:
     i64 offset, length, count, stride
 
 
+cdef struct Branch:
+    # `count` copies of a shape, `stride` apart.
+    const Shape *shape
+    i64 offset, count, stride
+    i64 start  # the packed bytes of the branches before it
+
+
 cdef struct Shape:
-    # One item of a datatype: runs in the order of packing, or blocks of one length at listed offsets.
+    # One item of a datatype, in the order of packing. It has one of three lists, and with the first two it is a leaf.
     const Run *runs
-    const i64 *offsets
-    i64 blocks        # how many runs or offsets
+    const i64 *offsets  # of blocks of one length
+    const Branch *branches
+    i64 blocks          # how long that list is
+    i64 length          # of the first block
     i64 size, extent
-    i64 low, high     # the bytes touched
-    bint dense        # items in a row are one block
-    Operator element  # its `op` is unused; its `type` is TYPE_NONE if the basic types differ
+    i64 low, high       # the bytes touched
+    i64 name            # of a leaf's first entry, and counting up from there; never used again. 0 if it has none
+    bint dense          # items in a row are one block
+    bint may_repeat     # an accumulate may name a block twice, which no MPI datatype does
+    Operator element    # its `op` is unused; its `type` is TYPE_NONE if the basic types differ
 
 
 cdef class Layout:
     cdef Shape shape
-    cdef object storage
-    cdef readonly object signature
+    cdef Signature signature
+    cdef Run only_run  # spares most layouts their `memory`
+    cdef void *memory  # of the shape's list
+    cdef list held     # whatever else the shape points into. Python frees nested lists without deep recursion
 
 
 cdef struct Span:
@@ -50,16 +64,25 @@ cdef struct Span:
 
 
 cdef struct Cursor:
+    # A position in a span. It has no stack, so a copy of it is a second cursor, however deep the tree is.
     const Shape *shape
-    i64 address, left
-    i64 run, block, done  # the position in the item at `address`
+    i64 address, left         # with a shape, `address` stays that of the first item
+    const Shape *leaf
+    i64 offset, copies, step  # the leaf's current copy, how many are left with that one, and how far apart
+    i64 run, block, done      # the position in that copy
+    const Branch *branch      # the one that leads to the leaf
+    i64 siblings, base        # how many branches follow it, and the offset from which theirs count
+    i64 passed                # packed bytes, up to the end of that branch
 
 
 cdef struct Fragment:
-    # A bounded piece of a span, at offsets from `address`. With no blocks, it is contiguous.
+    # A bounded piece of a span: blocks at offsets from `address`, `repeats` times and `step` apart.
+    # With no blocks, it is contiguous.
     i64 address, bytes, blocks
     const Run *runs
     const i64 *offsets
+    i64 repeats, step
+    i64 name  # unless 0, all fragments with this name and as many blocks have the same list
 
 
 cdef struct Operands:
@@ -73,6 +96,7 @@ cdef void copy_in_steps(char *to, const char *source, i64 size) noexcept nogil
 cdef bint allows(Operator operator) noexcept nogil
 cdef i64 element_size(Operator operator) noexcept nogil
 cdef void advance(Cursor *cursor, i64 budget, Fragment *fragment, Run *runs, i64 most_runs) noexcept nogil
+cdef void advance_compactly(Cursor *cursor, i64 budget, Fragment *fragment, Run *runs, bint for_message) noexcept nogil
 cdef bint bounds(const Fragment *fragment, i64 *low, i64 *high) noexcept nogil
 cdef void gather(const Fragment *fragment, i64 shift, char *packed) noexcept nogil
 cdef void scatter(const Fragment *fragment, i64 shift, const char *packed) noexcept nogil
@@ -81,7 +105,6 @@ cdef void unpack(Cursor *cursor, const char *packed, i64 size) noexcept nogil
 cdef void copy_span(const Span *to, i64 to_shift, const Span *source, i64 source_shift) noexcept nogil
 cdef void operate_block(Operator operator, char *target, Operands operands, i64 size) noexcept nogil
 cdef void operate(Operator operator, const Fragment *fragment, i64 shift, Operands operands) noexcept nogil
-cdef i64 element_budget(Operator operator, const Span *target, i64 budget) noexcept nogil
 
 
 cdef inline void copy(void *to, const void *source, i64 size) noexcept nogil:
@@ -129,4 +152,36 @@ cdef inline void rewind(Cursor *cursor, const Span *span) noexcept nogil:
     cursor.shape = span.shape
     cursor.address = span.address
     cursor.left = span.bytes
+    cursor.copies = cursor.siblings = cursor.passed = 0
     cursor.run = cursor.block = cursor.done = 0
+
+
+cdef inline i64 element_budget(Operator operator, i64 budget) noexcept nogil:
+    """The most bytes, up to `budget`, for which a fragment ends with a whole element."""
+    return budget - budget % element_size(operator)
+
+
+cdef inline Fragment listed_fragment(i64 address, i64 size, const i64 *offsets, i64 blocks) noexcept nogil:
+    return Fragment(address, size, blocks, NULL, offsets, 1, 0, 0)
+
+
+cdef inline void list_blocks(Shape *shape, const i64 *offsets, i64 count, i64 length, i64 reach) noexcept nogil:
+    """Make `shape` blocks of `length` bytes at `offsets`, which may repeat. All lie within `reach` bytes."""
+    memset(shape, 0, sizeof(Shape))
+    shape.offsets, shape.blocks, shape.length = offsets, count, length
+    shape.size, shape.high, shape.may_repeat = count * length, reach, True
+
+
+cdef inline void cover_fragment(Span *span, Shape *shape, const Fragment *fragment) noexcept nogil:
+    """Make `span` walk a fragment, by way of `shape`. Its bounds and its owner stay as they are."""
+    span.address, span.bytes = fragment.address, fragment.bytes
+    span.shape = shape if fragment.blocks else NULL
+    if fragment.blocks:
+        memset(shape, 0, sizeof(Shape))
+        shape.runs, shape.offsets, shape.blocks = fragment.runs, fragment.offsets, fragment.blocks
+        shape.size, shape.extent, shape.name = fragment.bytes // fragment.repeats, fragment.step, fragment.name
+        shape.length = shape.runs.length if shape.runs else shape.size // shape.blocks
+
+
+cdef inline Run run_at(const Shape *leaf, i64 index) noexcept nogil:
+    return leaf.runs[index] if leaf.runs else Run(leaf.offsets[index], leaf.length, 1, 0)

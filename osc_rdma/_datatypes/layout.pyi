@@ -1,18 +1,9 @@
-from typing import Any, final
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import final
 
 @final
 class Layout:
-    @staticmethod
-    def of_runs(runs: NDArray[np.int64], extent: int, element: tuple[int, int], signature: Any) -> Layout: ...
-    @staticmethod
-    def of_offsets(offsets: NDArray[np.int64], length: int, element: tuple[int, int]) -> Layout: ...
     @property
     def size(self) -> int: ...
     @property
     def extent(self) -> int: ...
-    @property
-    def signature(self) -> Any: ...
     def pack(self, address: int, count: int, step: int) -> bytearray: ...

@@ -1,50 +1,41 @@
-"""Flattened datatypes, cut into fragments that are gathered, scattered and operated on.
+"""Layouts, cut into fragments that are gathered, scattered and operated on.
 
 Everything that moves non-contiguous data walks a `Cursor` over a `Span`, and handles one `Fragment` at a time.
+A fragment ends with a whole element if its budget does: leaves hold whole elements, and a pair with a hole is always
+two runs of its own. Only offsets may name a block twice, so `advance_compactly` never makes several runs of them.
 """
 
 cimport cython
 from libc.stdint cimport INT64_MAX, INT64_MIN
+from libc.stdlib cimport free
+
+from osc_rdma._datatypes.copies cimport are_alike, copy_blocks
 
 cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
     ctypedef struct Kernel "osc_kernel":
         void (*contiguous)(char *target, const char *source, i64 count) noexcept nogil
+        void (*strided)(char *target, i64 stride, const char *source, char *result, i64 count) noexcept nogil
         void (*indexed)(char *base, const i64 *offsets, const char *source, char *result, i64 count) noexcept nogil
-    const Kernel kernels "osc_kernels"[1][1]
     const uint8_t type_sizes "osc_type_sizes"[1]
+    const Kernel *kernel_of "osc_kernel_of"(Operator operator)
     int osc_allows(Operator operator)
     void reduce_pairs "osc_reduce_pairs"(Operator operator, char *target, const char *source, i64 count)
     void swap_if_equal "osc_swap_if_equal"(char *target, const char *source, const char *compare, char *result, i64 n)
 
 cdef enum:
-    BOUNCE = 16384  # bytes of packed data kept on the stack
+    BOUNCE = 16384      # bytes of packed data kept on the stack
+    WORTH_LENDING = 32  # blocks; fewer are listed with their neighbours, so that fragments don't get tiny
+    WORTH_A_CALL = 64   # bytes for each call of a kernel; shorter blocks are gathered first
 
 
 @cython.final
+@cython.no_gc
+@cython.freelist(8)
 cdef class Layout:
-    """Where the bytes of one item of a datatype lie, and what they are."""
+    """Where the bytes of one item of a datatype lie, and what they are. tree.pyx makes them."""
 
-    @staticmethod
-    def of_runs(const i64[:, ::1] runs, i64 extent, tuple element, signature):
-        """Each row of `runs` is offset, length, count and stride, with positive lengths and counts."""
-        cdef Layout layout = Layout.__new__(Layout)
-        cdef i64 size = 0, index
-        for index in range(runs.shape[0]):
-            size += runs[index, 1] * runs[index, 2]
-        layout.shape.runs = <const Run *>&runs[0, 0] if size else NULL
-        layout.shape.dense = runs.shape[0] == 1 and runs[0, 2] == 1 and size == extent
-        describe(layout, runs.shape[0], size, extent, element)
-        layout.storage, layout.signature = runs, signature
-        return layout
-
-    @staticmethod
-    def of_offsets(const i64[::1] offsets, i64 length, tuple element):
-        """Blocks of `length` bytes at `offsets`, which may repeat."""
-        cdef Layout layout = Layout.__new__(Layout)
-        layout.shape.offsets = &offsets[0] if offsets.shape[0] else NULL
-        describe(layout, offsets.shape[0], offsets.shape[0] * length, 0, element)
-        layout.storage = offsets
-        return layout
+    def __dealloc__(self):
+        free(self.memory)
 
     @property
     def size(self):
@@ -67,16 +58,6 @@ cdef class Layout:
         return packed
 
 
-cdef int describe(Layout layout, i64 blocks, i64 size, i64 extent, tuple element) except -1:
-    cdef Shape *shape = &layout.shape
-    cdef Fragment whole = Fragment(0, size, blocks, shape.runs, shape.offsets)
-    shape.blocks, shape.size, shape.extent = blocks, size, extent
-    shape.element.type, shape.element.index = element
-    if size and not bounds(&whole, &shape.low, &shape.high):
-        raise OverflowError("the datatype reaches past 64 bits")
-    return 0
-
-
 cdef bint allows(Operator operator) noexcept nogil:
     return osc_allows(operator)
 
@@ -85,99 +66,167 @@ cdef i64 element_size(Operator operator) noexcept nogil:
     return type_sizes[operator.type] + type_sizes[operator.index]
 
 
-cdef i64 element_budget(Operator operator, const Span *target, i64 budget) noexcept nogil:
-    """The most bytes, up to `budget`, for which a fragment of `target` ends with a whole element."""
-    cdef i64 size = element_size(operator)
-    if operator.index != TYPE_NONE and target.shape:
-        # A pair may have a hole, so the limit on runs must not be what ends the fragment.
-        budget = min(budget, size * (MAX_RUNS // 2 - 2))
-    return budget - budget % size
+cdef inline const Branch *branch_at(const Shape *shape, i64 position) noexcept nogil:
+    """The branch that holds this packed byte."""
+    cdef i64 first = 0, last = shape.blocks - 1, middle
+    while first < last:
+        middle = (first + last + 1) // 2
+        if shape.branches[middle].start <= position:
+            first = middle
+        else:
+            last = middle - 1
+    return &shape.branches[first]
+
+
+cdef void descend(Cursor *cursor) noexcept nogil:
+    """Find, from the root, the branch to a leaf that begins after the bytes passed."""
+    cdef const Shape *shape = cursor.shape
+    cdef i64 position = cursor.passed, stride = shape.extent, offset = 0
+    cursor.base = 0
+    while shape.branches:
+        cursor.base += offset + position // shape.size * stride
+        position %= shape.size
+        cursor.branch = branch_at(shape, position)
+        cursor.siblings = shape.branches + shape.blocks - 1 - cursor.branch
+        position -= cursor.branch.start
+        shape, offset, stride = cursor.branch.shape, cursor.branch.offset, cursor.branch.stride
+
+
+cdef inline void enter_leaf(Cursor *cursor) noexcept nogil:
+    """Go on to the next leaf, if no copy of the last one is left."""
+    if cursor.copies:
+        return
+    if cursor.shape.branches == NULL:
+        cursor.leaf, cursor.offset = cursor.shape, 0
+        cursor.copies, cursor.step = INT64_MAX, cursor.shape.extent
+        return
+    if cursor.siblings and cursor.branch[1].shape.branches == NULL:
+        cursor.branch += 1
+        cursor.siblings -= 1
+    else:
+        descend(cursor)
+    cursor.leaf, cursor.offset = cursor.branch.shape, cursor.base + cursor.branch.offset
+    cursor.copies, cursor.step = cursor.branch.count, cursor.branch.stride
+    cursor.passed += cursor.copies * cursor.leaf.size
+
+
+cdef inline void pass_copies(Cursor *cursor, i64 count) noexcept nogil:
+    cursor.copies -= count
+    cursor.offset += count * cursor.step
+
+
+cdef inline void pass_runs(Cursor *cursor, i64 count) noexcept nogil:
+    cursor.block = 0
+    cursor.run += count
+    if cursor.run == cursor.leaf.blocks:
+        cursor.run = 0
+        pass_copies(cursor, 1)
+
+
+cdef inline void take_run(Cursor *cursor, i64 budget, Run *piece) noexcept nogil:
+    """Describe as much of the budget as one run can."""
+    cdef Run run = run_at(cursor.leaf, cursor.run)
+    piece[0] = run
+    piece.offset += cursor.offset + cursor.block * run.stride + cursor.done
+    if cursor.done or budget < run.length:
+        piece.length, piece.count = min(budget, run.length - cursor.done), 1
+        cursor.done += piece.length
+        if cursor.done == run.length:
+            cursor.done = 0
+            cursor.block += 1
+    elif cursor.leaf.size == run.length:  # the copies themselves are the run
+        piece.count, piece.stride = min(budget // run.length, cursor.copies), cursor.step
+        pass_copies(cursor, piece.count)
+        if piece.stride == piece.length:
+            piece.length, piece.count = piece.length * piece.count, 1
+    else:
+        piece.count = run.count - cursor.block
+        if piece.count * run.length > budget:
+            piece.count = budget // run.length
+        cursor.block += piece.count
+    if cursor.block == run.count:
+        pass_runs(cursor, 1)
+
+
+cdef inline bint can_lend(const Cursor *cursor, i64 budget) noexcept nogil:
+    """Whether the next fragment had better point into the leaf's own list."""
+    cdef const Shape *leaf = cursor.leaf
+    cdef Run run
+    if cursor.done or cursor.block:
+        return False
+    if leaf.offsets or leaf.blocks >= WORTH_LENDING:
+        run = run_at(leaf, cursor.run)
+        return run.length * run.count <= budget
+    if cursor.run or leaf.size == leaf.length or cursor.copies == 1 or budget <= leaf.size:
+        return False
+    return min(cursor.copies, budget // leaf.size) * leaf.blocks >= WORTH_LENDING
+
+
+cdef inline void lend(Cursor *cursor, i64 budget, Fragment *fragment, i64 most) noexcept nogil:
+    """Take whole copies of the leaf, or else whole entries of its list: `most` at most."""
+    cdef const Shape *leaf = cursor.leaf
+    cdef i64 blocks = 0, size = 0
+    fragment.address += cursor.offset
+    fragment.name = leaf.name + cursor.run if leaf.name else 0
+    if leaf.runs:
+        fragment.runs = leaf.runs + cursor.run
+    else:
+        fragment.offsets = leaf.offsets + cursor.run
+    if cursor.run == 0 and leaf.blocks <= most and leaf.size <= budget:
+        fragment.repeats, fragment.step = min(cursor.copies, budget // leaf.size), cursor.step
+        fragment.blocks, fragment.bytes = leaf.blocks, fragment.repeats * leaf.size
+        pass_copies(cursor, fragment.repeats)
+        return
+    most = min(most, leaf.blocks - cursor.run)
+    if leaf.runs:
+        while blocks < most and size + fragment.runs[blocks].length * fragment.runs[blocks].count <= budget:
+            size += fragment.runs[blocks].length * fragment.runs[blocks].count
+            blocks += 1
+    else:
+        blocks = min(most, budget // leaf.length)
+        size = blocks * leaf.length
+    fragment.blocks, fragment.bytes = blocks, size
+    pass_runs(cursor, blocks)
+
+
+cdef inline void list_runs(Cursor *cursor, i64 budget, Fragment *fragment, Run *runs, i64 most,
+                           bint until_lending) noexcept nogil:
+    cdef i64 blocks = 0, left = budget
+    while left and blocks < most:
+        enter_leaf(cursor)
+        if until_lending and blocks and (cursor.leaf.offsets or can_lend(cursor, left)):
+            break
+        take_run(cursor, left, &runs[blocks])
+        left -= runs[blocks].length * runs[blocks].count
+        blocks += 1
+    fragment.runs, fragment.blocks, fragment.bytes = runs, blocks, budget - left
 
 
 cdef void advance(Cursor *cursor, i64 budget, Fragment *fragment, Run *runs, i64 most_runs) noexcept nogil:
-    """Describe the next bytes, `budget` at most, in `fragment`. It may point into `runs`."""
-    budget = min(budget, cursor.left)
-    fragment.address = cursor.address
-    fragment.blocks = 0
-    fragment.runs = NULL
-    fragment.offsets = NULL
-    if cursor.shape == NULL:
-        fragment.bytes = budget
-        cursor.address += budget
-    elif cursor.shape.offsets:
-        advance_offsets(cursor, budget, fragment, most_runs * (MAX_OFFSETS // MAX_RUNS))
+    """Describe the next bytes, `budget` at most, in `fragment`: as contiguous, or by `runs` that are taken once."""
+    fragment[0] = listed_fragment(cursor.address, min(budget, cursor.left), NULL, 0)
+    if cursor.shape:
+        list_runs(cursor, fragment.bytes, fragment, runs, most_runs, False)
     else:
-        advance_runs(cursor, budget, fragment, runs, most_runs)
+        cursor.address += fragment.bytes
     cursor.left -= fragment.bytes
 
 
-cdef inline void advance_offsets(Cursor *cursor, i64 budget, Fragment *fragment, i64 most) noexcept nogil:
-    cdef i64 length = cursor.shape.size // cursor.shape.blocks
-    if cursor.done == 0 and budget >= length:
-        fragment.offsets = cursor.shape.offsets + cursor.block
-        fragment.blocks = min(budget // length, most)
-        fragment.bytes = fragment.blocks * length
-        cursor.block += fragment.blocks
-        return
-    fragment.address += cursor.shape.offsets[cursor.block] + cursor.done
-    fragment.bytes = min(budget, length - cursor.done)
-    cursor.done += fragment.bytes
-    if cursor.done == length:
-        cursor.done = 0
-        cursor.block += 1
-
-
-cdef inline i64 take_whole(const Run *runs, i64 most, i64 shift, Run *pieces, i64 *budget) noexcept nogil:
-    """Copy runs while some of the budget would remain, and return how many."""
-    cdef i64 count = 0, left = budget[0]
-    while count < most and runs[count].length * runs[count].count < left:
-        left -= runs[count].length * runs[count].count
-        pieces[count] = runs[count]
-        pieces[count].offset += shift
-        count += 1
-    budget[0] = left
-    return count
-
-
-cdef inline void advance_runs(Cursor *cursor, i64 budget, Fragment *fragment, Run *runs, i64 most) noexcept nogil:
-    cdef const Shape *shape = cursor.shape
-    cdef const Run *run
-    cdef Run *piece = runs
-    cdef i64 left = budget
-    cdef i64 count
-    while left and piece < runs + most:
-        if not (cursor.done or cursor.block):  # the item's last run is left to the general case, which moves on
-            count = take_whole(&shape.runs[cursor.run], min(shape.blocks - 1 - cursor.run, runs + most - 1 - piece),
-                               cursor.address - fragment.address, piece, &left)
-            cursor.run, piece = cursor.run + count, piece + count
-        run = &shape.runs[cursor.run]
-        piece[0] = run[0]
-        piece.offset += cursor.address - fragment.address + cursor.block * run.stride + cursor.done
-        if cursor.done or left < run.length:
-            piece.length, piece.count = min(left, run.length - cursor.done), 1
-            cursor.done += piece.length
-            if cursor.done == run.length:
-                cursor.done = 0
-                cursor.block += 1
-        elif shape.blocks == 1 and run.count == 1:  # the items themselves are the run
-            piece.count, piece.stride = left // run.length, shape.extent
-            cursor.address += piece.count * shape.extent
+cdef void advance_compactly(Cursor *cursor, i64 budget, Fragment *fragment, Run *runs, bint for_message) noexcept nogil:
+    """Like `advance` with room for MAX_RUNS, but the fragment may repeat, have offsets, and point into the shape."""
+    cdef i64 most = INT64_MAX
+    fragment[0] = listed_fragment(cursor.address, min(budget, cursor.left), NULL, 0)
+    if cursor.shape:
+        enter_leaf(cursor)
+        if for_message:
+            most = MAX_RUNS if cursor.leaf.runs else MAX_OFFSETS
+        if can_lend(cursor, fragment.bytes):
+            lend(cursor, fragment.bytes, fragment, most)
         else:
-            piece.count = run.count - cursor.block
-            if piece.count * run.length > left:
-                piece.count = left // run.length
-            cursor.block += piece.count
-        left -= piece.length * piece.count
-        piece += 1
-        if cursor.block == run.count:
-            cursor.block = 0
-            cursor.run += 1
-            if cursor.run == shape.blocks:
-                cursor.run = 0
-                cursor.address += shape.extent
-    fragment.runs = runs
-    fragment.blocks = piece - runs
-    fragment.bytes = budget - left
+            list_runs(cursor, fragment.bytes, fragment, runs, MAX_RUNS, True)
+    else:
+        cursor.address += fragment.bytes
+    cursor.left -= fragment.bytes
 
 
 cdef bint bounds(const Fragment *fragment, i64 *low, i64 *high) noexcept nogil:
@@ -185,11 +234,15 @@ cdef bint bounds(const Fragment *fragment, i64 *low, i64 *high) noexcept nogil:
     cdef i64 first = INT64_MAX, last = INT64_MIN, total = 0, index, size, end
     cdef const Run *run
     if fragment.blocks == 0:
-        first, last = 0, fragment.bytes
-    elif fragment.offsets:
+        low[0] = fragment.address
+        return not add_overflows(fragment.address, fragment.bytes, high)
+    if fragment.repeats <= 0 or fragment.bytes % fragment.repeats:
+        return False
+    cdef i64 once = fragment.bytes // fragment.repeats
+    if fragment.offsets:
         for index in range(fragment.blocks):
             first, last = min(first, fragment.offsets[index]), max(last, fragment.offsets[index])
-        if fragment.bytes % fragment.blocks or add_overflows(last, fragment.bytes // fragment.blocks, &last):
+        if once % fragment.blocks or add_overflows(last, once // fragment.blocks, &last):
             return False
     else:
         for index in range(fragment.blocks):
@@ -202,9 +255,13 @@ cdef bint bounds(const Fragment *fragment, i64 *low, i64 *high) noexcept nogil:
             ):
                 return False
             first, last = min(first, end, run.offset), max(last, size)
-        if total != fragment.bytes:
+        if total != once:
             return False
-    return not (add_overflows(fragment.address, first, low) or add_overflows(fragment.address, last, high))
+    return not (
+        multiply_overflows(fragment.repeats - 1, fragment.step, &end)
+        or add_overflows(first, min(end, 0), &first) or add_overflows(fragment.address, first, low)
+        or add_overflows(last, max(end, 0), &last) or add_overflows(fragment.address, last, high)
+    )
 
 
 cdef void copy_in_steps(char *to, const char *source, i64 size) noexcept nogil:
@@ -214,94 +271,19 @@ cdef void copy_in_steps(char *to, const char *source, i64 size) noexcept nogil:
         done += step
 
 
-cdef inline char *stepped(const char *address, i64 step) noexcept nogil:
-    return <char *>(<i64>address + step)  # past the last block this may be no address at all
-
-
-cdef inline void copy_fixed(char *to, i64 to_step, const char *source, i64 step, i64 size, i64 count) noexcept nogil:
-    while count >= 4:
-        memcpy(to, source, size)
-        memcpy(to + to_step, source + step, size)
-        memcpy(to + 2 * to_step, source + 2 * step, size)
-        memcpy(to + 3 * to_step, source + 3 * step, size)
-        to, source, count = stepped(to, 4 * to_step), stepped(source, 4 * step), count - 4
-    while count:
-        memcpy(to, source, size)
-        to, source, count = stepped(to, to_step), stepped(source, step), count - 1
-
-
-cdef inline void copy_ends(char *to, i64 to_step, const char *source, i64 step, i64 size, i64 count,
-                           i64 end) noexcept nogil:
-    """Blocks of up to twice `end` bytes, as their two ends. With a constant `end`, this makes no call."""
-    while count:
-        memmove(to, source, end)
-        memmove(to + size - end, source + size - end, end)
-        to, source, count = stepped(to, to_step), stepped(source, step), count - 1
-
-
-cdef void copy_strided(char *to, i64 to_step, const char *source, i64 step, i64 size, i64 count) noexcept nogil:
-    cdef i64 index
-    if size == 8:
-        copy_fixed(to, to_step, source, step, 8, count)
-    elif size == 4:
-        copy_fixed(to, to_step, source, step, 4, count)
-    elif size == 16:
-        copy_fixed(to, to_step, source, step, 16, count)
-    elif size == 2:
-        copy_fixed(to, to_step, source, step, 2, count)
-    elif size == 1:
-        copy_fixed(to, to_step, source, step, 1, count)
-    elif 16 < size <= 32:
-        copy_ends(to, to_step, source, step, size, count, 16)
-    elif 8 < size < 16:
-        copy_ends(to, to_step, source, step, size, count, 8)
-    elif 4 < size < 8:
-        copy_ends(to, to_step, source, step, size, count, 4)
-    elif size == 3:
-        copy_ends(to, to_step, source, step, size, count, 2)
-    else:
-        for index in range(count):
-            copy(to + index * to_step, source + index * step, size)
-
-
-cdef inline void move(const Fragment *fragment, i64 shift, char *packed, bint outward) noexcept nogil:
-    cdef i64 base = fragment.address + shift, index, length
-    cdef const Run *run
-    cdef char *block
-    if fragment.blocks == 0:
-        copy(<char *>base if outward else packed, packed if outward else <char *>base, fragment.bytes)
-    elif fragment.offsets:
-        length = fragment.bytes // fragment.blocks
-        for index in range(fragment.blocks):
-            block = <char *>(base + fragment.offsets[index])
-            copy(block if outward else packed, packed if outward else block, length)
-            packed += length
-    else:
-        for index in range(fragment.blocks):
-            run = &fragment.runs[index]
-            block = <char *>(base + run.offset)
-            if run.count == 1:
-                copy(block if outward else packed, packed if outward else block, run.length)
-            elif outward:
-                copy_strided(block, run.stride, packed, run.length, run.length, run.count)
-            else:
-                copy_strided(packed, run.length, block, run.stride, run.length, run.count)
-            packed += run.length * run.count
-
-
 cdef void gather(const Fragment *fragment, i64 shift, char *packed) noexcept nogil:
-    move(fragment, shift, packed, False)
+    copy_blocks(NULL, <i64>packed, fragment, fragment.address + shift)
 
 
 cdef void scatter(const Fragment *fragment, i64 shift, const char *packed) noexcept nogil:
-    move(fragment, shift, <char *>packed, True)
+    copy_blocks(fragment, fragment.address + shift, NULL, <i64>packed)
 
 
 cdef void walk(Cursor *cursor, char *packed, i64 size, bint outward) noexcept nogil:
     cdef Run[MAX_RUNS] runs
     cdef Fragment fragment
     while size:
-        advance(cursor, size, &fragment, runs, MAX_RUNS)
+        advance_compactly(cursor, size, &fragment, runs, False)
         size -= fragment.bytes
         if packed == NULL:
             continue
@@ -321,43 +303,24 @@ cdef void unpack(Cursor *cursor, const char *packed, i64 size) noexcept nogil:
     walk(cursor, <char *>packed, size, True)
 
 
-cdef inline bint are_alike(const Fragment *first, const Fragment *second) noexcept nogil:
-    cdef i64 index
-    if first.runs == NULL or second.runs == NULL or first.blocks != second.blocks:
-        return False
-    for index in range(first.blocks):
-        if first.runs[index].length != second.runs[index].length or first.runs[index].count != second.runs[index].count:
-            return False
-    return True
-
-
 cdef void copy_some(Cursor *writer, Cursor *reader) noexcept nogil:
     """Block by block where both sides have the same blocks, as halos do; otherwise through packed bytes."""
     cdef char[BOUNCE] bounce
     cdef Run[MAX_RUNS] reads, writes
     cdef Fragment source, to
-    cdef i64 index
-    cdef char *block
-    advance(reader, BOUNCE, &source, reads, MAX_RUNS)
-    advance(writer, source.bytes, &to, writes, MAX_RUNS)
-    if not are_alike(&source, &to):
+    advance_compactly(reader, BOUNCE, &source, reads, False)
+    advance_compactly(writer, source.bytes, &to, writes, False)
+    if are_alike(&source, &to):
+        copy_blocks(&to, to.address, &source, source.address)
+    else:
         gather(&source, 0, bounce)
         scatter(&to, 0, bounce)
         unpack(writer, bounce + to.bytes, source.bytes - to.bytes)
-        return
-    for index in range(to.blocks):
-        block = <char *>(to.address + writes[index].offset)
-        if writes[index].count == 1:
-            copy(block, <char *>(source.address + reads[index].offset), writes[index].length)
-        else:
-            copy_strided(block, writes[index].stride, <char *>(source.address + reads[index].offset),
-                         reads[index].stride, writes[index].length, writes[index].count)
 
 
 cdef void copy_span(const Span *to, i64 to_shift, const Span *source, i64 source_shift) noexcept nogil:
     """Copy between spans of equally many bytes."""
     cdef Cursor writer, reader
-    cdef i64 size, index
     rewind(&writer, to)
     rewind(&reader, source)
     writer.address += to_shift
@@ -366,11 +329,6 @@ cdef void copy_span(const Span *to, i64 to_shift, const Span *source, i64 source
         unpack(&writer, <char *>reader.address, to.bytes)
     elif to.shape == NULL:
         pack(&reader, <char *>writer.address, to.bytes)
-    elif to.shape.offsets and source.shape.offsets and to.shape.blocks == source.shape.blocks:
-        size = to.bytes // to.shape.blocks
-        for index in range(to.shape.blocks):
-            copy(<char *>(writer.address + to.shape.offsets[index]),
-                 <char *>(reader.address + source.shape.offsets[index]), size)
     else:
         while reader.left:
             copy_some(&writer, &reader)
@@ -378,6 +336,7 @@ cdef void copy_span(const Span *to, i64 to_shift, const Span *source, i64 source
 
 cdef void operate_block(Operator operator, char *target, Operands operands, i64 size) noexcept nogil:
     cdef i64 element = element_size(operator), at = 0
+    cdef const Kernel *kernel = kernel_of(operator)
     if operator.op == OP_SWAP_IF_EQUAL:
         while at < size:
             swap_if_equal(target + at, operands.source + at, operands.compare + at, operands.result + at, element)
@@ -385,11 +344,10 @@ cdef void operate_block(Operator operator, char *target, Operands operands, i64 
         return
     if operands.result:
         copy(operands.result, target, size)
-    if operator.op < OP_MINLOC:
-        if size == element:
-            kernels[operator.type][operator.op].indexed(target, &at, operands.source, NULL, 1)
-        else:
-            kernels[operator.type][operator.op].contiguous(target, operands.source, size // element)
+    if kernel and size == element:
+        kernel.strided(target, 0, operands.source, NULL, 1)
+    elif kernel:
+        kernel.contiguous(target, operands.source, size // element)
     elif operator.op == OP_REPLACE:
         copy(target, operands.source, size)
     elif operator.op != OP_NO_OP:
@@ -405,54 +363,84 @@ cdef inline void step_over(Operands *operands, i64 size) noexcept nogil:
         operands.result += size
 
 
-cdef void operate_offsets(Operator operator, const Fragment *fragment, i64 shift, Operands operands) noexcept nogil:
-    cdef i64 base = fragment.address + shift, length = fragment.bytes // fragment.blocks, index
-    if operator.op < OP_MINLOC and length == element_size(operator):
-        kernels[operator.type][operator.op].indexed(
-            <char *>base, fragment.offsets, operands.source, operands.result, fragment.blocks)
+cdef void operate_offsets(Operator operator, const Fragment *fragment, i64 base, Operands *operands) noexcept nogil:
+    cdef i64 length = fragment.bytes // fragment.repeats // fragment.blocks, index
+    cdef const Kernel *kernel = kernel_of(operator)
+    if kernel and length == element_size(operator):
+        kernel.indexed(<char *>base, fragment.offsets, operands.source, operands.result, fragment.blocks)
+        step_over(operands, length * fragment.blocks)
         return
     for index in range(fragment.blocks):
-        operate_block(operator, <char *>(base + fragment.offsets[index]), operands, length)
-        step_over(&operands, length)
+        operate_block(operator, <char *>(base + fragment.offsets[index]), operands[0], length)
+        step_over(operands, length)
+
+
+cdef void operate_runs(Operator operator, const Fragment *fragment, i64 base, Operands *operands) noexcept nogil:
+    cdef const Kernel *kernel = kernel_of(operator)
+    cdef const Run *run
+    cdef i64 index, block
+    for index in range(fragment.blocks):
+        run = &fragment.runs[index]
+        if kernel and run.length == element_size(operator):
+            kernel.strided(<char *>(base + run.offset), run.stride, operands.source, operands.result, run.count)
+            step_over(operands, run.length * run.count)
+            continue
+        for block in range(run.count):
+            operate_block(operator, <char *>(base + run.offset + block * run.stride), operands[0], run.length)
+            step_over(operands, run.length)
+
+
+cdef void operate_packed(Operator operator, const Fragment *fragment, i64 shift, Operands operands) noexcept nogil:
+    cdef char[BOUNCE] bounce
+    cdef Shape shape
+    cdef Span span
+    cdef Cursor reader, writer
+    cdef i64 size
+    cover_fragment(&span, &shape, fragment)
+    span.address += shift
+    rewind(&reader, &span)
+    rewind(&writer, &span)
+    while reader.left:
+        size = min(reader.left, element_budget(operator, BOUNCE))
+        pack(&reader, bounce, size)
+        operate_block(operator, bounce, operands, size)
+        unpack(&writer, bounce, size)
+        step_over(&operands, size)
 
 
 cdef void operate(Operator operator, const Fragment *fragment, i64 shift, Operands operands) noexcept nogil:
     """Accumulate into a fragment of whole elements. Blocks at listed offsets are taken in order, as they may repeat."""
-    cdef char[BOUNCE] bounce
-    cdef Shape shape
-    cdef Cursor reader, writer
-    cdef i64 size, index, block, address
-    cdef const Run *run
+    cdef i64 base = fragment.address + shift, repeat
     if fragment.blocks == 0:
-        operate_block(operator, <char *>(fragment.address + shift), operands, fragment.bytes)
-    elif fragment.offsets:
-        operate_offsets(operator, fragment, shift, operands)
-    elif goes_by_block(fragment, element_size(operator)):
-        for index in range(fragment.blocks):
-            run = &fragment.runs[index]
-            for block in range(run.count):
-                address = fragment.address + shift + run.offset + block * run.stride
-                operate_block(operator, <char *>address, operands, run.length)
-                step_over(&operands, run.length)
+        operate_block(operator, <char *>base, operands, fragment.bytes)
+    elif operator.op == OP_NO_OP:
+        if operands.result:
+            gather(fragment, shift, operands.result)
+    elif operator.op == OP_REPLACE and not operands.result:
+        scatter(fragment, shift, operands.source)
+    elif goes_by_block(operator, fragment):
+        for repeat in range(fragment.repeats):
+            if fragment.offsets:
+                operate_offsets(operator, fragment, base + repeat * fragment.step, &operands)
+            else:
+                operate_runs(operator, fragment, base + repeat * fragment.step, &operands)
     else:
-        shape.runs, shape.offsets, shape.blocks, shape.extent = fragment.runs, NULL, fragment.blocks, 0
-        reader = Cursor(&shape, fragment.address + shift, fragment.bytes, 0, 0, 0)
-        writer = reader
-        while reader.left:
-            size = min(reader.left, BOUNCE - BOUNCE % element_size(operator))
-            pack(&reader, bounce, size)
-            operate_block(operator, bounce, operands, size)
-            if operator.op != OP_NO_OP:
-                unpack(&writer, bounce, size)
-            step_over(&operands, size)
+        operate_packed(operator, fragment, shift, operands)
 
 
-cdef inline bint goes_by_block(const Fragment *fragment, i64 element) noexcept nogil:
-    """Whether a kernel call for each block beats gathering the blocks first, and is possible."""
-    cdef i64 index
+cdef inline bint goes_by_block(Operator operator, const Fragment *fragment) noexcept nogil:
+    """Whether kernel calls on the blocks themselves are possible, and beat gathering the blocks first."""
+    cdef i64 element = element_size(operator), once = fragment.bytes // fragment.repeats, calls = 0, index
+    cdef i64 in_one_call = element if kernel_of(operator) else 0  # the length of blocks that `strided` takes
     cdef const Run *run
+    if fragment.offsets:
+        return once // fragment.blocks % element == 0
     for index in range(fragment.blocks):
         run = &fragment.runs[index]
-        if (run.length < 256 and run.count > 1) or (run.length != element and run.length % element):
+        calls += 1 if run.length == in_one_call else run.count
+    if calls * WORTH_A_CALL > once and calls * fragment.repeats > 2:
+        return False
+    for index in range(fragment.blocks):
+        if fragment.runs[index].length % element:
             return False
     return True

@@ -79,10 +79,6 @@ cdef int move_packed(Batch *batch, Cursor *target, char *local, i64 size) noexce
         if fragment.blocks == 0:
             error = add(batch, fragment.address, fragment.bytes)
         for index in range(fragment.blocks):
-            if fragment.offsets:
-                error = error or add(
-                    batch, fragment.address + fragment.offsets[index], fragment.bytes // fragment.blocks)
-                continue
             for block in range(runs[index].count):
                 error = error or add(
                     batch, fragment.address + runs[index].offset + block * runs[index].stride, runs[index].length)

@@ -15,7 +15,7 @@ from cpython.buffer cimport PyBUF_WRITE
 from cpython.memoryview cimport PyMemoryView_FromMemory
 
 from osc_rdma._datatypes.layout cimport (
-    Fragment, Operator, Run, Span, advance, bounds, element_size, pack, rewind, unpack,
+    Fragment, Operator, Run, Span, advance, bounds, element_budget, pack, rewind, unpack,
 )
 from osc_rdma._system.atomics cimport fence
 from osc_rdma._transports.endpoint cimport ACCUMULATE, GET, PUT, Atomic, Completion, Part, Remote, is_contiguous
@@ -30,7 +30,7 @@ cdef enum:
     STAGED_UNIT = 16384
     LARGEST = 1073741824    # below what a 32-bit count holds
     LARGEST_STAGED = 4194304
-    MOST_RUNS = 16384
+    MOST_RUNS = 16384       # even, so that it cuts no pair in two
 
 
 cdef inline object view_of(i64 address, i64 size):
@@ -87,16 +87,11 @@ cdef class PythonEndpoint(Endpoint):
         cdef Fragment fragment
         cdef i64 size, low, high, address, done = 0
         cdef i64 budget = LARGEST_STAGED if transfer.source.shape or transfer.result.shape else LARGEST
-        cdef i64 most_runs = 2
+        cdef i64 most_runs = room_for_runs(&transfer.target)
+        cdef bint may_repeat = transfer.target.shape and transfer.target.shape.may_repeat
         cdef Staged staged
         if transfer.kind == ACCUMULATE:
-            budget = min(budget, <i64>LARGEST_STAGED)
-            if transfer.operator.index:  # a pair may be two runs, and must not be cut
-                budget = (MOST_RUNS // 2 - 2) * element_size(transfer.operator)
-            budget -= budget % element_size(transfer.operator)
-        if transfer.target.shape:
-            most_runs = min(<i64>MOST_RUNS, transfer.target.bytes, transfer.target.shape.blocks * (
-                transfer.target.bytes // transfer.target.shape.size + 1) + 2)
+            budget = element_budget(transfer.operator, LARGEST_STAGED)
         cdef bytearray room = bytearray(most_runs * sizeof(Run))
         rewind(&target, &transfer.target)
         rewind(&source, &transfer.source)
@@ -120,7 +115,7 @@ cdef class PythonEndpoint(Endpoint):
             try:
                 if transfer.kind == ACCUMULATE:
                     element = transfer.operator.type, transfer.operator.index
-                    action = Accumulate(transfer.operator.op, element, sent, compare, fetched, fragment.offsets != NULL)
+                    action = Accumulate(transfer.operator.op, element, sent, compare, fetched, may_repeat)
                     request = self.combine(action, address, transfer.remote.key, runs, tracked)
                 elif transfer.kind == PUT:
                     request = self.write(sent, address, transfer.remote.key, runs, tracked)
@@ -205,6 +200,16 @@ cdef inline Atomic done(i64 old):
     return atomic
 
 
+cdef i64 room_for_runs(const Span *span) noexcept:
+    """MOST_RUNS, or fewer if those are sure to describe all of the span."""
+    if span.shape == NULL:
+        return 1
+    cdef i64 enough = span.bytes
+    if span.shape.branches == NULL:
+        enough = span.shape.blocks * (span.bytes // span.shape.size + 1) + 2
+    return min(enough, <i64>MOST_RUNS)
+
+
 cdef object runs_of(const Fragment *fragment, i64 low):
     """The fragment as an array of runs at offsets from `low`; None if it is contiguous."""
     if fragment.blocks == 0:
@@ -214,9 +219,6 @@ cdef object runs_of(const Fragment *fragment, i64 low):
     cdef Run *run = <Run *>&memory[0]
     cdef i64 index
     for index in range(fragment.blocks):
-        if fragment.offsets:
-            run[index] = Run(fragment.offsets[index], fragment.bytes // fragment.blocks, 1, 0)
-        else:
-            run[index] = fragment.runs[index]
+        run[index] = fragment.runs[index]
         run[index].offset += fragment.address - low
     return runs

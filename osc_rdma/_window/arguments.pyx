@@ -6,12 +6,13 @@ from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from cpython.object cimport Py_TYPE
 
+from osc_rdma._datatypes.decoding cimport bfloat16, decode, known_layout
 from osc_rdma._datatypes.layout cimport contiguous, place
 from osc_rdma._system.atomics cimport multiply_overflows
 
 from mpi4py import MPI
 
-from osc_rdma._datatypes import elements, flatten
+from osc_rdma._datatypes import elements
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error, wrong_type
 from osc_rdma._memory.device import arrays
@@ -30,12 +31,10 @@ cdef enum:
 cdef type Datatype = MPI.Datatype, Op = MPI.Op, DeviceBuffer = arrays.DeviceBuffer
 cdef object BOTTOM = MPI.BOTTOM
 cdef tuple operators = tuple(elements.OPERATORS)
-cdef dict predefined = {}  # layouts by handle, which for these is never reused
 cdef dict by_format = {}
 cdef (PyObject *)[NUMBERS] by_number
 cdef (PyObject *)[CONSTANTS] constant_objects, constant_layouts  # the layouts of mpi4py's own constants, by address
 cdef set constant_ids = {id(each) for each in vars(MPI).values() if isinstance(each, Datatype)}
-cdef object keyval = None
 
 
 cdef inline Py_ssize_t place_of(object thing) noexcept:
@@ -52,26 +51,17 @@ def c_size(i64 value):
     return value
 
 
-cdef Layout layout_of(object window, object datatype):
-    global keyval
+cdef Layout layout_of(object window, object datatype, bint keep=False):
+    """With `keep`, a second call gives the same object for a derived datatype too."""
     cdef Py_ssize_t index = place_of(datatype)
     if constant_objects[index] == <PyObject *>datatype:
         return <Layout>constant_layouts[index]
     if not isinstance(datatype, Datatype):
         datatype = buffers.datatype_of(datatype)
-    if keyval is None:
-        keyval = flatten.keyval()
-    layout = predefined.get(datatype.handle)
-    if layout is None and datatype:
-        layout = datatype.Get_attr(keyval)
-        if layout is not None:
-            return layout
+    cdef Layout layout = known_layout(datatype)
     if layout is None:
-        layout = flatten.flatten(datatype, window.domain.team.comm)
-        if not datatype.is_predefined:
-            return layout
-        layout = predefined.setdefault(datatype.handle, layout)
-    if id(datatype) in constant_ids:
+        layout = decode(datatype, window.domain.team.comm, keep)
+    if <size_t><PyObject *>datatype in constant_ids and datatype.is_predefined:
         index = place_of(datatype)
         constant_objects[index], constant_layouts[index] = <PyObject *>datatype, <PyObject *>layout
     return layout
@@ -175,7 +165,7 @@ cdef object parse_buffer(object window, object spec, int use, Span *span, Typed 
 cdef Layout layout_of_format(object window, object format, int use):
     if type(format) is not str:
         if use & (SINGLE | COMPUTED) and format == buffers.BFLOAT16:
-            return flatten.bfloat16()
+            return bfloat16()
         if use & COMPUTED:
             raise Error(MPI.ERR_TYPE, f"no arithmetic is known for elements of {format.name}: "
                                       "they can only be moved, replaced or combined bit by bit")
@@ -199,7 +189,7 @@ cdef object parse_parts(window, thing, count, displacement, datatype, int use, S
     elif size and (count is None or skipped) and isinstance(datatype, Datatype) and not datatype:
         raise ValueError("message: cannot infer count or displacement, datatype is null")
     else:
-        layout = layout_of(window, datatype)
+        layout = layout_of(window, datatype, use & SINGLE)
     cdef i64 extent = layout.shape.extent
     if skipped < 0:
         raise ValueError(f"message: negative displacement {displacement}")

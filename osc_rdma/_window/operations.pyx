@@ -4,6 +4,7 @@ from osc_rdma._datatypes.layout cimport (
     OP_NO_OP, OP_REPLACE, OP_SUM, OP_SWAP_IF_EQUAL, TYPE_NONE, Cursor, Layout, Operator, Shape, Span, allows,
     contiguous, element_size, pack, place, rewind,
 )
+from osc_rdma._datatypes.tree cimport signatures_match
 from osc_rdma._core.target cimport STARTED, Target
 from osc_rdma._core.staging cimport bring_to_host
 from osc_rdma._core.transfers cimport perform
@@ -17,7 +18,6 @@ from osc_rdma._window.epochs cimport ACTIVE, UNLOCKED, accessible
 from mpi4py import MPI
 
 from osc_rdma._datatypes import elements
-from osc_rdma._datatypes.flatten import signatures_match
 from osc_rdma._system.errors import Error
 
 cdef extern from "osc_rdma/_datatypes/kernels.h":

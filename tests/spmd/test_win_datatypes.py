@@ -7,7 +7,8 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 from support.layouts import SPAN, make_layouts
-from support.windows import WORLD, dynamic_over, expose, locked
+from support.nests import random_nest
+from support.windows import WORLD, dynamic_over, expose, fails_with, locked
 
 
 @pytest.fixture
@@ -196,3 +197,108 @@ def test_strided_blocks_of_every_small_length_leave_their_gaps_alone():
             vector.Free()
             assert_array_equal(fetched, sent)
             assert_array_equal(w.settled().reshape(blocks, -1), np.pad(sent, ((0, 0), (0, longest + 1 - length))))
+
+
+def _nests(rng, basic, room, most):
+    """A committed nest and a count, for which it fits in `room` elements."""
+    while True:
+        nest, count = random_nest(rng, basic, rng.integers(1, 4), most), int(rng.choice([1, 1, 2, 20]))
+        if count * nest.extent <= room and count * len(nest.places) <= 4 * most:
+            nest.datatype.Commit()
+            return nest, count
+        nest.datatype.Free()
+
+
+def test_random_nests_move_what_numpy_selects(flavor):
+    rng, room = np.random.default_rng(2), 40_000
+    expected, spread = np.zeros(room, "i8"), np.arange(room)
+    with expose(flavor, expected) as w:
+        with w.epoch():
+            for _ in range(w.scaled(60, 6)):
+                nest, count = _nests(rng, MPI.INT64_T, room, w.scaled(5000, 100))
+                places, target = nest.row(count), (w.at(w.right), count, nest.datatype)
+                values, old, got = rng.integers(1000, size=len(places)), np.zeros_like(places), np.zeros(room, "i8")
+                w.win.Put([spread, count, nest.datatype], w.right, target)
+                w.win.Flush(w.right)
+                w.win.Accumulate(values, w.right, target)
+                w.win.Get_accumulate([spread, count, nest.datatype], old, w.right, target)
+                w.win.Flush(w.right)
+                w.win.Get([got, count, nest.datatype], w.right, target)
+                w.win.Flush(w.right)
+                nest.datatype.Free()
+                expected[places] = 2 * places + values
+                assert_array_equal(old, places + values)
+                assert_array_equal(got[places], expected[places])
+                assert np.count_nonzero(got) == np.count_nonzero(expected[places])
+        assert_array_equal(w.settled(), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    {
+        "SHORT_INT": "h",
+        "TWOINT": "i",
+        "LONG_INT": "l",
+        "FLOAT_INT": "f",
+        "DOUBLE_INT": "d",
+        "LONG_DOUBLE_INT": "g",
+    }.items(),
+)
+def test_pairs_in_random_nests_keep_the_best_value_and_the_lowest_index(flavor, name, value):
+    rng, room, basic = np.random.default_rng(3), 6000, getattr(MPI, name)
+    pair = np.dtype([("value", value), ("index", "i")], align=True)
+
+    def pairs(count):
+        made = np.zeros(count, pair)
+        made["value"], made["index"] = rng.integers(-2, 3, count), rng.integers(-70_000, 70_000, count)
+        return made
+
+    expected = pairs(room)
+    with expose(flavor, expected.view("u1")) as w:
+        with w.epoch():
+            for turn in range(w.scaled(8, 2)):
+                nest, count = _nests(rng, basic, room, w.scaled(1500, 40))
+                places, (op, beats) = nest.row(count), ((MPI.MAXLOC, np.greater), (MPI.MINLOC, np.less))[turn % 2]
+                held, offered, old = expected[places], pairs(len(places)), pairs(len(places))
+                target = (w.at(w.right), count, nest.datatype)
+                w.win.Get_accumulate([offered.view("u1"), basic], [old.view("u1"), basic], w.right, target, op)
+                w.win.Flush(w.right)
+                nest.datatype.Free()
+                tie_won = (offered["value"] == held["value"]) & (offered["index"] < held["index"])
+                expected[places] = np.where(beats(offered["value"], held["value"]) | tie_won, offered, held)
+                assert_array_equal(old, held)
+        assert_array_equal(w.settled().view(pair), expected)
+
+
+def test_more_irregular_datatypes_than_a_target_remembers_stay_apart():
+    rng, room = np.random.default_rng(4), 500
+    with expose("create", np.arange(room)) as w:
+        lists = [rng.choice(room, 40, replace=False) for _ in range(w.scaled(200, 4))]
+        datatypes = [MPI.INT64_T.Create_indexed_block(1, places.tolist()).Commit() for places in lists]
+        chosen = rng.integers(len(lists), size=10 * len(lists))
+        got = np.zeros((len(chosen), 40), "i8")
+        with w.epoch():
+            for row, index in zip(got, chosen, strict=True):
+                w.win.Get(row, w.right, (0, 1, datatypes[index]))
+        assert_array_equal(got, np.array(lists)[chosen])
+        for datatype in datatypes:
+            datatype.Free()
+
+
+def test_a_vast_datatype_is_out_of_range_at_once(flavor):
+    row = MPI.BYTE.Create_hvector(10**6, 1, 0)  # so many blocks come before the first one outside
+    plane = row.Create_hvector(10**6, 1, 0)
+    source, target = (plane.Create_hvector(2, 1, stride).Commit() for stride in (0, 1 << 40))
+    with expose(flavor, np.zeros(8, "u1")) as w, w.epoch(), fails_with(MPI.ERR_RMA_RANGE):
+        w.win.Put([np.ones(1, "u1"), 1, source], w.right, (w.at(w.right), 1, target))
+    for datatype in (row, plane, source, target):
+        datatype.Free()
+
+
+def test_a_duplicate_of_a_predefined_type_is_one_element():
+    datatype, old = MPI.INT.Dup(), np.zeros(1, "i")
+    with expose("allocate", np.full(1, 5, "i")) as w:
+        with w.epoch():
+            w.win.Fetch_and_op([np.ones(1, "i"), datatype], [old, datatype], w.right)
+        assert_array_equal([old, w.settled()], [[5], [6]])
+    datatype.Free()

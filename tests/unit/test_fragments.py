@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from mpi4py import MPI
 
 from osc_rdma._core.fragments import Fragments, pool_for
-from osc_rdma._datatypes.layout import Layout
 from osc_rdma._system.wait import Progress
 from osc_rdma._transports.interface import UNREGISTERED, Capabilities, Reach, Transport
 from osc_rdma._transports.python_endpoint import PythonEndpoint
@@ -89,7 +88,7 @@ def transfer(move, able, base, start, size, skew):
     buffer[skew:][:size] = ~MEMORY[start:][:size]
     target = Recorder(Limited(able), base)
     endpoint = Fragments(target, pool_for(target.transport))
-    move(endpoint, (base, 0), start, buffer[skew:][:size].data)
+    move(endpoint, (base, 0, 0), start, buffer[skew:][:size].data)
     _endpoints.flush(endpoint)
     return target, buffer
 
@@ -130,23 +129,3 @@ def test_a_put_writes_the_aligned_units_within_it_and_swaps_in_the_rest(able, ba
     assert_fewest_lawful_fragments(target, alignment, units)
     edges = set(written) - {byte for unit in units for byte in range(unit, unit + alignment)}
     assert target.swapped == {byte - byte % WORD for byte in edges}
-
-
-RUNS = st.tuples(st.integers(-500, 500), st.integers(1, 40), st.integers(1, 12), st.integers(-50, 50))
-
-
-@given(st.lists(RUNS, min_size=1, max_size=80), st.integers(-300, 300), st.integers(0, 4), st.integers(1, 3000))
-def test_runs_pack_alike_in_steps_of_any_size(runs, extent, count, step):
-    item = [
-        offset + block * stride + np.arange(size) for offset, size, blocks, stride in runs for block in range(blocks)
-    ]
-    indices = MIDDLE + extent * np.arange(count)[:, None] + np.concatenate(item)
-    layout = Layout.of_runs(np.array(runs, "i8"), extent, (0, 0), None)
-    assert layout.pack(MEMORY.ctypes.data + MIDDLE, count, step) == MEMORY[indices].tobytes()
-
-
-@given(st.lists(st.integers(-500, 500), max_size=200), st.integers(1, 20), st.integers(1, 50))
-def test_listed_blocks_pack_alike_in_any_whole_number_at_a_time(offsets, length, blocks):
-    offsets = np.array(offsets, "i8")
-    packed = Layout.of_offsets(offsets, length, (0, 0)).pack(MEMORY.ctypes.data + MIDDLE, 1, blocks * length)
-    assert packed == MEMORY[MIDDLE + offsets[:, None] + np.arange(length)].tobytes()

@@ -1,12 +1,11 @@
 from cpython.ref cimport PyObject
-from libc.string cimport memcpy
 
-from osc_rdma._datatypes.layout cimport Cursor, Fragment, Run
+from osc_rdma._datatypes.layout cimport Cursor, Fragment
 from osc_rdma._memory.region_table cimport Region
 from osc_rdma._system.atomics cimport i64, peek
 from osc_rdma._system.wait cimport Progress
 from osc_rdma._transports.endpoint cimport ACCUMULATE, Atomic, Completion, Endpoint, Remote, Transfer
-from osc_rdma._transports.messages.format cimport FETCH, FOLLOWED, INDEXED, Request, described
+from osc_rdma._transports.messages.format cimport FETCH, FOLLOWED, Request, described
 from osc_rdma._transports.messages.link cimport Link
 
 cdef enum:  # lanes
@@ -35,6 +34,8 @@ cdef class ActiveMessages(Endpoint):
     cdef int stream(self, Link link, const Transfer *transfer) except -1
     cdef bint let_pull(self, Link link, const Transfer *transfer) except -1
     cdef int fragments(self, Link link, Lane *lane, const Transfer *transfer) except -1
+    cdef Request *claim_blocks(self, Link link, const Transfer *transfer, const Fragment *fragment,
+                               i64 extra) except NULL
     cdef Atomic atomic(self, int kind, Remote remote, i64 offset, i64 value, i64 expected)
     cdef bint ask_for_region(self, Remote remote, i64 offset, int flags, Region *region) except -1
 
@@ -51,12 +52,11 @@ cdef class ActiveMessages(Endpoint):
 
     cdef inline Request *claim_fragment(self, Link link, const Transfer *transfer, const Fragment *fragment,
                                         i64 extra) except NULL:
-        cdef i64 size = fragment.blocks * (sizeof(i64) if fragment.offsets else sizeof(Run))
-        cdef Request *request = self.claim(
-            link, transfer.kind, transfer.remote, fragment.address, fragment.bytes, size + extra)
-        request.blocks, request.flags = fragment.blocks, INDEXED if fragment.offsets else 0
-        if size:
-            memcpy(request + 1, <void *>fragment.offsets if fragment.offsets else <void *>fragment.runs, size)
+        cdef Request *request
+        if fragment.blocks:
+            request = self.claim_blocks(link, transfer, fragment, extra)
+        else:
+            request = self.claim(link, transfer.kind, transfer.remote, fragment.address, fragment.bytes, extra)
         if transfer.kind == ACCUMULATE:
             request.operator = transfer.operator
         return request
@@ -71,7 +71,8 @@ cdef class ActiveMessages(Endpoint):
 
     cdef inline i64 commit_question(self, Link link, Request *request, owner, void *answer, i64 size) noexcept:
         request.flags |= FETCH
-        link.expect(<PyObject *>owner, size).result = Cursor(NULL, <i64>answer, size, 0, 0, 0)
+        cdef Cursor *result = &link.expect(<PyObject *>owner, size).result
+        result.shape, result.address = NULL, <i64>answer
         return link.commit(request, 0)
 
 

@@ -4,14 +4,19 @@ Over a network there are two lanes, each a link, so that small operations don't 
 """
 
 from libc.stdint cimport INT64_MAX, INT64_MIN
+from libc.string cimport memcpy
 
-from osc_rdma._datatypes.layout cimport MAX_RUNS, OP_SWAP_IF_EQUAL, advance, copy, element_budget, pack, rewind
+from osc_rdma._datatypes.layout cimport (
+    MAX_RUNS, OP_SWAP_IF_EQUAL, Run, advance_compactly, copy, element_budget, pack, rewind,
+)
 from osc_rdma._system.atomics cimport now
 from osc_rdma._transports.endpoint cimport PUT, Part, is_contiguous
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, REQUEST_ADD, REQUEST_LOOK_UP, REQUEST_NOTIFY, REQUEST_SWAP, STREAMED, TIMED_FROM, note_cost, padded,
+    ACKNOWLEDGE, INDEXED, NO_PLACE, RECALLED, REQUEST_ADD, REQUEST_LOOK_UP, REQUEST_NOTIFY, REQUEST_SWAP, STREAMED,
+    TIMED_FROM, Pattern, list_size, note_cost, padded,
 )
 from osc_rdma._transports.messages.link cimport Expected
+from osc_rdma._transports.messages.remembered cimport Directory, Place, directory_for, find_place, take_place
 from osc_rdma._transports.messages.stream cimport lend_pages
 
 from mpi4py import MPI
@@ -120,9 +125,9 @@ cdef class ActiveMessages(Endpoint):
         if transfer.kind == ACCUMULATE:
             copies += transfer.operator.op == OP_SWAP_IF_EQUAL
             if target.left > 16 or target.shape:
-                budget = element_budget(transfer.operator, &transfer.target, budget // max(copies, 1))
+                budget = element_budget(transfer.operator, budget // max(copies, 1))
         while target.left:
-            advance(&target, budget, &fragment, runs, MAX_RUNS)
+            advance_compactly(&target, budget, &fragment, runs, True)
             size = fragment.bytes
             in_place = (
                 self.has_bulk and copies == 1 and not fetches and not source.shape and size >= FROM_ITS_PLACE
@@ -161,6 +166,32 @@ cdef class ActiveMessages(Endpoint):
                 lane.accumulate = lane.transfer
             self.commit_fragment(link, request, transfer, size, uses_buffer=fetches or in_place)
         return 0
+
+    cdef Request *claim_blocks(self, Link link, const Transfer *transfer, const Fragment *fragment,
+                               i64 extra) except NULL:
+        """Claim a request and describe the fragment's blocks in it, unless the target remembers them."""
+        cdef Directory *directory = directory_for(&link.state.stream, fragment)
+        cdef Place *place = find_place(directory, fragment) if directory else NULL
+        cdef Request *request
+        cdef Request head
+        head.blocks, head.flags = fragment.blocks, INDEXED if fragment.offsets else 0
+        if place:
+            head.flags |= RECALLED
+            place.users += 1
+        try:
+            request = self.claim(
+                link, transfer.kind, transfer.remote, fragment.address, fragment.bytes, described(&head) + extra)
+        finally:
+            if place:
+                place.users -= 1
+        request.blocks, request.flags = head.blocks, head.flags
+        cdef Pattern *pattern = <Pattern *>(request + 1)
+        if not place:
+            memcpy(pattern + 1, <void *>fragment.offsets if fragment.offsets else <void *>fragment.runs,
+                   list_size(request))
+            place = take_place(directory, fragment) if directory else NULL
+        pattern[0] = Pattern(fragment.repeats, fragment.step, place - &directory.places[0] if place else NO_PLACE)
+        return request
 
     cdef int flush(self, Completion completion) except -1:
         cdef Part part

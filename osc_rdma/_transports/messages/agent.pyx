@@ -6,7 +6,7 @@ process ends, which is after MPI's finalisation, and so after every peer is done
 
 import os
 
-from libc.stdlib cimport calloc
+from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 from posix.resource cimport PRIO_PROCESS, getpriority
 from posix.time cimport timespec
@@ -93,6 +93,7 @@ cdef void start_session(Session *session, Slot *slot) noexcept nogil:
     memset(&fresh, 0, sizeof(fresh))
     open_rings(&fresh.stream, replies_of(slot, port.capacity), requests_of(slot), port.capacity)
     fresh.slot = session.slot
+    free(session.stream.remembered)
     session[0] = fresh
     release(<i64 *>&session.slot, <i64>slot)  # pairs with the acquire in `has_requests`
 

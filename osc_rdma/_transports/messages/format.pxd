@@ -24,6 +24,7 @@ cdef enum:  # flags
     GOODBYE = 32  # the origin will close the connection after this request, and that is no failure
     FOLLOWED = 64  # for the origin alone: a refusal belongs to this request's own completion
     LEND = 128    # of a look-up on a fabric: give the region's key for RDMA in place of its own
+    RECALLED = 128  # of a transfer: its runs or offsets are left out, since the target remembers them
 
 cdef enum:
     SOCKET_FRAGMENT = 262144
@@ -31,14 +32,22 @@ cdef enum:
     PULLED_WORDS = 32768
     ONE_OFFER = 65536
     TIMED_FROM = 16384
+    PLACES = 128  # for lists of blocks, at the target of each link: see remembered.pxd
+    NO_PLACE = -1
 
 
 cdef struct Request:
-    # Followed by `blocks` runs or offsets, the data, and for a swap of elements the values to compare with.
+    # A transfer with `blocks` is followed by a `Pattern`, and that many runs or offsets.
+    # Then come the data, and for a swap of elements the values to compare with.
     uint8_t kind, flags
     uint16_t blocks
     Operator operator
     i64 key, offset, size
+
+
+cdef struct Pattern:
+    i64 repeats, step  # of the blocks
+    i64 place          # where the target is to remember them, or to recall them from
 
 
 cdef struct Source:
@@ -76,8 +85,15 @@ cdef inline i64 padded(i64 size) noexcept nogil:
     return (size + 7) & -8
 
 
-cdef inline i64 described(const Request *request) noexcept nogil:
+cdef inline i64 list_size(const Request *request) noexcept nogil:
     return request.blocks * (sizeof(i64) if request.flags & INDEXED else sizeof(Run))
+
+
+cdef inline i64 described(const Request *request) noexcept nogil:
+    """The bytes between a transfer's head and its data."""
+    if not request.blocks:
+        return 0
+    return sizeof(Pattern) + (0 if request.flags & RECALLED else list_size(request))
 
 
 cdef inline bint claim_chunk(Slot *slot, i64 offer) noexcept nogil:
@@ -99,7 +115,7 @@ cdef inline i64 ring_fragment(i64 capacity) noexcept nogil:
 
 
 cdef inline i64 largest_record(i64 fragment) noexcept nogil:
-    return sizeof(Request) + MAX_RUNS * sizeof(Run) + fragment
+    return sizeof(Request) + sizeof(Pattern) + MAX_RUNS * sizeof(Run) + fragment
 
 
 cdef inline i64 ring_size(i64 capacity) noexcept nogil:

@@ -5,7 +5,7 @@ from cpython.ref cimport PyObject
 from posix.unistd cimport getpid
 
 from osc_rdma._datatypes.layout cimport (
-    MAX_RUNS, Cursor, Fragment, Run, Span, advance, contiguous, element_budget, rewind,
+    MAX_RUNS, Cursor, Fragment, Run, Span, advance_compactly, contiguous, element_budget, rewind,
 )
 from osc_rdma._system.atomics cimport exchange, i64, now, peek
 from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Remote, Atomic, Endpoint, Transfer
@@ -39,6 +39,8 @@ cdef class PullingMessages(ActiveMessages):
     cdef bint is_pulled(self, Link link, const Transfer *transfer) except -1:
         """A ring is faster between processors that share a cache, and far slower otherwise. So both are timed."""
         if transfer.kind != ACCUMULATE or transfer.source.shape or transfer.result.bytes:
+            return False
+        if transfer.target.shape and transfer.target.shape.blocks > 1:  # many fragments, and a system call for each
             return False
         if not self.can_pull(link):
             return False
@@ -110,11 +112,11 @@ cdef class PullingMessages(ActiveMessages):
         cdef Cursor target
         cdef Request *request
         cdef Lane *lane = &self.lanes[QUICK]
-        cdef i64 budget = element_budget(transfer.operator, &transfer.target, PULLED_FRAGMENT)
+        cdef i64 budget = element_budget(transfer.operator, PULLED_FRAGMENT)
         cdef i64 address = transfer.source.address
         rewind(&target, &transfer.target)
         while target.left:
-            advance(&target, budget, &fragment, runs, MAX_RUNS)
+            advance_compactly(&target, budget, &fragment, runs, True)
             request = self.claim_fragment(link, transfer, &fragment, sizeof(Source))
             request.flags |= PULLED
             (<Source *>data_of(request))[0] = Source(pid, address, 0)

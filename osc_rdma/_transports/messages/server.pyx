@@ -4,13 +4,13 @@ Nothing in a request is trusted. One that is malformed ends the link; one that r
 rejected whole. A request that can't go on stays where it is, untouched, and is tried again: none is applied twice.
 """
 
-from libc.errno cimport EPROTO
+from libc.errno cimport ENOMEM, EPROTO
 from libc.string cimport memcpy, memset
 from posix.uio cimport iovec
 
 from osc_rdma._datatypes.layout cimport (
     MAX_OFFSETS, MAX_RUNS, OP_NO_OP, OP_SWAP_IF_EQUAL, Fragment, Operands, Run, allows, bounds, element_size, gather,
-    operate, scatter,
+    listed_fragment, operate, scatter,
 )
 from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.control cimport Door
@@ -19,10 +19,12 @@ from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, lo
 from osc_rdma._system.linux cimport process_vm_readv, process_vm_writev
 from osc_rdma._transports.messages.exposures cimport MEMORY, REGIONS, WORDS, Exposure, exposure_of
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, FETCH, GOODBYE, INDEXED, LEND, PULLED, PULLED_FRAGMENT, PULLED_WORDS, REJECTED, REQUEST_ACCUMULATE,
-    REQUEST_ADD, REQUEST_CAN_PULL, REQUEST_GET, REQUEST_LOOK_UP, REQUEST_NOTHING, REQUEST_NOTIFY, REQUEST_PUT,
-    REQUEST_SWAP, STREAMED, TIMED_FROM, Reply, Request, Source, claim_chunk, described, note_cost, padded,
+    ACKNOWLEDGE, FETCH, GOODBYE, INDEXED, LEND, NO_PLACE, PLACES, PULLED, PULLED_FRAGMENT, PULLED_WORDS, RECALLED,
+    REJECTED, REQUEST_ACCUMULATE, REQUEST_ADD, REQUEST_CAN_PULL, REQUEST_GET, REQUEST_LOOK_UP, REQUEST_NOTHING,
+    REQUEST_NOTIFY, REQUEST_PUT, REQUEST_SWAP, STREAMED, TIMED_FROM, Pattern, Reply, Request, Source, claim_chunk,
+    described, note_cost, padded,
 )
+from osc_rdma._transports.messages.remembered cimport recall, remember
 from osc_rdma._transports.messages.stream cimport (
     consume, fill_sink, has_rings, is_flushed, peek_record, push, reserve_buffered, reserve_in_ring,
 )
@@ -284,28 +286,56 @@ cdef Search cover(const Anchor *anchor, i64 low, i64 high, i64 *shift, bint firs
     return FOUND
 
 
-cdef Search cover_runs(const Anchor *anchor, const Fragment *fragment, i64 *shift) noexcept nogil:
+cdef Search cover_blocks(const Anchor *anchor, const Fragment *fragment, i64 *shift) noexcept nogil:
     """The origin may remember one region where there now are several, with the holes of its datatype between them."""
-    cdef i64 index, block, low
+    cdef i64 repeat, index, block, low
     cdef Search outcome = ABSENT
-    cdef const Run *run
-    for index in range(fragment.blocks if fragment.runs else 0):
-        run = &fragment.runs[index]
-        for block in range(run.count):
-            low = fragment.address + (run.offset + block * run.stride)
-            outcome = cover(anchor, low, low + run.length, shift, index == 0 and block == 0)
-            if outcome != FOUND:
-                return outcome
+    cdef Run run
+    for repeat in range(fragment.repeats):
+        for index in range(fragment.blocks):
+            if fragment.runs:
+                run = fragment.runs[index]
+            else:
+                run = Run(fragment.offsets[index], fragment.bytes // fragment.repeats // fragment.blocks, 1, 0)
+            for block in range(run.count):
+                low = fragment.address + (repeat * fragment.step + run.offset + block * run.stride)
+                outcome = cover(anchor, low, low + run.length, shift, outcome != FOUND)
+                if outcome != FOUND:
+                    return outcome
     return outcome
 
 
+cdef bint read_blocks(Stream *stream, const Request *request, const char *rest, Fragment *fragment) noexcept nogil:
+    """Find a request's runs or offsets, and remember them if it says so: also if it will be rejected.
+
+    False if that ends the link.
+    """
+    cdef Pattern pattern = (<const Pattern *>rest)[0]
+    cdef const void *words = rest + sizeof(Pattern)
+    cdef bint has_place = 0 <= pattern.place < PLACES
+    if request.flags & RECALLED and has_place:
+        words = recall(stream, pattern.place, request)
+    elif request.flags & RECALLED or not (has_place or pattern.place == NO_PLACE):
+        words = NULL
+    elif has_place and not remember(stream, pattern.place, request, words):
+        stream.error = ENOMEM
+        return False
+    if words == NULL:
+        stream.error = EPROTO
+        return False
+    if request.flags & INDEXED:
+        fragment.offsets = <const i64 *>words
+    else:
+        fragment.runs = <const Run *>words
+    fragment.repeats, fragment.step = pattern.repeats, pattern.step
+    return True
+
+
 cdef bint transfer(Session *session, const Request *request, const Exposure *exposure, const char *rest) noexcept nogil:
-    cdef Fragment fragment = Fragment(request.offset, request.size, request.blocks, NULL, NULL)
+    cdef Fragment fragment = listed_fragment(request.offset, request.size, NULL, request.blocks)
     cdef i64 low, high, shift = 0, detaches
-    if request.blocks and request.flags & INDEXED:
-        fragment.offsets = <const i64 *>rest
-    elif request.blocks:
-        fragment.runs = <const Run *>rest
+    if request.blocks and not read_blocks(&session.stream, request, rest, &fragment):
+        return False
     if exposure == NULL or exposure.role == WORDS or not bounds(&fragment, &low, &high):
         return reject(session, request)
     rest += described(request)
@@ -319,7 +349,7 @@ cdef bint transfer(Session *session, const Request *request, const Exposure *exp
     detaches = enter_now(anchor)
     cdef Search outcome = cover(anchor, low, high, &shift, True)
     if outcome == ABSENT:
-        outcome = cover_runs(anchor, &fragment, &shift)
+        outcome = cover_blocks(anchor, &fragment, &shift)
     cdef bint done = False
     session.detaches = detaches
     if outcome == FOUND:

@@ -28,6 +28,7 @@ cdef struct Stream:
     i64 fragment
     Buffer outgoing  # a socket's batch, or the pending list of a full ring
     Buffer incoming
+    void *remembered  # this end's part of remembered.pxd, or null
 
     Ring *writing
     Ring *reading

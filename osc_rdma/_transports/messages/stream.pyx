@@ -76,6 +76,7 @@ cdef void close_stream(Stream *stream) noexcept nogil:
         close(stream.pipe[1])
     free(stream.outgoing.data)
     free(stream.incoming.data)
+    free(stream.remembered)
 
 
 cdef inline void compact(Buffer *buffer, i64 keep_alignment) noexcept nogil:

@@ -14,7 +14,7 @@ import numpy as np
 from mpi4py import MPI
 from support import network
 from support.reporting import finish, report
-from support.requests import Exposure, Generator, exposed_keys
+from support.requests import FETCH, GET, INDEXED, PLACES, RECALLED, Exposure, Generator, exposed_keys, pattern, request
 from support.windows import WORLD, locked
 
 from osc_rdma import Win
@@ -51,6 +51,7 @@ def send_doubtful_requests(seed, count, memories, words):
     chance = random.Random(seed)
     generator, rejections = Generator(chance, memories, words), 0
     for _ in range(0, count, 4):
+        generator.reconnect()
         data = b"".join(generator.doubtful() for _ in range(4))
         connection = network.proven_call(network.contacts()[1])
         if chance.random() < 0.1:
@@ -62,6 +63,32 @@ def send_doubtful_requests(seed, count, memories, words):
             assert bytes([GUARD]) * 8 not in replies
             rejections += REJECTED in replies
     assert rejections
+
+
+def check_remembered_blocks(key):
+    """They outlive a rejection and no link, are checked each time, and are recalled only as what they are."""
+
+    def get(offset, place, listed=(), flags=INDEXED, blocks=2):
+        head = request(GET, key, offset, 8 * blocks, flags | FETCH | RECALLED * (not listed), blocks)
+        return head + pattern(1, 0, place, listed)
+
+    def outcomes(*requests):
+        replies, found = converse(network.proven_call(network.contacts()[1]), b"".join(requests)), []
+        while replies:
+            found.append("rejected" if replies[8:16] == REJECTED else "served")
+            del replies[: 48 if found[-1] == "rejected" else 32]
+        return found
+
+    first, last = get(0, 5, [0, 64]), get(0, -1, [0, 64])
+    assert outcomes(get(PART, 5, [0, 64]), get(PART - 72, 5), get(PART - 71, 5), get(-1, 5)) == [
+        "rejected",
+        "served",
+        "rejected",
+        "rejected",
+    ]
+    assert outcomes(get(0, 5), last) == []
+    for wrong in (get(0, 6), get(0, -1), get(0, 5, blocks=3), get(0, 5, flags=0), get(0, PLACES, [0, 64])):
+        assert outcomes(first, wrong, last) in ([], ["served"])
 
 
 def assert_agent_rests():
@@ -91,6 +118,7 @@ if WORLD.rank == 0:
         Exposure(words_key, 0, WORDS.stop - WORDS.start),
         Exposure(words_key, GATE_OFFSET, GATE_OFFSET + GATE_SIZE),
     ]
+    check_remembered_blocks(created_key)
     send_doubtful_requests(*map(int, sys.argv[1:]), memories, words)
     WORLD.send(None, 1)
 else:

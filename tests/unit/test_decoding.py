@@ -1,13 +1,15 @@
-"""A flattened datatype packs the same bytes as `MPI.Datatype.Pack`, for random nests of all constructors."""
+"""A decoded datatype packs the same bytes as `MPI.Datatype.Pack` or NumPy, for random nests of all constructors."""
 
 import math
 
 import numpy as np
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from mpi4py import MPI
+from support.nests import random_nest
 
-from osc_rdma._datatypes.flatten import flatten
+from osc_rdma._datatypes.decoding import decode
 
 BASIC = ("BYTE", "SHORT", "INT", "DOUBLE", "C_DOUBLE_COMPLEX", "SHORT_INT", "DOUBLE_INT")
 MEMORY = np.random.default_rng(0).integers(0, 256, 1 << 22, "u1")
@@ -99,7 +101,7 @@ def test_any_datatype_packs_as_the_mpi_packs_it(recipe, count, step):
         assume(datatype.extent > 0 and abs(low) + extent + count * datatype.extent < MIDDLE)
         address, expected = MEMORY.ctypes.data + MIDDLE, bytearray(count * datatype.size)
         datatype.Pack(MPI.buffer.fromaddress(address, count * datatype.extent), expected, 0, MPI.COMM_SELF)
-        layout = flatten(datatype, MPI.COMM_SELF)
+        layout = decode(datatype, MPI.COMM_SELF)
         assert (layout.size, layout.extent) == (datatype.size, datatype.extent)
         assert layout.pack(address, count, step) == expected
     finally:
@@ -107,17 +109,74 @@ def test_any_datatype_packs_as_the_mpi_packs_it(recipe, count, step):
             each.Free()
 
 
-def test_datatypes_share_a_layout_only_if_they_were_made_alike():
-    def layout(basic, starts, extent):
-        part = basic.Create_subarray([4, 4], [2, 2], starts)
-        datatype = part.Create_resized(0, extent).Commit()
-        try:
-            return flatten(datatype, MPI.COMM_SELF)
-        finally:
-            part.Free()
-            datatype.Free()
+def packed(datatype, count=1, step=1 << 20):
+    """What our layout packs from the middle of the memory. It frees the datatype first."""
+    layout = decode(datatype.Commit(), MPI.COMM_SELF)
+    datatype.Free()
+    return layout.pack(MEMORY.ctypes.data + MIDDLE, count, step)
 
-    usual = layout(MPI.INT, [0, 1], 64)
-    assert layout(MPI.INT, [0, 1], 64) is usual
-    others = [layout(MPI.FLOAT, [0, 1], 64), layout(MPI.INT, [1, 0], 64), layout(MPI.INT, [0, 1], 128)]
-    assert all(other is not usual for other in others)
+
+def test_large_nests_pack_what_numpy_selects_in_steps_of_any_size():
+    rng = np.random.default_rng(1)
+    for _ in range(400):
+        basic = (MPI.BYTE, MPI.SHORT, MPI.INT, MPI.DOUBLE)[rng.integers(4)]
+        nest, count = random_nest(rng, basic, rng.integers(1, 5), 3000), int(rng.choice([1, 2, 20]))
+        elements = MEMORY[MIDDLE:].view(f"u{basic.size}")
+        count = min(count, len(elements) // nest.extent)
+        assert packed(nest.datatype, count, int(2 ** rng.uniform(2, 17))) == elements[nest.row(count)].tobytes()
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(-500, 500), st.integers(1, 40), st.integers(1, 12), st.integers(-50, 50)), min_size=1
+    ),
+    st.integers(-300, 300),
+    st.integers(0, 40),
+    st.integers(1, 3000),
+)
+def test_blocks_may_overlap_and_step_backwards(runs, extent, count, step):
+    parts = [MPI.BYTE.Create_hvector(blocks, size, stride) for _, size, blocks, stride in runs]
+    whole = MPI.Datatype.Create_struct([1] * len(runs), [run[0] for run in runs], parts)
+    item = [start + block * stride + np.arange(size) for start, size, blocks, stride in runs for block in range(blocks)]
+    indices = MIDDLE + extent * np.arange(count)[:, None] + np.concatenate(item)
+    assert packed(whole.Create_resized(0, extent), count, step) == MEMORY[indices].tobytes()
+    for each in (whole, *parts):
+        each.Free()
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33])
+def test_listed_blocks_of_every_small_length(length):
+    offsets = np.random.default_rng(length).integers(-5000, 5000, 200)
+    expected = MEMORY[MIDDLE + offsets[:, None] + np.arange(length)].tobytes()
+    assert packed(MPI.BYTE.Create_hindexed_block(length, offsets.tolist()), step=700) == expected
+
+
+def nested(datatype, levels, wrap):
+    for level in range(levels):
+        inner, datatype = datatype, wrap(datatype, level)
+        inner.Free()
+    return datatype
+
+
+def test_a_nest_may_be_deeper_than_pythons_stack():
+    def wrap(inner, level):
+        return MPI.Datatype.Create_struct([1, 1], [2, 0], [inner, MPI.BYTE])
+
+    assert packed(nested(MPI.BYTE.Dup(), 1200, wrap), step=50) == MEMORY[MIDDLE:][2400::-2].tobytes()
+
+
+def test_a_part_that_is_used_twice_is_decoded_once():
+    def wrap(inner, level):
+        return MPI.Datatype.Create_struct([1, 1], [0, 3 << level], [inner, inner])
+
+    levels = 12 if OPEN_MPI else 19  # it copies each part, in its own description too
+    assert packed(nested(MPI.BYTE.Dup(), levels, wrap)) == MEMORY[MIDDLE:][: 3 << levels : 3].tobytes()
+
+
+def test_repetition_costs_nothing():
+    def wrap(inner, level):
+        return inner.Create_hvector(1000, 1, inner.extent + 1)
+
+    datatype = nested(MPI.BYTE.Dup(), 5, wrap).Commit()
+    assert decode(datatype, MPI.COMM_SELF).size == 1000**5
+    datatype.Free()

@@ -1,0 +1,28 @@
+from libc.stdint cimport uintptr_t
+
+from osc_rdma._system.atomics cimport i64
+
+ctypedef uintptr_t Handle  # of a datatype, as mpi4py gives it
+
+cdef enum:
+    SMALL_CONTENTS = 48  # words
+
+
+cdef class Contents:
+    cdef Handle handle
+    cdef int combiner
+    cdef bint is_predefined
+    cdef i64 size, extent
+    cdef i64 *numbers    # the constructor's integers, addresses and large counts, in that order
+    cdef i64 count       # of those
+    cdef bint is_large   # it has large counts, which moves the arguments of subarrays and distributed arrays
+    cdef char *parts     # the handles of its datatypes
+    cdef i64 part_count, parts_taken
+    cdef list items      # the layouts of the parts so far
+    cdef i64[SMALL_CONTENTS] room
+
+    cdef Handle take_part(self) noexcept
+
+
+cdef Contents contents_of(Handle handle)
+cdef void release(Handle handle) noexcept

@@ -1,0 +1,6 @@
+from osc_rdma._datatypes.layout cimport Layout
+
+
+cdef Layout known_layout(object datatype)
+cpdef Layout decode(object datatype, object comm, bint keep=*)
+cdef Layout bfloat16()

@@ -1,0 +1,1 @@
+# Everything here is declared in tree.pxd, for compiled callers.
