@@ -2,10 +2,10 @@ from libc.stdint cimport uintptr_t
 
 from osc_rdma._system.atomics cimport i64
 
-ctypedef uintptr_t Handle  # of a datatype, as mpi4py gives it
+ctypedef uintptr_t Handle  # as mpi4py gives it: an int has its sign extended
 
 cdef enum:
-    SMALL_CONTENTS = 48  # words
+    SMALL_CONTENTS = 20  # words
 
 
 cdef class Contents:
@@ -24,5 +24,7 @@ cdef class Contents:
     cdef Handle take_part(self) noexcept
 
 
+cdef Handle handle_of(object datatype) noexcept
+cdef bint is_committed(Handle handle, object comm) except -1
 cdef Contents contents_of(Handle handle)
 cdef void release(Handle handle) noexcept

@@ -18,6 +18,7 @@ ctypedef int (*GetContents)(Handle, int, int, int, int *, i64 *, void *) noexcep
 ctypedef int (*GetLargeContents)(Handle, i64, i64, i64, i64, int *, i64 *, i64 *, void *) noexcept
 ctypedef int (*GetExtent)(Handle, i64 *, i64 *) noexcept
 ctypedef int (*GetSize)(Handle, i64 *) noexcept
+ctypedef int (*GetPackedSize)(int, Handle, Handle, int *) noexcept
 ctypedef int (*Free)(void *) noexcept
 
 
@@ -34,9 +35,11 @@ cdef GetEnvelope get_envelope = <GetEnvelope>required(b"MPI_Type_get_envelope")
 cdef GetContents get_contents = <GetContents>required(b"MPI_Type_get_contents")
 cdef GetExtent get_extent = <GetExtent>required(b"MPI_Type_get_extent")
 cdef GetSize get_size = <GetSize>required(b"MPI_Type_size_c" if get_large_envelope else b"MPI_Type_size_x")
+cdef GetPackedSize get_packed_size = <GetPackedSize>required(b"MPI_Pack_size")
 cdef Free free_datatype = <Free>required(b"MPI_Type_free")
 
 cdef bint handles_are_ints = MPI._sizeof(MPI.Datatype) == sizeof(int)
+cdef i64 handle_offset = MPI._addressof(MPI.BYTE) - id(MPI.BYTE)  # in mpi4py's object
 cdef int NAMED = MPI.COMBINER_NAMED, VALUE_INDEX = MPI.COMBINER_VALUE_INDEX
 cdef int F90_INTEGER = MPI.COMBINER_F90_INTEGER, F90_REAL = MPI.COMBINER_F90_REAL
 cdef int F90_COMPLEX = MPI.COMBINER_F90_COMPLEX
@@ -53,6 +56,22 @@ cdef inline int check(int code) except -1:
     if code:
         raise MPI.Exception(code)
     return 0
+
+
+cdef inline Handle handle_at(const char *handles, i64 index) noexcept:
+    if handles_are_ints:
+        return <Handle>(<const int *>handles)[index]
+    return (<const Handle *>handles)[index]
+
+
+cdef Handle handle_of(object datatype) noexcept:
+    """It must be an `MPI.Datatype`."""
+    return handle_at(<char *><void *>datatype + handle_offset, 0)
+
+
+cdef bint is_committed(Handle handle, object comm) except -1:
+    cdef int size
+    return get_packed_size(0, handle, comm.handle, &size) == 0
 
 
 cdef int read_envelope(Handle handle, Envelope *found) noexcept:
@@ -94,9 +113,7 @@ cdef class Contents:
     cdef Handle take_part(self) noexcept:
         """The caller must `release` it, unless it is predefined."""
         self.parts_taken += 1
-        if handles_are_ints:
-            return <Handle>(<int *>self.parts)[self.parts_taken - 1]
-        return (<Handle *>self.parts)[self.parts_taken - 1]
+        return handle_at(self.parts, self.parts_taken - 1)
 
 
 cdef Contents contents_of(Handle handle):

@@ -1,14 +1,17 @@
 """Turn any MPI datatype into a `Layout`, by decoding its constructors.
 
-The layout of a derived datatype is cached in an attribute, never by handle: MPI reuses the handle of a freed datatype.
+Layouts are known by handle. MPI reuses the handle of a freed datatype, but deletes its attributes first; so a derived
+datatype is known only while it has an attribute whose deletion makes us forget it.
 """
 
 import functools
 
-from libc.stdint cimport uint32_t
+cimport cython
+from cpython.ref cimport PyObject
+from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 
-from osc_rdma._datatypes.contents cimport Contents, Handle, contents_of, release
+from osc_rdma._datatypes.contents cimport Contents, Handle, contents_of, handle_of, is_committed, release
 from osc_rdma._datatypes.layout cimport TYPE_NONE, Branch
 from osc_rdma._datatypes.tree cimport arranged, basic, mixed, paired, product, repeated, with_extent
 from osc_rdma._system.atomics cimport i64
@@ -21,8 +24,21 @@ from osc_rdma._system.errors import Error
 cdef enum:
     # The effort of decoding, in arguments read.
     CONSTRUCTOR_EFFORT = 16
-    ALWAYS_KEPT = 512
+    ALWAYS_KEPT = 1024
 
+cdef enum:
+    RECENT_BITS = 8
+
+
+cdef struct Recent:
+    # Spares the search of a dictionary. The layout is borrowed from that.
+    Handle handle
+    PyObject *layout
+    bint is_predefined
+
+
+cdef type Datatype = MPI.Datatype
+cdef Handle NULL_HANDLE = handle_of(MPI.DATATYPE_NULL)
 cdef int DUP = MPI.COMBINER_DUP, RESIZED = MPI.COMBINER_RESIZED, CONTIGUOUS = MPI.COMBINER_CONTIGUOUS
 cdef int VECTOR = MPI.COMBINER_VECTOR, HVECTOR = MPI.COMBINER_HVECTOR
 cdef int INDEXED = MPI.COMBINER_INDEXED, HINDEXED = MPI.COMBINER_HINDEXED, STRUCT = MPI.COMBINER_STRUCT
@@ -30,7 +46,8 @@ cdef int INDEXED_BLOCK = MPI.COMBINER_INDEXED_BLOCK, HINDEXED_BLOCK = MPI.COMBIN
 cdef int SUBARRAY = MPI.COMBINER_SUBARRAY, DARRAY = MPI.COMBINER_DARRAY, ORDER_C = MPI.ORDER_C
 cdef int UNDISTRIBUTED = MPI.DISTRIBUTE_NONE, CYCLIC = MPI.DISTRIBUTE_CYCLIC, DEFAULT = MPI.DISTRIBUTE_DFLT_DARG
 
-cdef dict predefined = {}  # layouts by handle, which for these is never reused
+cdef dict predefined = {}, derived = {}  # layouts by handle
+cdef Recent[1 << RECENT_BITS] recent
 cdef Layout brain_float = with_extent(basic(elements.BFLOAT16, 2), 2)
 cdef object keyval = None
 cdef uint32_t lottery = 0
@@ -41,12 +58,38 @@ cdef Layout bfloat16():
     return brain_float
 
 
+cdef inline Recent *recent_at(Handle handle) noexcept:
+    return &recent[<uint64_t>handle * 0x9E3779B97F4A7C15ULL >> (64 - RECENT_BITS)]
+
+
+cdef inline Layout find(Handle handle, bint is_predefined):
+    """None if no such datatype of that sort is known."""
+    cdef Recent *entry = recent_at(handle)
+    if entry.layout and entry.handle == handle:
+        return <Layout>entry.layout if entry.is_predefined == is_predefined else None
+    layout = (predefined if is_predefined else derived).get(handle)
+    if layout is not None:
+        entry[0] = Recent(handle, <PyObject *>layout, is_predefined)
+    return <Layout>layout
+
+
+@cython.final
+@cython.internal
+cdef class Witness:
+    """The attribute of a derived datatype that is known. Only the datatype holds it."""
+
+    cdef Handle handle
+
+    def __dealloc__(self):
+        recent_at(self.handle).layout = NULL
+        derived.pop(self.handle, None)
+
+
 cdef Layout known_layout(object datatype):
-    """None if the datatype must be decoded."""
-    layout = predefined.get(datatype.handle)
-    if layout is None and keyval is not None and datatype:
-        return datatype.Get_attr(keyval)
-    return layout
+    """None if the datatype must be decoded. It must be an `MPI.Datatype`."""
+    cdef Handle handle = handle_of(datatype)
+    cdef Layout layout = find(handle, True)
+    return find(handle, False) if layout is None else layout
 
 
 cpdef Layout decode(object datatype, object comm, bint keep=False):
@@ -54,23 +97,26 @@ cpdef Layout decode(object datatype, object comm, bint keep=False):
 
     With `keep`, the datatype is known from now on. Otherwise it may be.
     """
-    global keyval
-    if not datatype:
+    if not isinstance(datatype, Datatype) or handle_of(datatype) == NULL_HANDLE:
         raise Error(MPI.ERR_TYPE, "the datatype is null")
-    cdef Contents contents = contents_of(datatype.handle)
+    cdef Contents contents = contents_of(handle_of(datatype))
     if contents.is_predefined:
         return predefined_layout(datatype)
-    try:
-        datatype.Pack_size(0, comm)
-    except MPI.Exception:
-        raise Error(MPI.ERR_TYPE, "the datatype is not committed") from None
+    if not is_committed(contents.handle, comm):
+        raise Error(MPI.ERR_TYPE, "the datatype is not committed")
     cdef i64 effort = 0
     cdef Layout layout = decode_nest(contents, &effort)
-    if keep or is_worth_keeping(effort):
-        if keyval is None:
-            keyval = MPI.Datatype.Create_keyval()
-        datatype.Set_attr(keyval, layout)
-    return layout
+    return keep_known(datatype, layout) if keep or is_worth_keeping(effort) else layout
+
+
+cdef Layout keep_known(object datatype, Layout layout):
+    global keyval
+    cdef Witness witness = Witness.__new__(Witness)
+    witness.handle = handle_of(datatype)
+    if keyval is None:
+        keyval = MPI.Datatype.Create_keyval()
+    datatype.Set_attr(keyval, witness)
+    return derived.setdefault(witness.handle, layout)
 
 
 cdef inline bint is_worth_keeping(i64 effort) noexcept:
@@ -90,7 +136,7 @@ cdef Layout predefined_layout(object datatype):
         layout = paired(predefined_layout(members[0]), predefined_layout(members[1]))
     else:
         layout = basic(elements.basic_type(datatype), datatype.size)
-    return predefined.setdefault(datatype.handle, with_extent(layout, datatype.extent))
+    return predefined.setdefault(handle_of(datatype), with_extent(layout, datatype.extent))
 
 
 @functools.cache
@@ -124,7 +170,7 @@ cdef Layout decode_nest(Contents contents, i64 *effort):
             contents.items.append(layout)
             continue
         handle = contents.take_part()
-        layout = predefined.get(handle)
+        layout = find(handle, True)
         if layout is None and handle in decoded:
             release(handle)
             layout = decoded[handle]

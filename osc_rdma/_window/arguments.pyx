@@ -25,7 +25,6 @@ cnp.import_array()
 
 cdef enum:
     NUMBERS = 24  # NumPy's type numbers up to half precision
-    CONSTANTS = 1024
     CONTIGUOUS = 3  # either of NumPy's flags
 
 cdef type Datatype = MPI.Datatype, Op = MPI.Op, DeviceBuffer = arrays.DeviceBuffer
@@ -33,12 +32,6 @@ cdef object BOTTOM = MPI.BOTTOM
 cdef tuple operators = tuple(elements.OPERATORS)
 cdef dict by_format = {}
 cdef (PyObject *)[NUMBERS] by_number
-cdef (PyObject *)[CONSTANTS] constant_objects, constant_layouts  # the layouts of mpi4py's own constants, by address
-cdef set constant_ids = {id(each) for each in vars(MPI).values() if isinstance(each, Datatype)}
-
-
-cdef inline Py_ssize_t place_of(object thing) noexcept:
-    return (<Py_ssize_t><PyObject *>thing >> 4) % CONSTANTS
 
 
 def c_int(int value):
@@ -53,17 +46,11 @@ def c_size(i64 value):
 
 cdef Layout layout_of(object window, object datatype, bint keep=False):
     """With `keep`, a second call gives the same object for a derived datatype too."""
-    cdef Py_ssize_t index = place_of(datatype)
-    if constant_objects[index] == <PyObject *>datatype:
-        return <Layout>constant_layouts[index]
     if not isinstance(datatype, Datatype):
         datatype = buffers.datatype_of(datatype)
     cdef Layout layout = known_layout(datatype)
     if layout is None:
         layout = decode(datatype, window.domain.team.comm, keep)
-    if <size_t><PyObject *>datatype in constant_ids and datatype.is_predefined:
-        index = place_of(datatype)
-        constant_objects[index], constant_layouts[index] = <PyObject *>datatype, <PyObject *>layout
     return layout
 
 
@@ -225,7 +212,7 @@ cdef inline bint is_integral(object thing) except -1:
 
 cdef object parse_target(object window, object spec, i64 *displacement, Typed *typed):
     """Override the origin's count and datatype in `typed` with the target's, and return the owner of the layout."""
-    if is_integral(spec):
+    if type(spec) is not tuple and is_integral(spec):
         displacement[0] = PyNumber_Index(spec)
         return None
     if not isinstance(spec, (list, tuple)):

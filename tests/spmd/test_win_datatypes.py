@@ -134,6 +134,21 @@ def test_a_datatype_may_be_freed_at_once_and_its_handle_reused(flavor):
         assert_array_equal(w.settled(), expected.ravel())
 
 
+def test_a_datatype_that_was_long_in_use_is_forgotten_with_its_handle():
+    got = np.zeros(3, "i")
+    with expose("allocate", np.arange(40, dtype="i"), MPI.COMM_SELF) as w, w.epoch():
+        for stride in range(2, 10):
+            datatype = MPI.INT.Create_vector(3, 1, stride).Commit()
+            holder = datatype.Dup() if stride % 2 else None  # it puts off the datatype's end
+            for _ in range(500):
+                w.win.Get(got, 0, (0, 1, datatype))
+                w.win.Flush(0)
+                assert got.tolist() == [0, stride, 2 * stride]
+            datatype.Free()
+            if holder:
+                holder.Free()
+
+
 def test_an_empty_datatype_moves_nothing(flavor):
     empty, result = MPI.INT.Create_vector(0, 1, 2).Commit(), np.full(2, 7, "i")
     with expose(flavor, np.ones(2, "i")) as w:

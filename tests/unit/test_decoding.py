@@ -88,6 +88,8 @@ def build(recipe, made):
         # Open MPI also misplaces blocks in nests of items that overlap each other.
         assume(not (OPEN_MPI and constructor == "Create_resized" and arguments[1] < parts[0].true_extent))
         made.append(getattr(parts[0], constructor)(*arguments))
+    # Intel MPI takes overlapping blocks for contiguous ones if padding makes up the difference.
+    assume(not (INTEL_MPI and made[-1].true_extent < made[-1].size == made[-1].extent))
     return made[-1]
 
 
