@@ -18,13 +18,15 @@ cdef class Contents:
     cdef bint is_large   # it has large counts, which moves the arguments of subarrays and distributed arrays
     cdef char *parts     # the handles of its datatypes
     cdef i64 part_count, parts_taken
-    cdef list items      # the layouts of the parts so far
+    cdef object item     # the layout of the last part that was decoded
+    cdef list items      # those of all parts so far, if it is a struct
+    cdef Contents whole  # that this is a part of
     cdef i64[SMALL_CONTENTS] room
 
     cdef Handle take_part(self) noexcept
 
 
-cdef Handle handle_of(object datatype) noexcept
+cdef Handle handle_of(object thing) noexcept
 cdef bint is_committed(Handle handle, object comm) except -1
 cdef Contents contents_of(Handle handle)
 cdef void release(Handle handle) noexcept

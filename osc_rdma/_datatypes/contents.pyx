@@ -38,8 +38,9 @@ cdef GetSize get_size = <GetSize>required(b"MPI_Type_size_c" if get_large_envelo
 cdef GetPackedSize get_packed_size = <GetPackedSize>required(b"MPI_Pack_size")
 cdef Free free_datatype = <Free>required(b"MPI_Type_free")
 
+cdef type Comm = MPI.Comm
 cdef bint handles_are_ints = MPI._sizeof(MPI.Datatype) == sizeof(int)
-cdef i64 handle_offset = MPI._addressof(MPI.BYTE) - id(MPI.BYTE)  # in mpi4py's object
+cdef i64 handle_offset = MPI._addressof(MPI.BYTE) - id(MPI.BYTE)  # in each of mpi4py's objects
 cdef int NAMED = MPI.COMBINER_NAMED, VALUE_INDEX = MPI.COMBINER_VALUE_INDEX
 cdef int F90_INTEGER = MPI.COMBINER_F90_INTEGER, F90_REAL = MPI.COMBINER_F90_REAL
 cdef int F90_COMPLEX = MPI.COMBINER_F90_COMPLEX
@@ -64,14 +65,16 @@ cdef inline Handle handle_at(const char *handles, i64 index) noexcept:
     return (<const Handle *>handles)[index]
 
 
-cdef Handle handle_of(object datatype) noexcept:
-    """It must be an `MPI.Datatype`."""
-    return handle_at(<char *><void *>datatype + handle_offset, 0)
+cdef Handle handle_of(object thing) noexcept:
+    """It must be an `MPI.Datatype` or an `MPI.Comm`."""
+    return handle_at(<char *><void *>thing + handle_offset, 0)
 
 
 cdef bint is_committed(Handle handle, object comm) except -1:
     cdef int size
-    return get_packed_size(0, handle, comm.handle, &size) == 0
+    if not isinstance(comm, Comm):
+        raise TypeError("a communicator is needed to check a datatype")
+    return get_packed_size(0, handle, handle_of(comm), &size) == 0
 
 
 cdef int read_envelope(Handle handle, Envelope *found) noexcept:
@@ -123,7 +126,7 @@ cdef Contents contents_of(Handle handle):
     check(read_envelope(handle, &envelope))
     check(get_size(handle, &contents.size))
     check(get_extent(handle, &lower_bound, &contents.extent))
-    contents.handle, contents.combiner, contents.items = handle, envelope.combiner, []
+    contents.handle, contents.combiner = handle, envelope.combiner
     contents.is_predefined = is_predefined(envelope.combiner)
     if contents.size and not contents.is_predefined:
         read_arguments(contents, &envelope)

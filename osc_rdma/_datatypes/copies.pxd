@@ -1,7 +1,7 @@
 # The loops that copy a fragment's blocks, for layout.pyx alone. A side that has no fragment is packed.
 # Addresses are integers, since past the last block they may be no addresses at all.
 
-from libc.string cimport memcpy, memmove
+from libc.string cimport memcpy
 
 from osc_rdma._datatypes.layout cimport Fragment, Run, copy
 from osc_rdma._system.atomics cimport i64
@@ -13,9 +13,9 @@ cdef enum:
 
 cdef inline void copy_ends(i64 to, i64 source, i64 size, i64 end) noexcept nogil:
     """A block of up to twice `end` bytes, as its two ends. With a constant `end`, this makes no call."""
-    memmove(<void *>to, <void *>source, end)
+    memcpy(<void *>to, <void *>source, end)
     if size != end:
-        memmove(<void *>(to + size - end), <void *>(source + size - end), end)
+        memcpy(<void *>(to + size - end), <void *>(source + size - end), end)
 
 
 cdef inline void copy_block(i64 to, i64 source, i64 size) noexcept nogil:
@@ -65,6 +65,8 @@ cdef inline void copy_strided(i64 to, i64 to_step, i64 source, i64 step, i64 siz
         strided_ends(to, to_step, source, step, size, count, 4)
     elif size == 3:
         strided_ends(to, to_step, source, step, size, count, 2)
+    elif size <= 64:
+        strided_ends(to, to_step, source, step, size, count, 32)
     else:
         for index in range(count):
             copy(<void *>(to + index * to_step), <void *>(source + index * step), size)

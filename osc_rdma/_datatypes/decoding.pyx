@@ -13,7 +13,7 @@ from libc.stdlib cimport free, malloc
 
 from osc_rdma._datatypes.contents cimport Contents, Handle, contents_of, handle_of, is_committed, release
 from osc_rdma._datatypes.layout cimport TYPE_NONE, Branch
-from osc_rdma._datatypes.tree cimport arranged, basic, mixed, paired, product, repeated, with_extent
+from osc_rdma._datatypes.tree cimport arranged, basic, mixed, paired, product, repeated, repeated_again, with_extent
 from osc_rdma._system.atomics cimport i64
 
 from mpi4py import MPI
@@ -35,6 +35,7 @@ cdef struct Recent:
     Handle handle
     PyObject *layout
     bint is_predefined
+    int known  # how many handles in the dictionaries belong in this entry
 
 
 cdef type Datatype = MPI.Datatype
@@ -67,10 +68,19 @@ cdef inline Layout find(Handle handle, bint is_predefined):
     cdef Recent *entry = recent_at(handle)
     if entry.layout and entry.handle == handle:
         return <Layout>entry.layout if entry.is_predefined == is_predefined else None
+    if not entry.known:
+        return None
     layout = (predefined if is_predefined else derived).get(handle)
     if layout is not None:
-        entry[0] = Recent(handle, <PyObject *>layout, is_predefined)
+        entry[0] = Recent(handle, <PyObject *>layout, is_predefined, entry.known)
     return <Layout>layout
+
+
+cdef Layout add_known(dict layouts, Handle handle, Layout layout):
+    """Return the layout that another thread has added meanwhile, if one has."""
+    cdef Layout first = layouts.setdefault(handle, layout)
+    recent_at(handle).known += first is layout
+    return first
 
 
 @cython.final
@@ -82,7 +92,8 @@ cdef class Witness:
 
     def __dealloc__(self):
         recent_at(self.handle).layout = NULL
-        derived.pop(self.handle, None)
+        if derived.pop(self.handle, None) is not None:
+            recent_at(self.handle).known -= 1
 
 
 cdef Layout known_layout(object datatype):
@@ -116,7 +127,7 @@ cdef Layout keep_known(object datatype, Layout layout):
     if keyval is None:
         keyval = MPI.Datatype.Create_keyval()
     datatype.Set_attr(keyval, witness)
-    return derived.setdefault(witness.handle, layout)
+    return add_known(derived, witness.handle, layout)
 
 
 cdef inline bint is_worth_keeping(i64 effort) noexcept:
@@ -136,7 +147,7 @@ cdef Layout predefined_layout(object datatype):
         layout = paired(predefined_layout(members[0]), predefined_layout(members[1]))
     else:
         layout = basic(elements.basic_type(datatype), datatype.size)
-    return predefined.setdefault(handle_of(datatype), with_extent(layout, datatype.extent))
+    return add_known(predefined, handle_of(datatype), with_extent(layout, datatype.extent))
 
 
 @functools.cache
@@ -153,8 +164,7 @@ def parts_keep_their_handles():
 
 cdef Layout decode_nest(Contents contents, i64 *effort):
     """Parts first, without recursion: a nest may be deeper than any stack."""
-    cdef list unfinished = []
-    cdef dict decoded = {}  # the parts so far, by handle
+    cdef dict decoded = None  # the derived parts so far, by handle
     cdef Contents part
     cdef Layout layout
     cdef Handle handle
@@ -162,35 +172,44 @@ cdef Layout decode_nest(Contents contents, i64 *effort):
         if contents.parts_taken == contents.part_count:
             layout = with_extent(construct(contents), contents.extent)
             effort[0] += CONSTRUCTOR_EFFORT + contents.count
-            if not unfinished:
+            if contents.whole is None:
                 return layout
             if parts_keep_their_handles():
+                decoded = decoded or {}
                 decoded[contents.handle] = layout
-            contents = unfinished.pop()
-            contents.items.append(layout)
+            contents = contents.whole
+            add_item(contents, layout)
             continue
         handle = contents.take_part()
         layout = find(handle, True)
-        if layout is None and handle in decoded:
+        if layout is None and decoded and handle in decoded:
             release(handle)
             layout = decoded[handle]
         if layout is not None:
-            contents.items.append(layout)
+            add_item(contents, layout)
             continue
         part = contents_of(handle)
         if part.is_predefined:
-            contents.items.append(predefined_layout(MPI.Datatype.fromhandle(handle)))
+            add_item(contents, predefined_layout(MPI.Datatype.fromhandle(handle)))
         else:
             release(handle)
-            unfinished.append(contents)
+            part.whole = contents
             contents = part
+
+
+cdef inline int add_item(Contents contents, Layout item) except -1:
+    contents.item = item
+    if contents.combiner == STRUCT:
+        contents.items = contents.items or []
+        contents.items.append(item)
+    return 0
 
 
 cdef Layout construct(Contents contents):
     """The layout that a constructor makes of the layouts of its parts."""
-    if not contents.items:
+    if contents.item is None:
         return basic(TYPE_NONE, 0)
-    cdef Layout item = contents.items[0]
+    cdef Layout item = <Layout>contents.item
     cdef const i64 *numbers = contents.numbers
     cdef i64 extent = item.shape.extent, stride
     cdef int combiner = contents.combiner
@@ -202,7 +221,7 @@ cdef Layout construct(Contents contents):
         return repeated(item, 0, numbers[0], extent)
     if combiner == VECTOR or combiner == HVECTOR:
         stride = product(numbers[2], extent) if combiner == VECTOR else numbers[2]
-        return repeated(repeated(item, 0, numbers[1], extent), 0, numbers[0], stride)
+        return repeated_again(repeated(item, 0, numbers[1], extent), 0, numbers[0], stride)
     if combiner in (INDEXED, HINDEXED, INDEXED_BLOCK, HINDEXED_BLOCK, STRUCT):
         return listed(contents, item)
     if combiner == DARRAY:
@@ -242,7 +261,10 @@ cdef Layout subarray(Contents contents, Layout item):
     cdef const i64 *starts = subsizes + axes
     for turn in range(axes):
         axis = axes - 1 - turn if order == ORDER_C else turn
-        item = repeated(item, product(starts[axis], stride), subsizes[axis], stride)
+        if turn == 0:
+            item = repeated(item, product(starts[axis], stride), subsizes[axis], stride)
+        else:
+            item = repeated_again(item, product(starts[axis], stride), subsizes[axis], stride)
         stride = product(stride, sizes[axis])
     return item
 

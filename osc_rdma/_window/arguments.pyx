@@ -9,6 +9,7 @@ from cpython.object cimport Py_TYPE
 from osc_rdma._datatypes.decoding cimport bfloat16, decode, known_layout
 from osc_rdma._datatypes.layout cimport contiguous, place
 from osc_rdma._system.atomics cimport multiply_overflows
+from osc_rdma._window.epochs cimport Epochs
 
 from mpi4py import MPI
 
@@ -50,7 +51,7 @@ cdef Layout layout_of(object window, object datatype, bint keep=False):
         datatype = buffers.datatype_of(datatype)
     cdef Layout layout = known_layout(datatype)
     if layout is None:
-        layout = decode(datatype, window.domain.team.comm, keep)
+        layout = decode(datatype, (<Epochs>window).domain.team.comm, keep)
     return layout
 
 
