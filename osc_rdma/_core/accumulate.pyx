@@ -10,8 +10,8 @@ from osc_rdma._core.put_get cimport HOLD_GIL, issue
 from osc_rdma._core.remote_accumulate cimport accumulate_in_fragments
 from osc_rdma._core.target cimport EXCLUSIVE
 from osc_rdma._datatypes.layout cimport (
-    MAX_RUNS, Cursor, Fragment, Operands, Run, advance_compactly, bounds, element_budget, operate, operate_block, pack,
-    rewind, unpack,
+    MAX_RUNS, Cursor, Fragment, Operands, Run, advance_compactly, are_rows_of_pairs, bounds, element_budget, operate,
+    operate_block, operate_rows, pack, rewind, unpack,
 )
 from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.control cimport Control
@@ -87,6 +87,8 @@ cdef void run_turns(Turns *turns, Control *control, const Transfer *transfer) no
     cdef char[TURN] source, result
     cdef Operands operands
     cdef i64 budget = element_budget(transfer.operator, TURN), low, high, size
+    cdef bint in_rows = not transfer.result.bytes and are_rows_of_pairs(
+        transfer.operator, &transfer.target, &transfer.source)
     while turns.stripes or turns.target.left:
         if not turns.stripes:
             advance_compactly(&turns.target, budget, &turns.fragment, turns.runs, False)
@@ -102,9 +104,13 @@ cdef void run_turns(Turns *turns, Control *control, const Transfer *transfer) no
         operands.source = &source[0] if turns.source.shape else <char *>turns.source.address
         operands.result = &result[0] if turns.result.shape else <char *>turns.result.address
         operands.compare = turns.compare
-        if turns.source.left:
-            pack(&turns.source, &source[0] if turns.source.shape else NULL, size)
-        operate(transfer.operator, &turns.fragment, transfer.shift, operands)
+        if in_rows:
+            operate_rows(transfer.operator, &transfer.target, transfer.shift, &transfer.source,
+                         transfer.target.bytes - turns.target.left - size, size)
+        else:
+            if turns.source.left:
+                pack(&turns.source, &source[0] if turns.source.shape else NULL, size)
+            operate(transfer.operator, &turns.fragment, transfer.shift, operands)
         unlock_stripes(control, turns.stripes)
         turns.stripes = turns.busy = 0
         if turns.result.left:

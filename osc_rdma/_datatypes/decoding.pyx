@@ -13,7 +13,9 @@ from libc.stdlib cimport free, malloc
 
 from osc_rdma._datatypes.contents cimport Contents, Handle, contents_of, handle_of, is_committed, release
 from osc_rdma._datatypes.layout cimport TYPE_NONE, Branch
-from osc_rdma._datatypes.tree cimport arranged, basic, mixed, paired, product, repeated, repeated_again, with_extent
+from osc_rdma._datatypes.tree cimport (
+    arranged, basic, mixed, paired, product, repeated, repeated_again, scattered, with_extent,
+)
 from osc_rdma._system.atomics cimport i64
 
 from mpi4py import MPI
@@ -236,6 +238,10 @@ cdef Layout listed(Contents contents, Layout item):
     cdef const i64 *displacements = contents.numbers + contents.count - count
     cdef bint has_one_length = contents.combiner in (INDEXED_BLOCK, HINDEXED_BLOCK)
     cdef i64 unit = item.shape.extent if contents.combiner in (INDEXED, INDEXED_BLOCK) else 1
+    if has_one_length:
+        layout = scattered(repeated(item, 0, lengths[0], item.shape.extent), displacements, count, unit)
+        if layout is not None:
+            return layout
     cdef Branch *branches = <Branch *>malloc(count * sizeof(Branch))
     if branches == NULL:
         raise MemoryError("no memory for the layout of a datatype")

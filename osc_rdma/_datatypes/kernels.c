@@ -111,17 +111,45 @@ static inline uint16_t to_brain(float value) { return value != value ? 0x7fc0 : 
     KERNEL(name, PROD, (name##_t){store(load(a.re) * load(b.re) - load(a.im) * load(b.im)),                     \
                                   store(load(a.re) * load(b.im) + load(a.im) * load(b.re))})
 
-/* Of two values that are equal, or unordered, the one with the lower index wins. */
+/* Of two values that are equal, or unordered, the one with the lower index wins. Member by member, so that a pair's
+   padding is left alone, and so that the compiler vectorises the narrow types. */
 #define LOCATION(name, op, beats)                                                                               \
-    static inline name##_t name##_##op##_of(name##_t a, name##_t b) {                                           \
-        int wins = (b.value beats a.value) | (!(a.value beats b.value) & (b.index < a.index));                  \
-        return (name##_t){wins ? b.value : a.value, wins ? b.index : a.index};                                  \
+    static inline void name##_##op(char *target, const char *source, char *result, int index_at) {              \
+        name##_t a = *(name##_t *)target, b = *(const name##_t *)source;                                        \
+        i4_t *index = (i4_t *)(target + index_at), old = *index, offered = *(const i4_t *)(source + index_at);  \
+        int wins = (b beats a) | (!(a beats b) & (offered < old));                                              \
+        if (result) memmove(result, target, sizeof a + 4);                                                      \
+        if (sizeof a == 4 || wins) {                                                                            \
+            *(name##_t *)target = wins ? b : a;                                                                 \
+            *index = wins ? offered : old;                                                                      \
+        }                                                                                                       \
     }                                                                                                           \
-    KERNEL(name, op, name##_##op##_of(a, b))
+    VECTORISED static void name##_##op##_contiguous(char *target, const char *source, int64_t count) {          \
+        enum { SIZE = sizeof(name##_t) + 4 };                                                                   \
+        for (int64_t i = 0; i < count; i++) name##_##op(target + i * SIZE, source + i * SIZE, NULL, SIZE - 4);  \
+    }                                                                                                           \
+    static void name##_##op##_strided(char *target, int64_t stride, const char *source, char *result,           \
+                                      int64_t count) {                                                          \
+        enum { SIZE = sizeof(name##_t) + 4 };                                                                   \
+        for (int64_t i = 0; i < count; i++) {                                                                   \
+            char *t = (char *)((uintptr_t)target + i * stride);                                                 \
+            name##_##op(t, source + i * SIZE, result ? result + i * SIZE : NULL, SIZE - 4);                     \
+        }                                                                                                       \
+    }                                                                                                           \
+    static void name##_##op##_indexed(char *base, const int64_t *offsets, const char *source, char *result,     \
+                                      int64_t count) {                                                          \
+        enum { SIZE = sizeof(name##_t) + 4 };                                                                   \
+        for (int64_t i = 0; i < count; i++) {                                                                   \
+            char *t = (char *)((uintptr_t)base + offsets[i]);                                                   \
+            name##_##op(t, source + i * SIZE, result ? result + i * SIZE : NULL, SIZE - 4);                     \
+        }                                                                                                       \
+    }                                                                                                           \
+    static void name##_##op##_padded(char *target, const char *source, int64_t stride, int64_t count) {         \
+        enum { INDEX_AT = sizeof(name##_t) < 4 ? 4 : sizeof(name##_t) };                                        \
+        for (int64_t i = 0; i < count; i++) name##_##op(target + i * stride, source + i * stride, NULL, INDEX_AT);\
+    }
 
-#define PAIR(name, T)                                                                                           \
-    typedef struct __attribute__((packed, may_alias)) { T value; int32_t index; } name##_pair_t;                \
-    LOCATION(name##_pair, MINLOC, <) LOCATION(name##_pair, MAXLOC, >)
+#define PAIR(name) LOCATION(name, MINLOC, <) LOCATION(name, MAXLOC, >)
 
 INTEGER(i1, uint32_t) INTEGER(i2, uint32_t) INTEGER(i4, uint32_t) INTEGER(i8, uint64_t) INTEGER(i16, unsigned __int128)
 ORDERED(u1, SAME) ORDERED(u2, SAME) ORDERED(u4, SAME) ORDERED(u8, SAME)
@@ -129,10 +157,10 @@ REAL(f2, from_half, to_half) REAL(brain, from_brain, to_brain)
 REAL(f4, SAME, SAME) REAL(f8, SAME, SAME) REAL(long, SAME, SAME) REAL(quad, SAME, SAME)
 COMPLEX(c4, from_half, to_half) COMPLEX(c8, SAME, SAME) COMPLEX(c16, SAME, SAME)
 COMPLEX(clong, SAME, SAME) COMPLEX(cquad, SAME, SAME)
-PAIR(i2, int16_t) PAIR(i4, int32_t) PAIR(i8, int64_t) PAIR(f4, float) PAIR(f8, double) PAIR(long, long double)
+PAIR(i2) PAIR(i4) PAIR(i8) PAIR(f4) PAIR(f8) PAIR(long)
 
-#define FUNCTIONS(name, op) {name##_##op##_contiguous, name##_##op##_strided, name##_##op##_indexed}
-#define ENTRY(name, op) [OP_##op] = FUNCTIONS(name, op)
+#define FUNCTIONS(name, op) name##_##op##_contiguous, name##_##op##_strided, name##_##op##_indexed
+#define ENTRY(name, op) [OP_##op] = {FUNCTIONS(name, op)}
 #define ARITHMETIC(name) ENTRY(name, SUM), ENTRY(name, PROD)
 #define ORDER(name) ENTRY(name, MIN), ENTRY(name, MAX)
 #define LOGIC(name) ENTRY(name, LAND), ENTRY(name, LOR), ENTRY(name, LXOR)
@@ -150,7 +178,8 @@ const osc_kernel osc_kernels[TYPE_COUNT][OP_MINLOC] = {
     COMPLEX_ROW(c4), COMPLEX_ROW(c8), COMPLEX_ROW(c16), COMPLEX_ROW(clong), COMPLEX_ROW(cquad),
 };
 
-#define PAIR_ROW(name) [TYPE_##name] = {FUNCTIONS(name##_pair, MINLOC), FUNCTIONS(name##_pair, MAXLOC)}
+#define PAIR_ENTRY(name, op) {FUNCTIONS(name, op), name##_##op##_padded}
+#define PAIR_ROW(name) [TYPE_##name] = {PAIR_ENTRY(name, MINLOC), PAIR_ENTRY(name, MAXLOC)}
 const osc_kernel osc_pair_kernels[TYPE_COUNT][2] = {
     PAIR_ROW(i2), PAIR_ROW(i4), PAIR_ROW(i8), PAIR_ROW(f4), PAIR_ROW(f8), PAIR_ROW(long),
 };

@@ -26,6 +26,8 @@ typedef struct {
     void (*strided)(char *target, int64_t stride, const char *source, char *result, int64_t count);
     /* Element i lies at base + offsets[i], and offsets may repeat. */
     void (*indexed)(char *base, const int64_t *offsets, const char *source, char *result, int64_t count);
+    /* Only for pairs: both sides hold them as C does, `stride` apart. */
+    void (*padded)(char *target, const char *source, int64_t stride, int64_t count);
 } osc_kernel;
 
 extern const osc_kernel osc_kernels[TYPE_COUNT][OP_MINLOC];

@@ -105,6 +105,9 @@ cdef void unpack(Cursor *cursor, const char *packed, i64 size) noexcept nogil
 cdef void copy_span(const Span *to, i64 to_shift, const Span *source, i64 source_shift) noexcept nogil
 cdef void operate_block(Operator operator, char *target, Operands operands, i64 size) noexcept nogil
 cdef void operate(Operator operator, const Fragment *fragment, i64 shift, Operands operands) noexcept nogil
+cdef bint are_rows_of_pairs(Operator operator, const Span *target, const Span *source) noexcept nogil
+cdef void operate_rows(Operator operator, const Span *target, i64 shift, const Span *source, i64 start,
+                       i64 size) noexcept nogil
 
 
 cdef inline void copy(void *to, const void *source, i64 size) noexcept nogil:

@@ -16,6 +16,7 @@ cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
         void (*contiguous)(char *target, const char *source, i64 count) noexcept nogil
         void (*strided)(char *target, i64 stride, const char *source, char *result, i64 count) noexcept nogil
         void (*indexed)(char *base, const i64 *offsets, const char *source, char *result, i64 count) noexcept nogil
+        void (*padded)(char *target, const char *source, i64 stride, i64 count) noexcept nogil
     const uint8_t type_sizes "osc_type_sizes"[1]
     const Kernel *kernel_of "osc_kernel_of"(Operator operator)
     int osc_allows(Operator operator)
@@ -25,6 +26,7 @@ cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
 cdef enum:
     BOUNCE = 16384      # bytes of packed data kept on the stack
     WORTH_LENDING = 32  # blocks; fewer are listed with their neighbours, so that fragments don't get tiny
+    FEW_ELEMENTS = 8    # for which a plain loop is done before a vectorised one has begun
     WORTH_A_CALL = 64   # bytes for each call of a kernel; shorter blocks are gathered first
 
 
@@ -363,31 +365,41 @@ cdef inline void step_over(Operands *operands, i64 size) noexcept nogil:
         operands.result += size
 
 
+cdef inline void operate_next(Operator operator, const Kernel *kernel, i64 address, Operands *operands, i64 size,
+                              i64 count) noexcept nogil:
+    """Take a block of `count` elements, and step over its operands."""
+    if kernel and count <= FEW_ELEMENTS:
+        kernel.strided(<char *>address, element_size(operator), operands.source, operands.result, count)
+    else:
+        operate_block(operator, <char *>address, operands[0], size)
+    step_over(operands, size)
+
+
 cdef void operate_offsets(Operator operator, const Fragment *fragment, i64 base, Operands *operands) noexcept nogil:
     cdef i64 length = fragment.bytes // fragment.repeats // fragment.blocks, index
+    cdef i64 count = length // element_size(operator)
     cdef const Kernel *kernel = kernel_of(operator)
-    if kernel and length == element_size(operator):
+    if kernel and count == 1:
         kernel.indexed(<char *>base, fragment.offsets, operands.source, operands.result, fragment.blocks)
         step_over(operands, length * fragment.blocks)
         return
     for index in range(fragment.blocks):
-        operate_block(operator, <char *>(base + fragment.offsets[index]), operands[0], length)
-        step_over(operands, length)
+        operate_next(operator, kernel, base + fragment.offsets[index], operands, length, count)
 
 
 cdef void operate_runs(Operator operator, const Fragment *fragment, i64 base, Operands *operands) noexcept nogil:
     cdef const Kernel *kernel = kernel_of(operator)
     cdef const Run *run
-    cdef i64 index, block
+    cdef i64 element = element_size(operator), index, block, count
     for index in range(fragment.blocks):
         run = &fragment.runs[index]
-        if kernel and run.length == element_size(operator):
+        if kernel and run.length == element:
             kernel.strided(<char *>(base + run.offset), run.stride, operands.source, operands.result, run.count)
-            step_over(operands, run.length * run.count)
+            step_over(operands, element * run.count)
             continue
+        count = run.length // element
         for block in range(run.count):
-            operate_block(operator, <char *>(base + run.offset + block * run.stride), operands[0], run.length)
-            step_over(operands, run.length)
+            operate_next(operator, kernel, base + run.offset + block * run.stride, operands, run.length, count)
 
 
 cdef void operate_packed(Operator operator, const Fragment *fragment, i64 shift, Operands operands) noexcept nogil:
@@ -437,10 +449,25 @@ cdef inline bint goes_by_block(Operator operator, const Fragment *fragment) noex
         return once // fragment.blocks % element == 0
     for index in range(fragment.blocks):
         run = &fragment.runs[index]
-        calls += 1 if run.length == in_one_call else run.count
-    if calls * WORTH_A_CALL > once and calls * fragment.repeats > 2:
-        return False
-    for index in range(fragment.blocks):
-        if fragment.runs[index].length % element:
+        if run.length % element:
             return False
-    return True
+        calls += 1 if run.length == in_one_call else run.count
+    # Gathering is quick only for blocks that repeat.
+    return calls * WORTH_A_CALL <= once or (in_one_call and calls * fragment.repeats <= 2 * fragment.blocks)
+
+
+cdef bint are_rows_of_pairs(Operator operator, const Span *target, const Span *source) noexcept nogil:
+    """Whether `operate_rows` takes them: it spares packing the padded pairs of the source."""
+    return (
+        operator.index != TYPE_NONE and kernel_of(operator) != NULL
+        and target.shape != NULL and target.shape == source.shape and target.shape.size == element_size(operator)
+    )
+
+
+cdef void operate_rows(Operator operator, const Span *target, i64 shift, const Span *source, i64 start,
+                       i64 size) noexcept nogil:
+    """Accumulate `size` packed bytes, from the byte `start`."""
+    cdef const Shape *pair = target.shape
+    cdef i64 offset = pair.low + start // pair.size * pair.extent
+    kernel_of(operator).padded(<char *>(target.address + shift + offset), <char *>(source.address + offset),
+                               pair.extent, size // pair.size)

@@ -7,6 +7,7 @@ cdef Layout paired(Layout value, Layout index)
 cdef Layout repeated(Layout item, i64 offset, i64 count, i64 stride)
 cdef Layout repeated_again(Layout new, i64 offset, i64 count, i64 stride)
 cdef Layout arranged(Layout item, Branch *branches, i64 count, list held)
+cdef Layout scattered(Layout block, const i64 *displacements, i64 count, i64 unit)
 cdef Layout mixed(list items, Branch *branches)
 cdef Layout with_extent(Layout layout, i64 extent)
 cdef bint signatures_match(Layout sent, i64 sent_bytes, Layout received, i64 received_bytes) noexcept

@@ -72,6 +72,29 @@ cdef Layout repeated_again(Layout new, i64 offset, i64 count, i64 stride):
     return new
 
 
+cdef Layout scattered(Layout block, const i64 *displacements, i64 count, i64 unit):
+    """A shortcut to what `arranged` makes of many copies of one block that mostly lie apart. None for all else."""
+    cdef i64 length = block.shape.length, lowest = INT64_MAX, highest = INT64_MIN, touching = 0, uneven = 0, index
+    if count < LISTED_FROM or not length or block.shape.size != length:
+        return None
+    cdef Layout layout = Layout.__new__(Layout)
+    cdef i64 *offsets = <i64 *>allocate(layout, count * sizeof(i64))
+    for index in range(count):
+        if add_overflows(product(displacements[index], unit), block.shape.low, &offsets[index]):
+            too_large()
+        lowest, highest = min(lowest, offsets[index]), max(highest, offsets[index])
+    for index in range(1, count):
+        touching += offsets[index] - offsets[index - 1] == length
+        uneven |= offsets[index] - offsets[index - 1] != offsets[1] - offsets[0]
+    if not uneven or 2 * touching >= count or add_overflows(highest, length, &layout.shape.high):
+        return None
+    layout.shape.offsets, layout.shape.blocks, layout.shape.length = offsets, count, length
+    layout.shape.size, layout.shape.low = product(count, length), lowest
+    layout.shape.element, layout.signature = block.shape.element, block.signature
+    give_name(&layout.shape)
+    return layout
+
+
 cdef Layout mixed(list items, Branch *branches):
     """A branch for each of `items`, whose basic types may differ."""
     cdef Layout item, first = None
@@ -219,7 +242,6 @@ cdef inline void set_runs(Layout layout, const Run *runs, i64 count) noexcept:
 
 
 cdef int make_leaf(Layout layout, const Branch *branches, i64 branch_count, i64 count) except -1:
-    global next_name
     cdef Run *runs = <Run *>allocate(layout, count * sizeof(Run))
     write_out(branches, branch_count, runs)
     if not has_hole(layout.shape.element) and joining_pays(runs, count):
@@ -232,9 +254,14 @@ cdef int make_leaf(Layout layout, const Branch *branches, i64 branch_count, i64 
         keep_offsets(layout, count)
     else:
         set_runs(layout, <Run *>shrink(layout, count * sizeof(Run)), count)
-    layout.shape.name = next_name
-    next_name += count
+    give_name(&layout.shape)
     return 0
+
+
+cdef inline void give_name(Shape *leaf) noexcept:
+    global next_name
+    leaf.name = next_name
+    next_name += leaf.blocks
 
 
 cdef void write_out(const Branch *branches, i64 count, Run *run) noexcept:

@@ -248,41 +248,57 @@ def test_random_nests_move_what_numpy_selects(flavor):
         assert_array_equal(w.settled(), expected)
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    {
-        "SHORT_INT": "h",
-        "TWOINT": "i",
-        "LONG_INT": "l",
-        "FLOAT_INT": "f",
-        "DOUBLE_INT": "d",
-        "LONG_DOUBLE_INT": "g",
-    }.items(),
-)
-def test_pairs_in_random_nests_keep_the_best_value_and_the_lowest_index(flavor, name, value):
+PAIRS = {"SHORT_INT": "h", "TWOINT": "i", "LONG_INT": "l", "FLOAT_INT": "f", "DOUBLE_INT": "d", "LONG_DOUBLE_INT": "g"}
+
+
+def _pairs(rng, name, count):
+    """Few values, so that many tie."""
+    pairs = np.zeros(count, np.dtype([("value", PAIRS[name]), ("index", "i")], align=True))
+    pairs["value"], pairs["index"] = rng.integers(-2, 3, count), rng.integers(-70_000, 70_000, count)
+    return pairs
+
+
+def _located(op, held, offered):
+    beats = np.greater if op == MPI.MAXLOC else np.less
+    tie_won = (offered["value"] == held["value"]) & (offered["index"] < held["index"])
+    return np.where(beats(offered["value"], held["value"]) | tie_won, offered, held)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_long_rows_of_pairs_keep_their_padding(flavor, name):
+    rng = np.random.default_rng(5)
+    held = _pairs(rng, name, 12_000)
+    byte = np.arange(held.nbytes) % held.itemsize - held.dtype.fields["index"][1]
+    padding = (byte >= 4) | ((byte < 0) & (byte >= -2) & (name == "SHORT_INT"))
+    held.view("u1")[padding] = 0xA5
+    with expose(flavor, held.view("u1")) as w:
+        count, expected = w.scaled(len(held) - 1, 50), held.copy()
+        with w.epoch():
+            for op in (MPI.MAXLOC, MPI.MINLOC):
+                offered = _pairs(rng, name, count)
+                w.win.Accumulate([offered.view("u1"), getattr(MPI, name)], w.right, w.at(w.right), op)
+                expected[:count] = _located(op, expected[:count], offered)
+        assert_array_equal(w.settled().view(held.dtype), expected)
+        assert (w.settled()[padding] == 0xA5).all()
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_pairs_in_random_nests_keep_the_best_value_and_the_lowest_index(flavor, name):
     rng, room, basic = np.random.default_rng(3), 6000, getattr(MPI, name)
-    pair = np.dtype([("value", value), ("index", "i")], align=True)
-
-    def pairs(count):
-        made = np.zeros(count, pair)
-        made["value"], made["index"] = rng.integers(-2, 3, count), rng.integers(-70_000, 70_000, count)
-        return made
-
-    expected = pairs(room)
+    expected = _pairs(rng, name, room)
     with expose(flavor, expected.view("u1")) as w:
         with w.epoch():
             for turn in range(w.scaled(8, 2)):
                 nest, count = _nests(rng, basic, room, w.scaled(1500, 40))
-                places, (op, beats) = nest.row(count), ((MPI.MAXLOC, np.greater), (MPI.MINLOC, np.less))[turn % 2]
-                held, offered, old = expected[places], pairs(len(places)), pairs(len(places))
+                places, op = nest.row(count), (MPI.MAXLOC, MPI.MINLOC)[turn % 2]
+                held, offered, old = expected[places], _pairs(rng, name, len(places)), _pairs(rng, name, len(places))
                 target = (w.at(w.right), count, nest.datatype)
                 w.win.Get_accumulate([offered.view("u1"), basic], [old.view("u1"), basic], w.right, target, op)
                 w.win.Flush(w.right)
                 nest.datatype.Free()
-                tie_won = (offered["value"] == held["value"]) & (offered["index"] < held["index"])
-                expected[places] = np.where(beats(offered["value"], held["value"]) | tie_won, offered, held)
+                expected[places] = _located(op, held, offered)
                 assert_array_equal(old, held)
-        assert_array_equal(w.settled().view(pair), expected)
+        assert_array_equal(w.settled().view(expected.dtype), expected)
 
 
 def test_more_irregular_datatypes_than_a_target_remembers_stay_apart():
