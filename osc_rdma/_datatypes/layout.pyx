@@ -370,6 +370,8 @@ cdef inline void operate_next(Operator operator, const Kernel *kernel, i64 addre
     """Take a block of `count` elements, and step over its operands."""
     if kernel and count <= FEW_ELEMENTS:
         kernel.strided(<char *>address, element_size(operator), operands.source, operands.result, count)
+    elif kernel and not operands.result:
+        kernel.contiguous(<char *>address, operands.source, count)
     else:
         operate_block(operator, <char *>address, operands[0], size)
     step_over(operands, size)

@@ -25,6 +25,7 @@ from osc_rdma._system.errors import Error
 
 cdef enum:
     BULK_BYTES = 32768
+    STRIDED_IN_RING = 8192  # bytes in a fragment: one side gathers the next while the other scatters this one
     FROM_ITS_PLACE = 16384  # bytes, from which a socket takes a fragment's data without a copy
 
 
@@ -119,6 +120,8 @@ cdef class ActiveMessages(Endpoint):
         cdef const char *compare = transfer.compare
         cdef bint fetches = transfer.result.bytes > 0, in_place
         cdef i64 copies = transfer.source.bytes > 0, budget = link.state.stream.fragment, size, began
+        if link.state.slot and (transfer.target.shape or transfer.source.shape or transfer.result.shape):
+            budget = min(budget, <i64>STRIDED_IN_RING)
         rewind(&target, &transfer.target)
         rewind(&source, &transfer.source)
         rewind(&result, &transfer.result)

@@ -32,6 +32,7 @@ from osc_rdma._transports.messages.stream cimport (
 cdef enum:
     TURN = 1048576  # bytes' worth of work for one link, before the others have theirs
     OVERHEAD = 2048  # what a request counts as
+    REPLY_BATCH = 4096  # bytes in a ring, which the origin may read while the next are made
 
 cdef i64[PULLED_WORDS] pulled  # there is one server at a time
 
@@ -70,7 +71,7 @@ cdef bint serve(Session *session) noexcept nogil:
         consume(stream, size)
         session.served += 1
         work += OVERHEAD + (min(request.size, <i64>TURN) if request.kind <= REQUEST_ACCUMULATE else 0)
-        if has_rings(stream) and stream.written - stream.published >= stream.fragment:
+        if has_rings(stream) and stream.written - stream.published >= REPLY_BATCH:
             push(stream)
     if not is_flushed(stream) and not (stream.body_left and moved):
         moved |= push(stream)
