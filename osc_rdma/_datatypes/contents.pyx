@@ -30,7 +30,9 @@ cdef struct Envelope:
 cdef void *library = dlopen(os.fsencode(MPI.__file__), RTLD_LAZY)
 # Where they exist, only the calls of MPI 4 can decode what its constructors made.
 cdef GetLargeEnvelope get_large_envelope = <GetLargeEnvelope>dlsym(library, "MPI_Type_get_envelope_c")
-cdef GetLargeContents get_large_contents = <GetLargeContents>dlsym(library, "MPI_Type_get_contents_c")
+cdef GetLargeContents get_large_contents = NULL
+if get_large_envelope:
+    get_large_contents = <GetLargeContents>required(b"MPI_Type_get_contents_c")
 cdef GetEnvelope get_envelope = <GetEnvelope>required(b"MPI_Type_get_envelope")
 cdef GetContents get_contents = <GetContents>required(b"MPI_Type_get_contents")
 cdef GetExtent get_extent = <GetExtent>required(b"MPI_Type_get_extent")

@@ -138,9 +138,11 @@ cdef class ActiveMessages(Endpoint):
             )
             request = self.claim_fragment(link, transfer, &fragment, 0 if in_place else padded(copies * size))
             request.flags |= FETCH * fetches
+            if self.has_bulk and not (fetches or target.left) and transfer.target.bytes >= FROM_ITS_PLACE:
+                request.flags |= ACKNOWLEDGE  # it leaves at once, too soon for a flush to ride
+            link.state.more_follows = target.left > 0
             data = data_of(request)
             if in_place:
-                request.flags |= ACKNOWLEDGE * (target.left == 0)  # it leaves at once, too soon for a flush to ride
                 link.expect(transfer.source.owner, 0)
                 link.state.stream.body, link.state.stream.body_left = <char *>source.address, size
                 source.address += size

@@ -27,6 +27,7 @@ cdef struct LinkState:
     Stream stream
     i64 sent, asked, acknowledged
     Request *last  # the newest request, until it leaves
+    bint more_follows  # the claimed request is not the last of its transfer
     Expected *expected  # a circle of CREDITS
     i64 added, answered, released
     Request *rejections

@@ -36,6 +36,7 @@ cdef enum:
     EAGER = 1024         # a larger record waits for room in the ring, and is not copied to the pending list
     RING_BATCH = 2048    # bytes
     SOCKET_BATCH = 16384
+    UNFINISHED_BATCH = 131072  # amid a transfer of many fragments, which would take a system call for every few
     TURNS_BEFORE_WAKING = 24  # a target that is between two waits of its own will be back sooner than its agent
 
 cdef LinkState *links = NULL
@@ -291,8 +292,10 @@ cdef class Link:
             if request.key != link.data_key:
                 link.data_key, link.other_data = request.key, link.newest_data
             link.newest_data = number
-        if stream.body_left or stream.outgoing.end >= SOCKET_BATCH or stream.written - stream.published >= RING_BATCH:
-            if not has_rings(stream) and size >= SOCKET_BATCH:
+        cdef i64 batch = UNFINISHED_BATCH if link.more_follows and not has_rings(stream) else SOCKET_BATCH
+        link.more_follows = False
+        if stream.body_left or stream.outgoing.end >= batch or stream.written - stream.published >= RING_BATCH:
+            if not has_rings(stream) and (size >= SOCKET_BATCH or stream.outgoing.end >= UNFINISHED_BATCH):
                 with nogil:
                     send_batch(link)
                     unlock(link)
