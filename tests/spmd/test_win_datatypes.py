@@ -248,6 +248,28 @@ def test_random_nests_move_what_numpy_selects(flavor):
         assert_array_equal(w.settled(), expected)
 
 
+def test_random_nests_may_cross_adjacent_regions():
+    rng, pool = np.random.default_rng(6), np.zeros(1200, "i8")
+    regions, expected = np.split(pool, [1, 7, 100, 101, 600]), pool.copy()
+    with dynamic_over(pool) as w:
+        for region in regions:
+            w.win.Attach(region)
+        w.comm.Barrier()
+        with w.epoch():
+            for _ in range(w.scaled(15, 2)):
+                nest, count = _nests(rng, MPI.INT64_T, len(pool), 50)
+                places = nest.row(count)
+                old = np.zeros_like(places)
+                w.win.Get_accumulate(places, old, w.right, (w.at(w.right), count, nest.datatype))
+                w.win.Flush(w.right)
+                nest.datatype.Free()
+                assert_array_equal(old, expected[places])
+                expected[places] += places
+        assert_array_equal(w.settled(), expected)
+        for region in regions:
+            w.win.Detach(region)
+
+
 PAIRS = {"SHORT_INT": "h", "TWOINT": "i", "LONG_INT": "l", "FLOAT_INT": "f", "DOUBLE_INT": "d", "LONG_DOUBLE_INT": "g"}
 
 
