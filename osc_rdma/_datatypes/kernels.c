@@ -72,6 +72,14 @@ static inline uint16_t to_brain(float value) { return value != value ? 0x7fc0 : 
         }                                                                                                       \
         for (int64_t i = 0; i < count; i++) t[i] = name##_##op(t[i], s[i]);                                     \
     }                                                                                                           \
+    static void name##_##op##_strided(char *target, int64_t stride, const char *source, char *result,           \
+                                      int64_t count) {                                                          \
+        for (int64_t i = 0; i < count; i++) {                                                                   \
+            name##_t *t = (name##_t *)((uintptr_t)target + i * stride), old = *t;                               \
+            *t = name##_##op(old, ((const name##_t *)source)[i]);                                               \
+            if (result) ((name##_t *)result)[i] = old;                                                          \
+        }                                                                                                       \
+    }                                                                                                           \
     static void name##_##op##_indexed(char *base, const int64_t *offsets, const char *source, char *result,     \
                                       int64_t count) {                                                          \
         for (int64_t i = 0; i < count; i++) {                                                                   \
@@ -103,14 +111,56 @@ static inline uint16_t to_brain(float value) { return value != value ? 0x7fc0 : 
     KERNEL(name, PROD, (name##_t){store(load(a.re) * load(b.re) - load(a.im) * load(b.im)),                     \
                                   store(load(a.re) * load(b.im) + load(a.im) * load(b.re))})
 
+/* Of two values that are equal, or unordered, the one with the lower index wins. Member by member, so that a pair's
+   padding is left alone, and so that the compiler vectorises the narrow types. */
+#define LOCATION(name, op, beats)                                                                               \
+    static inline void name##_##op(char *target, const char *source, char *result, int index_at) {              \
+        name##_t a = *(name##_t *)target, b = *(const name##_t *)source;                                        \
+        i4_t *index = (i4_t *)(target + index_at), old = *index, offered = *(const i4_t *)(source + index_at);  \
+        int wins = (b beats a) | (!(a beats b) & (offered < old));                                              \
+        if (result) memmove(result, target, sizeof a + 4);                                                      \
+        if (sizeof a == 4 || wins) {                                                                            \
+            *(name##_t *)target = wins ? b : a;                                                                 \
+            *index = wins ? offered : old;                                                                      \
+        }                                                                                                       \
+    }                                                                                                           \
+    VECTORISED static void name##_##op##_contiguous(char *target, const char *source, int64_t count) {          \
+        enum { SIZE = sizeof(name##_t) + 4 };                                                                   \
+        for (int64_t i = 0; i < count; i++) name##_##op(target + i * SIZE, source + i * SIZE, NULL, SIZE - 4);  \
+    }                                                                                                           \
+    static void name##_##op##_strided(char *target, int64_t stride, const char *source, char *result,           \
+                                      int64_t count) {                                                          \
+        enum { SIZE = sizeof(name##_t) + 4 };                                                                   \
+        for (int64_t i = 0; i < count; i++) {                                                                   \
+            char *t = (char *)((uintptr_t)target + i * stride);                                                 \
+            name##_##op(t, source + i * SIZE, result ? result + i * SIZE : NULL, SIZE - 4);                     \
+        }                                                                                                       \
+    }                                                                                                           \
+    static void name##_##op##_indexed(char *base, const int64_t *offsets, const char *source, char *result,     \
+                                      int64_t count) {                                                          \
+        enum { SIZE = sizeof(name##_t) + 4 };                                                                   \
+        for (int64_t i = 0; i < count; i++) {                                                                   \
+            char *t = (char *)((uintptr_t)base + offsets[i]);                                                   \
+            name##_##op(t, source + i * SIZE, result ? result + i * SIZE : NULL, SIZE - 4);                     \
+        }                                                                                                       \
+    }                                                                                                           \
+    static void name##_##op##_padded(char *target, const char *source, int64_t stride, int64_t count) {         \
+        enum { INDEX_AT = sizeof(name##_t) < 4 ? 4 : sizeof(name##_t) };                                        \
+        for (int64_t i = 0; i < count; i++) name##_##op(target + i * stride, source + i * stride, NULL, INDEX_AT);\
+    }
+
+#define PAIR(name) LOCATION(name, MINLOC, <) LOCATION(name, MAXLOC, >)
+
 INTEGER(i1, uint32_t) INTEGER(i2, uint32_t) INTEGER(i4, uint32_t) INTEGER(i8, uint64_t) INTEGER(i16, unsigned __int128)
 ORDERED(u1, SAME) ORDERED(u2, SAME) ORDERED(u4, SAME) ORDERED(u8, SAME)
 REAL(f2, from_half, to_half) REAL(brain, from_brain, to_brain)
 REAL(f4, SAME, SAME) REAL(f8, SAME, SAME) REAL(long, SAME, SAME) REAL(quad, SAME, SAME)
 COMPLEX(c4, from_half, to_half) COMPLEX(c8, SAME, SAME) COMPLEX(c16, SAME, SAME)
 COMPLEX(clong, SAME, SAME) COMPLEX(cquad, SAME, SAME)
+PAIR(i2) PAIR(i4) PAIR(i8) PAIR(f4) PAIR(f8) PAIR(long)
 
-#define ENTRY(name, op) [OP_##op] = {name##_##op##_contiguous, name##_##op##_indexed}
+#define FUNCTIONS(name, op) name##_##op##_contiguous, name##_##op##_strided, name##_##op##_indexed
+#define ENTRY(name, op) [OP_##op] = {FUNCTIONS(name, op)}
 #define ARITHMETIC(name) ENTRY(name, SUM), ENTRY(name, PROD)
 #define ORDER(name) ENTRY(name, MIN), ENTRY(name, MAX)
 #define LOGIC(name) ENTRY(name, LAND), ENTRY(name, LOR), ENTRY(name, LXOR)
@@ -126,6 +176,12 @@ const osc_kernel osc_kernels[TYPE_COUNT][OP_MINLOC] = {
     [TYPE_b16] = {LOGIC(i16)},
     REAL_ROW(f2), REAL_ROW(brain), REAL_ROW(f4), REAL_ROW(f8), REAL_ROW(long), REAL_ROW(quad),
     COMPLEX_ROW(c4), COMPLEX_ROW(c8), COMPLEX_ROW(c16), COMPLEX_ROW(clong), COMPLEX_ROW(cquad),
+};
+
+#define PAIR_ENTRY(name, op) {FUNCTIONS(name, op), name##_##op##_padded}
+#define PAIR_ROW(name) [TYPE_##name] = {PAIR_ENTRY(name, MINLOC), PAIR_ENTRY(name, MAXLOC)}
+const osc_kernel osc_pair_kernels[TYPE_COUNT][2] = {
+    PAIR_ROW(i2), PAIR_ROW(i4), PAIR_ROW(i8), PAIR_ROW(f4), PAIR_ROW(f8), PAIR_ROW(long),
 };
 
 const uint8_t osc_type_sizes[TYPE_COUNT] = {
