@@ -10,6 +10,7 @@ cdef class Progress:
     cdef int countdown   # calls until `look_at_clock`
     cdef int stride      # what `countdown` began at
     cdef int calls       # since `look_at_clock` last gave progress
+    cdef int pauses      # ticks in a row that have had only a few calls
     cdef i64 looked      # when that last ran
     cdef i64 quickest    # recent call of `drive`
     cdef long timed      # the thread that made it: in some, `drive` does nothing

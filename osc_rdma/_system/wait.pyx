@@ -47,6 +47,7 @@ cdef enum:  # nanoseconds
 cdef enum:  # calls
     PATIENCE = 16              # of `drive` that find no work, after one that has
     LONGEST_STRIDE = 16
+    SLOW_LOOP = 4              # ticks in a row with few calls; one pause alone makes no loop
     POLL_EVERY = 4096
     POLL_EVERY_EAGER = 32
 
@@ -227,7 +228,11 @@ cdef int look_at_clock(Progress progress, bint eager) except -1:
     """
     global poll_due
     cdef i64 time = coarse_now()
-    cdef bint is_slow_loop = progress.stride < LONGEST_STRIDE
+    if progress.stride == LONGEST_STRIDE:
+        progress.pauses = 0
+    elif time != progress.looked:
+        progress.pauses = min(progress.pauses + 1, <int>SLOW_LOOP)
+    cdef bint is_slow_loop = progress.pauses == SLOW_LOOP
     progress.calls += progress.stride
     progress.stride = min(2 * progress.stride, <int>LONGEST_STRIDE) if time == progress.looked else 1
     progress.countdown = progress.stride

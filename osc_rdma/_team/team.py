@@ -28,8 +28,10 @@ from osc_rdma._team.process import Process
 
 _SEARCHED_A_CHECK = 64
 _MOST_IDLE = 8
+_MOST_BOARDS = 64
 
 _idle: dict[Team, None] = {}  # those that keep their copy with no window, oldest first
+_with_boards: set[Team] = set()
 _lock = threading.RLock()
 
 
@@ -99,8 +101,14 @@ class Team(wait.Progress):
         self.comm = private_copy(comm)
 
     def put_up_board(self) -> None:
-        """Collective. Where a rank can't have it, the team goes on with MPI's collectives."""
+        """Collective. Where a rank can't have it, the team goes on with MPI's collectives.
+
+        A board stays as long as the communicator. So there are few, and none for processes of other jobs.
+        """
         self.may_get_board = False
+        is_one_job = len(self._of_this_job(self.neighbours)) == self.size
+        if first_given(self.comm, None if is_one_job and len(_with_boards) < _MOST_BOARDS else True):
+            return
         with contextlib.suppress(MPI.Exception), contextlib.ExitStack() as descriptors:
 
             def offer() -> tuple[int, int]:
@@ -114,6 +122,7 @@ class Team(wait.Progress):
 
             file = broadcast(self.comm, agree(self.comm, lambda: self.rank or offer()), 0)
             self.board = agree(self.comm, map_file)
+            _with_boards.add(self)
 
     def retain(self) -> None:
         with _lock:
@@ -137,7 +146,8 @@ class Team(wait.Progress):
     def disband(self, comm: MPI.Comm) -> None:
         """The program's communicator is gone, or MPI is ending."""
         with _lock:
-            self._is_disbanded = True
+            self._is_disbanded, self.board = True, None
+            _with_boards.discard(self)
             if comm in (MPI.COMM_WORLD, MPI.COMM_SELF):
                 self._processes.clear()  # it is too late to ask about their groups
             if not self._users and self.comm:

@@ -55,6 +55,9 @@ cdef object PROC_NULL = MPI.PROC_NULL, NativeRequest = MPI.Request, NULL_REQUEST
 cdef Py_ssize_t HANDLE_OFFSET = MPI._addressof(NULL_REQUEST) - id(NULL_REQUEST)
 cdef Py_ssize_t HANDLE_SIZE = MPI._sizeof(NULL_REQUEST)
 
+cdef object is_finalizing = sys.is_finalizing
+cdef object finished = None  # a handle that stands for every finished request; False if the MPI has none
+
 cdef dict polled = {}     # the keys: what the thread drives, oldest first
 cdef dict awaited = {}    # and what a worker or a `Waitall` waits for
 cdef list waited_in = []  # the domains of those that a worker is in the midst of
@@ -135,12 +138,15 @@ cdef class Pending:
         self.needs_push = True
         return 0
 
-    cdef int push(self) except -1:
+    cdef void count_as_pushed(self) noexcept:
         global unpushed
+        unpushed -= self.needs_push
+        self.needs_push = False
+
+    cdef int push(self) except -1:
         if not self.needs_push:
             return 0
-        self.needs_push = False
-        unpushed -= 1
+        self.count_as_pushed()
         try:
             return self.completion.push()
         except MPI.Exception as error:
@@ -152,11 +158,9 @@ cdef class Pending:
         return self.complete()
 
     cdef Generalized withdraw(self):
-        global unpushed
         cdef Generalized generalized = self.generalized
         self.generalized = None
-        unpushed -= self.needs_push
-        self.needs_push = False
+        self.count_as_pushed()
         polled.pop(self, None)
         awaited.pop(self, None)
         return generalized
@@ -193,18 +197,35 @@ cdef inline char *handle_of(request) noexcept:
     return <char *><PyObject *>request + HANDLE_OFFSET
 
 
+cdef inline object copy_of(kind, handle):
+    request = kind()
+    memcpy(handle_of(request), handle_of(handle), HANDLE_SIZE)
+    return request
+
+
+cdef object finished_request(Domain domain):
+    """A send to no process. Most MPIs give all of those one predefined handle, so they need not be asked each time."""
+    global finished
+    if finished is None:
+        first, second = [domain.team.comm.Isend(None, PROC_NULL) for _ in range(2)]
+        is_predefined = HANDLE_SIZE > 4 or first.handle >> 30 & 3 == 1  # MPICH and its kin count references to others
+        finished = NativeRequest(first) if first == second and is_predefined else False
+        NativeRequest.Waitall([first, second])
+    return domain.team.comm.Isend(None, PROC_NULL) if finished is False else copy_of(NativeRequest, finished)
+
+
 cdef object request_for(Domain domain, int rank, Completion completion, bint overlaps):
     cdef Part part = completion.parts
-    if part is None or not overlaps or shutdown.has_begun or sys.is_finalizing():
+    if part is None or not overlaps or shutdown.has_begun or is_finalizing():
         completion.wait()
-        return domain.team.comm.Isend(None, PROC_NULL)  # the cheapest finished request there is
+        return finished_request(domain)
     if part.next is None and part.request is not None and isinstance(part.request, NativeRequest):
         return part.request
     cdef Pending pending = Pending.__new__(Pending)
     pending.domain, pending.target, pending.completion = domain, target_of(domain, rank), completion
     pending.generalized = spares.pop() if spares else Generalized()
     pending.generalized.completion = completion
-    request = Request(pending.generalized.handle)
+    request = copy_of(Request, pending.generalized.handle)
     request._pending = pending
     domain.requests += 1
     try:
@@ -275,9 +296,14 @@ cdef list ours_among(requests):
 cdef int wait_for_transfers(list pendings) except -1:
     """Like any wait of ours, this gives MPI progress."""
     cdef Pending pending
+    cdef Target pushed = None
     try:
         for pending in reversed(pendings):  # the newest first, whose acknowledgement covers the others
-            pending.push()
+            if pending.target is pushed:
+                pending.count_as_pushed()  # its wait sends whatever is left
+            else:
+                pushed = pending.target
+                pending.push()
         for pending in pendings:
             if pending.generalized is not None:
                 pending.wait_for_transfer()

@@ -28,6 +28,7 @@ cdef struct LinkState:
     i64 sent, asked, acknowledged
     Request *last  # the newest request, until it leaves
     bint more_follows  # the claimed request is not the last of its transfer
+    i64 asked_for  # bytes of the replies that the batch will bring
     Expected *expected  # a circle of CREDITS
     i64 added, answered, released
     Request *rejections

@@ -35,6 +35,7 @@ cdef enum:
     LOW_WATER = 16
     EAGER = 1024         # a larger record waits for room in the ring, and is not copied to the pending list
     RING_BATCH = 2048    # bytes
+    RING_REPLIES = 8192  # bytes, which the target can be gathering while we make the next requests
     SOCKET_BATCH = 16384
     UNFINISHED_BATCH = 131072  # amid a transfer of many fragments, which would take a system call for every few
     TURNS_BEFORE_WAKING = 24  # a target that is between two waits of its own will be back sooner than its agent
@@ -58,7 +59,7 @@ cdef inline void unlock(LinkState *link) noexcept nogil:
 
 
 cdef inline bint send_batch(LinkState *link) noexcept nogil:
-    link.last = NULL
+    link.last, link.asked_for = NULL, 0
     cdef bint moved = push(&link.stream)
     link.must_wake |= moved and link.port != NULL
     return moved
@@ -275,6 +276,7 @@ cdef class Link:
         expected.number, expected.size, expected.streamed, expected.owner = self.state.sent + 1, size, False, owner
         Py_XINCREF(owner)
         self.state.added += 1
+        self.state.asked_for += size
         return expected
 
     cdef i64 commit(self, Request *request, i64 size) noexcept:
@@ -294,7 +296,10 @@ cdef class Link:
             link.newest_data = number
         cdef i64 batch = UNFINISHED_BATCH if link.more_follows and not has_rings(stream) else SOCKET_BATCH
         link.more_follows = False
-        if stream.body_left or stream.outgoing.end >= batch or stream.written - stream.published >= RING_BATCH:
+        cdef bint fills_ring = has_rings(stream) and (
+            stream.written - stream.published >= RING_BATCH or link.asked_for >= RING_REPLIES
+        )
+        if stream.body_left or stream.outgoing.end >= batch or fills_ring:
             if not has_rings(stream) and (size >= SOCKET_BATCH or stream.outgoing.end >= UNFINISHED_BATCH):
                 with nogil:
                     send_batch(link)
