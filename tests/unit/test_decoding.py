@@ -87,9 +87,9 @@ def build(recipe, made):
         assume(constructor != "Create_vector" or steps_forward_or_far(arguments[2] * parts[0].extent))
         # Open MPI also misplaces blocks in nests of items that overlap each other.
         assume(not (OPEN_MPI and constructor == "Create_resized" and arguments[1] < parts[0].true_extent))
+        # Intel MPI packs a vector as if it were contiguous when its stride in bytes equals its block's count of items.
+        assume(not (INTEL_MPI and constructor == "Create_hvector" and arguments[1] == arguments[2]))
         made.append(getattr(parts[0], constructor)(*arguments))
-    # Intel MPI takes overlapping blocks for contiguous ones if padding makes up the difference.
-    assume(not (INTEL_MPI and made[-1].true_extent < made[-1].size == made[-1].extent))
     return made[-1]
 
 
