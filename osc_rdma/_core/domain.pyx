@@ -10,6 +10,7 @@ cimport cython
 from cpython.ref cimport Py_INCREF
 
 from osc_rdma._core.creation cimport Creation, create
+from osc_rdma._system cimport progress_hook
 from osc_rdma._system.atomics cimport fence
 from osc_rdma._team.collectives cimport vote_on_window
 from osc_rdma._transports.endpoint cimport Completion, new_completion
@@ -50,6 +51,7 @@ cdef class Domain:
             self.postpones = atomic_domain.capabilities.needs_target and made.team.threaded and not self.drains
             self.pool = pool_for(atomic_domain)
         live.add(self)
+        progress_hook.renew()
 
     cdef Target add(self, int rank):
         self.require_open()

@@ -18,7 +18,7 @@ from mpi4py import MPI
 
 from osc_rdma._memory import files
 from osc_rdma._memory.peer_heap import PeerSegment
-from osc_rdma._system import settings, wait
+from osc_rdma._system import progress_hook, settings, wait
 from osc_rdma._system.errors import Error, as_error, is_shortage, lost
 from osc_rdma._team import address, hosts, process
 from osc_rdma._team.agreement import agree, broadcast, first_given, gather
@@ -225,6 +225,7 @@ class Team(wait.Progress):
         if self.size == 1 and MPI.Is_initialized():  # MPICH gives no progress for a probe among one process
             comm = MPI.COMM_WORLD
         comm.Iprobe(comm.rank, RPC_TAG)
+        progress_hook.renew()
 
     def unreachable(self, rank: int, error: Exception) -> Error:
         if self._has_ended(rank):

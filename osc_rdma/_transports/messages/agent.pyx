@@ -15,6 +15,7 @@ from posix.time cimport timespec
 from posix.unistd cimport read, write
 
 from osc_rdma._memory.files cimport Mapping, inode_of, map_file
+from osc_rdma._system cimport progress_hook
 from osc_rdma._system.atomics cimport (
     acquire, compare_swap, exchange, fence, fetch_add, load, now, peek, poke, relax, release, ring,
 )
@@ -24,7 +25,7 @@ from osc_rdma._system.linux cimport (
 )
 from osc_rdma._system.threads cimport start_thread
 from osc_rdma._system.wait cimport Service, offer
-from osc_rdma._transports.messages.exposures cimport stop_serving, try_serving
+from osc_rdma._transports.messages.exposures cimport has_exposures, stop_serving, try_serving
 from osc_rdma._transports.messages.format cimport Slot, replies_of, requests_of
 from osc_rdma._transports.messages.habit cimport Habit, note_catch, note_miss, note_skip
 from osc_rdma._transports.messages.link cimport Ticker, tick, ticker_state
@@ -37,7 +38,6 @@ from osc_rdma._transports.messages.sockets cimport Sockets, serve_sockets, socke
 from osc_rdma._transports.messages.stream cimport is_unread, open_rings
 
 from osc_rdma._memory import files
-from osc_rdma._system import progress_hook
 from osc_rdma._system.limits import refusal
 
 cdef extern from "<sched.h>" nogil:
@@ -79,7 +79,7 @@ cdef Fabrics fabrics
 cdef i64 has_fabrics = 0
 cdef Relief relief
 cdef Habit habit_in_mpi
-cdef i64 is_mpi_ending = 0
+cdef i64 runs_in_mpi = 0
 
 
 cdef void watch(Fabrics offered) noexcept:
@@ -206,6 +206,7 @@ cdef bint serve_run() noexcept nogil:
     """A turn of the MPI's own polling takes as long as a request, so in a dense run it is put off."""
     if not serve_all(False):
         return False
+    poke(&runs_in_mpi, peek(&runs_in_mpi) + 1)
     if habit_in_mpi.skips_left:
         note_skip(&habit_in_mpi)
         return True
@@ -220,19 +221,18 @@ cdef bint serve_run() noexcept nogil:
     return True
 
 
-cdef int serve_in_mpi() noexcept nogil:
-    """See progress_hook.py."""
+cdef progress_hook.Outcome serve_in_mpi() noexcept nogil:
     cdef int error = errno
-    if peek(&is_mpi_ending):
-        return 1
-    if begin_poll(&relief):
-        end_poll(&relief, serve_run())
-        set_errno(error)
-    return 0
+    if not begin_poll(&relief):
+        return progress_hook.IDLE if has_exposures() else progress_hook.NEEDLESS
+    end_poll(&relief, serve_run())
+    set_errno(error)
+    return progress_hook.NEEDED
 
 
-def leave_mpi():
-    poke(&is_mpi_ending, 1)
+def count_runs_in_mpi():
+    """How often a thread that waited in the MPI has served requests."""
+    return peek(&runs_in_mpi)
 
 
 cdef void stand_back(i64 nanoseconds) noexcept nogil:
@@ -366,7 +366,7 @@ def start(int niceness, cpus, int host_ranks, bint oversubscribed):
         port = &no_port
         raise refusal(error, "start the agent")
     offer(Service(enter_waiter, serve_as_waiter, leave_waiter))
-    progress_hook.install(<size_t>serve_in_mpi, leave_mpi)
+    progress_hook.install(serve_in_mpi)
     return port_file, inode_of(port_file)
 
 

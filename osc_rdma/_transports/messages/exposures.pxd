@@ -15,6 +15,7 @@ cdef struct Exposure:
     Control *gate_block  # unless null, atomics on the gate of `control` go to the gate of this block
 
 
+cdef bint has_exposures() noexcept nogil
 cdef bint try_serving() noexcept nogil
 cdef void stop_serving() noexcept nogil
 cdef void lock_out_servers() noexcept nogil

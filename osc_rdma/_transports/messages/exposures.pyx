@@ -7,7 +7,7 @@ import functools
 
 from libc.stdlib cimport realloc
 
-from osc_rdma._system.atomics cimport compare_swap, fetch_add, peek, release
+from osc_rdma._system.atomics cimport compare_swap, fetch_add, peek, poke, release
 from osc_rdma._system.linux cimport sched_yield
 
 from osc_rdma._transports import interface
@@ -22,9 +22,13 @@ cdef dict ROLES = {
 cdef object Registration = interface.Registration, new_tuple = tuple.__new__, partial = functools.partial
 
 cdef Exposure *exposures = NULL
-cdef i64 capacity = 0, used = 0, serial = 0
+cdef i64 capacity = 0, used = 0, serial = 0, live = 0
 cdef list free_places = []
 cdef i64 lock = 0, wanted = 0
+
+
+cdef bint has_exposures() noexcept nogil:
+    return peek(&live) > 0
 
 
 cdef bint try_serving() noexcept nogil:
@@ -67,6 +71,7 @@ cpdef i64 expose(Role role, i64 address, i64 size, i64 control) except -1:
             exposures, capacity = grown, 2 * capacity + 64
     if place < capacity:
         serial += 1
+        poke(&live, live + 1)
         used = max(used, place + 1)
         exposures[place] = Exposure(serial << PLACE_BITS | place, role, address, size, <Control *>control, NULL)
     stop_serving()
@@ -91,5 +96,6 @@ def withdraw(i64 key):
     if exposure:
         lock_out_servers()
         exposure.key = 0
+        poke(&live, live - 1)
         stop_serving()
         free_places.append(exposure - exposures)

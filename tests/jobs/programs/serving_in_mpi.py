@@ -1,6 +1,5 @@
 """Rank 1 serves requests from inside the MPI while it waits there, and leaves none unserved when it goes to sleep."""
 
-import ctypes
 import os
 import signal
 
@@ -9,15 +8,8 @@ from mpi4py import MPI
 from support.reporting import finish
 from support.windows import WORLD, expose
 
-from osc_rdma._system import progress_hook
-
-polls, is_retired = [], []
-hook = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: polls.append(None) or len(is_retired))
-progress_hook.install(ctypes.cast(hook, ctypes.c_void_p).value, lambda: is_retired.append(None))
-for _ in range(100):
-    WORLD.Iprobe(WORLD.rank, 1)
-vendor, version = MPI.get_vendor()
-assert bool(polls) == (vendor == "Open MPI" or (vendor == "MPICH" and version >= (4, 3)))
+from osc_rdma import Win
+from osc_rdma._transports.messages import agent
 
 pid, one, old, count = WORLD.bcast(os.getpid(), 1), np.ones(1, "i8"), np.zeros(1, "i8"), 0
 alarm_reader, alarm_writer = os.pipe2(os.O_NONBLOCK)
@@ -27,16 +19,22 @@ signal.set_wakeup_fd(alarm_writer)
 
 with expose("create", np.zeros(1, "i8")) as w, w.epoch():
     for _ in range(10):
+        WORLD.Barrier()  # or two signals might arrive as one
         if WORLD.rank == 1:
-            WORLD.Recv(None, 0)
+            WORLD.recv(source=0)
             os.read(alarm_reader, 1)
             continue
-        for end_wait in (lambda: WORLD.Send(None, 1), lambda: os.kill(pid, signal.SIGUSR1)):
+        for end_wait in (lambda: WORLD.send(None, 1), lambda: os.kill(pid, signal.SIGUSR1)):
             for _ in range(500):
                 w.win.Fetch_and_op(one, old, 1)
                 w.win.Flush(1)
                 assert old[0] == count
                 count += 1
             end_wait()
+
+vendor, version = MPI.get_vendor()
+if WORLD.rank == 1:
+    assert bool(agent.count_runs_in_mpi()) == (vendor == "Open MPI" or (vendor == "MPICH" and version >= (4, 3)))
+Win.Create(one, comm=WORLD)
 finish()
-MPI.Finalize()  # while the hook in Python can still run
+MPI.Finalize()  # which must end, though a window is left

@@ -64,7 +64,7 @@ if sys.argv[1] == "descriptors":  # and by the first message to a peer
     with expose("create", np.zeros(1)) as w:
         if w.rank == 1:
             with locked(w.win, 0), shortage(), fails_with(MPI.ERR_NO_MEM, "cannot reach rank 0"):
-                w.win.Put(np.ones(1), 0)
+                w.win.Compare_and_swap(np.ones(1, "i8"), np.zeros(1, "i8"), np.zeros(1, "i8"), 0)
         assert w.settled()[0] == 0
 check_that_windows_work("create")
 finish()
