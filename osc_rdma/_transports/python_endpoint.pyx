@@ -50,7 +50,7 @@ cdef class PythonEndpoint(Endpoint):
     def __cinit__(self):
         self.held = []
 
-    def takes(self, int element_type):
+    def takes(self, tuple element):
         """Whether `combine` takes accumulates of this type."""
         return False
 
@@ -58,7 +58,7 @@ cdef class PythonEndpoint(Endpoint):
         """A `complete` will follow, and perhaps those of other targets."""
 
     cdef bint accumulates(self, Operator operator) except -1:
-        return self.takes(operator.type)
+        return self.takes((operator.type, operator.index))
 
     cdef int start(self, Transfer *transfer) except -1:
         cdef const Span *local = &transfer.source if transfer.kind == PUT else &transfer.result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from typing import Any
 
@@ -70,9 +71,13 @@ def _datatype(runs: Runs, basic: MPI.Datatype) -> MPI.Datatype:
     return basic.Create_hindexed((lengths // basic.size).tolist(), offsets.tolist())
 
 
-def can_accumulate(number: int) -> bool:
-    """Whether the MPI beneath can be handed elements of this type."""
-    return number not in _SHORT_FLOATS and elements.has_datatype(number)
+@functools.cache
+def can_accumulate(element: elements.Element) -> bool:
+    """Whether the MPI beneath can be handed such elements. Open MPI 5.0 hangs on long rows of pairs with padding."""
+    if element[0] in _SHORT_FLOATS or not elements.has_datatype(element[0]):
+        return False
+    basic = elements.datatype_of(element)
+    return bool(basic) and basic.size == basic.extent
 
 
 class NativeAccumulate:
@@ -84,7 +89,7 @@ class NativeAccumulate:
         """If it is `tracked`, and is one native call that has a request form, return the request."""
         action, basic = self._action, self._basic
         count = max(len(action.source or b""), len(action.result or b"")) // basic.size
-        if basic.size == basic.extent and (runs is None or not action.may_repeat):
+        if runs is None or not action.may_repeat:
             target = (at, count, basic) if runs is None else self._types.target(at, runs, basic)
             return self._hand_down(target, action.source, action.compare, action.result, tracked)
         self._in_rounds(at, _element_offsets(runs, count, basic.size))
@@ -92,12 +97,12 @@ class NativeAccumulate:
 
     def _in_rounds(self, at: int, starts: NDArray[np.int64]) -> None:
         action, basic = self._action, self._basic
-        packed, spaced = _dtypes(action.element)
+        dtype = np.dtype((np.void, basic.size))
         source, compare, result = (
-            None if data is None else np.frombuffer(data, packed)
+            None if data is None else np.frombuffer(data, dtype)
             for data in (action.source, action.compare, action.result)
         )
-        for chosen in _rounds(starts, compare is not None, action.may_repeat):
+        for chosen in _rounds(starts, compare is not None):
             first = int(starts[chosen].min())
             if len(chosen) == 1:
                 target = at + first, 1, basic
@@ -105,8 +110,8 @@ class NativeAccumulate:
                 single = np.broadcast_to(np.array([0, basic.size, 1, 0]), (len(chosen), 4)).copy()
                 single[:, OFFSET] = starts[chosen] - first
                 target = self._types.target(at + first, single, basic)
-            operands = [None if data is None else data[chosen].astype(spaced) for data in (source, compare)]
-            fetched = None if result is None else np.empty(len(chosen), spaced)
+            operands = [None if data is None else data[chosen] for data in (source, compare)]
+            fetched = None if result is None else np.empty(len(chosen), dtype)
             self._hand_down(target, operands[0], operands[1], fetched, False)
             self._window.Flush_local(self._rank)
             if result is not None:
@@ -126,30 +131,19 @@ class NativeAccumulate:
         return fetch([source, basic], [result, basic], self._rank, target, op)
 
 
-def _dtypes(element: elements.Element) -> tuple[np.dtype[Any], np.dtype[Any]]:
-    """An element as we pack it, and as MPI lays it out."""
-    sizes = [elements.datatype_of((member, 0)).size for member in element if member]
-    names, formats = ["value", "index"][: len(sizes)], [f"V{size}" for size in sizes]
-    offsets, extent = [0, -(-sizes[0] // sizes[-1]) * sizes[-1]][: len(sizes)], elements.datatype_of(element).extent
-    packed = np.dtype({"names": names, "formats": formats})
-    return packed, np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": extent})
-
-
-def _element_offsets(runs: Runs | None, count: int, size: int) -> NDArray[np.int64]:
+def _element_offsets(runs: Runs, count: int, size: int) -> NDArray[np.int64]:
     positions = np.arange(count, dtype=np.int64) * size
-    if runs is None:
-        return positions
     offsets, lengths = blocks(runs)
     begins = np.cumsum(lengths) - lengths
     block = np.searchsorted(begins, positions, "right") - 1
     return np.asarray(offsets[block] + positions - begins[block])
 
 
-def _rounds(starts: NDArray[np.int64], singly: bool, may_repeat: bool) -> list[NDArray[np.intp]]:
+def _rounds(starts: NDArray[np.int64], singly: bool) -> list[NDArray[np.intp]]:
     """Groups of elements, in order, none of which names a place twice: MPI forbids that in one datatype."""
     everything = np.arange(len(starts))
-    if singly or not may_repeat:
-        return list(everything[:, None]) if singly else [everything]
+    if singly:
+        return list(everything[:, None])
     order = np.argsort(starts, kind="stable")
     turn = everything - np.searchsorted(starts[order], starts[order])
     return np.split(order[np.argsort(turn, kind="stable")], np.cumsum(np.bincount(turn))[:-1])

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpi4py import MPI
 
+from osc_rdma._datatypes.elements import Element
 from osc_rdma._datatypes.runs import Runs
 from osc_rdma._transports.interface import Accumulate
 from osc_rdma._transports.mpi import datatypes
@@ -35,8 +36,8 @@ class NativeEndpoint(NativeAtomics):
             window.Flush_local(self.rank)
         return request
 
-    def takes(self, element_type: int) -> bool:
-        return datatypes.can_accumulate(element_type)
+    def takes(self, element: Element) -> bool:
+        return datatypes.can_accumulate(element)
 
     def combine(
         self, action: Accumulate, address: int, key: int, runs: Runs | None, tracked: bool
