@@ -1,10 +1,8 @@
-cdef enum Outcome:
-    NEEDED     # lately
-    IDLE
-    NEEDLESS   # until the next window is made
-
-ctypedef Outcome (*Step)() noexcept nogil
+cdef struct Hook:
+    # Neither may block, take the GIL or call MPI.
+    bint (*step)() noexcept nogil       # returns whether it has lately had work
+    bint (*is_wanted)() noexcept nogil  # whether work can come
 
 
-cdef int install(Step step) except -1
+cdef int install(Hook hook) except -1
 cpdef void renew() noexcept

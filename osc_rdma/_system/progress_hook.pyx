@@ -15,8 +15,8 @@ from osc_rdma._system.atomics cimport exchange, i64, peek, poke
 
 from mpi4py import MPI
 
-ctypedef int (*AddToOpenMpi)(int (*hook)() noexcept nogil) noexcept nogil
-ctypedef int (*AddToMpich)(int (*hook)(void *) noexcept nogil, void *state, int stream) noexcept nogil
+ctypedef int (*AddToOpenMpi)(int (*poll)() noexcept nogil) noexcept nogil
+ctypedef int (*AddToMpich)(int (*poll)(void *) noexcept nogil, void *state, int stream) noexcept nogil
 
 cdef enum:
     NULL_STREAM = 0x3C000000
@@ -24,14 +24,14 @@ cdef enum:
     ENDS = 1
     MOST_IDLE_TICKS = 64  # of the coarse clock, in which the MPI has polled
 
-cdef Step step = NULL
+cdef Hook hook
 cdef AddToMpich add_to_mpich = NULL
 cdef i64 has_ended = 0, is_exiting = 0
 cdef i64 idle_ticks = 0, last_tick = 0
 
 
 cdef int in_open_mpi() noexcept nogil:
-    step()
+    hook.step()
     return 0
 
 
@@ -39,23 +39,23 @@ cdef int in_mpich(void *unused) noexcept nogil:
     """MPICH calls this under a lock."""
     global idle_ticks, last_tick
     cdef timespec time
-    cdef Outcome outcome = step()
+    cdef bint is_busy = hook.step()
     clock_gettime(CLOCK_MONOTONIC_COARSE, &time)
-    idle_ticks = 0 if outcome == NEEDED else idle_ticks + (time.tv_nsec != last_tick)
+    idle_ticks = 0 if is_busy else idle_ticks + (time.tv_nsec != last_tick)
     last_tick = time.tv_nsec
-    if outcome != NEEDLESS and idle_ticks < MOST_IDLE_TICKS and not peek(&is_exiting):
+    if hook.is_wanted() and idle_ticks < MOST_IDLE_TICKS and not peek(&is_exiting):
         return GOES_ON
     idle_ticks = 0
     poke(&has_ended, 1)
     return ENDS
 
 
-cdef int install(Step offered) except -1:
-    """Once. The step must not block, take the GIL or call MPI."""
-    global step, add_to_mpich
+cdef int install(Hook offered) except -1:
+    """Once."""
+    global hook, add_to_mpich
     cdef void *library = dlopen(os.fsencode(MPI.__file__), RTLD_LAZY)
     cdef AddToOpenMpi add_to_open_mpi = <AddToOpenMpi>dlsym(library, "opal_progress_register")
-    step = offered
+    hook = offered
     if add_to_open_mpi:
         add_to_open_mpi(in_open_mpi)
     elif MPI._sizeof(MPI.Comm) == sizeof(int):  # the standard's ABI has another null stream
@@ -66,8 +66,11 @@ cdef int install(Step offered) except -1:
 
 
 cpdef void renew() noexcept:
-    """From a thread that may call MPI."""
-    if peek(&has_ended) and not is_exiting and exchange(&has_ended, 0):
+    """From a thread that may call MPI.
+
+    A poll in which a hook ends moves no message. So one that would end at once stays out, or it would starve the MPI.
+    """
+    if peek(&has_ended) and hook.is_wanted() and not is_exiting and exchange(&has_ended, 0):
         with nogil:
             add_to_mpich(in_mpich, NULL, NULL_STREAM)
 

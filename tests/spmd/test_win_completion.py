@@ -37,6 +37,8 @@ def test_a_flush_completes_a_notification_without_data():
 
 
 def test_polling_own_memory_with_flushes_lets_the_mpi_beneath_deliver():
+    with expose("create", np.zeros(1)):  # this leaves an agent with nothing to serve
+        pass
     with hinted(osc_rdma_transports="shm,mpi") as info, expose("create", np.zeros(1, "i8"), info=info) as w:
         flag = np.zeros(1, "i8")
         with w.epoch():

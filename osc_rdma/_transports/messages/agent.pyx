@@ -221,13 +221,13 @@ cdef bint serve_run() noexcept nogil:
     return True
 
 
-cdef progress_hook.Outcome serve_in_mpi() noexcept nogil:
+cdef bint serve_in_mpi() noexcept nogil:
     cdef int error = errno
     if not begin_poll(&relief):
-        return progress_hook.IDLE if has_exposures() else progress_hook.NEEDLESS
+        return False
     end_poll(&relief, serve_run())
     set_errno(error)
-    return progress_hook.NEEDED
+    return True
 
 
 def count_runs_in_mpi():
@@ -366,7 +366,7 @@ def start(int niceness, cpus, int host_ranks, bint oversubscribed):
         port = &no_port
         raise refusal(error, "start the agent")
     offer(Service(enter_waiter, serve_as_waiter, leave_waiter))
-    progress_hook.install(serve_in_mpi)
+    progress_hook.install(progress_hook.Hook(serve_in_mpi, has_exposures))
     return port_file, inode_of(port_file)
 
 
