@@ -7,7 +7,10 @@ import pytest
 from support.launch import TESTS, assert_finished, run_program, skip_if_unavailable
 
 
-@pytest.mark.parametrize("scenario", ["untouched", "returned", "forgotten_by_viewers", "merged", "forked"])
+@pytest.mark.parametrize(
+    "scenario",
+    ["untouched", pytest.param("returned", marks=pytest.mark.alone), "forgotten_by_viewers", "merged", "forked"],
+)
 def test_the_pages_of_large_windows_are(scenario):
     outcome = run_program("node_memory", 2, scenario)
     skip_if_unavailable(outcome)
