@@ -92,9 +92,14 @@ cdef struct Fabric:
     i64 staged, registrations
 
 
+cdef struct UseHooks:
+    void (*before_unlock)() noexcept nogil
+    void (*after_unlock)() noexcept nogil
+
+
 cdef bint lock() noexcept nogil
 cdef void unlock() noexcept nogil
-cdef void call_after_use(void (*hook)() noexcept nogil) noexcept nogil
+cdef void watch_uses(UseHooks hooks) noexcept nogil
 cdef int register(Fabric *fabric, i64 address, i64 size, uint64_t access, Registered *made) noexcept nogil
 cdef void deregister(Registered *registered) noexcept nogil
 cdef Peer *peer_named(Fabric *fabric, const Name *name) noexcept nogil

@@ -33,7 +33,7 @@ cdef uint64_t ANY_SOURCE = <uint64_t>-1
 
 cdef pthread_mutex_t mutex
 cdef bint is_over = False
-cdef void (*after_use)() noexcept nogil
+cdef UseHooks hooks
 
 
 cdef bint lock() noexcept nogil:
@@ -48,9 +48,11 @@ cdef bint lock() noexcept nogil:
 
 
 cdef void unlock() noexcept nogil:
+    if hooks.before_unlock:
+        hooks.before_unlock()
     pthread_mutex_unlock(&mutex)
-    if after_use:
-        after_use()
+    if hooks.after_unlock:
+        hooks.after_unlock()
 
 
 cdef void end_in_child() noexcept nogil:
@@ -65,10 +67,10 @@ cdef void end_at_exit() noexcept nogil:
         pthread_mutex_unlock(&mutex)
 
 
-cdef void call_after_use(void (*hook)() noexcept nogil) noexcept nogil:
-    """Once, when the first fabric is open. `hook` runs after each `unlock`."""
-    global after_use
-    after_use = hook
+cdef void watch_uses(UseHooks given) noexcept nogil:
+    """Once, when the first fabric is open."""
+    global hooks
+    hooks = given
     pthread_atfork(NULL, NULL, end_in_child)
     atexit(end_at_exit)
 

@@ -17,7 +17,7 @@ from osc_rdma._transports.ofi.channels cimport (
     Channel, close_channel, fail, has_ready, is_owing, mark_ready, progress, take_ready,
 )
 from osc_rdma._transports.ofi.leases cimport lend
-from osc_rdma._transports.ofi.operations cimport call_after_use, lock, unlock
+from osc_rdma._transports.ofi.operations cimport UseHooks, lock, unlock, watch_uses
 
 cdef extern from "<pthread.h>" nogil:
     unsigned long pthread_self()
@@ -36,10 +36,15 @@ cdef i64 used = 0             # when a thread other than the agent last had the 
 cdef i64 sleeps_deeply = 0
 
 
+cdef void note_use() noexcept nogil:
+    """Under the lock: an agent that waits for it may take this processor the moment that it is free."""
+    if pthread_self() != agent:
+        poke(&used, now())
+
+
 cdef void after_use() noexcept nogil:
     if pthread_self() == agent:
         return
-    poke(&used, now())
     if load(&sleeps_deeply) and exchange(&sleeps_deeply, 0):  # it was set under the lock
         interrupt_sleep()
     elif has_ready():
@@ -116,6 +121,9 @@ cdef i64 before_sleep(pollfd *descriptors, i64 idle) noexcept nogil:
         return STAND_BACK
     if not lock():
         return FOREVER
+    if is_in_use():  # by the thread that has just held the lock
+        unlock()
+        return STAND_BACK
     if stalled or is_owing():
         limit = nap
     for index in range(count):
@@ -137,7 +145,7 @@ cdef int serve_too(Fabric *fabric) except -1:
     global count
     assert count < MOST_FABRICS
     if not count:
-        call_after_use(after_use)
+        watch_uses(UseHooks(note_use, after_use))
     if lock():
         fabrics[count] = fabric
         count += 1
