@@ -24,7 +24,7 @@ cdef extern from "<pthread.h>" nogil:
 
 cdef enum:  # nanoseconds
     IN_USE = 50_000  # since the last use
-    STAND_BACK = 250_000
+    STAND_BACK = 500_000
     SHORTEST_NAP = 20_000
     LONGEST_NAP = 500_000
 
