@@ -49,7 +49,7 @@ soak: $(READY)
 
 sanitize: $(READY)
 	$(PIP) install Cython
-	CFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all' \
+	CFLAGS='-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all' \
 	  python setup.py --quiet build --build-temp $(SANITIZED)/objects --build-lib $(SANITIZED)/lib
 	PYTHONPATH=$(SANITIZED)/lib LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
 	  tools/run-tests sanitized
@@ -78,7 +78,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); echo "Python's venv is missing: install python3-venv"; exit 1; }
 
 $(VENV)/installed: $(COMPILED) | $(BIN)/python
-	@echo "Building osc_rdma into $(VENV); this takes a minute or two."
+	@echo "Building osc_rdma into $(VENV); this takes a few minutes."
 	$(PIP) install --editable '.[test]'
 	touch $@
 

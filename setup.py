@@ -18,6 +18,7 @@ FLAGS += ["-Werror=implicit-function-declaration"]  # or else a missing function
 MACROS = [("_GNU_SOURCE", "1"), ("CYTHON_CLINE_IN_TRACEBACK", "0")]
 MACROS += [(name, "NPY_1_22_API_VERSION") for name in ("NPY_NO_DEPRECATED_API", "NPY_TARGET_VERSION")]
 DIRECTIVES = {"language_level": 3, "cdivision": True, "binding": False, "auto_pickle": False, "wraparound": False}
+JOBS = min(len(os.sched_getaffinity(0)), 16)  # a login node has many processors, but limits a user's memory
 
 
 def require_toolchain() -> None:
@@ -48,6 +49,7 @@ setup(
         [extension(source) for source in sorted(Path("osc_rdma").rglob("*.pyx"))],
         build_dir="build/cython",
         compiler_directives=DIRECTIVES,
+        nthreads=JOBS,
     ),
-    options={"build_ext": {"parallel": len(os.sched_getaffinity(0))}},
+    options={"build_ext": {"parallel": JOBS}},
 )
