@@ -1,6 +1,13 @@
 from osc_rdma._core.domain cimport FRAGMENTS, Domain
-from osc_rdma._core.target cimport Target
+from osc_rdma._core.target cimport EXCLUSIVE, Target, count_mapped
+from osc_rdma._datatypes.layout cimport Operands, Operator, operate_block
+from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
+from osc_rdma._memory.control cimport Control
+from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.endpoint cimport Transfer
+
+cdef enum:
+    SMALL = 4096  # bytes, which are done at once
 
 
 cdef int accumulate(Domain domain, Target target, Transfer *transfer) except -1
@@ -11,3 +18,23 @@ cdef inline bint is_handed_down(Domain domain, Target target, const Transfer *tr
     if domain.accumulates == FRAGMENTS or target.endpoint is None:
         return False
     return target.endpoint.applies or target.endpoint.accumulates(transfer.operator)
+
+
+cdef inline unsigned stripes_needed(Domain domain, Target target, i64 low, i64 high) noexcept:
+    """Under an exclusive lock only this process can be here, and the GIL keeps out those of its threads that need it."""
+    return 0 if target.access == EXCLUSIVE and not domain.without_gil else stripes_of(low, high)
+
+
+cdef inline bint try_in_place(Domain domain, Target target, Operator operator, i64 offset, i64 size,
+                              Operands operands) noexcept:
+    """A small contiguous accumulate on the target's own mapped memory. False, with nothing done, if it must wait."""
+    cdef Control *control = <Control *>target.control.mapped
+    if control == NULL:
+        return False
+    cdef unsigned stripes = stripes_needed(domain, target, offset, offset + size)
+    cdef unsigned busy = lock_stripes(control, stripes)
+    if not busy:
+        count_mapped(target, size)
+        operate_block(operator, <char *>(target.shift + offset), operands, size)
+    unlock_stripes(control, stripes & ~busy)
+    return not busy

@@ -8,7 +8,6 @@ from osc_rdma._core.accumulate_lock cimport wait_for_stripes
 from osc_rdma._core.domain cimport IN_PLACE, NATIVE
 from osc_rdma._core.put_get cimport HOLD_GIL, issue
 from osc_rdma._core.remote_accumulate cimport accumulate_in_fragments
-from osc_rdma._core.target cimport EXCLUSIVE
 from osc_rdma._datatypes.layout cimport (
     MAX_RUNS, Cursor, Fragment, Operands, Run, advance_compactly, are_rows_of_pairs, bounds, element_budget, operate,
     operate_block, operate_rows, pack, rewind, unpack,
@@ -19,14 +18,12 @@ from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.endpoint cimport is_contiguous
 
 cdef enum:
-    SMALL = 4096
     TURN = 65536  # bytes under one taking of the locks
 
 
 cdef int accumulate(Domain domain, Target target, Transfer *transfer) except -1:
     if domain.accumulates == IN_PLACE and transfer.mapped and target.control.mapped:
-        target.mapped_operations += 1
-        target.mapped_bytes += transfer.target.bytes
+        count_mapped(target, transfer.target.bytes)
         if transfer.target.bytes > SMALL or not is_contiguous(transfer):
             return in_turns(domain, <Control *>target.control.mapped, transfer)
         return at_once(domain, target, transfer)
@@ -39,13 +36,10 @@ cdef int accumulate(Domain domain, Target target, Transfer *transfer) except -1:
 
 cdef inline int at_once(Domain domain, Target target, const Transfer *transfer) except -1:
     cdef Control *control = <Control *>target.control.mapped
-    cdef unsigned stripes = 0, busy
-    # Under an exclusive lock only this process can be here, and the GIL keeps out those of its threads that need it.
-    if target.access != EXCLUSIVE or domain.without_gil:
-        stripes = stripes_of(transfer.target.low, transfer.target.high)
-        busy = lock_stripes(control, stripes)
-        if busy:
-            wait_for_stripes(domain.team, control, stripes, busy)
+    cdef unsigned stripes = stripes_needed(domain, target, transfer.target.low, transfer.target.high)
+    cdef unsigned busy = lock_stripes(control, stripes)
+    if busy:
+        wait_for_stripes(domain.team, control, stripes, busy)
     operate_block(transfer.operator, <char *>(transfer.target.address + transfer.shift),
                   Operands(<char *>transfer.source.address, transfer.compare, <char *>transfer.result.address),
                   transfer.target.bytes)

@@ -1,5 +1,5 @@
 from osc_rdma._core.domain cimport Domain
-from osc_rdma._core.target cimport Target
+from osc_rdma._core.target cimport Target, count_mapped
 from osc_rdma._datatypes.layout cimport copy
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.endpoint cimport PUT, Endpoint, Transfer, is_contiguous
@@ -18,8 +18,7 @@ cdef inline int put_or_get(Domain domain, Target target, Transfer *transfer) exc
     cdef char *memory = <char *>(transfer.target.address + transfer.shift)
     if not transfer.mapped or size >= HOLD_GIL or not is_contiguous(transfer):
         return move(domain, target, transfer)
-    target.mapped_operations += 1
-    target.mapped_bytes += size
+    count_mapped(target, size)
     if transfer.kind == PUT:
         copy(memory, <char *>transfer.source.address, size)
     else:

@@ -1,7 +1,7 @@
 """Begin a put or a get whose memory has been found: by a copy if that is mapped, and otherwise along the route."""
 
 from osc_rdma._core.domain cimport mark_dirty
-from osc_rdma._core.target cimport way_for
+from osc_rdma._core.target cimport count_mapped, way_for
 from osc_rdma._core.words cimport Words, signal
 from osc_rdma._datatypes.layout cimport copy_span
 
@@ -39,8 +39,7 @@ cdef int move(Domain domain, Target target, Transfer *transfer) except -1:
         if endpoint is None and transfer.on_device:
             endpoint = add_device(domain, target, transfer)
         return issue(domain, target, endpoint, transfer)
-    target.mapped_operations += 1
-    target.mapped_bytes += transfer.target.bytes
+    count_mapped(target, transfer.target.bytes)
     if transfer.target.bytes < HOLD_GIL:
         copy_mapped(transfer)
     else:

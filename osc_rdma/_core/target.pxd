@@ -58,6 +58,11 @@ cdef inline int flush(Target target, bint local) except -1:
     return 0
 
 
+cdef inline void count_mapped(Target target, i64 size) noexcept:
+    target.mapped_operations += 1
+    target.mapped_bytes += size
+
+
 cdef inline bint has_blocks_of(const Span *span, i64 size) noexcept nogil:
     if span.shape == NULL:
         return span.bytes >= size

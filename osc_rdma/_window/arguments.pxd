@@ -2,6 +2,7 @@ from cpython.ref cimport PyObject
 
 from osc_rdma._datatypes.layout cimport Layout, Shape, Span
 from osc_rdma._system.atomics cimport i64
+from osc_rdma._window.plain_arrays cimport NUMBERS
 
 
 cdef struct Typed:
@@ -19,9 +20,12 @@ cdef enum:
     COMPUTED = 4  # the operator needs its values, so bfloat16 counts by the element and other such types are refused
 
 
+cdef (PyObject *)[NUMBERS] by_number  # the layouts of the NumPy types that have been met
+
 cdef object parse_buffer(object window, object spec, int use, Span *span, Typed *typed)
 cdef object parse_target(object window, object spec, i64 *displacement, Typed *typed)
 cdef object hold_memory(object thing, i64 *address, i64 *size)
+cdef int predefined_op(object op) noexcept
 cdef int parse_op(object op) except -2
 
 

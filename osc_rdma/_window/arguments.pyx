@@ -4,12 +4,13 @@ cimport numpy as cnp
 from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
 from cpython.number cimport PyIndex_Check, PyNumber_Index
-from cpython.object cimport Py_TYPE
+from cpython.tuple cimport PyTuple_GET_ITEM
 
 from osc_rdma._datatypes.decoding cimport bfloat16, decode, known_layout
 from osc_rdma._datatypes.layout cimport contiguous, place
 from osc_rdma._system.atomics cimport multiply_overflows
 from osc_rdma._window.epochs cimport Epochs
+from osc_rdma._window.plain_arrays cimport is_plain_array, length_of
 
 from mpi4py import MPI
 
@@ -24,15 +25,10 @@ cdef extern from "Python.h":
 
 cnp.import_array()
 
-cdef enum:
-    NUMBERS = 24  # NumPy's type numbers up to half precision
-    CONTIGUOUS = 3  # either of NumPy's flags
-
 cdef type Datatype = MPI.Datatype, Op = MPI.Op, DeviceBuffer = arrays.DeviceBuffer
 cdef object BOTTOM = MPI.BOTTOM
 cdef tuple operators = tuple(elements.OPERATORS)
 cdef dict by_format = {}
-cdef (PyObject *)[NUMBERS] by_number
 
 
 def c_int(int value):
@@ -53,26 +49,6 @@ cdef Layout layout_of(object window, object datatype, bint keep=False):
     if layout is None:
         layout = decode(datatype, (<Epochs>window).domain.team.comm, keep)
     return layout
-
-
-cdef inline bint is_plain_array(object thing, bint writable) noexcept:
-    if <PyObject *>Py_TYPE(thing) != <PyObject *>cnp.ndarray:
-        return False
-    cdef int flags = cnp.PyArray_FLAGS(<cnp.ndarray>thing)
-    return (
-        flags & CONTIGUOUS and flags & cnp.NPY_ARRAY_ALIGNED and (flags & cnp.NPY_ARRAY_WRITEABLE or not writable)
-        and (cnp.PyArray_TYPE(<cnp.ndarray>thing) <= cnp.NPY_CLONGDOUBLE
-             or cnp.PyArray_TYPE(<cnp.ndarray>thing) == cnp.NPY_FLOAT16)
-        and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>thing)
-    )
-
-
-cdef inline i64 length_of(cnp.ndarray array) noexcept:
-    cdef i64 length = 1
-    cdef int axis
-    for axis in range(cnp.PyArray_NDIM(array)):
-        length *= cnp.PyArray_DIM(array, axis)
-    return length
 
 
 cdef object hold(object thing, bint writable, i64 *address, i64 *size, list formats):
@@ -233,12 +209,20 @@ cdef object parse_target(object window, object spec, i64 *displacement, Typed *t
     return layout
 
 
-cdef int parse_op(object op) except -2:
-    """The operator's number, or -1 if it is not predefined."""
+cdef int predefined_op(object op) noexcept:
+    """The number of one of mpi4py's own operator objects; -1 for anything else, even a copy of one."""
     cdef int number
     for number in range(len(operators)):
-        if operators[number] is op:
+        if <PyObject *>op == PyTuple_GET_ITEM(operators, number):
             return number
+    return -1
+
+
+cdef int parse_op(object op) except -2:
+    """The operator's number, or -1 if it is not predefined."""
+    cdef int number = predefined_op(op)
+    if number >= 0:
+        return number
     if not isinstance(op, Op):
         raise wrong_type("op", Op, op)
     return operators.index(op) if op in operators else -1

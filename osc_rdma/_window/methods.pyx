@@ -3,6 +3,8 @@
 That is the cheapest call that CPython has. `Win` can't be a Cython class: its base's layout is known only at run time.
 """
 
+import sys
+
 from cpython.buffer cimport PyObject_GetBuffer
 from cpython.object cimport PyTypeObject
 from cpython.ref cimport PyObject
@@ -12,11 +14,11 @@ from osc_rdma._core.target cimport Target, flush
 from osc_rdma._system.atomics cimport fence, i64
 from osc_rdma._system.wait cimport is_time_to_look, look_at_clock
 from osc_rdma._transports.endpoint cimport GET, PUT, Completion, new_completion
-from osc_rdma._window cimport operations
+from osc_rdma._window cimport operations, shortcuts
 from osc_rdma._window.arguments cimport hold_memory
 from osc_rdma._window.epochs cimport LOCKED, Epochs
 from osc_rdma._window.operations cimport Call
-from osc_rdma._window.requests cimport complete_flushed, request_for
+from osc_rdma._window.requests cimport complete_flushed, finished_request, request_for
 
 from mpi4py import MPI
 
@@ -120,15 +122,24 @@ cdef object failed(int index, object win, Arguments values):
         return win._failed(names[index], error)
 
 
+cdef inline Py_ssize_t position_of(keyword, tuple known) except -2:
+    """A keyword that stands in a program's source is interned, like those that are known."""
+    cdef Py_ssize_t position
+    for position in range(len(known)):
+        if known[position] is keyword:
+            return position
+    return known.index(keyword) if keyword in known else -1
+
+
 cdef int bind(int index, PyObject *const *given, Py_ssize_t count, PyObject *keywords, Arguments values) except -1:
     cdef tuple known = parameters[index]
     cdef Py_ssize_t number, position
     if count > len(known):
         raise TypeError(f"{names[index]}() takes at most {len(known)} positional arguments ({count} given)")
     for number, keyword in enumerate(<tuple>keywords if keywords else ()):
-        if keyword not in known:
+        position = position_of(keyword, known)
+        if position < 0:
             raise TypeError(f"{names[index]}() got an unexpected keyword argument {keyword!r}")
-        position = known.index(keyword)
         if values[position]:
             raise TypeError(f"{names[index]}() got multiple values for argument {keyword!r}")
         values[position] = given[count + number]
@@ -171,16 +182,20 @@ cdef inline object request(Epochs window, const Call *call, Completion completio
 
 cdef object put(Epochs window, Arguments given):
     cdef Call call = move_call(given)
-    operations.put_or_get(window, PUT, &call)
+    if not shortcuts.put_or_get(window, PUT, &call):
+        operations.put_or_get(window, PUT, &call)
 
 
 cdef object get(Epochs window, Arguments given):
     cdef Call call = move_call(given)
-    operations.put_or_get(window, GET, &call)
+    if not shortcuts.put_or_get(window, GET, &call):
+        operations.put_or_get(window, GET, &call)
 
 
 cdef object rput(Epochs window, Arguments given):
     cdef Call call = move_call(given)
+    if shortcuts.put_or_get(window, PUT, &call):
+        return finished_request(window.domain)
     completion = followed(window, &call)
     operations.put_or_get(window, PUT, &call)
     return request(window, &call, completion)
@@ -188,6 +203,8 @@ cdef object rput(Epochs window, Arguments given):
 
 cdef object rget(Epochs window, Arguments given):
     cdef Call call = move_call(given)
+    if shortcuts.put_or_get(window, GET, &call):
+        return finished_request(window.domain)
     completion = followed(window, &call)
     operations.put_or_get(window, GET, &call)
     return request(window, &call, completion)
@@ -207,11 +224,14 @@ cdef object get_notify(Epochs window, Arguments given):
 
 cdef object accumulate(Epochs window, Arguments given):
     cdef Call call = accumulate_call(given)
-    operations.accumulate(window, &call)
+    if not shortcuts.accumulate(window, &call, False):
+        operations.accumulate(window, &call)
 
 
 cdef object raccumulate(Epochs window, Arguments given):
     cdef Call call = accumulate_call(given)
+    if shortcuts.accumulate(window, &call, False):
+        return finished_request(window.domain)
     completion = followed(window, &call)
     operations.accumulate(window, &call)
     return request(window, &call, completion)
@@ -219,11 +239,14 @@ cdef object raccumulate(Epochs window, Arguments given):
 
 cdef object get_accumulate(Epochs window, Arguments given):
     cdef Call call = fetch_call(given)
-    operations.accumulate(window, &call)
+    if not shortcuts.accumulate(window, &call, False):
+        operations.accumulate(window, &call)
 
 
 cdef object rget_accumulate(Epochs window, Arguments given):
     cdef Call call = fetch_call(given)
+    if shortcuts.accumulate(window, &call, False):
+        return finished_request(window.domain)
     completion = followed(window, &call)
     operations.accumulate(window, &call)
     return request(window, &call, completion)
@@ -231,13 +254,15 @@ cdef object rget_accumulate(Epochs window, Arguments given):
 
 cdef object fetch_and_op(Epochs window, Arguments given):
     cdef Call call = fetch_call(given)
-    operations.single_element(window, &call)
+    if not shortcuts.accumulate(window, &call, True):
+        operations.single_element(window, &call)
 
 
 cdef object compare_and_swap(Epochs window, Arguments given):
     cdef Call call = Call(origin=given[0], compare=given[1], result=given[2], rank=given[3], target=given[4], op=NULL,
                           notification=NULL, completion=NULL)
-    operations.single_element(window, &call)
+    if not shortcuts.accumulate(window, &call, True):
+        operations.single_element(window, &call)
 
 
 cdef inline int after_flush(Epochs window) except -1:
@@ -363,7 +388,7 @@ cdef int add(object cls, str name, str signature, Body body, str doc) except -1:
     declared = signature.split(", ") if signature else []
     methods[index] = Method(body, sum(["=" not in each for each in declared]), len(declared))
     names.append(name)
-    parameters.append(tuple([each.partition("=")[0] for each in declared]))
+    parameters.append(tuple([sys.intern(each.partition("=")[0]) for each in declared]))
     texts.append((name.encode(), f"{name}({', '.join(['$self', *declared])})\n--\n\n{doc}".encode()))
     setattr(cls, name, descriptor(cls, index, texts[index][0], texts[index][1]))
     return 0

@@ -1,0 +1,115 @@
+# The simplest calls, done without a `Transfer`: plain arrays, a rank and a displacement that are ints, mapped memory.
+# Each returns False, with nothing done, for any other call and for any mistake. operations.pyx then has its turn.
+# They run no bytecode and keep the GIL, so whatever they borrow stays in place.
+
+cimport numpy as cnp
+from cpython.list cimport PyList_GET_ITEM
+from cpython.ref cimport PyObject
+
+from osc_rdma._core.accumulate cimport SMALL, try_in_place
+from osc_rdma._core.domain cimport IN_PLACE
+from osc_rdma._core.put_get cimport HOLD_GIL
+from osc_rdma._core.target cimport STARTED, Target, count_mapped
+from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SUM, OP_SWAP_IF_EQUAL, Layout, Operands, Operator, allows, copy
+from osc_rdma._system.atomics cimport i64, multiply_overflows
+from osc_rdma._transports.endpoint cimport PUT, Kind
+from osc_rdma._window.arguments cimport by_number, predefined_op
+from osc_rdma._window.epochs cimport ACTIVE, LOCKED, Epochs
+from osc_rdma._window.operations cimport Call
+from osc_rdma._window.plain_arrays cimport is_plain_array, length_of
+
+
+cdef struct Array:
+    char *data
+    i64 count, size
+    PyObject *layout
+
+
+cdef struct Place:
+    PyObject *target
+    i64 offset
+
+
+cdef inline bint read_array(PyObject *thing, bint writable, Array *array) noexcept:
+    if not is_plain_array(<object>thing, writable):
+        return False
+    array.layout = by_number[cnp.PyArray_TYPE(<cnp.ndarray>thing)]
+    if array.layout == NULL:
+        return False
+    array.data = <char *>cnp.PyArray_DATA(<cnp.ndarray>thing)
+    array.count = length_of(<cnp.ndarray>thing)
+    array.size = array.count * (<Layout>array.layout).shape.size
+    return array.size > 0
+
+
+cdef inline bint read_alike(PyObject *thing, bint writable, const Array *origin, Array *array) noexcept:
+    return read_array(thing, writable, array) and array.layout == origin.layout and array.count == origin.count
+
+
+cdef inline bint is_open_and_mapped(Epochs window, Target target) noexcept:
+    """No target of a dynamic window is mapped as a whole."""
+    return target.mapped and (window.all_state == LOCKED or target.access >= STARTED or window.fence_state == ACTIVE)
+
+
+cdef inline bint find_place(Epochs window, const Call *call, i64 size, Place *place) except -1:
+    if type(<object>call.rank) is not int:
+        return False
+    cdef int rank = <object>call.rank
+    if not 0 <= rank < window.size:
+        return False
+    place.target = PyList_GET_ITEM(window.domain.table, rank)
+    if place.target == <PyObject *>None or not is_open_and_mapped(window, <Target>place.target):
+        return False
+    cdef i64 displacement = 0
+    if call.target:
+        if type(<object>call.target) is not int:
+            return False
+        displacement = <object>call.target
+    if multiply_overflows(displacement, (<Target>place.target).unit, &place.offset):
+        return False
+    return 0 <= place.offset <= (<Target>place.target).size - size
+
+
+cdef inline bint put_or_get(Epochs window, Kind kind, const Call *call) except -1:
+    cdef Array local
+    cdef Place place
+    if not read_array(call.origin, kind != PUT, &local) or local.size >= HOLD_GIL:
+        return False
+    if not find_place(window, call, local.size, &place):
+        return False
+    cdef char *memory = <char *>((<Target>place.target).shift + place.offset)
+    count_mapped(<Target>place.target, local.size)
+    if kind == PUT:
+        copy(memory, local.data, local.size)
+    else:
+        copy(local.data, memory, local.size)
+    return True
+
+
+cdef inline bint accumulate(Epochs window, const Call *call, bint is_single) except -1:
+    """Any of the accumulates. With `is_single`, the call takes only one element."""
+    cdef Array origin, compare, result
+    cdef Place place
+    compare.data = result.data = NULL
+    if not read_array(call.origin, call.result and not is_single, &origin) or origin.size > SMALL:
+        return False
+    if is_single and origin.count != 1:
+        return False
+    if call.compare and not read_alike(call.compare, False, &origin, &compare):
+        return False
+    if call.result:
+        if not read_alike(call.result, True, &origin, &result):
+            return False
+        if origin.data < result.data + result.size and result.data < origin.data + origin.size:
+            return False
+    if window.domain.accumulates != IN_PLACE or not find_place(window, call, origin.size, &place):
+        return False
+    cdef int op = OP_SWAP_IF_EQUAL if call.compare else OP_SUM
+    if call.op:
+        op = predefined_op(<object>call.op)
+    cdef Operator element = (<Layout>origin.layout).shape.element
+    element.op = op
+    if op < 0 or (op == OP_NO_OP and not call.result) or not allows(element):
+        return False
+    return try_in_place(window.domain, <Target>place.target, element, place.offset, origin.size,
+                        Operands(origin.data, compare.data, result.data))
