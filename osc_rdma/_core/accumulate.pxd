@@ -21,7 +21,7 @@ cdef inline bint is_handed_down(Domain domain, Target target, const Transfer *tr
 
 
 cdef inline unsigned stripes_needed(Domain domain, Target target, i64 low, i64 high) noexcept:
-    """Under an exclusive lock only this process can be here, and the GIL keeps out those of its threads that need it."""
+    """Under an exclusive lock only this process can be here, and the GIL keeps out its threads that need it."""
     return 0 if target.access == EXCLUSIVE and not domain.without_gil else stripes_of(low, high)
 
 
