@@ -161,11 +161,13 @@ def behind_a_message():
     message = np.zeros(MIB)
     with gets(3) as (begin, check, pid):
         if WORLD.rank == 0:
+            WORLD.recv(source=2)  # which has needed rank 1 until now, to end a collective
             with stopped(pid):
                 MPI.Request.Waitall([*begin(), WORLD.Isend(np.ones(MIB), 2), WORLD.Irecv(message, 2)])
             check()
             assert (message == 1).all()
         elif WORLD.rank == 2:
+            WORLD.send(None, 0)
             WORLD.Recv(message, 0)
             WORLD.Ssend(message, 0)
             os.kill(pid, signal.SIGCONT)
