@@ -21,6 +21,7 @@ from osc_rdma._core.target cimport CLOSED, SHARED, UNLOCKING
 from osc_rdma._core.words cimport layout, offset_of, signal
 from osc_rdma._system cimport atomics
 from osc_rdma._system.atomics cimport i64
+from osc_rdma._system.wait cimport spin_while_set
 
 from mpi4py import MPI
 
@@ -143,10 +144,8 @@ cdef inline bint enter(Words words, i64 door, const Role *role) except -1:
     """Take a mapped door if nobody contends, as `Claim.attempt` would."""
     cdef i64 *state = <i64 *>(words.mapped + door)
     cdef i64 rivals = role.conflicts | role.yields_to
-    cdef int turns = 0
-    while atomics.peek(state) & rivals and turns < TURNS_BEFORE_QUEUEING:
-        atomics.relax()
-        turns += 1
+    if atomics.peek(state) & rivals:
+        spin_while_set(state, rivals, TURNS_BEFORE_QUEUEING)
     if not atomics.fetch_add(state, role.hold) & rivals:
         return True
     signal(words, door, -role.hold)

@@ -17,7 +17,7 @@ from cpython.pythread cimport PyThread_get_thread_ident
 from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 
 from osc_rdma._system cimport signals
-from osc_rdma._system.atomics cimport acquire, fence, fetch_add, futex_wait, now, relax
+from osc_rdma._system.atomics cimport acquire, fence, fetch_add, futex_wait, now, peek, relax
 from osc_rdma._system.linux cimport pollfd, ppoll, sched_yield
 
 from mpi4py import MPI
@@ -256,6 +256,18 @@ cdef void end(Waiter *waiter) noexcept nogil:
     stop_serving(waiter)
     if waiter.sleeping:
         fetch_add(&waiter.bell.sleepers, -1)
+
+
+cdef void spin_while_set(const i64 *word, i64 mask, int turns) noexcept nogil:
+    """A wait too short for anything but serving requests, which whoever is to clear the word may need."""
+    cdef Waiter waiter
+    begin(&waiter, NULL)
+    start_serving(&waiter)
+    while turns and peek(word) & mask:
+        turns -= 1
+        if not (waiter.serving and service.serve()):
+            relax()
+    stop_serving(&waiter)
 
 
 cdef inline bint is_only_thread() noexcept:
