@@ -25,7 +25,9 @@ cdef class Epochs:
     cdef Counters made_counters   # once they have been needed
     cdef int size
 
-    cdef public object hints, name
+    cdef readonly object hints
+    cdef bint overlaps            # its requests do
+    cdef public object name
     cdef public object stand_in   # see handles.py
     cdef public object exported   # NumPy holds only the `Win` whose buffer it took, so that must hold the memory
 
@@ -37,6 +39,7 @@ cdef class Epochs:
     cdef i64 completes       # that the exposure epochs so far call for
     cdef dict groups
 
+    cpdef set_hints(self, hints)
     cpdef Counters counters(self)
     cdef Target fenced_target(self, int rank)
     cdef int require_no_access(self) except -1

@@ -42,11 +42,15 @@ cdef class Epochs:
     """What all copies of one `Win` share."""
 
     def __init__(self, Domain domain not None, hints):
-        self.domain, self.hints, self.name = domain, hints, ""
+        self.domain, self.name = domain, ""
+        self.set_hints(hints)
         self.locks, self.fences = Locks(domain), Fences(domain)
         self.size, self.groups = domain.size, {}
         if domain.terms.flavor == DYNAMIC:
             self.attachments = Attachments(domain)
+
+    cpdef set_hints(self, hints):
+        self.hints, self.overlaps = hints, hints.overlaps and self.domain.team.threaded
 
     cpdef Counters counters(self):
         if self.made_counters is None:

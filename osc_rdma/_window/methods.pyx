@@ -9,7 +9,6 @@ from cpython.buffer cimport PyObject_GetBuffer
 from cpython.object cimport PyTypeObject
 from cpython.ref cimport PyObject
 
-from osc_rdma._core.domain cimport Domain
 from osc_rdma._core.target cimport Target, flush
 from osc_rdma._system.atomics cimport fence, i64
 from osc_rdma._system.wait cimport is_time_to_look, look_at_clock
@@ -175,9 +174,7 @@ cdef inline Completion followed(Epochs window, Call *call):
 
 
 cdef inline object request(Epochs window, const Call *call, Completion completion):
-    cdef Domain domain = window.domain
-    cdef bint overlaps = completion.parts is not None and window.hints.overlaps and domain.team.threaded
-    return request_for(domain, <object>call.rank, completion, overlaps)
+    return request_for(window.domain, <object>call.rank, completion, window.overlaps)
 
 
 cdef object put(Epochs window, Arguments given):

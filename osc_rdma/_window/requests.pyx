@@ -17,7 +17,7 @@ import sys
 import threading
 
 cimport cython
-from cpython.ref cimport PyObject
+from cpython.object cimport PyObject, PyTypeObject
 from libc.string cimport memcpy
 from posix.resource cimport PRIO_PROCESS, getpriority
 from posix.time cimport timespec
@@ -31,7 +31,8 @@ from osc_rdma._transports.endpoint cimport Part
 
 from mpi4py import MPI
 
-from osc_rdma._system import shutdown, worker
+from osc_rdma._system import shutdown as _shutdown
+from osc_rdma._system import worker
 from osc_rdma._system.errors import as_error
 from osc_rdma._system.wait import until
 
@@ -52,19 +53,20 @@ cdef enum:
     MOST_DOZES = 40
 
 cdef object PROC_NULL = MPI.PROC_NULL, NativeRequest = MPI.Request, NULL_REQUEST = MPI.REQUEST_NULL
+cdef tuple NO_ARGUMENTS = ()
 cdef Py_ssize_t HANDLE_OFFSET = MPI._addressof(NULL_REQUEST) - id(NULL_REQUEST)
 cdef Py_ssize_t HANDLE_SIZE = MPI._sizeof(NULL_REQUEST)
 
-cdef object is_finalizing = sys.is_finalizing
+cdef object shutdown = _shutdown, is_finalizing = sys.is_finalizing
 cdef object finished = None  # a handle that stands for every finished request; False if the MPI has none
 
-cdef dict polled = {}     # the keys: what the thread drives, oldest first
-cdef dict awaited = {}    # and what a worker or a `Waitall` waits for
+cdef dict pendings = {}   # the keys: what is unfinished, oldest first
+cdef i64 polled = 0       # of those, how many the thread drives; a worker or a `Waitall` waits for the others
 cdef list waited_in = []  # the domains of those that a worker is in the midst of
 cdef i64 unpushed = 0     # requests; the thread reads this and the next two without the GIL
 cdef i64 self_served = 0  # calls of `Wait` and `Waitall` in a row that have finished their own requests
 cdef i64 last_batch = 0   # how many requests the latest of those had
-cdef i64 completing = 0   # threads that are telling the MPI, without the GIL, of a request that is in neither dict
+cdef i64 completing = 0   # threads that are telling the MPI, without the GIL, of a request that has left `pendings`
 cdef list spares = []
 cdef object thread = None
 cdef bint wants_bell = False
@@ -83,6 +85,9 @@ class Request(MPI.Request):
             note_self_served(1)
             pending.wait()
         return NativeRequest.Wait(self, status)
+
+
+cdef type OurRequest = Request
 
 
 @cython.final
@@ -108,6 +113,7 @@ cdef class Pending:
     cdef Target target
     cdef Completion completion
     cdef Generalized generalized  # None once the transfer is over
+    cdef bint is_polled           # it counts in `polled`
     cdef bint needs_push          # it counts in `unpushed`
 
     cdef int wait_for_transfer(self) except -1:
@@ -131,12 +137,16 @@ cdef class Pending:
             waited_in.remove(self.domain)
 
     cdef int leave_to_thread(self) except -1:
-        global unpushed
-        awaited.pop(self, None)
-        polled[self] = None
+        global polled, unpushed
+        polled += not self.is_polled
         unpushed += not self.needs_push
-        self.needs_push = True
+        self.is_polled = self.needs_push = True
         return 0
+
+    cdef void take_from_thread(self) noexcept:
+        global polled
+        polled -= self.is_polled
+        self.is_polled = False
 
     cdef void count_as_pushed(self) noexcept:
         global unpushed
@@ -161,8 +171,8 @@ cdef class Pending:
         cdef Generalized generalized = self.generalized
         self.generalized = None
         self.count_as_pushed()
-        polled.pop(self, None)
-        awaited.pop(self, None)
+        self.take_from_thread()
+        del pendings[self]
         return generalized
 
     cdef int complete(self) except -1:
@@ -197,8 +207,13 @@ cdef inline char *handle_of(request) noexcept:
     return <char *><PyObject *>request + HANDLE_OFFSET
 
 
+cdef list all_polled():
+    cdef Pending pending
+    return [pending for pending in list(pendings) if pending.is_polled] if polled else []
+
+
 cdef inline object copy_of(kind, handle):
-    request = kind()
+    request = (<PyTypeObject *>kind).tp_new(<type>kind, <PyObject *>NO_ARGUMENTS, NULL)
     memcpy(handle_of(request), handle_of(handle), HANDLE_SIZE)
     return request
 
@@ -225,12 +240,12 @@ cdef object request_for(Domain domain, int rank, Completion completion, bint ove
     pending.domain, pending.target, pending.completion = domain, target_of(domain, rank), completion
     pending.generalized = spares.pop() if spares else Generalized()
     pending.generalized.completion = completion
-    request = copy_of(Request, pending.generalized.handle)
+    request = copy_of(OurRequest, pending.generalized.handle)
     request._pending = pending
     domain.requests += 1
+    pendings[pending] = None
     try:
         if completion.may_block():  # in the MPI beneath, or in a plug-in
-            awaited[pending] = None
             worker.for_target(rank).submit(pending.wait_in_worker)
         else:
             pending.leave_to_thread()
@@ -255,60 +270,62 @@ def finishing_ours_first(native):
 
 cdef int finish_ours(requests, bint wants_statuses) except -1:
     """What a worker has is left to it: a transport that blocks may give the native requests no progress."""
-    cdef list ours = ours_among(requests)
-    cdef dict taken = {}  # from the thread, each with its request
-    cdef Pending pending
-    if not ours:
+    if type(requests) is not list and type(requests) is not tuple:  # reading any other may run the program's code
         return 0
+    cdef tuple given = tuple(requests)  # another thread may change a list
+    cdef list ours = ours_among(given), taken = []  # from the thread
+    cdef Pending pending, last = None
+    cdef Py_ssize_t index
     # MPICH aborts on a null request beside an unfinished generalized one, so none is made null if that may remain.
-    cdef bint recycles = len(ours) == len(requests) and not wants_statuses and MPI.Is_initialized()
-    for request in ours:
-        pending = request._pending
-        if pending in polled:
-            del polled[pending]
-            awaited[pending] = None
-            taken[pending] = request
-        elif pending.generalized is not None:
+    cdef bint recycles = not wants_statuses and MPI.Is_initialized()
+    for pending in ours:
+        if pending is None or (pending.generalized is not None and not pending.is_polled):
             recycles = False
+        elif pending.is_polled:
+            pending.take_from_thread()
+            taken.append(pending)
+        last = last if pending is None else pending
     if taken:
         note_self_served(len(ours))
-        wait_for_transfers(list(taken))
-    for pending, request in taken.items():
-        if recycles and pending.can_recycle():
-            pending.recycle(request)
-        else:
-            pending.complete()
-    return wait_until_told(pending.domain)
+        wait_for_transfers(taken)
+    for index in range(len(ours) if recycles else 0):
+        pending = ours[index]
+        if pending.can_recycle():
+            pending.recycle(given[index])
+    for pending in taken:
+        pending.complete()
+    return 0 if last is None else wait_until_told(last.domain)
 
 
-cdef list ours_among(requests):
+cdef list ours_among(tuple requests):
+    """For each request its `Pending`, or None."""
     cdef list ours = []
-    if type(requests) is not list and type(requests) is not tuple:  # reading any other may run the program's code
-        return ours
     for request in requests:
-        if type(request) is Request and hasattr(request, "_pending"):
-            ours.append(request)
-        elif not isinstance(request, NativeRequest):  # mpi4py refuses the call, without waiting
+        if type(request) is OurRequest:
+            ours.append(getattr(request, "_pending", None))
+        elif isinstance(request, NativeRequest):
+            ours.append(None)
+        else:  # mpi4py refuses the call, without waiting
             return []
     return ours
 
 
-cdef int wait_for_transfers(list pendings) except -1:
+cdef int wait_for_transfers(list taken) except -1:
     """Like any wait of ours, this gives MPI progress."""
     cdef Pending pending
     cdef Target pushed = None
     try:
-        for pending in reversed(pendings):  # the newest first, whose acknowledgement covers the others
+        for pending in reversed(taken):  # the newest first, whose acknowledgement covers the others
             if pending.target is pushed:
                 pending.count_as_pushed()  # its wait sends whatever is left
             else:
                 pushed = pending.target
                 pending.push()
-        for pending in pendings:
+        for pending in taken:
             if pending.generalized is not None:
                 pending.wait_for_transfer()
     except BaseException:  # an interrupt: the program may go on with a call that relies on the thread
-        for pending in pendings:
+        for pending in taken:
             if pending.generalized is not None:
                 pending.leave_to_thread()
         rouse()
@@ -325,9 +342,11 @@ cdef void note_self_served(i64 count) noexcept:
 cdef int complete_flushed(Domain domain) except -1:
     """After a flush, so that a `Test` finds what that has finished."""
     cdef Pending pending
-    complete_finished([pending for pending in polled if pending.domain is domain])
-    for pending in list(awaited):
-        if pending.domain is domain and pending.target.issued == pending.target.completed:
+    if not pendings:
+        return wait_until_told(domain)
+    complete_finished([pending for pending in all_polled() if pending.domain is domain])
+    for pending in list(pendings):
+        if pending.domain is domain and not pending.is_polled and pending.target.issued == pending.target.completed:
             pending.wait()
     return wait_until_told(domain)
 
@@ -346,13 +365,13 @@ cdef int wait_for_workers(Domain domain) except -1:
     return 0
 
 
-cdef Py_ssize_t complete_finished(list pendings) except -1:
+cdef Py_ssize_t complete_finished(list candidates) except -1:
     """Return how many there were. A lane finishes in order, so it is asked no more once it has said no."""
     cdef Pending pending
     cdef Part part
     cdef set stalled = set()
     cdef Py_ssize_t count = 0
-    for pending in pendings:
+    for pending in candidates:
         part = pending.completion.parts
         if stalled and part is not None and (part.endpoint, part.lane) in stalled:
             continue
@@ -398,7 +417,7 @@ def run():
         try:
             serve()
         except Exception as error:
-            for pending in list(polled):
+            for pending in all_polled():
                 (<Pending>pending).fail(error)
         while spares:
             handle = (<Generalized>spares.pop()).handle
@@ -418,13 +437,13 @@ cdef int serve() except -1:
     cdef Pending pending
     while not shutdown.has_begun and (polled or now() - active < LINGER):
         if unpushed:
-            for pending in list(reversed(polled)):  # the newest first, whose acknowledgement covers the others
+            for pending in reversed(all_polled()):  # the newest first, whose acknowledgement covers the others
                 pending.push()
-            most = min(max(most, len(polled)), <i64>MOST_SPARES)
+            most = min(max(most, polled), <i64>MOST_SPARES)
             while keeps_spares and len(spares) < most:
                 spares.append(Generalized())
             active = now()
-        if complete_finished(list(polled)):
+        if complete_finished(all_polled()):
             active, self_served = now(), 0
         if now() - checked > CHECK_EVERY:
             checked = now()
@@ -432,7 +451,7 @@ cdef int serve() except -1:
         if unpushed or shutdown.has_begun:
             continue
         if polled:
-            pending = next(iter(polled))
+            pending = all_polled()[0]
             nap(min(max((now() - active) // 8, <i64>SHORTEST_NAP), <i64>LONGEST_NAP), descriptor_of(pending))
         elif self_served:
             doze()
@@ -445,7 +464,7 @@ cdef int serve() except -1:
 cdef int look_for_lost_targets() except -1:
     cdef Pending pending
     cdef set alive = set()
-    for pending in list(polled):
+    for pending in all_polled():
         try:
             if pending.target not in alive:
                 pending.domain.team.check(pending.target.rank, 0)
