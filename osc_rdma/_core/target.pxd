@@ -1,8 +1,9 @@
+from osc_rdma._core.trials cimport TRIED_BELOW, Trials
 from osc_rdma._core.words cimport Words
 from osc_rdma._datatypes.layout cimport Span
 from osc_rdma._system.atomics cimport fence, i64
 from osc_rdma._system.guard cimport Guard
-from osc_rdma._transports.endpoint cimport Completion, Endpoint, Remote, Transfer
+from osc_rdma._transports.endpoint cimport Completion, Endpoint, Remote, Transfer, is_contiguous
 
 cdef enum Access:
     CLOSED
@@ -24,9 +25,10 @@ cdef class Target:
 
     cdef readonly list route         # its endpoints, best first
     cdef readonly Endpoint endpoint  # the one of them that reaches all host memory and has atomics, or None
-    cdef Endpoint copier             # an immediate one beside that, for sparse transfers, or None: see unaided.pyx
+    cdef Endpoint copier             # an immediate one beside that, or None: see unaided.pyx
     cdef i64 last_used
     cdef int density
+    cdef Trials trials
     cdef Endpoint postponed          # transfers that would have to wait for the target, or None: see postponed.pyx
 
     cdef Access access
@@ -77,6 +79,8 @@ cdef inline Endpoint way_for(Target target, const Transfer *transfer):
             continue
         if not each.least_block or target.endpoint is None:
             return each
+        if each is target.copier and transfer.target.bytes < TRIED_BELOW and is_contiguous(transfer):
+            continue  # unaided.pyx has had its choice
         if has_blocks_of(&transfer.target, each.least_block) and each.suits(transfer):
             return each
     return None

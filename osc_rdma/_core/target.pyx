@@ -2,6 +2,7 @@
 
 cimport cython
 
+from osc_rdma._core.trials cimport end_trial
 from osc_rdma._system.atomics cimport now
 from osc_rdma._transports.endpoint cimport new_completion
 
@@ -43,6 +44,7 @@ cdef class Target:
         completion.wait()
         if self.copier is not None:  # the wait for a target that had to be woken is no gap in a dense run
             self.last_used = now()
+            end_trial(&self.trials, self.last_used)
         if not local:
             self.completed = max(self.completed, issued)
         return 0

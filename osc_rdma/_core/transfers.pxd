@@ -2,7 +2,7 @@ from osc_rdma._core.accumulate cimport accumulate
 from osc_rdma._core.domain cimport Domain
 from osc_rdma._core.put_get cimport put_or_get
 from osc_rdma._core.target cimport Target
-from osc_rdma._core.unaided cimport copy_unaided, is_sparse
+from osc_rdma._core.unaided cimport copy_unaided, goes_unaided
 from osc_rdma._transports.endpoint cimport ACCUMULATE, Transfer
 
 
@@ -25,7 +25,7 @@ cdef inline int perform_now(Domain domain, Target target, Transfer *transfer) ex
         return perform_dynamic(domain, target, transfer)
     transfer.remote, transfer.mapped, transfer.shift = target.remote, target.mapped, target.shift
     transfer.on_device = target.on_device
-    if target.copier is not None and is_sparse(domain, target, transfer) and copy_unaided(domain, target, transfer):
+    if target.copier is not None and goes_unaided(domain, target, transfer) and copy_unaided(domain, target, transfer):
         return 0
     return dispatch(domain, target, transfer)
 

@@ -10,7 +10,7 @@ from osc_rdma._core.regions cimport Regions
 from osc_rdma._core.remote_accumulate cimport accumulate_in_fragments
 from osc_rdma._core.staging cimport with_host_operands
 from osc_rdma._core.target cimport flush, way_for
-from osc_rdma._core.unaided cimport copy_unaided, is_sparse
+from osc_rdma._core.unaided cimport copy_unaided, goes_unaided
 from osc_rdma._core.words cimport fetch_add, layout, offset_of, read
 from osc_rdma._datatypes.layout cimport (
     Cursor, Fragment, Run, Span, advance, contiguous, element_size, pack, place, rewind, unpack,
@@ -101,7 +101,7 @@ cdef inline int through_mapped_table(Domain domain, Target target, Regions regio
             regions.revalidate(detaches)
         if not locate(target, regions, transfer):
             return across_regions(domain, target, regions, transfer)
-        is_unaided = target.copier is not None and is_sparse(domain, target, transfer)
+        is_unaided = target.copier is not None and goes_unaided(domain, target, transfer)
         if not is_unaided and is_applied(domain, target, transfer):  # the agent checks again, and holds the region
             return dispatch(domain, target, transfer)
         defers = defer_handlers(domain, transfer, is_unaided)
@@ -208,7 +208,8 @@ cdef int check_ends(Target target, Regions regions, const Span *span) except -1:
     cdef Span sent
     if span.shape == NULL or span.bytes < span.shape.size:
         return 0
-    place(&sent, span.address, span.shape, span.bytes // span.shape.size)  # a target may be longer than what is sent
+    if not place(&sent, span.address, span.shape, span.bytes // span.shape.size):  # a target may be longer than that
+        return 0
     if not (regions.find(target, sent.low, sent.low + 1) and regions.find(target, sent.high - 1, sent.high)):
         outside_regions(target, sent.low, sent.high)
     return 0

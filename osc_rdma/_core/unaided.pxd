@@ -3,5 +3,5 @@ from osc_rdma._core.target cimport Target
 from osc_rdma._transports.endpoint cimport Transfer
 
 
-cdef bint is_sparse(Domain domain, Target target, const Transfer *transfer) noexcept
+cdef bint goes_unaided(Domain domain, Target target, const Transfer *transfer) noexcept
 cdef bint copy_unaided(Domain domain, Target target, Transfer *transfer) except -1

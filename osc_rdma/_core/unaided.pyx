@@ -1,13 +1,15 @@
-"""Small transfers to a neighbour's ordinary memory that come too seldom to be worth waking its agent.
+"""Transfers to a neighbour's ordinary memory that its `copier` does, since they aren't worth waking its agent.
 
-A message is the cheaper way to a target that waits in a window call, or in a dense run that keeps its agent awake.
-Any other takes the target's processor from the program for far longer than the target's `copier` takes ours.
+A small one is cheaper as a message to a target that waits in a window call, or in a dense run that keeps its agent
+awake. Any other takes the target's processor from the program for far longer than the `copier` takes ours.
+One of middling size goes by messages only to a target that waits, and only if trials.pxd finds that quicker.
 """
 
 from libc.string cimport memcmp, memcpy
 
 from osc_rdma._core.accumulate_lock cimport wait_for_stripes
 from osc_rdma._core.domain cimport IN_PLACE
+from osc_rdma._core.trials cimport TRIED_BELOW, Costs, are_messages_due, begin_trial, costs_of, end_trial
 from osc_rdma._datatypes.layout cimport Operands, Span, contiguous, operate_block
 from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.control cimport Control
@@ -21,20 +23,26 @@ cdef enum:
     DENSE_GAP = 4000           # nanoseconds between transfers, about where the two ways break even
     DENSE = 8                  # transfers in a row, which unaided cost as much as to wake the agent
     SETBACK = 4                # for a longer gap; one alone doesn't end a dense run
+    RECENT = 50_000            # nanoseconds, within which a target that has polled is taken to be waiting
 
 
-cdef bint is_sparse(Domain domain, Target target, const Transfer *transfer) noexcept:
+cdef bint goes_unaided(Domain domain, Target target, const Transfer *transfer) noexcept:
     """Count a transfer to a target that has a `copier`, and say whether it should go unaided."""
     if transfer.mapped or transfer.on_device or transfer.source.device or transfer.result.device:
         return False
-    cdef i64 time = now()
+    cdef i64 time = now(), gap = time - target.last_used
     cdef bint may_overtake = target.issued != target.completed
-    if time - target.last_used < DENSE_GAP:
+    if gap < DENSE_GAP:
         target.density = min(target.density + 1, 2 * DENSE)
     else:
         target.density = max(target.density - SETBACK, 0)
     target.last_used = time
-    if target.density >= DENSE or transfer.target.bytes >= target.copier.least_block or not is_contiguous(transfer):
+    target.trials.running = NULL
+    if transfer.target.bytes >= TRIED_BELOW or not is_contiguous(transfer):
+        return False
+    if transfer.target.bytes >= target.copier.least_block:
+        return transfer.kind != ACCUMULATE and is_copier_quicker(target, transfer, gap)
+    if target.density >= DENSE:
         return False
     if transfer.compare:  # the processor's compare-and-swap is atomic even with the target's own stores
         return False
@@ -42,6 +50,18 @@ cdef bint is_sparse(Domain domain, Target target, const Transfer *transfer) noex
         if may_overtake or transfer.target.bytes > 8 * ACCUMULATE_WORDS or domain.accumulates != IN_PLACE:
             return False
     return not target.endpoint.is_attended()
+
+
+cdef inline bint is_copier_quicker(Target target, const Transfer *transfer, i64 gap) noexcept:
+    if not target.copier.suits(transfer):
+        return False
+    cdef Costs *costs = costs_of(&target.trials, transfer.kind == GET, transfer.target.bytes)
+    cdef bint by_messages = are_messages_due(costs) and (
+        (target.endpoint.has_polled() and gap < RECENT) or target.endpoint.is_attended()
+    )
+    cdef i64 *cost = &costs.by_messages if by_messages else &costs.by_copier
+    begin_trial(&target.trials, cost, transfer.target.bytes, target.last_used)
+    return not by_messages
 
 
 cdef bint copy_unaided(Domain domain, Target target, Transfer *transfer) except -1:
@@ -65,6 +85,7 @@ cdef bint copy_unaided(Domain domain, Target target, Transfer *transfer) except 
     copier.operations += 1
     copier.bytes += transfer.target.bytes
     target.last_used = now()
+    end_trial(&target.trials, target.last_used)
     return True
 
 

@@ -20,7 +20,7 @@ from osc_rdma._system.errors import Error, lost
 cdef enum:
     MOST_BLOCKS = 1024  # IOV_MAX
     BOUNCE = 65536
-    HOLD_GIL = 16384
+    HOLD_GIL = 65536
 
 
 cdef struct Batch:

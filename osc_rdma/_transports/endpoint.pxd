@@ -93,6 +93,7 @@ cdef class Endpoint:
 
     # Only where it `applies`:
     cdef bint is_attended(self) noexcept
+    cdef bint has_polled(self) noexcept
     cdef int share(self, Endpoint immediate, Transfer *transfer) except -1
     cdef bint take_rejection(self, i64 *low, i64 *high) noexcept
     cdef bint signal_outcome(self, Remote remote, i64 offset, i64 failure) except -1

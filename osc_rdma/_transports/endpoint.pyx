@@ -152,6 +152,10 @@ cdef class Endpoint:
         """Whether a thread of the target waits in a window call, and so would serve a request at no cost."""
         return False
 
+    cdef bint has_polled(self) noexcept:
+        """Whether a thread of the target that waits in the MPI may have offered to serve since the last call."""
+        return False
+
     cdef int share(self, Endpoint immediate, Transfer *transfer) except -1:
         """Do a large contiguous put or get by `immediate`, with the target's help if it has a processor to spare."""
         return immediate.start(transfer)

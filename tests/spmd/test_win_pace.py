@@ -57,3 +57,43 @@ def test_accumulates_stay_atomic_and_ordered_while_the_way_changes(flavor):
                 assert_array_equal(seen[1:], steps[:-1])
         expected = [w.size * bursts * len(steps)] + w.size * [40]
         assert_array_equal(w.settled(), expected if w.rank == 0 else 0)
+
+
+def put_and_get_back(w, words, rounds=100):
+    got = np.zeros(words, "i8")
+    for number in range(rounds):
+        w.win.Put(data := np.arange(words) + number, w.left, w.at(w.left, 1))
+        w.win.Flush(w.left)
+        w.win.Get(got, w.left, w.at(w.left, 1))
+        w.win.Flush(w.left)
+        assert_array_equal(got, data)
+
+
+def operations(w, transport):
+    return w.win.stats()[transport]["operations"]
+
+
+@pytest.mark.parametrize("words", [512, 3000, 65535])
+def test_middling_transfers_try_both_ways_to_a_target_that_waits(flavor, words):
+    with expose(flavor, np.zeros(1 + words, "i8")) as w:
+        if not has_both_ways(w):
+            pytest.skip("needs cma and fifo")
+        if w.rank == 0:
+            with w.epoch():
+                while min(operations(w, "fifo"), operations(w, "cma")) < 3:
+                    put_and_get_back(w, words)
+        w.win.Fence(MPI.MODE_NOSUCCEED)
+        assert_array_equal(w.settled()[1:], (np.arange(words) + 99) * (w.rank == w.size - 1))
+
+
+def test_middling_transfers_leave_a_target_alone_that_does_not_wait(flavor):
+    with expose(flavor, np.zeros(1 + 3000, "i8")) as w:
+        if not has_both_ways(w):
+            pytest.skip("needs cma and fifo")
+        if w.rank == 0:
+            with w.epoch():
+                put_and_get_back(w, 3000, rounds=500)
+                w.win.Put(np.ones(1, "i8"), w.left, w.at(w.left))
+            assert operations(w, "cma") > 5 * operations(w, "fifo")
+        while w.rank == w.size - 1 and not w.local[0]:
+            time.sleep(0.001)

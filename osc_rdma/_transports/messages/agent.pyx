@@ -202,6 +202,10 @@ cdef void leave_waiter() noexcept nogil:
         wake(port, pipe[1])
 
 
+cdef inline void count_poll() noexcept nogil:
+    poke(&port.polls, peek(&port.polls) + 1)
+
+
 cdef bint serve_run() noexcept nogil:
     """A turn of the MPI's own polling takes as long as a request, so in a dense run it is put off."""
     if not serve_all(False):
@@ -212,6 +216,7 @@ cdef bint serve_run() noexcept nogil:
         return True
     cdef i64 time, began = now(), worked = began
     while (time := now()) - began < TURN_IN_MPI:
+        count_poll()
         if serve_all(False):
             note_catch(&habit_in_mpi)
             worked = now()
@@ -223,6 +228,7 @@ cdef bint serve_run() noexcept nogil:
 
 cdef bint serve_in_mpi() noexcept nogil:
     cdef int error = errno
+    count_poll()
     if not begin_poll(&relief):
         return False
     end_poll(&relief, serve_run())

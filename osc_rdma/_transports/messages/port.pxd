@@ -25,6 +25,8 @@ cdef struct Port:
     i64 woken    # the pipe has been written since the agent last went to sleep
     i64 waiters  # those of the servers that are threads of the program
     i64[13] padding1
+    i64 polls    # counts the turns of a thread that waits in the MPI
+    i64[15] padding2
     i64[MAX_LINKS] states
 
 

@@ -35,6 +35,7 @@ cdef int copy_part(Endpoint immediate, const Transfer *whole, i64 start, i64 siz
 @cython.final
 cdef class PullingMessages(ActiveMessages):
     cdef bint has_asked  # each window asks anew: this process may have stopped being dumpable
+    cdef i64 polls       # the target's, when they were last read
 
     cdef bint is_pulled(self, Link link, const Transfer *transfer) except -1:
         """A ring is faster between processors that share a cache, and far slower otherwise. So both are timed."""
@@ -50,6 +51,13 @@ cdef class PullingMessages(ActiveMessages):
 
     cdef bint is_attended(self) noexcept:
         return self.quick is not None and peek(&self.quick.state.port.waiters) > 0
+
+    cdef bint has_polled(self) noexcept:
+        if self.quick is None:
+            return True  # only a message can find out
+        cdef i64 before = self.polls
+        self.polls = peek(&self.quick.state.port.polls)
+        return self.polls != before
 
     cdef int share(self, Endpoint immediate, Transfer *transfer) except -1:
         cdef Link link = None if self.progress.oversubscribed else self.link(QUICK)
