@@ -1,5 +1,6 @@
 """Rank 1 serves requests from inside the MPI while it waits there, and leaves none unserved when it goes to sleep."""
 
+import itertools
 import os
 import signal
 
@@ -17,9 +18,17 @@ os.set_blocking(alarm_reader, True)
 signal.signal(signal.SIGUSR1, lambda *details: None)
 signal.set_wakeup_fd(alarm_writer)
 
+vendor, version = MPI.get_vendor()
+has_hook = vendor == "Open MPI" or (vendor == "MPICH" and version >= (4, 3))
+
 with expose("create", np.zeros(1, "i8")) as w, w.epoch():
-    for _ in range(10):
-        WORLD.Barrier()  # or two signals might arrive as one
+    for rounds in itertools.count():
+        # On a loaded host the agent may serve whole rounds alone. A hook that never serves meets the time limit.
+        # The agreement also keeps two signals from arriving as one.
+        if WORLD.allreduce(
+            rounds >= 10 and (WORLD.rank != 1 or not has_hook or agent.count_runs_in_mpi() > 0), MPI.LAND
+        ):
+            break
         if WORLD.rank == 1:
             WORLD.recv(source=0)
             os.read(alarm_reader, 1)
@@ -32,9 +41,7 @@ with expose("create", np.zeros(1, "i8")) as w, w.epoch():
                 count += 1
             end_wait()
 
-vendor, version = MPI.get_vendor()
-if WORLD.rank == 1:
-    assert bool(agent.count_runs_in_mpi()) == (vendor == "Open MPI" or (vendor == "MPICH" and version >= (4, 3)))
+assert has_hook or not agent.count_runs_in_mpi()
 Win.Create(one, comm=WORLD)
 finish()
 MPI.Finalize()  # which must end, though a window is left
