@@ -9,6 +9,7 @@ from osc_rdma._core.put_get cimport finish_and_signal
 from osc_rdma._core.target cimport CLOSED, STARTED, Target
 from osc_rdma._core.words cimport Words, fetch_add, layout, offset_of, read, signal
 from osc_rdma._memory.control cimport POSTS_A_WORD
+from osc_rdma._system.wait cimport serve_arrived
 
 
 cdef inline i64 post_word(int rank) noexcept:
@@ -69,6 +70,11 @@ cdef int finish_access(Domain domain, tuple targets) except -1:
 cdef bint completed(Domain domain, i64 count, bint block, int rank) except -1:
     """Whether `count` origins have completed, since the window was made. `rank` is one that has yet to, or ANYONE."""
     cdef Words own = target_of(domain, domain.rank).control
+    cdef i64 offset = offset_of(&layout().completes)
     if block:
-        own.wait_until_reaches(offset_of(&layout().completes), mask=-1, value=count, rank=rank)
-    return block or read(own, offset_of(&layout().completes)) >= count
+        own.wait_until_reaches(offset, mask=-1, value=count, rank=rank)
+    if block or read(own, offset) >= count:
+        return True
+    serve_arrived()  # as natively, so that one test is enough after a barrier that follows the origins' completes
+    domain.team.drive()
+    return read(own, offset) >= count

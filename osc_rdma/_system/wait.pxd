@@ -33,12 +33,14 @@ cdef struct Service:
     void (*enter)() noexcept nogil
     bint (*serve)() noexcept nogil
     void (*leave)() noexcept nogil
+    void (*catch_up)() noexcept nogil
 
 
 cdef void offer(Service service) noexcept
 cdef int pause(Waiter *waiter, Progress progress, int rank) except -1
 cdef void end(Waiter *waiter) noexcept nogil
 cdef void spin_while_set(const i64 *word, i64 mask, int turns) noexcept nogil
+cdef void serve_arrived() noexcept nogil
 cdef int refuse_handler() except -1
 cdef int look_at_clock(Progress progress, bint eager) except -1
 

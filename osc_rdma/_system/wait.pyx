@@ -270,6 +270,12 @@ cdef void spin_while_set(const i64 *word, i64 mask, int turns) noexcept nogil:
     stop_serving(&waiter)
 
 
+cdef void serve_arrived() noexcept nogil:
+    """For a call that tests instead of waiting: requests that have reached this process take effect first."""
+    if service.catch_up:
+        service.catch_up()
+
+
 cdef inline bint is_only_thread() noexcept:
     """Otherwise a waiter that lets go of the GIL may not get it back for long, and must not count as a server."""
     cdef PyThreadState *thread = PyThreadState_Get()

@@ -229,7 +229,6 @@ cdef class Epochs:
         if self.posted is None:
             wrong_epoch("no exposure epoch is open: call Post first")
         if not pscw.completed(self.domain, self.completes, block, self.posted[0] if len(self.posted) == 1 else ANYONE):
-            self.domain.team.drive()
             return False
         self.posted = None
         return True

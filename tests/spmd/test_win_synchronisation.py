@@ -1,10 +1,12 @@
 """Epochs open and close as the standard says, and locks exclude whom they should."""
 
+import time
+
 import numpy as np
 import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
-from support.windows import WORLD, expose, group_of, keep_progressing, locked
+from support.windows import WORLD, expose, group_of, keep_progressing, locked, transports_of
 
 needs_peer = pytest.mark.skipif(WORLD.size < 2, reason="needs two ranks")
 
@@ -89,6 +91,36 @@ def test_test_is_false_until_every_origin_has_completed():
         w.comm.Barrier()
         if w.rank < 2:
             (w.win.Wait if w.rank == 0 else w.win.Complete)()
+
+
+@pytest.mark.skipif(WORLD.size != 2, reason="needs two ranks, which spin")
+def test_one_test_is_enough_once_the_origin_is_known_to_have_completed():
+    """The target hears of it through plain memory, so that no wait serves the origin's requests beforehand."""
+    if len(set(WORLD.allgather(MPI.Get_processor_name()))) > 1:
+        pytest.skip("between hosts, the news can overtake the requests")
+    with expose("create", np.zeros(1, "i8")) as w, group_of(WORLD, [1 - WORLD.rank]) as peer:
+        if not transports_of(w.win) <= {"shm", "cma", "fifo", "tcp", "ofi"}:
+            pytest.skip("the origin would wait for the target's MPI")
+        board = MPI.Win.Allocate_shared(8, comm=WORLD)
+        completed, late = np.frombuffer(board.Shared_query(0)[0], "i8", 1), []
+        completed[0] = 0
+        for step in range(1, 50):
+            (w.win.Post if w.rank else w.win.Start)(peer)
+            w.comm.Barrier()
+            if w.rank == 0:
+                time.sleep(0.002)  # until the target's agent sleeps
+                w.win.Accumulate(np.ones(1, "i8"), 1, w.at(1))
+                w.win.Complete()
+                completed[0] = step
+                continue
+            while completed[0] < step:
+                pass
+            if not w.win.Test():
+                late.append(step)
+                w.win.Wait()
+            assert w.local[0] == step
+        board.Free()
+        assert not late
 
 
 @needs_peer

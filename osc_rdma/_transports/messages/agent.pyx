@@ -25,7 +25,7 @@ from osc_rdma._system.linux cimport (
 )
 from osc_rdma._system.threads cimport start_thread
 from osc_rdma._system.wait cimport Service, offer
-from osc_rdma._transports.messages.exposures cimport has_exposures, stop_serving, try_serving
+from osc_rdma._transports.messages.exposures cimport has_exposures, lock_out_servers, stop_serving, try_serving
 from osc_rdma._transports.messages.format cimport Slot, replies_of, requests_of
 from osc_rdma._transports.messages.habit cimport Habit, note_catch, note_miss, note_skip
 from osc_rdma._transports.messages.link cimport Ticker, tick, ticker_state
@@ -34,7 +34,7 @@ from osc_rdma._transports.messages.port cimport (
 )
 from osc_rdma._transports.messages.relief cimport LONG_WAIT, Relief, begin_poll, end_poll, excuse_gap, length_of_wait
 from osc_rdma._transports.messages.server cimport FOR_LOCK, RUNNING, Session, serve
-from osc_rdma._transports.messages.sockets cimport Sockets, serve_sockets, sockets_state
+from osc_rdma._transports.messages.sockets cimport Sockets, serve_events, serve_sockets, sockets_state
 from osc_rdma._transports.messages.stream cimport is_unread, open_rings
 
 from osc_rdma._memory import files
@@ -198,6 +198,22 @@ cdef void leave_waiter() noexcept nogil:
     fence()  # pairs with the one in `wake`
     if has_requests():
         serve_all(False)
+    hand_over()
+
+
+cdef void catch_up() noexcept nogil:
+    """Another server may have taken a request and not yet done it, so its pass must end first."""
+    lock_out_servers()
+    serve_rings()
+    if sockets.sessions:
+        serve_events()
+    if acquire(&has_fabrics):
+        fabrics.serve()
+    stop_serving()
+    hand_over()
+
+
+cdef void hand_over() noexcept nogil:
     if has_requests() or peek(&ring_stall) or sockets.stalled:
         wake(port, pipe[1])
 
@@ -371,7 +387,7 @@ def start(int niceness, cpus, int host_ranks, bint oversubscribed):
     if error:
         port = &no_port
         raise refusal(error, "start the agent")
-    offer(Service(enter_waiter, serve_as_waiter, leave_waiter))
+    offer(Service(enter_waiter, serve_as_waiter, leave_waiter, catch_up))
     progress_hook.install(progress_hook.Hook(serve_in_mpi, has_exposures))
     return port_file, inode_of(port_file)
 

@@ -7,3 +7,4 @@ cdef struct Sockets:
 
 cdef Sockets *sockets_state() noexcept nogil
 cdef bint serve_sockets() noexcept nogil
+cdef bint serve_events() noexcept nogil
