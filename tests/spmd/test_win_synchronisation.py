@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
-from support.windows import WORLD, expose, group_of, keep_progressing, locked, transports_of
+from support.windows import WORLD, expose, group_of, host_comm, keep_progressing, locked, transports_of
 
 needs_peer = pytest.mark.skipif(WORLD.size < 2, reason="needs two ranks")
 
@@ -96,7 +96,7 @@ def test_test_is_false_until_every_origin_has_completed():
 @pytest.mark.skipif(WORLD.size != 2, reason="needs two ranks, which spin")
 def test_one_test_is_enough_once_the_origin_is_known_to_have_completed():
     """The target hears of it through plain memory, so that no wait serves the origin's requests beforehand."""
-    if len(set(WORLD.allgather(MPI.Get_processor_name()))) > 1:
+    if host_comm().size < 2:
         pytest.skip("between hosts, the news can overtake the requests")
     with expose("create", np.zeros(1, "i8")) as w, group_of(WORLD, [1 - WORLD.rank]) as peer:
         if not transports_of(w.win) <= {"shm", "cma", "fifo", "tcp", "ofi"}:
