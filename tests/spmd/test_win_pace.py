@@ -59,14 +59,22 @@ def test_accumulates_stay_atomic_and_ordered_while_the_way_changes(flavor):
         assert_array_equal(w.settled(), expected if w.rank == 0 else 0)
 
 
-def put_and_get_back(w, words, rounds=100):
-    got = np.zeros(words, "i8")
+def buffer_like(w):
+    """Collective: half a page from the left rank's words, since at some distances `cma` is passed over as slow."""
+    theirs = WORLD.allgather(MPI.Get_address(w.local[1:]))[w.left]
+    room = np.zeros(w.local.size + 512, "i8")
+    return room[(theirs + 2048 - MPI.Get_address(room)) % 4096 // 8 :][: w.local.size - 1]
+
+
+def put_and_get_back(w, buffer, rounds=100):
     for number in range(rounds):
-        w.win.Put(data := np.arange(words) + number, w.left, w.at(w.left, 1))
+        buffer[:] = data = np.arange(buffer.size) + number
+        w.win.Put(buffer, w.left, w.at(w.left, 1))
         w.win.Flush(w.left)
-        w.win.Get(got, w.left, w.at(w.left, 1))
+        buffer[:] = -1
+        w.win.Get(buffer, w.left, w.at(w.left, 1))
         w.win.Flush(w.left)
-        assert_array_equal(got, data)
+        assert_array_equal(buffer, data)
 
 
 def operations(w, transport):
@@ -78,10 +86,11 @@ def test_middling_transfers_try_both_ways_to_a_target_that_waits(flavor, words):
     with expose(flavor, np.zeros(1 + words, "i8")) as w:
         if not has_both_ways(w):
             pytest.skip("needs cma and fifo")
+        buffer = buffer_like(w)
         if w.rank == 0:
             with w.epoch():
                 while min(operations(w, "fifo"), operations(w, "cma")) < 3:
-                    put_and_get_back(w, words)
+                    put_and_get_back(w, buffer)
         w.win.Fence(MPI.MODE_NOSUCCEED)
         assert_array_equal(w.settled()[1:], (np.arange(words) + 99) * (w.rank == w.size - 1))
 
@@ -90,9 +99,10 @@ def test_middling_transfers_leave_a_target_alone_that_does_not_wait(flavor):
     with expose(flavor, np.zeros(1 + 3000, "i8")) as w:
         if not has_both_ways(w):
             pytest.skip("needs cma and fifo")
+        buffer = buffer_like(w)
         if w.rank == 0:
             with w.epoch():
-                put_and_get_back(w, 3000, rounds=500)
+                put_and_get_back(w, buffer, rounds=500)
                 w.win.Put(np.ones(1, "i8"), w.left, w.at(w.left))
             assert operations(w, "cma") > 5 * operations(w, "fifo")
         while w.rank == w.size - 1 and not w.local[0]:
