@@ -451,8 +451,7 @@ cdef int serve() except -1:
         if unpushed or shutdown.has_begun:
             continue
         if polled:
-            pending = all_polled()[0]
-            nap(min(max((now() - active) // 8, <i64>SHORTEST_NAP), <i64>LONGEST_NAP), descriptor_of(pending))
+            nap(min(max((now() - active) // 8, <i64>SHORTEST_NAP), <i64>LONGEST_NAP), oldest_descriptor())
         elif self_served:
             doze()
             active = now()
@@ -474,9 +473,15 @@ cdef int look_for_lost_targets() except -1:
     return 0
 
 
-cdef int descriptor_of(Pending pending) noexcept:
-    cdef Part part = pending.completion.parts
-    return -1 if part is None else part.endpoint.descriptor(part)
+cdef int oldest_descriptor() except -2:
+    """What announces the end of the oldest transfer that the thread drives, or -1."""
+    cdef Pending pending
+    cdef Part part
+    for pending in pendings:
+        if pending.is_polled:
+            part = pending.completion.parts
+            return -1 if part is None else part.endpoint.descriptor(part)
+    return -1
 
 
 cdef void nap(i64 nanoseconds, int descriptor) noexcept:
