@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
-from support.windows import WORLD, expose, group_of, host_comm, keep_progressing, locked, transports_of
+from support.windows import WORLD, expose, group_of, host_comm, keep_progressing, locked
 
 needs_peer = pytest.mark.skipif(WORLD.size < 2, reason="needs two ranks")
 
@@ -99,7 +99,7 @@ def test_one_test_is_enough_once_the_origin_is_known_to_have_completed():
     if host_comm().size < 2:
         pytest.skip("between hosts, the news can overtake the requests")
     with expose("create", np.zeros(1, "i8")) as w, group_of(WORLD, [1 - WORLD.rank]) as peer:
-        if not transports_of(w.win) <= {"shm", "cma", "fifo", "tcp", "ofi"}:
+        if w.slow:
             pytest.skip("the origin would wait for the target's MPI")
         board = MPI.Win.Allocate_shared(8, comm=WORLD)
         completed, late = np.frombuffer(board.Shared_query(0)[0], "i8", 1), []
