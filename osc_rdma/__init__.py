@@ -16,22 +16,27 @@ if TYPE_CHECKING:
     from osc_rdma._array.tasks import tasks
     from osc_rdma._install import install
     from osc_rdma._memory.arrays import empty, zeros
+    from osc_rdma._share.sharing import share, shared_zeros
+    from osc_rdma._store.store import Store
     from osc_rdma._transports.plugin import Transport
     from osc_rdma._window.win import Win
 
 __version__ = "0.1.0"
-__all__ = ["GlobalArray", "Transport", "Win", "direct", "empty", "install", "tasks", "zeros"]
+__all__ = ["GlobalArray", "Store", "Transport", "Win", "direct", "empty", "install", "share", "shared_zeros", "tasks", "zeros",]
 
 _HOMES = {
     "GlobalArray": "_array.global_array",
+    "Store": "_store.store",
     "Transport": "_transports.plugin",
     "Win": "_window.win",
     "empty": "_memory.arrays",
     "install": "_install",
+    "share": "_share.sharing",
+    "shared_zeros": "_share.sharing",
     "tasks": "_array.tasks",
     "zeros": "_memory.arrays",
 }
-_WITHOUT_MPI = ("empty", "install", "zeros")
+_WITHOUT_MPI = ("Store", "empty", "install", "zeros")
 
 if not TYPE_CHECKING:
 

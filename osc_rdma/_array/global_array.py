@@ -1,9 +1,10 @@
-"""`GlobalArray`: NumPy's indexing on rows that are spread over ranks."""
+"""`GlobalArray`: NumPy's indexing on blocks that are spread over ranks."""
 
 from __future__ import annotations
 
 import contextlib
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,172 +14,163 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from osc_rdma._array import operators
+from osc_rdma._array import files, grids, operators, rims
 from osc_rdma._array.collective import require_communicator, require_equal
-from osc_rdma._array.indexing import Indexer, Selection
+from osc_rdma._array.distribution import Distribution
+from osc_rdma._array.ghosts import Ghosts, Update
+from osc_rdma._array.indexing import coordinates
+from osc_rdma._array.reading import Pending, Readable, Reader, unwrapped
+from osc_rdma._array.shortcuts import Shortcuts
+from osc_rdma._array.writing import Writer
+from osc_rdma._core import route
 from osc_rdma._core.fence import Fences
 from osc_rdma._core.locks import Locks, Mutex
+from osc_rdma._owners import memory
+from osc_rdma._owners.ownership import Borders
+from osc_rdma._owners.ranks import RankOwners
+from osc_rdma._owners.relay import Relay
 from osc_rdma._system.errors import Error
 from osc_rdma._system.wait import until
 from osc_rdma._team.agreement import agree, gather_values
 from osc_rdma._team.collectives import together
-from osc_rdma._transports.endpoint import Completion
-from osc_rdma._window.creation import create_domain
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-_Form = tuple[tuple[int, ...], np.dtype[Any]]  # a shape and a dtype
-_SCALARS = int, float, complex, np.generic
+_FREED = "the array has been freed"
+_Integers = SupportsIndex | Sequence[SupportsIndex]
+_Flags = bool | Sequence[bool]
+_Op = np.ufunc | MPI.Op
 
 
-class Fetch:
-    """What `GlobalArray.take_async` returns."""
-
-    def __init__(self, completion: Completion, result: NDArray[Any]) -> None:
-        self._completion, self._result = completion, result
-
-    def wait(self) -> Any:
-        """Return the values, once they are here."""
-        self._completion.wait()
-        return _unwrapped(self._result)
-
-
-class GlobalArray:
-    """An array that is split by rows over the ranks of a communicator, and that each of them can read and write.
+class GlobalArray(Readable, Shortcuts):
+    """An array that is split into blocks over the ranks of a communicator. Each of them can read and write all of it.
 
     Making one is collective, and it begins as zeros. Each access is complete, at its targets too, when it returns.
+    `grid` has the number of blocks along each axis, or 0 to have that chosen; by default only the first is split.
+    `ghosts` is the width of a rim around each block, and `periodic` says whether that wraps around the array's ends.
     """
 
     __module__ = "osc_rdma"
 
     def __init__(
         self,
-        shape: SupportsIndex | Sequence[SupportsIndex],
+        shape: _Integers,
         dtype: DTypeLike = float,
         comm: MPI.Intracomm = MPI.COMM_WORLD,
+        grid: Sequence[SupportsIndex] | None = None,
+        ghosts: _Integers = 0,
+        periodic: _Flags = False,
     ) -> None:
+        def describe() -> tuple[Any, ...]:
+            lengths, kind = grids.checked_form(shape, dtype)
+            parts = grids.chosen_grid(lengths, grid, comm.size)
+            return lengths, kind, parts, grids.checked_rim(len(lengths), ghosts, periodic)
+
         require_communicator(comm)
         with together(comm):
-            forms = gather_values(comm, agree(comm, lambda: _form(shape, dtype)))
-            require_equal("the shape and dtype", forms)
-            (count, *row_shape), kind = forms[0]
-            counts = [count // comm.size + (rank < count % comm.size) for rank in range(comm.size)]
-            self._open(counts, tuple(row_shape), kind, comm)
+            forms = gather_values(comm, agree(comm, describe))
+            require_equal("the shape, dtype, grid and rim", forms)
+            lengths, kind, parts, rim = forms[0]
+            self._open(tuple(map(grids.even_borders, lengths, parts)), kind, rim, comm)
 
     @classmethod
-    def from_local(cls, array: ArrayLike, comm: MPI.Intracomm = MPI.COMM_WORLD) -> Self:
+    def from_local(
+        cls, array: ArrayLike, comm: MPI.Intracomm = MPI.COMM_WORLD, *, ghosts: _Integers = 0, periodic: _Flags = False
+    ) -> Self:
         """Collective: join copies of the ranks' arrays, which may have any number of rows, in the order of rank."""
         require_communicator(comm)
         part = np.empty(0)
 
-        def describe() -> _Form:
+        def describe() -> tuple[Any, ...]:
             nonlocal part
             part = np.asarray(array)
-            return _form(part.shape, part.dtype)
+            (rows, *row_shape), kind = grids.checked_form(part.shape, part.dtype)
+            return rows, (tuple(row_shape), kind, grids.checked_rim(part.ndim, ghosts, periodic))
 
         with together(comm):
-            forms = gather_values(comm, agree(comm, describe))
-            require_equal("the shape of a row and the dtype", [(shape[1:], dtype) for shape, dtype in forms])
+            counts, forms = zip(*gather_values(comm, agree(comm, describe)), strict=True)
+            require_equal("the shape of a row, the dtype and the rim", forms)
+            row_shape, kind, rim = forms[0]
             self = cls.__new__(cls)
-            self._open([shape[0] for shape, _ in forms], part.shape[1:], part.dtype, comm)
+            self._open((Borders(np.cumsum([0, *counts])), *(Borders([0, n]) for n in row_shape)), kind, rim, comm)
             self.local[...] = part
             self.sync()
         return self
 
-    def _open(self, counts: list[int], row_shape: tuple[int, ...], dtype: np.dtype[Any], comm: MPI.Intracomm) -> None:
-        self._shape, self._dtype, self._rank = (sum(counts), *row_shape), dtype, comm.rank
-        self._starts = np.cumsum([0, *counts], dtype=np.int64)
-        size = counts[comm.rank] * math.prod(row_shape) * dtype.itemsize
-        self._domain = create_domain(MPI.WIN_FLAVOR_ALLOCATE, size, comm)
-        self._fences, self._locks = Fences(self._domain), Locks(self._domain)
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        comm: MPI.Intracomm = MPI.COMM_WORLD,
+        grid: Sequence[SupportsIndex] | None = None,
+        ghosts: _Integers = 0,
+        periodic: _Flags = False,
+    ) -> Self:
+        """Collective: a new array with the values of a `.npy` file. Its rim is zeros."""
+        require_communicator(comm)
+        with together(comm):
+            path = files.agreed_path(path, comm)
+            return files.load(path, comm, lambda shape, dtype: cls(shape, dtype, comm, grid, ghosts, periodic))
+
+    def _open(self, borders: tuple[Borders, ...], dtype: np.dtype[Any], rim: grids.Rim, comm: MPI.Intracomm) -> None:
+        distribution, has_rim = Distribution(borders, rim.ghosts, dtype), any(rim.ghosts)
+        mailbox = agree(comm, lambda: rims.mailbox_of(distribution, rim.periodic, comm.rank)) if has_rim else None
+        domain = self._domain = memory.allocate(mailbox.end if mailbox else distribution.padded_bytes(comm.rank), comm)
+        owners = RankOwners(domain)
+        self._connect(distribution, owners)
+        self._fences, self._locks = Fences(domain), Locks(domain)
         self._mutex = Mutex(self._locks)
-        memory = memoryview(self._domain.memory.view)
-        self._local: NDArray[Any] | None = np.ndarray((counts[comm.rank], *row_shape), dtype, memory)
-        self._indexer = Indexer(self._domain, self._starts, self._shape, dtype.itemsize)
-        self._row_indexer = Indexer(self._domain, self._starts, self._shape[:1], 1)
         self._thread_lock, self._lock_depth = threading.RLock(), 0
+        padded: NDArray[Any] = np.ndarray(distribution.padded_shape(comm.rank), dtype, memoryview(domain.memory.view))
+        inside = tuple(slice(width, length - width) for width, length in zip(rim.ghosts, padded.shape, strict=True))
+        self._views: tuple[NDArray[Any], NDArray[Any]] | None = padded, padded[inside]
+        self._ghosts = Ghosts(distribution, domain, rim.periodic, mailbox) if mailbox else None
+        self._relay: Relay | None = None
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self._shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self._shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self._shape)
+    def grid(self) -> tuple[int, ...]:
+        """The number of blocks along each axis. The ranks have them in C order."""
+        return self._distribution.grid
 
     @property
     def local(self) -> NDArray[Any]:
-        """A view of this rank's rows."""
-        if self._local is None:
-            raise Error(MPI.ERR_WIN, "the array has been freed")
-        if not self._domain.closed:
-            self._domain.team.poll()
-        return self._local
+        """A view of this rank's block."""
+        return self._own_views()[1]
+
+    @property
+    def padded(self) -> NDArray[Any]:
+        """A view of this rank's block with its rim of ghost cells."""
+        return self._own_views()[0]
+
+    @property
+    def local_slices(self) -> tuple[slice, ...]:
+        """Which block `local` is."""
+        return self._distribution.block_of(self._domain.rank)
 
     @property
     def local_slice(self) -> slice:
         """Which rows `local` holds."""
-        return slice(*self._starts[self._rank : self._rank + 2].tolist())
+        return self.local_slices[0]
 
     def owner(self, index: Any) -> Any:
-        """The rank that holds a row; or an array of ranks, for any other index of rows."""
-        _, numbers, _, shape = self._row_indexer.select_blocks(index)
-        ranks = np.searchsorted(self._starts, numbers, "right").reshape(shape) - 1
-        return ranks if shape else int(ranks)
+        """The rank that holds an element, or an array of ranks. Axes after the last that is split may be left out."""
+        split = max((axis + 1 for axis, parts in enumerate(self.grid) if parts > 1), default=1)
+        shape, indices = coordinates(self.shape, index, split)
+        ranks = np.broadcast_to(self._distribution.owners_of(indices), shape)
+        return ranks.copy() if shape else int(ranks)
 
-    def __len__(self) -> int:
-        return self._shape[0]
+    def put_async(self, index: Any, values: ArrayLike) -> Pending:
+        """Begin `self[index] = values`. The values may change as soon as this returns."""
+        writer = self._writer(overlaps=True)
+        writer.put(index, values)
+        return Pending(writer.access)
 
-    def __getitem__(self, index: Any) -> Any:
-        return _unwrapped(self._read(index, None))
-
-    def __setitem__(self, index: Any, values: ArrayLike) -> None:
-        selection = self._indexer.select(index)
-        self._write(selection, self._packed(values, selection, True))
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        if copy is False:
-            raise ValueError("a GlobalArray can only be copied; `local` is a view of this rank's rows")
-        return np.asarray(self[:], dtype)
-
-    def take_async(self, index: Any) -> Fetch:
-        """Begin to read `self[index]`. The method `wait` of the result returns the values."""
-        completion = Completion(True, self._domain)
-        result = self._read(index, completion)
-        completion.push()
-        return Fetch(completion, result)
-
-    def accumulate(self, index: Any, values: ArrayLike, op: np.ufunc | MPI.Op = np.add) -> None:
-        """Do `op.at(self, index, values)`, each element atomically."""
-        if isinstance(op, MPI.Op) and op == MPI.NO_OP:
-            raise TypeError("NO_OP is for fetch_op")
-        self._combine(self._indexer.select(index), values, op, None)
-
-    def fetch_op(self, index: Any, values: ArrayLike, op: np.ufunc | MPI.Op = np.add) -> Any:
-        """Like `accumulate`, and return what each element held just before its own update."""
-        selection = self._indexer.select(index)
-        result = np.empty(selection.shape, self._dtype)
-        self._combine(selection, values, op, result)
-        return _unwrapped(result)
-
-    def compare_swap(self, index: Any, expected: ArrayLike, values: ArrayLike) -> Any:
-        """Atomically replace each element that has the bits of `expected`. Return what each held before."""
-        operator, selection = operators.swap_of(self._dtype), self._indexer.select_blocks(index)
-        operators.require_same_kind(expected, self._dtype)
-        operators.require_same_kind(values, self._dtype)
-        result = np.empty(selection.shape, self._dtype)
-        source, compare = self._packed(values, selection, False), self._packed(expected, selection, False)
-        self._write(selection, source, result, operator, compare)
-        return _unwrapped(result)
+    def accumulate_async(self, index: Any, values: ArrayLike, op: _Op = np.add) -> Pending:
+        """Begin `accumulate`. The values may change as soon as this returns."""
+        writer = self._writer(overlaps=True)
+        writer.combine(index, values, op, fetches=False)
+        return Pending(writer.access)
 
     def wait_until(self, index: Any, condition: Callable[[Any], Any], timeout: float | None = None) -> Any:
         """Return `self[index]` once `condition` of it is all true. Raise `TimeoutError` after `timeout` seconds."""
@@ -200,6 +192,37 @@ class GlobalArray:
         self._domain.team.poll()
         self._fences.cross()
 
+    def update_ghosts(self) -> None:
+        """Collective: fill the rim of `padded` from the blocks around. It waits only for the ranks that hold those."""
+        if self._ghosts:
+            self._ghosts.update()
+        else:
+            self._domain.require_open()
+
+    def update_ghosts_async(self) -> Update:
+        """Begin `update_ghosts`. `local` may change at once; the rim is filled by the result's `wait` or `test`."""
+        self._domain.require_open()
+        return self._ghosts.begin_update() if self._ghosts else Update()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Collective: write a `.npy` file. An older one stays whole until the new one is."""
+        self.sync()
+        comm = self._domain.team.comm
+        with together(comm):
+            files.save(self, files.agreed_path(path, comm), comm)
+
+    def reader(self) -> Reader:
+        """An object that reads this array, and that worker processes can use: after a fork, or pickled."""
+        self._domain.require_open()
+        with _relay_lock:
+            self._relay = self._relay or Relay(RankOwners(self._domain))
+        return Reader(self._distribution, self._relay)
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """For each transport, what this rank has sent through it, as `Win.stats` has it."""
+        self._domain.require_open()
+        return route.statistics(self._domain)
+
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
         """Hold the array's one mutex, which is fair and may be nested. It keeps out only those who also take it."""
@@ -218,17 +241,12 @@ class GlobalArray:
 
     def free(self) -> None:
         """Collective: end the array, unless it has ended. Views of `local` stay valid."""
-        if self._local is not None and not MPI.Is_finalized():
+        if self._views and not MPI.Is_finalized():
             self._domain.require_open()
-            self._domain.agree_to_close(self._check_free)
-            self._domain.close("the array has been freed")
-        self._local = None
-
-    def _check_free(self) -> None:
-        if self._lock_depth:
-            raise Error(MPI.ERR_RMA_SYNC, "an epoch is open: the array's lock is held")
-        self._mutex.release()  # after an interrupt
-        self._locks.wait_for_releases()
+            with self._relay.paused() if self._relay else contextlib.nullcontext():
+                self._domain.agree_to_close(self._check_free)
+                self._domain.close(_FREED)
+        self._views = None
 
     def __enter__(self) -> Self:
         return self
@@ -238,68 +256,59 @@ class GlobalArray:
             self.free()
 
     def __repr__(self) -> str:
-        own, ranks = self.local_slice, len(self._starts) - 1
-        state = "freed" if self._local is None else f"rows {own.start}:{own.stop} on rank {self._rank} of {ranks}"
-        return f"<GlobalArray shape={self._shape} dtype={self._dtype}, {state}>"
+        block = [f"{each.start}:{each.stop}" for each in self.local_slices]
+        own = f"rows {block[0]}" if self.grid[0] == self._domain.size else f"block [{', '.join(block)}]"
+        state = f"{own} on rank {self._domain.rank} of {self._domain.size}" if self._views else "freed"
+        return f"<GlobalArray shape={self.shape} dtype={self.dtype}, {state}>"
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a GlobalArray cannot be pickled or copied; `array[:]` fetches its values")
+        raise TypeError("a GlobalArray cannot be pickled or copied; its `reader()` can, and `array[:]` has its values")
 
-    def _read(self, index: Any, completion: Completion | None) -> NDArray[Any]:
-        items, where, length, shape = self._indexer.select(index)
-        result = np.empty(shape, self._dtype)
-        items.begin(where, length, None, result, completion=completion)
-        return result
+    def _own_views(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        views = self._views
+        if not views:
+            raise Error(MPI.ERR_WIN, _FREED)
+        if not self._domain.closed:
+            self._domain.team.poll()
+        return views
 
-    def _packed(self, values: Any, selection: Selection, may_repeat: bool) -> NDArray[Any]:
-        """The values, broadcast to the selection; or to just one of its blocks, if that is allowed and enough."""
-        shape = selection.shape
-        if type(values) is np.ndarray:
-            fits = values.shape == shape and values.dtype == self._dtype and values.flags.c_contiguous
-            if fits and not np.may_share_memory(values, self._local):
-                return values
-        elif may_repeat and isinstance(values, _SCALARS) and isinstance(selection.where, np.ndarray):
-            shape = (selection.length // self._dtype.itemsize,)
-        packed = np.empty(shape, self._dtype)
-        packed[...] = values
-        return packed
+    def _overlaps_own(self, array: NDArray[Any]) -> bool:
+        return np.may_share_memory(array, self.padded)
 
-    def _combine(self, selection: Selection, values: Any, op: np.ufunc | MPI.Op, result: NDArray[Any] | None) -> None:
-        operator = operators.operator_of(op, self._dtype)
-        if isinstance(op, MPI.Op) and op == MPI.NO_OP:
-            return self._write(selection, None, result, operator)
-        operators.require_same_kind(values, self._dtype)
-        source = self._packed(values, selection, result is None)
-        if (op is np.minimum or op is np.maximum) and operators.is_float(self._dtype) and np.isnan(source).any():
-            # The kernels pass over a NaN among the values, where NumPy keeps it. Adding -0.0 changes nothing.
-            nans = np.where(np.isnan(source), source, -0.0).astype(self._dtype)
-            self._write(selection, source, result, operator)
-            return self._write(selection, nans, None, operators.operator_of(np.add, self._dtype))
-        self._write(selection, source, result, operator)
+    def _check_free(self) -> None:
+        if self._lock_depth:
+            raise Error(MPI.ERR_RMA_SYNC, "an epoch is open: the array's lock is held")
+        self._mutex.release()  # after an interrupt
+        self._locks.wait_for_releases()
 
-    def _write(
-        self,
-        selection: Selection,
-        source: NDArray[Any] | None,
-        result: NDArray[Any] | None = None,
-        operator: tuple[int, int] | None = None,
-        compare: NDArray[Any] | None = None,
-    ) -> None:
-        items, where, length, _ = selection
-        if isinstance(where, np.ndarray) and np.may_share_memory(where, self._local):
-            where = where.copy()
-        items.begin(where, length, source, result, operator, compare)
+    def _writer(self, overlaps: bool = False) -> Writer:
+        access = self._owners.begin(overlaps)
+        return Writer(self._distribution, self.padded, access, may_lend=not overlaps)
 
+    # `Shortcuts` calls the rest.
 
-def _form(shape: Any, dtype: DTypeLike) -> _Form:
-    kind = np.dtype(dtype)
-    if kind.hasobject or kind.subdtype or not kind.itemsize:
-        raise TypeError(f"a GlobalArray needs elements of a fixed size, without objects or a shape, not {kind}")
-    lengths = np.broadcast_to(np.empty((), kind), shape).shape
-    if not lengths:
-        raise ValueError("a GlobalArray needs at least one axis")
-    return lengths, kind
+    def _operator_of(self, op: _Op) -> tuple[tuple[int, int], bool]:
+        return operators.operator_of(op, self.dtype), operators.misses_nans(op, self.dtype)
+
+    def _swap_operator(self) -> tuple[int, int]:
+        return operators.swap_of(self.dtype)
+
+    def _put(self, index: Any, values: ArrayLike) -> None:
+        writer = self._writer()
+        writer.put(index, values)
+        writer.access.wait()
+
+    def _combine(self, index: Any, values: ArrayLike, op: _Op, fetches: bool) -> Any:
+        writer = self._writer()
+        result = writer.combine(index, values, op, fetches)
+        writer.access.wait()
+        return None if result is None else unwrapped(result)
+
+    def _swap(self, index: Any, expected: ArrayLike, values: ArrayLike) -> Any:
+        writer = self._writer()
+        result = writer.swap(index, expected, values)
+        writer.access.wait()
+        return unwrapped(result)
 
 
-def _unwrapped(result: NDArray[Any]) -> Any:
-    return result if result.ndim else result[()]
+_relay_lock = threading.Lock()

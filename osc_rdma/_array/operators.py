@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from osc_rdma._array import rows
+from osc_rdma._array import shortcuts
 from osc_rdma._datatypes import elements
 
 _UFUNCS = {
@@ -35,6 +35,11 @@ def operator_of(op: np.ufunc | MPI.Op, dtype: np.dtype[Any]) -> tuple[int, int]:
     raise TypeError(f"op must be a predefined MPI.Op or one of NumPy's {known}, not {op!r}")
 
 
+def misses_nans(op: np.ufunc | MPI.Op, dtype: np.dtype[Any]) -> bool:
+    """Whether the kernels pass over a NaN among the values, where NumPy keeps it."""
+    return (op is np.minimum or op is np.maximum) and is_float(dtype)
+
+
 def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or elements.is_bfloat16(dtype)
 
@@ -43,7 +48,7 @@ def swap_of(dtype: np.dtype[Any]) -> tuple[int, int]:
     """Floats are compared by their bits, as unsigned integers."""
     if not (dtype.kind in "biu" or is_float(dtype)) or dtype.itemsize > 8:
         raise TypeError(f"compare_swap needs booleans, integers or floats of at most 8 bytes, not {dtype}")
-    return rows.SWAP_IF_EQUAL, elements.sized_type("u", dtype.itemsize)
+    return shortcuts.SWAP_IF_EQUAL, elements.sized_type("u", dtype.itemsize)
 
 
 def require_same_kind(values: Any, dtype: np.dtype[Any]) -> None:
@@ -58,6 +63,6 @@ def require_same_kind(values: Any, dtype: np.dtype[Any]) -> None:
 def _named(name: str, dtype: np.dtype[Any]) -> tuple[int, int]:
     op = elements.OPERATOR_NAMES.index(_ON_BOOLEANS.get(name, name) if dtype.kind == "b" else name)
     number = elements.type_of_dtype(dtype)
-    if not rows.is_defined(op, number):
+    if not shortcuts.is_defined(op, number):
         raise TypeError(f"the operator {name} is not defined on arrays of {dtype}")
     return op, number

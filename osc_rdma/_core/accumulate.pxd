@@ -4,7 +4,7 @@ from osc_rdma._datatypes.layout cimport Operands, Operator, operate_block
 from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.control cimport Control
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.endpoint cimport Transfer
+from osc_rdma._transports.transfer cimport Transfer
 
 cdef enum:
     SMALL = 4096  # bytes, which are done at once

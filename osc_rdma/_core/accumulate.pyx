@@ -15,7 +15,7 @@ from osc_rdma._datatypes.layout cimport (
 from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.control cimport Control
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.endpoint cimport is_contiguous
+from osc_rdma._transports.transfer cimport is_contiguous
 
 cdef enum:
     TURN = 65536  # bytes under one taking of the locks

@@ -11,7 +11,7 @@ from osc_rdma._core.domain cimport target_of
 from osc_rdma._core.words cimport Words, fetch_add, layout, offset_of, read
 from osc_rdma._system.atomics cimport load
 from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause
-from osc_rdma._transports.endpoint cimport LENT
+from osc_rdma._transports.transfer cimport LENT
 
 from mpi4py import MPI
 

@@ -6,7 +6,8 @@ from osc_rdma._core.domain cimport Domain, keep_mpi_going
 from osc_rdma._core.transfers cimport perform
 from osc_rdma._datatypes.layout cimport Span, contiguous
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.endpoint cimport GET, PUT, Completion, Transfer, describe_bytes, new_completion
+from osc_rdma._transports.endpoint cimport Completion, describe_bytes, new_completion
+from osc_rdma._transports.transfer cimport GET, PUT, Transfer
 
 
 def begin(Domain domain not None, bint is_put, int rank, i64 offset, view):

@@ -12,9 +12,8 @@ from cpython.ref cimport PyObject
 from osc_rdma._datatypes.layout cimport Cursor, Fragment, Run, Span, advance, contiguous, pack, rewind, unpack
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.guard cimport Guard
-from osc_rdma._transports.endpoint cimport (
-    GET, PUT, Atomic, Completion, Endpoint, Kind, Part, Remote, Transfer, begin_bytes, flush_now,
-)
+from osc_rdma._transports.endpoint cimport Atomic, Completion, Endpoint, Part, begin_bytes, flush_now
+from osc_rdma._transports.transfer cimport GET, PUT, Kind, Remote, Transfer
 
 from mpi4py import MPI
 

@@ -2,7 +2,7 @@ from osc_rdma._core.domain cimport Domain
 from osc_rdma._core.target cimport Target
 from osc_rdma._core.words cimport Words
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.endpoint cimport Transfer
+from osc_rdma._transports.transfer cimport Transfer
 
 
 cdef class Counters:

@@ -2,7 +2,8 @@ from osc_rdma._core.domain cimport Domain
 from osc_rdma._core.target cimport Target, count_mapped
 from osc_rdma._datatypes.layout cimport copy
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.endpoint cimport PUT, Endpoint, Transfer, is_contiguous
+from osc_rdma._transports.endpoint cimport Endpoint
+from osc_rdma._transports.transfer cimport PUT, Transfer, is_contiguous
 
 cdef enum:
     HOLD_GIL = 65536  # bytes; larger copies let other threads run

@@ -14,7 +14,8 @@ from osc_rdma._memory.region_table cimport (
 )
 from osc_rdma._system.atomics cimport acquire
 from osc_rdma._system.wait cimport Waiter, begin, end, pause
-from osc_rdma._transports.endpoint cimport GET, Completion, Remote, begin_bytes, new_completion
+from osc_rdma._transports.endpoint cimport Completion, begin_bytes, new_completion
+from osc_rdma._transports.transfer cimport GET, Remote
 
 cdef enum:
     MOST_CACHED = 262144

@@ -14,7 +14,7 @@ from osc_rdma._datatypes.layout cimport (
 )
 from osc_rdma._memory.accumulate_lock cimport DEVICE_STRIPE, stripes_of
 from osc_rdma._system.atomics cimport fence, i64
-from osc_rdma._transports.endpoint cimport GET, PUT, Kind
+from osc_rdma._transports.transfer cimport GET, PUT, Kind
 
 import numpy as np
 

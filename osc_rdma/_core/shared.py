@@ -52,8 +52,7 @@ def _map(creation: Creation, size: int, alignment: int) -> SharedBlock:
     team, offer = creation.team, creation.records.of(0)
     if size >= capacity.LARGE:
         # A page counts against the cgroup of whichever rank touches it first.
-        in_one_cgroup = len({address.cgroup for address in team.addresses.values()}) == 1
-        capacity.require(size, size if in_one_cgroup else 0, sparse=True)
+        capacity.require(size, size if team.is_one_cgroup else 0, sparse=True)
     fd = os.dup(offer.descriptor) if team.rank == 0 else team.addresses[0].open(offer.descriptor, offer.inode)
     try:
         files.resize(fd, max(size, 1))  # every rank does, so that none has to wait for another

@@ -1,7 +1,7 @@
 from osc_rdma._datatypes.layout cimport Span
 from osc_rdma._core.domain cimport Domain
 from osc_rdma._core.target cimport Target
-from osc_rdma._transports.endpoint cimport Transfer
+from osc_rdma._transports.transfer cimport Transfer
 
 ctypedef int (*Step)(Domain domain, Target target, Transfer *transfer) except -1
 

@@ -4,8 +4,9 @@ from cpython.ref cimport PyObject
 from libc.string cimport memset
 
 from osc_rdma._datatypes.layout cimport contiguous
-from osc_rdma._transports.endpoint cimport GET, PUT, Endpoint, Kind, flush_now
+from osc_rdma._transports.endpoint cimport Endpoint, flush_now
 from osc_rdma._transports.python_endpoint cimport PythonEndpoint
+from osc_rdma._transports.transfer cimport GET, PUT, Kind
 
 from osc_rdma._memory.device import copies
 

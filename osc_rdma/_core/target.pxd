@@ -3,7 +3,8 @@ from osc_rdma._core.words cimport Words
 from osc_rdma._datatypes.layout cimport Span
 from osc_rdma._system.atomics cimport fence, i64
 from osc_rdma._system.guard cimport Guard
-from osc_rdma._transports.endpoint cimport Completion, Endpoint, Remote, Transfer, is_contiguous
+from osc_rdma._transports.endpoint cimport Completion, Endpoint
+from osc_rdma._transports.transfer cimport Remote, Transfer, is_contiguous
 
 cdef enum Access:
     CLOSED

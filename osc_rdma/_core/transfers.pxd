@@ -3,7 +3,7 @@ from osc_rdma._core.domain cimport Domain
 from osc_rdma._core.put_get cimport put_or_get
 from osc_rdma._core.target cimport Target
 from osc_rdma._core.unaided cimport copy_unaided, goes_unaided
-from osc_rdma._transports.endpoint cimport ACCUMULATE, Transfer
+from osc_rdma._transports.transfer cimport ACCUMULATE, Transfer
 
 
 cdef int perform_dynamic(Domain domain, Target target, Transfer *transfer) except -1

@@ -18,7 +18,7 @@ from osc_rdma._datatypes.layout cimport (
 from osc_rdma._memory.region_table cimport DEVICE, contains, enter, leave
 from osc_rdma._system cimport signals
 from osc_rdma._system.atomics cimport i64, load
-from osc_rdma._transports.endpoint cimport Remote
+from osc_rdma._transports.transfer cimport Remote
 
 from mpi4py import MPI
 

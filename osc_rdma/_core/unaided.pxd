@@ -1,6 +1,6 @@
 from osc_rdma._core.domain cimport Domain
 from osc_rdma._core.target cimport Target
-from osc_rdma._transports.endpoint cimport Transfer
+from osc_rdma._transports.transfer cimport Transfer
 
 
 cdef bint goes_unaided(Domain domain, Target target, const Transfer *transfer) noexcept

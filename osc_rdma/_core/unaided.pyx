@@ -14,7 +14,8 @@ from osc_rdma._datatypes.layout cimport Operands, Span, contiguous, operate_bloc
 from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.control cimport Control
 from osc_rdma._system.atomics cimport i64, now
-from osc_rdma._transports.endpoint cimport ACCUMULATE, GET, PUT, Endpoint, describe_bytes, is_contiguous
+from osc_rdma._transports.endpoint cimport Endpoint, describe_bytes
+from osc_rdma._transports.transfer cimport ACCUMULATE, GET, PUT, is_contiguous
 
 from mpi4py import MPI
 

@@ -2,7 +2,8 @@ from osc_rdma._memory.control cimport Control
 from osc_rdma._system cimport atomics
 from osc_rdma._system.atomics cimport Bell, i64, ring
 from osc_rdma._system.wait cimport Progress
-from osc_rdma._transports.endpoint cimport Remote, Endpoint
+from osc_rdma._transports.endpoint cimport Endpoint
+from osc_rdma._transports.transfer cimport Remote
 
 
 cdef class Words:

@@ -24,10 +24,15 @@ def zeros(shape: _Shape, dtype: DTypeLike = float, order: Literal["C", "F"] = "C
     return _array(shape, dtype, order, zeroed=True)
 
 
-def _array(shape: _Shape, dtype: DTypeLike, order: Literal["C", "F"], zeroed: bool) -> NDArray[Any]:
+def shareable_form(shape: _Shape, dtype: DTypeLike) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The two arguments, checked as NumPy checks them."""
     kind = np.dtype(dtype)
     if kind.hasobject:
         raise TypeError("Python objects cannot live in shareable memory")
-    lengths = np.broadcast_to(0, shape).shape  # type: ignore[arg-type]
+    return np.broadcast_to(0, shape).shape, kind  # type: ignore[arg-type]
+
+
+def _array(shape: _Shape, dtype: DTypeLike, order: Literal["C", "F"], zeroed: bool) -> NDArray[Any]:
+    lengths, kind = shareable_form(shape, dtype)
     memory: Any = Allocation(math.prod(lengths) * kind.itemsize, zeroed=zeroed)
     return np.ndarray(lengths, kind, memory, order=order)

@@ -7,7 +7,7 @@ from libc.errno cimport EFBIG, EINTR, errno
 from libc.stdint cimport INT64_MAX
 from posix.mman cimport (
     MADV_DONTDUMP, MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_NONE, PROT_READ, PROT_WRITE,
-    madvise, mmap, munmap,
+    madvise, mmap, mprotect, munmap,
 )
 from posix.resource cimport RLIMIT_FSIZE, getrlimit, rlim_t, rlimit
 from posix.stat cimport fstat, struct_stat
@@ -100,6 +100,14 @@ def resize(int fd, i64 size):
         raise refusal(errno, f"make {size} bytes of shared memory")
 
 
+def reserve(int fd, i64 offset, i64 size):
+    cdef bint is_taken
+    with nogil:
+        is_taken = extend(fd, offset, size)
+    if not is_taken:
+        raise refusal(errno, f"take {size} bytes of shared memory")
+
+
 cdef class Mapping:
     """Part of a file, mapped until the last reference goes. An MPI watches `munmap`, and drops its registrations."""
 
@@ -108,6 +116,10 @@ cdef class Mapping:
         self.address = <i64>map_file(fd, offset, self.size, alignment)
         if not self.address:
             raise refusal(errno, f"map {size} bytes of shared memory")
+
+    def forbid_writes(self):
+        if mprotect(<void *>self.address, self.size, PROT_READ):
+            raise refusal(errno, "protect shared memory")
 
     def __dealloc__(self):
         if self.address:

@@ -61,6 +61,12 @@ cdef void fill(char *start, i64 size) noexcept nogil:
         at += HUGE_PAGE
 
 
+def take(i64 address, i64 size):
+    """Give a range its huge pages now, if the kernel can. Nobody may be writing there."""
+    with nogil:
+        fill(<char *>address, size)
+
+
 cdef bint is_full(char *start) noexcept nogil:
     cdef unsigned char[512] present
     cdef i64 index

@@ -56,6 +56,13 @@ cdef class PeerHeap:
         self.dedicated[segment.inode] = mapped
         return mapped
 
+    def open_at(self, i64 address):
+        """A descriptor of the file that holds this address of the neighbour's, and the address's offset in it."""
+        cdef Segment segment
+        if self.segment_at(address) is None or self.find(address, &segment) < 0:
+            raise ProcessLookupError(f"it has no shareable memory at {address:#x}")
+        return self.open_file(segment.descriptor, segment.inode), address - segment.address
+
     cdef i64 find(self, i64 address, Segment *found) noexcept:
         """The segment's place in the directory, or -1. The owner may be changing other places meanwhile."""
         cdef const Segment *entry

@@ -206,7 +206,7 @@ def segment_of(i64 address, i64 size):
 
 @cython.final
 cdef class SharedBlock(Mapping):
-    """The file of an `Allocate_shared` window, which all of its ranks map. It goes with the last mapping of any."""
+    """A file that several ranks map, as those of an `Allocate_shared` window do. It goes with its last mapping."""
 
     cdef bint listed, merges
 

@@ -185,7 +185,8 @@ cdef int refuse_handler() except -1:
     raise Error(MPI.ERR_OTHER, "a signal handler cannot wait here: the call that it has interrupted holds a lock")
 
 
-cdef bint is_background_thread() except -1:
+cpdef bint is_background_thread() except -1:
+    """Whether this thread is one of the package's own."""
     return threading.current_thread().name.startswith("osc_rdma ")
 
 

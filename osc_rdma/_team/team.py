@@ -59,7 +59,7 @@ class Team(wait.Progress):
 
     @classmethod
     def of(cls, comm: MPI.Intracomm) -> Team:
-        """Collective, for tools: the team, with a private communicator that it then keeps."""
+        """Collective: the team, with a private communicator that it keeps until `release`."""
         with together(comm):
             team = cls.existing(comm) or cls(comm)
             team.retain()
@@ -79,6 +79,7 @@ class Team(wait.Progress):
         self.spans_hosts = len(self.neighbours) < self.size
         cpus = functools.reduce(int.__or__, (each.cpus for each in self.addresses.values()))
         self.oversubscribed = len(self.neighbours) > cpus.bit_count()
+        self.is_one_cgroup = len({each.cgroup for each in self.addresses.values()}) == 1  # on this host
         self.transports: Any = None  # the layer above keeps its own here; they must have `check` and `search`
         self._file_probes: list[str | None] = []
         self.windows = 0  # ever begun
@@ -221,6 +222,8 @@ class Team(wait.Progress):
     def drive(self) -> None:
         comm = self.comm
         if not comm or MPI.Is_finalized() or (self._is_funneled and not MPI.Is_thread_main()):
+            return
+        if not self.threaded and wait.is_background_thread():
             return
         if self.size == 1 and MPI.Is_initialized():  # MPICH gives no progress for a probe among one process
             comm = MPI.COMM_WORLD

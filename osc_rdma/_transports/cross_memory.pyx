@@ -11,7 +11,8 @@ from osc_rdma._datatypes.layout cimport (
 )
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.linux cimport process_vm_readv, process_vm_writev
-from osc_rdma._transports.endpoint cimport PUT, Endpoint, Transfer, is_contiguous
+from osc_rdma._transports.endpoint cimport Endpoint
+from osc_rdma._transports.transfer cimport PUT, Transfer, is_contiguous
 
 from mpi4py import MPI
 

@@ -1,6 +1,7 @@
 from osc_rdma._datatypes.layout cimport Cursor
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.endpoint cimport Endpoint, Transfer
+from osc_rdma._transports.endpoint cimport Endpoint
+from osc_rdma._transports.transfer cimport Transfer
 
 
 cdef class PythonEndpoint(Endpoint):

@@ -18,7 +18,8 @@ from osc_rdma._datatypes.layout cimport (
     Fragment, Operator, Run, Span, advance, bounds, element_budget, pack, rewind, unpack,
 )
 from osc_rdma._system.atomics cimport fence
-from osc_rdma._transports.endpoint cimport ACCUMULATE, GET, PUT, Atomic, Completion, Part, Remote, is_contiguous
+from osc_rdma._transports.endpoint cimport Atomic, Completion, Part
+from osc_rdma._transports.transfer cimport ACCUMULATE, GET, PUT, Remote, is_contiguous
 
 import numpy as np
 

@@ -12,7 +12,8 @@ from cpython.ref cimport PyObject
 from osc_rdma._core.target cimport Target, flush
 from osc_rdma._system.atomics cimport fence, i64
 from osc_rdma._system.wait cimport is_time_to_look, look_at_clock
-from osc_rdma._transports.endpoint cimport GET, PUT, Completion, new_completion
+from osc_rdma._transports.endpoint cimport Completion, new_completion
+from osc_rdma._transports.transfer cimport GET, PUT
 from osc_rdma._window cimport operations, shortcuts
 from osc_rdma._window.arguments cimport hold_memory
 from osc_rdma._window.epochs cimport LOCKED, Epochs

@@ -1,6 +1,6 @@
 from cpython.ref cimport PyObject
 
-from osc_rdma._transports.endpoint cimport Kind
+from osc_rdma._transports.transfer cimport Kind
 from osc_rdma._window.epochs cimport Epochs
 
 

@@ -9,7 +9,7 @@ from osc_rdma._core.target cimport STARTED, Target
 from osc_rdma._core.staging cimport bring_to_host
 from osc_rdma._core.transfers cimport perform
 from osc_rdma._system.atomics cimport i64, multiply_overflows, peek
-from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Transfer
+from osc_rdma._transports.transfer cimport ACCUMULATE, PUT, Transfer
 from osc_rdma._window.arguments cimport (
     COMPUTED, READ, SINGLE, WRITTEN, Typed, parse_buffer, parse_op, parse_target, shape_of,
 )

@@ -12,7 +12,7 @@ from osc_rdma._core.put_get cimport HOLD_GIL
 from osc_rdma._core.target cimport STARTED, Target, count_mapped
 from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SUM, OP_SWAP_IF_EQUAL, Layout, Operands, Operator, allows, copy
 from osc_rdma._system.atomics cimport i64, multiply_overflows
-from osc_rdma._transports.endpoint cimport PUT, Kind
+from osc_rdma._transports.transfer cimport PUT, Kind
 from osc_rdma._window.arguments cimport by_number, predefined_op
 from osc_rdma._window.epochs cimport ACTIVE, LOCKED, Epochs
 from osc_rdma._window.operations cimport Call

@@ -9,7 +9,8 @@ from cpython.ref cimport PyObject
 from osc_rdma._datatypes.layout cimport Span, contiguous, copy_span
 from osc_rdma._system cimport atomics
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.endpoint cimport GET, PUT, Atomic, Endpoint, Kind, Remote, Transfer, begin_bytes, flush_now
+from osc_rdma._transports.endpoint cimport Atomic, Endpoint, begin_bytes, flush_now
+from osc_rdma._transports.transfer cimport GET, PUT, Kind, Remote, Transfer
 
 from mpi4py import MPI
 

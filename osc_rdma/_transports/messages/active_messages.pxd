@@ -4,9 +4,10 @@ from osc_rdma._datatypes.layout cimport Cursor, Fragment
 from osc_rdma._memory.region_table cimport Region
 from osc_rdma._system.atomics cimport i64, peek
 from osc_rdma._system.wait cimport Progress
-from osc_rdma._transports.endpoint cimport ACCUMULATE, Atomic, Completion, Endpoint, Remote, Transfer
+from osc_rdma._transports.endpoint cimport Atomic, Completion, Endpoint
 from osc_rdma._transports.messages.format cimport FETCH, FOLLOWED, Request, described
 from osc_rdma._transports.messages.link cimport Link
+from osc_rdma._transports.transfer cimport ACCUMULATE, Remote, Transfer
 
 cdef enum:  # lanes
     QUICK = 0

@@ -10,7 +10,7 @@ from osc_rdma._datatypes.layout cimport (
     MAX_RUNS, OP_SWAP_IF_EQUAL, Run, advance_compactly, copy, element_budget, pack, rewind,
 )
 from osc_rdma._system.atomics cimport now
-from osc_rdma._transports.endpoint cimport PUT, Part, is_contiguous
+from osc_rdma._transports.endpoint cimport Part
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, INDEXED, NO_PLACE, RECALLED, REQUEST_ADD, REQUEST_LOOK_UP, REQUEST_NOTIFY, REQUEST_SWAP, STREAMED,
     TIMED_FROM, Pattern, list_size, note_cost, padded,
@@ -18,6 +18,7 @@ from osc_rdma._transports.messages.format cimport (
 from osc_rdma._transports.messages.link cimport Expected
 from osc_rdma._transports.messages.remembered cimport Directory, Place, directory_for, find_place, take_place
 from osc_rdma._transports.messages.stream cimport lend_pages
+from osc_rdma._transports.transfer cimport PUT, is_contiguous
 
 from mpi4py import MPI
 

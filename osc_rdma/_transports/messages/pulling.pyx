@@ -8,12 +8,13 @@ from osc_rdma._datatypes.layout cimport (
     MAX_RUNS, Cursor, Fragment, Run, Span, advance_compactly, contiguous, element_budget, rewind,
 )
 from osc_rdma._system.atomics cimport exchange, i64, now, peek
-from osc_rdma._transports.endpoint cimport ACCUMULATE, PUT, Remote, Atomic, Endpoint, Transfer
+from osc_rdma._transports.endpoint cimport Atomic, Endpoint
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, ONE_OFFER, PULLED, PULLED_FRAGMENT, REQUEST_CAN_PULL, Request, Source, claim_chunk,
 )
 from osc_rdma._transports.messages.link cimport OFFERS, Link
 from osc_rdma._transports.messages.active_messages cimport QUICK, Lane, ActiveMessages, data_of
+from osc_rdma._transports.transfer cimport ACCUMULATE, PUT, Remote, Transfer
 
 cdef enum:
     CHUNK = 131072

@@ -7,8 +7,9 @@ waits for the one before on its target.
 from array import array
 
 from osc_rdma._system.atomics cimport fence, i64
-from osc_rdma._transports.endpoint cimport Atomic, Remote
+from osc_rdma._transports.endpoint cimport Atomic
 from osc_rdma._transports.python_endpoint cimport PythonEndpoint
+from osc_rdma._transports.transfer cimport Remote
 
 from mpi4py import MPI
 

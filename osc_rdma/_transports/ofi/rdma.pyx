@@ -17,9 +17,7 @@ from osc_rdma._memory.region_table cimport Region, RegionTable, contains
 from osc_rdma._system.atomics cimport i64, peek
 from osc_rdma._system.linux cimport POLLIN
 from osc_rdma._system.wait cimport Progress, Waiter, begin, end, pause, stay_awake
-from osc_rdma._transports.endpoint cimport (
-    ACCUMULATE, GET, LENT, PUT, Completion, Kind, Part, Remote, Transfer, begin_bytes, flush_now, is_contiguous,
-)
+from osc_rdma._transports.endpoint cimport Completion, Part, begin_bytes, flush_now
 from osc_rdma._transports.messages.active_messages cimport QUICK, ActiveMessages
 from osc_rdma._transports.messages.format cimport LEND
 from osc_rdma._transports.messages.link cimport Link, link_over_wire
@@ -31,6 +29,7 @@ from osc_rdma._transports.ofi.channels cimport (
 from osc_rdma._transports.ofi.fabric cimport Port
 from osc_rdma._transports.ofi.operations cimport READ, SEGMENT, WRITE, Fabric, Name, lock, unlock
 from osc_rdma._transports.ofi.pinning cimport Pinned, pinned_for
+from osc_rdma._transports.transfer cimport ACCUMULATE, GET, LENT, PUT, Kind, Remote, Transfer, is_contiguous
 
 from osc_rdma._system.errors import lost
 

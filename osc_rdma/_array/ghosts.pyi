@@ -1,0 +1,18 @@
+from typing import final
+
+from osc_rdma._array.distribution import Distribution
+from osc_rdma._array.rims import Mailbox
+from osc_rdma._core.domain import Domain
+
+@final
+class Ghosts:
+    def __init__(
+        self, distribution: Distribution, domain: Domain, periodic: tuple[bool, ...], mailbox: Mailbox
+    ) -> None: ...
+    def update(self) -> None: ...
+    def begin_update(self) -> Update: ...
+
+@final
+class Update:
+    def test(self) -> bool: ...
+    def wait(self) -> None: ...

@@ -1,0 +1,1 @@
+# Everything here is declared in points.pxd, for compiled callers.

@@ -1,0 +1,107 @@
+"""Which parts of which blocks fill a rank's rim, and where they lie in its mailbox.
+
+The mailbox follows the padded block in the rank's memory. It has two halves, for even and odd updates, and each half
+has one parcel for each rank that fills some of the rim.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from osc_rdma._array.distribution import Distribution
+
+_LINE = 128  # bytes: parcels share no cache line
+
+
+class Stretch(NamedTuple):
+    """Along one axis. Both indices are those of padded blocks."""
+
+    source: int
+    to: int
+    length: int
+
+
+Box = tuple[Stretch, ...]
+
+
+class Parcel(NamedTuple):
+    offset: int  # in a half of the mailbox
+    size: int
+    boxes: list[Box]
+
+
+class Mailbox(NamedTuple):
+    start: int  # in its rank's memory
+    half: int  # bytes
+    parcels: dict[int, Parcel]  # by sender
+    own: list[Box]  # that the rank's own block fills
+
+    @property
+    def end(self) -> int:
+        return self.start + 2 * self.half
+
+
+def mailbox_of(distribution: Distribution, periodic: tuple[bool, ...], rank: int) -> Mailbox:
+    places = enumerate(distribution.parts_of(rank))
+    by_axis = [_sources(distribution, axis, part, periodic[axis]) for axis, part in places]
+    parcels, own, half = {}, [], 0
+    for parts in itertools.product(*by_axis):
+        boxes = list(itertools.product(*(sources[part] for sources, part in zip(by_axis, parts, strict=True))))
+        if (sender := distribution.rank_at(parts)) == rank:
+            own = [box for box in boxes if any(stretch.source != stretch.to for stretch in box)]
+            continue
+        size = sum(math.prod(stretch.length for stretch in box) for box in boxes) * distribution.dtype.itemsize
+        parcels[sender] = Parcel(half, size, boxes)
+        half += _whole_lines(size)
+    size = distribution.padded_bytes(rank)
+    return Mailbox(_whole_lines(size) if half else size, half, parcels, own)
+
+
+def receivers_of(distribution: Distribution, periodic: tuple[bool, ...], rank: int) -> set[int]:
+    """The other ranks whose rims have some of this rank's block."""
+    places = enumerate(distribution.parts_of(rank))
+    by_axis = [_receivers(distribution, axis, part, periodic[axis]) for axis, part in places]
+    return set(map(distribution.rank_at, itertools.product(*by_axis))) - {rank}
+
+
+def _sources(distribution: Distribution, axis: int, part: int, is_periodic: bool) -> dict[int, list[Stretch]]:
+    """The stretches of a part with its rim, by the part that holds them."""
+    found: dict[int, list[Stretch]] = {}
+    for source, stretch in _stretches(distribution, axis, part, is_periodic):
+        found.setdefault(source, []).append(stretch)
+    return found
+
+
+def _stretches(distribution: Distribution, axis: int, part: int, is_periodic: bool) -> Iterator[tuple[int, Stretch]]:
+    starts, length, width = distribution.borders[axis].starts, distribution.shape[axis], distribution.ghosts[axis]
+    first, end = int(starts[part]) - width, int(starts[part + 1]) + width
+    index, end = (first, end) if is_periodic and length else (max(first, 0), min(end, length))
+    while index < end:
+        wrapped = index % length
+        source = int(np.searchsorted(starts, wrapped, "right")) - 1
+        count = min(end - index, int(starts[source + 1]) - wrapped)
+        yield source, Stretch(wrapped - int(starts[source]) + width, index - first, count)
+        index += count
+
+
+def _receivers(distribution: Distribution, axis: int, part: int, is_periodic: bool) -> list[int]:
+    starts, length, width = distribution.borders[axis].starts, distribution.shape[axis], distribution.ghosts[axis]
+    own_first, own_length = starts[part], starts[part + 1] - starts[part]
+    if not own_length:
+        return []
+    firsts, lengths = starts[:-1] - width, np.diff(starts) + 2 * width
+    ahead, behind = own_first - firsts, firsts - own_first
+    if is_periodic:
+        ahead, behind = ahead % length, behind % length
+    # Two ranges meet if either begins within the other.
+    meet = ((ahead >= 0) & (ahead < lengths)) | ((behind >= 0) & (behind < own_length) & (lengths > 0))
+    return [int(each) for each in np.flatnonzero(meet)]
+
+
+def _whole_lines(size: int) -> int:
+    return size + -size % _LINE

@@ -1,0 +1,223 @@
+"""The commonest accesses of a `GlobalArray`, without bytecode: an element of mapped memory, or values that are packed.
+
+Whatever else there is, and any mistake, goes on to the Python subclass with nothing done.
+"""
+
+cimport numpy as cnp
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
+
+from osc_rdma._array.distribution cimport Axis, Distribution, padded_index, padded_length
+from osc_rdma._array.selection cimport Selection, read_integer, select
+from osc_rdma._array.transfers cimport start
+from osc_rdma._core.accumulate cimport try_in_place
+from osc_rdma._core.domain cimport IN_PLACE, Domain, target_of
+from osc_rdma._core.target cimport Target, count_mapped
+from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SWAP_IF_EQUAL, Operands, Operator, allows, copy
+from osc_rdma._owners.access cimport Access
+from osc_rdma._owners.ownership cimport part_of
+from osc_rdma._owners.ranks cimport RankOwners, require_usable
+from osc_rdma._system.atomics cimport fence, i64
+
+import numpy as np
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_Scalar(void *data, cnp.dtype dtype, void *base)
+    int PyArray_SETITEM(cnp.ndarray array, char *place, value) except -1
+    void PyArray_ScalarAsCtype(scalar, void *place)
+
+cnp.import_array()
+
+cdef object ADD = np.add
+
+SWAP_IF_EQUAL = OP_SWAP_IF_EQUAL
+
+
+def is_defined(int op, int type):
+    return allows(Operator(op, type, 0))
+
+
+cdef enum:
+    FILLED = 4096  # bytes; NumPy fills more with a scalar faster
+
+
+ctypedef long double complex Element  # room for any number
+
+
+cdef class Shortcuts:
+    cdef readonly Distribution _distribution
+    cdef readonly RankOwners _owners
+    cdef Domain domain
+    cdef cnp.ndarray cell     # an array of the dtype, for NumPy's conversions
+    cdef object scalar_type   # None unless the elements are plain numbers
+    cdef bint takes_floats
+    cdef i64 own_low, own_high
+    cdef object last_op
+    cdef tuple last_operator  # of `last_op`, and of a swap; None until they have been needed
+    cdef tuple swap_operator
+    cdef bint misses_nans     # `last_op` does
+
+    def _connect(self, Distribution distribution not None, RankOwners owners not None):
+        dtype, view = distribution.dtype, owners.domain.memory.view
+        self._distribution, self._owners, self.domain = distribution, owners, owners.domain
+        self.cell, self.takes_floats = np.empty(1, dtype), dtype.kind in "fc"
+        self.scalar_type = dtype.type if dtype.kind in "biufc" and dtype.isnative and dtype.isbuiltin == 1 else None
+        self.own_low, self.own_high = view.address, view.address + view.size
+
+    def __getitem__(self, index):
+        cdef Element element
+        cdef i64 offset
+        cdef Target target = find(self, index, &offset)
+        if target is not None:
+            count_mapped(target, self._distribution.itemsize)
+            copy_number(&element, <char *>(target.shift + offset), self._distribution.itemsize)
+            fence()
+            return PyArray_Scalar(&element, self.cell.descr, NULL)
+        cdef Selection selection = select(self._distribution, index)
+        if selection is None:
+            return self.take(index)
+        return run(self, selection, None, selection.new_result(), None, None)
+
+    def __setitem__(self, index, values):
+        cdef Element element
+        cdef i64 offset
+        cdef Target target = find(self, index, &offset) if read_scalar(self, values, &element) else None
+        if target is not None:
+            count_mapped(target, self._distribution.itemsize)
+            copy_number(<char *>(target.shift + offset), &element, self._distribution.itemsize)
+            fence()
+            return
+        cdef Selection selection = select(self._distribution, index)
+        cdef cnp.ndarray source = packed(self, selection, values)
+        if source is None:
+            self._put(index, values)
+        else:
+            run(self, selection, source, None, None, None)
+
+    def accumulate(self, index, values, op=ADD):
+        """Do `op.at(self, index, values)`, each element atomically."""
+        combine(self, index, values, op, False)
+
+    def fetch_op(self, index, values, op=ADD):
+        """Like `accumulate`, and return what each element held just before its own update."""
+        return combine(self, index, values, op, True)
+
+    def compare_swap(self, index, expected, values):
+        """Atomically replace each element that has the bits of `expected`. Return what each held before."""
+        cdef Element source, compare, result
+        if self.swap_operator is None:
+            self.swap_operator = self._swap_operator()
+        if read_scalar(self, values, &source) and read_scalar(self, expected, &compare):
+            if in_place(self, index, self.swap_operator, Operands(<char *>&source, <char *>&compare, <char *>&result)):
+                return PyArray_Scalar(&result, self.cell.descr, NULL)
+        cdef Selection selection = select(self._distribution, index)
+        cdef cnp.ndarray sources = packed(self, selection, values), compares = packed(self, selection, expected)
+        if sources is None or compares is None:
+            return self._swap(index, expected, values)
+        return run(self, selection, sources, selection.new_result(), self.swap_operator, compares)
+
+
+cdef object combine(Shortcuts self, index, values, op, bint fetches):
+    cdef Element source, result
+    if op is not self.last_op or self.last_operator is None:
+        found, misses_nans = self._operator_of(op)
+        self.last_op, self.last_operator, self.misses_nans = op, found, misses_nans
+    cdef tuple numbers = self.last_operator
+    if <int>numbers[0] == OP_NO_OP or (self.misses_nans and may_have_nan(self, values)):
+        return self._combine(index, values, op, fetches)
+    if read_scalar(self, values, &source) and in_place(self, index, numbers, Operands(<char *>&source, NULL, <char *>&result)):
+        return PyArray_Scalar(&result, self.cell.descr, NULL) if fetches else None
+    cdef Selection selection = select(self._distribution, index)
+    cdef cnp.ndarray sources = packed(self, selection, values)
+    if sources is None:
+        return self._combine(index, values, op, fetches)
+    return run(self, selection, sources, selection.new_result() if fetches else None, numbers, None)
+
+
+cdef inline void copy_number(void *to, const void *source, i64 size) noexcept:
+    copy(to, source, min(size, <i64>sizeof(Element)))  # the bound spares the code for long copies
+
+
+cdef inline bint may_have_nan(Shortcuts self, values) except -1:
+    return type(values) not in (int, float, self.scalar_type) or values != values
+
+
+cdef object run(Shortcuts self, Selection selection, cnp.ndarray source, cnp.ndarray result, tuple operator,
+                cnp.ndarray compare):
+    cdef Access access = self._owners.begin()
+    start(access, selection, source, result, operator, compare)
+    access.wait()
+    return result if result is None or cnp.PyArray_NDIM(result) else result[()]
+
+
+cdef inline bint in_place(Shortcuts self, index, tuple operator, Operands operands) except -1:
+    cdef i64 offset
+    cdef Target target = find(self, index, &offset)
+    if target is None or self.domain.accumulates != IN_PLACE:
+        return False
+    cdef Operator numbers = Operator(<int>operator[0], <int>operator[1], 0)
+    if not try_in_place(self.domain, target, numbers, offset, self._distribution.itemsize, operands):
+        return False
+    fence()
+    return True
+
+
+cdef inline Target find(Shortcuts self, index, i64 *offset):
+    """The owner of the one number that an index names, if that is mapped; and the number's offset."""
+    cdef Distribution distribution = self._distribution
+    cdef bint is_tuple = type(index) is tuple
+    cdef const Axis *axis
+    cdef i64 place = 0, number
+    cdef int owner = 0, part, at
+    if self.scalar_type is None or (PyTuple_GET_SIZE(index) if is_tuple else 1) != distribution.ndim:
+        return None
+    for at in range(distribution.ndim):
+        entry = <object>PyTuple_GET_ITEM(index, at) if is_tuple else index
+        axis = &distribution.axes[at]
+        number = read_integer(entry, &axis.parts)
+        if number < 0:
+            return None
+        part = part_of(&axis.parts, number)
+        owner += part * axis.rank_step
+        place = place * padded_length(axis, part) + padded_index(axis, part, number)
+    offset[0] = place * distribution.itemsize
+    require_usable(self.domain)
+    cdef Target target = target_of(self.domain, owner)
+    return target if target.mapped else None
+
+
+cdef inline bint read_scalar(Shortcuts self, value, Element *element) except -1:
+    """Only one that loses no fraction: an int, a float for an array of such, or a scalar of the array's own type."""
+    if self.scalar_type is None:
+        return False
+    if type(value) is int or (type(value) is float and self.takes_floats):
+        PyArray_SETITEM(self.cell, <char *>element, value)
+    elif type(value) is self.scalar_type:
+        PyArray_ScalarAsCtype(value, element)
+    else:
+        return False
+    return True
+
+
+cdef cnp.ndarray packed(Shortcuts self, Selection selection, values):
+    """The values as the selection's packed array, if they are that or a scalar for a few elements; or else None."""
+    cdef Element element
+    cdef cnp.ndarray array
+    cdef i64 at, size = self._distribution.itemsize
+    if selection is None or (selection.picks is not None and is_own(self, selection.picks)):
+        return None
+    if type(values) is cnp.ndarray:
+        array = values
+        if not (selection.has_shape_of(array) and cnp.PyArray_IS_C_CONTIGUOUS(array)) or is_own(self, array):
+            return None
+        return array if cnp.PyArray_EquivTypes(array.descr, self.cell.descr) else None
+    if selection.nbytes > FILLED or not read_scalar(self, values, &element):
+        return None
+    array = selection.new_result()
+    for at in range(selection.nbytes // size):
+        copy_number(<char *>cnp.PyArray_DATA(array) + at * size, &element, size)
+    return array
+
+
+cdef inline bint is_own(Shortcuts self, cnp.ndarray array) noexcept:
+    """Whether a packed array is a view of this rank's memory."""
+    return self.own_low <= <i64>cnp.PyArray_DATA(array) < self.own_high

@@ -1,0 +1,15 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+from osc_rdma._array.selection import Selection
+from osc_rdma._owners.access import Access
+
+def start(
+    access: Access,
+    selection: Selection,
+    source: NDArray[Any] | None,
+    result: NDArray[Any] | None,
+    operator: tuple[int, int] | None = ...,
+    compare: NDArray[Any] | None = ...,
+) -> int: ...

@@ -1,0 +1,1 @@
+"""One copy for each host: `share` and `shared_zeros`."""

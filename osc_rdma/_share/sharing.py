@@ -1,0 +1,101 @@
+"""`share` and `shared_zeros`. What they return is plain: nothing in it refers to a communicator."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, SupportsIndex, TypeVar, cast
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import DTypeLike, NDArray
+
+from osc_rdma._array.collective import require_communicator, require_equal
+from osc_rdma._memory.arrays import shareable_form
+from osc_rdma._share import pickling
+from osc_rdma._share.blocks import Block, host_block
+from osc_rdma._system.errors import Error
+from osc_rdma._team.agreement import agree, broadcast, gather_values
+from osc_rdma._team.collectives import together
+from osc_rdma._team.team import Team
+
+_T = TypeVar("_T")
+_MESSAGE = 256 << 20  # bytes; an MPI's counts may have 32 bits
+
+
+def share(obj: _T | None, comm: MPI.Intracomm = MPI.COMM_WORLD, root: SupportsIndex = 0) -> _T:
+    """Collective: like `comm.bcast`, but the arrays in `obj` arrive as views of one copy for each host."""
+    with _team_of(comm) as team:
+        roots = gather_values(team.comm, agree(team.comm, lambda: _checked_root(root, team.size)))
+        require_equal("the root", roots)
+        sender = roots[0]
+        pickled = agree(team.comm, lambda: pickling.dump(obj) if team.rank == sender else None)
+        length, places, size = broadcast(
+            team.comm, pickled and (len(pickled.stream), pickled.places, pickled.size), sender
+        )
+        stream = agree(team.comm, lambda: pickled.stream if pickled else memoryview(bytearray(length)))
+        _broadcast_bytes(team.comm, stream, sender)
+        with host_block(team, size) as block:
+            agree(team.comm, lambda: pickled and _write(pickled, block))
+        if team.spans_hosts:
+            _send_to_hosts(team, block.memory, sender)
+        return cast("_T", agree(team.comm, lambda: pickling.load(stream, places, block.memory)))
+
+
+def shared_zeros(
+    shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike = float, comm: MPI.Intracomm = MPI.COMM_WORLD
+) -> NDArray[Any]:
+    """Collective: like `numpy.zeros`, but the ranks of a host get the same memory."""
+    with _team_of(comm) as team:
+        forms = gather_values(team.comm, agree(team.comm, lambda: shareable_form(shape, dtype)))
+        require_equal("the shape and dtype", forms)
+        lengths, kind = forms[0]
+        with host_block(team, math.prod(lengths) * kind.itemsize) as block:
+            return np.ndarray(lengths, kind, block.memory)
+
+
+@contextlib.contextmanager
+def _team_of(comm: MPI.Intracomm) -> Iterator[Team]:
+    require_communicator(comm)
+    with together(comm), contextlib.ExitStack() as stack:
+        team = Team.of(comm)
+        stack.callback(team.release)
+        yield team
+
+
+def _checked_root(root: SupportsIndex, ranks: int) -> int:
+    if not 0 <= (rank := operator.index(root)) < ranks:
+        raise Error(MPI.ERR_ROOT, f"the root {rank} is not among the ranks 0..{ranks - 1}")
+    return rank
+
+
+def _write(pickled: pickling.Pickled, block: Block) -> None:
+    for array, (offset, size, _) in zip(pickled.arrays, pickled.places, strict=True):
+        if not array.flags.c_contiguous:
+            np.ndarray(array.shape, array.dtype, block.memory, offset)[...] = array
+            continue
+        # Through the file: where the pages are small, a store would take a fault for each.
+        data, done = array.reshape(-1).view(np.uint8), 0
+        while done < size:
+            done += os.pwrite(block.descriptor, data[done:].data, offset + done)
+
+
+def _send_to_hosts(team: Team, memory: memoryview, root: int) -> None:
+    """Collective: copy the block of the root's host to the others."""
+    receiver = root if team.is_near(root) else team.neighbours[0]
+    receivers = MPI.Intracomm(team.comm.Split(0 if team.rank == receiver else MPI.UNDEFINED, team.rank != root))
+
+    def send() -> None:
+        if receivers:
+            _broadcast_bytes(receivers, memory, 0)
+            receivers.Free()
+
+    agree(team.comm, send)
+
+
+def _broadcast_bytes(comm: MPI.Intracomm, data: memoryview, root: int) -> None:
+    for start in range(0, len(data), _MESSAGE):
+        comm.Bcast([data[start : start + _MESSAGE], MPI.BYTE], root)

@@ -1,0 +1,1 @@
+"""`Store`: a read-only data set that is spread over ranks."""

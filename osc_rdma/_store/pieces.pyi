@@ -1,0 +1,1 @@
+# Everything here is declared in pieces.pxd, for compiled callers.
