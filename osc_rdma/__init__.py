@@ -22,7 +22,19 @@ if TYPE_CHECKING:
     from osc_rdma._window.win import Win
 
 __version__ = "0.1.0"
-__all__ = ["GlobalArray", "Store", "Transport", "Win", "direct", "empty", "install", "share", "shared_zeros", "tasks", "zeros",]
+__all__ = [
+    "GlobalArray",
+    "Store",
+    "Transport",
+    "Win",
+    "direct",
+    "empty",
+    "install",
+    "share",
+    "shared_zeros",
+    "tasks",
+    "zeros",
+]
 
 _HOMES = {
     "GlobalArray": "_array.global_array",

@@ -114,7 +114,9 @@ def load(path: str, comm: MPI.Intracomm, create: Callable[[tuple[int, ...], np.d
     return array  # type: ignore[no-any-return]
 
 
-def _own_slabs(shape: tuple[int, ...], dtype: np.dtype[Any], comm: MPI.Intracomm) -> Iterator[tuple[int, tuple[slice, ...]]]:
+def _own_slabs(
+    shape: tuple[int, ...], dtype: np.dtype[Any], comm: MPI.Intracomm
+) -> Iterator[tuple[int, tuple[slice, ...]]]:
     """The slabs that begin in this rank's share of the elements, after the offsets of their bytes."""
     size, start = math.prod(shape), 0
     first, end = (size * rank // comm.size for rank in (comm.rank, comm.rank + 1))

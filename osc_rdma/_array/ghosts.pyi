@@ -2,12 +2,12 @@ from typing import final
 
 from osc_rdma._array.distribution import Distribution
 from osc_rdma._array.rims import Mailbox
-from osc_rdma._core.domain import Domain
+from osc_rdma._core.notify import Counters
 
 @final
 class Ghosts:
     def __init__(
-        self, distribution: Distribution, domain: Domain, periodic: tuple[bool, ...], mailbox: Mailbox
+        self, distribution: Distribution, counters: Counters, periodic: tuple[bool, ...], mailbox: Mailbox
     ) -> None: ...
     def update(self) -> None: ...
     def begin_update(self) -> Update: ...

@@ -63,7 +63,7 @@ cdef class Route:
 
 @cython.final
 cdef class Ghosts:
-    """Collective. `mailbox` is this rank's."""
+    """Every rank has two `counters`, and `mailbox` is this rank's."""
 
     cdef Domain domain
     cdef Counters counters
@@ -73,14 +73,16 @@ cdef class Ghosts:
     cdef Py_ssize_t sent      # parcels of the last update begun
     cdef bint is_interrupted  # a blocking update was, and its next call goes on with it
 
-    def __init__(self, Distribution distribution not None, Domain domain not None, periodic, mailbox):
+    def __init__(self, Distribution distribution not None, Counters counters not None, periodic, mailbox):
+        domain = counters.domain
+
         def sources(boxes):
             return [Cells(distribution, domain, [s.source for s in box], [s.length for s in box]) for box in boxes]
 
         def destinations(boxes):
             return [Cells(distribution, domain, [s.to for s in box], [s.length for s in box]) for box in boxes]
 
-        self.domain, self.memory = domain, <char *><i64>domain.memory.view.address
+        self.domain, self.counters, self.memory = domain, counters, <char *><i64>domain.memory.view.address
         self.wrapped = list(zip(destinations(mailbox.own), sources(mailbox.own)))
         self.incoming = [Route(domain.rank, mailbox, each, destinations(each.boxes)) for each in mailbox.parcels.values()]
         self.outgoing = []
@@ -89,8 +91,6 @@ cdef class Ghosts:
             parcel = theirs.parcels.get(domain.rank, rims.Parcel(0, 0, []))
             self.outgoing.append(Route(partner, theirs, parcel, sources(parcel.boxes)))
         self.sent = len(self.outgoing)
-        self.counters = Counters(domain)
-        self.counters.replace(2)
 
     def update(self):
         if not self.is_interrupted:

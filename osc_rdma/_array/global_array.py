@@ -25,6 +25,7 @@ from osc_rdma._array.writing import Writer
 from osc_rdma._core import route
 from osc_rdma._core.fence import Fences
 from osc_rdma._core.locks import Locks, Mutex
+from osc_rdma._core.notify import Counters
 from osc_rdma._owners import memory
 from osc_rdma._owners.ownership import Borders
 from osc_rdma._owners.ranks import RankOwners
@@ -114,8 +115,12 @@ class GlobalArray(Readable, Shortcuts):
             return files.load(path, comm, lambda shape, dtype: cls(shape, dtype, comm, grid, ghosts, periodic))
 
     def _open(self, borders: tuple[Borders, ...], dtype: np.dtype[Any], rim: grids.Rim, comm: MPI.Intracomm) -> None:
-        distribution, has_rim = Distribution(borders, rim.ghosts, dtype), any(rim.ghosts)
-        mailbox = agree(comm, lambda: rims.mailbox_of(distribution, rim.periodic, comm.rank)) if has_rim else None
+        def plan_rim() -> rims.Mailbox:
+            rims.require_feasible(distribution, rim.periodic, comm.rank)
+            return rims.mailbox_of(distribution, rim.periodic, comm.rank)
+
+        distribution = Distribution(borders, rim.ghosts, dtype)
+        mailbox = agree(comm, plan_rim) if any(rim.ghosts) else None
         domain = self._domain = memory.allocate(mailbox.end if mailbox else distribution.padded_bytes(comm.rank), comm)
         owners = RankOwners(domain)
         self._connect(distribution, owners)
@@ -125,8 +130,12 @@ class GlobalArray(Readable, Shortcuts):
         padded: NDArray[Any] = np.ndarray(distribution.padded_shape(comm.rank), dtype, memoryview(domain.memory.view))
         inside = tuple(slice(width, length - width) for width, length in zip(rim.ghosts, padded.shape, strict=True))
         self._views: tuple[NDArray[Any], NDArray[Any]] | None = padded, padded[inside]
-        self._ghosts = Ghosts(distribution, domain, rim.periodic, mailbox) if mailbox else None
         self._relay: Relay | None = None
+        self._ghosts: Ghosts | None = None
+        if mailbox:
+            counters = Counters(domain)
+            counters.replace(2)
+            self._ghosts = agree(comm, lambda: Ghosts(distribution, counters, rim.periodic, mailbox))
 
     @property
     def grid(self) -> tuple[int, ...]:

@@ -109,7 +109,9 @@ class Index:
         picked = len(self._picks) + (self._mask[1].ndim if self._mask else 0)
         # Each point takes a word for each picked axis.
         most = SLAB_BYTES // (8 * picked) * (size // math.prod(self._point_shape)) if picked else size
-        for slab in slabs(self.shape, min(most, size if whole and not picked else SLAB_BYTES // distribution.dtype.itemsize)):
+        for slab in slabs(
+            self.shape, min(most, size if whole and not picked else SLAB_BYTES // distribution.dtype.itemsize)
+        ):
             ranges = list(self._ranges)
             for axis, part in zip(self._axes, slab, strict=False):
                 if axis >= 0:
@@ -133,7 +135,9 @@ class Index:
             else:
                 step = numbers.step if len(numbers) > 1 else 1  # or else it may not fit in 64 bits
                 indices, own = numbers.start + step * np.arange(len(numbers)), axis
-            found.append(indices.reshape([n if each == own else 1 for each, n in zip(self._axes, self.shape, strict=True)]))
+            found.append(
+                indices.reshape([n if each == own else 1 for each, n in zip(self._axes, self.shape, strict=True)])
+            )
         return found
 
 

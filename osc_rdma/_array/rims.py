@@ -14,8 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from osc_rdma._array.distribution import Distribution
+from osc_rdma._memory import capacity
 
 _LINE = 128  # bytes: parcels share no cache line
+_MOST_IMAGES = 65536
 
 
 class Stretch(NamedTuple):
@@ -44,6 +46,16 @@ class Mailbox(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + 2 * self.half
+
+
+def require_feasible(distribution: Distribution, periodic: tuple[bool, ...], rank: int) -> None:
+    """Before any plan is made, since that takes time for each box."""
+    if (size := distribution.padded_bytes(rank)) >= capacity.LARGE:
+        capacity.require(size, size)
+    axes = zip(distribution.shape, distribution.ghosts, periodic, strict=True)
+    images = math.prod(1 + 2 * -(-width // length) for length, width, wraps in axes if wraps and length)
+    if images > _MOST_IMAGES:
+        raise ValueError(f"the rim reaches into {images} periodic images of the array, and at most {_MOST_IMAGES} may")
 
 
 def mailbox_of(distribution: Distribution, periodic: tuple[bool, ...], rank: int) -> Mailbox:

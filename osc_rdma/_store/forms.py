@@ -66,7 +66,8 @@ def read_shard(samples: Iterable[Any]) -> Shard:
         for key, array in arrays.items():
             columns.setdefault(key, []).append(array)
     lengths = {
-        key: np.array([len(array) if array.ndim else 1 for array in column], np.int64) for key, column in columns.items()
+        key: np.array([len(array) if array.ndim else 1 for array in column], np.int64)
+        for key, column in columns.items()
     }
     return Shard(form, columns, lengths, size)
 
@@ -103,5 +104,7 @@ def _taken_apart(sample: Any) -> tuple[type | None, dict[Hashable, NDArray[Any]]
 
 def _field_of(array: NDArray[Any]) -> Field:
     if array.dtype.hasobject or not array.itemsize:
-        raise TypeError(f"a field of a sample must be an array whose elements have a fixed size, not one of {array.dtype}")
+        raise TypeError(
+            f"a field of a sample must be an array whose elements have a fixed size, not one of {array.dtype}"
+        )
     return Field(array.dtype, array.shape[1:] if array.ndim else None)

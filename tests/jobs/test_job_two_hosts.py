@@ -83,6 +83,27 @@ def test_windows_work_over_two_hosts_with_two_ranks_each():
     assert "passed" in outcome.output
 
 
+def test_arrays_stores_and_sharing_work_over_two_hosts_with_two_ranks_each():
+    files = [TESTS / "spmd" / f"test_{name}.py" for name in ("share", "store", "array_random")]
+    options = ("--with-mpi", "-q", "-p", "no:cacheprovider", "-k", "not (fixed or tuple or array-)")
+    outcome = run_on_two_hosts((), "-m", "pytest", *options, *files, ranks_per_host=2, OSC_RDMA_TEST_EXAMPLES="10")
+    assert outcome.status == 0
+    assert "passed" in outcome.output
+
+
+@pytest.mark.parametrize("scenario", ["reading fork spawn", "killed"])
+def test_workers_read_across_hosts(scenario):
+    run_program((), "workers", *scenario.split())
+
+
+def test_an_object_over_2_gib_is_shared_across_hosts_with_no_private_copy():
+    run_program((), "sharing", "over_2_gib")
+
+
+def test_a_shortage_on_one_host_raises_on_all():
+    run_program((), "sharing", "shortage")
+
+
 @pytest.mark.parametrize("program", ["neighbour_floods", "attach_while_read"])
 def test_the_faults_of_the_mpi_beneath_are_avoided(program):
     yielding = {"OMPI_MCA_mpi_yield_when_idle": "1", "I_MPI_THREAD_YIELD": "1", "I_MPI_SPIN_COUNT": "1"}

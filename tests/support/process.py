@@ -38,6 +38,17 @@ def status_bytes(field):
     return int(fields[field].split()[0]) * 1024
 
 
+def shared_on_host(collect=True):
+    """Collective: the bytes of shared memory on rank 0's host."""
+    from mpi4py import MPI
+
+    if collect:
+        gc.collect()
+    MPI.COMM_WORLD.Barrier()
+    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    return MPI.COMM_WORLD.bcast(int(fields["Shmem"].split()[0]) * 1024)
+
+
 def files_in_use():
     """The paths of everything that this process has open or mapped."""
     lines = (line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines())
@@ -46,6 +57,15 @@ def files_in_use():
         with contextlib.suppress(OSError):
             paths.add(os.readlink(descriptor))
     return paths
+
+
+def is_shared(address):
+    """Whether this address lies in a shared mapping of one of the package's files."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        low, high = (int(each, 16) for each in line.split()[0].split("-"))
+        if low <= address < high:
+            return line.split()[1].endswith("s") and "memfd:osc_rdma" in line
+    return False
 
 
 class Usage(NamedTuple):

@@ -1,7 +1,6 @@
 """When the pages of large windows come and go, and who sees a forked child's writes."""
 
 import ctypes
-import gc
 import mmap
 import os
 import sys
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from mpi4py import MPI
-from support.process import MIB, status_bytes
+from support.process import MIB, shared_on_host, status_bytes
 from support.reporting import report
 from support.scenarios import play
 from support.windows import WORLD, hinted
@@ -27,13 +26,6 @@ def taken(array):
     pages = np.zeros(-(-(array.ctypes.data + array.nbytes - start) // mmap.PAGESIZE), "u1")
     assert libc.mincore(ctypes.c_void_p(start), ctypes.c_size_t(pages.size * mmap.PAGESIZE), pages.ctypes) == 0
     return np.count_nonzero(pages & 1) * mmap.PAGESIZE
-
-
-def shared_on_host():
-    gc.collect()
-    WORLD.Barrier()
-    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    return WORLD.bcast(int(fields["Shmem"].split()[0]) * 1024)
 
 
 def windows_of(size):

@@ -1,0 +1,81 @@
+"""`share` beside the usual recipe on a native window, and random reads of its result beside those of a private array."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+import osc_rdma
+
+from ..harness import Batch, Bench
+from ..results import Case, size_name
+from ..windows import NativeWin
+
+Table = NDArray[np.int64]
+READS = 1 << 20
+
+
+@contextmanager
+def by_recipe(table: Table | None, comm: MPI.Intracomm) -> Iterator[Table]:
+    host = comm.Split_type(MPI.COMM_TYPE_SHARED)
+    firsts = comm.Split(0 if host.rank == 0 else MPI.UNDEFINED)
+    size = comm.bcast(None if table is None else table.nbytes)
+    win = NativeWin.Allocate_shared(size if host.rank == 0 else 0, 8, comm=host)
+    shared = np.frombuffer(win.Shared_query(0)[0], np.int64)
+    if table is not None:
+        shared[:] = table
+    if firsts:
+        firsts.Bcast(shared)
+    host.Barrier()
+    yield shared
+    for each in (win, host, firsts):
+        each.free()
+
+
+@contextmanager
+def by_share(table: Table | None, comm: MPI.Intracomm) -> Iterator[Table]:
+    yield osc_rdma.share(table, comm)
+
+
+@contextmanager
+def sharing(window_class: type[MPI.Win], comm: MPI.Intracomm, count: int) -> Iterator[Batch]:
+    """The time to free the copy is left out."""
+    table = np.arange(count) if comm.rank == 0 else None
+
+    def batch(_: int) -> float:
+        begin = time.perf_counter()
+        with (by_recipe if window_class is NativeWin else by_share)(table, comm) as shared:
+            elapsed = time.perf_counter() - begin
+            assert shared[-1] == count - 1
+        return elapsed
+
+    yield batch
+
+
+@contextmanager
+def reading(window_class: type[MPI.Win], comm: MPI.Intracomm, count: int) -> Iterator[Batch]:
+    if window_class is NativeWin:
+        table = np.arange(count)
+    else:
+        table = osc_rdma.share(np.arange(count) if comm.rank == 0 else None, comm)
+    indices, found = np.random.default_rng(comm.rank).integers(count, size=READS), np.empty(READS, np.int64)
+
+    def batch(repeats: int) -> None:
+        for _ in range(repeats):
+            table.take(indices, out=found, mode="clip")
+
+    yield batch
+    assert (found == indices).all()
+
+
+def run(bench: Bench) -> None:
+    nbytes = bench.choose(full=1 << 30, quick=64 << 20)
+    options = {"comm": bench.comm, "count": nbytes // 8}
+    bench.compare(Case(size_name(nbytes), "share, beside the recipe"), partial(sharing, **options), count=1, repeats=5)
+    bench.compare(
+        Case(size_name(nbytes), f"{READS:,} random reads, beside a private array"), partial(reading, **options)
+    )

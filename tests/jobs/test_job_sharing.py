@@ -1,0 +1,22 @@
+"""One copy for each host: of any library's arrays, of any size, and only while it is used."""
+
+import importlib.util
+
+import pytest
+from support.launch import assert_finished, run_program
+
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
+
+
+@pytest.mark.parametrize("objects", ["scipy_and_pandas", pytest.param("tensors", marks=needs_torch)])
+def test_the_arrays_of_other_libraries_are_shared(objects):
+    assert_finished(run_program("sharing", 2, objects))
+
+
+@pytest.mark.alone
+def test_memory_returns_with_the_last_view_on_the_host():
+    assert_finished(run_program("sharing", 3, "returned"))
+
+
+def test_no_communicator_is_left_behind():
+    assert_finished(run_program("sharing", 1, "no_communicator_leaks"))

@@ -1,0 +1,146 @@
+"""Store against the samples that went in."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from numpy.testing import assert_array_equal
+from support.arrays import is_slow
+from support.samples import KINDS, assert_joined, assert_same, graph
+from support.windows import WORLD, fails_with
+
+from osc_rdma import Store
+
+COUNT = 120
+OWNERS = {"all": range(WORLD.size), "last": [WORLD.size - 1], "even": range(0, WORLD.size, 2)}
+
+
+def spread(sample=graph, owners=OWNERS["all"]):
+    shards = dict(zip(owners, np.array_split(np.arange(COUNT), len(owners)), strict=True))
+    return Store.from_local((sample(int(number)) for number in shards.get(WORLD.rank, [])), WORLD)
+
+
+@pytest.mark.parametrize("owners", OWNERS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_way_to_read_gives_the_samples(kind, owners):
+    sample, ids = KINDS[kind], np.random.default_rng(WORLD.rank).integers(-COUNT, COUNT, 40 if is_slow() else 700)
+    expected = [sample(int(number) % COUNT) for number in ids]
+    with spread(sample, OWNERS[owners]) as store:
+        assert len(store) == COUNT
+        for number in (0, 49, -1, np.int8(60)):
+            assert_same(store[number], sample(int(number) % COUNT))
+        for got, wanted in zip(store.__getitems__(ids[:30].tolist()), expected[:30], strict=True):
+            assert_same(got, wanted)
+        pending = store.take_async(ids)
+        assert_joined(store.take(ids.astype("i2")[::-1]), expected[::-1])
+        assert_joined(pending.wait(), expected)
+
+
+def test_an_empty_batch_has_the_fields_form():
+    with spread() as store:
+        assert store.__getitems__([]) == []
+        values, offsets = store.take([])["nodes"]
+        assert (values.shape, values.dtype, offsets.tolist()) == ((0, 3), "f4", [0])
+        assert repr(store) == "<Store of 120 samples {'nodes': float32[n, 3], 'edges': uint8[n], 'label': int64[]}>"
+
+
+def test_a_store_may_have_no_samples():
+    with Store.from_local([]) as store:
+        assert (len(store), list(store), store.take([])) == (0, [], ())
+
+
+def test_a_length_may_be_fixed_on_each_rank_and_differ_between_them():
+    with Store.from_local([{"y": WORLD.rank, "x": [1.5] * WORLD.rank or np.zeros(0)}] * 2) as store:
+        assert [(len(each["x"]), each["y"]) for each in store] == [(n // 2, n // 2) for n in range(2 * WORLD.size)]
+
+
+def test_keys_may_come_in_any_order():
+    sample = {"a": np.arange(2), "b": np.ones(3)}
+    with Store.from_local([dict(reversed(sample.items())) if WORLD.rank else sample, sample]) as store:
+        for each in store:
+            assert_same(each, sample)
+
+
+def test_samples_are_copies_both_ways():
+    given = np.arange(12).reshape(3, 4)
+    with Store.from_local([given.T]) as store:
+        given[...] = -1
+        kept = store[0]
+        store[0][...] = -2
+        assert_array_equal(store[0], np.arange(12).reshape(3, 4).T)
+    assert_array_equal(kept, np.arange(12).reshape(3, 4).T)
+
+
+def test_batches_overlap_and_end_in_any_order():
+    with spread() as store:
+        ids = np.array([119, 0, 60])
+        pending = [store.take_async(ids - turn) for turn in range(4)]
+        store.take_async(ids)  # dropped
+        while not pending[1].test():
+            pass
+        for turn in (3, 1, 0, 2, 2):
+            assert_joined(pending[turn].wait(), [graph(int(number - turn) % COUNT) for number in ids])
+
+
+def test_threads_read_side_by_side():
+    def read(seed):
+        for ids in np.random.default_rng(seed).integers(COUNT, size=(3 if is_slow() else 40, 16)):
+            assert_array_equal(store.take(ids)["label"].values, ids)
+
+    with spread() as store, ThreadPoolExecutor(3) as pool:
+        list(pool.map(read, range(3)))
+
+
+def test_a_copy_reads_as_a_worker_does():
+    with spread() as store:
+        worker = copy.deepcopy(store)
+        assert_joined(worker.take(range(COUNT)), [graph(number) for number in range(COUNT)])
+        with pytest.raises(RuntimeError, match="can only read"):
+            worker.free()
+    with pytest.raises(RuntimeError, match="has been freed"):
+        worker[0]
+
+
+def test_bad_ids_are_refused():
+    with spread() as store:
+        for ids in ([COUNT], [0, -COUNT - 1], [1 << 70], np.array([2**64 - 1], "u8"), np.array([-(2**63)])):
+            with pytest.raises(IndexError, match=f"sample {ids[-1]} is out of bounds for a store of {COUNT}"):
+                store.take(ids)
+        for ids in ([0.5], [True], np.ones(2, bool), np.ones((2, 2), int), 3, None):
+            with pytest.raises(TypeError):
+                store.take(ids)
+        with pytest.raises(TypeError):
+            store[1:3]
+    store.free()
+    with fails_with(MPI.ERR_WIN, "the store has been freed"):
+        store[0]
+
+
+def broken():
+    yield np.zeros(1)
+    raise OSError("the disk is gone")
+
+
+@pytest.mark.parametrize(
+    ("samples", "error", "text"),
+    [
+        (lambda: [np.zeros(2), np.zeros(2, "f4")], ValueError, r"sample 0 is float64\[n\], and sample 1 is float32"),
+        (lambda: [np.zeros((2, 3)), np.zeros((2, 4))], ValueError, r"sample 1 is float64\[n, 4\]"),
+        (lambda: [(1, 2), (1,)], ValueError, "sample 1 is"),
+        (lambda: [{"a": 1}, {"b": 1}], ValueError, "'b'"),
+        (lambda: [{"a": None}], TypeError, "not one of object"),
+        (lambda: 5, TypeError, "not iterable"),
+        (broken, MPI.Exception, "the disk is gone"),
+    ],
+)
+def test_bad_samples_on_one_rank_fail_on_all(samples, error, text):
+    with pytest.raises(error if WORLD.rank == 0 else MPI.Exception, match=text):
+        Store.from_local(samples() if WORLD.rank == 0 else [])
+
+
+@pytest.mark.skipif(WORLD.size < 2, reason="needs ranks that disagree")
+def test_ranks_must_agree_on_the_form():
+    with pytest.raises(ValueError, match=r"rank 0 has float64\[n\], and rank 1 has \(float64\[n\]\)"):
+        Store.from_local([(np.zeros(1),) if WORLD.rank else np.zeros(1)])
