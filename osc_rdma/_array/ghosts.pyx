@@ -9,12 +9,11 @@ cimport cython
 from cpython.ref cimport PyObject
 from libc.string cimport memset
 
-from osc_rdma._array.distribution cimport MOST_AXES, Distribution
-from osc_rdma._array.strides cimport Level, Stride, cover_box
+from osc_rdma._array.moves cimport run_moves
 from osc_rdma._core.domain cimport Domain, target_of
 from osc_rdma._core.notify cimport Counters
 from osc_rdma._core.target cimport Target, count_mapped, flush
-from osc_rdma._datatypes.layout cimport Cursor, Span, contiguous, copy_span, pack, rewind, unpack
+from osc_rdma._datatypes.layout cimport contiguous
 from osc_rdma._owners.ranks cimport require_usable
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.wait cimport serve_arrived
@@ -28,36 +27,16 @@ cdef enum:
 
 @cython.final
 @cython.internal
-cdef class Cells:
-    """A box of this rank's padded block."""
-
-    cdef Span span
-    cdef bytearray levels
-
-    def __init__(self, Distribution distribution, Domain domain, starts, lengths):
-        cdef Stride[MOST_AXES] strides
-        cdef i64 address = domain.memory.view.address, step = distribution.itemsize
-        shape = distribution.padded_shape(domain.rank)
-        for axis in reversed(range(distribution.ndim)):
-            strides[axis] = Stride(lengths[axis], step)
-            address += starts[axis] * step
-            step *= shape[axis]
-        self.levels = bytearray(distribution.ndim * sizeof(Level))
-        cover_box(&self.span, <Level *><char *>self.levels, address, distribution.itemsize, strides, distribution.ndim)
-
-
-@cython.final
-@cython.internal
 cdef class Route:
     """A parcel, at its sender or at its receiver."""
 
     cdef int rank                # of the receiver
     cdef i64 offset, half, size  # in the receiver's memory: that of even updates, and how far on that of odd ones is
-    cdef list cells
+    cdef list moves
     cdef bytearray staged        # both halves, at a sender that does not map the mailbox
 
-    def __init__(self, int rank, mailbox, parcel, list cells):
-        self.rank, self.cells = rank, cells
+    def __init__(self, int rank, mailbox, parcel, list moves):
+        self.rank, self.moves = rank, moves
         self.offset, self.half, self.size = mailbox.start + parcel.offset, mailbox.half, parcel.size
 
 
@@ -67,30 +46,25 @@ cdef class Ghosts:
 
     cdef Domain domain
     cdef Counters counters
-    cdef char *memory
+    cdef i64 memory
     cdef list outgoing, incoming, wrapped
     cdef i64 begun, finished  # updates
-    cdef Py_ssize_t sent      # parcels of the last update begun
+    cdef Py_ssize_t sent      # parcels of the last update begun; one more once its own block has been copied too
     cdef bint is_interrupted  # a blocking update was, and its next call goes on with it
 
-    def __init__(self, Distribution distribution not None, Counters counters not None, periodic, mailbox):
-        domain = counters.domain
-
-        def sources(boxes):
-            return [Cells(distribution, domain, [s.source for s in box], [s.length for s in box]) for box in boxes]
-
-        def destinations(boxes):
-            return [Cells(distribution, domain, [s.to for s in box], [s.length for s in box]) for box in boxes]
-
-        self.domain, self.counters, self.memory = domain, counters, <char *><i64>domain.memory.view.address
-        self.wrapped = list(zip(destinations(mailbox.own), sources(mailbox.own)))
-        self.incoming = [Route(domain.rank, mailbox, each, destinations(each.boxes)) for each in mailbox.parcels.values()]
+    def __init__(self, distribution, Counters counters not None, periodic, mailbox):
+        rank = counters.domain.rank
+        self.domain, self.counters, self.memory = counters.domain, counters, counters.domain.memory.view.address
+        self.wrapped = rims.moves_of(distribution, rank, mailbox.own, None)
+        self.incoming = [
+            Route(rank, mailbox, parcel, rims.moves_of(distribution, rank, parcel.boxes, "source"))
+            for parcel in mailbox.parcels.values()
+        ]
         self.outgoing = []
-        for partner in sorted(rims.receivers_of(distribution, periodic, domain.rank) | set(mailbox.parcels)):
+        for partner in sorted(rims.receivers_of(distribution, periodic, rank) | set(mailbox.parcels)):
             theirs = rims.mailbox_of(distribution, periodic, partner)
-            parcel = theirs.parcels.get(domain.rank, rims.Parcel(0, 0, []))
-            self.outgoing.append(Route(partner, theirs, parcel, sources(parcel.boxes)))
-        self.sent = len(self.outgoing)
+            parcel = theirs.parcels.get(rank, rims.Parcel(0, 0, []))
+            self.outgoing.append(Route(partner, theirs, parcel, rims.moves_of(distribution, rank, parcel.boxes, "to")))
 
     def update(self):
         if not self.is_interrupted:
@@ -99,12 +73,9 @@ cdef class Ghosts:
         self.is_interrupted = False
 
     cdef int begin(self) except -1:
-        cdef Cells to, source
         require_usable(self.domain)
         self.finish(self.begun, True)
         self.begun, self.sent, self.is_interrupted = self.begun + 1, 0, True
-        for to, source in self.wrapped:
-            copy_span(&to.span, 0, &source.span, 0)
         return self.send()
 
     def begin_update(self):
@@ -119,6 +90,9 @@ cdef class Ghosts:
         while self.sent < len(self.outgoing):
             self.send_parcel(self.outgoing[self.sent], self.begun & 1)
             self.sent += 1
+        if self.sent == len(self.outgoing):
+            run_moves(self.wrapped, self.memory, self.memory)
+            self.sent += 1
         return 0
 
     cdef int send_parcel(self, Route route, i64 parity) except -1:
@@ -130,13 +104,13 @@ cdef class Ghosts:
         transfer.kind = PUT
         if target.mapped:
             count_mapped(target, route.size)
-            pack_cells(route.cells, <char *>(target.shift + offset), False)
+            run_moves(route.moves, target.shift + offset, self.memory)
         elif route.size:
             # The receiver has this half's last parcel: it sent the update after that one only then.
             if route.staged is None:
                 route.staged = bytearray(2 * route.size)
             staged = <char *>route.staged + parity * route.size
-            pack_cells(route.cells, staged, False)
+            run_moves(route.moves, <i64>staged, self.memory)
             contiguous(&transfer.source, <i64>staged, route.size, <PyObject *>route.staged)
             contiguous(&transfer.target, offset, route.size, NULL)
         return self.counters.with_notification(target, &transfer, parity)
@@ -160,22 +134,9 @@ cdef class Ghosts:
                 return False
         if number > self.finished:  # or another thread was quicker
             for route in self.incoming:
-                pack_cells(route.cells, self.memory + route.offset + parity * route.half, True)
+                run_moves(route.moves, self.memory, self.memory + route.offset + parity * route.half)
             self.finished = number
         return True
-
-
-cdef int pack_cells(list boxes, char *packed, bint outward) except -1:
-    cdef Cells cells
-    cdef Cursor cursor
-    for cells in boxes:
-        rewind(&cursor, &cells.span)
-        if outward:
-            unpack(&cursor, packed, cells.span.bytes)
-        else:
-            pack(&cursor, packed, cells.span.bytes)
-        packed += cells.span.bytes
-    return 0
 
 
 @cython.final

@@ -14,7 +14,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from osc_rdma._array import files, grids, operators, rims
+from osc_rdma._array import files, grids, rims
 from osc_rdma._array.collective import require_communicator, require_equal
 from osc_rdma._array.distribution import Distribution
 from osc_rdma._array.ghosts import Ghosts, Update
@@ -70,9 +70,8 @@ class GlobalArray(Readable, Shortcuts):
 
         require_communicator(comm)
         with together(comm):
-            forms = gather_values(comm, agree(comm, describe))
-            require_equal("the shape, dtype, grid and rim", forms)
-            lengths, kind, parts, rim = forms[0]
+            lengths, kind, parts, rim = form = agree(comm, describe)
+            require_equal("the shape, dtype, grid and rim", gather_values(comm, form))
             self._open(tuple(map(grids.even_borders, lengths, parts)), kind, rim, comm)
 
     @classmethod
@@ -92,9 +91,10 @@ class GlobalArray(Readable, Shortcuts):
         with together(comm):
             counts, forms = zip(*gather_values(comm, agree(comm, describe)), strict=True)
             require_equal("the shape of a row, the dtype and the rim", forms)
-            row_shape, kind, rim = forms[0]
+            row_shape, _, rim = forms[0]
+            borders = Borders(np.cumsum([0, *counts])), *(Borders([0, length]) for length in row_shape)
             self = cls.__new__(cls)
-            self._open((Borders(np.cumsum([0, *counts])), *(Borders([0, n]) for n in row_shape)), kind, rim, comm)
+            self._open(borders, part.dtype, rim, comm)
             self.local[...] = part
             self.sync()
         return self
@@ -295,12 +295,6 @@ class GlobalArray(Readable, Shortcuts):
         return Writer(self._distribution, self.padded, access, may_lend=not overlaps)
 
     # `Shortcuts` calls the rest.
-
-    def _operator_of(self, op: _Op) -> tuple[tuple[int, int], bool]:
-        return operators.operator_of(op, self.dtype), operators.misses_nans(op, self.dtype)
-
-    def _swap_operator(self) -> tuple[int, int]:
-        return operators.swap_of(self.dtype)
 
     def _put(self, index: Any, values: ArrayLike) -> None:
         writer = self._writer()

@@ -9,11 +9,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from osc_rdma._array.distribution import Distribution
+from osc_rdma._array.moves import Move
 from osc_rdma._memory import capacity
 
 _LINE = 128  # bytes: parcels share no cache line
@@ -79,6 +80,21 @@ def receivers_of(distribution: Distribution, periodic: tuple[bool, ...], rank: i
     places = enumerate(distribution.parts_of(rank))
     by_axis = [_receivers(distribution, axis, part, periodic[axis]) for axis, part in places]
     return set(map(distribution.rank_at, itertools.product(*by_axis))) - {rank}
+
+
+def moves_of(
+    distribution: Distribution, rank: int, boxes: list[Box], parcel: Literal["to", "source"] | None
+) -> list[Move]:
+    """The copies of these boxes on this rank. One of their sides may be a `parcel`."""
+    shape, itemsize = distribution.padded_shape(rank), distribution.dtype.itemsize
+    moves, offset = [], 0
+    for box in boxes:
+        source, to, lengths = zip(*box, strict=True)
+        moves.append(
+            Move(shape, itemsize, lengths, offset if parcel == "to" else to, offset if parcel == "source" else source)
+        )
+        offset += math.prod(lengths) * itemsize
+    return moves
 
 
 def _sources(distribution: Distribution, axis: int, part: int, is_periodic: bool) -> dict[int, list[Stretch]]:

@@ -8,10 +8,6 @@ from typing_extensions import disjoint_base
 from osc_rdma._array.distribution import Distribution
 from osc_rdma._owners.ranks import RankOwners
 
-SWAP_IF_EQUAL: int
-
-def is_defined(op: int, type: int) -> bool: ...
-
 @disjoint_base
 class Shortcuts:
     def _connect(self, distribution: Distribution, owners: RankOwners) -> None: ...

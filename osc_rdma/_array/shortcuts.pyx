@@ -1,6 +1,6 @@
-"""The commonest accesses of a `GlobalArray`, without bytecode: an element of mapped memory, or values that are packed.
+"""The commonest accesses of a `GlobalArray`, without bytecode: an element of mapped memory, or one selection.
 
-Whatever else there is, and any mistake, goes on to the Python subclass with nothing done.
+Whatever else there is goes on to the Python subclass with nothing done.
 """
 
 cimport numpy as cnp
@@ -12,13 +12,15 @@ from osc_rdma._array.transfers cimport start
 from osc_rdma._core.accumulate cimport try_in_place
 from osc_rdma._core.domain cimport IN_PLACE, Domain, target_of
 from osc_rdma._core.target cimport Target, count_mapped
-from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SWAP_IF_EQUAL, Operands, Operator, allows, copy
+from osc_rdma._datatypes.layout cimport OP_NO_OP, Operands, Operator, copy
 from osc_rdma._owners.access cimport Access
 from osc_rdma._owners.ownership cimport part_of
 from osc_rdma._owners.ranks cimport RankOwners, require_usable
 from osc_rdma._system.atomics cimport fence, i64
 
 import numpy as np
+
+from osc_rdma._array import operators, slabs
 
 cdef extern from "numpy/arrayobject.h":
     object PyArray_Scalar(void *data, cnp.dtype dtype, void *base)
@@ -28,17 +30,7 @@ cdef extern from "numpy/arrayobject.h":
 cnp.import_array()
 
 cdef object ADD = np.add
-
-SWAP_IF_EQUAL = OP_SWAP_IF_EQUAL
-
-
-def is_defined(int op, int type):
-    return allows(Operator(op, type, 0))
-
-
-cdef enum:
-    FILLED = 4096  # bytes; NumPy fills more with a scalar faster
-
+cdef i64 SLAB_BYTES = slabs.SLAB_BYTES
 
 ctypedef long double complex Element  # room for any number
 
@@ -60,7 +52,7 @@ cdef class Shortcuts:
         dtype, view = distribution.dtype, owners.domain.memory.view
         self._distribution, self._owners, self.domain = distribution, owners, owners.domain
         self.cell, self.takes_floats = np.empty(1, dtype), dtype.kind in "fc"
-        self.scalar_type = dtype.type if dtype.kind in "biufc" and dtype.isnative and dtype.isbuiltin == 1 else None
+        self.scalar_type = dtype.type if cnp.PyArray_ISNUMBER(self.cell) and dtype.isnative else None
         self.own_low, self.own_high = view.address, view.address + view.size
 
     def __getitem__(self, index):
@@ -87,7 +79,7 @@ cdef class Shortcuts:
             fence()
             return
         cdef Selection selection = select(self._distribution, index)
-        cdef cnp.ndarray source = packed(self, selection, values)
+        cdef cnp.ndarray source = packed(self, selection, values, False)
         if source is None:
             self._put(index, values)
         else:
@@ -105,12 +97,13 @@ cdef class Shortcuts:
         """Atomically replace each element that has the bits of `expected`. Return what each held before."""
         cdef Element source, compare, result
         if self.swap_operator is None:
-            self.swap_operator = self._swap_operator()
+            self.swap_operator = operators.swap_of(self._distribution.dtype)
         if read_scalar(self, values, &source) and read_scalar(self, expected, &compare):
             if in_place(self, index, self.swap_operator, Operands(<char *>&source, <char *>&compare, <char *>&result)):
                 return PyArray_Scalar(&result, self.cell.descr, NULL)
         cdef Selection selection = select(self._distribution, index)
-        cdef cnp.ndarray sources = packed(self, selection, values), compares = packed(self, selection, expected)
+        cdef cnp.ndarray sources = packed(self, selection, values, True)
+        cdef cnp.ndarray compares = packed(self, selection, expected, True)
         if sources is None or compares is None:
             return self._swap(index, expected, values)
         return run(self, selection, sources, selection.new_result(), self.swap_operator, compares)
@@ -119,7 +112,8 @@ cdef class Shortcuts:
 cdef object combine(Shortcuts self, index, values, op, bint fetches):
     cdef Element source, result
     if op is not self.last_op or self.last_operator is None:
-        found, misses_nans = self._operator_of(op)
+        dtype = self._distribution.dtype
+        found, misses_nans = operators.operator_of(op, dtype), operators.misses_nans(op, dtype)
         self.last_op, self.last_operator, self.misses_nans = op, found, misses_nans
     cdef tuple numbers = self.last_operator
     if <int>numbers[0] == OP_NO_OP or (self.misses_nans and may_have_nan(self, values)):
@@ -127,7 +121,7 @@ cdef object combine(Shortcuts self, index, values, op, bint fetches):
     if read_scalar(self, values, &source) and in_place(self, index, numbers, Operands(<char *>&source, NULL, <char *>&result)):
         return PyArray_Scalar(&result, self.cell.descr, NULL) if fetches else None
     cdef Selection selection = select(self._distribution, index)
-    cdef cnp.ndarray sources = packed(self, selection, values)
+    cdef cnp.ndarray sources = packed(self, selection, values, True)
     if sources is None:
         return self._combine(index, values, op, fetches)
     return run(self, selection, sources, selection.new_result() if fetches else None, numbers, None)
@@ -198,23 +192,23 @@ cdef inline bint read_scalar(Shortcuts self, value, Element *element) except -1:
     return True
 
 
-cdef cnp.ndarray packed(Shortcuts self, Selection selection, values):
-    """The values as the selection's packed array, if they are that or a scalar for a few elements; or else None."""
+cdef cnp.ndarray packed(Shortcuts self, Selection selection, values, bint is_operand):
+    """The values as the selection's packed array; None if that would take more than a slab."""
     cdef Element element
     cdef cnp.ndarray array
-    cdef i64 at, size = self._distribution.itemsize
     if selection is None or (selection.picks is not None and is_own(self, selection.picks)):
         return None
     if type(values) is cnp.ndarray:
         array = values
-        if not (selection.has_shape_of(array) and cnp.PyArray_IS_C_CONTIGUOUS(array)) or is_own(self, array):
-            return None
-        return array if cnp.PyArray_EquivTypes(array.descr, self.cell.descr) else None
-    if selection.nbytes > FILLED or not read_scalar(self, values, &element):
+        if selection.has_shape_of(array) and cnp.PyArray_IS_C_CONTIGUOUS(array) and not is_own(self, array):
+            if cnp.PyArray_EquivTypes(array.descr, self.cell.descr):
+                return array
+    if selection.nbytes > SLAB_BYTES:
         return None
+    if is_operand and not read_scalar(self, values, &element):
+        operators.require_same_kind(values, self._distribution.dtype)
     array = selection.new_result()
-    for at in range(selection.nbytes // size):
-        copy_number(<char *>cnp.PyArray_DATA(array) + at * size, &element, size)
+    array[...] = values
     return array
 
 

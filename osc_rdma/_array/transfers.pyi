@@ -5,6 +5,9 @@ from numpy.typing import NDArray
 from osc_rdma._array.selection import Selection
 from osc_rdma._owners.access import Access
 
+SWAP_IF_EQUAL: int
+
+def is_defined(op: int, type: int) -> bool: ...
 def start(
     access: Access,
     selection: Selection,

@@ -9,7 +9,7 @@ from osc_rdma._array.distribution cimport MOST_AXES, Axis, padded_index, padded_
 from osc_rdma._array.points cimport start_points
 from osc_rdma._array.selection cimport Along, Share, first_shares, next_shares
 from osc_rdma._array.strides cimport Level, Stride, cover_box
-from osc_rdma._datatypes.layout cimport Operator, Span, contiguous
+from osc_rdma._datatypes.layout cimport OP_SWAP_IF_EQUAL, Operator, Span, allows, contiguous
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.transfer cimport ACCUMULATE, GET, PUT, Transfer
 
@@ -17,6 +17,12 @@ cnp.import_array()
 
 cdef enum:
     FEW_LEVELS = 4
+
+SWAP_IF_EQUAL = OP_SWAP_IF_EQUAL
+
+
+def is_defined(int op, int type):
+    return allows(Operator(op, type, 0))
 
 
 @cython.final

@@ -103,7 +103,7 @@ def reading(*methods):
         assert "MPI4PY_RC_INITIALIZE" not in subprocess.check_output(["env"], text=True)
         array.sync()
         array[0, -1] = -1
-        with array.lock(), raising(MPI.Exception, "lock is held"):
+        with array.lock() if WORLD.rank == 0 else contextlib.nullcontext(), raising(MPI.Exception, "an epoch"):
             array.free()  # which is refused, so the workers go on
         for _, pipe in workers:
             pipe.send("changed")
