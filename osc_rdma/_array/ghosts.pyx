@@ -49,7 +49,7 @@ cdef class Ghosts:
     cdef i64 memory
     cdef list outgoing, incoming, wrapped
     cdef i64 begun, finished  # updates
-    cdef Py_ssize_t sent      # parcels of the last update begun; one more once its own block has been copied too
+    cdef Py_ssize_t sent      # parcels of the last update begun
     cdef bint is_interrupted  # a blocking update was, and its next call goes on with it
 
     def __init__(self, distribution, Counters counters not None, periodic, mailbox):
@@ -76,6 +76,7 @@ cdef class Ghosts:
         require_usable(self.domain)
         self.finish(self.begun, True)
         self.begun, self.sent, self.is_interrupted = self.begun + 1, 0, True
+        run_moves(self.wrapped, self.memory, self.memory)  # first, or partners' parcels would wake the agent meanwhile
         return self.send()
 
     def begin_update(self):
@@ -89,9 +90,6 @@ cdef class Ghosts:
     cdef int send(self) except -1:
         while self.sent < len(self.outgoing):
             self.send_parcel(self.outgoing[self.sent], self.begun & 1)
-            self.sent += 1
-        if self.sent == len(self.outgoing):
-            run_moves(self.wrapped, self.memory, self.memory)
             self.sent += 1
         return 0
 

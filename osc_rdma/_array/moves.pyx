@@ -68,5 +68,12 @@ cdef int run_moves(list moves, i64 to_shift, i64 source_shift) except -1:
 cdef inline void take_turn(Cursor *writer, Cursor *reader) noexcept:
     cdef char[TURN] bounce
     cdef i64 size = min(reader.left, <i64>TURN)
-    pack(reader, bounce, size)
-    unpack(writer, bounce, size)
+    if writer.shape == NULL:
+        pack(reader, <char *>writer.address, size)
+        unpack(writer, NULL, size)
+    elif reader.shape == NULL:
+        unpack(writer, <char *>reader.address, size)
+        pack(reader, NULL, size)
+    else:
+        pack(reader, bounce, size)
+        unpack(writer, bounce, size)

@@ -95,7 +95,7 @@ cdef class ActiveMessages(Endpoint):
         cdef Request *request = self.claim(link, transfer.kind, transfer.remote, transfer.target.address, size, 0)
         cdef Expected *expected
         if transfer.kind == PUT:
-            request.flags = STREAMED | ACKNOWLEDGE
+            request.flags = STREAMED if transfer.notify else STREAMED | ACKNOWLEDGE  # a notified one needs no flush
             link.expect(transfer.source.owner, 0)
             link.state.stream.body, link.state.stream.body_left = <char *>transfer.source.address, size
         else:
@@ -139,7 +139,7 @@ cdef class ActiveMessages(Endpoint):
             )
             request = self.claim_fragment(link, transfer, &fragment, 0 if in_place else padded(copies * size))
             request.flags |= FETCH * fetches
-            if self.has_bulk and not (fetches or target.left) and transfer.target.bytes >= FROM_ITS_PLACE:
+            if self.has_bulk and not (fetches or target.left or transfer.notify) and transfer.target.bytes >= FROM_ITS_PLACE:
                 request.flags |= ACKNOWLEDGE  # it leaves at once, too soon for a flush to ride
             link.state.more_follows = target.left > 0
             data = data_of(request)
