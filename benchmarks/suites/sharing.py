@@ -17,6 +17,7 @@ from ..windows import NativeWin
 
 Table = NDArray[np.int64]
 READS = 1 << 20
+RESTS = [("memory just freed", 0.0), ("idle memory", 4.0)]
 
 
 @contextmanager
@@ -42,16 +43,25 @@ def by_share(table: Table | None, comm: MPI.Intracomm) -> Iterator[Table]:
 
 
 @contextmanager
-def sharing(window_class: type[MPI.Win], comm: MPI.Intracomm, count: int) -> Iterator[Batch]:
-    """The time to free the copy is left out."""
-    table = np.arange(count) if comm.rank == 0 else None
+def sharing(window_class: type[MPI.Win], comm: MPI.Intracomm, count: int, rest: float) -> Iterator[Batch]:
+    """Each timed call comes `rest` seconds after the same call's memory was freed, which is not timed.
 
-    def batch(_: int) -> float:
+    A virtual machine may hand idle memory back to its host, and then pays for each page's return.
+    """
+    table, way = np.arange(count) if comm.rank == 0 else None, by_recipe if window_class is NativeWin else by_share
+
+    def once() -> float:
+        comm.Barrier()
         begin = time.perf_counter()
-        with (by_recipe if window_class is NativeWin else by_share)(table, comm) as shared:
+        with way(table, comm) as shared:
             elapsed = time.perf_counter() - begin
             assert shared[-1] == count - 1
         return elapsed
+
+    def batch(_: int) -> float:
+        once()
+        time.sleep(rest)
+        return once()
 
     yield batch
 
@@ -74,8 +84,8 @@ def reading(window_class: type[MPI.Win], comm: MPI.Intracomm, count: int) -> Ite
 
 def run(bench: Bench) -> None:
     nbytes = bench.choose(full=1 << 30, quick=64 << 20)
-    options = {"comm": bench.comm, "count": nbytes // 8}
-    bench.compare(Case(size_name(nbytes), "share, beside the recipe"), partial(sharing, **options), count=1, repeats=5)
-    bench.compare(
-        Case(size_name(nbytes), f"{READS:,} random reads, beside a private array"), partial(reading, **options)
-    )
+    group, options = size_name(nbytes), {"comm": bench.comm, "count": nbytes // 8}
+    for name, rest in bench.choose(full=RESTS, quick=RESTS[:1]):
+        trial = partial(sharing, rest=rest, **options)
+        bench.compare(Case(group, f"share into {name}, beside the recipe"), trial, count=1, repeats=5)
+    bench.compare(Case(group, f"{READS:,} random reads, beside a private array"), partial(reading, **options))

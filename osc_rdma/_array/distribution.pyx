@@ -12,6 +12,8 @@ import math
 
 import numpy as np
 
+from osc_rdma._datatypes.dtypes import canonical
+
 
 @cython.final
 cdef class Distribution:
@@ -19,7 +21,7 @@ cdef class Distribution:
 
     def __init__(self, tuple borders not None, tuple ghosts not None, dtype):
         cdef int axis
-        self.borders, self.ghosts, self.dtype = borders, ghosts, dtype
+        self.borders, self.ghosts, self.dtype = borders, ghosts, canonical(dtype)
         self.shape = tuple([int(each.starts[len(each.starts) - 1]) for each in borders])
         self.grid = tuple([len(each.starts) - 1 for each in borders])
         self.ndim, self.itemsize, self.tally = len(borders), dtype.itemsize, Tally(math.prod(self.grid))

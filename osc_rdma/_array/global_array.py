@@ -127,7 +127,9 @@ class GlobalArray(Readable, Shortcuts):
         self._fences, self._locks = Fences(domain), Locks(domain)
         self._mutex = Mutex(self._locks)
         self._thread_lock, self._lock_depth = threading.RLock(), 0
-        padded: NDArray[Any] = np.ndarray(distribution.padded_shape(comm.rank), dtype, memoryview(domain.memory.view))
+        padded: NDArray[Any] = np.ndarray(
+            distribution.padded_shape(comm.rank), self.dtype, memoryview(domain.memory.view)
+        )
         inside = tuple(slice(width, length - width) for width, length in zip(rim.ghosts, padded.shape, strict=True))
         self._views: tuple[NDArray[Any], NDArray[Any]] | None = padded, padded[inside]
         self._relay: Relay | None = None

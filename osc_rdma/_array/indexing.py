@@ -5,6 +5,7 @@ Nothing here takes memory in proportion to the result, unless a large mask comes
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Iterator
@@ -47,7 +48,7 @@ class Index:
         mask = _lone_mask(given)
         if not is_checked:  # on an array that takes no memory, and with a mask that selects nothing
             blank = tuple(np.broadcast_to(False, each.shape) if each is mask is not None else each for each in given)
-            np.broadcast_to(np.empty((), "V0"), lengths)[blank]
+            _phantom(lengths)[blank]
         self._lengths = lengths
         self._ranges = [range(length) for length in lengths]
         self._picks: dict[int, NDArray[Any]] = {}  # by axis
@@ -82,9 +83,11 @@ class Index:
         # NumPy puts the axes of index arrays first if anything stands between two of them.
         if positions and positions[-1] - positions[0] >= len(positions):
             before = self._place = 0
-        self._point_shape = np.broadcast_shapes(*shapes)
+        self._point_shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
         self._axes[before:before] = [_POINTS] * len(self._point_shape)
-        self._picks = {axis: np.broadcast_to(picks, self._point_shape) for axis, picks in self._picks.items()}
+        for axis, picks in self._picks.items():
+            if picks.shape != self._point_shape:
+                self._picks[axis] = np.broadcast_to(picks, self._point_shape)
 
     def _read_array(self, entry: NDArray[Any], axis: int, is_lone_mask: bool) -> tuple[int, ...]:
         """Return the shape of its points."""
@@ -123,7 +126,7 @@ class Index:
         found = {axis: picks[points] for axis, picks in self._picks.items()}
         if self._mask:
             found.update(enumerate(self._mask[1].indices(points[0]), self._mask[0]))
-        return {axis: np.require(picks, np.int64, "CA") for axis, picks in found.items()}
+        return {axis: np.ascontiguousarray(picks, np.int64) for axis, picks in found.items()}
 
     def coordinates(self) -> list[NDArray[np.int64]]:
         """For each axis of the array, the index of each element of the result, in an array that broadcasts to that."""
@@ -158,6 +161,11 @@ class _Mask:
         flat = np.concatenate([np.empty(0, np.int64), *found])[trues.start - self._trues_before[first] :]
         flat = flat[: trues.stop - trues.start]
         return np.unravel_index(flat, self._shape) if self.ndim > 1 else (flat,)
+
+
+@functools.lru_cache(64)
+def _phantom(lengths: tuple[int, ...]) -> NDArray[Any]:
+    return np.broadcast_to(np.empty((), "V0"), lengths)
 
 
 def _lone_mask(entries: tuple[Any, ...]) -> NDArray[Any] | None:

@@ -12,7 +12,7 @@ from libc.stdlib cimport free, malloc
 from osc_rdma._array.distribution cimport MOST_AXES, Axis, padded_index, padded_length
 from osc_rdma._array.selection cimport Along, Share, first_shares, next_shares
 from osc_rdma._datatypes.layout cimport Fragment, Shape, contiguous, copy, gather, list_blocks, listed_fragment, place
-from osc_rdma._owners.ownership cimport Group, Parts, Tally, from_start, part_of, take_turn
+from osc_rdma._owners.ownership cimport Group, Tally, from_start, part_of, take_turn
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.transfer cimport ACCUMULATE, PUT
 
@@ -20,11 +20,12 @@ cdef enum:
     CHUNK = 16384        # blocks
     LEAST_A_PEER = 1024  # in a chunk, on average
     LARGEST_CHUNK = 262144
+    BYTES_A_BLOCK = 40   # in a batch
 
 
 cdef struct Entry:
     # A block: the `turn`-th of its chunk that goes to `owner`.
-    i64 offset, place
+    i64 offset
     int32_t owner, turn
 
 
@@ -50,17 +51,19 @@ cdef class Batch:
     cdef Shape *shapes   # of each group: the target's, and the local one
     cdef i64 *offsets    # in the owner's memory
     cdef i64 *places     # in the local arrays; or the source itself, packed, if `carries_values`
-    cdef Entry *entries  # unsorted
+    cdef Entry *entries  # unsorted, in *passes* over the points that have the same indices on the other axes
+    cdef i64 *passes     # the place of each one's first entry
 
     def __cinit__(self, i64 count, i64 owners, arrays):
         self.arrays = arrays
-        self.groups = <Group *>malloc(owners * (sizeof(Group) + 2 * sizeof(Shape)) + count * (16 + sizeof(Entry)))
+        self.groups = <Group *>malloc(owners * (sizeof(Group) + 2 * sizeof(Shape)) + count * BYTES_A_BLOCK)
         if self.groups == NULL:
             raise MemoryError(f"no memory to sort {count} indices")
         self.shapes = <Shape *>(self.groups + owners)
         self.offsets = <i64 *>(self.shapes + 2 * owners)
         self.places = self.offsets + count
-        self.entries = <Entry *>(self.places + count)
+        self.passes = self.places + count
+        self.entries = <Entry *>(self.passes + count)
 
     def __dealloc__(self):
         free(self.groups)
@@ -78,7 +81,7 @@ cdef int start_points(Access access, Selection selection, const Transfer *whole)
         begin_walk(&walk, selection)
         while walk.left:
             count = min(chunk, walk.left)
-            access.hold(count * (16 + sizeof(Entry)))
+            access.hold(count * BYTES_A_BLOCK)
             batch = Batch.__new__(Batch, count, min(count, tally.ranks), <object>whole.source.owner)
             send_all(access, selection, batch, sort(batch, count, &walk, selection, whole), whole, walk.length)
         if not next_shares(selection, walk.shares):
@@ -105,29 +108,39 @@ cdef void begin_walk(Walk *walk, Selection selection) noexcept:
 cdef int sort(Batch batch, i64 count, Walk *walk, Selection selection, const Transfer *whole) except -1:
     """Fill the batch with the walk's next blocks. Return the number of its groups."""
     cdef Tally tally = selection.distribution.tally
-    cdef i64 done = 0, taken
-    cdef int axis
+    cdef i64 first_pass = selection.points - walk.point, done = 0, number = 0, taken
     while done < count:
         taken = min(count - done, selection.points - walk.point)
-        if not locate(batch.entries + done, taken, walk, selection, tally):
+        if not locate(batch.entries + done, taken, walk, selection, &batch.passes[number]):
             tally.clear()
             raise IndexError("an index array has changed during the access, and is now out of bounds")
-        done, walk.point = done + taken, walk.point + taken
-        if walk.point == selection.points:
-            walk.point = 0
-            for axis in range(walk.inner - 1, -1, -1):
-                walk.at[axis] += 1
-                if walk.at[axis] < walk.shares[axis].count:
-                    break
-                walk.at[axis] = 0
-    walk.left -= count
+        step_on(walk, taken, selection.points)
+        done, number = done + taken, number + 1
     cdef int groups = tally.list_groups(batch.groups)
-    if carries_values(whole, walk.length):
-        sort_values(batch, count, tally.counts, <char *>whole.source.address, walk.length)
-    else:
-        sort_places(batch, count, tally.counts)
+    done = number = 0
+    while done < count:
+        taken = min(count - done, selection.points if number else first_pass)
+        if carries_values(whole, walk.length):
+            sort_values(batch, batch.entries + done, taken, tally.counts,
+                        <char *>whole.source.address + batch.passes[number], selection.point_stride, walk.length)
+        else:
+            sort_places(batch, batch.entries + done, taken, tally.counts, batch.passes[number], selection.point_stride)
+        done, number = done + taken, number + 1
     tally.clear()
     return groups
+
+
+cdef inline void step_on(Walk *walk, i64 count, i64 points) noexcept:
+    cdef int axis
+    walk.left, walk.point = walk.left - count, walk.point + count
+    if walk.point < points:
+        return
+    walk.point = 0
+    for axis in range(walk.inner - 1, -1, -1):
+        walk.at[axis] += 1
+        if walk.at[axis] < walk.shares[axis].count:
+            return
+        walk.at[axis] = 0
 
 
 cdef struct Term:
@@ -137,54 +150,51 @@ cdef struct Term:
     i64 scale, shift
 
 
-cdef bint locate(Entry *entries, i64 count, const Walk *walk, Selection selection, Tally tally) noexcept:
-    """Fill the entries of the next points, which have the same ranges' indices. False if a pick is out of bounds."""
+cdef bint locate(Entry *entries, i64 count, const Walk *walk, Selection selection, i64 *place) noexcept:
+    """Fill the entries of the next pass, and find its place. False if a pick is out of bounds."""
+    cdef Tally tally = selection.distribution.tally
     cdef Term[MOST_AXES + 1] terms  # the first is for the ranges before any pick
     cdef Term *term = terms
-    cdef Entry first = Entry(0, walk.point * selection.point_stride, 0, 0)
-    cdef i64 index, length, stride = selection.point_stride
-    cdef int axis, part
-    term.scale, term.shift = 1, 0
+    cdef i64 index, length
+    cdef int axis, part, owner = 0
+    place[0] = walk.point * selection.point_stride
+    term[0] = Term(walk.axes[0], NULL, 1, 0)
     for axis in range(walk.ndim):
         if walk.along[axis].picks:
             term += 1
             term[0] = Term(walk.axes[axis], walk.along[axis].picks + walk.point, 1, 0)
             continue
         part, index = walk.shares[axis].part, walk.shares[axis].first + walk.at[axis]
-        first.owner += part * walk.axes[axis].rank_step
-        first.place += index * walk.along[axis].stride
+        owner += part * walk.axes[axis].rank_step
+        place[0] += index * walk.along[axis].stride
         index = padded_index(&walk.axes[axis], part, walk.along[axis].start + index * walk.along[axis].step)
         length = padded_length(&walk.axes[axis], part)
         term.scale, term.shift = term.scale * length, term.shift * length + index
     term.scale *= selection.distribution.itemsize
     term.shift *= selection.distribution.itemsize
-    first.offset = terms[0].shift
-    if term == terms + 1:  # the same loop, which the compiler makes anew for this commonest case
-        return fill(entries, count, first, stride, terms + 1, 1, tally)
-    return fill(entries, count, first, stride, terms + 1, term - terms, tally)
+    if term == terms + 1 and not terms[0].shift:  # the same loop, which the compiler makes anew for rows
+        return fill(entries, count, 0, owner, terms, 1, tally)
+    return fill(entries, count, terms[0].shift, owner, terms, term - terms, tally)
 
 
-cdef inline bint fill(Entry *entries, i64 count, Entry first, i64 stride, const Term *terms, int picked,
+cdef inline bint fill(Entry *entries, i64 count, i64 first_offset, int first_owner, const Term *terms, int picked,
                       Tally tally) noexcept:
-    cdef Term term = terms[0] if picked else Term(Axis(Parts(0, NULL, NULL, 0), 0, 0), NULL, 0, 0)
-    cdef Entry entry
-    cdef i64 at, index
-    cdef int number, part
+    cdef Term term = terms[1 if picked else 0]
+    cdef i64 at, index, offset
+    cdef int number, part, owner
     for at in range(count):
-        entry = first
-        entry.place += at * stride
-        for number in range(picked):
+        offset, owner = first_offset, first_owner
+        for number in range(1, picked + 1):
             if picked > 1:  # or else it stays in registers, which the stores below would otherwise prevent
                 term = terms[number]
             index = from_start(&term.axis.parts, term.picks[at])
             if index < 0:
                 return False
             part = part_of(&term.axis.parts, index)
-            index = entry.offset * padded_length(&term.axis, part) + padded_index(&term.axis, part, index)
-            entry.offset = index * term.scale + term.shift
-            entry.owner += part * term.axis.rank_step
-        entry.turn = take_turn(tally, entry.owner)
-        entries[at] = entry
+            index = offset * padded_length(&term.axis, part) + padded_index(&term.axis, part, index)
+            offset = index * term.scale + term.shift
+            owner += part * term.axis.rank_step
+        entries[at] = Entry(offset, owner, take_turn(tally, owner))
     return True
 
 
@@ -200,19 +210,19 @@ cdef inline i64 sort_offset(const Entry *entry, const i64 *firsts, i64 *offsets)
     return to
 
 
-cdef void sort_places(Batch batch, i64 count, const i64 *firsts) noexcept:
+cdef void sort_places(Batch batch, const Entry *entries, i64 count, const i64 *firsts, i64 place, i64 step) noexcept:
     cdef i64 at
     for at in range(count):
-        batch.places[sort_offset(&batch.entries[at], firsts, batch.offsets)] = batch.entries[at].place
+        batch.places[sort_offset(&entries[at], firsts, batch.offsets)] = place + at * step
 
 
-cdef void sort_values(Batch batch, i64 count, const i64 *firsts, const char *values, i64 length) noexcept:
-    cdef const Entry *entries = batch.entries  # in registers: a copy of bytes could change any field
-    cdef i64 *offsets = batch.offsets
+cdef void sort_values(Batch batch, const Entry *entries, i64 count, const i64 *firsts, const char *values, i64 step,
+                      i64 length) noexcept:
+    cdef i64 *offsets = batch.offsets  # in registers: a copy of bytes could change any field
     cdef char *packed = <char *>batch.places
     cdef i64 at
     for at in range(count):
-        copy(packed + sort_offset(&entries[at], firsts, offsets) * length, values + entries[at].place, length)
+        copy(packed + sort_offset(&entries[at], firsts, offsets) * length, values + at * step, length)
 
 
 cdef int send_all(Access access, Selection selection, Batch batch, int groups, const Transfer *whole,

@@ -16,7 +16,7 @@ cdef class Selection:
     cdef Distribution distribution
     cdef Along[MOST_AXES] along
     cdef i64 points, point_stride
-    cdef object picks  # holds them; None if the selection is a box
+    cdef list picks    # their arrays; None if the selection is a box
     cdef readonly i64 nbytes
     cdef int ndim      # of the result, where `select` has made the selection
     cdef cnp.npy_intp[MOST_AXES] lengths

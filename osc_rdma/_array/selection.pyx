@@ -40,14 +40,13 @@ cdef object Duration = np.timedelta64  # which counts among the integers
 cdef class Selection:
     @staticmethod
     def of(Distribution distribution not None, ranges, dict picks not None, int place):
-        """`picks` has the packed int64 indices of each picked axis. The points come before the axis `place`."""
+        """`picks` has the checked int64 indices of each picked axis. The points come before the axis `place`."""
         cdef Selection self = new_selection(distribution)
         cdef cnp.ndarray indices
         for axis, numbers in enumerate(ranges):
             self.along[axis] = Along(numbers.start, numbers.step if len(numbers) > 1 else 1, len(numbers), NULL, 0)
         for axis, indices in picks.items():
             pick(self, axis, indices)
-        self.picks = picks or None
         return pack(self, place)
 
     @property
@@ -74,14 +73,23 @@ cdef inline Selection new_selection(Distribution distribution):
 
 
 cdef int pick(Selection self, int axis, cnp.ndarray indices) except -1:
-    """A bad index must be found before anything is written."""
-    cdef const i64 *picks = <const i64 *>cnp.PyArray_DATA(indices)
-    cdef i64 length = self.distribution.axes[axis].parts.count, at
-    self.along[axis], self.points = Along(0, 1, 1, picks, 0), cnp.PyArray_SIZE(indices)
-    for at in range(self.points):
-        if <uint64_t>(picks[at] + length) >= 2 * <uint64_t>length:
-            raise IndexError(f"index {picks[at]} is out of bounds for axis {axis} with size {length}")
+    self.along[axis] = Along(0, 1, 1, <const i64 *>cnp.PyArray_DATA(indices), 0)
+    self.points = cnp.PyArray_SIZE(indices)
+    self.picks = [indices] if self.picks is None else [*self.picks, indices]
     return 0
+
+
+cdef bint are_picks_in_bounds(Selection self) noexcept:
+    """A bad index must be found before anything is written."""
+    cdef const i64 *picks
+    cdef i64 length, at, count = self.points
+    cdef uint64_t signs = 0  # no branch, so that the loop is vectorised
+    cdef int axis
+    for axis in range(self.distribution.ndim):
+        picks, length = self.along[axis].picks, self.distribution.axes[axis].parts.count
+        for at in range(count if picks else 0):
+            signs |= (picks[at] + length) | (length - 1 - picks[at])
+    return not signs >> 63
 
 
 cdef Selection pack(Selection self, int place):
@@ -100,23 +108,22 @@ cdef Selection pack(Selection self, int place):
 
 
 cpdef Selection select(Distribution distribution, index):
-    """For the commonest indices: integers and slices, or one array of rows. None for any other, and for most mistakes."""
+    """For the commonest indices: integers and slices, after any integer arrays of one shape.
+
+    None for any other index, and for most mistakes.
+    """
     cdef Selection self = new_selection(distribution)
-    cdef int axis = 0
-    if type(index) is tuple:
-        if PyTuple_GET_SIZE(index) > distribution.ndim:
-            return None
-        for axis in range(PyTuple_GET_SIZE(index)):
-            if not read_entry(self, axis, <object>PyTuple_GET_ITEM(index, axis)):
-                return None
-        axis = PyTuple_GET_SIZE(index)
-    elif read_rows(self, index) if type(index) is cnp.ndarray else read_entry(self, 0, index):
-        axis = 1
-    elif index is not Ellipsis:
+    cdef Py_ssize_t named = PyTuple_GET_SIZE(index) if type(index) is tuple else index is not Ellipsis
+    cdef int axis
+    if named > distribution.ndim:
         return None
-    while axis < distribution.ndim:
+    for axis in range(named):
+        if not read_entry(self, axis, <object>PyTuple_GET_ITEM(index, axis) if type(index) is tuple else index):
+            return None
+    for axis in range(named, distribution.ndim):
         keep(self, axis, 0, 1, distribution.axes[axis].parts.count)
-        axis += 1
+    if self.picks is not None and not are_picks_in_bounds(self):
+        return None
     return pack(self, 0)
 
 
@@ -134,6 +141,10 @@ cdef inline bint read_entry(Selection self, int axis, entry) except -1:
         count = PySlice_AdjustIndices(whole.parts.count, &start, &stop, step)
         keep(self, axis, start, step, count)
         return True
+    if type(entry) is cnp.ndarray:
+        return read_picks(self, axis, entry)
+    if type(entry) is list:
+        return read_picks(self, axis, np.asarray(entry))
     start = read_integer(entry, &whole.parts)
     self.along[axis] = Along(start, 1, 1, NULL, 0)
     return start >= 0
@@ -146,16 +157,18 @@ cdef i64 read_integer(entry, const Parts *parts) except -2:
     return max(from_start(parts, PyNumber_AsSsize_t(entry, NULL)), -1)  # without an exception to raise, it clips
 
 
-cdef bint read_rows(Selection self, cnp.ndarray rows) except -1:
-    cdef int axis
-    if not cnp.PyArray_ISINTEGER(rows) or cnp.PyArray_NDIM(rows) + self.distribution.ndim > MOST_AXES:
+cdef bint read_picks(Selection self, int axis, cnp.ndarray indices) except -1:
+    cdef int each
+    if not cnp.PyArray_ISINTEGER(indices) or cnp.PyArray_NDIM(indices) + self.distribution.ndim > MOST_AXES:
         return False
-    if cnp.PyArray_TYPE(rows) != cnp.NPY_INT64 or not cnp.PyArray_ISCARRAY_RO(rows):
-        if cnp.PyArray_SIZE(rows) > MOST_CONVERTED:
+    if axis and not (self.picks is not None and len(self.picks) == axis and self.has_shape_of(indices)):
+        return False
+    if cnp.PyArray_TYPE(indices) != cnp.NPY_INT64 or not cnp.PyArray_ISCARRAY_RO(indices):
+        if cnp.PyArray_SIZE(indices) > MOST_CONVERTED:
             return False
-        rows = rows.astype(np.int64, "C")
-    pick(self, 0, rows)
-    self.picks, self.ndim = rows, cnp.PyArray_NDIM(rows)
-    for axis in range(self.ndim):
-        self.lengths[axis] = cnp.PyArray_DIM(rows, axis)
+        indices = indices.astype(np.int64, "C")
+    pick(self, axis, indices)
+    self.ndim = cnp.PyArray_NDIM(indices)
+    for each in range(self.ndim):
+        self.lengths[each] = cnp.PyArray_DIM(indices, each)
     return True

@@ -196,8 +196,11 @@ cdef cnp.ndarray packed(Shortcuts self, Selection selection, values, bint is_ope
     """The values as the selection's packed array; None if that would take more than a slab."""
     cdef Element element
     cdef cnp.ndarray array
-    if selection is None or (selection.picks is not None and is_own(self, selection.picks)):
+    if selection is None:
         return None
+    for array in selection.picks or ():
+        if is_own(self, array):
+            return None
     if type(values) is cnp.ndarray:
         array = values
         if selection.has_shape_of(array) and cnp.PyArray_IS_C_CONTIGUOUS(array) and not is_own(self, array):

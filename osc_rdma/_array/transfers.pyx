@@ -9,7 +9,7 @@ from osc_rdma._array.distribution cimport MOST_AXES, Axis, padded_index, padded_
 from osc_rdma._array.points cimport start_points
 from osc_rdma._array.selection cimport Along, Share, first_shares, next_shares
 from osc_rdma._array.strides cimport Level, Stride, cover_box
-from osc_rdma._datatypes.layout cimport OP_SWAP_IF_EQUAL, Operator, Span, allows, contiguous
+from osc_rdma._datatypes.layout cimport OP_SWAP_IF_EQUAL, Operator, allows, contiguous
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.transfer cimport ACCUMULATE, GET, PUT, Transfer
 
@@ -43,25 +43,33 @@ cdef class Shapes:
 cpdef int start(Access access, Selection selection, cnp.ndarray source, cnp.ndarray result, tuple operator=None,
                 cnp.ndarray compare=None) except -1:
     """Begin a put, a get, or with `operator` (its number, and the type's) an accumulate. The arrays are packed."""
-    cdef Transfer whole
-    if not selection.nbytes:
-        return 0
-    memset(&whole, 0, sizeof(whole))
-    whole.kind = ACCUMULATE if operator else GET if source is None else PUT
-    if operator:
-        whole.operator = Operator(operator[0], operator[1], 0)
-    arrays = source, result, compare
-    contiguous(&whole.source, address_of(source, selection), 0 if source is None else selection.nbytes, <PyObject *>arrays)
-    contiguous(&whole.result, address_of(result, selection), 0 if result is None else selection.nbytes, <PyObject *>arrays)
-    whole.compare = <char *>address_of(compare, selection)
-    if selection.picks is not None or compare is not None:  # a swap of several elements needs listed offsets
-        return start_points(access, selection, &whole)
+    cdef Transfer transfer
     cdef Share[MOST_AXES] shares
+    cdef i64 size = selection.nbytes
+    if not size:
+        return 0
+    cdef i64 source_address = address_of(source, selection), result_address = address_of(result, selection)
+    arrays = source, result, compare
+    if selection.picks is not None or compare is not None:  # a swap of several elements needs listed offsets
+        begin(&transfer, source, operator)
+        contiguous(&transfer.source, source_address, size if source_address else 0, <PyObject *>arrays)
+        contiguous(&transfer.result, result_address, size if result_address else 0, <PyObject *>arrays)
+        transfer.compare = <char *>address_of(compare, selection)
+        return start_points(access, selection, &transfer)
     first_shares(selection, shares)
     while True:
-        start_box(access, selection, shares, &whole)
+        begin(&transfer, source, operator)
+        start_box(access, selection, shares, &transfer, arrays, source_address, result_address)
         if not next_shares(selection, shares):
             return 0
+
+
+cdef inline int begin(Transfer *transfer, cnp.ndarray source, tuple operator) except -1:
+    memset(transfer, 0, sizeof(Transfer))
+    transfer.kind = ACCUMULATE if operator else GET if source is None else PUT
+    if operator:
+        transfer.operator = Operator(operator[0], operator[1], 0)
+    return 0
 
 
 cdef inline i64 address_of(cnp.ndarray array, Selection selection) except -1:
@@ -72,8 +80,9 @@ cdef inline i64 address_of(cnp.ndarray array, Selection selection) except -1:
     return <i64>cnp.PyArray_DATA(array)
 
 
-cdef int start_box(Access access, Selection selection, const Share *shares, const Transfer *whole) except -1:
-    """The part of the box that lies in one block."""
+cdef int start_box(Access access, Selection selection, const Share *shares, Transfer *transfer, arrays, i64 source,
+                   i64 result) except -1:
+    """The part of the box that lies in one block. The last two are the packed arrays' addresses, or 0."""
     cdef Stride[MOST_AXES] remote, local
     cdef int ndim = selection.distribution.ndim, owner = 0, number
     cdef i64 itemsize = selection.distribution.itemsize, step = itemsize, offset = 0, place = 0
@@ -89,24 +98,15 @@ cdef int start_box(Access access, Selection selection, const Share *shares, cons
         step *= padded_length(axis, share.part)
     cdef Shapes shapes = Shapes.__new__(Shapes)
     cdef Level *levels = shapes.few
-    shapes.arrays = <object>whole.source.owner
+    shapes.arrays = arrays
     if 2 * ndim > FEW_LEVELS:
         levels = shapes.many = <Level *>malloc(2 * ndim * sizeof(Level))
         if levels == NULL:
             raise MemoryError("no memory to describe a box")
-    cdef Transfer transfer = whole[0]
-    cdef Span packed
     cover_box(&transfer.target, levels, offset, itemsize, remote, ndim)
-    cover_box(&packed, levels + ndim, place, itemsize, local, ndim)
-    move_to(&transfer.source, &packed)
-    move_to(&transfer.result, &packed)
+    if source:
+        cover_box(&transfer.source, levels + ndim, source + place, itemsize, local, ndim)
+    if result:  # which has the same shapes
+        cover_box(&transfer.result, levels + ndim, result + place, itemsize, local, ndim)
     transfer.source.owner = transfer.result.owner = transfer.target.owner = <PyObject *>shapes
-    return access.start(owner, &transfer)
-
-
-cdef inline void move_to(Span *array, const Span *part) noexcept:
-    """Narrow a whole array's span to a part, which is given by offsets."""
-    cdef i64 address = array.address
-    if array.bytes:
-        array[0] = part[0]
-        array.address, array.low, array.high = address + part.address, address + part.low, address + part.high
+    return access.start(owner, transfer)

@@ -2,6 +2,9 @@ from libc.stdint cimport int32_t
 
 from osc_rdma._system.atomics cimport i64
 
+cdef extern from * nogil:
+    bint unlikely(bint condition)  # Cython's own macro
+
 
 cdef struct Parts:
     # Part p holds the items `starts[p]` to `starts[p + 1]`, of `count` in all.
@@ -40,7 +43,7 @@ cdef inline i64 from_start(const Parts *parts, i64 index) noexcept nogil:
 cdef inline int part_of(const Parts *parts, i64 item) noexcept nogil:
     # Few buckets hold a border, so this branch is predicted where those of a bisection would not be.
     cdef int part = parts.first_parts[item >> parts.shift]
-    while item >= parts.starts[part + 1]:
+    while unlikely(item >= parts.starts[part + 1]):
         part += 1
     return part
 
@@ -49,7 +52,7 @@ cdef inline i64 take_turn(Tally tally, int owner) noexcept:
     """Count an entry, and return how many of this owner's came before it."""
     cdef i64 turn = tally.counts[owner]
     tally.counts[owner] = turn + 1
-    if not turn:
+    if unlikely(not turn):
         tally.touched[tally.used] = owner
         tally.used += 1
     return turn

@@ -14,6 +14,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from osc_rdma._datatypes.dtypes import canonical
+
 _ALIGNMENT = 64
 _REDUCERS = "__reduce__", "__reduce_ex__", "__setstate__"
 
@@ -97,7 +99,7 @@ def _array(
     data: memoryview, shape: tuple[int, ...], dtype: np.dtype[Any], order: Literal["C", "F"], kind: type[NDArray[Any]]
 ) -> NDArray[Any]:
     # Given the view itself, NumPy would look through it, and let the program make the array writable.
-    return np.ndarray(shape, dtype, np.frombuffer(data, np.uint8), order=order).view(kind)
+    return np.ndarray(shape, canonical(dtype), np.frombuffer(data, np.uint8), order=order).view(kind)
 
 
 def _masked(data: NDArray[Any], mask: NDArray[Any], fill_value: Any) -> NDArray[Any]:

@@ -50,9 +50,8 @@ def shared_zeros(
 ) -> NDArray[Any]:
     """Collective: like `numpy.zeros`, but the ranks of a host get the same memory."""
     with _team_of(comm) as team:
-        forms = gather_values(team.comm, agree(team.comm, lambda: shareable_form(shape, dtype)))
-        require_equal("the shape and dtype", forms)
-        lengths, kind = forms[0]
+        lengths, kind = form = agree(team.comm, lambda: shareable_form(shape, dtype))
+        require_equal("the shape and dtype", gather_values(team.comm, form))
         with host_block(team, math.prod(lengths) * kind.itemsize) as block:
             return np.ndarray(lengths, kind, block.memory)
 

@@ -21,6 +21,8 @@ from collections import namedtuple
 
 import numpy as np
 
+from osc_rdma._datatypes.dtypes import canonical
+
 cnp.import_array()
 
 cdef enum:
@@ -55,7 +57,7 @@ cdef class Column:
     cdef int place                        # of a length that varies, in a row of the index
 
     def __init__(self, key, field, length, int place):
-        self.key, self.dtype, self.row_bytes, self.place = key, field.dtype, field.row_bytes, place
+        self.key, self.dtype, self.row_bytes, self.place = key, canonical(field.dtype), field.row_bytes, place
         self.length = VARIES if length is None else length
         self.ndim = 0 if field.row_shape is None else 1 + len(field.row_shape)
         for axis in range(1, self.ndim):

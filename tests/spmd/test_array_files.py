@@ -65,6 +65,7 @@ def test_what_numpy_writes_loads(path, order, dtype, version):
     on_first(lambda: path.write_bytes(encoded(CUBE.astype(dtype, order), version) + b"a further array may follow"))
     with GlobalArray.load(path, grid=(1, 0), ghosts=1, periodic=True) as a:
         assert a.grid == (1, WORLD.size, 1)
+        assert a.local.dtype is np.dtype(dtype[1:])  # or else NumPy takes slow paths
         assert_array_equal(a[:], CUBE.astype(dtype[1:]), strict=True)
 
 

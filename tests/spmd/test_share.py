@@ -48,6 +48,7 @@ def test_arrays_arrive_as_read_only_views_of_shared_memory(root):
         assert is_shared(array.ctypes.data) and array.flags.aligned, name
         with pytest.raises(ValueError, match="WRITEABLE"):
             array.flags.writeable = True
+    assert table.parts[0]["plain"].dtype is GRID.dtype  # or else NumPy takes slow paths
     assert table.parts[0]["fortran"].flags.f_contiguous
     assert_array_equal(table.parts[0]["masked"].mask, GRID > 20)
 
