@@ -1,4 +1,4 @@
-"""`share` beside the usual recipe on a native window, and random reads of its result beside those of a private array."""
+"""`share` beside the usual recipe on a native window, and random reads of its result beside a private array's."""
 
 import time
 from collections.abc import Iterator

@@ -74,9 +74,9 @@ def save(array: GlobalArray, path: str, comm: MPI.Intracomm) -> None:
             os.fsync(file.fileno())
 
     try:
-        _on_all(comm, action, lambda: comm.rank or create())
+        _on_all(comm, action, lambda: None if comm.rank else create())
         _on_all(comm, action, write)
-        _on_all(comm, action, lambda: comm.rank or os.replace(temporary, final))
+        _on_all(comm, action, lambda: None if comm.rank else os.replace(temporary, final))
     except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(temporary)

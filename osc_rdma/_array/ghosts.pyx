@@ -1,7 +1,7 @@
-"""Updates of a rank's rim. Each rank sends one parcel to each partner's mailbox, with a notification, and unpacks its own.
+"""Updates of a rank's rim: it sends a notified parcel to each partner's mailbox, and unpacks those in its own.
 
-No rank asks whether its partner is ready. Partners wait for each other, so one is at most an update ahead, and then uses
-the other half of the mailbox and the other counter. For that, a rank sends an empty parcel to those that it only
+No rank asks whether its partner is ready. Partners wait for each other, so one is at most an update ahead, and then
+uses the other half of the mailbox and the other counter. For that, a rank sends an empty parcel to those that it only
 receives from. rims.py has the plan.
 """
 

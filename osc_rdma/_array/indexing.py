@@ -47,8 +47,8 @@ class Index:
         given = index if isinstance(index, tuple) else (index,)
         mask = _lone_mask(given)
         if not is_checked:  # on an array that takes no memory, and with a mask that selects nothing
-            blank = tuple(np.broadcast_to(False, each.shape) if each is mask is not None else each for each in given)
-            _phantom(lengths)[blank]
+            blank = None if mask is None else np.broadcast_to(False, mask.shape)
+            _phantom(lengths)[tuple(blank if each is mask else each for each in given)]
         self._lengths = lengths
         self._ranges = [range(length) for length in lengths]
         self._picks: dict[int, NDArray[Any]] = {}  # by axis

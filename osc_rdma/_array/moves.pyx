@@ -19,7 +19,7 @@ cdef enum:
 
 @cython.final
 cdef class Move:
-    """Of a box with these `lengths`. Each side is its first index in a block of this `shape`, or an offset in a parcel."""
+    """Of a box with these `lengths`. A side is its first index in a block of this `shape`, or a parcel's offset."""
 
     def __init__(self, shape, i64 itemsize, lengths, to, source):
         self.levels = bytearray(2 * len(shape) * sizeof(Level))

@@ -150,14 +150,14 @@ cdef struct Term:
     i64 scale, shift
 
 
-cdef bint locate(Entry *entries, i64 count, const Walk *walk, Selection selection, i64 *place) noexcept:
-    """Fill the entries of the next pass, and find its place. False if a pick is out of bounds."""
+cdef bint locate(Entry *entries, i64 count, const Walk *walk, Selection selection, i64 *first) noexcept:
+    """Fill the entries of the next pass, and the place of its `first`. False if a pick is out of bounds."""
     cdef Tally tally = selection.distribution.tally
     cdef Term[MOST_AXES + 1] terms  # the first is for the ranges before any pick
     cdef Term *term = terms
     cdef i64 index, length
     cdef int axis, part, owner = 0
-    place[0] = walk.point * selection.point_stride
+    first[0] = walk.point * selection.point_stride
     term[0] = Term(walk.axes[0], NULL, 1, 0)
     for axis in range(walk.ndim):
         if walk.along[axis].picks:
@@ -166,7 +166,7 @@ cdef bint locate(Entry *entries, i64 count, const Walk *walk, Selection selectio
             continue
         part, index = walk.shares[axis].part, walk.shares[axis].first + walk.at[axis]
         owner += part * walk.axes[axis].rank_step
-        place[0] += index * walk.along[axis].stride
+        first[0] += index * walk.along[axis].stride
         index = padded_index(&walk.axes[axis], part, walk.along[axis].start + index * walk.along[axis].step)
         length = padded_length(&walk.axes[axis], part)
         term.scale, term.shift = term.scale * length, term.shift * length + index
@@ -210,10 +210,10 @@ cdef inline i64 sort_offset(const Entry *entry, const i64 *firsts, i64 *offsets)
     return to
 
 
-cdef void sort_places(Batch batch, const Entry *entries, i64 count, const i64 *firsts, i64 place, i64 step) noexcept:
+cdef void sort_places(Batch batch, const Entry *entries, i64 count, const i64 *firsts, i64 first, i64 step) noexcept:
     cdef i64 at
     for at in range(count):
-        batch.places[sort_offset(&entries[at], firsts, batch.offsets)] = place + at * step
+        batch.places[sort_offset(&entries[at], firsts, batch.offsets)] = first + at * step
 
 
 cdef void sort_values(Batch batch, const Entry *entries, i64 count, const i64 *firsts, const char *values, i64 step,

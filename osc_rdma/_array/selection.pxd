@@ -47,7 +47,7 @@ cdef inline void take_share(Share *share, const Axis *axis, const Along *along, 
 
 
 cdef inline void first_shares(Selection selection, Share *shares) noexcept:
-    """With `next_shares`, visit the blocks that a selection touches, as far as its ranges decide. It must not be empty."""
+    """With `next_shares`, visit the parts that the ranges of a selection touch. It must not be empty."""
     cdef int axis
     for axis in range(selection.distribution.ndim):
         if selection.along[axis].picks:

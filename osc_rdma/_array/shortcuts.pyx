@@ -118,8 +118,9 @@ cdef object combine(Shortcuts self, index, values, op, bint fetches):
     cdef tuple numbers = self.last_operator
     if <int>numbers[0] == OP_NO_OP or (self.misses_nans and may_have_nan(self, values)):
         return self._combine(index, values, op, fetches)
-    if read_scalar(self, values, &source) and in_place(self, index, numbers, Operands(<char *>&source, NULL, <char *>&result)):
-        return PyArray_Scalar(&result, self.cell.descr, NULL) if fetches else None
+    if read_scalar(self, values, &source):
+        if in_place(self, index, numbers, Operands(<char *>&source, NULL, <char *>&result)):
+            return PyArray_Scalar(&result, self.cell.descr, NULL) if fetches else None
     cdef Selection selection = select(self._distribution, index)
     cdef cnp.ndarray sources = packed(self, selection, values, True)
     if sources is None:

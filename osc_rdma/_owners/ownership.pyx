@@ -1,4 +1,4 @@
-"""Find the part that holds an item, and sort entries by owner. Neither costs anything for owners that aren't touched."""
+"""Find the part that holds an item, and sort entries by owner. Owners that aren't touched cost nothing."""
 
 cimport cython
 from libc.stdlib cimport calloc, free

@@ -1,4 +1,4 @@
-"""The owners as a rank reaches them: through a domain, with no epoch. An access waits only for those that it touches."""
+"""The owners as a rank reaches them: through a domain, with no epoch. An access waits only for those it touches."""
 
 cimport cython
 from cpython.ref cimport PyObject

@@ -1,7 +1,7 @@
 """An access by a worker process, and its other end in the worker's parent. This module needs no MPI.
 
-The worker copies what it has mapped. For the rest it sends *orders* to its parent's relay, which answers with the bytes,
-packed. An order is an owner's rank, the number of its runs, and those runs.
+The worker copies what it has mapped. For the rest it sends *orders* to its parent's relay, which answers with the
+bytes, packed. An order is an owner's rank, the number of its runs, and those runs.
 """
 
 cimport cython
@@ -10,7 +10,8 @@ from cpython.ref cimport PyObject
 from libc.string cimport memcpy, memset
 
 from osc_rdma._datatypes.layout cimport (
-    MAX_RUNS, Cursor, Fragment, Run, Shape, advance, bounds, contiguous, copy_span, cover_fragment, pack, rewind, unpack,
+    MAX_RUNS, Cursor, Fragment, Run, Shape, advance, bounds, contiguous, copy_span, cover_fragment, pack, rewind,
+    unpack,
 )
 from osc_rdma._owners.access cimport Access
 from osc_rdma._system.atomics cimport fence, i64

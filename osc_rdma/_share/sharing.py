@@ -39,7 +39,7 @@ def share(obj: _T | None, comm: MPI.Intracomm = MPI.COMM_WORLD, root: SupportsIn
         stream = agree(team.comm, lambda: pickled.stream if pickled else memoryview(bytearray(length)))
         _broadcast_bytes(team.comm, stream, sender)
         with host_block(team, size) as block:
-            agree(team.comm, lambda: pickled and _write(pickled, block))
+            agree(team.comm, lambda: _write(pickled, block) if pickled else None)
         if team.spans_hosts:
             _send_to_hosts(team, block.memory, sender)
         return cast("_T", agree(team.comm, lambda: pickling.load(stream, places, block.memory)))

@@ -72,7 +72,7 @@ cdef class Column:
 
 @cython.final
 cdef class Catalogue:
-    """What every reader knows: the owners' borders, the samples' `Form`, and the fields' `lengths` where those are fixed."""
+    """What every reader knows: the owners' borders, the samples' `Form`, and the fields' fixed `lengths`."""
 
     cdef readonly Borders borders
     cdef readonly object form

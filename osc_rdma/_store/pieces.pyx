@@ -1,4 +1,4 @@
-"""Get many contiguous pieces of any size: by copies from mapped owners, and otherwise by one transfer for each owner."""
+"""Get many contiguous pieces of any size: by copies from mapped owners, and by one transfer from each other."""
 
 cimport cython
 from cpython.ref cimport PyObject

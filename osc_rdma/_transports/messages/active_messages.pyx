@@ -119,7 +119,7 @@ cdef class ActiveMessages(Endpoint):
         cdef Request *request
         cdef char *data
         cdef const char *compare = transfer.compare
-        cdef bint fetches = transfer.result.bytes > 0, in_place
+        cdef bint fetches = transfer.result.bytes > 0, in_place, awaits_flush
         cdef i64 copies = transfer.source.bytes > 0, budget = link.state.stream.fragment, size, began
         if link.state.slot and (transfer.target.shape or transfer.source.shape or transfer.result.shape):
             budget = min(budget, <i64>STRIDED_IN_RING)
@@ -139,7 +139,8 @@ cdef class ActiveMessages(Endpoint):
             )
             request = self.claim_fragment(link, transfer, &fragment, 0 if in_place else padded(copies * size))
             request.flags |= FETCH * fetches
-            if self.has_bulk and not (fetches or target.left or transfer.notify) and transfer.target.bytes >= FROM_ITS_PLACE:
+            awaits_flush = not (fetches or target.left or transfer.notify)
+            if self.has_bulk and awaits_flush and transfer.target.bytes >= FROM_ITS_PLACE:
                 request.flags |= ACKNOWLEDGE  # it leaves at once, too soon for a flush to ride
             link.state.more_follows = target.left > 0
             data = data_of(request)
