@@ -65,12 +65,14 @@ class Index:
         if not any(each is ... for each in entries):
             entries.append(...)
         unnamed = len(self._lengths) - sum(map(_axes_named, entries))
-        shapes, positions, axis, before = [], [], 0, 0
+        positions: list[int] = []  # of the arrays among the entries
+        shapes, axis, before = [], 0, 0
         for position, entry in enumerate(entries):
             count = unnamed if entry is ... else _axes_named(entry)
             if isinstance(entry, np.ndarray):
+                if not positions:
+                    before, self._place = len(self._axes), axis
                 positions.append(position)
-                before, self._place = len(self._axes), axis
                 self._ranges[axis : axis + count] = [range(1)] * count
                 shapes.append(self._read_array(entry, axis, entry is mask))
             elif entry is None:

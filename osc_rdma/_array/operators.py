@@ -9,6 +9,7 @@ import numpy as np
 from mpi4py import MPI
 
 from osc_rdma._array import transfers
+from osc_rdma._array.reading import Readable
 from osc_rdma._datatypes import elements
 
 _UFUNCS = {
@@ -53,7 +54,7 @@ def swap_of(dtype: np.dtype[Any]) -> tuple[int, int]:
 
 def require_same_kind(values: Any, dtype: np.dtype[Any]) -> None:
     """Refuse operands that would lose their fraction or imaginary part, as `+=` does."""
-    given = np.asarray(values)
+    given = values if isinstance(values, Readable) else np.asarray(values)
     integers = given.dtype.kind in "iu" and dtype.kind in "iub"
     if given.dtype != dtype and given.size and not integers and not np.can_cast(given.dtype, dtype, "same_kind"):
         raise TypeError(f"cannot cast values from {given.dtype!r} to {dtype!r} according to the rule 'same_kind'")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from osc_rdma._array.comparisons import equality, refuse_comparison
 from osc_rdma._array.distribution import Distribution
 from osc_rdma._array.indexing import resolve
 from osc_rdma._array.transfers import start
@@ -74,10 +75,13 @@ class Readable:
             raise ValueError("a GlobalArray can only be copied; `local` is a view of this rank's block")
         return np.asarray(self.take(...), dtype)
 
-    def _refuse_comparison(self, other: object) -> NoReturn:
-        raise TypeError("a GlobalArray cannot be compared: compare `a.local`, or `a[:]`, which reads all of it")
+    def __eq__(self, other: object) -> Any:
+        return equality(np.equal, self, other, isinstance(other, Readable))
 
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse_comparison
+    def __ne__(self, other: object) -> Any:
+        return equality(np.not_equal, self, other, isinstance(other, Readable))
+
+    __lt__ = __le__ = __gt__ = __ge__ = refuse_comparison
     __hash__ = object.__hash__
 
     def _overlaps_own(self, array: NDArray[Any]) -> bool:

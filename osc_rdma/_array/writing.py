@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from osc_rdma._array import operators
 from osc_rdma._array.distribution import Distribution
 from osc_rdma._array.indexing import resolve
+from osc_rdma._array.reading import Readable
 from osc_rdma._array.selection import Selection
 from osc_rdma._array.slabs import SLAB_BYTES, Slab, slabs
 from osc_rdma._array.transfers import start
@@ -78,9 +79,11 @@ class _Packer:
     def __init__(self, values: Any, shape: tuple[int, ...], dtype: np.dtype[Any], writer: Writer) -> None:
         self._dtype, self._writer = dtype, writer
         self._filled = np.empty(0, dtype)  # with a single value, for all slabs
-        if not isinstance(values, np.ndarray):
-            values = writer._apart(_converted(values, dtype))
-        given = np.asarray(values)
+        given: Any = values
+        is_other = isinstance(values, Readable) and values._distribution is not writer.distribution
+        if not (is_other and values.shape == shape):  # which is read a slab at a time
+            values = values if isinstance(values, np.ndarray) else writer._apart(_converted(values, dtype))
+            given = np.asarray(values)
         while given.ndim > len(shape) and len(given) == 1:
             given = given[0, ...]
         self._is_single = given.size == 1
@@ -93,8 +96,13 @@ class _Packer:
                 np.empty(given[slab].shape, dtype)[...] = given[slab]
 
     def pack(self, slab: Slab) -> NDArray[Any]:
-        part = self._values[slab]
-        if self._writer.may_lend and part.dtype == self._dtype and part.flags.c_contiguous:
+        part: NDArray[Any] = self._values[slab]
+        if (
+            self._writer.may_lend
+            and isinstance(self._values, np.ndarray)
+            and part.dtype == self._dtype
+            and part.flags.c_contiguous
+        ):
             return part
         if part.size <= self._filled.size:
             return self._filled[: part.size]

@@ -61,6 +61,7 @@ cdef int in_turns(Domain domain, Control *control, const Transfer *transfer) exc
     rewind(&turns.source, &transfer.source)
     rewind(&turns.result, &transfer.result)
     turns.compare, turns.stripes, turns.busy = transfer.compare, 0, 0
+    mappings = domain.memory  # another thread may free the domain meanwhile
     domain.without_gil += 1
     try:
         while True:
@@ -70,10 +71,11 @@ cdef int in_turns(Domain domain, Control *control, const Transfer *transfer) exc
                 with nogil:
                     run_turns(&turns, control, transfer)
             if not turns.busy:
-                return 0
+                return domain.require_open()
             wait_for_stripes(domain.team, control, turns.stripes, turns.busy)
     finally:
         domain.without_gil -= 1
+        del mappings
 
 
 cdef void run_turns(Turns *turns, Control *control, const Transfer *transfer) noexcept nogil:

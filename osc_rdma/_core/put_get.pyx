@@ -42,10 +42,12 @@ cdef int move(Domain domain, Target target, Transfer *transfer) except -1:
     count_mapped(target, transfer.target.bytes)
     if transfer.target.bytes < HOLD_GIL:
         copy_mapped(transfer)
-    else:
-        with nogil:
-            copy_mapped(transfer)
-    return 0
+        return 0
+    mappings = domain.memory  # another thread may free the domain meanwhile
+    with nogil:
+        copy_mapped(transfer)
+    del mappings
+    return domain.require_open()
 
 
 cdef Endpoint add_device(Domain domain, Target target, const Transfer *transfer):

@@ -31,6 +31,7 @@ cdef class RankAccess(Access):
     """An overlapping access follows its gets one by one. All other transfers end by a flush of their targets."""
 
     cdef Domain domain
+    cdef object mappings     # of the domain, while the caller may be copying without the GIL; or None
     cdef bint overlaps
     cdef dict targets        # those to flush, or None. Once the flush has begun, each has what it will have completed
     cdef Completion gets     # or None
@@ -38,6 +39,7 @@ cdef class RankAccess(Access):
 
     cdef char *memory_of(self, int rank) except? NULL:
         cdef Target target = target_of(self.domain, rank)
+        self.mappings = self.domain.memory
         return <char *>target.shift if target.mapped else NULL
 
     cdef int start(self, int rank, Transfer *transfer) except -1:
@@ -70,6 +72,7 @@ cdef class RankAccess(Access):
     cdef int drain(self) except -1:
         cdef Target target
         cdef Completion flushes
+        self.end_copies()
         if self.gets is not None:
             self.gets.wait()
         if self.targets is not None and not self.domain.is_freed:  # `free` has completed all
@@ -84,7 +87,16 @@ cdef class RankAccess(Access):
         fence()  # stores on mapped memory are visible before anything that this rank loads next
         return 0
 
+    cdef inline int end_copies(self) except -1:
+        """Raise in a forked child, and if another thread has freed the memory under them."""
+        cdef bint has_copied = self.mappings is not None
+        self.mappings = None
+        if self.domain.closed is not None and (has_copied or not self.domain.is_freed):
+            self.domain.require_open()
+        return 0
+
     cpdef int push(self) except -1:
+        self.end_copies()
         if self.gets is not None:
             self.gets.push()
         if self.targets is not None:

@@ -53,7 +53,8 @@ class Shard(NamedTuple):
 
 
 def read_shard(samples: Iterable[Any]) -> Shard:
-    """No array is copied."""
+    """Only arrays that may not last are copied: a generator may fill the same buffer again."""
+    lasts = isinstance(samples, (list, tuple, np.ndarray))
     form, size = None, 0
     columns: dict[Hashable, list[NDArray[Any]]] = {}
     for size, sample in enumerate(samples, 1):
@@ -64,7 +65,7 @@ def read_shard(samples: Iterable[Any]) -> Shard:
             rule = "samples may differ only in the length of their first axes"
             raise ValueError(f"{rule}: sample 0 is {form}, and sample {size - 1} is {found}")
         for key, array in arrays.items():
-            columns.setdefault(key, []).append(array)
+            columns.setdefault(key, []).append(array if lasts else array.copy())
     lengths = {
         key: np.array([len(array) if array.ndim else 1 for array in column], np.int64)
         for key, column in columns.items()

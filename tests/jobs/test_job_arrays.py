@@ -19,6 +19,11 @@ def test_temporaries_stay_under_64_mib(transports):
     assert_finished(run_program("large_arrays", 2, "bounded", OSC_RDMA_TRANSPORTS=transports))
 
 
+@pytest.mark.parametrize("kind", ["store", "read", "accumulate"])
+def test_a_free_under_a_thread_that_copies_is_an_error_there(kind):
+    assert_finished(run_program("large_arrays", 2, "freed_under_a_thread", kind))
+
+
 @pytest.fixture
 def old_file(tmp_path):
     np.save(tmp_path / "a.npy", np.arange(5))

@@ -25,6 +25,10 @@ def test_a_wait_for_a_stopped_rank_can_be_interrupted_and_repeated(scenario, tra
     assert_finished(run_program("interrupted_calls", 2, scenario, OSC_RDMA_TRANSPORTS=transports))
 
 
+def test_begun_accesses_to_a_stopped_owner_overlap_and_their_waits_can_be_interrupted():
+    assert_finished(run_program("interrupted_calls", 2, "spread_data", OSC_RDMA_TRANSPORTS="tcp"))
+
+
 @pytest.mark.parametrize(("flavor", "transports"), HOLDERS)
 @pytest.mark.parametrize("scenario", ["accumulates", "blocks_amid_accumulates", "raises_amid_accumulates"])
 def test_a_handler_never_runs_under_an_accumulate_lock(scenario, flavor, transports):

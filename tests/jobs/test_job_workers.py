@@ -23,6 +23,10 @@ def test_a_read_may_be_cut_short(scenario, transports):
     assert_finished(run_program("workers", 2, scenario, OSC_RDMA_TRANSPORTS=transports))
 
 
+def test_a_child_cannot_finish_its_parents_read():
+    assert_finished(run_program("workers", 2, "inherited", OSC_RDMA_TRANSPORTS="mpi"))
+
+
 def test_a_worker_needs_no_mpi_and_maps_the_data_read_only():
     assert_finished(run_program("workers", 2, "without_mpi"))
 

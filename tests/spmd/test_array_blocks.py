@@ -2,6 +2,7 @@
 
 import math
 import operator
+import weakref
 
 import numpy as np
 import pytest
@@ -184,10 +185,18 @@ def test_a_scalar_that_does_not_fit_is_refused_as_in_numpy():
 @pytest.mark.parametrize("compare", [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge])
 def test_a_comparison_is_refused(compare):
     with GlobalArray(4) as a:
-        for left, right in [(a, 0), (0, a), (a, a), (a.reader(), 0)]:
+        for left, right in [(a, 0), (0.5, a), (a, [0] * 4), (a, np.zeros(4)), (a.reader(), np.True_)]:
             with pytest.raises(TypeError, match="cannot be compared"):
                 compare(left, right)
-        assert {a: 1}[a] == 1
+
+
+def test_containers_find_an_array_and_the_equality_of_two_is_a_mask():
+    with GlobalArray(4, int) as a, GlobalArray(4, int) as b:
+        assert ({a: 1}[a], [None, b, a].index(a), a in weakref.WeakSet([a]), bool(a != b)) == (1, 2, True, True)
+        if WORLD.rank == 0:
+            b[1] = 1
+            a[a == b] = 5
+            assert a[:].tolist() == [5, 0, 5, 5]
 
 
 def test_take_fills_any_array_of_the_right_form():

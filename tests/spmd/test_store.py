@@ -12,6 +12,7 @@ from support.samples import KINDS, assert_joined, assert_same, graph
 from support.windows import WORLD, fails_with
 
 from osc_rdma import Store
+from osc_rdma._core import route
 
 COUNT = 120
 OWNERS = {"all": range(WORLD.size), "last": [WORLD.size - 1], "even": range(0, WORLD.size, 2)}
@@ -36,6 +37,14 @@ def test_every_way_to_read_gives_the_samples(kind, owners):
         pending = store.take_async(ids)
         assert_joined(store.take(ids.astype("i2")[::-1]), expected[::-1])
         assert_joined(pending.wait(), expected)
+
+
+@pytest.mark.parametrize(("kind", "transfers"), [("dict", 2), ("fixed", 1)])
+def test_a_batch_is_one_transfer_or_two_for_each_owner(kind, transfers):
+    with spread(KINDS[kind]) as store:
+        store.take([number for number in range(COUNT) if number % 50 != 49])
+        sent = sum(each["operations"] for each in route.statistics(store._owners._domain).values())
+        assert sent in {transfers * owners for owners in range(WORLD.size + 1)}  # those that are not mapped
 
 
 def test_an_empty_batch_has_the_fields_form():
@@ -71,6 +80,12 @@ def test_samples_are_copies_both_ways():
         store[0][...] = -2
         assert_array_equal(store[0], np.arange(12).reshape(3, 4).T)
     assert_array_equal(kept, np.arange(12).reshape(3, 4).T)
+
+
+def test_a_generator_may_fill_one_buffer_again_and_again():
+    buffer = np.zeros(2)
+    with Store.from_local(np.add(buffer, 1, out=buffer) for _ in range(3)) as store:
+        assert store.take([0, 1, 2]).values.tolist() == [1, 1, 2, 2, 3, 3]
 
 
 def test_batches_overlap_and_end_in_any_order():

@@ -10,7 +10,7 @@ from support.interrupt import assert_handler_can_raise, assert_interruptible, st
 from support.scenarios import play
 from support.windows import WORLD, expose, group_of, locked
 
-from osc_rdma import GlobalArray, Win, direct
+from osc_rdma import GlobalArray, Store, Win, direct
 
 one, other_pid = np.ones(1, "i8"), WORLD.allgather(os.getpid())[1 - WORLD.rank]
 
@@ -47,7 +47,11 @@ def late_peer():
     before_rank_1(win.Free)
     assert not win
 
-    array = GlobalArray(2, "i8")
+    array = GlobalArray(2, "i8", ghosts=1, periodic=True)
+    for value in (5, 6, 0):
+        array.local[...] = value * (1 + WORLD.rank)
+        before_rank_1(array.update_ghosts)
+        assert array.padded[0] == value * (2 - WORLD.rank)
     before_rank_1(array.sync)
     with array.lock() if WORLD.rank == 1 else contextlib.nullcontext():
         WORLD.Barrier()
@@ -117,4 +121,21 @@ def direct_waits():
     context.close()
 
 
-play(late_peer, stopped_target, direct_waits)
+def spread_data():
+    """Nothing that is only begun waits for a stopped owner, and nothing else waits for it unless it is touched."""
+    with Store.from_local([np.arange(2 + WORLD.rank)]) as store, GlobalArray(2, "i8") as array:
+        if WORLD.rank == 0:
+            store[1], array[1]  # connect
+            with stopped(other_pid):
+                batch, put, read = store.take_async([1, 0]), array.put_async(1, 7), array.take_async([0, 1])
+                assert not (batch.test() or put.test() or read.test())
+                assert (store[0].tolist(), array.fetch_op([0], 1).tolist()) == ([0, 1], [0])
+                for pending in (batch, put, read):
+                    interrupt(pending.wait)
+            assert batch.wait().values.tolist() == [0, 1, 2, 0, 1]
+            put.wait()
+            assert (read.wait()[0], array[1]) == (0, 7)
+        WORLD.Barrier()
+
+
+play(late_peer, stopped_target, direct_waits, spread_data)

@@ -25,6 +25,8 @@ MAKERS = [
 ]
 OTHER_MAKERS = [
     lambda comm: osc_rdma.GlobalArray(8, comm=comm),
+    lambda comm: osc_rdma.Store.from_local([1], comm),
+    lambda comm: osc_rdma.share(np.ones(1), comm),
     lambda comm: osc_rdma.tasks(8, comm),
     osc_rdma.direct.Context,
 ]

@@ -155,6 +155,19 @@ def freed_meanwhile():
             join(worker)
 
 
+def inherited():
+    """The parent's read is none of the child's business."""
+
+    def wait(pipe):
+        with raising(MPI.Exception, "a forked child"):
+            pending.wait()
+
+    with data() as (_, array):
+        pending = array.reader().take_async(0)
+        join(start("fork", wait)[0])
+        assert_array_equal(pending.wait(), WHOLE[0])
+
+
 def without_mpi():
     program = """if True:
         import pickle, sys
@@ -229,4 +242,4 @@ def data_loader(method):
 
 
 if __name__ == "__main__":
-    play(reading, killed, freed_meanwhile, without_mpi, single_threaded, malformed, data_loader)
+    play(reading, killed, freed_meanwhile, inherited, without_mpi, single_threaded, malformed, data_loader)
