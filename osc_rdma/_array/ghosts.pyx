@@ -3,6 +3,9 @@
 No rank asks whether its partner is ready. Partners wait for each other, so one is at most an update ahead, and then
 uses the other half of the mailbox and the other counter. For that, a rank sends an empty parcel to those that it only
 receives from. rims.py has the plan.
+
+A large parcel *bypasses* a mapped mailbox, and goes straight into the rim, once its receiver has begun the update. The
+word before a mailbox is the last update that its rank has begun, and that before a parcel the last one that bypassed.
 """
 
 cimport cython
@@ -15,8 +18,8 @@ from osc_rdma._core.notify cimport Counters
 from osc_rdma._core.target cimport Target, count_mapped, flush
 from osc_rdma._datatypes.layout cimport contiguous
 from osc_rdma._owners.ranks cimport require_usable
-from osc_rdma._system.atomics cimport i64
-from osc_rdma._system.wait cimport serve_arrived
+from osc_rdma._system.atomics cimport acquire, i64, peek, poke, release
+from osc_rdma._system.wait cimport Waiter, begin, end, pause, serve_arrived
 from osc_rdma._transports.transfer cimport PUT, Transfer
 
 from osc_rdma._array import rims
@@ -25,19 +28,28 @@ cdef enum:
     PUSHED_FROM = 262144  # bytes of a parcel that may not fit a transport's queue, so that its sender must help it out
 
 
+cdef inline i64 *word_before(i64 address) noexcept:
+    return <i64 *>address - 1
+
+
 @cython.final
 @cython.internal
 cdef class Route:
     """A parcel, at its sender or at its receiver."""
 
-    cdef int rank                # of the receiver
-    cdef i64 offset, half, size  # in the receiver's memory: that of even updates, and how far on that of odd ones is
-    cdef list moves
-    cdef bytearray staged        # both halves, at a sender that does not map the mailbox
+    cdef int rank          # of the receiver
+    cdef i64 mailbox       # offsets in the receiver's memory
+    cdef i64[2] places     # of the parcel, in even and odd updates
+    cdef i64 size
+    cdef list moves        # into the parcel, or out of it
+    # At the sender:
+    cdef list bypass       # the moves into the receiver's rim, or None
+    cdef bytearray staged  # two parcels, if the mailbox is not mapped
+    cdef i64 sent          # the last update
 
     def __init__(self, int rank, mailbox, parcel, list moves):
-        self.rank, self.moves = rank, moves
-        self.offset, self.half, self.size = mailbox.start + parcel.offset, mailbox.half, parcel.size
+        self.rank, self.mailbox, self.size, self.moves = rank, mailbox.start, parcel.size, moves
+        self.places = [mailbox.start + parcel.offset, mailbox.start + mailbox.half + parcel.offset]
 
 
 @cython.final
@@ -46,63 +58,98 @@ cdef class Ghosts:
 
     cdef Domain domain
     cdef Counters counters
-    cdef i64 memory
+    cdef i64 memory, mailbox  # addresses
     cdef list outgoing, incoming, wrapped
     cdef i64 begun, finished  # updates
-    cdef Py_ssize_t sent      # parcels of the last update begun
-    cdef bint is_interrupted  # a blocking update was, and its next call goes on with it
+    cdef bint is_interrupted  # the last update was, and the next call goes on with it
 
     def __init__(self, distribution, Counters counters not None, periodic, mailbox):
+        cdef Route route
         rank = counters.domain.rank
         self.domain, self.counters, self.memory = counters.domain, counters, counters.domain.memory.view.address
-        self.wrapped = rims.moves_of(distribution, rank, mailbox.own, None)
+        self.mailbox = self.memory + mailbox.start
+        self.wrapped = rims.moves_of(distribution, mailbox.own, rank, rank)
         self.incoming = [
-            Route(rank, mailbox, parcel, rims.moves_of(distribution, rank, parcel.boxes, "source"))
+            Route(rank, mailbox, parcel, rims.moves_of(distribution, parcel.boxes, rank, None))
             for parcel in mailbox.parcels.values()
         ]
         self.outgoing = []
         for partner in sorted(rims.receivers_of(distribution, periodic, rank) | set(mailbox.parcels)):
             theirs = rims.mailbox_of(distribution, periodic, partner)
             parcel = theirs.parcels.get(rank, rims.Parcel(0, 0, []))
-            self.outgoing.append(Route(partner, theirs, parcel, rims.moves_of(distribution, rank, parcel.boxes, "to")))
+            route = Route(partner, theirs, parcel, rims.moves_of(distribution, parcel.boxes, None, rank))
+            if rims.is_worth_bypassing(distribution, parcel):
+                route.bypass = rims.moves_of(distribution, parcel.boxes, partner, rank)
+            self.outgoing.append(route)
 
     def update(self):
-        if not self.is_interrupted:
-            self.begin()
+        self.begin()
+        self.send_when_ready()
         self.finish(self.begun, True)
         self.is_interrupted = False
 
-    cdef int begin(self) except -1:
-        require_usable(self.domain)
-        self.finish(self.begun, True)
-        self.begun, self.sent, self.is_interrupted = self.begun + 1, 0, True
-        run_moves(self.wrapped, self.memory, self.memory)  # first, or partners' parcels would wake the agent meanwhile
-        return self.send()
-
     def begin_update(self):
         cdef Update update = Update.__new__(Update)
-        if not self.is_interrupted:
-            self.begin()
-        self.send()
+        self.begin()
+        self.send(False)
         update.ghosts, update.number, self.is_interrupted = self, self.begun, False
         return update
 
-    cdef int send(self) except -1:
-        while self.sent < len(self.outgoing):
-            self.send_parcel(self.outgoing[self.sent], self.begun & 1)
-            self.sent += 1
+    cdef int begin(self) except -1:
+        require_usable(self.domain)
+        if self.is_interrupted:
+            return 0
+        self.finish(self.begun, True)
+        self.begun, self.is_interrupted = self.begun + 1, True
+        release(word_before(self.mailbox), self.begun)  # pairs with the acquire in `send`: we are done with the rim
+        return run_moves(self.wrapped, self.memory, self.memory)  # first, or parcels would wake the agent meanwhile
+
+    cdef int send_when_ready(self) except -1:
+        """A blocking update waits for its partners anyway. Each gets its parcel as soon as it has begun."""
+        cdef Waiter waiter
+        cdef int late
+        begin(&waiter, NULL)
+        try:
+            while (late := self.send(True)) >= 0:
+                pause(&waiter, self.domain.team, late)
+                self.domain.require_open()
+        finally:
+            end(&waiter)
         return 0
 
-    cdef int send_parcel(self, Route route, i64 parity) except -1:
-        cdef Target target = target_of(self.domain, route.rank)
-        cdef i64 offset = route.offset + parity * route.half
+    cdef int send(self, bint is_patient) except -2:
+        """Return a rank whose parcel is held back, to bypass its mailbox later; or -1."""
+        cdef Route route
+        cdef Target target
+        cdef bint bypasses
+        cdef int late = -1
+        for route in self.outgoing:
+            if route.sent == self.begun:
+                continue
+            target = target_of(self.domain, route.rank)
+            bypasses = route.bypass is not None and target.mapped
+            if bypasses and acquire(word_before(target.shift + route.mailbox)) < self.begun:
+                if is_patient:
+                    late = route.rank
+                    continue
+                bypasses = False
+            self.send_parcel(route, target, bypasses)
+            route.sent = self.begun
+        return late
+
+    cdef int send_parcel(self, Route route, Target target, bint bypasses) except -1:
+        cdef i64 parity = self.begun & 1, place = route.places[parity]
         cdef Transfer transfer
         cdef char *staged
         memset(&transfer, 0, sizeof(transfer))
         transfer.kind = PUT
         if target.mapped:
             count_mapped(target, route.size)
-            run_moves(route.moves, target.shift + offset, self.memory)
+        if bypasses:
+            run_moves(route.bypass, target.shift, self.memory)
+            poke(word_before(target.shift + place), self.begun)  # the notification publishes it
+        elif target.mapped:
+            run_moves(route.moves, target.shift + place, self.memory)
         elif route.size:
             # The receiver has this half's last parcel: it sent the update after that one only then.
             if route.staged is None:
@@ -110,7 +157,7 @@ cdef class Ghosts:
             staged = <char *>route.staged + parity * route.size
             run_moves(route.moves, <i64>staged, self.memory)
             contiguous(&transfer.source, <i64>staged, route.size, <PyObject *>route.staged)
-            contiguous(&transfer.target, offset, route.size, NULL)
+            contiguous(&transfer.target, place, route.size, NULL)
         return self.counters.with_notification(target, &transfer, parity)
 
     cdef bint finish(self, i64 number, bint block) except -1:
@@ -119,7 +166,6 @@ cdef class Ghosts:
         if number <= self.finished:
             return True
         require_usable(self.domain)
-        self.send()
         cdef i64 parity = number & 1, arrivals = (number + 1) // 2 * len(self.outgoing)
         if block:
             for route in self.outgoing:
@@ -132,7 +178,8 @@ cdef class Ghosts:
                 return False
         if number > self.finished:  # or another thread was quicker
             for route in self.incoming:
-                run_moves(route.moves, self.memory, self.memory + route.offset + parity * route.half)
+                if peek(word_before(self.memory + route.places[parity])) != number:
+                    run_moves(route.moves, self.memory, self.memory + route.places[parity])
             self.finished = number
         return True
 

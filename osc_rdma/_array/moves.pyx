@@ -1,4 +1,4 @@
-"""Copies of boxes within a padded block, or between it and a parcel, which are planned once and run often.
+"""Copies of boxes between padded blocks and parcels, which are planned once and run often.
 
 The two faces of a block's last axis lie in the same cache lines, and take only a few bytes of each. So the copies of
 such narrow boxes take turns, and a line is fetched once for all of them.
@@ -19,22 +19,23 @@ cdef enum:
 
 @cython.final
 cdef class Move:
-    """Of a box with these `lengths`. A side is its first index in a block of this `shape`, or a parcel's offset."""
+    """Of a box with these `lengths`. A side is a block's shape and an index in it, or an offset in a parcel."""
 
-    def __init__(self, shape, i64 itemsize, lengths, to, source):
-        self.levels = bytearray(2 * len(shape) * sizeof(Level))
+    def __init__(self, i64 itemsize, lengths, to, source):
+        self.levels = bytearray(2 * len(lengths) * sizeof(Level))
         cdef Level *levels = <Level *><char *>self.levels
-        cover(&self.to, levels, shape, itemsize, lengths, to)
-        cover(&self.source, levels + len(shape), shape, itemsize, lengths, source)
+        cover(&self.to, levels, itemsize, lengths, to)
+        cover(&self.source, levels + len(lengths), itemsize, lengths, source)
         self.is_narrow = self.to.bytes > TURN and lengths[len(lengths) - 1] * itemsize <= NARROW
 
 
-cdef int cover(Span *span, Level *levels, shape, i64 itemsize, lengths, first) except -1:
+cdef int cover(Span *span, Level *levels, i64 itemsize, lengths, side) except -1:
     cdef Stride[MOST_AXES] strides
     cdef i64 offset = 0, step = itemsize
-    if isinstance(first, int):
-        contiguous(span, first, math.prod(lengths) * itemsize, NULL)
+    if isinstance(side, int):
+        contiguous(span, side, math.prod(lengths) * itemsize, NULL)
         return 0
+    shape, first = side
     for axis in reversed(range(len(shape))):
         strides[axis] = Stride(lengths[axis], step)
         offset += first[axis] * step

@@ -1,7 +1,8 @@
 """Which parts of which blocks fill a rank's rim, and where they lie in its mailbox.
 
 The mailbox follows the padded block in the rank's memory. It has two halves, for even and odd updates, and each half
-has one parcel for each rank that fills some of the rim.
+has one parcel for each rank that fills some of the rim. The word before the mailbox, and that before each parcel, have
+a cache line to themselves, and are for ghosts.pyx.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from osc_rdma._memory import capacity
 
 _LINE = 128  # bytes: parcels share no cache line
 _MOST_IMAGES = 65536
+_LONG_ROW, _BYPASSED_FROM = 256, 16384  # bytes
 
 
 class Stretch(NamedTuple):
@@ -68,11 +70,9 @@ def mailbox_of(distribution: Distribution, periodic: tuple[bool, ...], rank: int
         if (sender := distribution.rank_at(parts)) == rank:
             own = [box for box in boxes if any(stretch.source != stretch.to for stretch in box)]
             continue
-        size = sum(math.prod(stretch.length for stretch in box) for box in boxes) * distribution.dtype.itemsize
-        parcels[sender] = Parcel(half, size, boxes)
-        half += _whole_lines(size)
-    size = distribution.padded_bytes(rank)
-    return Mailbox(_whole_lines(size) if half else size, half, parcels, own)
+        parcels[sender] = Parcel(half + _LINE, _size_of(distribution, boxes), boxes)
+        half += _LINE + _whole_lines(parcels[sender].size)
+    return Mailbox(_whole_lines(distribution.padded_bytes(rank)) + _LINE, half, parcels, own)
 
 
 def receivers_of(distribution: Distribution, periodic: tuple[bool, ...], rank: int) -> set[int]:
@@ -82,19 +82,26 @@ def receivers_of(distribution: Distribution, periodic: tuple[bool, ...], rank: i
     return set(map(distribution.rank_at, itertools.product(*by_axis))) - {rank}
 
 
-def moves_of(
-    distribution: Distribution, rank: int, boxes: list[Box], parcel: Literal["to", "source"] | None
-) -> list[Move]:
-    """The copies of these boxes on this rank. One of their sides may be a `parcel`."""
-    shape, itemsize = distribution.padded_shape(rank), distribution.dtype.itemsize
-    moves, offset = [], 0
+def moves_of(distribution: Distribution, boxes: list[Box], to: int | None, source: int | None) -> list[Move]:
+    """The copies of these boxes. Each side is the rank of a block, or None for a parcel."""
+    itemsize, moves, offset = distribution.dtype.itemsize, [], 0
+    to_shape, source_shape = (None if rank is None else distribution.padded_shape(rank) for rank in (to, source))
     for box in boxes:
-        source, to, lengths = zip(*box, strict=True)
-        moves.append(
-            Move(shape, itemsize, lengths, offset if parcel == "to" else to, offset if parcel == "source" else source)
-        )
+        source_index, to_index, lengths = zip(*box, strict=True)
+        written, read = to_shape and (to_shape, to_index), source_shape and (source_shape, source_index)
+        moves.append(Move(itemsize, lengths, written or offset, read or offset))
         offset += math.prod(lengths) * itemsize
     return moves
+
+
+def is_worth_bypassing(distribution: Distribution, parcel: Parcel) -> bool:
+    """Whether most of a parcel lies in long rows. Short ones would share cache lines with cells in use."""
+    in_long_rows = [box for box in parcel.boxes if box[-1].length * distribution.dtype.itemsize >= _LONG_ROW]
+    return _size_of(distribution, in_long_rows) >= max(_BYPASSED_FROM, parcel.size // 2)
+
+
+def _size_of(distribution: Distribution, boxes: list[Box]) -> int:
+    return sum(math.prod(stretch.length for stretch in box) for box in boxes) * distribution.dtype.itemsize
 
 
 def _sources(distribution: Distribution, axis: int, part: int, is_periodic: bool) -> dict[int, list[Stretch]]:

@@ -100,16 +100,28 @@ def test_many_updates_in_a_row_never_mix(width):
                 assert (a.padded == expected[:, None]).all()
 
 
+def test_large_faces_with_corners_arrive_whether_ranks_block_or_not():
+    form = Blocks((2 * WORLD.size + 1, 9, 700), "f8", (0, 0, 1), (2, 1, 3), True)
+    with form.filled(form.whole()) as a:
+        window = tuple(slice(s.start, s.stop + 2 * w) for s, w in zip(a.local_slices, form.ghosts, strict=True))
+        for step in range(8):
+            a.local[...] = form.whole(step)[a.local_slices]
+            a.update_ghosts() if step >> WORLD.rank % 3 & 1 else a.update_ghosts_async().wait()
+            assert_array_equal(a.padded, np.pad(form.whole(step), [(w, w) for w in form.ghosts], "wrap")[window])
+
+
 @pytest.mark.skipif(WORLD.size < 3, reason="needs a rank that is no neighbour")
-def test_an_update_waits_only_for_neighbours():
-    with GlobalArray(WORLD.size, int, ghosts=1) as a:
+@pytest.mark.parametrize("width", [1, 5000])
+@pytest.mark.parametrize(("early", "late"), [(0, 2), (2, 0)])
+def test_an_update_waits_only_for_neighbours(width, early, late):
+    with GlobalArray((WORLD.size, width), int, ghosts=(1, 0)) as a:
         a.local[...] = 1 + WORLD.rank
-        if WORLD.rank == 2:
-            WORLD.recv(source=0)
+        if WORLD.rank == late:
+            WORLD.recv(source=early)
         a.update_ghosts()
-        if WORLD.rank == 0:
-            WORLD.send(None, 2)
-            assert a.padded.tolist() == [0, 1, 2]
+        if WORLD.rank == early:
+            WORLD.send(None, late)
+            assert a.padded[:, -1].tolist() == [early, early + 1, (early + 2) % (WORLD.size + 1)]
 
 
 def test_a_box_is_one_transfer_for_each_owner_that_it_touches():
