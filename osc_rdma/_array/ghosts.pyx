@@ -83,19 +83,19 @@ cdef class Ghosts:
             self.outgoing.append(route)
 
     def update(self):
-        self.begin()
+        self.open_update()
         self.send_when_ready()
         self.finish(self.begun, True)
         self.is_interrupted = False
 
     def begin_update(self):
         cdef Update update = Update.__new__(Update)
-        self.begin()
+        self.open_update()
         self.send(False)
         update.ghosts, update.number, self.is_interrupted = self, self.begun, False
         return update
 
-    cdef int begin(self) except -1:
+    cdef int open_update(self) except -1:
         require_usable(self.domain)
         if self.is_interrupted:
             return 0
