@@ -55,7 +55,11 @@ cdef class Domain:
 
     cdef Target add(self, int rank):
         self.require_open()
-        cdef Target target = route.connect(self, rank)
+        cdef Target target
+        try:
+            target = route.connect(self, rank)
+        finally:
+            self.require_open()  # another thread may have freed the domain meanwhile
         if self.table[rank] is None:  # or another thread was quicker
             self.table[rank] = target
             self.touched.append(target)

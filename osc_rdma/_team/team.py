@@ -91,6 +91,7 @@ class Team(wait.Progress):
         self._processes: dict[int, Process] = {}
         self._replaced: list[MPI.Intracomm] = []
         self._users = self._searched = 0
+        self._drivers = 0  # threads in `drive`, which may be using any private copy
         self._is_reused = self._is_disbanded = False
         self.renew_comm(comm)
         comm.Set_attr(_keyval(), self)
@@ -135,7 +136,7 @@ class Team(wait.Progress):
             self._users -= 1
             if self._users or MPI.Is_finalized():
                 return
-            while self._replaced:
+            while self._replaced and not self._drivers:
                 self._replaced.pop().Free()
             if self._is_disbanded or not self._is_reused:
                 self._is_reused = True
@@ -160,7 +161,9 @@ class Team(wait.Progress):
         process.kept.update(self._processes[rank] for rank in self._of_this_job(list(self._processes)))
         self._processes = {}
         comm, self.comm = self.comm, MPI.Intracomm()
-        if comm:
+        if comm and self._drivers:
+            self._replaced.append(comm)
+        elif comm:
             comm.Free()
 
     def _of_this_job(self, ranks: list[int]) -> list[int]:
@@ -220,7 +223,13 @@ class Team(wait.Progress):
         return self._file_probes[0]
 
     def drive(self) -> None:
-        comm = self.comm
+        self._drivers += 1
+        try:
+            self._probe(self.comm)
+        finally:
+            self._drivers -= 1
+
+    def _probe(self, comm: MPI.Intracomm) -> None:
         if not comm or MPI.Is_finalized() or (self._is_funneled and not MPI.Is_thread_main()):
             return
         if not self.threaded and wait.is_background_thread():
