@@ -23,7 +23,7 @@ ifneq ($(filter intel,$(MPI))$(if $(MPI),,$(wildcard $(VENV)/mpi-intel)),)
 export FI_PROVIDER_PATH := $(abspath $(VENV))/lib/libfabric
 endif
 
-.PHONY: demo test test-windows test-unprivileged test-rdma test-card soak sanitize lint model bench clean
+.PHONY: demo test test-compiled test-windows test-unprivileged test-rdma test-card soak sanitize lint model bench clean
 
 demo: $(READY)
 	mpiexec -n 4 python examples/hash_table.py
@@ -31,6 +31,9 @@ demo: $(READY)
 
 test: $(READY)
 	tools/run-tests windows transports jobs
+
+test-compiled: $(READY)
+	tools/run-tests compiled
 
 test-windows: $(READY)
 	tools/run-tests windows beneath

@@ -36,7 +36,7 @@ def extension(source: Path) -> Extension:
     return Extension(
         name,
         [str(source), *C_SOURCES.get(name, [])],
-        include_dirs=[".", numpy.get_include()],
+        include_dirs=[".", "osc_rdma/include", numpy.get_include()],
         depends=[str(header) for header in Path("osc_rdma").rglob("*.h")],
         define_macros=MACROS,
         extra_compile_args=FLAGS + shlex.split(os.environ.get("CFLAGS", "")),

@@ -6,6 +6,7 @@ Importing this package does not initialise MPI: each name is loaded when it is f
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from osc_rdma._system.missing import naming_missing_mpi
@@ -29,6 +30,7 @@ __all__ = [
     "Win",
     "direct",
     "empty",
+    "get_include",
     "install",
     "share",
     "shared_zeros",
@@ -49,6 +51,12 @@ _HOMES = {
     "zeros": "_memory.arrays",
 }
 _WITHOUT_MPI = ("Store", "empty", "install", "zeros")
+
+
+def get_include() -> str:
+    """The folder of `osc_rdma.h`, for the include path of a C or Cython extension."""
+    return os.path.join(os.path.dirname(__file__), "include")
+
 
 if not TYPE_CHECKING:
 

@@ -21,6 +21,7 @@ NAMES = (
     "sharing",
     "store",
     "notify",
+    "compiled",
     "examples",
     "scale",
 )

@@ -1,4 +1,4 @@
-from osc_rdma._owners.ownership cimport Parts, Tally
+from osc_rdma._owners.ownership cimport Parts, Tally, part_of
 from osc_rdma._system.atomics cimport i64
 
 cdef enum:
@@ -9,6 +9,7 @@ cdef struct Axis:
     Parts parts
     i64 ghosts     # the width of the rim, on each side of a block
     int rank_step  # from one part to the next
+    bint is_whole  # it has one part, and no rim
 
 
 cdef class Distribution:
@@ -27,3 +28,15 @@ cdef inline i64 padded_length(const Axis *axis, int part) noexcept nogil:
 cdef inline i64 padded_index(const Axis *axis, int part, i64 index) noexcept nogil:
     """From an index of the whole array to one of this part's padded block."""
     return index - axis.parts.starts[part] + axis.ghosts
+
+
+cdef struct Place:
+    int owner
+    i64 element  # in the owner's padded block, as if that had only the axes taken so far
+
+
+cdef inline void descend(Place *place, const Axis *axis, i64 index) noexcept nogil:
+    """Take the next axis, with an index from its start."""
+    cdef int part = part_of(&axis.parts, index)
+    place.owner += part * axis.rank_step
+    place.element = place.element * padded_length(axis, part) + padded_index(axis, part, index)

@@ -26,7 +26,8 @@ cdef class Distribution:
         self.grid = tuple([len(each.starts) - 1 for each in borders])
         self.ndim, self.itemsize, self.tally = len(borders), dtype.itemsize, Tally(math.prod(self.grid))
         for axis in range(self.ndim):
-            self.axes[axis] = Axis((<Borders?>borders[axis]).parts, ghosts[axis], math.prod(self.grid[axis + 1:]))
+            rank_step, is_whole = math.prod(self.grid[axis + 1:]), self.grid[axis] == 1 and not ghosts[axis]
+            self.axes[axis] = Axis((<Borders?>borders[axis]).parts, ghosts[axis], rank_step, is_whole)
 
     def __reduce__(self):
         return Distribution, (self.borders, self.ghosts, self.dtype)

@@ -31,6 +31,7 @@ from osc_rdma._owners.ownership import Borders
 from osc_rdma._owners.ranks import RankOwners
 from osc_rdma._owners.relay import Relay
 from osc_rdma._system.errors import Error
+from osc_rdma._system.numba_types import numba_type
 from osc_rdma._system.wait import until
 from osc_rdma._team.agreement import agree, gather_values
 from osc_rdma._team.collectives import together
@@ -53,6 +54,7 @@ class GlobalArray(Readable, Shortcuts):
     """
 
     __module__ = "osc_rdma"
+    _numba_type_ = numba_type("osc_rdma._numba.arrays")
 
     def __init__(
         self,

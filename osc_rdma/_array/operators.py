@@ -24,6 +24,7 @@ _UFUNCS = {
     np.logical_or: "LOR",
     np.logical_xor: "LXOR",
 }
+OPS: tuple[np.ufunc | MPI.Op, ...] = (*_UFUNCS, *elements.OPERATORS)  # all that `op` may be
 _ON_BOOLEANS = {"SUM": "LOR", "MAX": "LOR", "BOR": "LOR", "PROD": "LAND", "MIN": "LAND", "BAND": "LAND", "BXOR": "LXOR"}
 
 

@@ -6,7 +6,7 @@ Whatever else there is goes on to the Python subclass with nothing done.
 cimport numpy as cnp
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 
-from osc_rdma._array.distribution cimport Axis, Distribution, padded_index, padded_length
+from osc_rdma._array.distribution cimport Distribution, Place, descend
 from osc_rdma._array.selection cimport Selection, read_integer, select
 from osc_rdma._array.transfers cimport start
 from osc_rdma._core.accumulate cimport try_in_place
@@ -14,7 +14,6 @@ from osc_rdma._core.domain cimport IN_PLACE, Domain, target_of
 from osc_rdma._core.target cimport Target, count_mapped
 from osc_rdma._datatypes.layout cimport OP_NO_OP, Operands, Operator, copy
 from osc_rdma._owners.access cimport Access
-from osc_rdma._owners.ownership cimport part_of
 from osc_rdma._owners.ranks cimport RankOwners, require_usable
 from osc_rdma._system.atomics cimport fence, i64
 
@@ -160,23 +159,20 @@ cdef inline Target find(Shortcuts self, index, i64 *offset):
     """The owner of the one number that an index names, if that is mapped; and the number's offset."""
     cdef Distribution distribution = self._distribution
     cdef bint is_tuple = type(index) is tuple
-    cdef const Axis *axis
-    cdef i64 place = 0, number
-    cdef int owner = 0, part, at
+    cdef Place place = Place(0, 0)
+    cdef i64 number
+    cdef int at
     if self.scalar_type is None or (PyTuple_GET_SIZE(index) if is_tuple else 1) != distribution.ndim:
         return None
     for at in range(distribution.ndim):
         entry = <object>PyTuple_GET_ITEM(index, at) if is_tuple else index
-        axis = &distribution.axes[at]
-        number = read_integer(entry, &axis.parts)
+        number = read_integer(entry, &distribution.axes[at].parts)
         if number < 0:
             return None
-        part = part_of(&axis.parts, number)
-        owner += part * axis.rank_step
-        place = place * padded_length(axis, part) + padded_index(axis, part, number)
-    offset[0] = place * distribution.itemsize
+        descend(&place, &distribution.axes[at], number)
+    offset[0] = place.element * distribution.itemsize
     require_usable(self.domain)
-    cdef Target target = target_of(self.domain, owner)
+    cdef Target target = target_of(self.domain, place.owner)
     return target if target.mapped else None
 
 

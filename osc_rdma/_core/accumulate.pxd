@@ -20,13 +20,13 @@ cdef inline bint is_handed_down(Domain domain, Target target, const Transfer *tr
     return target.endpoint.applies or target.endpoint.accumulates(transfer.operator)
 
 
-cdef inline unsigned stripes_needed(Domain domain, Target target, i64 low, i64 high) noexcept:
-    """Under an exclusive lock only this process can be here, and the GIL keeps out its threads that need it."""
+cdef inline unsigned stripes_needed(Domain domain, Target target, i64 low, i64 high) noexcept nogil:
+    """Under an exclusive lock only this process can be here, and the GIL keeps out the threads that need it."""
     return 0 if target.access == EXCLUSIVE and not domain.without_gil else stripes_of(low, high)
 
 
 cdef inline bint try_in_place(Domain domain, Target target, Operator operator, i64 offset, i64 size,
-                              Operands operands) noexcept:
+                              Operands operands) noexcept nogil:
     """A small contiguous accumulate on the target's own mapped memory. False, with nothing done, if it must wait."""
     cdef Control *control = <Control *>target.control.mapped
     if control == NULL:

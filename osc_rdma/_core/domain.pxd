@@ -38,7 +38,7 @@ cdef class Domain:
     cdef i64 epoch                  # counts the epochs that its client has begun
     cdef i64 requests               # of its client that are unfinished
     cdef bint synchronising         # a thread is in `Fence`, `Start` or `Complete`
-    cdef i64 without_gil            # threads that are accumulating on mapped memory
+    cdef i64 without_gil            # threads that are accumulating on mapped memory, and handles of compiled callers
 
     cdef Seat seat                  # or None
     cdef object closing             # the vote on it

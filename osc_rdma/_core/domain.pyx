@@ -11,7 +11,7 @@ from cpython.ref cimport Py_INCREF
 
 from osc_rdma._core.creation cimport Creation, create
 from osc_rdma._system cimport progress_hook
-from osc_rdma._system.atomics cimport fence
+from osc_rdma._system.atomics cimport fence, fence_release
 from osc_rdma._team.collectives cimport vote_on_window
 from osc_rdma._transports.endpoint cimport Completion, new_completion
 
@@ -61,6 +61,7 @@ cdef class Domain:
         finally:
             self.require_open()  # another thread may have freed the domain meanwhile
         if self.table[rank] is None:  # or another thread was quicker
+            fence_release()  # pairs with the acquire in `mapped_target`, for callers without the GIL
             self.table[rank] = target
             self.touched.append(target)
         return self.table[rank]

@@ -1,7 +1,7 @@
 from osc_rdma._core.trials cimport TRIED_BELOW, Trials
 from osc_rdma._core.words cimport Words
 from osc_rdma._datatypes.layout cimport Span
-from osc_rdma._system.atomics cimport fence, i64
+from osc_rdma._system.atomics cimport fence, i64, peek, poke
 from osc_rdma._system.guard cimport Guard
 from osc_rdma._transports.endpoint cimport Completion, Endpoint
 from osc_rdma._transports.transfer cimport Remote, Transfer, is_contiguous
@@ -61,9 +61,10 @@ cdef inline int flush(Target target, bint local) except -1:
     return 0
 
 
-cdef inline void count_mapped(Target target, i64 size) noexcept:
-    target.mapped_operations += 1
-    target.mapped_bytes += size
+cdef inline void count_mapped(Target target, i64 size) noexcept nogil:
+    """Threads without the GIL may lose each other's counts. Exact ones would cost them more than their operations."""
+    poke(&target.mapped_operations, peek(&target.mapped_operations) + 1)
+    poke(&target.mapped_bytes, peek(&target.mapped_bytes) + size)
 
 
 cdef inline bint has_blocks_of(const Span *span, i64 size) noexcept nogil:

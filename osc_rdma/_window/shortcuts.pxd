@@ -46,28 +46,29 @@ cdef inline bint read_alike(PyObject *thing, bint writable, const Array *origin,
     return read_array(thing, writable, array) and array.layout == origin.layout and array.count == origin.count
 
 
-cdef inline bint is_open_and_mapped(Epochs window, Target target) noexcept:
-    """No target of a dynamic window is mapped as a whole."""
-    return target.mapped and (window.all_state == LOCKED or target.access >= STARTED or window.fence_state == ACTIVE)
+cdef inline bint find_offset(Epochs window, Target target, i64 displacement, i64 size, i64 *offset) noexcept nogil:
+    """False unless an epoch is open on the target, and the bytes lie in its window."""
+    if not (window.all_state == LOCKED or target.access >= STARTED or window.fence_state == ACTIVE):
+        return False
+    return not multiply_overflows(displacement, target.unit, offset) and 0 <= offset[0] <= target.size - size
 
 
 cdef inline bint find_place(Epochs window, const Call *call, i64 size, Place *place) except -1:
+    """No target of a dynamic window is mapped as a whole."""
     if type(<object>call.rank) is not int:
         return False
     cdef int rank = <object>call.rank
     if not 0 <= rank < window.size:
         return False
     place.target = PyList_GET_ITEM(window.domain.table, rank)
-    if place.target == <PyObject *>None or not is_open_and_mapped(window, <Target>place.target):
+    if place.target == <PyObject *>None or not (<Target>place.target).mapped:
         return False
     cdef i64 displacement = 0
     if call.target:
         if type(<object>call.target) is not int:
             return False
         displacement = <object>call.target
-    if multiply_overflows(displacement, (<Target>place.target).unit, &place.offset):
-        return False
-    return 0 <= place.offset <= (<Target>place.target).size - size
+    return find_offset(window, <Target>place.target, displacement, size, &place.offset)
 
 
 cdef inline bint put_or_get(Epochs window, Kind kind, const Call *call) except -1:

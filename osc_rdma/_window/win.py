@@ -14,6 +14,7 @@ from mpi4py import MPI
 from osc_rdma._core import route
 from osc_rdma._system.errors import Error
 from osc_rdma._system.native import NativeWin
+from osc_rdma._system.numba_types import numba_type
 from osc_rdma._window import creation, handles, hints, methods
 from osc_rdma._window.arguments import c_int
 from osc_rdma._window.epochs import Epochs
@@ -93,6 +94,7 @@ class Win(_Base, metaclass=_Kind):
 
     __slots__ = ("_core",)
     __module__ = "osc_rdma"
+    _numba_type_ = numba_type("osc_rdma._numba.windows")
     _core: Epochs  # None in a null window, and in one that wraps a native window
 
     def __new__(cls, win: MPI.Win | None = None, *args: Any, **kwargs: Any) -> Self:

@@ -20,6 +20,8 @@ LAYERS = [
     {"_window"},
     {"_owners"},
     {"_array", "_share", "_store", "_direct", "direct", "_install", "_info", "_spawn"},
+    {"_compiled", "capi"},
+    {"_numba"},
     {"__init__"},
     {"testing", "__main__"},
 ]

@@ -1,0 +1,112 @@
+"""Loops that Numba has compiled, from rank 0. The column "native" holds what a group is named after.
+
+The native MPI is called from the same loop, through the addresses of its functions.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+import osc_rdma
+
+from ..harness import Batch, Bench
+from ..results import Case
+from ..windows import NativeWin, idle
+
+WORDS = 1 << 16
+
+
+def put_and_flush(win: Any, rank: int, count: int, one: Any, old: Any, places: Any) -> None:
+    for _ in range(count):
+        win.Put(one, rank, 0)
+        win.Flush(rank)
+
+
+def fetch_and_add(win: Any, rank: int, count: int, one: Any, old: Any, places: Any) -> None:
+    for _ in range(count):
+        win.Fetch_and_op(one, old, rank, 0)
+        win.Flush(rank)
+
+
+def random_additions(win: Any, rank: int, count: int, one: Any, old: Any, places: Any) -> None:
+    for turn in range(count):
+        win.Accumulate(one, rank, places[turn % WORDS])
+    win.Flush(rank)
+
+
+LOOPS = {
+    "put and flush": put_and_flush,
+    "fetch-and-add and flush": fetch_and_add,
+    "additions in a stream": random_additions,
+}
+
+
+@cache
+def compiled(loop: Callable[..., None]) -> Callable[..., None]:
+    import numba
+
+    return numba.njit(nogil=True)(loop)
+
+
+@cache
+def native_loops() -> dict[str, Callable[..., None]]:
+    """The same loops, on a window's handle. Every argument of MPI's travels in an integer register."""
+    library = ctypes.CDLL(MPI.__file__)
+    put, accumulate, fetch, flush = (
+        ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * count)((f"MPI_{name}", library))
+        for name, count in (("Put", 8), ("Accumulate", 9), ("Fetch_and_op", 7), ("Win_flush", 2))
+    )
+    word, add = MPI.INT64_T.handle, MPI.SUM.handle
+
+    def puts(win: int, rank: int, count: int, one: Any, old: Any, places: Any) -> None:
+        for _ in range(count):
+            put(one.ctypes.data, 1, word, rank, 0, 1, word, win)
+            flush(rank, win)
+
+    def fetches(win: int, rank: int, count: int, one: Any, old: Any, places: Any) -> None:
+        for _ in range(count):
+            fetch(one.ctypes.data, old.ctypes.data, word, rank, 0, add, win)
+            flush(rank, win)
+
+    def additions(win: int, rank: int, count: int, one: Any, old: Any, places: Any) -> None:
+        for turn in range(count):
+            accumulate(one.ctypes.data, 1, word, rank, places[turn % WORDS], 1, word, add, win)
+        flush(rank, win)
+
+    return dict(zip(LOOPS, map(compiled, (puts, fetches, additions)), strict=True))
+
+
+@contextmanager
+def looping(window_class: type[MPI.Win], comm: MPI.Intracomm, name: str, beside_python: bool) -> Iterator[Batch]:
+    is_native = window_class is NativeWin and not beside_python
+    win = (NativeWin if is_native else osc_rdma.Win).Allocate(8 * WORDS, 8, comm=comm)
+    np.frombuffer(win.tomemory(), np.int64)[:] = 0
+    loop = LOOPS[name] if window_class is NativeWin else compiled(LOOPS[name])
+    run = partial(native_loops()[name], win.handle) if is_native else partial(loop, win)
+    buffers = np.ones(1, np.int64), np.zeros(1, np.int64), np.random.default_rng(0).integers(WORDS, size=WORDS)
+    last, counts = comm.size - 1, []
+
+    def batch(count: int) -> None:
+        counts.append(count)
+        run(last, count, *buffers)
+
+    comm.Barrier()
+    win.Lock_all()
+    yield batch if comm.rank == 0 else idle
+    if comm.rank == 0:
+        win.Get(words := np.empty(WORDS, np.int64), last)
+        win.Flush(last)
+        assert words.sum() == (1 if LOOPS[name] is put_and_flush else sum(counts))
+    win.Unlock_all()
+    win.Free()
+
+
+def run(bench: Bench) -> None:
+    for group, beside_python in (("beside the native MPI, compiled", False), ("beside osc_rdma from Python", True)):
+        for name in LOOPS:
+            bench.compare(Case(group, name), partial(looping, comm=bench.comm, name=name, beside_python=beside_python))

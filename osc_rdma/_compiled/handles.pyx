@@ -1,0 +1,138 @@
+"""What a compiled caller holds of a window or an array, from the start of its work to the end.
+
+Operations on mapped memory run without the GIL. They read the domain's table, its targets and the window's epochs while
+Python threads may be changing those; so the handle holds all of them, and the mappings, even past a `Free`. Every other
+call, and every faulty one, takes the GIL and goes to the owner's method.
+"""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdlib cimport calloc
+
+from osc_rdma._memory.new_array cimport new_array
+from osc_rdma._system.atomics cimport now
+from osc_rdma._system.wait cimport look_at_clock
+
+import numpy as np
+
+from osc_rdma._datatypes import elements
+from osc_rdma._system.errors import as_error
+
+cdef extern from * nogil:
+    """
+    static __thread int64_t osc_attention_due;
+    """
+    i64 attention_due "osc_attention_due"
+
+cnp.import_array()
+
+cdef enum:
+    ATTEND_EVERY = 2_000_000  # nanoseconds
+
+# In the order of osc_rdma.h.
+DTYPES = tuple([np.dtype(name) for name in "i1 i2 i4 i8 u1 u2 u4 u8 f4 f8 c8 c16 ?".split()])
+OP_NAMES = tuple("SUM PROD MIN MAX BAND BOR BXOR LAND LOR LXOR REPLACE NO_OP".split())
+
+ctypedef void (*Counting)(void *keeper) noexcept nogil
+
+
+cdef struct Ticket:
+    i64 uses
+    Ticket *next  # that is free
+
+
+cdef Ticket *free_tickets = NULL
+cdef Counting keep = NULL, let_go = NULL
+cdef i64[TYPES] sizes = [dtype.itemsize for dtype in DTYPES]
+cdef int[TYPES] numbers = [elements.type_of_dtype(dtype) for dtype in DTYPES]
+cdef int[OPS] ops = [elements.OPERATOR_NAMES.index(name) for name in OP_NAMES]
+
+
+@cython.final
+@cython.no_gc
+cdef class Handle:
+    def __cinit__(self, owner, Domain domain, client):
+        global free_tickets
+        cdef int number
+        cdef Ticket *ticket = free_tickets if free_tickets else <Ticket *>calloc(1, sizeof(Ticket))
+        if ticket == NULL:
+            raise MemoryError("no memory for a handle")
+        self.ticket, free_tickets = <size_t>ticket, ticket.next
+        self.owner, self.client, self.sizes, self.ops = owner, client, sizes, ops
+        for number in range(TYPES):
+            self.types[number] = Operator(0, numbers[number], 0)
+        if domain is not None and domain.closed is None:
+            self.domain, self.dirty, self.held = domain, domain.dirty, (domain.table, domain.memory)
+            self.targets = PySequence_Fast_ITEMS(<PyObject *>domain.table)
+            domain.without_gil += 1
+
+    def __dealloc__(self):
+        global free_tickets
+        cdef Ticket *ticket = <Ticket *>self.ticket
+        if ticket:
+            ticket[0] = Ticket(ticket.uses + 1, free_tickets)
+            free_tickets = ticket
+        if self.domain is not None:
+            self.domain.without_gil -= 1
+
+    def check(self):
+        """Raise the first error, once."""
+        error, self.error = self.error, None
+        if error is not None:
+            raise error
+
+    cdef int fail(self, error) noexcept:
+        """Return the status."""
+        if self.error is None:
+            self.error = error
+        return as_error(error).Get_error_class()
+
+
+cdef int attend(Handle handle) noexcept nogil:
+    """A loop that polls mapped memory must let MPI deliver, and Ctrl-C end it. Return a status."""
+    global attention_due
+    cdef i64 began = now()
+    if began < attention_due or handle.targets == NULL:
+        return 0
+    with gil:
+        # Another thread may have kept the GIL for milliseconds, which must stay a small part of this one's time.
+        attention_due = now() + max(<i64>ATTEND_EVERY, 16 * (now() - began))
+        try:
+            PyErr_CheckSignals()
+            if handle.domain.closed is None:
+                look_at_clock(handle.domain.team, False)
+        except BaseException as error:
+            return handle.fail(error)
+    return 0
+
+
+@cython.final
+@cython.internal
+@cython.freelist(8)
+cdef class Kept:
+    """A reference to an array of Numba's, which a transport holds until its transfer is complete."""
+
+    cdef void *keeper
+
+    def __dealloc__(self):
+        let_go(self.keeper)
+
+
+cdef cnp.ndarray view_of(Buffer buffer, i64 count, cnp.dtype dtype):
+    cdef cnp.npy_intp length = count
+    cdef Kept kept
+    if buffer.data == NULL and count > 0:
+        raise ValueError("a buffer is null")
+    cdef cnp.ndarray view = new_array(dtype, 1, &length, buffer.data)
+    if buffer.keeper:
+        keep(buffer.keeper)
+        kept = Kept.__new__(Kept)
+        kept.keeper = buffer.keeper
+        cnp.set_array_base(view, kept)
+    return view
+
+
+def use_keepers(size_t acquire, size_t release):
+    """The addresses of the functions that count the references to Numba's arrays."""
+    global keep, let_go
+    keep, let_go = <Counting>acquire, <Counting>release

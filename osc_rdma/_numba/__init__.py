@@ -1,0 +1,1 @@
+"""Windows and arrays as arguments of Numba's functions. Numba loads this when it first asks one for its type."""

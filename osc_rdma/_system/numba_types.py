@@ -1,0 +1,18 @@
+"""Let Numba find a class's type, without loading either before it is needed."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+
+def numba_type(module: str) -> Any:
+    """The property `_numba_type_`, which Numba asks an argument for. `module` has a function `type_of`."""
+
+    def find(thing: object) -> Any:
+        if "numba" not in sys.modules:  # whoever asks is listing attributes
+            raise AttributeError("_numba_type_")
+        return importlib.import_module(module).type_of(thing)
+
+    return property(find)

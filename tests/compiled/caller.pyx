@@ -1,0 +1,73 @@
+"""An extension as a user would write it."""
+
+from cython.parallel cimport prange
+from libc.stdint cimport int64_t
+
+from osc_rdma.capi cimport (
+    OSC_RDMA_DOUBLE, OSC_RDMA_INT64, OSC_RDMA_LOCK_SHARED, OSC_RDMA_MAX, OSC_RDMA_SUM, osc_rdma_api, osc_rdma_import,
+    osc_rdma_op, osc_rdma_type, osc_rdma_win,
+)
+
+cdef const osc_rdma_api *api = osc_rdma_import()
+
+
+def every_call(window, int rank):
+    """On a window of four words, whose unit is a byte, with two counters."""
+    cdef int64_t[4] values = [10, 11, 12, 13]
+    cdef int64_t[8] seen
+    cdef osc_rdma_win *win = api.acquire(window)
+    with nogil:
+        api.lock(win, rank, OSC_RDMA_LOCK_SHARED, 0)
+        api.put(win, values, sizeof(values), rank, 0)
+        api.flush(win, rank)
+        api.accumulate(win, &values[2], 2, OSC_RDMA_INT64, rank, 0, OSC_RDMA_MAX)
+        api.fetch_and_op(win, &values[0], &seen[0], OSC_RDMA_INT64, rank, 16, OSC_RDMA_SUM)
+        api.compare_and_swap(win, &values[0], &values[3], &seen[1], OSC_RDMA_INT64, rank, 24)
+        api.flush_local(win, rank)
+        api.unlock(win, rank)
+        api.lock_all(win, 0)
+        api.get(win, &seen[2], 8, rank, 8)
+        api.flush_local_all(win)
+        api.get_notify(win, &seen[3], 8, rank, 16, 0)
+        api.put_notify(win, &values[1], 8, rank, 8, 1)
+        api.flush_all(win)
+        api.wait_notify(win, 1, 1, &seen[4])
+        api.reset_notify_value(win, 1, &seen[5])
+        api.get_notify_value(win, 1, &seen[6])
+        api.wait_notify(win, 0, 1, &seen[7])
+        api.sync(win)
+        api.unlock_all(win)
+    api.release(win)
+    return seen
+
+
+def count_in_threads(window, int ranks, int turns):
+    cdef double one = 1
+    cdef int turn
+    cdef osc_rdma_win *win = api.acquire(window)
+    for turn in prange(turns, nogil=True, num_threads=8):
+        api.accumulate(win, &one, 1, OSC_RDMA_DOUBLE, turn % ranks, 0, OSC_RDMA_SUM)
+    api.flush_all(win)
+    api.release(win)
+
+
+def accumulate(window, statuses, int64_t count=1, int type=OSC_RDMA_INT64, int op=OSC_RDMA_SUM, int64_t disp=0,
+               bint is_null=False, first=lambda: None):
+    """Twice, on rank 0, after `first()`."""
+    cdef int64_t one = 1
+    cdef osc_rdma_win *win = api.acquire(window)
+    first()
+    for _ in range(2):
+        statuses.append(
+            api.accumulate(win, NULL if is_null else &one, count, <osc_rdma_type>type, 0, disp, <osc_rdma_op>op))
+    api.release(win)
+
+
+def poll(window, int rank):
+    """Until the rank's first word is not zero."""
+    cdef int64_t seen = 0
+    cdef osc_rdma_win *win = api.acquire(window)
+    with nogil:
+        while not seen and api.get(win, &seen, 8, rank, 0) == 0 and api.flush(win, rank) == 0:
+            pass
+    api.release(win)
