@@ -1,12 +1,14 @@
 """Loops that Numba has compiled, from rank 0. The column "native" holds what a group is named after.
 
-The native MPI is called from the same loop, through the addresses of its functions.
+The native MPI is called from the same loop, through the addresses of its functions. Without Numba the suite is empty.
 """
 
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from mpi4py import MPI
 
 import osc_rdma
 
-from ..harness import Batch, Bench
+from ..harness import Batch, Bench, Skip
 from ..results import Case
 from ..windows import NativeWin, idle
 
@@ -106,7 +108,55 @@ def looping(window_class: type[MPI.Win], comm: MPI.Intracomm, name: str, beside_
     win.Free()
 
 
+def sort_by_owner(frontier: Any, edges: Any, part: int, counts: Any) -> Any:
+    """The frontier's neighbours. Each rank has `part` vertices."""
+    for vertex in frontier:
+        for neighbour in edges[vertex]:
+            counts[neighbour // part] += 1
+    places, packed = np.cumsum(counts) - counts, np.empty(counts.sum(), np.int64)
+    for vertex in frontier:
+        for neighbour in edges[vertex]:
+            packed[places[neighbour // part]] = neighbour % part
+            places[neighbour // part] += 1
+    return packed
+
+
+def mark(levels: Any, vertices: Any, level: int) -> None:
+    for vertex in vertices:
+        if not levels[vertex]:
+            levels[vertex] = level
+
+
+def search_by_alltoallv(comm: MPI.Intracomm, edges: Any) -> Any:
+    levels, level = np.zeros(len(edges), np.int64), 1
+    levels[0] = comm.rank == 0
+    while comm.allreduce(len(frontier := np.flatnonzero(levels == level))):
+        level += 1
+        sent, received = np.zeros((2, comm.size), np.int64)
+        packed = compiled(sort_by_owner)(frontier, edges, len(edges), sent)
+        comm.Alltoall(sent, received)
+        vertices = np.empty(received.sum(), np.int64)
+        comm.Alltoallv([packed, sent], [vertices, received])
+        compiled(mark)(levels, vertices, level)
+    return levels
+
+
+@contextmanager
+def searching(window_class: type[MPI.Win], comm: MPI.Intracomm) -> Iterator[Batch]:
+    example = import_module("examples.breadth_first_search")
+    if window_class is NativeWin and example.VERTICES % comm.size:
+        raise Skip("the ranks must have equally many vertices")
+    search, results = search_by_alltoallv if window_class is NativeWin else example.run, []
+    edges = example.edges_of(example.own_vertices(comm))
+    yield lambda count: results.extend(search(comm, edges) for _ in range(count))
+    example.check(results[-1], comm)
+
+
 def run(bench: Bench) -> None:
+    if not find_spec("numba"):
+        return
+    case = Case("breadth-first search", "beside its form with Alltoallv")
+    bench.compare(case, partial(searching, comm=bench.comm), count=1)
     for group, beside_python in (("beside the native MPI, compiled", False), ("beside osc_rdma from Python", True)):
         for name in LOOPS:
             bench.compare(Case(group, name), partial(looping, comm=bench.comm, name=name, beside_python=beside_python))

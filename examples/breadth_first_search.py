@@ -1,0 +1,67 @@
+"""Search a random graph level by level, in a loop that Numba compiles.
+
+    mpiexec -n 4 python examples/breadth_first_search.py
+
+Each rank holds the edges of its own vertices, and claims their unvisited neighbours wherever those lie.
+"""
+
+import numba
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+import osc_rdma
+
+Numbers = NDArray[np.int64]
+
+VERTICES = 1 << 16
+DEGREE = 8
+UNSEEN = 0  # levels count from 1
+
+
+def edges_of(vertices: slice) -> Numbers:
+    """A row of neighbours for each vertex."""
+    return np.random.default_rng(0).integers(VERTICES, size=(VERTICES, DEGREE))[vertices].copy()
+
+
+@numba.njit(nogil=True)
+def visit(levels: osc_rdma.GlobalArray, frontier: Numbers, edges: Numbers, level: int) -> None:
+    for vertex in frontier:
+        for neighbour in edges[vertex]:
+            if levels[neighbour] == UNSEEN:
+                levels.compare_swap(neighbour, UNSEEN, level)
+
+
+def run(comm: MPI.Intracomm, edges: Numbers) -> Numbers:
+    """Return the levels of this rank's vertices."""
+    with osc_rdma.GlobalArray(VERTICES, np.int64, comm) as levels:
+        levels[0] = level = 1
+        levels.sync()
+        while comm.allreduce(len(frontier := np.flatnonzero(levels.local == level))):
+            level += 1
+            visit(levels, frontier, edges, level)
+            levels.sync()
+        return levels.local
+
+
+def own_vertices(comm: MPI.Intracomm) -> slice:
+    part = np.array_split(np.arange(VERTICES), comm.size)[comm.rank]
+    return slice(part[0], part[-1] + 1)
+
+
+def check(found: Numbers, comm: MPI.Intracomm) -> None:
+    edges, levels, frontier = edges_of(slice(None)), np.zeros(VERTICES, np.int64), np.array([0])
+    while len(frontier):
+        levels[frontier] = levels.max() + 1
+        neighbours = np.unique(edges[frontier])
+        frontier = neighbours[levels[neighbours] == UNSEEN]
+    np.testing.assert_array_equal(found, levels[own_vertices(comm)])
+
+
+if __name__ == "__main__":
+    world = MPI.COMM_WORLD
+    levels = run(world, edges_of(own_vertices(world)))
+    check(levels, world)
+    depth = world.allreduce(levels.max(), MPI.MAX)
+    if world.rank == 0:
+        print(f"breadth-first search: {depth} levels of {VERTICES} vertices match NumPy")
