@@ -2,6 +2,7 @@
 
 cimport numpy as cnp
 from cpython.ref cimport PyObject
+from libc.string cimport memset
 
 from osc_rdma._array.distribution cimport Distribution, Place, descend
 from osc_rdma._compiled.handles cimport (
@@ -11,7 +12,7 @@ from osc_rdma._compiled.handles cimport (
 from osc_rdma._core.target cimport Target
 from osc_rdma._datatypes.layout cimport Operator
 from osc_rdma._owners.ownership cimport from_start
-from osc_rdma._system.atomics cimport fence, i64
+from osc_rdma._system.atomics cimport fence, fence_acquire, i64
 
 from osc_rdma._array import operators
 
@@ -31,16 +32,19 @@ cdef int access(Handle handle, const Operation *operation, const i64 *index, i64
     negative if the operation needs more than a kernel.
     """
     cdef int status = attend(handle) if is_time_to_attend() else 0
-    cdef Operator numbers = handle.types[0]
+    cdef Operator numbers
+    memset(&numbers, 0, sizeof(numbers))
     numbers.op, numbers.type = kernel & 255, kernel >> 8
     if status or (kernel >= 0 and on_mapped(handle, operation, index, named, numbers)):
         return status
-    with gil:
-        try:
-            by_method(handle.owner, operation, tuple([index[axis] for axis in range(named)]))
-        except BaseException as error:
-            return handle.fail(error)
-    return 0
+    return access_with_gil(handle, operation, index, named)
+
+
+cdef int access_with_gil(Handle handle, const Operation *operation, const i64 *index, i64 named) noexcept with gil:
+    try:
+        return by_method(handle.owner, operation, tuple([index[axis] for axis in range(named)]))
+    except BaseException as error:
+        return handle.fail(error)
 
 
 cdef inline bint on_mapped(Handle handle, const Operation *operation, const i64 *index, i64 named,
@@ -62,7 +66,10 @@ cdef inline bint on_mapped(Handle handle, const Operation *operation, const i64 
         return False
     if not run_mapped(handle, <Target>target, operation, operator, place.element * size, size):
         return False
-    fence()
+    if operation.action == GET:
+        fence_acquire()  # whatever this thread loads next is no older
+    else:
+        fence()  # as in a flush
     return True
 
 

@@ -12,8 +12,6 @@ cdef extern from "Python.h" nogil:
     PyObject **PySequence_Fast_ITEMS(PyObject *sequence)
 
 cdef enum:
-    TYPES = 13  # as in osc_rdma.h
-    OPS = 12
     ATTEMPTS = 2000  # at a busy accumulate lock, before the wait that needs the GIL
 
 cdef enum Action:
@@ -41,9 +39,6 @@ cdef class Handle:
     cdef object held
     cdef object error            # the first
     cdef readonly size_t ticket  # the address of a word that outlives the handle, and changes when it ends
-    cdef i64[TYPES] sizes
-    cdef Operator[TYPES] types
-    cdef int[OPS] ops
 
     cdef int fail(self, error) noexcept
 

@@ -15,7 +15,6 @@ from osc_rdma._system.wait cimport look_at_clock
 
 import numpy as np
 
-from osc_rdma._datatypes import elements
 from osc_rdma._system.errors import as_error
 
 cdef extern from * nogil:
@@ -43,9 +42,6 @@ cdef struct Ticket:
 
 cdef Ticket *free_tickets = NULL
 cdef Counting keep = NULL, let_go = NULL
-cdef i64[TYPES] sizes = [dtype.itemsize for dtype in DTYPES]
-cdef int[TYPES] numbers = [elements.type_of_dtype(dtype) for dtype in DTYPES]
-cdef int[OPS] ops = [elements.OPERATOR_NAMES.index(name) for name in OP_NAMES]
 
 
 @cython.final
@@ -53,14 +49,11 @@ cdef int[OPS] ops = [elements.OPERATOR_NAMES.index(name) for name in OP_NAMES]
 cdef class Handle:
     def __cinit__(self, owner, Domain domain, client):
         global free_tickets
-        cdef int number
         cdef Ticket *ticket = free_tickets if free_tickets else <Ticket *>calloc(1, sizeof(Ticket))
         if ticket == NULL:
             raise MemoryError("no memory for a handle")
         self.ticket, free_tickets = <size_t>ticket, ticket.next
-        self.owner, self.client, self.sizes, self.ops = owner, client, sizes, ops
-        for number in range(TYPES):
-            self.types[number] = Operator(0, numbers[number], 0)
+        self.owner, self.client = owner, client
         if domain is not None and domain.closed is None:
             self.domain, self.dirty, self.held = domain, domain.dirty, (domain.table, domain.memory)
             self.targets = PySequence_Fast_ITEMS(<PyObject *>domain.table)
@@ -90,20 +83,19 @@ cdef class Handle:
 
 cdef int attend(Handle handle) noexcept nogil:
     """A loop that polls mapped memory must let MPI deliver, and Ctrl-C end it. Return a status."""
+    cdef i64 time = now()
+    return attend_with_gil(handle, time) if time >= attention_due and handle.targets else 0
+
+
+cdef int attend_with_gil(Handle handle, i64 asked) noexcept with gil:
     global attention_due
-    cdef i64 began = now()
-    if began < attention_due or handle.targets == NULL:
-        return 0
-    with gil:
-        # Another thread may have kept the GIL for milliseconds, which must stay a small part of this one's time.
-        attention_due = now() + max(<i64>ATTEND_EVERY, 16 * (now() - began))
-        try:
-            PyErr_CheckSignals()
-            if handle.domain.closed is None:
-                look_at_clock(handle.domain.team, False)
-        except BaseException as error:
-            return handle.fail(error)
-    return 0
+    # Another thread may have kept the GIL for milliseconds, which must stay a small part of this one's time.
+    attention_due = now() + max(<i64>ATTEND_EVERY, 16 * (now() - asked))
+    try:
+        PyErr_CheckSignals()
+        return look_at_clock(handle.domain.team, False) if handle.domain.closed is None else 0
+    except BaseException as error:
+        return handle.fail(error)
 
 
 @cython.final

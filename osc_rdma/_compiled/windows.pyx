@@ -5,7 +5,7 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport uint64_t
 
 from osc_rdma._compiled.handles cimport (
-    ACCUMULATE, FETCH, GET, OPS, PUT, SWAP, TYPES, attend, is_time_to_attend, mapped_target, run_mapped, view_of,
+    ACCUMULATE, FETCH, GET, PUT, SWAP, attend, is_time_to_attend, mapped_target, run_mapped, view_of,
 )
 from osc_rdma._core.target cimport SHARED, Target
 from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SWAP_IF_EQUAL, Operator, allows
@@ -16,6 +16,7 @@ from osc_rdma._window.shortcuts cimport find_offset
 from mpi4py import MPI
 
 from osc_rdma._compiled.handles import DTYPES, OP_NAMES
+from osc_rdma._datatypes import elements
 from osc_rdma._system.errors import Error
 from osc_rdma._window.win import Win
 
@@ -43,6 +44,31 @@ CALLS = (
 cdef tuple dtypes = DTYPES, ops = tuple([getattr(MPI, name) for name in OP_NAMES])
 cdef cnp.dtype BYTE = DTYPES[4]
 
+cdef enum:
+    TYPES = 13  # as in osc_rdma.h
+    OPS = 12
+
+
+cdef struct Kernel:
+    Operator numbers
+    int size  # of an element; 0 if the operator is not defined on it
+
+
+cdef Kernel[TYPES][OPS + 1] kernels  # the last of each type swaps
+
+
+cdef int list_kernels() except -1:
+    cdef Kernel *kernel
+    for row, dtype in enumerate(DTYPES):
+        for column, op in enumerate([*map(elements.OPERATOR_NAMES.index, OP_NAMES), OP_SWAP_IF_EQUAL]):
+            kernel = &kernels[row][column]
+            kernel.numbers = Operator(op, elements.type_of_dtype(dtype), 0)
+            kernel.size = dtype.itemsize if allows(kernel.numbers) else 0
+    return 0
+
+
+list_kernels()
+
 
 cpdef Handle handle_of(win):
     if not isinstance(win, Win):
@@ -55,33 +81,36 @@ cdef int operate(Handle handle, const Operation *operation, i64 rank, i64 disp, 
     cdef int status = attend(handle) if is_time_to_attend() else 0
     if status or (notification == NOT_NOTIFIED and on_mapped(handle, operation, rank, disp)):
         return status
-    with gil:
-        try:
-            by_method(handle.owner, operation, rank, disp, notification)
-        except BaseException as error:
-            return handle.fail(error)
-    return 0
+    return operate_with_gil(handle, operation, rank, disp, notification)
+
+
+cdef int operate_with_gil(Handle handle, const Operation *operation, i64 rank, i64 disp,
+                          i64 notification) noexcept with gil:
+    """Apart, because a function that takes the GIL anywhere also takes it when it returns."""
+    try:
+        return by_method(handle.owner, operation, rank, disp, notification)
+    except BaseException as error:
+        return handle.fail(error)
 
 
 cdef inline bint on_mapped(Handle handle, const Operation *operation, i64 rank, i64 disp) noexcept nogil:
     """False, with nothing done, for any other operation and for any mistake."""
     cdef PyObject *target = mapped_target(handle, rank)
-    cdef Operator kernel = Operator(0, 0, 0)
+    cdef const Kernel *kernel = &kernels[0][0]
     cdef i64 size = operation.count, offset
     if target == NULL or size <= 0 or not has_buffers(operation):
         return False
     if operation.action >= ACCUMULATE:
         if <uint64_t>operation.type >= TYPES or <uint64_t>operation.op >= OPS:
             return False
-        kernel = handle.types[operation.type]
-        kernel.op = OP_SWAP_IF_EQUAL if operation.action == SWAP else handle.ops[operation.op]
-        if not allows(kernel) or (kernel.op == OP_NO_OP and operation.action == ACCUMULATE):
+        kernel = &kernels[operation.type][OPS if operation.action == SWAP else operation.op]
+        if not kernel.size or (kernel.numbers.op == OP_NO_OP and operation.action == ACCUMULATE):
             return False
-        if multiply_overflows(size, handle.sizes[operation.type], &size):
+        if multiply_overflows(size, kernel.size, &size):
             return False
     if not find_offset(<Epochs>handle.client, <Target>target, disp, size, &offset):
         return False
-    return run_mapped(handle, <Target>target, operation, kernel, offset, size)
+    return run_mapped(handle, <Target>target, operation, kernel.numbers, offset, size)
 
 
 cdef inline bint has_buffers(const Operation *operation) noexcept nogil:
@@ -128,15 +157,18 @@ cdef int synchronise(Handle handle, i64 call, i64 first, i64 second, i64 third, 
         if call != FLUSH_LOCAL and call != FLUSH_LOCAL_ALL:
             fence()  # as in `flush`
         return status
-    with gil:
-        try:
-            name, parameters = CALLS[call]
-            result = getattr(handle.owner, name)(*(first, second, third)[:len(parameters)])
-            if result is not None:
-                found[0] = result
-        except BaseException as error:
-            return handle.fail(error)
-    return status
+    return status or synchronise_with_gil(handle, call, first, second, third, found)
+
+
+cdef int synchronise_with_gil(Handle handle, i64 call, i64 first, i64 second, i64 third, i64 *found) noexcept with gil:
+    try:
+        name, parameters = CALLS[call]
+        result = getattr(handle.owner, name)(*(first, second, third)[:len(parameters)])
+        if result is not None:
+            found[0] = result
+    except BaseException as error:
+        return handle.fail(error)
+    return 0
 
 
 cdef inline bint is_complete(Handle handle, i64 call, i64 rank) noexcept nogil:

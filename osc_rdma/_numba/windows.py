@@ -64,6 +64,10 @@ def _operate(
             for kind, value in zip(kinds, values[3:6], strict=True)
         ]
         count = next(each for each in buffers if each is not None).nitems
+        for each in buffers if action.literal_value in (FETCH, SWAP) else ():
+            if each is not None:
+                with builder.if_then(builder.icmp_signed("!=", each.nitems, WORD(1)), likely=False):
+                    context.call_conv.return_user_exc(builder, ValueError, ("expecting a single element",))
         if action.literal_value in (PUT, GET):
             number, count = 0, builder.mul(count, WORD(as_dtype(first.dtype).itemsize))
         else:
@@ -125,13 +129,6 @@ def _packed(array: Any) -> Any:
     return array
 
 
-@register_jitable(inline="always")
-def _single(array: Any) -> Any:
-    if array.size != 1:
-        raise ValueError("expecting a single element")
-    return array
-
-
 @register_jitable
 def _displacement(target: Any) -> Any:
     return 0 if target is None else target
@@ -187,7 +184,7 @@ def _accumulate(win: Any, origin: Any, target_rank: Any, target: Any = None, op:
 @overload_method(WinType, "Fetch_and_op")
 def _fetch_and_op(win: Any, origin: Any, result: Any, target_rank: Any, target_disp: Any = 0, op: Any = None) -> Any:
     def fetch_and_op(win: Any, origin: Any, result: Any, target_rank: Any, target_disp: Any = 0, op: Any = None) -> Any:
-        _operate(win, FETCH, number, _single(origin), None, _single(result), target_rank, target_disp, _UNNOTIFIED)
+        _operate(win, FETCH, number, origin, None, result, target_rank, target_disp, _UNNOTIFIED)
 
     _require(target_rank, target_disp, read=(origin,), written=(result,))
     _require_elements(origin, result)
@@ -198,9 +195,7 @@ def _fetch_and_op(win: Any, origin: Any, result: Any, target_rank: Any, target_d
 @overload_method(WinType, "Compare_and_swap")
 def _compare_and_swap(win: Any, origin: Any, compare: Any, result: Any, target_rank: Any, target_disp: Any = 0) -> Any:
     def swap(win: Any, origin: Any, compare: Any, result: Any, target_rank: Any, target_disp: Any = 0) -> Any:
-        _operate(
-            win, SWAP, 0, _single(origin), _single(compare), _single(result), target_rank, target_disp, _UNNOTIFIED
-        )
+        _operate(win, SWAP, 0, origin, compare, result, target_rank, target_disp, _UNNOTIFIED)
 
     _require(target_rank, target_disp, read=(origin, compare), written=(result,))
     _require_elements(origin, compare, result)

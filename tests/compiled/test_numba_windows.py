@@ -151,6 +151,8 @@ def test_an_error_is_pythons_and_ends_the_function():
             put_two(w.win, values, 1 << 32, 0)
         with pytest.raises(ValueError, match="not contiguous"):
             put_two(w.win, np.ones(4, "i8")[::2], RIGHT, 0)
+        with pytest.raises(ValueError, match="single element"):
+            numba.njit(lambda win, values: win.Fetch_and_op(values, values[:0], 0))(w.win, values)
         w.win.Unlock_all()
         assert not w.settled().any()
         gc.collect()
