@@ -17,6 +17,8 @@ FLAGS = ["-O3", "-g0", "-fwrapv", "-ffp-contract=off", "-fno-plt", "-fvisibility
 FLAGS += ["-Werror=implicit-function-declaration"]  # or else a missing function would fail only at import
 MACROS = [("_GNU_SOURCE", "1"), ("CYTHON_CLINE_IN_TRACEBACK", "0")]
 MACROS += [(name, "NPY_1_22_API_VERSION") for name in ("NPY_NO_DEPRECATED_API", "NPY_TARGET_VERSION")]
+# Before 3.14, a thread that takes the package lock twice lets go of it in between. So there Python keeps its GIL.
+MACROS += [("CYTHON_FREETHREADING_COMPATIBLE", str(int(sys.version_info >= (3, 14))))]
 DIRECTIVES = {"language_level": 3, "cdivision": True, "binding": False, "auto_pickle": False, "wraparound": False}
 JOBS = min(len(os.sched_getaffinity(0)), 16)  # a login node has many processors, but limits a user's memory
 

@@ -49,9 +49,9 @@ def main(arguments: list[str]) -> None:
     defaults.requests = "overlap"  # the program was written for MPI, and so waits for its requests
     osc_rdma.install()
     if share_numpy:
-        from osc_rdma._memory.share_numpy import share_numpy as share
+        from osc_rdma._memory import numpy_allocator
 
-        share()
+        numpy_allocator.use()
         launcher_options[:] = ["--share-numpy"]
     try:
         _run(arguments)

@@ -19,6 +19,7 @@ from osc_rdma._direct.channel import Channel, Order, Transfer, stale
 from osc_rdma._direct.descriptor import Descriptor, Flag, bytes_of
 from osc_rdma._direct.registry import Callback, Entry, Registry
 from osc_rdma._system.errors import Error
+from osc_rdma._system.package_lock import locked_methods, unlocked
 from osc_rdma._system.worker import Worker
 from osc_rdma._team.agreement import agree, gather
 from osc_rdma._team.collectives import together
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 __all__ = ["Context", "Descriptor", "Exposure", "Transfer"]
 
 
+@locked_methods
 class Exposure:
     """A buffer that the holders of `descriptor` can reach, until `close`."""
 
@@ -53,6 +55,7 @@ class Exposure:
         self.close()
 
 
+@locked_methods
 class Context:
     """The ranks that exchange descriptors. Making one is collective.
 
@@ -277,7 +280,7 @@ class Context:
         elif entry := self._registry.entries.get(about):
             callback = entry.on_filled if subject == "filled" else entry.on_read
             assert callback
-            self._worker.submit(functools.partial(callback, sender, *details))
+            self._worker.submit(functools.partial(unlocked(callback), sender, *details))
         return None
 
     def _withdraw(self, descriptor: Descriptor) -> None:

@@ -19,6 +19,7 @@ from osc_rdma._core.target cimport Target, count_mapped, flush
 from osc_rdma._datatypes.layout cimport contiguous
 from osc_rdma._owners.ranks cimport require_usable
 from osc_rdma._system.atomics cimport acquire, i64, peek, poke, release
+from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._system.wait cimport Waiter, begin, end, pause, serve_arrived
 from osc_rdma._transports.transfer cimport PUT, Transfer
 
@@ -193,9 +194,11 @@ cdef class Update:
 
     def test(self):
         """Whether the rim is filled."""
-        return self.ghosts is None or self.ghosts.finish(self.number, False)
+        with cython.critical_section(package_lock):
+            return self.ghosts is None or self.ghosts.finish(self.number, False)
 
     def wait(self):
         """Return once the rim is filled."""
-        if self.ghosts is not None:
-            self.ghosts.finish(self.number, True)
+        with cython.critical_section(package_lock):
+            if self.ghosts is not None:
+                self.ghosts.finish(self.number, True)

@@ -32,6 +32,7 @@ from osc_rdma._owners.ranks import RankOwners
 from osc_rdma._owners.relay import Relay
 from osc_rdma._system.errors import Error
 from osc_rdma._system.numba_types import numba_type
+from osc_rdma._system.package_lock import locked_methods
 from osc_rdma._system.wait import until
 from osc_rdma._team.agreement import agree, gather_values
 from osc_rdma._team.collectives import together
@@ -45,6 +46,7 @@ _Flags = bool | Sequence[bool]
 _Op = np.ufunc | MPI.Op
 
 
+@locked_methods
 class GlobalArray(Readable, Shortcuts):
     """An array that is split into blocks over the ranks of a communicator. Each of them can read and write all of it.
 
@@ -244,13 +246,12 @@ class GlobalArray(Readable, Shortcuts):
             self._lock_depth += 1
             try:
                 if self._lock_depth == 1:
-                    self._domain.team.poll()
-                    self._mutex.acquire()
+                    self._take_mutex()
                 yield
             finally:
                 self._lock_depth -= 1
                 if not self._lock_depth:
-                    self._mutex.release()
+                    self._release_mutex()
 
     def free(self) -> None:
         """Collective: end the array, unless it has ended. Views of `local` stay valid."""
@@ -287,6 +288,14 @@ class GlobalArray(Readable, Shortcuts):
 
     def _overlaps_own(self, array: NDArray[Any]) -> bool:
         return np.may_share_memory(array, self.padded)
+
+    def _take_mutex(self) -> None:
+        self._domain.team.poll()
+        self._mutex.acquire()
+
+    def _release_mutex(self) -> None:
+        """A method, since the body of a generator runs without the package lock."""
+        self._mutex.release()
 
     def _check_free(self) -> None:
         if self._lock_depth:

@@ -13,11 +13,13 @@ from osc_rdma._array.distribution import Distribution
 from osc_rdma._array.indexing import resolve
 from osc_rdma._array.transfers import start
 from osc_rdma._owners.access import Access
+from osc_rdma._system.package_lock import locked_methods
 
 if TYPE_CHECKING:
     from osc_rdma._owners.access import Owners
 
 
+@locked_methods
 class Pending:
     """An access that has begun."""
 
@@ -35,6 +37,7 @@ class Pending:
         return None if self._result is None else unwrapped(self._result)
 
 
+@locked_methods
 class Readable:
     _distribution: Distribution
     _owners: Owners

@@ -3,6 +3,7 @@
 Whatever else there is goes on to the Python subclass with nothing done.
 """
 
+cimport cython
 cimport numpy as cnp
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 
@@ -16,6 +17,7 @@ from osc_rdma._datatypes.layout cimport OP_NO_OP, Operands, Operator, copy
 from osc_rdma._owners.access cimport Access
 from osc_rdma._owners.ranks cimport RankOwners, require_usable
 from osc_rdma._system.atomics cimport fence, i64
+from osc_rdma._system.package_lock cimport package_lock
 
 import numpy as np
 
@@ -55,57 +57,74 @@ cdef class Shortcuts:
         self.own_low, self.own_high = view.address, view.address + view.size
 
     def __getitem__(self, index):
-        cdef Element element
-        cdef i64 offset
-        cdef Target target = find(self, index, &offset)
-        if target is not None:
-            count_mapped(target, self._distribution.itemsize)
-            copy_number(&element, <char *>(target.shift + offset), self._distribution.itemsize)
-            fence()
-            return PyArray_Scalar(&element, self.cell.descr, NULL)
-        cdef Selection selection = select(self._distribution, index)
-        if selection is None:
-            return self.take(index)
-        return run(self, selection, None, selection.new_result(), None, None)
+        with cython.critical_section(package_lock):
+            return get(self, index)
 
     def __setitem__(self, index, values):
-        cdef Element element
-        cdef i64 offset
-        cdef Target target = find(self, index, &offset) if read_scalar(self, values, &element) else None
-        if target is not None:
-            count_mapped(target, self._distribution.itemsize)
-            copy_number(<char *>(target.shift + offset), &element, self._distribution.itemsize)
-            fence()
-            return
-        cdef Selection selection = select(self._distribution, index)
-        cdef cnp.ndarray source = packed(self, selection, values, False)
-        if source is None:
-            self._put(index, values)
-        else:
-            run(self, selection, source, None, None, None)
+        with cython.critical_section(package_lock):
+            put(self, index, values)
 
     def accumulate(self, index, values, op=ADD):
         """Do `op.at(self, index, values)`, each element atomically."""
-        combine(self, index, values, op, False)
+        with cython.critical_section(package_lock):
+            combine(self, index, values, op, False)
 
     def fetch_op(self, index, values, op=ADD):
         """Like `accumulate`, and return what each element held just before its own update."""
-        return combine(self, index, values, op, True)
+        with cython.critical_section(package_lock):
+            return combine(self, index, values, op, True)
 
     def compare_swap(self, index, expected, values):
         """Atomically replace each element that has the bits of `expected`. Return what each held before."""
-        cdef Element source, compare, result
-        if self.swap_operator is None:
-            self.swap_operator = operators.swap_of(self._distribution.dtype)
-        if read_scalar(self, values, &source) and read_scalar(self, expected, &compare):
-            if in_place(self, index, self.swap_operator, Operands(<char *>&source, <char *>&compare, <char *>&result)):
-                return PyArray_Scalar(&result, self.cell.descr, NULL)
-        cdef Selection selection = select(self._distribution, index)
-        cdef cnp.ndarray sources = packed(self, selection, values, True)
-        cdef cnp.ndarray compares = packed(self, selection, expected, True)
-        if sources is None or compares is None:
-            return self._swap(index, expected, values)
-        return run(self, selection, sources, selection.new_result(), self.swap_operator, compares)
+        with cython.critical_section(package_lock):
+            return swap(self, index, expected, values)
+
+
+cdef inline object get(Shortcuts self, index):
+    cdef Element element
+    cdef i64 offset
+    cdef Target target = find(self, index, &offset)
+    if target is not None:
+        count_mapped(target, self._distribution.itemsize)
+        copy_number(&element, <char *>(target.shift + offset), self._distribution.itemsize)
+        fence()
+        return PyArray_Scalar(&element, self.cell.descr, NULL)
+    cdef Selection selection = select(self._distribution, index)
+    if selection is None:
+        return self.take(index)
+    return run(self, selection, None, selection.new_result(), None, None)
+
+
+cdef inline object put(Shortcuts self, index, values):
+    cdef Element element
+    cdef i64 offset
+    cdef Target target = find(self, index, &offset) if read_scalar(self, values, &element) else None
+    if target is not None:
+        count_mapped(target, self._distribution.itemsize)
+        copy_number(<char *>(target.shift + offset), &element, self._distribution.itemsize)
+        fence()
+        return
+    cdef Selection selection = select(self._distribution, index)
+    cdef cnp.ndarray source = packed(self, selection, values, False)
+    if source is None:
+        self._put(index, values)
+    else:
+        run(self, selection, source, None, None, None)
+
+
+cdef inline object swap(Shortcuts self, index, expected, values):
+    cdef Element source, compare, result
+    if self.swap_operator is None:
+        self.swap_operator = operators.swap_of(self._distribution.dtype)
+    if read_scalar(self, values, &source) and read_scalar(self, expected, &compare):
+        if in_place(self, index, self.swap_operator, Operands(<char *>&source, <char *>&compare, <char *>&result)):
+            return PyArray_Scalar(&result, self.cell.descr, NULL)
+    cdef Selection selection = select(self._distribution, index)
+    cdef cnp.ndarray sources = packed(self, selection, values, True)
+    cdef cnp.ndarray compares = packed(self, selection, expected, True)
+    if sources is None or compares is None:
+        return self._swap(index, expected, values)
+    return run(self, selection, sources, selection.new_result(), self.swap_operator, compares)
 
 
 cdef object combine(Shortcuts self, index, values, op, bint fetches):
@@ -149,7 +168,7 @@ cdef inline bint in_place(Shortcuts self, index, tuple operator, Operands operan
     if target is None or self.domain.accumulates != IN_PLACE:
         return False
     cdef Operator numbers = Operator(<int>operator[0], <int>operator[1], 0)
-    if not try_in_place(self.domain, target, numbers, offset, self._distribution.itemsize, operands):
+    if not try_in_place(self.domain, target, numbers, target.shift, offset, self._distribution.itemsize, operands):
         return False
     fence()
     return True

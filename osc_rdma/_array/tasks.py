@@ -16,6 +16,7 @@ import numpy as np
 from mpi4py import MPI
 
 from osc_rdma._array.collective import require_communicator, require_equal
+from osc_rdma._system.package_lock import locked, locked_methods
 from osc_rdma._team.agreement import agree, gather_values
 from osc_rdma._team.collectives import together
 from osc_rdma._window.win import Win
@@ -42,6 +43,7 @@ class _Counter:
         self.win.Free()
 
 
+@locked_methods
 class _Tasks:
     def __init__(self, count: int, counter: _Counter) -> None:
         self._count = count
@@ -58,6 +60,7 @@ class _Tasks:
         raise StopIteration
 
 
+@locked
 def tasks(n: SupportsIndex, comm: MPI.Intracomm = MPI.COMM_WORLD) -> Iterator[int]:
     """Collective: an iterator that hands each number of `range(n)` to one rank, whichever asks next."""
     require_communicator(comm)
@@ -90,6 +93,7 @@ def _keyval() -> int:
     return MPI.Comm.Create_keyval(delete_fn=_free_counters)
 
 
+@locked
 def _free_counters(comm: MPI.Comm, keyval: int, counters: list[_Counter]) -> None:
     # These two lose their attributes while MPI is being finalised, which is too late for a collective.
     if comm not in (MPI.COMM_WORLD, MPI.COMM_SELF):

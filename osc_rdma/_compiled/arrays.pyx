@@ -1,28 +1,44 @@
 """A `GlobalArray`'s accesses of an element or a row, for callers without the GIL."""
 
+cimport cython
 cimport numpy as cnp
 from cpython.ref cimport PyObject
-from libc.string cimport memset
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memset
 
 from osc_rdma._array.distribution cimport Distribution, Place, descend
 from osc_rdma._compiled.handles cimport (
-    ACCUMULATE, FETCH, GET, PUT, Handle, Operation, attend, is_time_to_attend, mapped_target, run_mapped,
+    ACCUMULATE, FETCH, GET, PUT, Handle, Operation, attend, describe, is_time_to_attend, known_target, run_mapped,
     view_of,
 )
-from osc_rdma._core.target cimport Target
-from osc_rdma._datatypes.layout cimport Operator
+from osc_rdma._core.attempts cimport try_flush, try_perform
+from osc_rdma._core.target cimport Target, flush
+from osc_rdma._datatypes.layout cimport Operator, contiguous
 from osc_rdma._owners.ownership cimport from_start
-from osc_rdma._system.atomics cimport fence, fence_acquire, i64
+from osc_rdma._system.atomics cimport fence, fence_acquire, fetch_add, i64
+from osc_rdma._system.package_lock cimport package_lock
+from osc_rdma._transports.transfer cimport Keeper, Transfer
 
 from osc_rdma._array import operators
 
 cnp.import_array()
 
+cdef enum:
+    DECLINED = -1  # in place of a status: nothing is done
+
 cdef tuple ops = operators.OPS
 
 
+cdef struct Reply:
+    # Precedes the bytes that a transfer fetches. They may arrive after an interrupt, when the caller's buffer has gone.
+    i64 references
+    i64 padding
+
+
 def handle_of(array):
-    return Handle(array, array._domain, array._distribution)
+    domain, distribution = array._domain, array._distribution
+    with cython.critical_section(package_lock):
+        return Handle(array, domain, distribution)
 
 
 cdef int access(Handle handle, const Operation *operation, const i64 *index, i64 named, i64 kernel) noexcept nogil:
@@ -35,9 +51,9 @@ cdef int access(Handle handle, const Operation *operation, const i64 *index, i64
     cdef Operator numbers
     memset(&numbers, 0, sizeof(numbers))
     numbers.op, numbers.type = kernel & 255, kernel >> 8
-    if status or (kernel >= 0 and on_mapped(handle, operation, index, named, numbers)):
-        return status
-    return access_with_gil(handle, operation, index, named)
+    if not status:
+        status = attempt(handle, operation, index, named, numbers) if kernel >= 0 else DECLINED
+    return access_with_gil(handle, operation, index, named) if status == DECLINED else status
 
 
 cdef int access_with_gil(Handle handle, const Operation *operation, const i64 *index, i64 named) noexcept with gil:
@@ -47,30 +63,69 @@ cdef int access_with_gil(Handle handle, const Operation *operation, const i64 *i
         return handle.fail(error)
 
 
-cdef inline bint on_mapped(Handle handle, const Operation *operation, const i64 *index, i64 named,
-                           Operator operator) noexcept nogil:
-    """False, with nothing done, unless the elements lie in a row in one owner's mapped memory."""
+cdef inline int attempt(Handle handle, const Operation *operation, const i64 *index, i64 named,
+                        Operator operator) noexcept nogil:
+    """Return a status. The elements must lie in a row in one owner's memory."""
     cdef Place place = Place(0, 0)
     cdef i64 axis, number, itemsize = (<Distribution>handle.client).itemsize
     for axis in range(named):
         number = from_start(&(<Distribution>handle.client).axes[axis].parts, index[axis])
         if number < 0:
-            return False
+            return DECLINED
         descend(&place, &(<Distribution>handle.client).axes[axis], number)
     for axis in range(named, (<Distribution>handle.client).ndim):
         if not (<Distribution>handle.client).axes[axis].is_whole:
-            return False
-    cdef PyObject *target = mapped_target(handle, place.owner)
+            return DECLINED
+    cdef PyObject *target = known_target(handle, place.owner)
     cdef i64 size = operation.count * itemsize
     if target == NULL or not size:
-        return False
+        return DECLINED
+    if not (<Target>target).mapped:
+        return attempt_transfer(handle, <Target>target, operation, operator, place.element * size, size)
     if not run_mapped(handle, <Target>target, operation, operator, place.element * size, size):
-        return False
+        return DECLINED
     if operation.action == GET:
         fence_acquire()  # whatever this thread loads next is no older
     else:
         fence()  # as in a flush
-    return True
+    return 0
+
+
+cdef void hold_reply(void *reply) noexcept nogil:
+    fetch_add(&(<Reply *>reply).references, 1)
+
+
+cdef void let_go_of_reply(void *reply) noexcept nogil:
+    if fetch_add(&(<Reply *>reply).references, -1) == 1:
+        free(reply)
+
+
+cdef int attempt_transfer(Handle handle, Target target, const Operation *operation, Operator operator, i64 offset,
+                          i64 size) noexcept nogil:
+    cdef Transfer transfer
+    describe(&transfer, operation, operator, offset, size)
+    cdef Reply *reply = <Reply *>malloc(sizeof(Reply) + transfer.result.bytes)
+    if reply == NULL:
+        return DECLINED
+    reply.references = 1
+    cdef Keeper keeper = Keeper(reply, hold_reply, let_go_of_reply)
+    if transfer.result.bytes:
+        contiguous(&transfer.result, <i64>(reply + 1), size, NULL)
+    cdef int status = DECLINED
+    if try_perform(handle.domain, target, &transfer, &keeper):
+        status = 0 if try_flush(target, False) else flush_with_gil(handle, target)
+    if status == 0 and transfer.result.bytes:
+        memcpy(operation.result.data, reply + 1, size)
+    let_go_of_reply(reply)
+    return status
+
+
+cdef int flush_with_gil(Handle handle, Target target) noexcept with gil:
+    try:
+        with cython.critical_section(package_lock):
+            return flush(target, False)
+    except BaseException as error:
+        return handle.fail(error)
 
 
 cdef int by_method(array, const Operation *operation, tuple index) except -1:

@@ -1,18 +1,18 @@
 cimport numpy as cnp
 from cpython.ref cimport PyObject
 
-from osc_rdma._core.accumulate cimport SMALL, try_in_place
+from osc_rdma._core.accumulate cimport TURN
+from osc_rdma._core.attempts cimport try_mapped
 from osc_rdma._core.domain cimport IN_PLACE, Domain
-from osc_rdma._core.target cimport Target, count_mapped
-from osc_rdma._datatypes.layout cimport Operands, Operator, copy
-from osc_rdma._system.atomics cimport acquire, i64, relax
+from osc_rdma._core.target cimport Target
+from osc_rdma._datatypes.layout cimport OP_NO_OP, Operands, Operator, contiguous
+from osc_rdma._system.atomics cimport acquire, i64
+from osc_rdma._transports cimport transfer as transfers
+from osc_rdma._transports.transfer cimport Keeper, Kind, Transfer
 
 cdef extern from "Python.h" nogil:
     PyObject *Py_None
     PyObject **PySequence_Fast_ITEMS(PyObject *sequence)
-
-cdef enum:
-    ATTEMPTS = 2000  # at a busy accumulate lock, before the wait that needs the GIL
 
 cdef enum Action:
     PUT, GET, ACCUMULATE, FETCH, SWAP
@@ -35,7 +35,6 @@ cdef class Handle:
     cdef Domain domain           # None for a native or null window
     cdef object client           # the window's `Epochs`, or the array's `Distribution`
     cdef PyObject **targets      # the items of the domain's table
-    cdef object dirty            # the domain's list
     cdef object held
     cdef object error            # the first
     cdef readonly size_t ticket  # the address of a word that outlives the handle, and changes when it ends
@@ -44,6 +43,8 @@ cdef class Handle:
 
 
 cdef int attend(Handle handle) noexcept nogil
+cdef bint spin(i64 *turns) noexcept nogil
+cdef Keeper keeper_of(Buffer buffer) noexcept nogil
 cdef cnp.ndarray view_of(Buffer buffer, i64 count, cnp.dtype dtype)
 
 
@@ -56,34 +57,44 @@ cdef extern from * nogil:
     bint is_time_to_attend "osc_is_time_to_attend"()
 
 
-cdef inline PyObject *mapped_target(Handle handle, i64 rank) noexcept nogil:
-    """Null unless the domain is open, and this origin has found the rank's memory to be mapped."""
+cdef inline PyObject *known_target(Handle handle, i64 rank) noexcept nogil:
+    """Null unless the domain is open, and this origin has connected to the rank."""
     if handle.targets == NULL or handle.domain.closed is not None or not 0 <= rank < handle.domain.size:
         return NULL
     cdef PyObject *target = <PyObject *>acquire(<i64 *>&handle.targets[rank])  # pairs with the fence in `Domain.add`
-    return target if target != Py_None and (<Target>target).mapped else NULL
+    return NULL if target == Py_None else target
+
+
+cdef inline Kind kind_of(const Operation *operation) noexcept nogil:
+    return transfers.ACCUMULATE if operation.action >= ACCUMULATE else <Kind>operation.action
+
+
+cdef inline bint overwrites_source(const Operation *operation, i64 size) noexcept nogil:
+    cdef const char *source = operation.origin.data
+    cdef const char *result = operation.result.data
+    return operation.action >= FETCH and source < result + size and result < source + size
 
 
 cdef inline bint run_mapped(Handle handle, Target target, const Operation *operation, Operator operator, i64 offset,
                             i64 size) noexcept nogil:
-    """An operation that has been checked. False, with nothing done, if it needs more than this."""
-    cdef char *memory = <char *>(target.shift + offset)
+    """A checked operation on a target that is mapped as a whole. False, with nothing done, if it needs more."""
     cdef Operands operands = Operands(operation.origin.data, operation.compare.data, operation.result.data)
-    cdef int _attempt
-    if operation.action == PUT:
-        count_mapped(target, size)
-        copy(memory, operands.source, size)
-        return True
-    if operation.action == GET:
-        count_mapped(target, size)
-        copy(operands.result, memory, size)
-        return True
-    if size > SMALL or handle.domain.accumulates != IN_PLACE or target.control.mapped == NULL:
+    cdef i64 turns = 0
+    if operation.action >= ACCUMULATE and (size > TURN or handle.domain.accumulates != IN_PLACE):
         return False
-    if operands.result and operands.source < operands.result + size and operands.result < operands.source + size:
-        return False
-    for _attempt in range(ATTEMPTS):
-        if try_in_place(handle.domain, target, operator, offset, size, operands):
-            return True
-        relax()
-    return False
+    while not try_mapped(handle.domain, target, kind_of(operation), operator, target.shift, offset, size, operands):
+        if not spin(&turns):
+            return False
+    return True
+
+
+cdef inline void describe(Transfer *transfer, const Operation *operation, Operator operator, i64 offset,
+                          i64 size) noexcept nogil:
+    cdef bint has_source = operation.action != GET and (operation.action == PUT or operator.op != OP_NO_OP)
+    cdef bint has_result = operation.action == GET or operation.action >= FETCH
+    transfer.kind, transfer.operator, transfer.notify = kind_of(operation), operator, 0
+    transfer.compare = operation.compare.data
+    transfer.completion = NULL
+    contiguous(&transfer.source, <i64>operation.origin.data * has_source, size * has_source, NULL)
+    contiguous(&transfer.result, <i64>operation.result.data * has_result, size * has_result, NULL)
+    contiguous(&transfer.target, offset, size, NULL)

@@ -1,8 +1,8 @@
 """What a compiled caller holds of a window or an array, from the start of its work to the end.
 
-Operations on mapped memory run without the GIL. They read the domain's table, its targets and the window's epochs while
-Python threads may be changing those; so the handle holds all of them, and the mappings, even past a `Free`. Every other
-call, and every faulty one, takes the GIL and goes to the owner's method.
+The core's attempts run without the GIL. They read the domain's table, its targets and the window's epochs while Python
+threads may be changing those; so the handle holds all of them, and the mappings, even past a `Free`. A call whose
+attempt fails, as every faulty one does, takes the GIL and goes to the owner's method.
 """
 
 cimport cython
@@ -10,8 +10,11 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdlib cimport calloc
 
 from osc_rdma._memory.new_array cimport new_array
-from osc_rdma._system.atomics cimport now
+from osc_rdma._system.atomics cimport fetch_add, now, relax
+from osc_rdma._system.linux cimport sched_yield
+from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._system.wait cimport look_at_clock
+from osc_rdma._transports.transfer cimport Counting
 
 import numpy as np
 
@@ -27,12 +30,12 @@ cnp.import_array()
 
 cdef enum:
     ATTEND_EVERY = 2_000_000  # nanoseconds
+    SPINS = 200               # at a busy accumulate lock
+    YIELDS = 20               # after those, and before the wait that needs the GIL
 
 # In the order of osc_rdma.h.
 DTYPES = tuple([np.dtype(name) for name in "i1 i2 i4 i8 u1 u2 u4 u8 f4 f8 c8 c16 ?".split()])
 OP_NAMES = tuple("SUM PROD MIN MAX BAND BOR BXOR LAND LOR LXOR REPLACE NO_OP".split())
-
-ctypedef void (*Counting)(void *keeper) noexcept nogil
 
 
 cdef struct Ticket:
@@ -55,29 +58,32 @@ cdef class Handle:
         self.ticket, free_tickets = <size_t>ticket, ticket.next
         self.owner, self.client = owner, client
         if domain is not None and domain.closed is None:
-            self.domain, self.dirty, self.held = domain, domain.dirty, (domain.table, domain.memory)
+            self.domain, self.held = domain, (domain.table, domain.memory)
             self.targets = PySequence_Fast_ITEMS(<PyObject *>domain.table)
-            domain.without_gil += 1
+            fetch_add(&domain.without_gil, 1)
 
     def __dealloc__(self):
         global free_tickets
         cdef Ticket *ticket = <Ticket *>self.ticket
         if ticket:
-            ticket[0] = Ticket(ticket.uses + 1, free_tickets)
-            free_tickets = ticket
+            with cython.critical_section(package_lock):
+                ticket[0] = Ticket(ticket.uses + 1, free_tickets)
+                free_tickets = ticket
         if self.domain is not None:
-            self.domain.without_gil -= 1
+            fetch_add(&self.domain.without_gil, -1)
 
     def check(self):
         """Raise the first error, once."""
-        error, self.error = self.error, None
-        if error is not None:
-            raise error
+        with cython.critical_section(package_lock):
+            error, self.error = self.error, None
+            if error is not None:
+                raise error
 
     cdef int fail(self, error) noexcept:
         """Return the status."""
-        if self.error is None:
-            self.error = error
+        with cython.critical_section(package_lock):
+            if self.error is None:
+                self.error = error
         return as_error(error).Get_error_class()
 
 
@@ -93,9 +99,24 @@ cdef int attend_with_gil(Handle handle, i64 asked) noexcept with gil:
     attention_due = now() + max(<i64>ATTEND_EVERY, 16 * (now() - asked))
     try:
         PyErr_CheckSignals()
-        return look_at_clock(handle.domain.team, False) if handle.domain.closed is None else 0
+        with cython.critical_section(package_lock):
+            return look_at_clock(handle.domain.team, False) if handle.domain.closed is None else 0
     except BaseException as error:
         return handle.fail(error)
+
+
+cdef bint spin(i64 *turns) noexcept nogil:
+    """Pause, and return whether to try again."""
+    turns[0] += 1
+    if turns[0] <= SPINS:
+        relax()
+    else:
+        sched_yield()  # the holder may be a thread on this processor
+    return turns[0] <= SPINS + YIELDS
+
+
+cdef Keeper keeper_of(Buffer buffer) noexcept nogil:
+    return Keeper(buffer.keeper, keep, let_go)
 
 
 @cython.final

@@ -1,15 +1,21 @@
 """A window's calls, for callers without the GIL. Each returns 0, or an MPI error class."""
 
+cimport cython
 cimport numpy as cnp
 from cpython.ref cimport PyObject
 from libc.stdint cimport uint64_t
 
 from osc_rdma._compiled.handles cimport (
-    ACCUMULATE, FETCH, GET, PUT, SWAP, attend, is_time_to_attend, mapped_target, run_mapped, view_of,
+    ACCUMULATE, FETCH, GET, PUT, SWAP, attend, describe, is_time_to_attend, keeper_of, known_target, overwrites_source,
+    run_mapped, view_of,
 )
-from osc_rdma._core.target cimport SHARED, Target
+from osc_rdma._core.attempts cimport try_flush, try_flush_all, try_notified, try_perform
+from osc_rdma._core.target cimport SHARED, CounterBlock, Target, counter_offset, counters_of
 from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SWAP_IF_EQUAL, Operator, allows
-from osc_rdma._system.atomics cimport fence, multiply_overflows, peek
+from osc_rdma._system.atomics cimport add_overflows, fence, fetch_add, load, multiply_overflows, peek
+from osc_rdma._system.package_lock cimport package_lock
+from osc_rdma._system.wait cimport Waiter, begin, end, pause_briefly
+from osc_rdma._transports.transfer cimport Keeper, Transfer
 from osc_rdma._window.epochs cimport LOCKED, Epochs
 from osc_rdma._window.shortcuts cimport find_offset
 
@@ -19,9 +25,6 @@ from osc_rdma._compiled.handles import DTYPES, OP_NAMES
 from osc_rdma._datatypes import elements
 from osc_rdma._system.errors import Error
 from osc_rdma._window.win import Win
-
-cdef extern from "Python.h" nogil:
-    Py_ssize_t length_of "Py_SIZE"(PyObject *sequence)
 
 cnp.import_array()
 
@@ -74,12 +77,13 @@ cpdef Handle handle_of(win):
     if not isinstance(win, Win):
         raise TypeError(f"a compiled caller needs an osc_rdma.Win, not {type(win).__module__}.{type(win).__name__}")
     cdef Epochs window = getattr(win, "_core", None)
-    return Handle(win, None if window is None else window.domain, window)
+    with cython.critical_section(package_lock):
+        return Handle(win, None if window is None else window.domain, window)
 
 
 cdef int operate(Handle handle, const Operation *operation, i64 rank, i64 disp, i64 notification) noexcept nogil:
     cdef int status = attend(handle) if is_time_to_attend() else 0
-    if status or (notification == NOT_NOTIFIED and on_mapped(handle, operation, rank, disp)):
+    if status or attempt(handle, operation, rank, disp, notification):
         return status
     return operate_with_gil(handle, operation, rank, disp, notification)
 
@@ -93,11 +97,12 @@ cdef int operate_with_gil(Handle handle, const Operation *operation, i64 rank, i
         return handle.fail(error)
 
 
-cdef inline bint on_mapped(Handle handle, const Operation *operation, i64 rank, i64 disp) noexcept nogil:
-    """False, with nothing done, for any other operation and for any mistake."""
-    cdef PyObject *target = mapped_target(handle, rank)
+cdef inline bint attempt(Handle handle, const Operation *operation, i64 rank, i64 disp, i64 notification
+                         ) noexcept nogil:
+    """False for an operation that needs the GIL, and for any mistake."""
+    cdef PyObject *target = known_target(handle, rank)
     cdef const Kernel *kernel = &kernels[0][0]
-    cdef i64 size = operation.count, offset
+    cdef i64 size = operation.count, offset, high
     if target == NULL or size <= 0 or not has_buffers(operation):
         return False
     if operation.action >= ACCUMULATE:
@@ -106,11 +111,23 @@ cdef inline bint on_mapped(Handle handle, const Operation *operation, i64 rank, 
         kernel = &kernels[operation.type][OPS if operation.action == SWAP else operation.op]
         if not kernel.size or (kernel.numbers.op == OP_NO_OP and operation.action == ACCUMULATE):
             return False
-        if multiply_overflows(size, kernel.size, &size):
+        if multiply_overflows(size, kernel.size, &size) or overwrites_source(operation, size):
             return False
-    if not find_offset(<Epochs>handle.client, <Target>target, disp, size, &offset):
+    if not find_offset(<Epochs>handle.client, <Target>target, disp, &offset) or add_overflows(offset, size, &high):
         return False
-    return run_mapped(handle, <Target>target, operation, kernel.numbers, offset, size)
+    if notification == NOT_NOTIFIED and (<Target>target).mapped and 0 <= offset and high <= (<Target>target).size:
+        return run_mapped(handle, <Target>target, operation, kernel.numbers, offset, size)
+    return attempt_transfer(handle, <Target>target, operation, kernel.numbers, offset, size, notification)
+
+
+cdef bint attempt_transfer(Handle handle, Target target, const Operation *operation, Operator operator, i64 offset,
+                           i64 size, i64 notification) noexcept nogil:
+    cdef Transfer transfer
+    cdef Keeper keeper = keeper_of(operation.result)
+    describe(&transfer, operation, operator, offset, size)
+    if notification == NOT_NOTIFIED:
+        return try_perform(handle.domain, target, &transfer, &keeper)
+    return try_notified(handle.domain, target, &transfer, &keeper, notification)
 
 
 cdef inline bint has_buffers(const Operation *operation) noexcept nogil:
@@ -152,12 +169,13 @@ cdef int by_method(win, const Operation *operation, i64 rank, i64 disp, i64 noti
 
 cdef int synchronise(Handle handle, i64 call, i64 first, i64 second, i64 third, i64 *found) noexcept nogil:
     """One of `CALLS`, with as many arguments as it takes. If it has a result, that goes to `found`."""
-    cdef int status = attend(handle) if call == SYNC and is_time_to_attend() else 0
-    if call <= SYNC and is_complete(handle, call, first):
-        if call != FLUSH_LOCAL and call != FLUSH_LOCAL_ALL:
-            fence()  # as in `flush`
+    cdef bint may_poll = call == SYNC or call >= GET_NOTIFY_VALUE
+    cdef int status = attend(handle) if may_poll and is_time_to_attend() else 0
+    if status or (call <= SYNC and attempt_flush(handle, call, first)):
         return status
-    return status or synchronise_with_gil(handle, call, first, second, third, found)
+    if call >= GET_NOTIFY_VALUE and attempt_count(handle, call, first, second, found):
+        return 0
+    return synchronise_with_gil(handle, call, first, second, third, found)
 
 
 cdef int synchronise_with_gil(Handle handle, i64 call, i64 first, i64 second, i64 third, i64 *found) noexcept with gil:
@@ -171,19 +189,43 @@ cdef int synchronise_with_gil(Handle handle, i64 call, i64 first, i64 second, i6
     return 0
 
 
-cdef inline bint is_complete(Handle handle, i64 call, i64 rank) noexcept nogil:
-    """Whether this flush is allowed, and has nothing to wait for."""
+cdef inline bint attempt_flush(Handle handle, i64 call, i64 rank) noexcept nogil:
     if handle.targets == NULL or handle.domain.closed is not None or peek(&handle.domain.requests):
         return False
     if call == SYNC:
+        fence()
         return True
     cdef bint is_all_locked = (<Epochs>handle.client).all_state == LOCKED
     if call == FLUSH_ALL or call == FLUSH_LOCAL_ALL:
-        return (is_all_locked or (<Epochs>handle.client).locked) and not length_of(<PyObject *>handle.dirty)
-    cdef PyObject *target = mapped_target(handle, rank)
-    if target == NULL or peek(&(<Target>target).issued) != peek(&(<Target>target).completed):
+        if not (is_all_locked or peek(&(<Epochs>handle.client).locked)):
+            return False
+        return try_flush_all(handle.domain, call == FLUSH_LOCAL_ALL)
+    cdef PyObject *target = known_target(handle, rank)
+    if target == NULL or not (is_all_locked or (<Target>target).access >= SHARED):
         return False
-    return is_all_locked or (<Target>target).access >= SHARED
+    return try_flush(<Target>target, call == FLUSH_LOCAL)
+
+
+cdef bint attempt_count(Handle handle, i64 call, i64 index, i64 value, i64 *found) noexcept nogil:
+    """A call on a notification counter of this rank's."""
+    cdef PyObject *own = known_target(handle, handle.domain.rank) if handle.targets else NULL
+    cdef Waiter waiter
+    if own == NULL:
+        return False
+    cdef CounterBlock counters = counters_of(<Target>own)
+    if counters.mapped == NULL or not 0 <= index < counters.count:
+        return False
+    cdef i64 *counter = <i64 *>(counters.mapped + counter_offset(index))
+    found[0] = load(counter)
+    if call == RESET_NOTIFY_VALUE:
+        fetch_add(counter, -found[0])  # so that a notification in between is kept
+    if call != WAIT_NOTIFY:
+        return True
+    begin(&waiter, NULL)
+    while found[0] < value and pause_briefly(&waiter, handle.domain.team.oversubscribed):
+        found[0] = load(counter)
+    end(&waiter)
+    return found[0] >= value
 
 
 # For Numba, which links by name.

@@ -3,11 +3,11 @@ from osc_rdma._core.target cimport EXCLUSIVE, Target, count_mapped
 from osc_rdma._datatypes.layout cimport Operands, Operator, operate_block
 from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.control cimport Control
-from osc_rdma._system.atomics cimport i64
+from osc_rdma._system.atomics cimport i64, peek
 from osc_rdma._transports.transfer cimport Transfer
 
 cdef enum:
-    SMALL = 4096  # bytes, which are done at once
+    TURN = 65536  # bytes under one taking of the locks
 
 
 cdef int accumulate(Domain domain, Target target, Transfer *transfer) except -1
@@ -22,19 +22,19 @@ cdef inline bint is_handed_down(Domain domain, Target target, const Transfer *tr
 
 cdef inline unsigned stripes_needed(Domain domain, Target target, i64 low, i64 high) noexcept nogil:
     """Under an exclusive lock only this process can be here, and the GIL keeps out the threads that need it."""
-    return 0 if target.access == EXCLUSIVE and not domain.without_gil else stripes_of(low, high)
+    return 0 if not peek(&domain.without_gil) and target.access == EXCLUSIVE else stripes_of(low, high)
 
 
-cdef inline bint try_in_place(Domain domain, Target target, Operator operator, i64 offset, i64 size,
+cdef inline bint try_in_place(Domain domain, Target target, Operator operator, i64 shift, i64 offset, i64 size,
                               Operands operands) noexcept nogil:
-    """A small contiguous accumulate on the target's own mapped memory. False, with nothing done, if it must wait."""
+    """A contiguous accumulate on memory that is mapped at `shift`. False, with nothing done, if it needs turns."""
     cdef Control *control = <Control *>target.control.mapped
-    if control == NULL:
+    if control == NULL or size > TURN:
         return False
     cdef unsigned stripes = stripes_needed(domain, target, offset, offset + size)
     cdef unsigned busy = lock_stripes(control, stripes)
     if not busy:
         count_mapped(target, size)
-        operate_block(operator, <char *>(target.shift + offset), operands, size)
+        operate_block(operator, <char *>(shift + offset), operands, size)
     unlock_stripes(control, stripes & ~busy)
     return not busy

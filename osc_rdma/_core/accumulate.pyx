@@ -10,41 +10,22 @@ from osc_rdma._core.put_get cimport HOLD_GIL, issue
 from osc_rdma._core.remote_accumulate cimport accumulate_in_fragments
 from osc_rdma._datatypes.layout cimport (
     MAX_RUNS, Cursor, Fragment, Operands, Run, advance_compactly, are_rows_of_pairs, bounds, element_budget, operate,
-    operate_block, operate_rows, pack, rewind, unpack,
+    operate_rows, pack, rewind, unpack,
 )
 from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.control cimport Control
-from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.transfer cimport is_contiguous
-
-cdef enum:
-    TURN = 65536  # bytes under one taking of the locks
+from osc_rdma._system.atomics cimport fetch_add, i64
 
 
 cdef int accumulate(Domain domain, Target target, Transfer *transfer) except -1:
     if domain.accumulates == IN_PLACE and transfer.mapped and target.control.mapped:
         count_mapped(target, transfer.target.bytes)
-        if transfer.target.bytes > SMALL or not is_contiguous(transfer):
-            return in_turns(domain, <Control *>target.control.mapped, transfer)
-        return at_once(domain, target, transfer)
+        return in_turns(domain, <Control *>target.control.mapped, transfer)
     if is_handed_down(domain, target, transfer):
         return issue(domain, target, target.endpoint, transfer)
     if domain.accumulates == NATIVE:
         target.complete(False)  # fragments must not overtake the accumulates that were handed down
     return accumulate_in_fragments(domain, target, transfer)
-
-
-cdef inline int at_once(Domain domain, Target target, const Transfer *transfer) except -1:
-    cdef Control *control = <Control *>target.control.mapped
-    cdef unsigned stripes = stripes_needed(domain, target, transfer.target.low, transfer.target.high)
-    cdef unsigned busy = lock_stripes(control, stripes)
-    if busy:
-        wait_for_stripes(domain.team, control, stripes, busy)
-    operate_block(transfer.operator, <char *>(transfer.target.address + transfer.shift),
-                  Operands(<char *>transfer.source.address, transfer.compare, <char *>transfer.result.address),
-                  transfer.target.bytes)
-    unlock_stripes(control, stripes)
-    return 0
 
 
 cdef struct Turns:
@@ -62,7 +43,7 @@ cdef int in_turns(Domain domain, Control *control, const Transfer *transfer) exc
     rewind(&turns.result, &transfer.result)
     turns.compare, turns.stripes, turns.busy = transfer.compare, 0, 0
     mappings = domain.memory  # another thread may free the domain meanwhile
-    domain.without_gil += 1
+    fetch_add(&domain.without_gil, 1)
     try:
         while True:
             if transfer.target.bytes <= HOLD_GIL:
@@ -74,7 +55,7 @@ cdef int in_turns(Domain domain, Control *control, const Transfer *transfer) exc
                 return domain.require_open()
             wait_for_stripes(domain.team, control, turns.stripes, turns.busy)
     finally:
-        domain.without_gil -= 1
+        fetch_add(&domain.without_gil, -1)
         del mappings
 
 

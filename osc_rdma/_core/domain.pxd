@@ -1,9 +1,11 @@
 from cpython.list cimport PyList_GET_ITEM
+from cpython.ref cimport PyObject
 
 from osc_rdma._core.records cimport Records
 from osc_rdma._core.target cimport Target
 from osc_rdma._core.window_memory cimport WindowMemory
-from osc_rdma._system.atomics cimport i64
+from osc_rdma._system cimport spin_lock
+from osc_rdma._system.atomics cimport fetch_add, i64, load, poke, release
 from osc_rdma._system.guard cimport Guard
 from osc_rdma._system.wait cimport Progress, is_time_to_look, look_at_clock
 from osc_rdma._team.board cimport Seat
@@ -28,7 +30,9 @@ cdef class Domain:
     cdef readonly bint is_freed
     cdef object opened_devices
 
-    cdef list table, dirty
+    cdef list table
+    cdef PyObject *first_dirty      # of the targets that a flush of all must look at; borrowed from the table
+    cdef i64 dirty_lock
     cdef readonly list touched
 
     cdef Accumulates accumulates
@@ -48,6 +52,9 @@ cdef class Domain:
     cdef Target checked(self, int rank)
     cpdef int require_open(self) except -1
     cdef int begin_synchronising(self) except -1
+    cdef list dirty(self)
+    cdef bint is_alone_dirty(self, Target target) noexcept
+    cdef void drop_completed(self) noexcept nogil
     cpdef int complete_all(self, bint local) except -1
     cpdef int report_all(self) except -1
     cpdef int agree_to_close(self, check) except -1
@@ -59,13 +66,18 @@ cdef inline Target target_of(Domain domain, int rank):
     return target if target is not None else domain.add(rank)
 
 
-cdef inline int mark_dirty(Domain domain, Target target) except -1:
+cdef inline void mark_dirty(Domain domain, Target target) noexcept nogil:
     """Something has been begun that the next flush must wait for."""
-    target.issued += 1
+    # Sequentially consistent, like the two steps of `drop_completed`: it sees our count, or we see the target dropped.
+    fetch_add(&target.issued, 1)
+    if load(&target.is_dirty):
+        return
+    spin_lock.lock(&domain.dirty_lock)
     if not target.is_dirty:
-        target.is_dirty = True
-        domain.dirty.append(target)
-    return 0
+        poke(<i64 *>&target.next_dirty, <i64>domain.first_dirty)
+        poke(<i64 *>&domain.first_dirty, <i64><PyObject *>target)
+        release(&target.is_dirty, 1)  # last: whoever sees this finds the list not empty
+    spin_lock.unlock(&domain.dirty_lock)
 
 
 cdef inline int keep_mpi_going(Domain domain) except -1:

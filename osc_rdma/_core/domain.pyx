@@ -10,8 +10,9 @@ cimport cython
 from cpython.ref cimport Py_INCREF
 
 from osc_rdma._core.creation cimport Creation, create
+from osc_rdma._core.target cimport raise_completed
 from osc_rdma._system cimport progress_hook
-from osc_rdma._system.atomics cimport fence, fence_release
+from osc_rdma._system.atomics cimport exchange, fence, fence_release, peek
 from osc_rdma._team.collectives cimport vote_on_window
 from osc_rdma._transports.endpoint cimport Completion, new_completion
 
@@ -42,7 +43,7 @@ cdef class Domain:
         self.memory, self.records, self.opened_devices = made.memory, made.records, made.devices
         self.rank, self.size, self.seat = made.team.rank, made.team.size, made.seat
         self.guard, self.held = Guard(self.team, reentrant=True), []
-        self.table, self.touched, self.dirty = [None] * self.size, [], []
+        self.table, self.touched = [None] * self.size, []
         self.accumulates = ACCUMULATES[id(self.plan.accumulates)]
         self.drains = self.terms.drains
         atomic_domain = self.plan.atomic_domain
@@ -61,7 +62,7 @@ cdef class Domain:
         finally:
             self.require_open()  # another thread may have freed the domain meanwhile
         if self.table[rank] is None:  # or another thread was quicker
-            fence_release()  # pairs with the acquire in `mapped_target`, for callers without the GIL
+            fence_release()  # pairs with the acquire in `known_target`, for callers without the GIL
             self.table[rank] = target
             self.touched.append(target)
         return self.table[rank]
@@ -94,34 +95,62 @@ cdef class Domain:
         """For a `Completion`."""
         return target_of(self, rank).refusal(low, high)
 
+    cdef list dirty(self):
+        """The targets that were in the list at this moment."""
+        cdef list targets = []
+        if self.is_freed:  # the table has gone
+            return targets
+        spin_lock.lock(&self.dirty_lock)
+        cdef PyObject *target = self.first_dirty
+        try:
+            while target:
+                targets.append(<object>target)
+                target = (<Target>target).next_dirty
+        finally:
+            spin_lock.unlock(&self.dirty_lock)
+        return targets
+
+    cdef bint is_alone_dirty(self, Target target) noexcept:
+        if peek(<i64 *>&self.first_dirty) != <i64><PyObject *>target:
+            return False
+        return not peek(<i64 *>&target.next_dirty)
+
+    cdef void drop_completed(self) noexcept nogil:
+        cdef PyObject **place = &self.first_dirty
+        spin_lock.lock(&self.dirty_lock)
+        while place[0]:
+            exchange(&(<Target>place[0]).is_dirty, 0)
+            if load(&(<Target>place[0]).issued) == load(&(<Target>place[0]).completed):
+                poke(<i64 *>place, <i64>(<Target>place[0]).next_dirty)
+            else:
+                release(&(<Target>place[0]).is_dirty, 1)
+                place = &(<Target>place[0]).next_dirty
+        spin_lock.unlock(&self.dirty_lock)
+
     cpdef int complete_all(self, bint local) except -1:
         """One completion waits for all targets, so their round trips overlap."""
+        cdef list dirty = self.dirty() if peek(<i64 *>&self.first_dirty) else None
         cdef Completion completion
         cdef Target target
-        cdef i64 issued
-        if len(self.dirty) == 1:
-            target = self.dirty[0]
-            target.complete(local)
-        elif self.dirty:
+        if dirty and len(dirty) == 1:
+            (<Target>dirty[0]).complete(local)
+        elif dirty:
             completion = new_completion(local, None)
-            begun = [(target, target.begin_flush(completion)) for target in self.dirty[:]]
+            begun = [(target, target.begin_flush(completion)) for target in dirty]
             completion.wait()
             for target, issued in [] if local else begun:
-                target.completed = max(target.completed, issued)
+                raise_completed(target, issued)
         fence()
         return 0
 
     cpdef int report_all(self) except -1:
+        """After an error the list stays as it is, so that the next call reports the other targets' errors."""
         cdef Target target
-        cdef Py_ssize_t index = len(self.dirty)
-        while index:
-            index -= 1
-            target = self.dirty[index]
-            if target.issued == target.completed:
-                target.is_dirty = False
-                self.dirty[index] = self.dirty[len(self.dirty) - 1]
-                self.dirty.pop()
-            target.report()
+        if peek(<i64 *>&self.first_dirty):
+            for target in self.dirty():
+                target.report()
+            if not self.is_freed:
+                self.drop_completed()
         return 0
 
     cpdef int agree_to_close(self, check) except -1:
@@ -167,7 +196,7 @@ cdef int let_go(Domain self, str reason) except -1:
     if self.seat is not None:
         self.seat.vacate()
     self.memory = self.terms = self.pool = self.opened_devices = self.seat = None
-    self.table, self.touched, self.dirty, self.held = [None] * self.size, [], [], []
+    self.table, self.touched, self.held = [None] * self.size, [], []
     self.team.release()
     return 0
 

@@ -4,6 +4,7 @@ cimport cython
 
 from osc_rdma._core.domain cimport target_of
 from osc_rdma._core.words cimport Words, fetch_add, layout, offset_of, signal
+from osc_rdma._system cimport atomics
 
 from mpi4py import MPI
 
@@ -31,10 +32,10 @@ cdef class Fences:
         cdef bint alone
         cdef i64 failure = 1 + (<i64>(domain.rank + 1) << COUNT_BITS)
         try:
-            alone = len(domain.dirty) == 1 and domain.dirty[0] is partner
+            alone = domain.is_alone_dirty(partner)
             if alone and partner.can_follow() and self.error is None and not self.signalled:
                 self.signalled = partner.endpoint.signal_outcome(partner.control.remote, offset, failure)
-                partner.issued += 1
+                atomics.fetch_add(&partner.issued, 1)
             domain.complete_all(False)
             domain.report_all()
         except MPI.Exception as error:

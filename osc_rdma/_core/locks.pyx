@@ -17,7 +17,7 @@ cimport cython
 from osc_rdma._core.claims cimport Role, gate_writer_role, reader_role, writer_role
 from osc_rdma._core.domain cimport target_of
 from osc_rdma._core.put_get cimport finish_and_signal
-from osc_rdma._core.target cimport CLOSED, SHARED, UNLOCKING
+from osc_rdma._core.target cimport CLOSED, SHARED, UNLOCKING, is_pending
 from osc_rdma._core.words cimport layout, offset_of, signal
 from osc_rdma._system cimport atomics
 from osc_rdma._system.atomics cimport i64
@@ -71,7 +71,7 @@ cdef class Locks:
             finish_and_signal(target, LOCK, -(WRITER if target.holds_alone else READER).hold, False)
             target.access = UNLOCKING
             held -= 1
-        if target.issued != target.completed:
+        if is_pending(target):
             target.complete(False)
         target.access = CLOSED
         return 0
@@ -192,11 +192,11 @@ cdef int release_leftovers(Locks self) except -1:
 cdef inline int leave_gate(Locks self, Target target) except -1:
     """Once the peer's transfers are done. A message waits in the batch for the one that releases the peer's lock."""
     cdef Words control = target.control
-    if target.issued != target.completed and (control.mapped or not target.can_follow()):
+    if is_pending(target) and (control.mapped or not target.can_follow()):
         target.complete(False)
     if control.mapped:
         return signal(self.gate, GATE, -GATE_WRITER.hold)
-    return target.endpoint.signal(control.remote, GATE, -GATE_WRITER.hold, target.issued != target.completed)
+    return target.endpoint.signal(control.remote, GATE, -GATE_WRITER.hold, is_pending(target))
 
 
 cdef inline Words own_gate(Locks self):

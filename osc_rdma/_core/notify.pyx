@@ -9,12 +9,13 @@ import operator
 cimport cython
 
 from osc_rdma._core.domain cimport mark_dirty, target_of
-from osc_rdma._core.target cimport flush
+from osc_rdma._core.target cimport CounterBlock, counter_offset, flush, set_counters
 from osc_rdma._core.transfers cimport perform
 from osc_rdma._core.words cimport fetch_add, read, signal
 from osc_rdma._system cimport atomics
 from osc_rdma._system.atomics cimport Bell, acquire, fence, futex_wait
 from osc_rdma._system.wait cimport ANYONE, Progress, Waiter, begin, end, pause
+from osc_rdma._transports.transfer cimport Remote
 
 from mpi4py import MPI
 
@@ -28,7 +29,6 @@ from osc_rdma._team.collectives import Exchange
 from osc_rdma._transports.interface import UNREGISTERED, Memory, Role
 
 cdef enum:
-    FIRST_COUNTER = 64  # after the bell
     MOST_COUNTERS = 2147483647
     LONGEST_SLEEP = 900_000_000  # nanoseconds
 
@@ -52,6 +52,8 @@ cdef class Counters:
                 registration.release()
                 raise_together(domain.team.comm, failure)
             domain.memory.registrations.pop(Role.COUNTERS, UNREGISTERED).release()
+            for target in domain.touched:
+                set_counters(target, CounterBlock(0, NULL, Remote(0, 0, 0)))
             self.block, self.rows, self.words = None, (), {}
             rows = exchange.rows()
             if domain.has_own_atomics:
@@ -64,17 +66,20 @@ cdef class Counters:
         cdef i64 count = self.rows[3 * rank] if self.rows else 0
         if not 0 <= index < count:
             raise Error(MPI.ERR_ARG, f"rank {rank} has {count} notification counters, so none with index {index}")
-        return FIRST_COUNTER + 8 * index
+        return counter_offset(index)
 
     cdef Words words_of(self, int rank):
         """After `offset` has found that the rank has counters."""
         cdef dict known = self.words
-        words = known.get(rank)
+        cdef Words words = known.get(rank)
+        cdef Target target
         if words is None:
             address, key, block = self.rows[3 * rank + 1], self.rows[3 * rank + 2], self.block
             mapped = route.map_words(self.domain, rank, address)
-            words = Words(mapped, target_of(self.domain, rank).endpoint, address, key, self.domain.team, block)
-            known[rank] = words
+            target = target_of(self.domain, rank)
+            words = known[rank] = Words(mapped, target.endpoint, address, key, self.domain.team, block)
+            if known is self.words:
+                set_counters(target, CounterBlock(self.rows[3 * rank], words.mapped, words.remote))
         return words
 
     cdef int with_notification(self, Target target, Transfer *transfer, i64 index) except -1:
@@ -139,7 +144,7 @@ cdef tuple offer(Domain domain, count):
             allowed = "negative" if count < 0 else f"more than {MOST_COUNTERS}"
             raise Error(MPI.ERR_ARG, f"the number of notification counters {count} is {allowed}")
         domain.complete_all(False)
-        block = capacity.allocate(FIRST_COUNTER + 8 * count)
+        block = capacity.allocate(counter_offset(count))
         registration = UNREGISTERED if domain.has_own_atomics else register(domain, block)  # which would be collective
     except (MPI.Exception, MemoryError, TypeError) as error:
         return Exchange(domain.team, domain.number, True, (0, 0, 0)), None, UNREGISTERED, error

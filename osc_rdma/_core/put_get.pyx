@@ -1,9 +1,12 @@
 """Begin a put or a get whose memory has been found: by a copy if that is mapped, and otherwise along the route."""
 
 from osc_rdma._core.domain cimport mark_dirty
-from osc_rdma._core.target cimport count_mapped, way_for
+from osc_rdma._core.target cimport count_mapped, is_pending, way_for
 from osc_rdma._core.words cimport Words, signal
 from osc_rdma._datatypes.layout cimport copy_span
+from osc_rdma._system.atomics cimport fetch_add, poke
+from osc_rdma._transports.endpoint cimport count_transfer
+from osc_rdma._transports.transfer cimport PUT, is_contiguous
 
 from mpi4py import MPI
 
@@ -17,8 +20,7 @@ cdef int issue(Domain domain, Target target, Endpoint endpoint, Transfer *transf
     if endpoint is None:
         cause = f"no allowed transport reaches ordinary memory of rank {target.rank}"
         raise Error(MPI.ERR_UNSUPPORTED_OPERATION, cause)
-    endpoint.operations += 1
-    endpoint.bytes += transfer.target.bytes
+    count_transfer(endpoint, transfer.target.bytes)
     if endpoint.immediate:
         if transfer.target.bytes >= SHARED_FROM and is_contiguous(transfer) and target.endpoint is not None:
             return target.endpoint.share(endpoint, transfer)
@@ -53,6 +55,7 @@ cdef int move(Domain domain, Target target, Transfer *transfer) except -1:
 cdef Endpoint add_device(Domain domain, Target target, const Transfer *transfer):
     endpoint = domain.devices().endpoint(target.rank)
     if way_for(target, transfer) is None:  # or another thread was quicker
+        poke(&target.has_one_queue, False)
         target.route = [*target.route, endpoint]
     return way_for(target, transfer)
 
@@ -70,10 +73,10 @@ cdef int finish_and_signal(Target target, i64 offset, i64 value, bint awaited) e
     They do if the word is not mapped, or if it is `awaited` by the target itself, which then learns of it sooner.
     """
     cdef Words control = target.control
-    if target.issued != target.completed:
+    if is_pending(target):
         if (awaited or control.mapped == NULL) and target.can_follow():
             target.endpoint.signal(control.remote, offset, value, True)
-            target.issued += 1
+            fetch_add(&target.issued, 1)
             return 0
         target.complete(False)
     return signal(control, offset, value)

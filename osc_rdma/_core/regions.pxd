@@ -1,7 +1,15 @@
 from osc_rdma._memory.peer_heap cimport PeerHeap, PeerSegment
 from osc_rdma._memory.region_table cimport Anchor, Region, RegionTable
 from osc_rdma._core.target cimport Target
+from osc_rdma._system cimport spin_lock
 from osc_rdma._system.atomics cimport i64
+
+
+cdef struct Known:
+    Region region  # the one found last; of size zero if there is none
+    i64 detaches   # the target's count, from before it was found
+    bint mapped
+    i64 shift
 
 
 cdef class Regions:
@@ -10,11 +18,10 @@ cdef class Regions:
     cdef list segments   # of that heap, which this window keeps mapped
     cdef i64 table, table_shift
     cdef RegionTable cache
-    cdef i64 detaches, checked_in
+    cdef i64 checked_in
 
-    cdef Region last     # the region found last; of size zero if there is none
-    cdef bint mapped
-    cdef i64 shift
+    cdef Known known
+    cdef i64 lock        # of `known`, which only threads with the GIL write. They read it without
 
     cdef bint find(self, Target target, i64 low, i64 high) except -1
     cdef bint knows(self, i64 low, i64 high) noexcept
@@ -23,3 +30,17 @@ cdef class Regions:
     cdef PeerSegment segment_at(self, Target target, i64 address)
     cdef int remember(self, const Region *region) except -1
     cdef int remember_leaf(self, Target target, i64 address) except -1
+
+    cdef inline Known copy_known(self) noexcept nogil:
+        spin_lock.lock(&self.lock)
+        cdef Known known = self.known
+        spin_lock.unlock(&self.lock)
+        return known
+
+    cdef inline void set_known(self, Known known) noexcept:
+        spin_lock.lock(&self.lock)
+        self.known = known
+        spin_lock.unlock(&self.lock)
+
+    cdef inline void drop_known(self, i64 detaches) noexcept:
+        self.set_known(Known(Region(0, 0, 0, 0, 0), detaches, False, 0))

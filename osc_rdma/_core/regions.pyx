@@ -30,7 +30,8 @@ cdef class Regions:
         self.segments = []
 
     def forget(self):
-        self.last.size, self.cache = 0, None
+        self.drop_known(self.known.detaches)
+        self.cache = None
 
     cdef bint knows(self, i64 low, i64 high) noexcept:
         """Whether a cached region of host memory holds these bytes."""
@@ -38,12 +39,13 @@ cdef class Regions:
         return region and contains(region, low, high) and not region.flags & DEVICE
 
     cdef int revalidate(self, i64 detaches) except -1:
-        if detaches != self.detaches:
-            self.last.size, self.cache, self.detaches = 0, None, detaches
+        if detaches != self.known.detaches:
+            self.drop_known(detaches)
+            self.cache = None
         return 0
 
     cdef bint find(self, Target target, i64 low, i64 high) except -1:
-        """Make `last` the region that holds byte `low`. A cached one will do only if it reaches `high` too."""
+        """Make `known` the region that holds byte `low`. A cached one will do only if it reaches `high` too."""
         if self.anchor:
             return self.search_mapped(target, low)
         cdef Region found
@@ -57,14 +59,14 @@ cdef class Regions:
                 return False
             region = NULL if self.cache is None else self.cache.overlapping(low, 1)
         if region:
-            self.last = region[0]
+            self.set_known(Known(region[0], self.known.detaches, False, 0))
         return region != NULL
 
     cdef bint search_mapped(self, Target target, i64 address) except -1:
         cdef Waiter waiter
         cdef Region found
         cdef PeerSegment segment
-        cdef i64 table, shift, detaches = self.detaches
+        cdef i64 table, shift, detaches = self.known.detaches
         cdef Search outcome = search(self.anchor, self.table, self.table_shift, address, &found)
         if outcome == IN_FLUX or outcome == MOVED:
             begin(&waiter, NULL)
@@ -87,10 +89,10 @@ cdef class Regions:
             if segment is None:  # detached and freed since the search
                 return False
             shift = segment.shift
-        # Other threads may have run above, and raised `self.detaches`. The region may have been detached meanwhile,
+        # Other threads may have run above, and raised the count. The region may have been detached meanwhile,
         # so it goes with the count from before the search, which makes the next transfer look again.
-        self.last, self.shift, self.detaches = found, found.address - found.base + shift, detaches
-        self.mapped = self.heap is None or found.flags & SHAREABLE
+        cdef bint is_mapped = self.heap is None or found.flags & SHAREABLE
+        self.set_known(Known(found, detaches, is_mapped, found.address - found.base + shift))
         return True
 
     cdef PeerSegment segment_at(self, Target target, i64 address):

@@ -1,9 +1,12 @@
+from cpython.ref cimport PyObject
+
 from osc_rdma._core.trials cimport TRIED_BELOW, Trials
 from osc_rdma._core.words cimport Words
 from osc_rdma._datatypes.layout cimport Span
-from osc_rdma._system.atomics cimport fence, i64, peek, poke
+from osc_rdma._system cimport spin_lock
+from osc_rdma._system.atomics cimport acquire, compare_swap, fence, i64, peek
 from osc_rdma._system.guard cimport Guard
-from osc_rdma._transports.endpoint cimport Completion, Endpoint
+from osc_rdma._transports.endpoint cimport Completion, Endpoint, add_to_statistic
 from osc_rdma._transports.transfer cimport Remote, Transfer, is_contiguous
 
 cdef enum Access:
@@ -13,6 +16,13 @@ cdef enum Access:
     STARTED    # from here on, operations are allowed
     SHARED
     EXCLUSIVE  # no other process touches the memory, so accumulates may skip their lock
+
+
+cdef struct CounterBlock:
+    # A rank's notification counters. They follow a bell, which has a cache line of its own.
+    i64 count
+    char *mapped  # or null
+    Remote remote
 
 
 cdef class Target:
@@ -27,8 +37,9 @@ cdef class Target:
     cdef readonly list route         # its endpoints, best first
     cdef readonly Endpoint endpoint  # the one of them that reaches all host memory and has atomics, or None
     cdef Endpoint copier             # an immediate one beside that, or None: see unaided.pyx
-    cdef i64 last_used
-    cdef int density
+    cdef i64 is_copier_refused       # it has failed, and is used no more
+    cdef i64 has_one_queue           # all but `endpoint` are immediate
+    cdef i64 last_used, density
     cdef Trials trials
     cdef Endpoint postponed          # transfers that would have to wait for the target, or None: see postponed.pyx
 
@@ -40,7 +51,10 @@ cdef class Target:
     cdef bint in_transfer            # its holder is amid a transfer, which no postponed one may interrupt
 
     cdef i64 issued, completed       # transfers that need a flush
-    cdef bint is_dirty               # it is in its domain's list
+    cdef i64 is_dirty                # it is in its domain's list
+    cdef PyObject *next_dirty
+    cdef CounterBlock counters       # none until notify.pyx has found them
+    cdef i64 counters_lock
     cdef object late_error           # of a postponed transfer
     cdef readonly i64 mapped_operations, mapped_bytes
 
@@ -52,8 +66,40 @@ cdef class Target:
     cpdef object refusal(self, i64 low, i64 high)
 
 
+cdef inline bint is_pending(Target target) noexcept nogil:
+    """Whether any transfer needs a flush."""
+    return peek(&target.issued) != acquire(&target.completed)  # pairs with `raise_completed`
+
+
+cdef inline void raise_completed(Target target, i64 issued) noexcept nogil:
+    cdef i64 seen = peek(&target.completed)
+    while seen < issued and compare_swap(&target.completed, seen, issued) != seen:
+        seen = peek(&target.completed)
+
+
+cdef inline bint has_copier(Target target) noexcept nogil:
+    return target.copier is not None and not peek(&target.is_copier_refused)
+
+
+cdef inline i64 counter_offset(i64 index) noexcept nogil:
+    return 64 + 8 * index
+
+
+cdef inline CounterBlock counters_of(Target target) noexcept nogil:
+    spin_lock.lock(&target.counters_lock)
+    cdef CounterBlock counters = target.counters
+    spin_lock.unlock(&target.counters_lock)
+    return counters
+
+
+cdef inline void set_counters(Target target, CounterBlock counters) noexcept nogil:
+    spin_lock.lock(&target.counters_lock)
+    target.counters = counters
+    spin_lock.unlock(&target.counters_lock)
+
+
 cdef inline int flush(Target target, bint local) except -1:
-    if target.issued != target.completed:
+    if is_pending(target):
         target.complete(local)
         target.report()
     if not local:
@@ -62,9 +108,8 @@ cdef inline int flush(Target target, bint local) except -1:
 
 
 cdef inline void count_mapped(Target target, i64 size) noexcept nogil:
-    """Threads without the GIL may lose each other's counts. Exact ones would cost them more than their operations."""
-    poke(&target.mapped_operations, peek(&target.mapped_operations) + 1)
-    poke(&target.mapped_bytes, peek(&target.mapped_bytes) + size)
+    add_to_statistic(&target.mapped_operations, 1)
+    add_to_statistic(&target.mapped_bytes, size)
 
 
 cdef inline bint has_blocks_of(const Span *span, i64 size) noexcept nogil:
@@ -82,7 +127,8 @@ cdef inline Endpoint way_for(Target target, const Transfer *transfer):
         if not each.least_block or target.endpoint is None:
             return each
         if each is target.copier and transfer.target.bytes < TRIED_BELOW and is_contiguous(transfer):
-            continue  # unaided.pyx has had its choice
+            if has_copier(target):
+                continue  # unaided.pyx has had its choice
         if has_blocks_of(&transfer.target, each.least_block) and each.suits(transfer):
             return each
     return None

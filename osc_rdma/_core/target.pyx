@@ -3,7 +3,7 @@
 cimport cython
 
 from osc_rdma._core.trials cimport end_trial
-from osc_rdma._system.atomics cimport now
+from osc_rdma._system.atomics cimport now, poke
 from osc_rdma._transports.endpoint cimport new_completion
 
 from mpi4py import MPI
@@ -23,6 +23,8 @@ cdef class Target:
         self.route, self.endpoint = route, control.endpoint
         if len(route) > 1 and (<Endpoint>route[0]).immediate and control.mapped:
             self.copier = route[0]
+        others = [each for each in route if each is not self.endpoint]
+        self.has_one_queue = self.endpoint is not None and all([(<Endpoint>each).immediate for each in others])
         self.fragment_lock = Guard(control.progress, reentrant=True)
 
     cdef i64 begin_flush(self, Completion completion) except -1:
@@ -31,27 +33,27 @@ cdef class Target:
         if self.postponed is not None:
             self.postponed.send()
         # Other threads may add to `issued` during the wait. A transfer's own flush leaves out those that are postponed.
-        cdef i64 issued = self.completed if self.in_transfer else self.issued
+        cdef i64 issued = acquire(&self.completed if self.in_transfer else &self.issued)
         for each in self.route:
             each.flush(completion)
         return issued
 
     cdef int complete(self, bint local) except -1:
-        if self.issued == self.completed:
+        if not is_pending(self):
             return 0
         cdef Completion completion = new_completion(local, None)
         cdef i64 issued = self.begin_flush(completion)
         completion.wait()
         if self.copier is not None:  # the wait for a target that had to be woken is no gap in a dense run
-            self.last_used = now()
-            end_trial(&self.trials, self.last_used)
+            poke(&self.last_used, now())
+            end_trial(&self.trials, peek(&self.last_used))
         if not local:
-            self.completed = max(self.completed, issued)
+            raise_completed(self, issued)
         return 0
 
     cdef int push(self, bint local) except -1:
         """Send what is batched, with whatever `complete` will wait for."""
-        if self.issued == self.completed:
+        if not is_pending(self):
             return 0
         cdef Completion completion = new_completion(local, None)
         self.begin_flush(completion)

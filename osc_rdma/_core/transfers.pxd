@@ -1,9 +1,10 @@
 from osc_rdma._core.accumulate cimport accumulate
+from osc_rdma._core.attempts cimport try_perform
 from osc_rdma._core.domain cimport Domain
-from osc_rdma._core.put_get cimport put_or_get
-from osc_rdma._core.target cimport Target
+from osc_rdma._core.put_get cimport HOLD_GIL, move
+from osc_rdma._core.target cimport Target, has_copier
 from osc_rdma._core.unaided cimport copy_unaided, goes_unaided
-from osc_rdma._transports.transfer cimport ACCUMULATE, Transfer
+from osc_rdma._transports.transfer cimport ACCUMULATE, Transfer, is_contiguous
 
 
 cdef int perform_dynamic(Domain domain, Target target, Transfer *transfer) except -1
@@ -17,7 +18,7 @@ cdef inline int dispatch(Domain domain, Target target, Transfer *transfer) excep
         return dispatch_device(domain, target, transfer)
     if transfer.kind == ACCUMULATE:
         return accumulate(domain, target, transfer)
-    return put_or_get(domain, target, transfer)
+    return move(domain, target, transfer)
 
 
 cdef inline int perform_now(Domain domain, Target target, Transfer *transfer) except -1:
@@ -25,7 +26,7 @@ cdef inline int perform_now(Domain domain, Target target, Transfer *transfer) ex
         return perform_dynamic(domain, target, transfer)
     transfer.remote, transfer.mapped, transfer.shift = target.remote, target.mapped, target.shift
     transfer.on_device = target.on_device
-    if target.copier is not None and goes_unaided(domain, target, transfer) and copy_unaided(domain, target, transfer):
+    if has_copier(target) and goes_unaided(domain, target, transfer) and copy_unaided(domain, target, transfer):
         return 0
     return dispatch(domain, target, transfer)
 
@@ -34,6 +35,9 @@ cdef inline int perform(Domain domain, Target target, Transfer *transfer) except
     """Check a transfer's range, and begin it. Its `target` holds displacements in bytes."""
     if transfer.target.bytes == 0:
         return 0
+    if transfer.target.bytes < HOLD_GIL and is_contiguous(transfer) and not (transfer.completion or domain.postpones):
+        if not (transfer.source.device or transfer.result.device) and try_perform(domain, target, transfer, NULL):
+            return 0
     if target.regions is None and (transfer.target.low < 0 or transfer.target.high > target.size):
         return out_of_range(target, transfer)
     if domain.postpones:

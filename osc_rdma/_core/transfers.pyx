@@ -9,13 +9,13 @@ from osc_rdma._core.put_get cimport move
 from osc_rdma._core.regions cimport Regions
 from osc_rdma._core.remote_accumulate cimport accumulate_in_fragments
 from osc_rdma._core.staging cimport with_host_operands
-from osc_rdma._core.target cimport flush, way_for
+from osc_rdma._core.target cimport flush, has_copier, way_for
 from osc_rdma._core.unaided cimport copy_unaided, goes_unaided
 from osc_rdma._core.words cimport fetch_add, layout, offset_of, read
 from osc_rdma._datatypes.layout cimport (
     Cursor, Fragment, Run, Span, advance, contiguous, element_size, pack, place, rewind, unpack,
 )
-from osc_rdma._memory.region_table cimport DEVICE, contains, enter, leave
+from osc_rdma._memory.region_table cimport DEVICE, Region, contains, enter, leave
 from osc_rdma._system cimport signals
 from osc_rdma._system.atomics cimport i64, load
 from osc_rdma._transports.transfer cimport Remote
@@ -61,17 +61,17 @@ cdef int dispatch_device(Domain domain, Target target, Transfer *transfer) excep
 cdef inline bint locate(Target target, Regions regions, Transfer *transfer) except -1:
     """Aim the transfer at the one region that holds all of it, if there is one."""
     cdef i64 low = transfer.target.low, high = transfer.target.high
-    if not contains(&regions.last, low, high):
-        if not regions.find(target, low, high) or not contains(&regions.last, low, high):
-            return False
-    transfer.remote = Remote(regions.last.address - regions.last.base, regions.last.key, target.remote.rdma_key)
-    transfer.mapped, transfer.shift = regions.mapped, regions.shift
-    transfer.on_device = regions.last.flags & DEVICE != 0  # exactly 0 or 1: `way_for` compares it
+    cdef const Region *region = &regions.known.region
+    if not contains(region, low, high) and not (regions.find(target, low, high) and contains(region, low, high)):
+        return False
+    transfer.remote = Remote(region.address - region.base, region.key, target.remote.rdma_key)
+    transfer.mapped, transfer.shift = regions.known.mapped, regions.known.shift
+    transfer.on_device = region.flags & DEVICE != 0  # exactly 0 or 1: `way_for` compares it
     if transfer.on_device:
         transfer.mapped = False
         if regions.cache is not None:  # the agent, which would catch a stale region, has no part in this transfer
-            regions.cache.discard(regions.last.base)
-            regions.last.size = 0
+            regions.cache.discard(region.base)
+            regions.drop_known(regions.known.detaches)
     return True
 
 
@@ -97,11 +97,11 @@ cdef inline int through_mapped_table(Domain domain, Target target, Regions regio
     cdef bint defers, is_unaided
     while True:
         detaches = load(&regions.anchor.detaches)
-        if detaches != regions.detaches:
+        if detaches != regions.known.detaches:
             regions.revalidate(detaches)
         if not locate(target, regions, transfer):
             return across_regions(domain, target, regions, transfer)
-        is_unaided = target.copier is not None and goes_unaided(domain, target, transfer)
+        is_unaided = has_copier(target) and goes_unaided(domain, target, transfer)
         if not is_unaided and is_applied(domain, target, transfer):  # the agent checks again, and holds the region
             return dispatch(domain, target, transfer)
         defers = defer_handlers(domain, transfer, is_unaided)
@@ -144,7 +144,7 @@ cdef int with_round_trips(Domain domain, Target target, Regions regions, Transfe
     cdef i64 detaches, count, current
     transfer.completion = NULL
     while True:
-        detaches = regions.detaches
+        detaches = regions.known.detaches
         count = offset_of(&layout().anchor.in_flight[detaches & 1])
         signals.defer()
         try:
@@ -251,7 +251,7 @@ cdef bint next_piece(Pieces *pieces, Target target, Regions regions) except -1:
         return False
     if not regions.find(target, pieces.low, pieces.high):
         outside_regions(target, pieces.low, pieces.high)
-    pieces.size = min(pieces.high, regions.last.base + regions.last.size) - pieces.low
+    pieces.size = min(pieces.high, regions.known.region.base + regions.known.region.size) - pieces.low
     if not pieces.size or pieces.size % pieces.element:
         outside_regions(target, pieces.low, pieces.high)
     return True

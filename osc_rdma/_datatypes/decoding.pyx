@@ -17,6 +17,7 @@ from osc_rdma._datatypes.tree cimport (
     arranged, basic, mixed, paired, product, repeated, repeated_again, scattered, with_extent,
 )
 from osc_rdma._system.atomics cimport i64
+from osc_rdma._system.package_lock cimport package_lock
 
 from mpi4py import MPI
 
@@ -93,9 +94,10 @@ cdef class Witness:
     cdef Handle handle
 
     def __dealloc__(self):
-        recent_at(self.handle).layout = NULL
-        if derived.pop(self.handle, None) is not None:
-            recent_at(self.handle).known -= 1
+        with cython.critical_section(package_lock):
+            recent_at(self.handle).layout = NULL
+            if derived.pop(self.handle, None) is not None:
+                recent_at(self.handle).known -= 1
 
 
 cdef Layout known_layout(object datatype):

@@ -17,6 +17,7 @@ from osc_rdma._direct.descriptor import Descriptor, Flag
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
 from osc_rdma._system.guard import Guard
+from osc_rdma._system.package_lock import locked_methods, unlocked
 from osc_rdma._transports.endpoint import Completion
 
 _MOST_UNFINISHED = 1024
@@ -33,6 +34,7 @@ class Order(NamedTuple):
         return bool(self.descriptor._flags & (Flag.ON_FILLED if self.is_put else Flag.ON_READ))
 
 
+@locked_methods
 class Transfer:
     """A put or a get that has been asked for."""
 
@@ -141,7 +143,7 @@ class Channel:
         if transfer._error is not None:
             self.failed[transfer] = None
         if on_done:  # queued first, so that whoever sees the transfer complete can wait for its callback
-            self._call(lambda: on_done(transfer))
+            self._call(lambda: unlocked(on_done)(transfer))
         transfer._order = transfer._completion = None
 
 

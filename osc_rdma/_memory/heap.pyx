@@ -1,4 +1,4 @@
-"""The allocator of shareable memory. The GIL is its lock.
+"""The allocator of shareable memory. `segments.lock` is its lock.
 
 A large block is a segment of its own, of its exact size. The others are cut from pools in powers of two, so they never
 need to be split or joined; only touched pages cost memory. Small requests share a block, a slab of equal cells. A freed
@@ -288,10 +288,16 @@ cdef inline bint is_full(Block *slab) noexcept:
 
 cdef char *allocate(i64 size, i64 alignment, Contents contents) noexcept:
     """`alignment` is a power of two, 64 at least. On failure return null, with errno set."""
+    cdef bint is_small = size <= LARGEST_CELL - <i64>sizeof(Tag) and alignment <= 64
+    segments.lock()
+    cdef char *memory = allocate_cell(size, contents) if is_small else allocate_block(size, alignment, contents)
+    segments.unlock()
+    return memory
+
+
+cdef inline char *allocate_cell(i64 size, Contents contents) noexcept:
     cdef i64 cell
     cdef char *memory
-    if size > LARGEST_CELL - <i64>sizeof(Tag) or alignment > 64:
-        return allocate_block(size, alignment, contents)
     cdef int cell_class = class_of(size + sizeof(Tag), &cell)
     cdef Block *slab = slabs[cell_class] if slabs[cell_class] else new_slab(cell_class, cell)
     if slab == NULL:
@@ -315,9 +321,15 @@ cdef void free(char *memory) noexcept:
     if forked[0]:
         return
     cdef Block *block = tag_of(memory).block
+    segments.lock()
     if block.cell_class < 0:
         give_back(block, block.size)
-        return
+    else:
+        free_cell(block, memory)
+    segments.unlock()
+
+
+cdef inline void free_cell(Block *block, char *memory) noexcept:
     if is_full(block):
         link(&slabs[block.cell_class], block)
     (<char **>memory)[0] = block.free_cell
@@ -341,7 +353,9 @@ cdef bint resize(char *memory, i64 size) noexcept:
         return False
     if size > block.start + block.capacity - memory:
         return False
+    segments.lock()
     live_bytes += size - tag.size
+    segments.unlock()
     block.size += size - tag.size
     block.dirty = max(block.dirty, memory + size - block.start)
     tag.size = size

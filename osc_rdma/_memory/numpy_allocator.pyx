@@ -1,14 +1,17 @@
-"""A NumPy data allocator (NEP 49) on the shareable heap. What the heap can't give comes from malloc, unshared."""
+"""NumPy's default allocator (NEP 49), moved to the shareable heap. What the heap can't give stays unshared.
 
-from cpython.pycapsule cimport PyCapsule_New
-from libc cimport stdlib
+A handler that is set the usual way holds for one context only, and a thread may begin with an empty one. So the default
+handler itself is changed, and arrays from before that are freed by its old functions.
+"""
+
+from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.string cimport memcpy, strcpy
 from posix.unistd cimport _SC_PAGESIZE, sysconf
 
 cimport numpy
 
 from osc_rdma._memory cimport heap, segments
-from osc_rdma._memory.numpy_handlers cimport Handler, PyDataMem_SetHandler
+from osc_rdma._memory.numpy_handlers cimport Allocator, Handler, PyDataMem_DefaultHandler
 from osc_rdma._system.atomics cimport i64
 
 cdef extern from "<unistd.h>":
@@ -16,41 +19,36 @@ cdef extern from "<unistd.h>":
 
 numpy.import_array()
 
-cdef Handler handler
+cdef Allocator original
 cdef const bint *forked = segments.forked_flag()
-cdef bint any_unshared = False  # until then, no pointer needs looking up
 # The kernel refuses an absurd malloc, but no size of a sparse file. NumPy's MemoryError must survive.
 cdef size_t largest = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)
 
 
 cdef inline void *shared(size_t size, heap.Contents contents) noexcept:
-    global any_unshared
-    cdef void *memory = NULL if size > largest or forked[0] else heap.allocate(size, 64, contents)
-    if memory == NULL:
-        any_unshared = True
-    return memory
+    return NULL if size > largest or forked[0] else heap.allocate(size, 64, contents)
 
 
 cdef void *allocate(void *context, size_t size) noexcept:
     cdef void *memory = shared(size, heap.ANY)
-    return memory if memory else stdlib.malloc(size)
+    return memory if memory else original.malloc(context, size)
 
 
 cdef void *allocate_zeros(void *context, size_t count, size_t size) noexcept:
     cdef void *memory = shared(count * size, heap.ZEROS)
-    return memory if memory else stdlib.calloc(count, size)
+    return memory if memory else original.calloc(context, count, size)
 
 
 cdef void free(void *context, void *memory, size_t size) noexcept:
-    if memory and (not any_unshared or segments.holds(<i64>memory, 0)):
+    if memory and segments.holds(<i64>memory, 0):
         heap.free(<char *>memory)
     else:
-        stdlib.free(memory)
+        original.free(context, memory, size)
 
 
 cdef void *reallocate(void *context, void *memory, size_t size) noexcept with gil:  # the one call made without the GIL
     if memory and not segments.holds(<i64>memory, 0):
-        return stdlib.realloc(memory, size)
+        return original.realloc(context, memory, size)
     if memory and heap.resize(<char *>memory, size):
         return memory
     cdef void *moved = allocate(context, size)
@@ -60,13 +58,11 @@ cdef void *reallocate(void *context, void *memory, size_t size) noexcept with gi
     return moved
 
 
-strcpy(handler.name, "osc_rdma")
-handler.version = 1
-handler.allocator.malloc, handler.allocator.calloc = allocate, allocate_zeros
-handler.allocator.realloc, handler.allocator.free = reallocate, free
-cdef object capsule = PyCapsule_New(&handler, "mem_handler", NULL)
-
-
 def use():
-    """Allocate the data of arrays from the shareable heap, from now on in this thread."""
-    PyDataMem_SetHandler(capsule)
+    """Allocate the data of arrays from the shareable heap, from now on. No other thread may be using NumPy."""
+    global original
+    cdef Handler *handler = <Handler *>PyCapsule_GetPointer(<object>PyDataMem_DefaultHandler, "mem_handler")
+    if original.free == NULL:
+        original = handler.allocator
+        strcpy(handler.name, "osc_rdma")
+        handler.allocator = Allocator(original.ctx, allocate, allocate_zeros, reallocate, free)

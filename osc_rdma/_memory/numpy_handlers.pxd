@@ -15,4 +15,4 @@ cdef extern from "numpy/arrayobject.h":
         Allocator allocator
     ctypedef struct ArrayFields "PyArrayObject_fields":
         PyObject *mem_handler
-    object PyDataMem_SetHandler(object handler)
+    PyObject *PyDataMem_DefaultHandler

@@ -23,12 +23,16 @@ cdef struct Directory:
     Segment[MAX_SEGMENTS] segments
 
 
+cdef void lock() noexcept nogil
+cdef void unlock() noexcept nogil
+cdef bint holds(i64 address, i64 size) noexcept nogil
+cdef bint reserve(char *start, i64 size) noexcept nogil
+cdef const bint *forked_flag() noexcept nogil
+
+# With the lock:
 cdef char *first_pool() noexcept nogil
 cdef char *add(i64 size, Use use) noexcept nogil
 cdef void remove(char *start) noexcept nogil
 cdef i64 count_dedicated() noexcept nogil
 cdef bint is_left_to_viewers(char *start) noexcept nogil
-cdef bint reserve(char *start, i64 size) noexcept nogil
 cdef void discard(char *start, i64 size, i64 written) noexcept nogil
-cdef bint holds(i64 address, i64 size) noexcept nogil
-cdef const bint *forked_flag() noexcept nogil

@@ -1,14 +1,13 @@
-"""The segments of this process's shareable memory. The GIL is their lock.
+"""The segments of this process's shareable memory. `lock` guards them, and the heap.
 
 Each is a nameless file, so a limit on file size holds for each alone, and nothing outlives the job. A directory at the
 start of the first tells neighbours which descriptor holds which addresses.
 """
 
-import os
-
 cimport cython
 from libc.errno cimport ENOSPC, errno
 from libc.string cimport memset
+from posix.fcntl cimport fcntl
 from posix.mman cimport (
     MADV_REMOVE, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, mprotect,
     munmap,
@@ -23,6 +22,15 @@ from osc_rdma._system.linux cimport (
 )
 
 from osc_rdma._system.limits import refusal
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_mutex_t:
+        pass
+    int pthread_mutex_lock(pthread_mutex_t *mutex)
+    int pthread_mutex_unlock(pthread_mutex_t *mutex)
+
+cdef extern from "<fcntl.h>":
+    enum: F_DUPFD_CLOEXEC
 
 cdef enum:
     MOST_LISTED = 16  # dedicated segments, beyond which a shared block gets no descriptor
@@ -39,6 +47,16 @@ cdef Directory *directory = NULL
 cdef Own[MAX_SEGMENTS] owned
 cdef i64 places = 0, dedicated = 0
 cdef bint forked = False
+cdef pthread_mutex_t heap_lock  # zeros are an unlocked mutex
+
+
+cdef void lock() noexcept nogil:
+    """Its holder runs no Python code, and keeps the GIL if it has it."""
+    pthread_mutex_lock(&heap_lock)
+
+
+cdef void unlock() noexcept nogil:
+    pthread_mutex_unlock(&heap_lock)
 
 
 cdef void after_fork() noexcept nogil:
@@ -49,6 +67,7 @@ cdef void after_fork() noexcept nogil:
     global forked
     cdef Segment *segment
     cdef i64 index
+    unlock()
     if forked or directory == NULL:
         return
     forked = True
@@ -64,7 +83,7 @@ cdef void after_fork() noexcept nogil:
         close(segment.descriptor)
 
 
-pthread_atfork(NULL, NULL, after_fork)
+pthread_atfork(lock, unlock, after_fork)
 
 
 cdef const bint *forked_flag() noexcept nogil:
@@ -154,14 +173,23 @@ cdef bint is_left_to_viewers(char *start) noexcept nogil:
     return find(<i64>start).left_to_viewers
 
 
-cdef bint holds(i64 address, i64 size) noexcept nogil:
+cdef Segment segment_at(i64 address) noexcept nogil:
+    """Of size zero if the address is private memory."""
+    lock()
     cdef const Own *own = find(address)
-    return own and address + size <= own.segment.address + own.segment.size
+    cdef Segment segment = own.segment if own else Segment(0, 0, 0, -1, POOL)
+    unlock()
+    return segment
+
+
+cdef bint holds(i64 address, i64 size) noexcept nogil:
+    cdef Segment segment = segment_at(address)
+    return segment.size and address + size <= segment.address + segment.size
 
 
 cdef bint reserve(char *start, i64 size) noexcept nogil:
-    cdef const Own *own = find(<i64>start)
-    return extend(own.segment.descriptor, <i64>start - own.segment.address, size)
+    cdef Segment segment = segment_at(<i64>start)
+    return extend(segment.descriptor, <i64>start - segment.address, size)
 
 
 cdef void discard(char *start, i64 size, i64 written) noexcept nogil:
@@ -177,31 +205,38 @@ cdef void discard(char *start, i64 size, i64 written) noexcept nogil:
 
 def keep_pages(i64 address, int change):
     """Count who needs the pages of this address's segment to stay: a network card would go on using discarded ones."""
+    lock()
     cdef Own *own = find(address)
     if own:
         own.keepers += change
+    unlock()
 
 
 def leave_to_viewers(i64 address):
     """Let the kernel free this address's segment, once no process maps it. False if other memory shares it."""
+    lock()
     cdef Own *own = find(address)
-    if own == NULL or own.segment.use == POOL:
-        return False
-    own.left_to_viewers = True
-    return True
+    cdef bint is_alone = own and own.segment.use != POOL
+    if is_alone:
+        own.left_to_viewers = True
+    unlock()
+    return is_alone
 
 
 def identity():
     """A random number that names this process, its address, and the descriptor and inode of the directory's file."""
-    if first_pool() == NULL:
+    lock()
+    cdef char *pool = first_pool()
+    unlock()
+    if pool == NULL:
         raise refusal(errno, "make shareable memory")
     return directory.nonce, <i64>&directory.nonce, owned[0].segment.descriptor, owned[0].segment.inode
 
 
 def segment_of(i64 address, i64 size):
     """The address and size of the segment that holds this range, or None if the range is private memory."""
-    cdef const Own *own = find(address)
-    return (own.segment.address, own.segment.size) if holds(address, size) else None
+    cdef Segment segment = segment_at(address)
+    return (segment.address, segment.size) if holds(address, size) else None
 
 
 @cython.final
@@ -214,9 +249,14 @@ cdef class SharedBlock(Mapping):
         """One of the ranks `merges` its pages into huge ones."""
         Mapping.__init__(self, fd, size, max(alignment, <i64>HUGE_PAGE) if size >= HUGE_PAGE else alignment)
         # As a segment, it is shareable in other windows too. That takes a descriptor, so only a few are.
+        lock()
+        cdef int own_fd = -1
         if dedicated < MOST_LISTED and free_place() < MAX_SEGMENTS and first_pool():
-            publish(os.dup(fd), <char *>self.address, self.size, SHARED)
-            self.listed = True
+            own_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)
+        self.listed = own_fd >= 0
+        if self.listed:
+            publish(own_fd, <char *>self.address, self.size, SHARED)
+        unlock()
         self.merges = merges and size >= HUGE_PAGE
         if self.merges:
             huge_pages.merge_when_full(<char *>self.address, self.size)
@@ -225,4 +265,6 @@ cdef class SharedBlock(Mapping):
         if self.merges and not forked:
             huge_pages.forget(<char *>self.address)
         if self.listed:
+            lock()
             withdraw(find(self.address))
+            unlock()

@@ -194,7 +194,7 @@ def _put(a: Any, index: Any, values: Any) -> Any:
 @overload_method(ArrayType, "accumulate")
 def _accumulate(a: Any, index: Any, values: Any, op: Any = None) -> Any:
     def accumulate(a: Any, index: Any, values: Any, op: Any = None) -> Any:
-        is_plain = not (misses_nans and np.any(np.isnan(values)))
+        is_plain = not (misses_nans and np.isnan(np.asarray(values)).any())
         _access(a, ACCUMULATE, place, kernel if is_plain else _NO_KERNEL, index, operand(a, values), None, None)
 
     if isinstance(op, OpType) and op.op_name == "NO_OP":
@@ -207,7 +207,7 @@ def _accumulate(a: Any, index: Any, values: Any, op: Any = None) -> Any:
 @overload_method(ArrayType, "fetch_op")
 def _fetch_op(a: Any, index: Any, values: Any, op: Any = None) -> Any:
     def fetch_op(a: Any, index: Any, values: Any, op: Any = None) -> Any:
-        rows, is_plain = new_rows(a), not (misses_nans and np.any(np.isnan(values)))
+        rows, is_plain = new_rows(a), not (misses_nans and np.isnan(np.asarray(values)).any())
         return chosen(
             _access(a, FETCH, place, kernel if is_plain else _NO_KERNEL, index, operand(a, values), None, rows), rows
         )

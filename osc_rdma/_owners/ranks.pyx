@@ -4,9 +4,9 @@ cimport cython
 from cpython.ref cimport PyObject
 
 from osc_rdma._core.domain cimport target_of
-from osc_rdma._core.target cimport Target, flush
+from osc_rdma._core.target cimport Target, flush, raise_completed
 from osc_rdma._core.transfers cimport perform
-from osc_rdma._system.atomics cimport fence, i64
+from osc_rdma._system.atomics cimport fence, i64, peek
 from osc_rdma._transports.endpoint cimport Completion, new_completion
 from osc_rdma._transports.transfer cimport GET, Transfer
 
@@ -44,14 +44,14 @@ cdef class RankAccess(Access):
 
     cdef int start(self, int rank, Transfer *transfer) except -1:
         cdef Target target = target_of(self.domain, rank)
-        cdef i64 issued = target.issued
+        cdef i64 issued = peek(&target.issued)
         if self.overlaps and transfer.kind == GET and not target.mapped:
             if self.gets is None:
                 self.gets = new_completion(True, self.domain)
             transfer.completion = <PyObject *>self.gets
             return perform(self.domain, target, transfer)
         perform(self.domain, target, transfer)
-        if target.issued != issued:
+        if peek(&target.issued) != issued:
             if self.targets is None:
                 self.targets = {}
             self.targets[target] = 0
@@ -82,7 +82,7 @@ cdef class RankAccess(Access):
             flushes.wait()
             self.targets = self.flushes = None
             for target, issued in targets.items():
-                target.completed = max(target.completed, <i64>issued)
+                raise_completed(target, issued)
                 target.report()
         fence()  # stores on mapped memory are visible before anything that this rank loads next
         return 0

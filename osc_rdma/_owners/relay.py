@@ -27,6 +27,7 @@ from osc_rdma._owners.ranks import RankOwners
 from osc_rdma._owners.workers import LARGEST_REQUEST, fill_orders
 from osc_rdma._system import shutdown
 from osc_rdma._system.errors import Error, as_error
+from osc_rdma._system.package_lock import locked
 
 _CREDENTIALS = struct.Struct("iII")  # a process, its user and its group
 _RETRY = 0.1  # seconds, while this process has no descriptor for a caller
@@ -50,6 +51,7 @@ class Relay:
     def begin(self, overlaps: bool = False) -> Access:
         return (self._client or self._owners).begin(overlaps)
 
+    @locked
     def __reduce__(self) -> tuple[Any, ...]:
         if not self._client:
             self._domain.require_open()
@@ -102,6 +104,7 @@ class Relay:
     def _run(self, serve: Callable[[socket.socket], None], connection: socket.socket) -> None:
         """Serve a socket in a thread, which closes it. The caller holds the lock."""
 
+        @locked
         def run() -> None:
             try:
                 with contextlib.suppress(OSError):  # the worker has gone, or the relay has stopped
@@ -183,6 +186,7 @@ def _complain(connection: socket.socket, error: Exception) -> None:
     send(connection, ANSWER.pack(len(text), 0, 0) + text)
 
 
+@locked
 def _before_fork() -> None:
     for relay in list(_relays):
         relay._start()

@@ -18,6 +18,7 @@ from osc_rdma._memory.arrays import shareable_form
 from osc_rdma._share import pickling
 from osc_rdma._share.blocks import Block, host_block
 from osc_rdma._system.errors import Error
+from osc_rdma._system.package_lock import locked
 from osc_rdma._team.agreement import agree, broadcast, gather_values
 from osc_rdma._team.collectives import together
 from osc_rdma._team.team import Team
@@ -26,6 +27,7 @@ _T = TypeVar("_T")
 _MESSAGE = 256 << 20  # bytes; an MPI's counts may have 32 bits
 
 
+@locked
 def share(obj: _T | None, comm: MPI.Intracomm = MPI.COMM_WORLD, root: SupportsIndex = 0) -> _T:
     """Collective: like `comm.bcast`, but the arrays in `obj` arrive as views of one copy for each host."""
     with _team_of(comm) as team:
@@ -45,6 +47,7 @@ def share(obj: _T | None, comm: MPI.Intracomm = MPI.COMM_WORLD, root: SupportsIn
         return cast("_T", agree(team.comm, lambda: pickling.load(stream, places, block.memory)))
 
 
+@locked
 def shared_zeros(
     shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike = float, comm: MPI.Intracomm = MPI.COMM_WORLD
 ) -> NDArray[Any]:

@@ -16,6 +16,7 @@ from osc_rdma._owners.access cimport Access
 from osc_rdma._owners.ownership cimport Borders, Tally, from_start, part_of
 from osc_rdma._store.pieces cimport Piece, get_pieces
 from osc_rdma._system.atomics cimport i64, now
+from osc_rdma._system.package_lock cimport package_lock
 
 from collections import namedtuple
 
@@ -219,17 +220,20 @@ cdef class Batch:
 
     cpdef bint test(self) except -1:
         """Whether `wait` would return at once."""
-        cdef Access access = self.access
-        if self.values is None:
-            if not access.test():
-                return False
-            self.get_values()
-        access = self.access
-        return access.test()
+        cdef Access access
+        with cython.critical_section(package_lock):
+            access = self.access
+            if self.values is None:
+                if not access.test():
+                    return False
+                self.get_values()
+            access = self.access
+            return access.test()
 
     def wait(self):
         """Each field's values joined, with their offsets, once they are here."""
-        self.finish()
+        with cython.critical_section(package_lock):
+            self.finish()
         return self.catalogue.contain(tuple([new_tuple(Joined, pair) for pair in zip(self.values, self.offsets)]))
 
     def apart(self):
@@ -238,7 +242,8 @@ cdef class Batch:
         cdef i64 fields = len(columns), index, field
         cdef const i64 *starts
         cdef Column column
-        self.finish()
+        with cython.critical_section(package_lock):
+            self.finish()
         for index in range(self.count):
             sample = PyTuple_New(fields)
             for field in range(fields):

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from osc_rdma._store.batches import Batch, Catalogue
+from osc_rdma._system.package_lock import locked_methods
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from osc_rdma._owners.relay import Relay
 
 
+@locked_methods
 class Store:
     """A read-only data set that is spread over ranks. Any of them, and any of their workers, can read any sample.
 

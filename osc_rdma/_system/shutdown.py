@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 from mpi4py import MPI
 
+from osc_rdma._system.package_lock import locked
+
 _stops: dict[Callable[[], None], bool] = {}
 has_begun = False  # from then on, no thread can be counted on
 
@@ -29,6 +31,7 @@ def _install() -> None:
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *details: _stop(False)), True)
 
 
+@locked
 def _stop(is_exit: bool) -> None:
     global has_begun
     has_begun = True

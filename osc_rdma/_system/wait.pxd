@@ -38,6 +38,7 @@ cdef struct Service:
 
 cdef void offer(Service service) noexcept
 cdef int pause(Waiter *waiter, Progress progress, int rank) except -1
+cdef bint pause_briefly(Waiter *waiter, bint oversubscribed) noexcept nogil
 cdef void end(Waiter *waiter) noexcept nogil
 cdef void spin_while_set(const i64 *word, i64 mask, int turns) noexcept nogil
 cdef void serve_arrived() noexcept nogil

@@ -104,6 +104,23 @@ cdef int pause(Waiter *waiter, Progress progress, int rank) except -1:
     return 0
 
 
+cdef bint pause_briefly(Waiter *waiter, bint oversubscribed) noexcept nogil:
+    """The first moments of a wait, for a thread without the GIL. False once it must go on with `pause`."""
+    cdef i64 time = now()
+    waiter.turns += 1
+    if not waiter.began:
+        waiter.began = time
+        start_serving(waiter)
+    if waiter.serving:
+        service.serve()
+    if time - waiter.began < (SPIN_OVERSUBSCRIBED if oversubscribed else SPIN_WITH_GIL):
+        relax()
+        return True
+    stop_serving(waiter)
+    sched_yield()
+    return time - waiter.began < (YIELD_OVERSUBSCRIBED if oversubscribed else SPIN)
+
+
 cdef inline bint has_plain_condition(const Waiter *waiter) noexcept:
     """Otherwise the caller may run bytecode, or another wait, between two pauses."""
     return waiter.bell != NULL or waiter.fd >= 0

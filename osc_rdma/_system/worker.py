@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from osc_rdma._system import shutdown
 from osc_rdma._system.guard import Guard
+from osc_rdma._system.package_lock import locked
 from osc_rdma._system.wait import Progress, until
 
 
@@ -52,6 +53,7 @@ class Worker:
             self._jobs.put(None)
             self._thread.join()
 
+    @locked
     def _run(self) -> None:
         while job := self._jobs.get():
             try:

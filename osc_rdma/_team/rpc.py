@@ -17,6 +17,7 @@ from mpi4py import MPI
 from osc_rdma._system import shutdown
 from osc_rdma._system.errors import Error, as_error
 from osc_rdma._system.guard import Guard
+from osc_rdma._system.package_lock import locked
 from osc_rdma._system.signals import Deferral
 from osc_rdma._system.wait import until
 from osc_rdma._team.collectives import RPC_TAG
@@ -115,6 +116,7 @@ class Rpc:
 
         until(is_done, self._team, rank)
 
+    @locked
     def _run(self) -> None:
         try:
             self._sleep_between_calls(self._doorbell) if self._doorbell else self._poll()

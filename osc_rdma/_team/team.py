@@ -20,6 +20,7 @@ from osc_rdma._memory import files
 from osc_rdma._memory.peer_heap import PeerSegment
 from osc_rdma._system import progress_hook, settings, wait
 from osc_rdma._system.errors import Error, as_error, is_shortage, lost
+from osc_rdma._system.package_lock import locked
 from osc_rdma._team import address, hosts, process
 from osc_rdma._team.agreement import agree, broadcast, first_given, gather
 from osc_rdma._team.board import Board
@@ -37,7 +38,7 @@ _lock = threading.RLock()
 
 @functools.cache
 def _keyval() -> int:
-    return MPI.Comm.Create_keyval(delete_fn=lambda comm, keyval, team: team.disband(comm))
+    return MPI.Comm.Create_keyval(delete_fn=locked(lambda comm, keyval, team: team.disband(comm)))
 
 
 def private_copy(comm: MPI.Intracomm) -> MPI.Intracomm:
@@ -276,6 +277,7 @@ class WithoutCopy(wait.Progress):
 
 
 @atexit.register
+@locked
 def _hang_up() -> None:
     """A job that was spawned may end long before its parent, which should not go on holding rings for it."""
     for team in _idle:

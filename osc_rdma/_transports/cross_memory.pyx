@@ -12,7 +12,7 @@ from osc_rdma._datatypes.layout cimport (
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.linux cimport process_vm_readv, process_vm_writev
 from osc_rdma._transports.endpoint cimport Endpoint
-from osc_rdma._transports.transfer cimport PUT, Transfer, is_contiguous
+from osc_rdma._transports.transfer cimport PUT, Keeper, Transfer, is_contiguous
 
 from mpi4py import MPI
 
@@ -139,6 +139,9 @@ cdef class CrossMemoryEndpoint(Endpoint):
         if transfer.kind == PUT:
             return not string_copy_is_slow(address, transfer.source.address)
         return not string_copy_is_slow(transfer.result.address, address)
+
+    cdef bint try_start(self, const Transfer *transfer, const Keeper *keeper) noexcept nogil:
+        return move(self.pid, transfer) == 0
 
     cdef int start(self, Transfer *transfer) except -1:
         cdef int error

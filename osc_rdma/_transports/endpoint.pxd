@@ -3,8 +3,8 @@ from libc.string cimport memset
 
 from osc_rdma._datatypes.layout cimport Operator, Span, contiguous
 from osc_rdma._memory.region_table cimport Region
-from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.transfer cimport PUT, Kind, Remote, Transfer
+from osc_rdma._system.atomics cimport i64, peek, poke
+from osc_rdma._transports.transfer cimport PUT, Keeper, Kind, Remote, Transfer
 
 
 cdef class Atomic:
@@ -57,13 +57,16 @@ cdef class Endpoint:
     cdef bint suits(self, const Transfer *transfer) noexcept
     cdef bint accumulates(self, Operator operator) except -1
 
+    cdef bint try_start(self, const Transfer *transfer, const Keeper *keeper) noexcept nogil
+    cdef bint try_flush(self, bint local, bint waits) noexcept nogil
+
     cdef Atomic fetch_add(self, Remote remote, i64 offset, i64 value)
     cdef Atomic compare_swap(self, Remote remote, i64 offset, i64 expected, i64 value)
     cdef i64 finish(self, Atomic atomic) except? -1
     cdef int signal(self, Remote remote, i64 offset, i64 value, bint ordered) except -1
 
     # Only where it `applies`:
-    cdef bint is_attended(self) noexcept
+    cdef bint is_attended(self) noexcept nogil
     cdef bint has_polled(self) noexcept
     cdef int share(self, Endpoint immediate, Transfer *transfer) except -1
     cdef bint take_rejection(self, i64 *low, i64 *high) noexcept
@@ -75,7 +78,18 @@ cdef int begin_bytes(Endpoint endpoint, Kind kind, Remote remote, i64 offset, Sp
                      ) except -1
 
 
-cdef inline void describe_bytes(Transfer *transfer, Kind kind, i64 offset, Span local, Completion completion) noexcept:
+cdef inline void add_to_statistic(i64 *statistic, i64 count) noexcept nogil:
+    """Threads without the GIL may lose each other's counts. Exact ones would cost them more than their operations."""
+    poke(statistic, peek(statistic) + count)
+
+
+cdef inline void count_transfer(Endpoint endpoint, i64 size) noexcept nogil:
+    add_to_statistic(&endpoint.operations, 1)
+    add_to_statistic(&endpoint.bytes, size)
+
+
+cdef inline void describe_bytes(Transfer *transfer, Kind kind, i64 offset, Span local,
+                                Completion completion) noexcept nogil:
     """A put or a get of contiguous bytes, whose `remote` is yet to be found. `completion` may be None."""
     memset(transfer, 0, sizeof(Transfer))
     transfer.kind = kind

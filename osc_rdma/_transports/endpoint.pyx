@@ -133,6 +133,17 @@ cdef class Endpoint:
         """Whether `start` takes accumulates of this type."""
         return self.applies
 
+    cdef bint try_start(self, const Transfer *transfer, const Keeper *keeper) noexcept nogil:
+        """`start`, of a contiguous transfer without a completion. False if that needs the GIL, would wait, or fails.
+
+        A put or a get may then have moved data all the same, but has notified nobody.
+        """
+        return False
+
+    cdef bint try_flush(self, bint local, bint waits) noexcept nogil:
+        """Push all transfers. If it `waits`, return whether they have finished within a moment, and well."""
+        return False
+
     cdef Atomic fetch_add(self, Remote remote, i64 offset, i64 value):
         """Atomics on one endpoint take effect in the order of the calls."""
         raise NotImplementedError
@@ -148,7 +159,7 @@ cdef class Endpoint:
         self.fetch_add(remote, offset, value)
         return 0
 
-    cdef bint is_attended(self) noexcept:
+    cdef bint is_attended(self) noexcept nogil:
         """Whether a thread of the target waits in a window call, and so would serve a request at no cost."""
         return False
 

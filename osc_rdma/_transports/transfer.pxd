@@ -36,5 +36,14 @@ cdef struct Transfer:
     Remote counters
 
 
+ctypedef void (*Counting)(void *buffer) noexcept nogil
+
+
+cdef struct Keeper:
+    # What a caller without the GIL has in place of `result.owner`. Calls that take a keeper get null from other callers.
+    void *buffer  # null if the caller sees that the memory lasts
+    Counting hold, let_go
+
+
 cdef inline bint is_contiguous(const Transfer *transfer) noexcept nogil:
     return not (transfer.target.shape or transfer.source.shape or transfer.result.shape)

@@ -4,6 +4,7 @@ cimport cython
 
 from osc_rdma._core cimport pscw
 from osc_rdma._core.target cimport CLOSED, EXCLUSIVE, LOCKING, SHARED, UNLOCKING, flush
+from osc_rdma._system.atomics cimport peek
 from osc_rdma._system.wait cimport ANYONE
 from osc_rdma._window.requests cimport complete_flushed, wait_for_workers
 
@@ -126,7 +127,7 @@ cdef class Epochs:
         self.locked -= 1
         if target.unchecked:
             flush(target, False)
-        return target.report() if target.is_dirty else 0
+        return target.report() if peek(&target.is_dirty) else 0
 
     cdef int lock_all(self, int assertion) except -1:
         check_assertion(assertion)

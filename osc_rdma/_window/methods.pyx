@@ -5,12 +5,14 @@ That is the cheapest call that CPython has. `Win` can't be a Cython class: its b
 
 import sys
 
+cimport cython
 from cpython.buffer cimport PyObject_GetBuffer
 from cpython.object cimport PyTypeObject
 from cpython.ref cimport PyObject
 
 from osc_rdma._core.target cimport Target, flush
 from osc_rdma._system.atomics cimport fence, i64
+from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._system.wait cimport is_time_to_look, look_at_clock
 from osc_rdma._transports.endpoint cimport Completion, new_completion
 from osc_rdma._transports.transfer cimport GET, PUT
@@ -79,6 +81,12 @@ cdef object FIRST = 0  # notification counter
 
 cdef PyObject *dispatch(int index, PyObject *win, PyObject *const *given, Py_ssize_t count,
                         PyObject *keywords) noexcept:
+    with cython.critical_section(package_lock):
+        return call_method(index, win, given, count, keywords)
+
+
+cdef inline PyObject *call_method(int index, PyObject *win, PyObject *const *given, Py_ssize_t count,
+                                  PyObject *keywords) noexcept:
     # Results and errors pass as in C, by a new reference or null: even an idle `try` would cost a tenth of a put.
     cdef (PyObject *)[MOST_PARAMETERS] values
     cdef const Method *method = &methods[index]

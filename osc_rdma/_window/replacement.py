@@ -12,6 +12,7 @@ from osc_rdma._memory import capacity
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._system import immutable
 from osc_rdma._system.errors import Error
+from osc_rdma._system.package_lock import locked
 from osc_rdma._window import handles, hints, requests
 from osc_rdma._window.arguments import c_size
 from osc_rdma._window.win import Win, is_ours
@@ -20,6 +21,7 @@ _native_free = MPI.Free_mem
 _allocations: dict[int, Allocation] = {}  # as in MPI, the memory outlives its buffer object
 
 
+@locked
 def Alloc_mem(size: int, info: MPI.Info = MPI.INFO_NULL) -> MPI.buffer:
     """Allocate memory that ranks of this host map when it is given to `Create` or `Attach`."""
     size = c_size(size)
@@ -60,4 +62,4 @@ def replace() -> None:
         vars(MPI).update({name: _warning_of_handles(getattr(MPI, name)) for name in ("_handleof", "_addressof")})
         for name in ("Waitall", "waitall"):
             method = requests.finishing_ours_first(getattr(MPI.Request, name))
-            immutable.set_attributes(MPI.Request, {name: classmethod(method)})
+            immutable.set_attributes(MPI.Request, {name: classmethod(locked(method))})

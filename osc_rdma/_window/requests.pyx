@@ -24,9 +24,10 @@ from posix.time cimport timespec
 from posix.unistd cimport read, write
 
 from osc_rdma._core.domain cimport target_of
-from osc_rdma._core.target cimport Target
+from osc_rdma._core.target cimport Target, is_pending
 from osc_rdma._system.atomics cimport acquire, i64, now
 from osc_rdma._system.linux cimport POLLIN, pollfd, ppoll, schedule
+from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._transports.endpoint cimport Part
 
 from mpi4py import MPI
@@ -34,6 +35,7 @@ from mpi4py import MPI
 from osc_rdma._system import shutdown as _shutdown
 from osc_rdma._system import worker
 from osc_rdma._system.errors import as_error
+from osc_rdma._system.package_lock import locked
 from osc_rdma._system.wait import until
 
 cdef extern from "<sys/prctl.h>" nogil:
@@ -78,6 +80,7 @@ class Request(MPI.Request):
 
     __slots__ = ("_pending",)
 
+    @locked
     def Wait(self, status=None):
         """Wait for the transfer to complete."""
         cdef Pending pending = getattr(self, "_pending", None)
@@ -102,8 +105,9 @@ cdef class Generalized:
         self.handle = MPI.Grequest.Start(self.query)
 
     def query(self, status):
-        if self.completion is not None and self.completion.error is not None:
-            raise self.completion.error
+        with cython.critical_section(package_lock):
+            if self.completion is not None and self.completion.error is not None:
+                raise self.completion.error
 
 
 @cython.final
@@ -346,7 +350,7 @@ cdef int complete_flushed(Domain domain) except -1:
         return wait_until_told(domain)
     complete_finished([pending for pending in all_polled() if pending.domain is domain])
     for pending in list(pendings):
-        if pending.domain is domain and not pending.is_polled and pending.target.issued == pending.target.completed:
+        if pending.domain is domain and not pending.is_polled and not is_pending(pending.target):
             pending.wait()
     return wait_until_told(domain)
 
@@ -402,6 +406,7 @@ cdef int rouse() except -1:
     return 0
 
 
+@locked
 def stop():
     running = thread
     if running is not None and running.is_alive():
@@ -409,6 +414,7 @@ def stop():
         running.join()
 
 
+@locked
 def run():
     global thread
     schedule(getpriority(PRIO_PROCESS, 0), SLICE)

@@ -6,13 +6,12 @@ cimport numpy as cnp
 from cpython.list cimport PyList_GET_ITEM
 from cpython.ref cimport PyObject
 
-from osc_rdma._core.accumulate cimport SMALL, try_in_place
-from osc_rdma._core.domain cimport IN_PLACE
+from osc_rdma._core.attempts cimport try_mapped
 from osc_rdma._core.put_get cimport HOLD_GIL
-from osc_rdma._core.target cimport STARTED, Target, count_mapped
-from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SUM, OP_SWAP_IF_EQUAL, Layout, Operands, Operator, allows, copy
+from osc_rdma._core.target cimport STARTED, Target
+from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SUM, OP_SWAP_IF_EQUAL, Layout, Operands, Operator, allows
 from osc_rdma._system.atomics cimport i64, multiply_overflows
-from osc_rdma._transports.transfer cimport PUT, Kind
+from osc_rdma._transports.transfer cimport ACCUMULATE, PUT, Kind
 from osc_rdma._window.arguments cimport by_number, predefined_op
 from osc_rdma._window.epochs cimport ACTIVE, LOCKED, Epochs
 from osc_rdma._window.operations cimport Call
@@ -46,11 +45,11 @@ cdef inline bint read_alike(PyObject *thing, bint writable, const Array *origin,
     return read_array(thing, writable, array) and array.layout == origin.layout and array.count == origin.count
 
 
-cdef inline bint find_offset(Epochs window, Target target, i64 displacement, i64 size, i64 *offset) noexcept nogil:
-    """False unless an epoch is open on the target, and the bytes lie in its window."""
+cdef inline bint find_offset(Epochs window, Target target, i64 displacement, i64 *offset) noexcept nogil:
+    """False unless an epoch is open on the target."""
     if not (window.all_state == LOCKED or target.access >= STARTED or window.fence_state == ACTIVE):
         return False
-    return not multiply_overflows(displacement, target.unit, offset) and 0 <= offset[0] <= target.size - size
+    return not multiply_overflows(displacement, target.unit, offset)
 
 
 cdef inline bint find_place(Epochs window, const Call *call, i64 size, Place *place) except -1:
@@ -68,7 +67,9 @@ cdef inline bint find_place(Epochs window, const Call *call, i64 size, Place *pl
         if type(<object>call.target) is not int:
             return False
         displacement = <object>call.target
-    return find_offset(window, <Target>place.target, displacement, size, &place.offset)
+    if not find_offset(window, <Target>place.target, displacement, &place.offset):
+        return False
+    return 0 <= place.offset <= (<Target>place.target).size - size
 
 
 cdef inline bint put_or_get(Epochs window, Kind kind, const Call *call) except -1:
@@ -78,13 +79,8 @@ cdef inline bint put_or_get(Epochs window, Kind kind, const Call *call) except -
         return False
     if not find_place(window, call, local.size, &place):
         return False
-    cdef char *memory = <char *>((<Target>place.target).shift + place.offset)
-    count_mapped(<Target>place.target, local.size)
-    if kind == PUT:
-        copy(memory, local.data, local.size)
-    else:
-        copy(local.data, memory, local.size)
-    return True
+    return try_mapped(window.domain, <Target>place.target, kind, Operator(0, 0, 0), (<Target>place.target).shift,
+                      place.offset, local.size, Operands(local.data, NULL, local.data))
 
 
 cdef inline bint accumulate(Epochs window, const Call *call, bint is_single) except -1:
@@ -92,7 +88,7 @@ cdef inline bint accumulate(Epochs window, const Call *call, bint is_single) exc
     cdef Array origin, compare, result
     cdef Place place
     compare.data = result.data = NULL
-    if not read_array(call.origin, call.result and not is_single, &origin) or origin.size > SMALL:
+    if not read_array(call.origin, call.result and not is_single, &origin):
         return False
     if is_single and origin.count != 1:
         return False
@@ -103,7 +99,7 @@ cdef inline bint accumulate(Epochs window, const Call *call, bint is_single) exc
             return False
         if origin.data < result.data + result.size and result.data < origin.data + origin.size:
             return False
-    if window.domain.accumulates != IN_PLACE or not find_place(window, call, origin.size, &place):
+    if not find_place(window, call, origin.size, &place):
         return False
     cdef int op = OP_SWAP_IF_EQUAL if call.compare else OP_SUM
     if call.op:
@@ -112,5 +108,5 @@ cdef inline bint accumulate(Epochs window, const Call *call, bint is_single) exc
     element.op = op
     if op < 0 or (op == OP_NO_OP and not call.result) or not allows(element):
         return False
-    return try_in_place(window.domain, <Target>place.target, element, place.offset, origin.size,
-                        Operands(origin.data, compare.data, result.data))
+    return try_mapped(window.domain, <Target>place.target, ACCUMULATE, element, (<Target>place.target).shift,
+                      place.offset, origin.size, Operands(origin.data, compare.data, result.data))

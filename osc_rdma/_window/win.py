@@ -15,6 +15,7 @@ from osc_rdma._core import route
 from osc_rdma._system.errors import Error
 from osc_rdma._system.native import NativeWin
 from osc_rdma._system.numba_types import numba_type
+from osc_rdma._system.package_lock import locked_methods
 from osc_rdma._window import creation, handles, hints, methods
 from osc_rdma._window.arguments import c_int
 from osc_rdma._window.epochs import Epochs
@@ -89,6 +90,7 @@ else:
     _Base = NativeWin
 
 
+@locked_methods
 class Win(_Base, metaclass=_Kind):
     """Remote memory access context, with the interface of `mpi4py.MPI.Win`."""
 

@@ -3,22 +3,21 @@
 Over a network there are two lanes, each a link, so that small operations don't queue behind bulk data.
 """
 
-from libc.stdint cimport INT64_MAX, INT64_MIN
 from libc.string cimport memcpy
 
 from osc_rdma._datatypes.layout cimport (
     MAX_RUNS, OP_SWAP_IF_EQUAL, Run, advance_compactly, copy, element_budget, pack, rewind,
 )
 from osc_rdma._system.atomics cimport now
-from osc_rdma._transports.endpoint cimport Part
+from osc_rdma._transports.endpoint cimport Part, add_to_statistic
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, INDEXED, NO_PLACE, RECALLED, REQUEST_ADD, REQUEST_LOOK_UP, REQUEST_NOTIFY, REQUEST_SWAP, STREAMED,
     TIMED_FROM, Pattern, list_size, note_cost, padded,
 )
-from osc_rdma._transports.messages.link cimport Expected
+from osc_rdma._transports.messages.link cimport CREDITS, Expected, commit_small, send, try_ask, try_claim, try_wait_for
 from osc_rdma._transports.messages.remembered cimport Directory, Place, directory_for, find_place, take_place
 from osc_rdma._transports.messages.stream cimport lend_pages
-from osc_rdma._transports.transfer cimport PUT, is_contiguous
+from osc_rdma._transports.transfer cimport PUT, Keeper, is_contiguous
 
 from mpi4py import MPI
 
@@ -38,39 +37,105 @@ cdef class ActiveMessages(Endpoint):
         self.progress, self.connect, self.has_bulk = transport.team, connect, lanes > 1
 
     cdef Link link(self, int lane):
+        cdef Link link = self.bulk if lane else self.quick
+        if link is not None:
+            return link
+        link = self.connect(lane)
         if lane == QUICK:
-            if self.quick is None:
-                self.quick = self.connect(QUICK)
-            return self.quick
-        if self.bulk is None:
-            self.bulk = self.connect(BULK)
-            lend_pages(&self.bulk.state.stream)
-        return self.bulk
+            self.quick = link
+        else:
+            self.bulk = link
+            lend_pages(&link.state.stream)
+        release(<i64 *>&self.lanes[lane].link, <i64>link.state)
+        return link
 
     cdef int wait_for(self, int lane, i64 number) except -1:
         if number:
-            self.waits += self.is_pending(lane, number)
+            add_to_statistic(&self.waits, self.is_pending(lane, number))
             self.link(lane).wait_for(number, self.progress, self.rank)
         return 0
+
+    cdef bint try_start(self, const Transfer *transfer, const Keeper *keeper) noexcept nogil:
+        """A transfer that fits in one request."""
+        cdef LinkState *link = self.state_of(QUICK)
+        cdef i64 size = transfer.target.bytes
+        cdef i64 carried = transfer.source.bytes + (size if transfer.compare else 0)
+        if link == NULL or size >= FROM_ITS_PLACE or max(size, carried) > link.stream.fragment:
+            return False
+        if self.is_pending(BULK, self.accumulate_to_follow(QUICK, transfer)):
+            return False
+        cdef Request *request = self.claim_soon(link, sizeof(Request) + padded(carried), keeper == NULL)
+        if request == NULL:
+            return False
+        poke(&self.key, transfer.remote.key)
+        request.kind, request.key = transfer.kind, transfer.remote.key
+        request.offset, request.size = transfer.target.address, size
+        if transfer.kind == ACCUMULATE:
+            request.operator = transfer.operator
+        if transfer.source.bytes:
+            copy(request + 1, <char *>transfer.source.address, size)
+        if transfer.compare:
+            memcpy(<char *>(request + 1) + size, transfer.compare, size)
+        if transfer.result.bytes:
+            request.flags = FETCH
+            rewind(&expect(link, transfer.result.owner, keeper, size).result, &transfer.result)
+        count_in(&self.lanes[QUICK], link, transfer, uses_buffer=transfer.result.bytes > 0)
+        cdef i64 before = link.sent
+        commit_small(link, request)
+        if not transfer.notify:
+            return True
+        request = self.claim_soon(link, sizeof(Request), keeper == NULL)
+        if request:
+            self.commit_notification(QUICK, request, transfer, before)
+        return request != NULL
+
+    cdef Request *claim_soon(self, LinkState *link, i64 size, bint has_gil) noexcept nogil:
+        """Null if the link stays full. A caller that has the GIL does its waiting in `Link.claim`."""
+        cdef Request *request = try_claim(link, size, has_gil)
+        if request or has_gil:
+            return request
+        cdef i64 sent = peek(&link.sent), oldest = peek(&link.acknowledged) + 1
+        if try_wait_for(link, min(max(oldest, sent - CREDITS // 2), sent), self.progress.oversubscribed):
+            return try_claim(link, size, has_gil)
+        return NULL
+
+    cdef void commit_notification(self, int lane, Request *request, const Transfer *transfer,
+                                  i64 before) noexcept nogil:
+        """`before` is the number of a request that precedes all of the transfer's."""
+        cdef LinkState *link = self.state_of(lane)
+        request.kind, request.key, request.offset = REQUEST_NOTIFY, transfer.counters.key, transfer.notify
+        request.blocks = min(link.sent - before, 0xffff)
+        count_in(&self.lanes[lane], link, NULL, uses_buffer=False)
+        commit_small(link, request)
+        send(link)
+
+    cdef bint try_flush(self, bint local, bint waits) noexcept nogil:
+        cdef LinkState *link
+        cdef i64 number
+        cdef int lane
+        for lane in range(2):
+            number = self.newest(lane, local)
+            link = self.state_of(lane)
+            if waits and link:
+                add_to_statistic(&self.waits, self.is_pending(lane, number))
+                if not try_wait_for(link, number, self.progress.oversubscribed) or peek(&link.rejection_count):
+                    return False
+            elif self.is_pending(lane, number) and try_ask(link, number, False):
+                send(link)
+        return waits
 
     cdef int start(self, Transfer *transfer) except -1:
         cdef int lane = self.has_bulk and transfer.target.bytes >= BULK_BYTES
         cdef Link link = self.link(lane)
-        cdef Lane *mine = &self.lanes[lane]
-        cdef Request *request
-        self.key = transfer.remote.key
-        if transfer.kind == ACCUMULATE and self.has_bulk:
-            self.keep_order(lane, transfer)
-        cdef i64 before = link.state.sent
+        poke(&self.key, transfer.remote.key)
+        self.wait_for(1 - lane, self.accumulate_to_follow(lane, transfer))
+        cdef i64 before = peek(&link.state.sent)
         if lane == BULK and transfer.kind != ACCUMULATE and is_contiguous(transfer):
             self.stream(link, transfer)
         elif transfer.source.bytes < TIMED_FROM or not self.let_pull(link, transfer):
-            self.fragments(link, mine, transfer)
+            self.fragments(link, &self.lanes[lane], transfer)
         if transfer.notify:
-            request = self.claim(link, REQUEST_NOTIFY, transfer.counters, transfer.notify, 0, 0)
-            request.blocks = min(link.state.sent - before, 0xffff)
-            mine.transfer = link.commit(request, 0)
-            link.send()
+            self.commit_notification(lane, link.claim(sizeof(Request), self.progress, self.rank), transfer, before)
         return 0
 
     cdef int follow(self, const Transfer *transfer, int lane, i64 number) except -1:
@@ -83,29 +148,22 @@ cdef class ActiveMessages(Endpoint):
         part.last = number
         return 0
 
-    cdef int keep_order(self, int lane, const Transfer *transfer) except -1:
-        """Two accumulates on the same bytes must not pass each other in different lanes."""
-        cdef Lane *other = &self.lanes[1 - lane]
-        if transfer.target.low < other.high and other.low < transfer.target.high:
-            self.wait_for(1 - lane, other.accumulate)
-        return 0
-
     cdef int stream(self, Link link, const Transfer *transfer) except -1:
         cdef i64 size = transfer.target.bytes
         cdef Request *request = self.claim(link, transfer.kind, transfer.remote, transfer.target.address, size, 0)
         cdef Expected *expected
         if transfer.kind == PUT:
             request.flags = STREAMED if transfer.notify else STREAMED | ACKNOWLEDGE  # a notified one needs no flush
-            link.expect(transfer.source.owner, 0)
+            expect(link.state, transfer.source.owner, NULL, 0)
             link.state.stream.body, link.state.stream.body_left = <char *>transfer.source.address, size
         else:
             request.flags = STREAMED | FETCH
-            expected = link.expect(transfer.result.owner, size)
+            expected = expect(link.state, transfer.result.owner, NULL, size)
             expected.streamed, expected.result.address = True, transfer.result.address
-        self.lanes[BULK].transfer = self.lanes[BULK].buffer = link.state.sent + 1
+        count_in(&self.lanes[BULK], link.state, transfer, uses_buffer=True)
         self.commit_fragment(link, request, transfer, size, uses_buffer=True)
         if transfer.kind != PUT:
-            link.send()
+            send(link.state)
         return 0
 
     cdef bint let_pull(self, Link link, const Transfer *transfer) except -1:
@@ -145,7 +203,7 @@ cdef class ActiveMessages(Endpoint):
             link.state.more_follows = target.left > 0
             data = data_of(request)
             if in_place:
-                link.expect(transfer.source.owner, 0)
+                expect(link.state, transfer.source.owner, NULL, 0)
                 link.state.stream.body, link.state.stream.body_left = <char *>source.address, size
                 source.address += size
             elif copies and source.shape:
@@ -160,17 +218,10 @@ cdef class ActiveMessages(Endpoint):
                 memcpy(data + size, compare, size)
                 compare += size
             if fetches:
-                link.expect(transfer.result.owner, size).result = result
+                expect(link.state, transfer.result.owner, NULL, size).result = result
                 if target.left:
                     pack(&result, NULL, size)
-            lane.transfer = link.state.sent + 1
-            if fetches or in_place:
-                lane.buffer = lane.transfer
-            if transfer.kind == ACCUMULATE:
-                if lane.accumulate <= link.state.acknowledged:
-                    lane.low, lane.high = INT64_MAX, INT64_MIN
-                lane.low, lane.high = min(lane.low, transfer.target.low), max(lane.high, transfer.target.high)
-                lane.accumulate = lane.transfer
+            count_in(lane, link.state, transfer, uses_buffer=fetches or in_place)
             self.commit_fragment(link, request, transfer, size, uses_buffer=fetches or in_place)
         return 0
 
@@ -216,7 +267,7 @@ cdef class ActiveMessages(Endpoint):
     cdef int push(self, Part part, bint local) except -1:
         if self.is_pending(part.lane, part.last):
             self.link(part.lane).request_acknowledgement(part.last, self.progress, self.rank)
-            self.link(part.lane).send()
+            send(self.state_of(part.lane))
         return 0
 
     cdef bint drive(self, Part part, Completion completion, bint block) except -1:
@@ -234,8 +285,8 @@ cdef class ActiveMessages(Endpoint):
 
     cdef bint take_rejection(self, i64 *low, i64 *high) noexcept:
         cdef Request request
-        cdef bint found = self.quick is not None and self.quick.take_rejection(self.key, &request)
-        found |= self.bulk is not None and self.bulk.take_rejection(self.key, &request)
+        cdef bint found = self.quick is not None and self.quick.take_rejection(peek(&self.key), &request)
+        found |= self.bulk is not None and self.bulk.take_rejection(peek(&self.key), &request)
         if found:
             low[0], high[0] = request.offset, request.offset + request.size
         return found
@@ -263,20 +314,21 @@ cdef class ActiveMessages(Endpoint):
         return atomic.old
 
     cdef int signal(self, Remote remote, i64 offset, i64 value, bint ordered) except -1:
-        cdef int lane = ordered and self.is_pending(BULK, self.lanes[BULK].transfer)
+        cdef int lane = ordered and self.is_pending(BULK, self.newest(BULK, False))
         if lane == BULK:
-            self.wait_for(QUICK, self.lanes[QUICK].transfer)
+            self.wait_for(QUICK, self.newest(QUICK, False))
         cdef Link link = self.link(lane)
-        cdef i64 number = link.commit(self.claim(link, REQUEST_ADD, remote, offset, value, 0), 0)
+        cdef Request *request = self.claim(link, REQUEST_ADD, remote, offset, value, 0)
         if ordered:
-            self.lanes[lane].transfer = number
+            count_in(&self.lanes[lane], link.state, NULL, uses_buffer=False)
+        link.commit(request, 0)
         return 0
 
     cdef bint signal_outcome(self, Remote remote, i64 offset, i64 failure) except -1:
-        if self.is_pending(QUICK, self.lanes[QUICK].buffer):  # a result may be bound for memory that peers read next
+        if self.is_pending(QUICK, self.newest(QUICK, True)):  # a result may be bound for memory that peers read next
             return False
         if self.bulk is not None and (
-            self.is_pending(BULK, self.lanes[BULK].transfer) or self.bulk.state.rejection_count
+            self.is_pending(BULK, self.newest(BULK, False)) or peek(&self.bulk.state.rejection_count)
         ):
             return False
         cdef Link link = self.link(QUICK)
@@ -286,14 +338,15 @@ cdef class ActiveMessages(Endpoint):
         request.blocks = link.state.sent - link.state.acknowledged
         if link.has_rejection(self.key):
             request.kind = REQUEST_ADD
-        self.lanes[QUICK].transfer = link.commit(request, 0)
+        count_in(&self.lanes[QUICK], link.state, NULL, uses_buffer=False)
+        link.commit(request, 0)
         return True
 
     cdef int send(self) except -1:
         if self.quick is not None:
-            self.quick.send()
-        if self.is_pending(BULK, self.lanes[BULK].transfer):
-            self.bulk.send()
+            send(self.quick.state)
+        if self.is_pending(BULK, self.newest(BULK, False)):
+            send(self.bulk.state)
         return 0
 
     cdef bint look_up(self, Remote remote, i64 offset, Region *region) except -1:
@@ -302,7 +355,7 @@ cdef class ActiveMessages(Endpoint):
     cdef bint ask_for_region(self, Remote remote, i64 offset, int flags, Region *region) except -1:
         cdef bytearray answer = bytearray(sizeof(Region))  # outlives an interrupted wait
         cdef Link link = self.link(QUICK)
-        self.key = remote.key
+        poke(&self.key, remote.key)
         cdef Request *request = self.claim(link, REQUEST_LOOK_UP, remote, offset, 0, 0)
         request.flags = flags
         self.wait_for(QUICK, self.commit_question(link, request, answer, <char *>answer, sizeof(Region)))

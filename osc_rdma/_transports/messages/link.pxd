@@ -6,6 +6,7 @@ from osc_rdma._system.wait cimport Progress
 from osc_rdma._transports.messages.format cimport Request, Slot
 from osc_rdma._transports.messages.port cimport Berth, Port
 from osc_rdma._transports.messages.stream cimport Stream, Wire
+from osc_rdma._transports.transfer cimport Counting, Keeper
 
 cdef enum:
     CREDITS = 1024
@@ -19,11 +20,12 @@ cdef struct Expected:
     i64 size  # of the reply's data
     bint streamed
     Cursor result
-    PyObject *owner
+    void *owner      # what is held for the buffer, or null
+    Counting let_go  # null if that is a Python object
 
 
 cdef struct LinkState:
-    i64 lock  # between the thread that has the GIL and the agent
+    i64 lock  # between the program's threads and the agent
     Stream stream
     i64 sent, asked, acknowledged
     Request *last  # the newest request, until it leaves
@@ -57,9 +59,7 @@ cdef class Link:
     cdef bint offering
     cdef object can_pull  # whether the target can read this process's memory; None until it is asked
     cdef Request *claim(self, i64 size, Progress progress, int rank) except NULL
-    cdef Expected *expect(self, PyObject *owner, i64 size) noexcept
     cdef i64 commit(self, Request *request, i64 size) noexcept
-    cdef void send(self) noexcept
     cdef int request_acknowledgement(self, i64 number, Progress progress, int rank) except -1
     cdef int wait_for(self, i64 number, Progress progress, int rank) except -1
     cdef bint has_served(self, i64 number, int rank) except -1
@@ -67,6 +67,14 @@ cdef class Link:
     cdef bint has_rejection(self, i64 key) noexcept
     cdef bint take_rejection(self, i64 key, Request *request) noexcept
 
+
+# These need the GIL only where they are told that their caller has it, or are given a Python object.
+cdef Request *try_claim(LinkState *link, i64 size, bint has_gil) noexcept nogil
+cdef Expected *expect(LinkState *link, PyObject *owner, const Keeper *keeper, i64 size) noexcept nogil
+cdef void commit_small(LinkState *link, Request *request) noexcept nogil
+cdef void send(LinkState *link) noexcept nogil
+cdef bint try_ask(LinkState *link, i64 number, bint has_gil) noexcept nogil
+cdef bint try_wait_for(LinkState *link, i64 number, bint oversubscribed) noexcept nogil
 
 cdef Link link_over_wire(Wire *wire)
 cdef Ticker *ticker_state() noexcept nogil

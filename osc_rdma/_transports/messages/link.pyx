@@ -7,7 +7,6 @@ that waits reads the replies itself, so a round trip involves no thread of this 
 import os
 
 cimport cython
-from cpython.ref cimport Py_XDECREF, Py_XINCREF
 from libc.errno cimport ENOMEM, EPROTO
 from libc.stdlib cimport calloc, free, malloc, realloc
 from libc.string cimport memset
@@ -15,9 +14,10 @@ from posix.unistd cimport write
 
 from osc_rdma._datatypes.layout cimport copy, unpack
 from osc_rdma._memory.segments cimport forked_flag
-from osc_rdma._system.atomics cimport acquire, compare_swap, exchange, load, peek, poke, release
-from osc_rdma._system.linux cimport POLLIN, POLLOUT, sched_getcpu, sched_yield
-from osc_rdma._system.wait cimport Waiter, begin, end, pause, stay_awake
+from osc_rdma._system cimport spin_lock
+from osc_rdma._system.atomics cimport acquire, compare_swap, exchange, fetch_add, load, peek, poke, release
+from osc_rdma._system.linux cimport POLLIN, POLLOUT, sched_getcpu
+from osc_rdma._system.wait cimport Waiter, begin, end, pause, pause_briefly, stay_awake
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, FETCH, FOLLOWED, GOODBYE, PULLED, REJECTED, REQUEST_ACCUMULATE, REQUEST_NOTHING, Reply, padded,
     replies_of, requests_of,
@@ -30,6 +30,10 @@ from osc_rdma._transports.messages.stream cimport (
 
 from osc_rdma._system.errors import lost
 
+cdef extern from "Python.h" nogil:  # for callers that have the GIL
+    void Py_XINCREF(PyObject *thing)
+    void Py_DECREF(PyObject *thing)
+
 cdef enum:
     ASK_EVERY = 64
     LOW_WATER = 16
@@ -41,7 +45,7 @@ cdef enum:
     TURNS_BEFORE_WAKING = 24  # a target that is between two waits of its own will be back sooner than its agent
 
 cdef LinkState *links = NULL
-cdef i64 links_lock = 0  # between the thread that has the GIL and the agent
+cdef i64 links_lock = 0
 cdef Ticker ticker = Ticker(0, 0, -1)
 
 
@@ -50,12 +54,11 @@ cdef Ticker *ticker_state() noexcept nogil:
 
 
 cdef inline void lock(LinkState *link) noexcept nogil:
-    while compare_swap(&link.lock, 0, 1):
-        sched_yield()
+    spin_lock.lock(&link.lock)
 
 
 cdef inline void unlock(LinkState *link) noexcept nogil:
-    release(&link.lock, 0)
+    spin_lock.unlock(&link.lock)
 
 
 cdef inline bint send_batch(LinkState *link) noexcept nogil:
@@ -102,7 +105,7 @@ cdef void remember_rejection(LinkState *link, const Request *request, i64 number
     link.rejections = grown
     grown[link.rejection_count] = request[0]
     grown[link.rejection_count].key = key
-    link.rejection_count += 1
+    poke(&link.rejection_count, link.rejection_count + 1)
 
 
 cdef inline Expected *expected_for(LinkState *link, const Reply *reply) noexcept nogil:
@@ -158,12 +161,20 @@ cdef bint read_replies(LinkState *link) noexcept nogil:
     return moved
 
 
-cdef bint move_along(LinkState *link) noexcept nogil:
-    lock(link)
-    cdef bint moved = not is_flushed(&link.stream) and send_batch(link)
-    moved |= read_replies(link)
+cdef struct Turn:
+    bint moved
+    bint is_flushed
+    int error
+
+
+cdef Turn move_along(LinkState *link) noexcept nogil:
+    """The link is locked, and this unlocks it."""
+    cdef Turn turn
+    turn.moved = not is_flushed(&link.stream) and send_batch(link)
+    turn.moved |= read_replies(link)
+    turn.is_flushed, turn.error = is_flushed(&link.stream), link.stream.error
     unlock(link)
-    return moved
+    return turn
 
 
 cdef inline bint has_work(LinkState *link) noexcept nogil:
@@ -189,7 +200,7 @@ cdef bint tick() noexcept nogil:
             link.seen_by_agent = link.sent
             unlock(link)
         link = link.next
-    release(&links_lock, 0)
+    spin_lock.unlock(&links_lock)
     return unfinished
 
 
@@ -217,7 +228,7 @@ cdef class Link:
             send_batch(link)
         close_stream(&link.stream)
         link.answered = link.added
-        release_owners(link)
+        release_owners(link, True)
         free(link.expected)
         free(link.rejections)
         free(link)
@@ -245,8 +256,8 @@ cdef class Link:
 
     def failure(self):
         """Why the link is broken, or None."""
-        move_along(self.state)
-        cdef int error = self.state.stream.error
+        lock(self.state)
+        cdef int error = move_along(self.state).error
         return None if not error else "it closed the connection" if error == CLOSED else os.strerror(error)
 
     def fail(self, int error):
@@ -258,80 +269,34 @@ cdef class Link:
         """Wait for a credit and for room. The link is then locked until `commit`."""
         cdef LinkState *link = self.state
         cdef Waiter waiter
-        cdef Request *request = try_claim(link, size)
+        cdef Request *request = try_claim(link, size, True)
         if request:
             return request
         start_waiting(link, &waiter)
         try:
             while request == NULL:
                 step(self, &waiter, progress, rank, -1)
-                request = try_claim(link, size)
+                request = try_claim(link, size, True)
         finally:
             stop_waiting(link, &waiter)
         return request
 
-    cdef Expected *expect(self, PyObject *owner, i64 size) noexcept:
-        """Hold `owner` until the claimed request is acknowledged. Its reply has `size` bytes."""
-        cdef Expected *expected = &self.state.expected[self.state.added % CREDITS]
-        expected.number, expected.size, expected.streamed, expected.owner = self.state.sent + 1, size, False, owner
-        Py_XINCREF(owner)
-        self.state.added += 1
-        self.state.asked_for += size
-        return expected
-
     cdef i64 commit(self, Request *request, i64 size) noexcept:
         """Finish the claimed request, and return its number."""
         cdef LinkState *link = self.state
-        cdef Stream *stream = &link.stream
-        link.sent += 1
+        cdef bint is_due = enter_request(link, request)
         cdef i64 number = link.sent
-        if number - link.asked >= ASK_EVERY or number - link.acknowledged > CREDITS - LOW_WATER:
-            request.flags |= ACKNOWLEDGE
-        if request.flags & (ACKNOWLEDGE | FETCH):
-            link.asked = number
-        link.last = request
-        if request.kind <= REQUEST_ACCUMULATE:
-            if request.key != link.data_key:
-                link.data_key, link.other_data = request.key, link.newest_data
-            link.newest_data = number
-        cdef i64 batch = UNFINISHED_BATCH if link.more_follows and not has_rings(stream) else SOCKET_BATCH
-        link.more_follows = False
-        cdef bint fills_ring = has_rings(stream) and (
-            stream.written - stream.published >= RING_BATCH or link.asked_for >= RING_REPLIES
-        )
-        if stream.body_left or stream.outgoing.end >= batch or fills_ring:
-            if not has_rings(stream) and (size >= SOCKET_BATCH or stream.outgoing.end >= UNFINISHED_BATCH):
-                with nogil:
-                    send_batch(link)
-                    unlock(link)
-                keep_ticking()
-                return number
-            send_batch(link)
-            wake_target(link)
-        unlock(link)
-        keep_ticking()
+        if not is_due or has_rings(&link.stream) or (size < SOCKET_BATCH and link.stream.outgoing.end < UNFINISHED_BATCH):
+            leave_request(link, is_due)
+            return number
+        with nogil:
+            leave_request(link, is_due)
         return number
 
-    cdef void send(self) noexcept:
-        lock(self.state)
-        send_batch(self.state)
-        wake_target(self.state)
-        unlock(self.state)
-
     cdef int request_acknowledgement(self, i64 number, Progress progress, int rank) except -1:
-        """See that the request of this number will be acknowledged. The question rides on the batch, if it can."""
-        cdef LinkState *link = self.state
-        cdef Request *request
-        if link.asked < number:
-            lock(link)
-            if link.last:
-                link.last.flags |= ACKNOWLEDGE
-                link.asked = link.sent
-            unlock(link)
-        if link.asked < number:
-            request = self.claim(sizeof(Request), progress, rank)
-            request.kind, request.flags = REQUEST_NOTHING, ACKNOWLEDGE
-            self.commit(request, 0)
+        """See that the request of this number will be acknowledged."""
+        if not try_ask(self.state, number, True):
+            ask(self.state, self.claim(sizeof(Request), progress, rank))
         return 0
 
     cdef int wait_for(self, i64 number, Progress progress, int rank) except -1:
@@ -346,27 +311,26 @@ cdef class Link:
                     pass
             finally:
                 stop_waiting(link, &waiter)
-        release_owners(link)
+        release_owners(link, True)
         return 0
 
     cdef bint has_served(self, i64 number, int rank) except -1:
         """One turn of `wait_for`, for a request whose acknowledgement has been asked for."""
         cdef LinkState *link = self.state
-        if acquire(&link.acknowledged) < number:
-            turn(link)
+        cdef int error = take_turn(link).error if acquire(&link.acknowledged) < number else 0
         if acquire(&link.acknowledged) >= number:
-            release_owners(link)
+            release_owners(link, True)
             return True
-        if link.stream.error:
+        if error:
             raise lost(rank, self.failure())
         if link.port:
-            self.send()
+            send(link)
         return False
 
     cdef bint take_followed(self, i64 first, i64 last, Request *request) noexcept:
         """Whether any of the followed requests with these numbers was refused."""
         cdef bint found = False
-        while self.state.rejection_count and first <= last:
+        while peek(&self.state.rejection_count) and first <= last:
             found |= self.take_rejection(OFFERS - last, request)
             last -= 1
         return found
@@ -377,12 +341,12 @@ cdef class Link:
 
     cdef bint take_rejection(self, i64 key, Request *request) noexcept:
         cdef LinkState *link = self.state
-        if not link.rejection_count:
+        if not peek(&link.rejection_count):
             return False
         lock(link)
         cdef Request *found = rejection_of(link, key)
         if found:
-            link.rejection_count -= 1
+            poke(&link.rejection_count, link.rejection_count - 1)
             request[0] = found[0]
             found[0] = link.rejections[link.rejection_count]
         unlock(link)
@@ -397,27 +361,22 @@ cdef Link link_over_wire(Wire *wire):
     return publish(link)
 
 
-cdef inline void lock_links() noexcept nogil:
-    while compare_swap(&links_lock, 0, 1):
-        sched_yield()
-
-
 cdef Link publish(Link link):
     global links
-    lock_links()
+    spin_lock.lock(&links_lock)
     link.state.next, links = links, link.state
-    release(&links_lock, 0)
+    spin_lock.unlock(&links_lock)
     return link
 
 
 cdef void withdraw(LinkState *link) noexcept nogil:
     cdef LinkState **place = &links
-    lock_links()
+    spin_lock.lock(&links_lock)
     while place[0] and place[0] != link:
         place = &place[0].next
     if place[0]:
         place[0] = link.next
-    release(&links_lock, 0)
+    spin_lock.unlock(&links_lock)
 
 
 cdef void say_goodbye(LinkState *link) noexcept nogil:
@@ -438,16 +397,32 @@ cdef inline void keep_ticking() noexcept nogil:
         write(ticker.pipe, b"t", 1)
 
 
-cdef inline void release_owners(LinkState *link) noexcept:
-    while link.released < acquire(&link.answered):
-        link.released += 1  # first: dropping a reference may run code that comes back here
-        Py_XDECREF(link.expected[(link.released - 1) % CREDITS].owner)
+cdef inline bint release_owners(LinkState *link, bint has_gil) noexcept nogil:
+    """Let go of the buffers that are done with. False if one of them is left, since that takes the GIL."""
+    cdef void *owner
+    cdef Counting let_go
+    while peek(&link.released) < acquire(&link.answered):
+        owner = NULL
+        lock(link)
+        if link.released < link.answered:  # or another thread was quicker
+            owner, let_go = link.expected[link.released % CREDITS].owner, link.expected[link.released % CREDITS].let_go
+            if owner and not (let_go or has_gil):
+                unlock(link)
+                return False
+            poke(&link.released, link.released + 1)
+        unlock(link)  # first: dropping a reference may run code that comes back here
+        if owner and let_go:
+            let_go(owner)
+        elif owner:
+            Py_DECREF(<PyObject *>owner)
+    return True
 
 
-cdef inline Request *try_claim(LinkState *link, i64 size) noexcept:
+cdef Request *try_claim(LinkState *link, i64 size, bint has_gil) noexcept nogil:
+    """Null if there is no credit or no room. Otherwise the link is locked until the request is committed."""
     cdef Stream *stream = &link.stream
     cdef char *record = NULL
-    release_owners(link)
+    release_owners(link, has_gil)
     lock(link)
     if link.sent - link.acknowledged < CREDITS and link.added - link.released < CREDITS and not stream.error:
         if has_rings(stream) and stream.outgoing.start == stream.outgoing.end:
@@ -462,18 +437,103 @@ cdef inline Request *try_claim(LinkState *link, i64 size) noexcept:
     return <Request *>record
 
 
-cdef inline void start_waiting(LinkState *link, Waiter *waiter) noexcept:
+cdef Expected *expect(LinkState *link, PyObject *owner, const Keeper *keeper, i64 size) noexcept nogil:
+    """Hold the buffer of `keeper`, or else `owner`, until the claimed request's reply of `size` bytes has come."""
+    cdef Expected *expected = &link.expected[link.added % CREDITS]
+    expected.number, expected.size, expected.streamed = link.sent + 1, size, False
+    if keeper == NULL:
+        expected.owner, expected.let_go = owner, NULL
+        Py_XINCREF(owner)
+    else:
+        expected.owner, expected.let_go = keeper.buffer, keeper.let_go
+        if keeper.buffer:
+            keeper.hold(keeper.buffer)
+    link.added += 1
+    link.asked_for += size
+    return expected
+
+
+cdef inline bint enter_request(LinkState *link, Request *request) noexcept nogil:
+    """Give the claimed request its number. Return whether the batch is due to leave."""
+    cdef Stream *stream = &link.stream
+    cdef i64 number = link.sent + 1
+    poke(&link.sent, number)
+    if number - link.asked >= ASK_EVERY or number - link.acknowledged > CREDITS - LOW_WATER:
+        request.flags |= ACKNOWLEDGE
+    if request.flags & (ACKNOWLEDGE | FETCH):
+        poke(&link.asked, number)
+    link.last = request
+    if request.kind <= REQUEST_ACCUMULATE:
+        if request.key != link.data_key:
+            link.data_key, link.other_data = request.key, link.newest_data
+        link.newest_data = number
+    cdef i64 batch = UNFINISHED_BATCH if link.more_follows and not has_rings(stream) else SOCKET_BATCH
+    link.more_follows = False
+    if has_rings(stream) and (stream.written - stream.published >= RING_BATCH or link.asked_for >= RING_REPLIES):
+        return True
+    return stream.body_left or stream.outgoing.end >= batch
+
+
+cdef inline void leave_request(LinkState *link, bint is_due) noexcept nogil:
+    if is_due:
+        send_batch(link)
+        wake_target(link)
+    unlock(link)
+    keep_ticking()
+
+
+cdef void commit_small(LinkState *link, Request *request) noexcept nogil:
+    leave_request(link, enter_request(link, request))
+
+
+cdef void send(LinkState *link) noexcept nogil:
+    lock(link)
+    send_batch(link)
+    wake_target(link)
+    unlock(link)
+
+
+cdef inline void ask(LinkState *link, Request *request) noexcept nogil:
+    request.kind, request.flags = REQUEST_NOTHING, ACKNOWLEDGE
+    commit_small(link, request)
+
+
+cdef bint try_ask(LinkState *link, i64 number, bint has_gil) noexcept nogil:
+    """Ask that the request of this number be acknowledged: on the batch, if possible. False if there is no room."""
+    if peek(&link.asked) < number:
+        lock(link)
+        if link.last:
+            link.last.flags |= ACKNOWLEDGE
+            poke(&link.asked, link.sent)
+        unlock(link)
+    if peek(&link.asked) >= number:
+        return True
+    cdef Request *request = try_claim(link, sizeof(Request), has_gil)
+    if request:
+        ask(link, request)
+    return request != NULL
+
+
+cdef inline void start_waiting(LinkState *link, Waiter *waiter) noexcept nogil:
     begin(waiter, &link.slot.bell if link.slot else NULL)
     waiter.fd = link.stream.wire.fd if link.stream.wire else link.stream.fd
-    poke(&link.waiters, link.waiters + 1)
+    fetch_add(&link.waiters, 1)
 
 
-cdef inline void stop_waiting(LinkState *link, Waiter *waiter) noexcept:
-    poke(&link.waiters, link.waiters - 1)
+cdef inline void stop_waiting(LinkState *link, Waiter *waiter) noexcept nogil:
+    fetch_add(&link.waiters, -1)
     end(waiter)
 
 
-cdef inline bint turn(LinkState *link) noexcept:
+cdef inline void wake_if_due(LinkState *link, const Waiter *waiter, bint oversubscribed) noexcept nogil:
+    if link.port and (waiter.turns >= TURNS_BEFORE_WAKING or oversubscribed):
+        lock(link)
+        wake_target(link)
+        unlock(link)
+
+
+cdef inline Turn take_turn(LinkState *link) noexcept:
+    lock(link)
     if not (link.stream.sink_left or link.stream.body_left):
         return move_along(link)
     with nogil:
@@ -483,18 +543,31 @@ cdef inline bint turn(LinkState *link) noexcept:
 cdef int step(Link self, Waiter *waiter, Progress progress, int rank, i64 number) except -1:
     """One turn of a wait. Return whether request `number` is served; with no number, return after any progress."""
     cdef LinkState *link = self.state
-    cdef bint moved = turn(link)
+    cdef Turn turn = take_turn(link)
     if 0 <= number <= acquire(&link.acknowledged):
         return True
-    if link.stream.error:
+    if turn.error:
         raise lost(rank, self.failure())
-    if link.port and (waiter.turns >= TURNS_BEFORE_WAKING or progress.oversubscribed):
-        lock(link)
-        wake_target(link)
-        unlock(link)
-    if moved:
+    wake_if_due(link, waiter, progress.oversubscribed)
+    if turn.moved:
         stay_awake(waiter)
-    if not moved or number >= 0:
-        waiter.events = POLLIN if link.stream.wire or is_flushed(&link.stream) else POLLIN | POLLOUT
+    if not turn.moved or number >= 0:
+        waiter.events = POLLIN if link.stream.wire or turn.is_flushed else POLLIN | POLLOUT
         pause(waiter, progress, rank)
     return False
+
+
+cdef bint try_wait_for(LinkState *link, i64 number, bint oversubscribed) noexcept nogil:
+    """The first moments of `Link.wait_for`, without the GIL. False if the request is not yet served and done with."""
+    cdef Waiter waiter
+    if acquire(&link.acknowledged) < number and try_ask(link, number, False):
+        start_waiting(link, &waiter)
+        while True:
+            lock(link)
+            if move_along(link).error or acquire(&link.acknowledged) >= number:
+                break
+            wake_if_due(link, &waiter, oversubscribed)
+            if not pause_briefly(&waiter, oversubscribed):
+                break
+        stop_waiting(link, &waiter)
+    return acquire(&link.acknowledged) >= number and release_owners(link, False)

@@ -12,8 +12,8 @@ from osc_rdma._transports.endpoint cimport Atomic, Endpoint
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, ONE_OFFER, PULLED, PULLED_FRAGMENT, REQUEST_CAN_PULL, Request, Source, claim_chunk,
 )
-from osc_rdma._transports.messages.link cimport OFFERS, Link
-from osc_rdma._transports.messages.active_messages cimport QUICK, Lane, ActiveMessages, data_of
+from osc_rdma._transports.messages.link cimport OFFERS, Link, LinkState, expect, send
+from osc_rdma._transports.messages.active_messages cimport QUICK, Lane, ActiveMessages, count_in, data_of
 from osc_rdma._transports.transfer cimport ACCUMULATE, PUT, Remote, Transfer
 
 cdef enum:
@@ -50,8 +50,9 @@ cdef class PullingMessages(ActiveMessages):
         cdef const i64 *costs = link.state.slot.costs
         return (peek(&costs[1]) < peek(&costs[0]) + link.filling_cost) != (link.choices % TRY_OTHER_EVERY == 0)
 
-    cdef bint is_attended(self) noexcept:
-        return self.quick is not None and peek(&self.quick.state.port.waiters) > 0
+    cdef bint is_attended(self) noexcept nogil:
+        cdef LinkState *link = self.state_of(QUICK)
+        return link and peek(&link.port.waiters) > 0
 
     cdef bint has_polled(self) noexcept:
         if self.quick is None:
@@ -91,9 +92,9 @@ cdef class PullingMessages(ActiveMessages):
                                  min(size - at, <i64>CHUNK), sizeof(Source))
             request.flags = PULLED | ACKNOWLEDGE
             (<Source *>(request + 1))[0] = Source(pid, local.address + start + at, link.offers)
-            link.expect(<PyObject *>holder, 0)
+            expect(link.state, <PyObject *>holder, NULL, 0)
             numbers[index] = link.commit(request, 0)
-        link.send()
+        send(link.state)
         while claim_chunk(link.state.slot, link.offers):
             copy_part(immediate, transfer, start + ours * CHUNK, min(size - ours * CHUNK, <i64>CHUNK))
             ours += 1
@@ -133,9 +134,9 @@ cdef class PullingMessages(ActiveMessages):
             request.flags |= PULLED
             (<Source *>data_of(request))[0] = Source(pid, address, 0)
             address += fragment.bytes
-            link.expect(transfer.source.owner, 0)
-            lane.transfer = lane.buffer = link.state.sent + 1
+            expect(link.state, transfer.source.owner, NULL, 0)
+            count_in(lane, link.state, transfer, uses_buffer=True)
             self.commit_fragment(link, request, transfer, 0, uses_buffer=True)
             if address == transfer.source.address + fragment.bytes or not target.left:
-                link.send()
+                send(link.state)
         return True

@@ -18,6 +18,7 @@ from libc.stdlib cimport malloc
 
 from osc_rdma._memory cimport segments
 from osc_rdma._memory.numpy_handlers cimport ArrayFields, Handler
+from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._transports.ofi cimport abi
 from osc_rdma._transports.ofi.fabric cimport Port
 from osc_rdma._transports.ofi.operations cimport deregister, lock, register, unlock
@@ -165,13 +166,15 @@ cdef int evict(Pinned pinned) except -1:
 
 
 cdef void forget(i64 block) noexcept:
-    while block in by_block:
-        evict(by_block[block][0])
+    with cython.critical_section(package_lock):
+        while block in by_block:
+            evict(by_block[block][0])
 
 
 def empty_cache():
-    while by_age:
-        evict(next(iter(by_age)))
+    with cython.critical_section(package_lock):
+        while by_age:
+            evict(next(iter(by_age)))
 
 
 cdef int watch(object root, i64 block) except -1:

@@ -14,10 +14,10 @@ from libc.string cimport memcpy
 
 from osc_rdma._datatypes.layout cimport Span, contiguous
 from osc_rdma._memory.region_table cimport Region, RegionTable, contains
-from osc_rdma._system.atomics cimport i64, peek
+from osc_rdma._system.atomics cimport i64, peek, poke
 from osc_rdma._system.linux cimport POLLIN
 from osc_rdma._system.wait cimport Progress, Waiter, begin, end, pause, stay_awake
-from osc_rdma._transports.endpoint cimport Completion, Part, begin_bytes, flush_now
+from osc_rdma._transports.endpoint cimport Completion, Part, add_to_statistic, begin_bytes, flush_now
 from osc_rdma._transports.messages.active_messages cimport QUICK, ActiveMessages
 from osc_rdma._transports.messages.format cimport LEND
 from osc_rdma._transports.messages.link cimport Link, link_over_wire
@@ -29,7 +29,7 @@ from osc_rdma._transports.ofi.channels cimport (
 from osc_rdma._transports.ofi.fabric cimport Port
 from osc_rdma._transports.ofi.operations cimport READ, SEGMENT, WRITE, Fabric, Name, lock, unlock
 from osc_rdma._transports.ofi.pinning cimport Pinned, pinned_for
-from osc_rdma._transports.transfer cimport ACCUMULATE, GET, LENT, PUT, Kind, Remote, Transfer, is_contiguous
+from osc_rdma._transports.transfer cimport ACCUMULATE, GET, LENT, PUT, Keeper, Kind, Remote, Transfer, is_contiguous
 
 from osc_rdma._system.errors import lost
 
@@ -143,10 +143,20 @@ cdef class RdmaEndpoint(ActiveMessages):
         self.connection = connection
         self.least = LEAST_IN_SOFTWARE if connection.fabric.is_software else 0
 
+    cdef inline bint suits_rdma(self, const Transfer *transfer) noexcept nogil:
+        cdef i64 least = LEAST_NOTIFIED if transfer.notify else self.least
+        return transfer.kind != ACCUMULATE and transfer.target.bytes >= least and is_contiguous(transfer)
+
+    cdef bint try_start(self, const Transfer *transfer, const Keeper *keeper) noexcept nogil:
+        """Registrations and keys are Python objects. So a caller without the GIL sends a small transfer as a message."""
+        return (keeper or not self.suits_rdma(transfer)) and ActiveMessages.try_start(self, transfer, keeper)
+
+    cdef bint try_flush(self, bint local, bint waits) noexcept nogil:
+        return peek(&self.last) <= peek(&self.done) and ActiveMessages.try_flush(self, local, waits)
+
     cdef int start(self, Transfer *transfer) except -1:
         cdef Rdma rdma
-        cdef i64 least = LEAST_NOTIFIED if transfer.notify else self.least
-        if transfer.kind != ACCUMULATE and transfer.target.bytes >= least and is_contiguous(transfer):
+        if self.suits_rdma(transfer):
             while self.aim(transfer, &rdma):
                 if self.move(transfer, &rdma):
                     return self.notify(transfer) if transfer.notify else 0
@@ -205,7 +215,7 @@ cdef class RdmaEndpoint(ActiveMessages):
             outcome = self.begin_piece(rdma, &number)
             if outcome == RECALLED:
                 return False
-            self.last = max(self.last, number)
+            poke(&self.last, max(self.last, number))
             if outcome == BEGUN:
                 self.connection.held.append((number, <object>local.owner, pinned))
                 self.last_buffer, uses_buffer = max(self.last_buffer, number), True
@@ -240,13 +250,13 @@ cdef class RdmaEndpoint(ActiveMessages):
         cdef i64 finished = self.connection.finished(self.rank)
         if finished <= self.done:
             return pause(waiter, self.progress, self.rank)
-        self.done = finished
+        poke(&self.done, finished)
         stay_awake(waiter)
         return 0
 
     cdef int wait_until_done(self, i64 number) except -1:
         cdef Waiter waiter
-        self.waits += self.done < number
+        add_to_statistic(&self.waits, self.done < number)
         begin(&waiter, NULL)
         waiter.fd, waiter.events = self.connection.fabric.fd, POLLIN
         try:
@@ -280,7 +290,7 @@ cdef class RdmaEndpoint(ActiveMessages):
         if block:
             self.wait_until_done(part.last)
         elif self.done < part.last:
-            self.done = max(self.connection.finished(self.rank), self.done)
+            poke(&self.done, max(self.connection.finished(self.rank), self.done))
         return self.done >= part.last
 
     cdef int descriptor(self, Part part) noexcept:

@@ -1,0 +1,9 @@
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Class = TypeVar("_Class", bound=type)
+
+def locked(function: _Function) -> _Function: ...
+def locked_methods(cls: _Class) -> _Class: ...
+def unlocked(function: _Function) -> _Function: ...
