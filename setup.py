@@ -45,13 +45,14 @@ def extension(source: Path) -> Extension:
     )
 
 
-require_toolchain()
-setup(
-    ext_modules=cythonize(
-        [extension(source) for source in sorted(Path("osc_rdma").rglob("*.pyx"))],
-        build_dir="build/cython",
-        compiler_directives=DIRECTIVES,
-        nthreads=JOBS,
-    ),
-    options={"build_ext": {"parallel": JOBS}},
-)
+if __name__ == "__main__":  # from Python 3.14, the processes of `cythonize` import this file
+    require_toolchain()
+    setup(
+        ext_modules=cythonize(
+            [extension(source) for source in sorted(Path("osc_rdma").rglob("*.pyx"))],
+            build_dir="build/cython",
+            compiler_directives=DIRECTIVES,
+            nthreads=JOBS,
+        ),
+        options={"build_ext": {"parallel": JOBS}},
+    )

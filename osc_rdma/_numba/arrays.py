@@ -140,6 +140,12 @@ def _result(a: ArrayType, named: int) -> tuple[Any, Any]:
     return register_jitable(lambda a: np.empty(a.shape[named:], dtype)), register_jitable(lambda number, rows: rows)
 
 
+def _nan_test(values: Any) -> Any:
+    if isinstance(values, types.Array):
+        return register_jitable(lambda values: (values != values).any())
+    return register_jitable(lambda values: values != values)
+
+
 def _as_typing(check: Any, *arguments: Any) -> Any:
     try:
         return check(*arguments)
@@ -194,20 +200,21 @@ def _put(a: Any, index: Any, values: Any) -> Any:
 @overload_method(ArrayType, "accumulate")
 def _accumulate(a: Any, index: Any, values: Any, op: Any = None) -> Any:
     def accumulate(a: Any, index: Any, values: Any, op: Any = None) -> Any:
-        is_plain = not (misses_nans and np.isnan(np.asarray(values)).any())
+        is_plain = not (misses_nans and has_nan(values))
         _access(a, ACCUMULATE, place, kernel if is_plain else _NO_KERNEL, index, operand(a, values), None, None)
 
     if isinstance(op, OpType) and op.op_name == "NO_OP":
         raise TypingError("NO_OP is for fetch_op")
     operand = _operand(a, _named(a, index), values, is_atomic=True)
     place, kernel, misses_nans = _operator(a, op)
+    has_nan = _nan_test(values)
     return accumulate
 
 
 @overload_method(ArrayType, "fetch_op")
 def _fetch_op(a: Any, index: Any, values: Any, op: Any = None) -> Any:
     def fetch_op(a: Any, index: Any, values: Any, op: Any = None) -> Any:
-        rows, is_plain = new_rows(a), not (misses_nans and np.isnan(np.asarray(values)).any())
+        rows, is_plain = new_rows(a), not (misses_nans and has_nan(values))
         return chosen(
             _access(a, FETCH, place, kernel if is_plain else _NO_KERNEL, index, operand(a, values), None, rows), rows
         )
@@ -215,6 +222,7 @@ def _fetch_op(a: Any, index: Any, values: Any, op: Any = None) -> Any:
     operand = _operand(a, _named(a, index), values, is_atomic=True)
     new_rows, chosen = _result(a, _named(a, index))
     place, kernel, misses_nans = _operator(a, op)
+    has_nan = _nan_test(values)
     return fetch_op
 
 

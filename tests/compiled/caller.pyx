@@ -1,3 +1,4 @@
+# cython: freethreading_compatible=True
 """An extension as a user would write it."""
 
 from cython.parallel cimport prange
@@ -70,4 +71,34 @@ def poll(window, int rank):
     with nogil:
         while not seen and api.get(win, &seen, 8, rank, 0) == 0 and api.flush(win, rank) == 0:
             pass
+    api.release(win)
+
+
+def take_turns(window, int rank, int64_t total, int64_t own, int64_t[::1] tickets, bint notifies):
+    """Each turn adds 2 to the word at `total`, and writes and reads that at `own`. Return how many reads were wrong."""
+    cdef int64_t one = 1, turn, echo, wrong = 0
+    cdef osc_rdma_win *win = api.acquire(window)
+    with nogil:
+        for turn in range(tickets.shape[0]):
+            api.accumulate(win, &one, 1, OSC_RDMA_INT64, rank, total, OSC_RDMA_SUM)
+            api.fetch_and_op(win, &one, &tickets[turn], OSC_RDMA_INT64, rank, total, OSC_RDMA_SUM)
+            if notifies:
+                api.put_notify(win, &turn, 8, rank, own, 0)
+            else:
+                api.put(win, &turn, 8, rank, own)
+            api.flush_all(win)
+            api.get(win, &echo, 8, rank, own)
+            api.flush(win, rank)
+            wrong += echo != turn
+    api.release(win)
+    return wrong
+
+
+def stream(window, int rank, int64_t disp, int64_t turns):
+    """Additions of 1, with no flush."""
+    cdef int64_t one = 1, _turn
+    cdef osc_rdma_win *win = api.acquire(window)
+    with nogil:
+        for _turn in range(turns):
+            api.accumulate(win, &one, 1, OSC_RDMA_INT64, rank, disp, OSC_RDMA_SUM)
     api.release(win)

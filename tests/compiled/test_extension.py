@@ -1,44 +1,19 @@
 """The C interface, through an extension that is built as a user's would be."""
 
-import importlib
-import shutil
 import signal
 import subprocess
-import sys
-import sysconfig
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 from mpi4py import MPI
 from support.arrays import is_slow
+from support.extension import INCLUDES
 from support.windows import WORLD, expose, fails_with
 
 import osc_rdma
 
 RIGHT = (WORLD.rank + 1) % WORLD.size
-INCLUDES = [f"-I{osc_rdma.get_include()}", f"-I{sysconfig.get_path('include')}"]
-
-
-@pytest.fixture(scope="module")
-def caller():
-    folder = WORLD.bcast(tempfile.mkdtemp() if WORLD.rank == 0 else None)
-    if WORLD.rank == 0:
-        installed = f"-I{Path(osc_rdma.__file__).parents[1]}"  # for an editable install, which is not on `sys.path`
-        source = shutil.copy(Path(__file__).with_name("caller.pyx"), folder)
-        subprocess.run([sys.executable, "-m", "cython", "-3", installed, source], check=True)
-        subprocess.run(
-            ["cc", "-shared", "-fPIC", "-fopenmp", *INCLUDES, "caller.c", "-ocaller.so"], cwd=folder, check=True
-        )
-    WORLD.Barrier()
-    sys.path.insert(0, folder)
-    module = importlib.import_module("caller")
-    sys.path.remove(folder)
-    WORLD.Barrier()
-    if WORLD.rank == 0:
-        shutil.rmtree(folder)
-    return module
 
 
 @pytest.mark.parametrize("language", [["-xc", "-std=c99"], ["-xc++"]], ids=["C", "C++"])

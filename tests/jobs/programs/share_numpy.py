@@ -1,6 +1,9 @@
 """Under --share-numpy, peers map ordinary arrays, and those otherwise behave as NumPy's own."""
 
+import _thread
+import contextvars
 import os
+import queue
 
 import numpy as np
 from mpi4py import MPI
@@ -14,6 +17,13 @@ for length in (1, 1000, MIB):
     local = np.arange(length) + comm.rank
     win = MPI.Win.Create(local, comm=comm)
     assert np.array_equal(np.frombuffer(win.Shared_query(peer)[0], local.dtype), np.arange(length) + peer)
+    win.Free()
+
+made = queue.SimpleQueue()
+_thread.start_new_thread(lambda: made.put(np.ones(1000)), ())  # as a library's own thread would be
+for local in (made.get(), contextvars.Context().run(np.ones, 1000)):
+    win = MPI.Win.Create(local, comm=comm)
+    assert len(win.Shared_query(peer)[0]) == local.nbytes, "an array of another thread or context is not mapped"
     win.Free()
 
 for length in (10, 5000, MIB):

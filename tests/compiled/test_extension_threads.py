@@ -1,0 +1,126 @@
+"""Threads without the GIL, beside Python's. These use no Numba, so that ThreadSanitizer can follow them."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from numpy.testing import assert_array_equal
+from support.windows import FLAVORS, WORLD, dynamic_over, expose, fails_with
+
+import osc_rdma
+
+THREADS = 8
+
+
+def in_threads(work):
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(work, range(THREADS)))
+
+
+def take_turns_in_python(win, rank, total, own, tickets, notifies):
+    one, echo, wrong = np.ones(1, "i8"), np.zeros(1, "i8"), 0
+    for turn in range(len(tickets)):
+        win.Accumulate(one, rank, total)
+        win.Rget_accumulate(one, tickets[turn : turn + 1], rank, total).Wait()
+        (win.Put_notify if notifies else win.Put)(np.array([turn]), rank, own)
+        win.Flush_all()
+        win.Get(echo, rank, own)
+        win.Flush(rank)
+        wrong += echo[0] != turn
+    return wrong
+
+
+@pytest.mark.parametrize("notifies", [False, True], ids=["put", "notify"])
+@pytest.mark.parametrize("flavor", FLAVORS)
+def test_compiled_and_python_threads_keep_exact_totals_and_see_their_own_writes(caller, flavor, notifies):
+    with expose(flavor, np.zeros(1 + THREADS, "i8")) as w:
+        tickets = np.zeros((THREADS, w.scaled(300, 3)), "i8")
+        w.win.Set_num_notify(1)
+
+        def work(thread):
+            take_turns = take_turns_in_python if thread < 2 else caller.take_turns
+            return take_turns(w.win, w.right, w.at(w.right), w.at(w.right, 1 + thread), tickets[thread], notifies)
+
+        with w.epoch():
+            assert in_threads(work) == [0] * THREADS
+        assert len(np.unique(tickets)) == tickets.size
+        assert w.settled()[0] == 2 * tickets.size
+        assert w.win.Get_notify_value() == notifies * tickets.size
+
+
+@pytest.mark.parametrize("flavor", ["allocate", "create", "dynamic"])
+def test_another_threads_flush_completes_streams_that_fill_the_queue(caller, flavor):
+    with expose(flavor, np.zeros(1, "i8")) as w:
+        turns = w.scaled(20_000, 10)
+        with w.epoch():
+            in_threads(lambda thread: caller.stream(w.win, thread % w.size, w.at(thread % w.size), turns))
+        assert w.settled()[0] == w.size * turns * len(range(w.rank, THREADS, w.size))
+
+
+@pytest.mark.parametrize("zeros", [np.zeros, osc_rdma.zeros], ids=["ordinary", "shareable"])
+def test_threads_in_different_regions_go_on_while_others_are_detached(caller, zeros):
+    pool = zeros(8 * (THREADS + 1), "i8")
+    regions = pool.reshape(-1, 8)
+    with dynamic_over(pool) as w:
+        for region in regions[1:]:
+            w.win.Attach(region)
+        tickets = np.zeros((THREADS, w.scaled(200, 3)), "i8")
+
+        def work(thread):
+            for _ in range(0 if thread or w.slow else 300):
+                w.win.Attach(regions[0])
+                w.win.Detach(regions[0])
+            total, own = w.at(w.right, 8 + 8 * thread), w.at(w.right, 9 + 8 * thread)
+            return caller.take_turns(w.win, w.right, total, own, tickets[thread], False)
+
+        WORLD.Barrier()
+        with w.epoch():
+            assert in_threads(work) == [0] * THREADS
+        assert_array_equal(tickets, np.broadcast_to(1 + 2 * np.arange(tickets.shape[1]), tickets.shape))
+        assert_array_equal(w.settled()[8::8], 2 * tickets.shape[1])
+
+
+@pytest.mark.parametrize("zeros", [np.zeros, osc_rdma.zeros], ids=["ordinary", "shareable"])
+def test_a_region_that_was_found_last_and_then_detached_is_refused(caller, zeros):
+    with dynamic_over(zeros(2, "i8")) as w:
+        w.win.Attach(w.local)
+        WORLD.Barrier()
+        with w.epoch():
+            caller.stream(w.win, w.right, w.at(w.right), 3)
+        WORLD.Barrier()
+        w.win.Detach(w.local)
+        WORLD.Barrier()
+        w.win.Lock_all()
+        with fails_with(MPI.ERR_RMA_RANGE):
+            caller.take_turns(w.win, w.right, w.at(w.right), w.at(w.right, 1), np.zeros(1, "i8"), False)
+        w.win.Unlock_all()
+        assert w.settled().tolist() == [3, 0]
+
+
+class Counting(osc_rdma.Win):
+    """A compiled call that needs the GIL goes to the method of its name."""
+
+    calls = Counter()
+
+    def __getattribute__(self, name):
+        Counting.calls[name] += 1
+        return super().__getattribute__(name)
+
+
+@pytest.mark.parametrize("notifies", [False, True], ids=["put", "notify"])
+@pytest.mark.parametrize("flavor", FLAVORS)
+def test_operations_and_flushes_need_no_gil_on_a_compiled_transport(caller, flavor, notifies):
+    with expose(flavor, np.zeros(2, "i8")) as w:
+        tickets = np.zeros(w.scaled(500, 1), "i8")
+        w.win.Set_num_notify(1)
+        Counting.calls.clear()
+        with w.epoch():
+            caller.take_turns(Counting(w.win), w.right, w.at(w.right), w.at(w.right, 1), tickets, notifies)
+    operations = sum(Counting.calls[name] for name in ("Put", "Put_notify", "Get", "Accumulate", "Fetch_and_op"))
+    if w.slow:
+        assert operations
+    else:  # all but the first, and those that had to wait for long
+        assert operations < len(tickets)
+        assert Counting.calls["Flush"] < len(tickets) and Counting.calls["Flush_all"] < len(tickets)
