@@ -12,6 +12,8 @@ COMPILED := $(shell find osc_rdma -name '*.pyx' -o -name '*.pxd' -o -name '*.[ch
 READY := $(VENV)/installed $(if $(MPI),$(VENV)/mpi-$(MPI))
 BOUND := $(if $(filter 1,$(shell nproc)),,--bind-to core)
 SANITIZED := $(abspath build/sanitized)
+THREAD_SANITIZED := $(abspath build/thread-sanitized)
+FREE_THREADED := $(abspath build/python3.14t)
 
 export PATH := $(BIN):$(PATH)
 # Open MPI refuses by default to run as root, or with more ranks than cores.
@@ -23,7 +25,8 @@ ifneq ($(filter intel,$(MPI))$(if $(MPI),,$(wildcard $(VENV)/mpi-intel)),)
 export FI_PROVIDER_PATH := $(abspath $(VENV))/lib/libfabric
 endif
 
-.PHONY: demo test test-compiled test-windows test-unprivileged test-rdma test-card soak sanitize lint model bench clean
+.PHONY: demo test test-compiled test-free-threaded test-windows test-unprivileged test-rdma test-card
+.PHONY: soak sanitize sanitize-threads lint model bench clean
 
 demo: $(READY)
 	mpiexec -n 4 python examples/hash_table.py
@@ -34,6 +37,11 @@ test: $(READY)
 
 test-compiled: $(READY)
 	tools/run-tests compiled
+
+# The package is installed as a wheel there, so the tests' extension is built against what users get.
+test-free-threaded: $(FREE_THREADED)/bin/python
+	$< -m pip --quiet --disable-pip-version-check install '.[test]' mpich
+	PATH=$(FREE_THREADED)/bin:$$PATH tools/run-tests threads compiled
 
 test-windows: $(READY)
 	tools/run-tests windows beneath
@@ -57,6 +65,13 @@ sanitize: $(READY)
 	PYTHONPATH=$(SANITIZED)/lib LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
 	  tools/run-tests sanitized
 
+# ThreadSanitizer needs fixed places in the address space, hence `setarch`. It can't follow fences, and warns of each.
+sanitize-threads: private export CFLAGS := -O1 -g1 -fsanitize=thread -Wno-tsan
+sanitize-threads: $(READY)
+	python setup.py --quiet build --build-temp $(THREAD_SANITIZED)/objects --build-lib $(THREAD_SANITIZED)/lib
+	PYTHONPATH=$(THREAD_SANITIZED)/lib THREAD_SANITIZER=$$($(CC) -print-file-name=libtsan.so) \
+	  setarch --addr-no-randomize tools/run-tests thread_sanitized
+
 lint: $(READY)
 	$(PIP) install ruff mypy cython-lint
 	ruff check .
@@ -79,6 +94,9 @@ clean:
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); echo "Python's venv is missing: install python3-venv"; exit 1; }
+
+$(FREE_THREADED)/bin/python:
+	micromamba create --yes --quiet --prefix $(FREE_THREADED) --channel conda-forge python-freethreading=3.14 pip
 
 $(VENV)/installed: $(COMPILED) | $(BIN)/python
 	@echo "Building osc_rdma into $(VENV); this takes a few minutes."

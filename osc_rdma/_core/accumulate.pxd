@@ -1,6 +1,6 @@
 from osc_rdma._core.domain cimport FRAGMENTS, Domain
 from osc_rdma._core.target cimport EXCLUSIVE, Target, count_mapped
-from osc_rdma._datatypes.layout cimport Operands, Operator, operate_block
+from osc_rdma._datatypes.layout cimport Operands, Operator, operate_inline
 from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.control cimport Control
 from osc_rdma._system.atomics cimport i64, peek
@@ -35,6 +35,6 @@ cdef inline bint try_in_place(Domain domain, Target target, Operator operator, i
     cdef unsigned busy = lock_stripes(control, stripes)
     if not busy:
         count_mapped(target, size)
-        operate_block(operator, <char *>(shift + offset), operands, size)
+        operate_inline(operator, <char *>(shift + offset), operands, size)
     unlock_stripes(control, stripes & ~busy)
     return not busy

@@ -1,14 +1,14 @@
 from osc_rdma._core.accumulate cimport try_in_place
 from osc_rdma._core.domain cimport IN_PLACE, Domain
-from osc_rdma._core.target cimport Target, count_mapped
+from osc_rdma._core.target cimport Target, count_mapped, is_pending
 from osc_rdma._datatypes.layout cimport Operands, Operator, copy
-from osc_rdma._system.atomics cimport i64
+from osc_rdma._system.atomics cimport fence, i64
 from osc_rdma._transports.transfer cimport ACCUMULATE, PUT, Keeper, Kind, Transfer
 
 
 cdef bint try_perform(Domain domain, Target target, Transfer *transfer, const Keeper *keeper) noexcept nogil
 cdef bint try_notified(Domain domain, Target target, Transfer *transfer, const Keeper *keeper, i64 index) noexcept nogil
-cdef bint try_flush(Target target, bint local) noexcept nogil
+cdef bint try_complete(Target target, bint local) noexcept nogil
 cdef bint try_flush_all(Domain domain, bint local) noexcept nogil
 
 
@@ -22,4 +22,12 @@ cdef inline bint try_mapped(Domain domain, Target target, Kind kind, Operator op
         copy(<char *>(shift + offset), operands.source, size)
     else:
         copy(operands.result, <char *>(shift + offset), size)
+    return True
+
+
+cdef inline bint try_flush(Target target, bint local) noexcept nogil:
+    if is_pending(target) and not try_complete(target, local):
+        return False
+    if not local:
+        fence()  # as in `flush`
     return True

@@ -11,11 +11,11 @@ from cpython.ref cimport PyObject
 
 from osc_rdma._core.domain cimport mark_dirty
 from osc_rdma._core.regions cimport Known, Regions
-from osc_rdma._core.target cimport CounterBlock, counter_offset, counters_of, is_pending, raise_completed
+from osc_rdma._core.target cimport CounterBlock, counter_offset, counters_of, raise_completed
 from osc_rdma._core.unaided cimport BY_ENDPOINT, UNAIDED, Way, choose_way, try_unaided
 from osc_rdma._memory.region_table cimport DEVICE, contains, enter, leave
 from osc_rdma._system cimport spin_lock
-from osc_rdma._system.atomics cimport Bell, acquire, fence, fetch_add, load, peek, ring
+from osc_rdma._system.atomics cimport Bell, acquire, fetch_add, load, peek, ring
 from osc_rdma._transports.endpoint cimport count_transfer
 from osc_rdma._transports.transfer cimport Remote
 
@@ -97,15 +97,7 @@ cdef bint try_notified(Domain domain, Target target, Transfer *transfer, const K
     return True
 
 
-cdef bint try_flush(Target target, bint local) noexcept nogil:
-    if is_pending(target) and not try_complete(target, local):
-        return False
-    if not local:
-        fence()  # as in `flush`
-    return True
-
-
-cdef inline bint try_complete(Target target, bint local) noexcept nogil:
+cdef bint try_complete(Target target, bint local) noexcept nogil:
     cdef i64 issued = acquire(&target.issued)  # pairs with `mark_dirty`: the endpoint knows of that many transfers
     if not (peek(&target.has_one_queue) and target.endpoint.try_flush(local, True)):
         return False

@@ -1,12 +1,12 @@
 from cpython.ref cimport PyObject
-from libc.stdint cimport uint8_t
+from libc.stdint cimport uint8_t, uint64_t
 from libc.string cimport memcpy, memmove, memset
 
 from osc_rdma._datatypes.signature cimport Signature
 from osc_rdma._system.atomics cimport add_overflows, i64, multiply_overflows
 
 cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
-    enum: OP_SUM, OP_MINLOC, OP_REPLACE, OP_NO_OP, OP_SWAP_IF_EQUAL, TYPE_NONE
+    enum: OP_SUM, OP_MINLOC, OP_REPLACE, OP_NO_OP, OP_SWAP_IF_EQUAL, TYPE_NONE, TYPE_i8, TYPE_u8
     bint string_copy_is_slow "osc_string_copy_is_slow"(i64 to, i64 source)
     ctypedef struct Operator "osc_operator":
         uint8_t op
@@ -120,6 +120,20 @@ cdef inline void copy(void *to, const void *source, i64 size) noexcept nogil:
         copy_in_steps(<char *>to, <const char *>source, size)
     else:
         memmove(to, source, size)
+
+
+cdef inline void operate_inline(Operator operator, char *target, Operands operands, i64 size) noexcept nogil:
+    """`operate_block`. The call would take longer than an addition to a counter does."""
+    cdef uint64_t old, addend
+    if size != 8 or operator.op != OP_SUM or (operator.type != TYPE_i8 and operator.type != TYPE_u8):
+        operate_block(operator, target, Operands(operands.source, operands.compare, operands.result), size)
+        return
+    memcpy(&old, target, 8)
+    memcpy(&addend, operands.source, 8)
+    addend += old
+    memcpy(target, &addend, 8)
+    if operands.result:
+        memcpy(operands.result, &old, 8)
 
 
 cdef inline void contiguous(Span *span, i64 address, i64 size, PyObject *owner) noexcept nogil:

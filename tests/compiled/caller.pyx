@@ -1,4 +1,4 @@
-# cython: freethreading_compatible=True
+# cython: freethreading_compatible=True, boundscheck=False
 """An extension as a user would write it."""
 
 from cython.parallel cimport prange

@@ -136,7 +136,6 @@ cdef void attend_to_slots() noexcept nogil:
 
 
 cdef bint serve_rings() noexcept nogil:
-    global origin_cpu
     cdef i64 index, stall = RUNNING
     cdef Session *session
     cdef bint worked = False
@@ -148,10 +147,10 @@ cdef bint serve_rings() noexcept nogil:
             continue
         if serve(session):
             worked = True
-            origin_cpu = peek(&session.slot.origin_cpu)
+            poke(&origin_cpu, peek(&session.slot.origin_cpu))
             fence()
             ring(&session.slot.bell)
-        stall = max(stall, <i64>session.stall)
+        stall = max(stall, session.stall)
     poke(&ring_stall, stall)
     return worked
 
@@ -163,13 +162,13 @@ cdef bint has_requests() noexcept nogil:
         return True
     for index in range(acquire(&opened)):
         if acquire(<i64 *>&sessions[index].slot) and is_unread(&sessions[index].stream):
-            if sessions[index].stall == RUNNING and not sessions[index].stream.error:
+            if peek(&sessions[index].stall) == RUNNING and not sessions[index].stream.error:
                 return True
     return peek(&port.changes) != peek(&changes_seen)
 
 
 cdef bint serve_all(bint accept) noexcept nogil:
-    cdef bint with_sockets = sockets.epoll >= 0 and (accept or sockets.sessions)
+    cdef bint with_sockets = acquire(&sockets.epoll) >= 0 and (accept or peek(&sockets.sessions))
     cdef bint with_fabrics = acquire(&has_fabrics)
     if not (with_sockets or with_fabrics or peek(&ring_stall) or has_requests()) or not try_serving():
         return False
@@ -205,7 +204,7 @@ cdef void catch_up() noexcept nogil:
     """Another server may have taken a request and not yet done it, so its pass must end first."""
     lock_out_servers()
     serve_rings()
-    if sockets.sessions:
+    if peek(&sockets.sessions):
         serve_events()
     if acquire(&has_fabrics):
         fabrics.serve()
@@ -214,7 +213,7 @@ cdef void catch_up() noexcept nogil:
 
 
 cdef void hand_over() noexcept nogil:
-    if has_requests() or peek(&ring_stall) or sockets.stalled:
+    if has_requests() or peek(&ring_stall) or peek(&sockets.stalled):
         wake(port, pipe[1])
 
 
@@ -268,7 +267,7 @@ cdef void avoid_origin() noexcept nogil:
     """Move off the processor of the origin, which spins while it waits for us."""
     cdef cpu_set_t others = allowed
     cdef int cpu = sched_getcpu()
-    if cpu + 1 == origin_cpu and spin == SPIN and CPU_COUNT(&others) > 1:
+    if cpu + 1 == peek(&origin_cpu) and spin == SPIN and CPU_COUNT(&others) > 1:
         CPU_CLR(cpu, &others)
         sched_setaffinity(0, sizeof(others), &others)
 
@@ -281,14 +280,14 @@ cdef bint sleep(i64 idle, bint relieved) noexcept nogil:
     cdef timespec limit
     cdef char[64] drained
     descriptors[0] = pollfd(pipe[0], POLLIN, 0)
-    descriptors[1] = pollfd(sockets.epoll, POLLIN, 0)
+    descriptors[1] = pollfd(acquire(&sockets.epoll), POLLIN, 0)
     for index in range(2, 2 + MOST_FABRICS):
         descriptors[index] = pollfd(-1, POLLIN, 0)
     poke(&port.woken, 0)
     fetch_add(&port.servers, -1)
     fence()  # pairs with the one in `wake`
     cdef i64 nanoseconds = sleep_limit(idle)
-    if relieved and sockets.sessions:
+    if relieved and peek(&sockets.sessions):
         # A waiter is reading the sockets, and each message would wake us for nothing.
         descriptors[1].fd, nanoseconds = -1, STAND_BACK
     if acquire(&has_fabrics) and (for_fabrics := fabrics.before_sleep(&descriptors[2], idle)) != FOREVER:
@@ -305,7 +304,7 @@ cdef bint sleep(i64 idle, bint relieved) noexcept nogil:
 
 
 cdef i64 sleep_limit(i64 idle) noexcept nogil:
-    if peek(&ring_stall) == FOR_LOCK or sockets.stalled:
+    if peek(&ring_stall) == FOR_LOCK or peek(&sockets.stalled):
         return RETRY if idle < TICK_ON else 10 * TICK
     if peek(&ticker.ticking):
         return TICK

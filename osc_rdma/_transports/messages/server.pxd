@@ -12,7 +12,7 @@ cdef struct Session:
     # The target's end of a link.
     Stream stream
     Slot *slot  # null for a socket
-    Stall stall
+    i64 stall   # a `Stall`, which `has_requests` reads without the lock
     i64 served, last_rejected, last_claimed
     bint owes_acknowledgement, owes_rejection
     bint said_goodbye

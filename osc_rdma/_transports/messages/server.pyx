@@ -15,7 +15,7 @@ from osc_rdma._datatypes.layout cimport (
 from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.control cimport Door
 from osc_rdma._memory.region_table cimport ABSENT, DEVICE, FOUND, Anchor, Region, Search, enter, leave, search
-from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, load, now, ring
+from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, load, now, poke, ring
 from osc_rdma._system.linux cimport process_vm_readv, process_vm_writev
 from osc_rdma._transports.messages.exposures cimport MEMORY, REGIONS, WORDS, Exposure, exposure_of
 from osc_rdma._transports.messages.format cimport (
@@ -44,7 +44,7 @@ cdef bint serve(Session *session) noexcept nogil:
     cdef const char *record
     cdef i64 work = 0, size
     cdef bint moved = False
-    session.stall = RUNNING
+    poke(&session.stall, RUNNING)
     stream.readable = True
     while not stream.error:
         if stream.sink_left or stream.body_left:
@@ -76,10 +76,10 @@ cdef bint serve(Session *session) noexcept nogil:
     if not is_flushed(stream) and not (stream.body_left and moved):
         moved |= push(stream)
     if not has_rings(stream) and not is_flushed(stream) and session.stall == RUNNING:
-        session.stall = FOR_ROOM
+        poke(&session.stall, FOR_ROOM)
     if session.streaming and not (stream.sink_left or stream.body_left):
         end_streaming(session)
-        session.stall = FOR_ROOM  # come back for the requests that were read behind it
+        poke(&session.stall, FOR_ROOM)  # come back for the requests that were read behind it
     return moved or work > 0
 
 
@@ -123,7 +123,7 @@ cdef char *reply(Session *session, i64 number, i64 size, i64 room) noexcept nogi
     if record == NULL and not has_rings(stream) and push(stream):
         record = reserve_buffered(stream, total)
     if record == NULL:
-        session.stall = FOR_ROOM
+        poke(&session.stall, FOR_ROOM)
         return NULL
     if room & 7:
         memset(record + total - 8, 0, 8)
@@ -265,7 +265,7 @@ cdef bint look_up(Session *session, const Request *request, const Exposure *expo
     if outcome == ABSENT:
         memset(&region, 0, sizeof(Region))
     elif outcome != FOUND:
-        session.stall = FOR_LOCK
+        poke(&session.stall, FOR_LOCK)
         return False
     cdef char *answer = reply(session, session.served + 1, sizeof(Region), sizeof(Region))
     if answer:
@@ -358,7 +358,7 @@ cdef bint transfer(Session *session, const Request *request, const Exposure *exp
     elif outcome == ABSENT:
         done = reject(session, request)
     else:
-        session.stall = FOR_LOCK
+        poke(&session.stall, FOR_LOCK)
     if not session.streaming:
         leave(anchor, detaches)
     return done
@@ -397,7 +397,7 @@ cdef bint apply(Session *session, const Request *request, const Exposure *exposu
         data = <char *>pulled
     busy = lock_stripes(exposure.control, stripes)
     if busy:
-        session.stall = FOR_LOCK
+        poke(&session.stall, FOR_LOCK)
     elif request.flags & FETCH:
         answer = reply(session, session.served + 1, request.size, request.size)
     if session.stall == RUNNING:

@@ -1,7 +1,11 @@
+from osc_rdma._system.atomics cimport i64
+
+
 cdef struct Sockets:
-    int epoll      # negative until this process listens
-    int sessions   # proven connections
-    int stalled    # those that wait for a lock, which no event announces
+    # The first three are read without the server lock.
+    i64 epoll      # negative until this process listens
+    i64 sessions   # proven connections
+    i64 stalled    # those that wait for a lock, which no event announces
     int unproven
 
 

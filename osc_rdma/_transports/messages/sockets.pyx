@@ -13,7 +13,7 @@ from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open
 from posix.time cimport CLOCK_MONOTONIC, itimerspec
 from posix.unistd cimport close
 
-from osc_rdma._system.atomics cimport i64, now
+from osc_rdma._system.atomics cimport i64, now, poke, release
 from osc_rdma._system.linux cimport (
     EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLIN, EPOLLOUT, MSG_DONTWAIT, MSG_NOSIGNAL,
     SOCK_CLOEXEC, SOCK_NONBLOCK, accept4, epoll_create1, epoll_ctl, epoll_event, epoll_wait, getrandom, pthread_atfork,
@@ -94,7 +94,7 @@ cdef int prepare() except -1:
     """After a failure, the next call goes on from there."""
     global timer
     if state.epoll < 0:
-        state.epoll = checked(epoll_create1(EPOLL_CLOEXEC))
+        release(&state.epoll, checked(epoll_create1(EPOLL_CLOEXEC)))
         pthread_atfork(lock_out_servers, stop_serving, close_in_child)
     if timer < 0:
         timer = checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC))
@@ -158,8 +158,8 @@ cdef void drop(Connection *connection) noexcept nogil:
         breaks[break_count % MOST_BREAKS] = Break(connection.answer[0].low, session.stream.error or CLOSED)
         break_count += 1
     state.unproven -= connection.accepted != 0
-    state.sessions -= connection.accepted == 0
-    state.stalled -= session.stall == FOR_LOCK
+    poke(&state.sessions, state.sessions - (connection.accepted == 0))
+    poke(&state.stalled, state.stalled - (session.stall == FOR_LOCK))
     end_streaming(session)
     subscribe(EPOLL_CTL_DEL, session.stream.fd, 0, NULL)  # a child may have the socket open until its `exec`
     close_stream(&session.stream)
@@ -248,16 +248,16 @@ cdef bint check_proof(Connection *connection) noexcept nogil:
         return False
     connection.accepted, connection.session.stream.peeks = 0, True
     state.unproven -= 1
-    state.sessions += 1
+    poke(&state.sessions, state.sessions + 1)
     return True
 
 
 cdef bint attend(Connection *connection) noexcept nogil:
     global favourite, favoured_turns
     cdef Session *session = &connection.session
-    state.stalled -= session.stall == FOR_LOCK
+    poke(&state.stalled, state.stalled - (session.stall == FOR_LOCK))
     cdef bint worked = serve(session)
-    state.stalled += session.stall == FOR_LOCK
+    poke(&state.stalled, state.stalled + (session.stall == FOR_LOCK))
     if session.stream.error:
         drop(connection)
         return worked

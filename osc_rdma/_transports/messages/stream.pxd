@@ -1,5 +1,5 @@
 from osc_rdma._memory.region_table cimport Region
-from osc_rdma._system.atomics cimport acquire, i64, peek, prefetch, release
+from osc_rdma._system.atomics cimport acquire, i64, peek, poke, prefetch, release
 from osc_rdma._transports.messages.format cimport Ring
 
 cdef enum:
@@ -111,7 +111,7 @@ cdef inline void consume(Stream *stream, i64 size) noexcept nogil:
         stream.incoming.start += size
         stream.last_size = size
         return
-    stream.read += stride(stream, stream.read, size)
+    poke(&stream.read, stream.read + stride(stream, stream.read, size))
     # Slots are freed lazily, to spare the cache line. What is held back always leaves room for the largest record.
     if stream.read - stream.returned >= stream.fragment:
         stream.returned = stream.read

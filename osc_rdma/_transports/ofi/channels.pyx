@@ -12,7 +12,7 @@ from libc.errno cimport EAGAIN, ECONNABORTED, ECONNRESET, ENOMEM, EPIPE, EPROTO,
 from libc.stdlib cimport calloc, free, malloc, realloc
 from libc.string cimport memcpy, memmove
 
-from osc_rdma._system.atomics cimport now, peek
+from osc_rdma._system.atomics cimport now, peek, poke
 from osc_rdma._system.linux cimport getrandom
 from osc_rdma._transports.messages.proof cimport BY_ORIGIN, BY_TARGET, prove
 from osc_rdma._transports.ofi cimport abi
@@ -152,17 +152,16 @@ cdef bint has_ready() noexcept nogil:
 
 
 cdef void mark_ready(Channel *channel) noexcept nogil:
-    global ready
     if channel.is_target and not (channel.is_ready or channel.is_closed):
         channel.is_ready = True
-        channel.next_ready, ready = ready, channel
+        channel.next_ready = ready
+        poke(<i64 *>&ready, <i64>channel)
 
 
 cdef Channel *take_ready() noexcept nogil:
     """The whole list. Each stays `is_ready`, and so keeps its place, until the taker clears that."""
-    global ready
     cdef Channel *taken = ready
-    ready = NULL
+    poke(<i64 *>&ready, 0)
     return taken
 
 
@@ -404,7 +403,8 @@ cdef int obey(Channel *channel, const Head *head, i64 size) noexcept nogil:
             owe(channel, PONG)
         return 0 if channel.is_closed else look_for_gap(channel, head.position)
     elif head.kind == RECALL and not channel.is_target:
-        channel.recalls, channel.answer_at = max(channel.recalls, head.value), channel.begun
+        poke(&channel.recalls, max(channel.recalls, head.value))
+        channel.answer_at = channel.begun
         owe(channel, RETURNED)
     elif head.kind == RETURNED:
         channel.recalls_answered = max(channel.recalls_answered, head.value)
@@ -499,6 +499,6 @@ cdef void on_transfer(Operation *operation, int error) noexcept nogil:
     channel.silences = 0
     channel.is_done[operation.number % MOST_TRANSFERS] = True
     while channel.is_done[(channel.finished + 1) % MOST_TRANSFERS]:
-        channel.finished += 1
+        poke(&channel.finished, channel.finished + 1)
         channel.is_done[channel.finished % MOST_TRANSFERS] = False
     on_finish(operation, error)

@@ -117,7 +117,7 @@ cdef class Connection:
     cdef i64 finished(self, int rank) except -1:
         """Give progress, and let go of the buffers that are done with."""
         cdef i64 finished
-        if self.fabric.is_software and self.last_large > self.channel.finished:
+        if self.fabric.is_software and self.last_large > peek(&self.channel.finished):
             with nogil:
                 finished = self.look()
         else:
@@ -179,7 +179,7 @@ cdef class RdmaEndpoint(ActiveMessages):
     cdef bint borrow(self, const Transfer *transfer, Region *region, i64 *recalls) except -1:
         """Find the region at the transfer's start with its key, and the count of recalls at which that is good."""
         cdef const Region *known
-        recalls[0] = self.connection.channel.recalls
+        recalls[0] = peek(&self.connection.channel.recalls)
         if self.keys is None or self.recalls != recalls[0] or self.keys.size >= MOST_KEYS:
             self.keys, self.recalls = RegionTable(), recalls[0]
         cdef RegionTable keys = self.keys  # another thread may replace it during the wait

@@ -20,7 +20,7 @@ from osc_rdma._transports.ofi.leases cimport lend
 from osc_rdma._transports.ofi.operations cimport UseHooks, lock, unlock, watch_uses
 
 cdef extern from "<pthread.h>" nogil:
-    unsigned long pthread_self()
+    i64 pthread_self()
 
 cdef enum:  # nanoseconds
     IN_USE = 50_000  # since the last use
@@ -31,19 +31,19 @@ cdef enum:  # nanoseconds
 cdef (Fabric *)[MOST_FABRICS] fabrics
 cdef int count = 0
 cdef Channel *stalled = NULL  # their sessions wait for a lock or for room; they count as `is_ready`
-cdef unsigned long agent = 0
+cdef i64 agent = 0
 cdef i64 used = 0             # when a thread other than the agent last had the lock
 cdef i64 sleeps_deeply = 0
 
 
 cdef void note_use() noexcept nogil:
     """Under the lock: an agent that waits for it may take this processor the moment that it is free."""
-    if pthread_self() != agent:
+    if pthread_self() != peek(&agent):
         poke(&used, now())
 
 
 cdef void after_use() noexcept nogil:
-    if pthread_self() == agent:
+    if pthread_self() == peek(&agent):
         return
     if load(&sleeps_deeply) and exchange(&sleeps_deeply, 0):  # it was set under the lock
         interrupt_sleep()
@@ -112,11 +112,10 @@ cdef bint serve_all() noexcept nogil:
 
 
 cdef i64 before_sleep(pollfd *descriptors, i64 idle) noexcept nogil:
-    global agent
     cdef i64 limit = FOREVER, nap = min(max(idle // 8, <i64>SHORTEST_NAP), <i64>LONGEST_NAP)
     cdef int index
     cdef Fabric *fabric
-    agent = pthread_self()
+    poke(&agent, pthread_self())
     if is_in_use():
         return STAND_BACK
     if not lock():
