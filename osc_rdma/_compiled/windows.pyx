@@ -21,7 +21,7 @@ from osc_rdma._window.shortcuts cimport find_offset
 
 from mpi4py import MPI
 
-from osc_rdma._compiled.handles import DTYPES, OP_NAMES
+from osc_rdma._compiled import handles as _handles
 from osc_rdma._datatypes import elements
 from osc_rdma._system.errors import Error
 from osc_rdma._window.win import Win
@@ -44,8 +44,8 @@ CALLS = (
     ("Wait_notify", {"notification_idx": 0, "value": 1}),
 )
 
-cdef tuple dtypes = DTYPES, ops = tuple([getattr(MPI, name) for name in OP_NAMES])
-cdef cnp.dtype BYTE = DTYPES[4]
+cdef tuple dtypes = _handles.DTYPES, ops = tuple([getattr(MPI, name) for name in _handles.OP_NAMES])
+cdef cnp.dtype BYTE = dtypes[4]
 
 cdef enum:
     TYPES = 13  # as in osc_rdma.h
@@ -62,8 +62,8 @@ cdef Kernel[TYPES][OPS + 1] kernels  # the last of each type swaps
 
 cdef int list_kernels() except -1:
     cdef Kernel *kernel
-    for row, dtype in enumerate(DTYPES):
-        for column, op in enumerate([*map(elements.OPERATOR_NAMES.index, OP_NAMES), OP_SWAP_IF_EQUAL]):
+    for row, dtype in enumerate(dtypes):
+        for column, op in enumerate([*map(elements.OPERATOR_NAMES.index, _handles.OP_NAMES), OP_SWAP_IF_EQUAL]):
             kernel = &kernels[row][column]
             kernel.numbers = Operator(op, elements.type_of_dtype(dtype), 0)
             kernel.size = dtype.itemsize if allows(kernel.numbers) else 0

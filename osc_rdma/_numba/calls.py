@@ -130,4 +130,6 @@ def call(context: Any, builder: Any, name: str, kind: Any, owner: Any, *others: 
     signature = ir.FunctionType(ir.IntType(32), [each.type for each in arguments])
     status = builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
     with builder.if_then(builder.icmp_signed("!=", status, status.type(0)), likely=False):
+        # This is never raised. But Numba leaves out a loop's reference counting only if each exit looks like a `raise`.
+        context.call_conv.set_static_user_exc(builder, RuntimeError)
         context.call_conv.return_exc(builder)

@@ -14,16 +14,6 @@ import types
 
 cimport cython
 
-cdef extern from *:
-    """
-    #ifdef Py_GIL_DISABLED
-    #define OSC_FREE_THREADED 1
-    #else
-    #define OSC_FREE_THREADED 0
-    #endif
-    """
-    const bint FREE_THREADED "OSC_FREE_THREADED"
-
 package_lock = object()
 
 

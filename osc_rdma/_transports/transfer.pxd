@@ -40,7 +40,7 @@ ctypedef void (*Counting)(void *buffer) noexcept nogil
 
 
 cdef struct Keeper:
-    # What a caller without the GIL has in place of `result.owner`. Calls that take a keeper get null from other callers.
+    # What a caller without the GIL has in place of `result.owner`. Other callers pass null for a keeper.
     void *buffer  # null if the caller sees that the memory lasts
     Counting hold, let_go
 

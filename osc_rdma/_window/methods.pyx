@@ -12,7 +12,7 @@ from cpython.ref cimport PyObject
 
 from osc_rdma._core.target cimport Target, flush
 from osc_rdma._system.atomics cimport fence, i64
-from osc_rdma._system.package_lock cimport package_lock
+from osc_rdma._system.package_lock cimport FREE_THREADED, package_lock
 from osc_rdma._system.wait cimport is_time_to_look, look_at_clock
 from osc_rdma._transports.endpoint cimport Completion, new_completion
 from osc_rdma._transports.transfer cimport GET, PUT
@@ -79,14 +79,14 @@ cdef int LOCK_EXCLUSIVE = MPI.LOCK_EXCLUSIVE
 cdef object FIRST = 0  # notification counter
 
 
+cdef PyObject *dispatch_locked(int index, PyObject *win, PyObject *const *given, Py_ssize_t count,
+                               PyObject *keywords) noexcept:
+    with cython.critical_section(package_lock):
+        return dispatch(index, win, given, count, keywords)
+
+
 cdef PyObject *dispatch(int index, PyObject *win, PyObject *const *given, Py_ssize_t count,
                         PyObject *keywords) noexcept:
-    with cython.critical_section(package_lock):
-        return call_method(index, win, given, count, keywords)
-
-
-cdef inline PyObject *call_method(int index, PyObject *win, PyObject *const *given, Py_ssize_t count,
-                                  PyObject *keywords) noexcept:
     # Results and errors pass as in C, by a new reference or null: even an idle `try` would cost a tenth of a put.
     cdef (PyObject *)[MOST_PARAMETERS] values
     cdef const Method *method = &methods[index]
@@ -403,7 +403,7 @@ cdef int add(object cls, str name, str signature, Body body, str doc) except -1:
 def install(cls):
     """Give the class, once, its compiled methods and its buffer. It has a slot `_core`, for a `Epochs`."""
     global core_offset, osc_dispatch
-    core_offset, osc_dispatch = slot_offset(cls._core), dispatch
+    core_offset, osc_dispatch = slot_offset(cls._core), dispatch_locked if FREE_THREADED else dispatch
     set_getbuffer(cls, get_buffer)
     moves, fetches = "origin, target_rank, target=None", "origin, result, target_rank, target=None, op=..."
     add(cls, "Put", moves, put, "Write to the target's window.")

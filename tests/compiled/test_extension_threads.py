@@ -12,6 +12,7 @@ from support.windows import FLAVORS, WORLD, dynamic_over, expose, fails_with
 import osc_rdma
 
 THREADS = 8
+CALLS = Counter()
 
 
 def in_threads(work):
@@ -102,10 +103,8 @@ def test_a_region_that_was_found_last_and_then_detached_is_refused(caller, zeros
 class Counting(osc_rdma.Win):
     """A compiled call that needs the GIL goes to the method of its name."""
 
-    calls = Counter()
-
     def __getattribute__(self, name):
-        Counting.calls[name] += 1
+        CALLS[name] += 1
         return super().__getattribute__(name)
 
 
@@ -115,12 +114,12 @@ def test_operations_and_flushes_need_no_gil_on_a_compiled_transport(caller, flav
     with expose(flavor, np.zeros(2, "i8")) as w:
         tickets = np.zeros(w.scaled(500, 1), "i8")
         w.win.Set_num_notify(1)
-        Counting.calls.clear()
+        CALLS.clear()
         with w.epoch():
             caller.take_turns(Counting(w.win), w.right, w.at(w.right), w.at(w.right, 1), tickets, notifies)
-    operations = sum(Counting.calls[name] for name in ("Put", "Put_notify", "Get", "Accumulate", "Fetch_and_op"))
+    operations = sum(CALLS[name] for name in ("Put", "Put_notify", "Get", "Accumulate", "Fetch_and_op"))
     if w.slow:
         assert operations
     else:  # all but the first, and those that had to wait for long
         assert operations < len(tickets)
-        assert Counting.calls["Flush"] < len(tickets) and Counting.calls["Flush_all"] < len(tickets)
+        assert CALLS["Flush"] < len(tickets) and CALLS["Flush_all"] < len(tickets)

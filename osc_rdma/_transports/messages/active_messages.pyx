@@ -14,7 +14,7 @@ from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, INDEXED, NO_PLACE, RECALLED, REQUEST_ADD, REQUEST_LOOK_UP, REQUEST_NOTIFY, REQUEST_SWAP, STREAMED,
     TIMED_FROM, Pattern, list_size, note_cost, padded,
 )
-from osc_rdma._transports.messages.link cimport CREDITS, Expected, commit_small, send, try_ask, try_claim, try_wait_for
+from osc_rdma._transports.messages.link cimport CREDITS, Expected, commit_small, send_now, try_ask, try_claim, try_wait_for
 from osc_rdma._transports.messages.remembered cimport Directory, Place, directory_for, find_place, take_place
 from osc_rdma._transports.messages.stream cimport lend_pages
 from osc_rdma._transports.transfer cimport PUT, Keeper, is_contiguous
@@ -107,7 +107,7 @@ cdef class ActiveMessages(Endpoint):
         request.blocks = min(link.sent - before, 0xffff)
         count_in(&self.lanes[lane], link, NULL, uses_buffer=False)
         commit_small(link, request)
-        send(link)
+        send_now(link)
 
     cdef bint try_flush(self, bint local, bint waits) noexcept nogil:
         cdef LinkState *link
@@ -121,7 +121,7 @@ cdef class ActiveMessages(Endpoint):
                 if not try_wait_for(link, number, self.progress.oversubscribed) or peek(&link.rejection_count):
                     return False
             elif self.is_pending(lane, number) and try_ask(link, number, False):
-                send(link)
+                send_now(link)
         return waits
 
     cdef int start(self, Transfer *transfer) except -1:
@@ -163,7 +163,7 @@ cdef class ActiveMessages(Endpoint):
         count_in(&self.lanes[BULK], link.state, transfer, uses_buffer=True)
         self.commit_fragment(link, request, transfer, size, uses_buffer=True)
         if transfer.kind != PUT:
-            send(link.state)
+            send_now(link.state)
         return 0
 
     cdef bint let_pull(self, Link link, const Transfer *transfer) except -1:
@@ -267,7 +267,7 @@ cdef class ActiveMessages(Endpoint):
     cdef int push(self, Part part, bint local) except -1:
         if self.is_pending(part.lane, part.last):
             self.link(part.lane).request_acknowledgement(part.last, self.progress, self.rank)
-            send(self.state_of(part.lane))
+            send_now(self.state_of(part.lane))
         return 0
 
     cdef bint drive(self, Part part, Completion completion, bint block) except -1:
@@ -344,9 +344,9 @@ cdef class ActiveMessages(Endpoint):
 
     cdef int send(self) except -1:
         if self.quick is not None:
-            send(self.quick.state)
+            send_now(self.quick.state)
         if self.is_pending(BULK, self.newest(BULK, False)):
-            send(self.bulk.state)
+            send_now(self.bulk.state)
         return 0
 
     cdef bint look_up(self, Remote remote, i64 offset, Region *region) except -1:

@@ -72,7 +72,7 @@ cdef class Link:
 cdef Request *try_claim(LinkState *link, i64 size, bint has_gil) noexcept nogil
 cdef Expected *expect(LinkState *link, PyObject *owner, const Keeper *keeper, i64 size) noexcept nogil
 cdef void commit_small(LinkState *link, Request *request) noexcept nogil
-cdef void send(LinkState *link) noexcept nogil
+cdef void send_now(LinkState *link) noexcept nogil
 cdef bint try_ask(LinkState *link, i64 number, bint has_gil) noexcept nogil
 cdef bint try_wait_for(LinkState *link, i64 number, bint oversubscribed) noexcept nogil
 

@@ -286,7 +286,8 @@ cdef class Link:
         cdef LinkState *link = self.state
         cdef bint is_due = enter_request(link, request)
         cdef i64 number = link.sent
-        if not is_due or has_rings(&link.stream) or (size < SOCKET_BATCH and link.stream.outgoing.end < UNFINISHED_BATCH):
+        cdef bint is_large = size >= SOCKET_BATCH or link.stream.outgoing.end >= UNFINISHED_BATCH
+        if not (is_due and is_large) or has_rings(&link.stream):
             leave_request(link, is_due)
             return number
         with nogil:
@@ -324,7 +325,7 @@ cdef class Link:
         if error:
             raise lost(rank, self.failure())
         if link.port:
-            send(link)
+            send_now(link)
         return False
 
     cdef bint take_followed(self, i64 first, i64 last, Request *request) noexcept:
@@ -486,7 +487,7 @@ cdef void commit_small(LinkState *link, Request *request) noexcept nogil:
     leave_request(link, enter_request(link, request))
 
 
-cdef void send(LinkState *link) noexcept nogil:
+cdef void send_now(LinkState *link) noexcept nogil:
     lock(link)
     send_batch(link)
     wake_target(link)

@@ -12,7 +12,7 @@ from osc_rdma._transports.endpoint cimport Atomic, Endpoint
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, ONE_OFFER, PULLED, PULLED_FRAGMENT, REQUEST_CAN_PULL, Request, Source, claim_chunk,
 )
-from osc_rdma._transports.messages.link cimport OFFERS, Link, LinkState, expect, send
+from osc_rdma._transports.messages.link cimport OFFERS, Link, LinkState, expect, send_now
 from osc_rdma._transports.messages.active_messages cimport QUICK, Lane, ActiveMessages, count_in, data_of
 from osc_rdma._transports.transfer cimport ACCUMULATE, PUT, Remote, Transfer
 
@@ -94,7 +94,7 @@ cdef class PullingMessages(ActiveMessages):
             (<Source *>(request + 1))[0] = Source(pid, local.address + start + at, link.offers)
             expect(link.state, <PyObject *>holder, NULL, 0)
             numbers[index] = link.commit(request, 0)
-        send(link.state)
+        send_now(link.state)
         while claim_chunk(link.state.slot, link.offers):
             copy_part(immediate, transfer, start + ours * CHUNK, min(size - ours * CHUNK, <i64>CHUNK))
             ours += 1
@@ -138,5 +138,5 @@ cdef class PullingMessages(ActiveMessages):
             count_in(lane, link.state, transfer, uses_buffer=True)
             self.commit_fragment(link, request, transfer, 0, uses_buffer=True)
             if address == transfer.source.address + fragment.bytes or not target.left:
-                send(link.state)
+                send_now(link.state)
         return True

@@ -148,7 +148,7 @@ cdef class RdmaEndpoint(ActiveMessages):
         return transfer.kind != ACCUMULATE and transfer.target.bytes >= least and is_contiguous(transfer)
 
     cdef bint try_start(self, const Transfer *transfer, const Keeper *keeper) noexcept nogil:
-        """Registrations and keys are Python objects. So a caller without the GIL sends a small transfer as a message."""
+        """Registrations and keys are Python objects. So a caller without the GIL sends small ones as messages."""
         return (keeper or not self.suits_rdma(transfer)) and ActiveMessages.try_start(self, transfer, keeper)
 
     cdef bint try_flush(self, bint local, bint waits) noexcept nogil:
