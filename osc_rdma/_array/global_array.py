@@ -26,6 +26,7 @@ from osc_rdma._core import route
 from osc_rdma._core.fence import Fences
 from osc_rdma._core.locks import Locks, Mutex
 from osc_rdma._core.notify import Counters
+from osc_rdma._diagnosis.sites import polling
 from osc_rdma._owners import memory
 from osc_rdma._owners.ownership import Borders
 from osc_rdma._owners.ranks import RankOwners
@@ -187,6 +188,7 @@ class GlobalArray(Readable, Shortcuts):
         writer.combine(index, values, op, fetches=False)
         return Pending(writer.access)
 
+    @polling
     def wait_until(self, index: Any, condition: Callable[[Any], Any], timeout: float | None = None) -> Any:
         """Return `self[index]` once `condition` of it is all true. Raise `TimeoutError` after `timeout` seconds."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout

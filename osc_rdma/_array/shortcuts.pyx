@@ -192,7 +192,7 @@ cdef inline Target find(Shortcuts self, index, i64 *offset):
     offset[0] = place.element * distribution.itemsize
     require_usable(self.domain)
     cdef Target target = target_of(self.domain, place.owner)
-    return target if target.mapped else None
+    return target if target.is_direct else None
 
 
 cdef inline bint read_scalar(Shortcuts self, value, Element *element) except -1:

@@ -59,7 +59,8 @@ cdef class Handle:
         self.owner, self.client = owner, client
         if domain is not None and domain.closed is None:
             self.domain, self.held = domain, (domain.table, domain.memory)
-            self.targets = PySequence_Fast_ITEMS(<PyObject *>domain.table)
+            if domain.observer is None:
+                self.targets = PySequence_Fast_ITEMS(<PyObject *>domain.table)
             fetch_add(&domain.without_gil, 1)
 
     def __dealloc__(self):

@@ -1,6 +1,6 @@
 """Take several doors at once, or wait for them fairly while holding none. models/locks.pml is the model of this.
 
-A door is three words (`Door` in control.pxd) that change only by fetch-and-add.
+A door has three words (`Door` in control.pxd) that change only by fetch-and-add.
 
 Exclusion rests on `state` alone. A caller adds itself to the holders, and holds the door if the old value shows no
 conflict. Unless that is so at all its doors, it takes itself out of all again.
@@ -15,6 +15,7 @@ Two rules keep the queues from causing a deadlock:
 """
 
 cimport cython
+from cpython.ref cimport PyObject
 from libc.stdint cimport int32_t
 
 from osc_rdma._core.words cimport layout, offset_of, read, signal
@@ -190,6 +191,8 @@ cdef class Place:
         begin(&waiter, <Bell *>self.words.mapped)
         try:
             while not (self.has_turn(claim) if for_turn else self.is_free()):
+                waiter.cause = NULL if self.is_free() else <PyObject *>self.words
+                waiter.word = self.door + (self.role == &reader)  # an offset is even
                 pause(&waiter, self.words.progress, ANYONE)
                 self.look(for_turn)
         finally:

@@ -29,6 +29,9 @@ cdef class Domain:
     cdef public str closed          # why it can't be used; None while it can
     cdef readonly bint is_freed
     cdef object opened_devices
+    cdef readonly object fences     # its client's `Fences` and `Locks`, or None
+    cdef object locks
+    cdef object observer            # None, or what makes `Target.observer` by `for_target`, and ends by `close`
 
     cdef list table
     cdef PyObject *first_dirty      # of the targets that a flush of all must look at; borrowed from the table
@@ -45,7 +48,7 @@ cdef class Domain:
     cdef i64 without_gil            # threads that are accumulating on mapped memory, and handles of compiled callers
 
     cdef Seat seat                  # or None
-    cdef object closing             # the vote on it
+    cdef readonly object closing           # the vote on it
     cdef object complaint
 
     cdef Target add(self, int rank)
@@ -58,6 +61,7 @@ cdef class Domain:
     cpdef int complete_all(self, bint local) except -1
     cpdef int report_all(self) except -1
     cpdef int agree_to_close(self, check) except -1
+    cdef int refuse_to_close(self) except -1
     cpdef int close(self, str reason) except -1
 
 

@@ -33,6 +33,10 @@ cdef dict ACCUMULATES = {  # by identity, since an enum's hash is bytecode
 }
 
 
+class FenceAwaited(BaseException):
+    """Whoever watches a long wait of `agree_to_close` interrupts it with this, if other ranks are in a fence."""
+
+
 @cython.final
 cdef class Domain:
     """Collective. In place of its `Terms`, a rank may give the exception that its arguments raised."""
@@ -61,6 +65,8 @@ cdef class Domain:
             target = route.connect(self, rank)
         finally:
             self.require_open()  # another thread may have freed the domain meanwhile
+        if self.observer is not None:
+            target.observer, target.is_direct = self.observer.for_target(target), False
         if self.table[rank] is None:  # or another thread was quicker
             fence_release()  # pairs with the acquire in `known_target`, for callers without the GIL
             self.table[rank] = target
@@ -168,11 +174,23 @@ cdef class Domain:
             except MPI.Exception as error:
                 self.complaint = error
             self.closing = vote_on_window(self.team, self.number, self.seat, self.complaint is not None)
-        cdef int rank = self.closing.wait()
+        cdef int rank = -2
+        while rank == -2:
+            try:
+                rank = self.closing.wait()
+            except FenceAwaited:
+                self.fences.cross_for_free()
+                self.complaint = Error(MPI.ERR_RMA_SYNC, "the ranks are in different collective calls: another is in "
+                                                         "Fence or Set_num_notify")
         complaint, self.closing, self.complaint = self.complaint, None, None
         if rank >= 0:
             cause = f"rank {rank} has an epoch open or an unfinished operation, or was interrupted making the window"
             raise complaint or Error(MPI.ERR_RMA_SYNC, cause)
+        return 0
+
+    cdef int refuse_to_close(self) except -1:
+        """Join the vote of ranks that are in `agree_to_close`."""
+        vote_on_window(self.team, self.number, self.seat, True).wait()
         return 0
 
     cpdef int close(self, str reason) except -1:
@@ -183,6 +201,9 @@ cdef class Domain:
         else:  # no transport is closed, and to put off signals takes longer than all the rest
             let_go(self, reason)
         live.discard(self)
+        observer, self.observer = self.observer, None
+        if observer is not None:
+            observer.close()
         return 0
 
 
@@ -191,11 +212,11 @@ cdef int let_go(Domain self, str reason) except -1:
     self.closed, self.is_freed = reason, True
     for target in self.touched:
         target.control.freed = True
-        target.postponed = None
+        target.postponed = target.observer = None
     self.memory.close(self.plan.atomic_domain, self.opened_devices)
     if self.seat is not None:
         self.seat.vacate()
-    self.memory = self.terms = self.pool = self.opened_devices = self.seat = None
+    self.memory = self.terms = self.pool = self.opened_devices = self.seat = self.fences = self.locks = None
     self.table, self.touched, self.held = [None] * self.size, [], []
     self.team.release()
     return 0

@@ -1,9 +1,13 @@
-"""The fence: a dissemination barrier, by counters in the control blocks. Its wait can be interrupted and repeated."""
+"""The fence: a dissemination barrier, by counters in the control blocks. Its wait can be interrupted and repeated.
+
+It is also where a window's collective calls meet if they don't match. `Set_num_notify` crosses it with a flag of its
+own. A `Free` that has long been waiting joins a fence that others have begun, and those then join its vote.
+"""
 
 cimport cython
 
 from osc_rdma._core.domain cimport target_of
-from osc_rdma._core.words cimport Words, fetch_add, layout, offset_of, signal
+from osc_rdma._core.words cimport Words, fetch_add, layout, offset_of, read, signal
 from osc_rdma._system cimport atomics
 
 from mpi4py import MPI
@@ -11,9 +15,11 @@ from mpi4py import MPI
 from osc_rdma._system.errors import Error
 
 cdef enum:
-    COUNT_BITS = 40  # of a fence word; above them is a failing rank plus one
+    COUNT_BITS = 40  # of a fence word; above them is a failing rank plus one, and then the flags
 
 cdef i64 COUNT_MASK = (<i64>1 << COUNT_BITS) - 1
+cdef i64 FOR_COUNTERS = <i64>1 << 61  # the sender is in `Set_num_notify`
+cdef i64 FOR_FREE = <i64>1 << 62      # some rank is in `Free`
 
 
 cdef inline i64 fence_word(i64 count, int round) noexcept:
@@ -25,6 +31,23 @@ cdef inline i64 fence_word(i64 count, int round) noexcept:
 cdef class Fences:
     def __init__(self, Domain domain not None):
         self.domain = domain
+        domain.fences = self
+
+    def is_awaited(self):
+        """Whether another rank has begun a fence that this one has not."""
+        cdef Words own = target_of(self.domain, self.domain.rank).control
+        cdef int round = 0
+        while not self.begun and <i64>1 << round < self.domain.size:
+            if read(own, fence_word(self.count + 1, round)) & COUNT_MASK >= (self.count + 2) // 2:
+                return True
+            round += 1
+        return False
+
+    def cross_for_free(self):
+        self.run_rounds(None, FOR_FREE)
+
+    cpdef int cross_for_counters(self) except -1:
+        return self.run_rounds(None, FOR_COUNTERS)
 
     cdef int finish_transfers(self, Target partner, i64 offset) except -1:
         """The first round's signal travels with the transfers to that round's partner, if nothing else is pending."""
@@ -48,35 +71,49 @@ cdef class Fences:
         cdef Domain domain = self.domain
         domain.begin_synchronising()
         try:
-            return self.run_rounds(error)
+            return self.run_rounds(error, 0)
         finally:
             domain.synchronising = False
 
-    cdef int run_rounds(self, object error) except -1:
+    cdef int run_rounds(self, object error, i64 call) except -1:
         cdef Domain domain = self.domain
         cdef Words own = target_of(domain, domain.rank).control
         cdef i64 offset, word, distance
         cdef int source
         if not self.begun:
-            self.begun, self.finished, self.round, self.error = True, False, 0, error
+            self.begun, self.finished, self.round, self.error = True, call != 0, 0, error
+            self.call, self.failed, self.meets_free = call, 0, call == FOR_FREE
             self.count += 1
         if not self.finished:
             self.finish_transfers(target_of(domain, (domain.rank + 1) % domain.size), fence_word(self.count, 0))
         while (distance := <i64>1 << self.round) < domain.size:
             offset = fence_word(self.count, self.round)
             if not self.signalled:
-                word = 1 + (<i64>self.failed << COUNT_BITS)
+                word = 1 + (<i64>self.failed << COUNT_BITS) | self.call | FOR_FREE * self.meets_free
                 signal(target_of(domain, (domain.rank + distance) % domain.size).control, offset, word)
                 self.signalled = True
             source = (domain.rank + domain.size - distance) % domain.size
-            word = own.wait_until_reaches(offset, COUNT_MASK, (self.count + 1) // 2, rank=source)
-            if word >> COUNT_BITS:
-                self.failed = self.failed or word >> COUNT_BITS
-                fetch_add(own, offset, -(word & ~COUNT_MASK))
+            word = own.wait_until_reaches(offset, COUNT_MASK, (self.count + 1) // 2, rank=source) & ~COUNT_MASK
+            if word or self.call:
+                fetch_add(own, offset, -word)
+                self.hear(word, source)
             self.round, self.signalled = self.round + 1, False
         self.begun = False
+        return self.conclude() if self.failed or self.meets_free else 0
+
+    cdef void hear(self, i64 word, int source) noexcept:
+        self.meets_free |= word & FOR_FREE != 0
+        self.failed = self.failed or (word & (FOR_COUNTERS - 1)) >> COUNT_BITS
+        if (word ^ self.call) & FOR_COUNTERS:
+            self.failed = self.failed or source + 1
+
+    cdef int conclude(self) except -1:
+        if self.call == FOR_FREE:  # whose vote will fail
+            return 0
+        if self.meets_free:
+            self.domain.refuse_to_close()
+            raise Error(MPI.ERR_RMA_SYNC, "the ranks are in different collective calls: another is freeing the window")
         if self.error is not None:
             raise self.error
-        if self.failed:
-            raise Error(MPI.ERR_RMA_SYNC, f"the fence failed on rank {self.failed - 1}")
-        return 0
+        cause = f"the fence failed on rank {self.failed - 1}, or that rank is in another collective call on the window"
+        raise Error(MPI.ERR_RMA_SYNC, cause)

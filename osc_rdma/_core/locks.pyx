@@ -42,6 +42,7 @@ cdef class Locks:
         self.domain, self.team, self.gated = domain, domain.team, domain.plan.has_gates
         self.one_gate = self.gated and not self.team.spans_hosts
         self.met, self.unreleased, self.far_gates = {}, [], set()
+        domain.locks = self
 
     cdef int lock(self, Target target, bint exclusive) except -1:
         global held
@@ -87,18 +88,31 @@ cdef class Locks:
             for words in everyone_of(self):
                 claim.add_door(words, GATE if self.gated else LOCK, READER)
             acquire(self, claim, self.one_gate)
-        self.all_held = claim
+        self.all_held, self.holds_all = claim, True
         held += 1
         return 0
 
     cdef int unlock_all(self) except -1:
         global held
         cdef Claim claim = self.all_held
-        self.all_held = None
+        self.all_held, self.holds_all = None, False
         held -= 1
         if claim is None:
             return signal(self.gate, GATE, -READER.hold)
         return give_up(self, claim)
+
+    cdef list held_doors(self):
+        """Each as its control block, its offset there, and whether it is held as a reader."""
+        cdef Target target
+        cdef list doors = []
+        if self.holds_all:
+            doors = [(words, GATE if self.gated else LOCK, True) for words in everyone_of(self)]
+        for target in self.domain.touched:
+            if target.access >= SHARED and not target.unchecked:
+                doors.append((target.control, LOCK, not target.holds_alone))
+                if target.holds_gate:
+                    doors.append((gate_of(self, target.control), GATE, False))
+        return doors
 
     cpdef int wait_for_releases(self) except -1:
         """Before the window is freed, wait until the gates of other hosts have had all that this rank sent them.

@@ -11,6 +11,7 @@ cdef class Counters:
     cdef object rows      # each rank's count, address and key
     cdef dict words       # by rank, once they have been needed
     cdef tuple replacing  # what `replace` needs to go on after an interrupt
+    cdef bint must_cross
 
     cdef Words words_of(self, int rank)
     cdef i64 offset(self, int rank, i64 index) except -1

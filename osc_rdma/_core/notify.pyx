@@ -9,6 +9,7 @@ import operator
 cimport cython
 
 from osc_rdma._core.domain cimport mark_dirty, target_of
+from osc_rdma._core.fence cimport Fences
 from osc_rdma._core.target cimport CounterBlock, counter_offset, flush, set_counters
 from osc_rdma._core.transfers cimport perform
 from osc_rdma._core.words cimport fetch_add, read, signal
@@ -39,12 +40,23 @@ cdef class Counters:
         self.domain, self.rows, self.words = domain, (), {}
         domain.held.append(self)
 
-    def replace(self, count):
-        """Collective: give this rank `count` new counters. After an interrupt, this goes on where it was."""
+    def replace(self, count, Fences fences=None):
+        """Collective: give this rank `count` new counters. After an interrupt, this goes on where it was.
+
+        With `fences`, it fails on all ranks if some are in another collective call.
+        """
         domain = self.domain
         if self.replacing is None:
-            self.replacing = offer(domain, count)
+            self.replacing, self.must_cross = offer(domain, count), fences is not None
         exchange, block, registration, failure = self.replacing
+        if self.must_cross:
+            try:
+                fences.cross_for_counters()
+            except MPI.Exception:
+                self.replacing = None
+                registration.release()
+                raise
+            self.must_cross = False
         failed = exchange.wait() >= 0
         with Deferral(), domain.guard:
             self.replacing = None

@@ -8,16 +8,7 @@ from osc_rdma._core.domain cimport target_of
 from osc_rdma._core.put_get cimport finish_and_signal
 from osc_rdma._core.target cimport CLOSED, STARTED, Target
 from osc_rdma._core.words cimport Words, fetch_add, layout, offset_of, read, signal
-from osc_rdma._memory.control cimport POSTS_A_WORD
 from osc_rdma._system.wait cimport serve_arrived
-
-
-cdef inline i64 post_word(int rank) noexcept:
-    return offset_of(&layout().posts) + rank // POSTS_A_WORD * sizeof(i64)
-
-
-cdef inline i64 post_bit(int rank) noexcept:
-    return <i64>1 << rank % POSTS_A_WORD
 
 
 cdef int post(Domain domain, tuple origins) except -1:

@@ -30,6 +30,7 @@ cdef class Target:
     cdef i64 size, unit
     cdef Remote remote
     cdef bint mapped, on_device
+    cdef bint is_direct              # it is mapped, and no observer needs to see its transfers
     cdef i64 shift
     cdef Words control
     cdef object regions              # of a dynamic window
@@ -42,6 +43,8 @@ cdef class Target:
     cdef i64 last_used, density
     cdef Trials trials
     cdef Endpoint postponed          # transfers that would have to wait for the target, or None: see postponed.pyx
+    cdef Endpoint observer           # takes each transfer and each flush first, or None: see _diagnosis/
+    cdef bint holds_back             # that has transfers which it has yet to begin
 
     cdef Access access
     cdef bint unchecked              # the lock was taken with MODE_NOCHECK

@@ -20,6 +20,7 @@ cdef class Target:
         self.size, self.unit, self.on_device = record.size, record.unit, record.on_device
         self.remote = Remote(record.address, record.key, record.rdma_key)
         self.mapped, self.shift = mapped_at is not None, mapped_at or 0
+        self.is_direct = self.mapped
         self.route, self.endpoint = route, control.endpoint
         if len(route) > 1 and (<Endpoint>route[0]).immediate and control.mapped:
             self.copier = route[0]
@@ -30,10 +31,12 @@ cdef class Target:
     cdef i64 begin_flush(self, Completion completion) except -1:
         """Return what `completed` may be raised to once the completion is finished, unless that is local."""
         cdef Endpoint each
+        if self.observer is not None:
+            self.observer.flush(completion)
         if self.postponed is not None:
             self.postponed.send()
         # Other threads may add to `issued` during the wait. A transfer's own flush leaves out those that are postponed.
-        cdef i64 issued = acquire(&self.completed if self.in_transfer else &self.issued)
+        cdef i64 issued = acquire(&self.completed if self.in_transfer or self.holds_back else &self.issued)
         for each in self.route:
             each.flush(completion)
         return issued
@@ -66,7 +69,7 @@ cdef class Target:
         for each in self.route:
             if not (each.applies or each.immediate):
                 return False
-        return self.endpoint is not None
+        return self.endpoint is not None and not self.holds_back
 
     cdef int report(self) except -1:
         """Raise, once, if a transfer that is now complete has failed, and had no completion of its own to tell."""

@@ -31,10 +31,7 @@ cdef inline int perform_now(Domain domain, Target target, Transfer *transfer) ex
     return dispatch(domain, target, transfer)
 
 
-cdef inline int perform(Domain domain, Target target, Transfer *transfer) except -1:
-    """Check a transfer's range, and begin it. Its `target` holds displacements in bytes."""
-    if transfer.target.bytes == 0:
-        return 0
+cdef inline int perform_unobserved(Domain domain, Target target, Transfer *transfer) except -1:
     if transfer.target.bytes < HOLD_GIL and is_contiguous(transfer) and not (transfer.completion or domain.postpones):
         if not (transfer.source.device or transfer.result.device) and try_perform(domain, target, transfer, NULL):
             return 0
@@ -43,3 +40,12 @@ cdef inline int perform(Domain domain, Target target, Transfer *transfer) except
     if domain.postpones:
         return perform_or_postpone(domain, target, transfer)
     return perform_now(domain, target, transfer)
+
+
+cdef inline int perform(Domain domain, Target target, Transfer *transfer) except -1:
+    """Check a transfer's range, and begin it. Its `target` holds displacements in bytes."""
+    if transfer.target.bytes == 0:
+        return 0
+    if target.observer is not None:
+        return target.observer.start(transfer)
+    return perform_unobserved(domain, target, transfer)

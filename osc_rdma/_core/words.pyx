@@ -1,6 +1,7 @@
 """A block of one rank's 64-bit words that opens with a bell: mapped here, or reached by a transport's atomics."""
 
 cimport cython
+from cpython.ref cimport PyObject
 
 from osc_rdma._memory.control cimport POSTS_A_WORD
 from osc_rdma._system.wait cimport Waiter, begin, end, pause
@@ -37,6 +38,7 @@ cdef class Words:
         if word & mask >= value:
             return word
         begin(&waiter, <Bell *>self.mapped)
+        waiter.cause, waiter.word = <PyObject *>self, offset
         try:
             while word & mask < value:
                 pause(&waiter, self.progress, rank)

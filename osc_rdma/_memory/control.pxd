@@ -14,18 +14,22 @@ cdef struct Door:
     # A lock and its queue: see claims.pyx.
     i64 state                 # counts the holders and the waiters
     i64 arrivals, departures  # count those who have joined the queue, and left it
+    i64 stuck_holder          # a rank plus one, which has held the door during a long wait of its own
 
 
 cdef struct Control:
     Bell bell
     i64 pins       # views that peers have of this rank's memory
-    i64[5] padding0
+    i64 label      # of this rank's long wait: see _diagnosis/deadlocks.py
+    i64[4] padding0
     Door lock
-    i64[5] padding1
+    i64[4] padding1
     Door gate      # between `Lock_all` and exclusive locks; only that of a host's first rank is used
-    i64[5] padding2
+    i64[4] padding2
     i64 completes
-    i64[7] padding3
+    i64 stuck_origin  # a rank plus one, which has owed a `Complete` during a long wait of its own
+    i64 entered, applied, posted  # only in the domain of a ledger: see _diagnosis/ledger.pyx
+    i64[3] padding3
     Anchor anchor
     i64[STRIPE_WORDS][8] stripes
     i64[2][ROUNDS] fences

@@ -40,7 +40,7 @@ cdef class RankAccess(Access):
     cdef char *memory_of(self, int rank) except? NULL:
         cdef Target target = target_of(self.domain, rank)
         self.mappings = self.domain.memory
-        return <char *>target.shift if target.mapped else NULL
+        return <char *>target.shift if target.is_direct else NULL
 
     cdef int start(self, int rank, Transfer *transfer) except -1:
         cdef Target target = target_of(self.domain, rank)

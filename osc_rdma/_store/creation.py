@@ -40,7 +40,7 @@ def create(samples: Iterable[Any], comm: MPI.Intracomm | None) -> tuple[Catalogu
         form, lengths = _common(gather_values(comm, agree(comm, describe)).by_first_rank())
         borders = Borders(np.cumsum([0, *gather(comm, [shard.size])]))
         packing = agree(comm, lambda: Packing(shard, form, [key for key in lengths if lengths[key] is None]))
-        domain = memory.allocate(packing.nbytes, comm)
+        domain = memory.allocate(packing.nbytes, comm, is_written=False)
         agree(comm, lambda: packing.write(memoryview(domain.memory.view)))
         return Catalogue(borders, form, lengths), Relay(RankOwners(domain))
 

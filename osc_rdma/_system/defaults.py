@@ -1,3 +1,4 @@
-"""The default that the launcher changes, before MPI is imported."""
+"""The defaults that the launcher changes, before MPI is imported."""
 
 requests = "finished"
+profile: str | None = None  # the path of the trace, or "" for none. None: the program is not profiled

@@ -38,6 +38,15 @@ def allows_ptrace() -> bool:
     return _read("OSC_RDMA_ALLOW_PTRACE", "0", str, {"0", "1"}.__contains__, "0 or 1") == "1"
 
 
+def checks_races() -> bool:
+    return _read("OSC_RDMA_CHECK", "0", str, {"0", "1"}.__contains__, "0 or 1") == "1"
+
+
+def hang_report() -> float:
+    """Seconds after which any wait is reported."""
+    return _read("OSC_RDMA_HANG_REPORT", "inf", float, lambda seconds: seconds > 0, "a positive number of seconds")
+
+
 def tcp_ports() -> range:
     def parse(text: str) -> range:
         first, _, last = text.partition("-")

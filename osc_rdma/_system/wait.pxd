@@ -1,3 +1,5 @@
+from cpython.ref cimport PyObject
+
 from osc_rdma._system.atomics cimport Bell, i64
 
 cdef enum:
@@ -22,8 +24,10 @@ cdef struct Waiter:
     short events
     bint serving    # counted among those who serve this process's requests
     bint sleeping   # counted among the bell's sleepers
+    PyObject *cause  # if the wait is for another rank's call: the lock, the words or the collective. Otherwise null
+    i64 word        # the offset among those words
     i64 turns, seen
-    i64 began, active, progressed, checked  # times
+    i64 began, active, progressed, checked, watched  # times
     i64 flowed      # when MPI last seemed to move messages
     i64 shy_until   # another thread has wanted this processor, so sleep when idle
 
@@ -54,6 +58,7 @@ cdef inline bint is_time_to_look(Progress progress) noexcept:
 
 cdef inline void begin(Waiter *waiter, Bell *bell) noexcept nogil:
     waiter.bell = bell
+    waiter.cause = NULL
     waiter.fd = -1
     waiter.serving = waiter.sleeping = False
     waiter.turns = waiter.began = 0

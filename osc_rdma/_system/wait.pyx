@@ -37,6 +37,7 @@ cdef enum:  # nanoseconds
     SHORTEST_SLEEP = 20_000
     LONGEST_SLEEP = 1_000_000
     CHECK_EVERY = 100_000_000
+    WATCH_EVERY = 20_000_000
     DISPLACED = 500_000        # off the processor for this long: another thread computes on it
     SHY = 50_000_000           # how long a displaced waiter behaves as in a crowd
     SLEEP_A_CALL = 40_000      # of `drive`: each may take just one small message, which is too quick to notice
@@ -54,6 +55,8 @@ cdef enum:  # calls
 cdef i64 NEVER = <i64>1 << 62
 cdef i64 poll_due = 0  # by the coarse clock
 cdef Service service
+cdef object watcher = None
+cdef i64 watched_from = NEVER
 
 
 cdef class Progress:
@@ -87,7 +90,7 @@ cdef void offer(Service offered) noexcept:
 cdef int pause(Waiter *waiter, Progress progress, int rank) except -1:
     waiter.turns += 1
     if not waiter.began:
-        waiter.began = waiter.active = waiter.progressed = waiter.checked = now()
+        waiter.began = waiter.active = waiter.progressed = waiter.checked = waiter.watched = now()
         waiter.flowed = waiter.shy_until = 0
         if waiter.bell or is_only_thread():
             start_serving(waiter)
@@ -195,7 +198,21 @@ cdef int run_python(void *argument) except -1:
     if duty.time - waiter.checked >= CHECK_EVERY:
         waiter.checked = duty.time
         progress.check(duty.rank, (duty.time - waiter.began) / 1e9)
+    if duty.time - waiter.began >= watched_from and duty.time - waiter.watched >= WATCH_EVERY:
+        waiter.watched = duty.time
+        cause = <object>waiter.cause if waiter.cause else None
+        watcher(progress, duty.rank, cause, waiter.word if waiter.cause else 0, waiter.began)
     return 0
+
+
+def seconds_since(i64 time):
+    return (now() - time) / 1e9
+
+
+def watch_long_waits(function, double seconds):
+    """Have waits that have lasted so long keep calling `function(progress, rank, cause, word, began)`."""
+    global watcher, watched_from
+    watcher, watched_from = function, <i64>(seconds * 1e9)
 
 
 cdef int refuse_handler() except -1:
@@ -332,10 +349,11 @@ cdef void sleep(Waiter *waiter, i64 nanoseconds) noexcept nogil:
     waiter.seen = acquire(&waiter.bell.rings)
 
 
-def until(condition, Progress progress not None, int rank=ANYONE):
+def until(condition, Progress progress not None, int rank=ANYONE, cause=None):
     """Wait until `condition()` is true, and return its value."""
     cdef Waiter waiter
     begin(&waiter, NULL)
+    waiter.cause, waiter.word = <PyObject *>cause, 0
     try:
         while not (value := condition()):
             waiter.turns |= 15  # the condition costs more than the clock

@@ -6,6 +6,7 @@ than one post or vote ahead of another, so two of each take turns.
 """
 
 cimport cython
+from cpython.ref cimport PyObject
 from libc.string cimport memcpy
 
 from osc_rdma._system.atomics cimport acquire, fence, release, ring
@@ -74,6 +75,7 @@ cdef int wait_for_posts(Board board, Progress progress) except -1:
     cdef Waiter waiter
     cdef int rank = 0
     begin(&waiter, board.bell)
+    waiter.cause, waiter.word = <PyObject *>board, 0
     try:
         while (rank := first_to_post(board, rank)) < board.size:
             pause(&waiter, progress, rank)
@@ -100,6 +102,7 @@ cdef class Seat:
         cdef Waiter waiter
         cdef int rank = 0
         begin(&waiter, self.board.bell)
+        waiter.cause, waiter.word = <PyObject *>self, 0
         try:
             while (rank := first_to_vote(self, rank)) < self.board.size:
                 pause(&waiter, self.team, rank)

@@ -11,6 +11,7 @@ from osc_rdma._team.board import Seat
 from osc_rdma._team.team import Team
 
 RPC_TAG: int
+DEADLOCK_TAG: int
 
 def finish(request: MPI.Request, progress: Progress | None = None) -> int: ...
 def lowest_rank(comm: MPI.Intracomm, yes: bool) -> int: ...

@@ -18,7 +18,8 @@ from osc_rdma._system.errors import Error
 from osc_rdma._system.native_peers import refuse_native_peers
 from osc_rdma._system.wait import until
 
-RPC_TAG = 32767  # the largest that every MPI allows; windows have those below
+RPC_TAG = 32767  # the largest that every MPI allows
+DEADLOCK_TAG = RPC_TAG - 1  # windows have those below
 
 cdef Progress unknown_ranks = Progress()
 cdef list abandoned = []  # requests that may still use their buffers
@@ -26,7 +27,7 @@ cdef list abandoned = []  # requests that may still use their buffers
 
 cpdef int finish(request, Progress progress=None) except -1:
     try:
-        until(request.Test, unknown_ranks if progress is None else progress)
+        until(request.Test, unknown_ranks if progress is None else progress, cause=request)
     except BaseException:
         abandoned.append(request)
         raise
@@ -104,7 +105,7 @@ cdef class Exchange:
     def __init__(self, Progress team not None, i64 window, bint complains, row=()):
         cdef bytes own = array("q", row).tobytes() if row else b""
         self.team, self.comm, self.rank, self.size = team, team.comm, team.rank, team.size
-        self.tag, self.width, self.distance = window % RPC_TAG, len(own), 1
+        self.tag, self.width, self.distance = window % DEADLOCK_TAG, len(own), 1
         self.known = bytearray(sizeof(Head) + self.size * self.width)
         self.received = bytearray(len(self.known))
         head_of(self.known)[0] = Head(window, self.rank if complains else self.size)
@@ -121,7 +122,7 @@ cdef class Exchange:
             if self.sending is None:
                 self.sending = self.comm.Isend(self.known[:sizeof(Head) + size], to, self.tag)
             self.receive((self.rank + self.distance) % self.size)
-            until(self.sending.Test, self.team, to)
+            until(self.sending.Test, self.team, to, self)
             known.lowest = min(known.lowest, head_of(self.received).lowest)
             memcpy(<char *>(known + 1) + self.distance * self.width, head_of(self.received) + 1, size)
             self.sending = self.receiving = None
@@ -132,7 +133,7 @@ cdef class Exchange:
         while True:
             if self.receiving is None:
                 self.receiving = self.comm.Irecv(self.received, source, self.tag)
-            until(self.receiving.Test, self.team, source)
+            until(self.receiving.Test, self.team, source, self)
             if head_of(self.received).window == head_of(self.known).window:
                 return 0
             self.receiving = None  # a rank left an earlier window of this tag, and nobody took its message

@@ -50,6 +50,7 @@ def private_copy(comm: MPI.Intracomm) -> MPI.Intracomm:
 
 def _own_address() -> address.Address:
     settings.timeout()  # a bad value must fail on all ranks now, and not on one in the middle of a wait
+    settings.hang_report()
     return address.own()
 
 
@@ -230,10 +231,14 @@ class Team(wait.Progress):
         finally:
             self._drivers -= 1
 
+    def may_call_mpi(self) -> bool:
+        """Whether this thread may, now."""
+        if MPI.Is_finalized() or (self._is_funneled and not MPI.Is_thread_main()):
+            return False
+        return self.threaded or not wait.is_background_thread()
+
     def _probe(self, comm: MPI.Intracomm) -> None:
-        if not comm or MPI.Is_finalized() or (self._is_funneled and not MPI.Is_thread_main()):
-            return
-        if not self.threaded and wait.is_background_thread():
+        if not (comm and self.may_call_mpi()):
             return
         if self.size == 1 and MPI.Is_initialized():  # MPICH gives no progress for a probe among one process
             comm = MPI.COMM_WORLD

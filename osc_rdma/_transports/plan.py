@@ -18,9 +18,11 @@ class Settings(NamedTuple):
     transports: str
     accumulate: str
     connect: str
+    checks_races: bool = False
 
     def __str__(self) -> str:
-        return " ".join(f"osc_rdma_{key}={value}" for key, value in self._asdict().items())
+        hints = " ".join(f"osc_rdma_{key}={getattr(self, key)}" for key in ("transports", "accumulate", "connect"))
+        return f"{hints} OSC_RDMA_CHECK=1" if self.checks_races else hints
 
 
 class Accumulates(enum.Enum):

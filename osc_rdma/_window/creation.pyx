@@ -4,12 +4,14 @@ from libc.stdlib cimport getenv
 from libc.string cimport strcmp
 
 from osc_rdma._core.domain cimport Domain
+from osc_rdma._diagnosis.observers cimport observe
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._window.epochs cimport Epochs
 
 from mpi4py import MPI
 
 from osc_rdma._core.terms import Terms
+from osc_rdma._diagnosis import hangs
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error, wrong_type
 from osc_rdma._window import hints
@@ -23,6 +25,8 @@ cdef tuple VARIABLES = hints.VARIABLES
 
 cdef tuple variables = None  # their values when they were last read
 cdef object defaults = None  # the hints that those give
+
+hangs.watch()
 
 
 cpdef checked(comm):
@@ -41,16 +45,16 @@ def create(int flavor, memory, unit, info, comm):
         terms = terms_of(flavor, memory, unit, given, False)
     except Exception as error:  # which the other ranks must hear of
         terms = error
-    return Epochs(Domain(checked(comm), terms), given)
+    return Epochs(observe(Domain(checked(comm), terms), comm, True), given)
 
 
-def create_domain(int flavor, size, comm, *, bint drains=False):
+def create_domain(int flavor, size, comm, *, bint drains=False, bint is_written=True):
     """Collective: a domain for another client than `Win`, with the settings of the environment."""
     try:
         terms = terms_of(flavor, size, 1, hints_of(MPI.INFO_NULL), drains)
     except Exception as error:
         terms = error
-    return Domain(checked(comm), terms)
+    return observe(Domain(checked(comm), terms), comm, is_written)
 
 
 cdef object terms_of(int flavor, memory, unit, given, bint drains):

@@ -4,6 +4,7 @@ from osc_rdma._core.fence cimport Fences
 from osc_rdma._core.locks cimport Locks
 from osc_rdma._core.notify cimport Counters
 from osc_rdma._core.target cimport STARTED, Target
+from osc_rdma._diagnosis.epochs cimport EpochChecks
 from osc_rdma._system.atomics cimport i64
 
 cdef enum Fence:
@@ -23,6 +24,7 @@ cdef class Epochs:
     cdef Fences fences
     cdef Attachments attachments  # of a dynamic window
     cdef Counters made_counters   # once they have been needed
+    cdef EpochChecks checks       # None, unless races are checked
     cdef int size
 
     cdef readonly object hints

@@ -4,6 +4,7 @@ cimport cython
 
 from osc_rdma._core cimport pscw
 from osc_rdma._core.target cimport CLOSED, EXCLUSIVE, LOCKING, SHARED, UNLOCKING, flush
+from osc_rdma._diagnosis.observers cimport checks_for
 from osc_rdma._system.atomics cimport peek
 from osc_rdma._system.wait cimport ANYONE
 from osc_rdma._window.requests cimport complete_flushed, wait_for_workers
@@ -46,6 +47,7 @@ cdef class Epochs:
         self.domain, self.name = domain, ""
         self.set_hints(hints)
         self.locks, self.fences = Locks(domain), Fences(domain)
+        self.checks = checks_for(domain)
         self.size, self.groups = domain.size, {}
         if domain.terms.flavor == DYNAMIC:
             self.attachments = Attachments(domain)
@@ -57,6 +59,9 @@ cdef class Epochs:
         if self.made_counters is None:
             self.made_counters = Counters(self.domain)
         return self.made_counters
+
+    def replace_counters(self, count):
+        self.counters().replace(count, self.fences)
 
     def check_free(self):
         """Raise if an epoch is open; otherwise finish what failed calls may have left."""
@@ -71,7 +76,7 @@ cdef class Epochs:
     def discard(self):
         """Collective, once the ranks have agreed to."""
         self.domain.close("the window has been freed")
-        self.locks = self.fences = self.attachments = self.made_counters = None
+        self.locks = self.fences = self.attachments = self.made_counters = self.checks = None
 
     cdef Target fenced_target(self, int rank):
         cdef Target target = self.domain.checked(rank)
@@ -111,7 +116,7 @@ cdef class Epochs:
         # MODE_NOCHECK is a promise that nothing checks, so the accumulate lock is kept in use.
         target.access = EXCLUSIVE if kind == LOCK_EXCLUSIVE and not target.unchecked else SHARED
         self.domain.epoch += 1
-        return 0
+        return 0 if self.checks is None else self.checks.locked(target, kind == LOCK_EXCLUSIVE, assertion)
 
     cdef int unlock(self, int rank) except -1:
         if rank == PROC_NULL:
@@ -119,6 +124,8 @@ cdef class Epochs:
         cdef Target target = self.domain.checked(rank)
         if target.access < SHARED and target.access != UNLOCKING:
             wrong_epoch(f"rank {rank} is not locked by Lock: no such epoch is open")
+        if self.checks is not None:
+            self.checks.unlocking(target)
         if target.unchecked:
             target.complete(False)
             target.access = CLOSED
@@ -141,11 +148,13 @@ cdef class Epochs:
             raise
         self.all_state = LOCKED
         self.domain.epoch += 1
-        return 0
+        return 0 if self.checks is None else self.checks.locked_all(assertion)
 
     cdef int unlock_all(self) except -1:
         if self.all_state != LOCKED:
             wrong_epoch("no Lock_all epoch is open")
+        if self.checks is not None:
+            self.checks.unlocking_all()
         self.domain.complete_all(False)
         self.all_state = UNLOCKED
         if not self.all_unchecked:
@@ -176,10 +185,12 @@ cdef class Epochs:
                 wrong_epoch("an exposure epoch is open: Post has had no Wait")
         except MPI.Exception as error:
             refusal = error
+        if self.checks is not None:
+            self.checks.fencing()
         self.fences.cross(refusal)
         self.fence_state = NO_FENCE if assertion & NOSUCCEED else FENCED
         self.domain.epoch += 1
-        return 0
+        return 0 if self.checks is None else self.checks.fenced(self.fences.count, assertion)
 
     cdef tuple ranks_of(self, group):
         """A group object never changes its members, and the cache holds it, so its identity is a safe key."""
@@ -204,6 +215,8 @@ cdef class Epochs:
             self.require_no_access()
         self.posted = origins
         self.completes += len(origins)
+        if self.checks is not None:
+            return self.checks.post(origins, assertion)
         return 0 if assertion & NOCHECK else pscw.post(self.domain, origins)
 
     cdef int start(self, group, int assertion) except -1:
@@ -211,7 +224,9 @@ cdef class Epochs:
         cdef int rank
         check_assertion(assertion)
         self.require_no_access()
-        if not assertion & NOCHECK:
+        if self.checks is not None:
+            self.checks.start(targets, assertion)
+        elif not assertion & NOCHECK:
             pscw.start(self.domain, targets)
         self.started = targets
         for rank in targets:
@@ -232,4 +247,6 @@ cdef class Epochs:
         if not pscw.completed(self.domain, self.completes, block, self.posted[0] if len(self.posted) == 1 else ANYONE):
             return False
         self.posted = None
+        if self.checks is not None:
+            self.checks.waited()
         return True

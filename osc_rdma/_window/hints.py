@@ -10,7 +10,7 @@ from collections.abc import Callable
 from mpi4py import MPI
 
 from osc_rdma._core.domain import Domain
-from osc_rdma._system import defaults
+from osc_rdma._system import defaults, settings
 from osc_rdma._system.errors import Error, wrong_type
 from osc_rdma._transports.plan import Settings
 
@@ -62,8 +62,8 @@ class Hints:
 
     def __init__(self, values: dict[str, str]) -> None:
         self.values, self.alignment, self.apart = values, alignment(values), values[NONCONTIGUOUS] == "true"
-        self.settings = Settings(values.get(TRANSPORTS, ""), values[ACCUMULATE], values[CONNECT])
-        self.digest = zlib.crc32(" ".join(self.settings).encode())
+        self.settings = Settings(values.get(TRANSPORTS, ""), values[ACCUMULATE], values[CONNECT], settings.checks_races())
+        self.digest = zlib.crc32(str(self.settings).encode())
         self.lenient = values[CHECKS] == "lenient"
         self.overlaps = values[REQUESTS] == "overlap"
 

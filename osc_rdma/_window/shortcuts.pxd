@@ -60,7 +60,7 @@ cdef inline bint find_place(Epochs window, const Call *call, i64 size, Place *pl
     if not 0 <= rank < window.size:
         return False
     place.target = PyList_GET_ITEM(window.domain.table, rank)
-    if place.target == <PyObject *>None or not (<Target>place.target).mapped:
+    if place.target == <PyObject *>None or not (<Target>place.target).is_direct:
         return False
     cdef i64 displacement = 0
     if call.target:

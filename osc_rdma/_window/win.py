@@ -198,7 +198,7 @@ class Win(_Base, metaclass=_Kind):
     @_method
     def Set_num_notify(self, num_notifications: int) -> None:
         """Collective: give this rank that many notification counters, all zero."""
-        self._core.counters().replace(num_notifications)
+        self._core.replace_counters(num_notifications)
 
     @_method
     def stats(self) -> dict[str, dict[str, int]]:

@@ -17,6 +17,7 @@ LAYERS = [
     {"_team"},
     {"_transports"},
     {"_core"},
+    {"_diagnosis"},
     {"_window"},
     {"_owners"},
     {"_array", "_share", "_store", "_direct", "direct", "_install", "_info", "_spawn"},

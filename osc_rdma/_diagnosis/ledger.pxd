@@ -1,0 +1,28 @@
+from osc_rdma._core.domain cimport Domain
+from osc_rdma._core.target cimport Target
+from osc_rdma._core.words cimport Words
+from osc_rdma._diagnosis.accesses cimport Accesses
+from osc_rdma._system.atomics cimport i64
+from osc_rdma._transports.endpoint cimport Atomic
+
+cdef enum:
+    CAPACITY = 32768  # accesses
+
+
+cdef class Ledger:
+    cdef Domain domain
+    cdef Target target
+    cdef Words words
+
+    cdef i64 length(self) except -1
+    cdef Atomic begin_length(self, i64 *length)
+    cdef bint is_quiet(self, i64 *length) except -1
+    cdef i64 enter(self, Accesses accesses) except -1
+    cdef int confirm(self, i64 count) except -1
+    cdef bint read(self, i64 first, i64 end, Accesses accesses, bint is_patient) except -1
+    cdef i64 unchecked_post(self) except -1
+    cdef int set_unchecked_post(self, i64 site) except -1
+
+
+cdef i64 ledger_size() noexcept
+cpdef bint is_first_to_report(Domain ledgers, i64 name) except -1

@@ -1,0 +1,3 @@
+from osc_rdma._core.domain import Domain
+
+def is_first_to_report(ledgers: Domain, name: int) -> bool: ...

@@ -1,0 +1,6 @@
+from osc_rdma._core.domain cimport Domain
+from osc_rdma._diagnosis.epochs cimport EpochChecks
+
+
+cdef Domain observe(Domain domain, comm, bint is_written)
+cdef EpochChecks checks_for(Domain domain)

@@ -1,0 +1,1 @@
+# Everything here is declared in pscw.pxd, for compiled callers.

@@ -1,0 +1,13 @@
+from osc_rdma._system.atomics cimport i64
+
+
+cdef class Site:
+    cdef readonly str file
+    cdef readonly int line
+    cdef readonly i64 key  # names it to other ranks
+    cdef i64 uses
+
+
+cdef Site find_site(bint *polls)
+cpdef Site current_site()
+cdef i64 delay_for(Site site) noexcept
