@@ -1,8 +1,8 @@
 """What a compiled caller holds of a window or an array, from the start of its work to the end.
 
 The core's attempts run without the GIL. They read the domain's table, its targets and the window's epochs while Python
-threads may be changing those; so the handle holds all of them, and the mappings, even past a `Free`. A call whose
-attempt fails, as every faulty one does, takes the GIL and goes to the owner's method.
+threads may be changing those; so the handle holds all of them, the mappings and the counters, even past a `Free`. A
+call whose attempt fails, as every faulty one does, takes the GIL and goes to the owner's method.
 """
 
 cimport cython
@@ -58,7 +58,7 @@ cdef class Handle:
         self.ticket, free_tickets = <size_t>ticket, ticket.next
         self.owner, self.client = owner, client
         if domain is not None and domain.closed is None:
-            self.domain, self.held = domain, (domain.table, domain.memory)
+            self.domain, self.held = domain, (domain.table, domain.memory, domain.held)
             self.targets = PySequence_Fast_ITEMS(<PyObject *>domain.table)
             fetch_add(&domain.without_gil, 1)
 

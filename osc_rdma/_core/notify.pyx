@@ -54,6 +54,8 @@ cdef class Counters:
             domain.memory.registrations.pop(Role.COUNTERS, UNREGISTERED).release()
             for target in domain.touched:
                 set_counters(target, CounterBlock(0, NULL, Remote(0, 0, 0)))
+            if atomics.peek(&domain.without_gil):  # a compiled caller may still be at the old ones
+                domain.held.append(self.block)
             self.block, self.rows, self.words = None, (), {}
             rows = exchange.rows()
             if domain.has_own_atomics:

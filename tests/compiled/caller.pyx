@@ -102,3 +102,14 @@ def stream(window, int rank, int64_t disp, int64_t turns):
         for _turn in range(turns):
             api.accumulate(win, &one, 1, OSC_RDMA_INT64, rank, disp, OSC_RDMA_SUM)
     api.release(win)
+
+
+def wait_for_notification(window, first):
+    """The value of counter 0 once it is not zero. The wait begins after `first()`."""
+    cdef int64_t seen = 0
+    cdef osc_rdma_win *win = api.acquire(window)
+    first()
+    with nogil:
+        api.wait_notify(win, 0, 1, &seen)
+    api.release(win)
+    return seen

@@ -1,5 +1,6 @@
 """Threads without the GIL, beside Python's. These use no Numba, so that ThreadSanitizer can follow them."""
 
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -98,6 +99,26 @@ def test_a_region_that_was_found_last_and_then_detached_is_refused(caller, zeros
             caller.take_turns(w.win, w.right, w.at(w.right), w.at(w.right, 1), np.zeros(1, "i8"), False)
         w.win.Unlock_all()
         assert w.settled().tolist() == [3, 0]
+
+
+def test_a_wait_does_not_read_the_memory_of_counters_that_are_replaced(caller):
+    win = osc_rdma.Win.Allocate(8, comm=MPI.COMM_SELF)
+    win.Set_num_notify(1)
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(100):
+            win.Get_notify_value()
+            has_begun = threading.Event()
+            seen = pool.submit(caller.wait_for_notification, win, has_begun.set)
+            has_begun.wait()
+            win.Set_num_notify(1)
+            successor = osc_rdma.empty(9, "i8")  # as large as the counters were
+            successor[:] = 7
+            win.Lock_all()
+            win.Put_notify(np.zeros(1, "i8"), 0)
+            win.Unlock_all()
+            assert seen.result() == 1
+            win.Reset_notify_value()
+    win.Free()
 
 
 class Counting(osc_rdma.Win):
