@@ -15,7 +15,7 @@ from osc_rdma._core.target cimport CounterBlock, counter_offset, counters_of, ra
 from osc_rdma._core.unaided cimport BY_ENDPOINT, UNAIDED, Way, choose_way, try_unaided
 from osc_rdma._memory.region_table cimport DEVICE, contains, enter, leave
 from osc_rdma._system cimport spin_lock
-from osc_rdma._system.atomics cimport Bell, acquire, fetch_add, load, peek, ring
+from osc_rdma._system.atomics cimport Bell, acquire, fetch_add, load, peek, release, ring
 from osc_rdma._transports.endpoint cimport count_transfer
 from osc_rdma._transports.transfer cimport Remote
 
@@ -69,6 +69,8 @@ cdef inline bint try_by_endpoint(Domain domain, Target target, Transfer *transfe
     if target.endpoint is None or (transfer.kind == ACCUMULATE and domain.accumulates != IN_PLACE):
         return False
     if not target.endpoint.try_start(transfer, keeper):
+        if transfer.notify and target.endpoint.applies:  # the data may be queued, and must not land after the next try
+            mark_dirty(domain, target)
         return False
     count_transfer(target.endpoint, transfer.target.bytes)
     mark_dirty(domain, target)
@@ -103,6 +105,7 @@ cdef bint try_complete(Target target, bint local) noexcept nogil:
         return False
     if not local:
         raise_completed(target, issued)
+        release(&target.reported, issued)
     return True
 
 

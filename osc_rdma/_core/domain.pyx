@@ -12,7 +12,7 @@ from cpython.ref cimport Py_INCREF
 from osc_rdma._core.creation cimport Creation, create
 from osc_rdma._core.target cimport raise_completed
 from osc_rdma._system cimport progress_hook
-from osc_rdma._system.atomics cimport exchange, fence, fence_release, peek
+from osc_rdma._system.atomics cimport acquire, exchange, fence, fence_release, peek
 from osc_rdma._team.collectives cimport vote_on_window
 from osc_rdma._transports.endpoint cimport Completion, new_completion
 
@@ -116,11 +116,12 @@ cdef class Domain:
         return not peek(<i64 *>&target.next_dirty)
 
     cdef void drop_completed(self) noexcept nogil:
+        """One that another thread has completed stays until that thread has looked for its errors."""
         cdef PyObject **place = &self.first_dirty
         spin_lock.lock(&self.dirty_lock)
         while place[0]:
             exchange(&(<Target>place[0]).is_dirty, 0)
-            if load(&(<Target>place[0]).issued) == load(&(<Target>place[0]).completed):
+            if load(&(<Target>place[0]).issued) == load(&(<Target>place[0]).reported):
                 poke(<i64 *>place, <i64>(<Target>place[0]).next_dirty)
             else:
                 release(&(<Target>place[0]).is_dirty, 1)
@@ -146,9 +147,12 @@ cdef class Domain:
     cpdef int report_all(self) except -1:
         """After an error the list stays as it is, so that the next call reports the other targets' errors."""
         cdef Target target
+        cdef i64 completed
         if peek(<i64 *>&self.first_dirty):
             for target in self.dirty():
+                completed = acquire(&target.completed)
                 target.report()
+                release(&target.reported, completed)
             if not self.is_freed:
                 self.drop_completed()
         return 0

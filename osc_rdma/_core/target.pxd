@@ -51,6 +51,7 @@ cdef class Target:
     cdef bint in_transfer            # its holder is amid a transfer, which no postponed one may interrupt
 
     cdef i64 issued, completed       # transfers that need a flush
+    cdef i64 reported                # so many of them are complete, and have left no error to raise
     cdef i64 is_dirty                # it is in its domain's list
     cdef PyObject *next_dirty
     cdef CounterBlock counters       # none until notify.pyx has found them

@@ -127,7 +127,7 @@ cdef class Epochs:
         self.locked -= 1
         if target.unchecked:
             flush(target, False)
-        return target.report() if peek(&target.is_dirty) else 0
+        return target.report() if peek(&target.issued) != peek(&target.reported) else 0
 
     cdef int lock_all(self, int assertion) except -1:
         check_assertion(assertion)
