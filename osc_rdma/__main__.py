@@ -17,19 +17,23 @@ from osc_rdma._system import defaults
 from osc_rdma._system.missing import naming_missing_mpi
 
 _USAGE = """\
-usage: python -m osc_rdma [--share-numpy] (script | -m module | -c code | -) [args]
+usage: python -m osc_rdma [--share-numpy] [--check] [--profile[=FILE]] (script | -m module | -c code | -) [args]
        python -m osc_rdma (--info | --version | --help)
 
-  --share-numpy  allocate NumPy arrays in memory that the ranks of a host can map
-  --info         under mpiexec: show the transport for each peer, and why others are ruled out"""
+  --share-numpy     allocate NumPy arrays in memory that the ranks of a host can map
+  --check           report races and false assertions, and end the job at a deadlock
+  --profile[=FILE]  show calls, bytes and waiting time by line and by peer; and write a trace for Perfetto
+  --info            under mpiexec: show the transport for each peer, and why others are ruled out"""
 
 
 def main(arguments: list[str]) -> None:
-    share_numpy = False
     while arguments and arguments[0].startswith("-") and arguments[0] != "-" and arguments[0][1] not in "mc":
         option = arguments.pop(0)
-        if option == "--share-numpy":
-            share_numpy = True
+        if option in ("--share-numpy", "--check"):
+            launcher_options.append(option)
+        elif option.partition("=")[0] == "--profile":
+            path = option.partition("=")[2]
+            defaults.profile = path and os.path.abspath(path)
         elif option in ("-h", "--help", "--version"):
             return print(f"osc_rdma {osc_rdma.__version__}" if option == "--version" else _USAGE)
         elif option == "--info":
@@ -47,17 +51,20 @@ def main(arguments: list[str]) -> None:
         _refuse(f"can't open file {arguments[0]!r}")
 
     defaults.requests = "overlap"  # the program was written for MPI, and so waits for its requests
+    if "--check" in launcher_options:
+        os.environ["OSC_RDMA_CHECK"] = "1"
     osc_rdma.install()
-    if share_numpy:
+    if "--share-numpy" in launcher_options:
         from osc_rdma._memory import numpy_allocator
 
         numpy_allocator.use()
-        launcher_options[:] = ["--share-numpy"]
     try:
         _run(arguments)
     except BaseException as error:
         from mpi4py.run import set_abort_status
 
+        if not isinstance(error, SystemExit) or error.code:
+            defaults.profile = None
         set_abort_status(error if isinstance(error, (SystemExit, KeyboardInterrupt)) else 1)
         raise
 

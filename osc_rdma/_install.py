@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+from osc_rdma._system import defaults
 from osc_rdma._system.missing import naming_missing_mpi
 
 _MPI = "mpi4py.MPI"
@@ -35,6 +36,21 @@ def _replace() -> None:
 
     replacement.replace()
     methods.replace(launcher_options)
+    if defaults.profile is not None:
+        _begin_profile()
+
+
+def _begin_profile() -> None:
+    from osc_rdma._array.ghosts import Update
+    from osc_rdma._array.global_array import GlobalArray
+    from osc_rdma._array.reading import Pending
+    from osc_rdma._diagnosis import profile
+    from osc_rdma._store.store import Store
+    from osc_rdma._window.requests import Request
+    from osc_rdma._window.win import Win
+    from osc_rdma.direct import Context, Exposure, Transfer
+
+    profile.begin((Win, Request, GlobalArray, Pending, Update, Store, Context, Exposure, Transfer))
 
 
 class _OnImport(importlib.abc.MetaPathFinder, importlib.abc.Loader):

@@ -1,1 +1,1 @@
-# Everything here is declared in pscw.pxd, for compiled callers.
+# Everything here is declared in attempts.pxd, for compiled callers.

@@ -3,6 +3,7 @@ from typing import Any, final
 
 from mpi4py import MPI
 
+from osc_rdma._core.fence import Fences
 from osc_rdma._core.fragments import Pool
 from osc_rdma._core.records import Records
 from osc_rdma._core.target import Target
@@ -14,6 +15,8 @@ from osc_rdma._transports.interface import Transport
 from osc_rdma._transports.plan import Plan
 
 live: set[Domain]
+
+class FenceAwaited(BaseException): ...
 
 @final
 class Domain:
@@ -52,3 +55,7 @@ class Domain:
     def is_freed(self) -> bool: ...
     @property
     def touched(self) -> list[Target]: ...
+    @property
+    def fences(self) -> Fences | None: ...
+    @property
+    def closing(self) -> object: ...

@@ -14,7 +14,9 @@ from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, INDEXED, NO_PLACE, RECALLED, REQUEST_ADD, REQUEST_LOOK_UP, REQUEST_NOTIFY, REQUEST_SWAP, STREAMED,
     TIMED_FROM, Pattern, list_size, note_cost, padded,
 )
-from osc_rdma._transports.messages.link cimport CREDITS, Expected, commit_small, send_now, try_ask, try_claim, try_wait_for
+from osc_rdma._transports.messages.link cimport (
+    CREDITS, Expected, commit_small, send_now, try_ask, try_claim, try_wait_for,
+)
 from osc_rdma._transports.messages.remembered cimport Directory, Place, directory_for, find_place, take_place
 from osc_rdma._transports.messages.stream cimport lend_pages
 from osc_rdma._transports.transfer cimport PUT, Keeper, is_contiguous
