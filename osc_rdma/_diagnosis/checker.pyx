@@ -147,14 +147,16 @@ cdef int hold_back(Checker self, const Transfer *transfer, Site site) except -1:
             access.type = 0 if transfer.operator.op == OP_SWAP_IF_EQUAL else transfer.operator.type
             access.index, access.element_size = transfer.operator.index, element_size(transfer.operator)
     operation.due = delay and now() + delay
-    if is_guarded and (ends_in_poison(&transfer.source) or ends_in_poison(&transfer.result)):
-        report_reuse(transfer, site)
+    cdef bint may_reuse = is_guarded and (ends_in_poison(&transfer.source) or ends_in_poison(&transfer.result))
+    cdef bint reuses = may_reuse and report_reuse(transfer, site)
     if is_guarded and access.use != ATOMIC_READ and (delay or is_cheap_to_watch(self, transfer)):
         if self.ledger.is_quiet(&access.moment):
             operation.before = read_target(self, &transfer.target)
     else:
         operation.length = self.ledger.begin_length(&access.moment)
     operation.take(transfer, is_guarded)
+    if reuses:  # its origin will change, but that is the same race
+        operation.origin.bytes = 0
     keep(self, operation)
     if not is_guarded or len(self.held) >= MOST_HELD or held_bytes > MOST_HELD_BYTES:
         take_effect(self, False)
@@ -202,8 +204,8 @@ cdef int keep(Checker self, Operation operation) except -1:
     return 0
 
 
-cdef int report_reuse(const Transfer *transfer, Site site) except -1:
-    """If a buffer of the new transfer is the result of an unfinished one."""
+cdef bint report_reuse(const Transfer *transfer, Site site) except -1:
+    """Whether a buffer of the new transfer is the result of an unfinished one."""
     cdef Checker checker
     cdef Operation earlier
     for checker in list(holding):
@@ -212,8 +214,9 @@ cdef int report_reuse(const Transfer *transfer, Site site) except -1:
                 meet(&earlier.transfer.result, &transfer.source) or meet(&earlier.transfer.result, &transfer.result)
             ):
                 earlier.is_poisoned = False
-                return report_buffer(checker, earlier, "a result buffer is reused", "reuses its buffer", site)
-    return 0
+                report_buffer(checker, earlier, "a result buffer is reused", "reuses its buffer", site)
+                return True
+    return False
 
 
 cdef inline bint meet(const Span *first, const Span *second) noexcept:

@@ -57,8 +57,8 @@ class Want(NamedTuple):
             return f"waits for {other} to call Complete"
         if self.kind == "anyone":
             return f"waits for all ranks to make this collective call, {other} among them"
-        call = {"fence": "Fence", "post": "Post", "free": "Free"}.get(self.kind)
-        return f"waits for rank {rank} to " + (f"call {call} on this window" if call else "make this collective call")
+        call = {"fence": "reach this fence", "post": "call Post", "free": "free this too"}
+        return f"waits for rank {rank} to {call.get(self.kind, 'make this collective call')}"
 
 
 class Search:

@@ -9,12 +9,13 @@ from libc.string cimport memcmp, memcpy
 from osc_rdma._datatypes.layout cimport Cursor, contiguous, pack, rewind, unpack
 
 cdef enum:
-    PIECE = 16384
+    PIECE = 16384  # bytes
+    WORDS = 4096   # in as many
     POISON = 0x7ff5a5a5  # as a float, and twice as a double, this is NaN
 
-cdef uint32_t[PIECE // 4] poison
+cdef uint32_t[WORDS] poison
 cdef int word
-for word in range(PIECE // 4):
+for word in range(WORDS):
     poison[word] = POISON
 
 

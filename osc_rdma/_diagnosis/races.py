@@ -36,7 +36,7 @@ class Races:
 
     def store(self, target: int, access: Mapping[str, int], completion: int) -> None:
         if self._is_new("store", access["site"]):
-            cause = "by a store of its own, or through another window over the same memory"
+            cause = "by a store, or through a window that overlaps this one"
             _say(
                 f"{self._bytes(target, access['low'], access['high'])} change under an unfinished operation, {cause}",
                 self._line(access["rank"], _VERBS[access["use"]], access["site"]),
@@ -69,6 +69,8 @@ class Races:
         return f"rank {output.job_rank(self._domain, rank)}"
 
     def _bytes(self, target: int, low: int, high: int) -> str:
+        if self._domain.terms.drains:  # `direct`, whose offsets would mean nothing to the reader
+            return f"{high - low} bytes that {self._rank(target)} exposes"
         form = hex if low >> 40 else str  # addresses, in a dynamic window
         return f"bytes {form(low)}..{form(high)} of {self._rank(target)}"
 

@@ -1,0 +1,566 @@
+"""Small programs for three ranks, each in a racy form and a correct one.
+
+    races.py (racy | correct) [NAME...]
+
+`@finds` has a part of the racy form's report, which must name just the lines that end in `# !`.
+"""
+
+import contextlib
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+from mpi4py import MPI
+from support.reporting import finish
+from support.windows import group_of
+
+import osc_rdma
+from osc_rdma import direct
+
+comm = MPI.COMM_WORLD
+rank = comm.rank
+TARGET = 2
+CONFLICT, STORE = "no completion between them", "change under an unfinished operation"
+ORIGIN, RESULT, REUSE = "origin buffer is changed", "result buffer is written", "result buffer is reused"
+PROGRAMS = {}
+
+
+def finds(text):
+    def register(program):
+        PROGRAMS[program.__name__] = program, text
+        return program
+
+    return register
+
+
+def words(*values):
+    return np.array(values, "i8")
+
+
+@contextlib.contextmanager
+def window(ordinary=False, lock_all=False):
+    """Of 64 words."""
+    win = MPI.Win.Create(np.zeros(64, "i8"), 8, comm=comm) if ordinary else MPI.Win.Allocate(512, 8, comm=comm)
+    if lock_all:
+        win.Lock_all()
+    comm.Barrier()
+    yield win, np.frombuffer(win.tomemory(), "i8")
+    if lock_all:
+        win.Unlock_all()
+    win.Free()
+
+
+@contextlib.contextmanager
+def committed(datatype):
+    yield datatype.Commit()
+    datatype.Free()
+
+
+@contextlib.contextmanager
+def exposed_to_the_others(win, post=0, start=0):
+    with group_of(comm, [0, 1] if rank == TARGET else [TARGET]) as others:
+        win.Post(others, post) if rank == TARGET else win.Start(others, start)
+        yield
+
+
+# One origin
+
+
+@finds(f"bytes 0..8 of rank 2, with {CONFLICT}")
+def put_after_put(racy):
+    with window(lock_all=True) as (win, _):
+        if rank == 0:
+            win.Put(words(1), TARGET)  # !
+            win.Flush_local(TARGET) if racy else win.Flush(TARGET)
+            win.Put(words(2), TARGET)  # !
+
+
+@finds(f"bytes 8..16 of rank 2, with {CONFLICT}")
+def get_after_put(racy):
+    with window(ordinary=True, lock_all=True) as (win, _):
+        if rank == 0:
+            win.Put(words(1, 2), TARGET)  # !
+            racy or win.Flush(TARGET)
+            win.Get(seen := words(0), TARGET, 1)  # !
+            win.Flush_local(TARGET)
+            assert racy or seen == 2
+
+
+@finds(CONFLICT)
+def put_after_requested_get(racy):
+    with window(lock_all=True) as (win, _):
+        if rank == 0:
+            request = win.Rget(seen := words(7), TARGET)  # !
+            racy or request.Wait()
+            win.Put(words(1), TARGET)  # !
+            MPI.Request.Waitany([request])
+            assert seen == 0
+
+
+@finds(CONFLICT)
+def get_after_accumulate(racy):
+    with window(lock_all=True) as (win, _):
+        if rank == 0:
+            win.Accumulate(words(5), TARGET)  # !
+            seen = words(0)
+            win.Get(seen, TARGET) if racy else win.Fetch_and_op(words(0), seen, TARGET, 0, MPI.NO_OP)  # !
+            win.Flush_local(TARGET)
+            assert racy or seen == 5
+
+
+# Several origins, in each kind of epoch
+
+
+@finds(CONFLICT)
+def puts_in_a_fence_epoch_however_far_apart(racy):
+    with window() as (win, _):
+        win.Fence()
+        time.sleep(0.2 * (rank == 1))
+        if rank != TARGET:
+            win.Put(words(rank), TARGET, 0 if racy else rank)  # !
+        win.Fence()
+
+
+@finds(CONFLICT)
+def put_and_get_in_a_fence_epoch(racy):
+    with window(ordinary=True) as (win, _):
+        win.Fence()
+        if rank == 0:
+            win.Put(words(3), TARGET)  # !
+        racy or win.Fence()
+        if rank == 1:
+            win.Get(seen := words(0), TARGET)  # !
+        win.Fence()
+        assert racy or rank != 1 or seen == 3
+
+
+@finds(CONFLICT)
+def puts_in_one_exposure_though_one_is_complete(racy):
+    with window() as (win, _), exposed_to_the_others(win):
+        if rank == 1:
+            comm.recv(source=0)
+        if rank != TARGET:
+            win.Put(words(rank), TARGET, 0 if racy else rank)  # !
+        win.Wait() if rank == TARGET else win.Complete()
+        if rank == 0:
+            comm.send(None, 1)
+
+
+@finds(CONFLICT)
+def puts_under_shared_locks(racy):
+    with window() as (win, _):
+        if rank != TARGET:
+            win.Lock(TARGET, MPI.LOCK_SHARED if racy else MPI.LOCK_EXCLUSIVE)
+            win.Put(words(rank), TARGET)  # !
+            win.Unlock(TARGET)
+
+
+@finds(CONFLICT)
+def message_before_the_flush(racy):
+    with window(ordinary=True, lock_all=True) as (win, _):
+        if rank == 0:
+            win.Put(words(4), TARGET)  # !
+            racy or win.Flush(TARGET)
+            comm.sendrecv(None, 1, source=1)
+            comm.recv(source=1)
+        elif rank == 1:
+            comm.sendrecv(None, 0, source=0)
+            win.Get(seen := words(0), TARGET)  # !
+            win.Flush(TARGET)
+            comm.send(None, 0)
+            assert seen == (0 if racy else 4)  # the missing flush shows, even on one host
+
+
+@finds(CONFLICT)
+def atomic_flag_before_the_flush(racy):
+    with window(lock_all=True) as (win, _):
+        if rank == 0:
+            win.Put(words(4), TARGET)  # !
+            racy or win.Flush(TARGET)
+            win.Accumulate(words(1), 1, 9, MPI.REPLACE)
+            win.Flush(1)
+        elif rank == 1:
+            flag = words(0)
+            while not flag:
+                win.Fetch_and_op(words(0), flag, 1, 9, MPI.NO_OP)
+                win.Flush(1)
+            win.Put(words(0), 1, 9)  # the flag is this rank's again
+            win.Put(words(5), TARGET)  # !
+            win.Flush_all()
+        comm.Barrier()
+
+
+@finds(CONFLICT)
+def file_as_a_flag(racy):
+    flag = Path(comm.bcast(tempfile.mkdtemp() if rank == 0 else None), "flag")
+    with window(lock_all=True) as (win, _):
+        if rank == 0:
+            win.Put(words(4), TARGET)  # !
+            racy or win.Flush(TARGET)
+            flag.touch()
+        elif rank == 1:
+            while not flag.exists():
+                comm.Iprobe()
+            win.Put(words(5), TARGET)  # !
+            win.Flush(TARGET)
+            flag.unlink()
+            flag.parent.rmdir()
+        comm.Barrier()
+
+
+@finds(CONFLICT)
+def notification_of_another_put(racy):
+    with window(lock_all=True) as (win, _):
+        win.Set_num_notify(1)
+        if rank == 0:
+            win.Put(words(4), TARGET)  # !
+            racy or win.Flush(TARGET)
+            win.Put_notify(words(1), 1)
+        elif rank == 1:
+            win.Wait_notify()
+            win.Get(words(0), 1)
+            win.Get(words(0), TARGET)  # !
+            win.Flush_all()
+        comm.Barrier()
+
+
+@finds(CONFLICT)
+def puts_in_a_dynamic_window(racy):
+    win, memory = MPI.Win.Create_dynamic(comm=comm), words(0, 0)
+    win.Attach(memory)
+    address = comm.bcast(MPI.Get_address(memory), TARGET)
+    win.Fence()
+    if rank != TARGET:
+        win.Put(words(rank), TARGET, address + 8 * rank * (not racy))  # !
+    win.Fence()
+    win.Free()
+
+
+@finds(CONFLICT)
+def puts_of_two_threads(racy):
+    def put(win, place):
+        win.Put(words(1), TARGET, place)  # !
+
+    with window(lock_all=True) as (win, _):
+        if rank == 0:
+            put(win, 0)
+            thread = threading.Thread(target=put, args=(win, 0 if racy else 1))
+            thread.start()
+            thread.join()
+
+
+# Exact bytes
+
+
+@finds("bytes 7..8 of rank 2")
+def one_byte_in_common(racy):
+    win = MPI.Win.Allocate(16, comm=comm)
+    win.Fence()
+    if rank != TARGET:
+        win.Put(bytes(8), TARGET, rank * (8 - racy))  # !
+    win.Fence()
+    win.Free()
+
+
+@finds("bytes 48..56 of rank 2")
+def columns(racy):
+    with window() as (win, _), committed(MPI.INT64_T.Create_vector(8, 1, 6 if racy and rank else 4)) as column:
+        win.Fence()
+        if rank != TARGET:
+            win.Put(np.ones(8, "i8"), TARGET, (2 * (1 - rank) + 4 * rank * (not racy), 1, column))  # !
+        win.Fence()
+
+
+@finds("bytes 320..328 of rank 2")
+def scattered_words(racy):
+    places = [[3, 17, 40, 9], [2, 41 - racy, 18, 60], [0]][rank]
+    with window(lock_all=True) as (win, _), committed(MPI.INT64_T.Create_indexed_block(1, places)) as scattered:
+        if rank != TARGET:
+            win.Put(np.ones(4, "i8"), TARGET, (0, 1, scattered))  # !
+        comm.Barrier()
+
+
+@finds(CONFLICT)
+def blocks_of_a_matrix(racy):
+    block = MPI.INT64_T.Create_subarray([8, 8], [4, 4], [3 * rank % 6, (4 - racy) * rank % 8])
+    with window(ordinary=True) as (win, _), committed(block):
+        win.Fence()
+        if rank != TARGET:
+            win.Put(np.ones(16, "i8"), TARGET, (0, 1, block))  # !
+        win.Fence()
+
+
+# Atomicity
+
+
+@finds(CONFLICT)
+def put_among_accumulates(racy):
+    with window() as (win, _):
+        win.Fence()
+        if rank == 0:
+            win.Accumulate(words(1), TARGET)  # !
+        if rank == 1:
+            win.Put(words(0), TARGET) if racy else win.Accumulate(words(0), TARGET, op=MPI.REPLACE)  # !
+        win.Fence()
+
+
+@finds("accumulates with different elements")
+def accumulates_of_different_types(racy):
+    with window() as (win, _):
+        win.Fence()
+        win.Accumulate(np.ones(2, "f8" if racy and rank else "i8"), TARGET)  # !
+        win.Fence()
+
+
+@finds("accumulates with different elements")
+def accumulates_out_of_step(racy):
+    win = MPI.Win.Allocate(64, comm=comm)
+    win.Fence()
+    win.Accumulate(words(1, 1, 1), TARGET, rank * (4 if racy else 8))  # !
+    win.Fence()
+    win.Free()
+
+
+@finds(STORE)
+def accumulates_through_overlapping_windows(racy):
+    memory = np.zeros(4, "i8")
+    first, second = MPI.Win.Create(memory[:2], 8, comm=comm), MPI.Win.Create(memory[2 - racy :], 8, comm=comm)
+    first.Fence()
+    second.Fence()
+    if rank == 0:
+        first.Accumulate(words(1), TARGET, 1)
+        second.Accumulate(words(1), TARGET, 0)  # !
+    first.Fence()
+    second.Fence()  # !
+    first.Free()
+    second.Free()
+
+
+# Local buffers
+
+
+@finds(ORIGIN)
+def origin_changed_before_the_flush(racy):
+    with window(lock_all=True) as (win, _):
+        win.Put(values := words(1, 2, 3), TARGET, 4 * rank)  # !
+        racy or win.Flush_local(TARGET)
+        values[1] = 0
+        win.Flush(TARGET)  # !
+
+
+@finds(ORIGIN)
+def origin_changed_before_the_fence(racy):
+    with window(ordinary=True) as (win, _), committed(MPI.INT64_T.Create_vector(2, 1, 2)) as ends:
+        win.Fence()
+        win.Accumulate([values := words(1, 2, 3), 1, ends], TARGET, (0, 2, MPI.INT64_T))  # !
+        values[1 + racy] = 0
+        win.Fence()  # !
+
+
+@finds(ORIGIN)
+def origin_changed_before_the_wait(racy):
+    with window(lock_all=True) as (win, _):
+        if rank == 0:
+            request = win.Rput(values := words(1), TARGET)  # !
+            racy or request.Wait()
+            values[0] = 2
+            request.Wait()  # !
+
+
+@finds(RESULT)
+def result_written_before_the_unlock(racy):
+    with window() as (win, _):
+        win.Lock(TARGET, MPI.LOCK_SHARED)
+        win.Get(seen := np.ones(3), TARGET)  # !
+        assert np.isnan(seen).all()  # poison
+        racy or win.Flush_local_all()
+        seen[1] = 5
+        win.Unlock(TARGET)  # !
+
+
+@finds(REUSE)
+def result_reused_by_a_get(racy):
+    with window(lock_all=True) as (win, _):
+        win.Get(seen := words(0), 0)  # !
+        racy or win.Flush(0)
+        win.Get(seen, 1)  # !
+
+
+@finds(REUSE)
+def result_reused_by_a_put(racy):
+    with window(lock_all=True) as (win, _):
+        win.Fetch_and_op(words(1), ticket := words(0), TARGET)  # !
+        racy or win.Flush_local(TARGET)
+        win.Put(ticket, rank, 1)  # !
+
+
+# The target's own stores
+
+
+@finds(STORE)
+def store_under_a_put_in_a_fence_epoch(racy):
+    with window() as (win, memory):
+        win.Fence()
+        if rank == 0:
+            win.Put(words(1, 1), TARGET)  # !
+        if rank == TARGET:
+            memory[2 - racy] = 9
+        win.Fence()  # !
+
+
+@finds(STORE)
+def store_under_a_get(racy):
+    with window(ordinary=True, lock_all=True) as (win, memory):
+        if rank == 0:
+            win.Get(words(0), TARGET)  # !
+        racy or win.Flush_all()
+        comm.Barrier()
+        memory[0] = rank
+        comm.Barrier()
+        win.Flush_all()  # !
+
+
+@finds(STORE)
+def store_under_an_accumulate_in_an_exposure(racy):
+    with window() as (win, memory), exposed_to_the_others(win):
+        if rank == 0:
+            win.Accumulate(words(1), TARGET)  # !
+        if rank == TARGET:
+            memory[1 - racy] = 9
+        win.Wait() if rank == TARGET else win.Complete()  # !
+
+
+# Assertions and epochs
+
+
+@finds("MODE_NOCHECK is false: two ranks hold the lock of rank 2")
+def unchecked_lock_beside_a_holder(racy):
+    with window() as (win, _):
+        if rank == 0:
+            win.Lock(TARGET, MPI.LOCK_EXCLUSIVE if racy else MPI.LOCK_SHARED)  # !
+        comm.Barrier()
+        if rank == 1:
+            win.Lock(TARGET, MPI.LOCK_SHARED, MPI.MODE_NOCHECK)  # !
+        comm.Barrier()
+        if rank != TARGET:
+            win.Unlock(TARGET)
+
+
+@finds("MODE_NOCHECK is false: two ranks hold")
+def unchecked_lock_of_all_beside_a_holder(racy):
+    with window() as (win, _):
+        if rank == 0:
+            win.Lock_all(MPI.MODE_NOCHECK)  # !
+            win.Get(words(0), TARGET)
+            racy or win.Unlock_all()
+        comm.Barrier()
+        if rank == 1:
+            win.Lock(TARGET)  # !
+            win.Unlock(TARGET)
+        comm.Barrier()
+        if rank == 0 and racy:
+            win.Unlock_all()
+
+
+@finds("a Start comes before its Post")
+def unchecked_start_before_the_post(racy):
+    with window() as (win, _), group_of(comm, [TARGET - rank]) as other:
+        if rank == TARGET:
+            win.Post(other, MPI.MODE_NOCHECK)  # !
+        racy or comm.Barrier()
+        if rank == 0:
+            win.Start(other, MPI.MODE_NOCHECK)  # !
+            win.Complete()
+        if rank == TARGET:
+            win.Wait()
+
+
+@finds("MODE_NOPUT is false")
+def put_after_noput(racy):
+    with window() as (win, _):
+        win.Fence(MPI.MODE_NOPUT)  # !
+        win.Put(words(1), TARGET, rank) if racy else win.Get(words(0), TARGET)  # !
+        win.Fence()
+
+
+@finds("MODE_NOPRECEDE is false")
+def put_before_noprecede(racy):
+    with window() as (win, _):
+        win.Fence(MPI.MODE_NOPRECEDE)
+        win.Put(words(1), TARGET, rank)  # !
+        win.Fence(MPI.MODE_NOPRECEDE * racy)  # !
+
+
+@finds("a lock has ended that of the last Fence")
+def put_after_fence_lock_and_unlock(racy):
+    with window() as (win, _):
+        win.Fence()
+        win.Lock(rank)  # !
+        win.Unlock(rank)
+        racy or win.Fence()
+        win.Put(words(1), TARGET, rank)  # !
+        win.Fence()
+
+
+# Arrays, and transfers without windows
+
+
+@finds(CONFLICT)
+def read_and_write_of_an_element(racy):
+    with osc_rdma.GlobalArray(6, int) as array, contextlib.nullcontext() if racy else array.lock():
+        if rank == 0:
+            array[4] = 1  # !
+        if rank == 1:
+            assert array[3:5][1] in (0, 1)  # !
+
+
+@finds(CONFLICT)
+def scattered_writes_to_an_array(racy):
+    with osc_rdma.GlobalArray(30, int) as array:
+        array[[rank, 10 + rank, 29 - rank * (not racy), rank]] = 1  # !
+
+
+@finds(CONFLICT)
+def polling_an_array(racy):
+    with osc_rdma.GlobalArray(3, int) as array:
+        if rank == 0:
+            array[TARGET] = 1  # !
+        elif racy:
+            while not array[TARGET]:  # !
+                pass
+        else:
+            array.wait_until(TARGET, bool)
+
+
+@finds(CONFLICT)
+def direct_puts(racy):
+    with direct.Context() as context, context.expose(bytearray(8)) as exposure:
+        theirs = comm.bcast(exposure.descriptor, TARGET)
+        if rank == 0:
+            context.put_async(theirs, b"abcd")  # !
+            racy or context.fence()
+            context.put_async(theirs, b"efgh", 2)  # !
+        context.quiet()
+        comm.Barrier()
+
+
+@finds(ORIGIN)
+def direct_source_changed(racy):
+    with direct.Context() as context, context.expose(bytearray(8)) as exposure:
+        theirs = comm.bcast(exposure.descriptor, TARGET)
+        if rank == 0:
+            transfer = context.put_async(theirs, source := bytearray(b"abcd"))  # !
+            racy or transfer.wait()
+            source[0] = 0
+            transfer.wait()  # !
+        comm.Barrier()
+
+
+if __name__ == "__main__":
+    for name in sys.argv[2:] or PROGRAMS:
+        comm.Barrier()
+        PROGRAMS[name][0](sys.argv[1] == "racy")
+    finish()
