@@ -25,7 +25,7 @@ ifneq ($(filter intel,$(MPI))$(if $(MPI),,$(wildcard $(VENV)/mpi-intel)),)
 export FI_PROVIDER_PATH := $(abspath $(VENV))/lib/libfabric
 endif
 
-.PHONY: demo test test-compiled test-free-threaded test-windows test-unprivileged test-rdma test-card
+.PHONY: demo test test-checked test-compiled test-free-threaded test-windows test-unprivileged test-rdma test-card
 .PHONY: soak sanitize sanitize-threads lint model bench clean
 
 demo: $(READY)
@@ -34,6 +34,9 @@ demo: $(READY)
 
 test: $(READY)
 	tools/run-tests windows transports jobs
+
+test-checked: $(READY)
+	tools/run-tests checked
 
 test-compiled: $(READY)
 	tools/run-tests compiled

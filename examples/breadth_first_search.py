@@ -35,7 +35,9 @@ def visit(levels: osc_rdma.GlobalArray, frontier: Numbers, edges: Numbers, level
 def run(comm: MPI.Intracomm, edges: Numbers) -> Numbers:
     """Return the levels of this rank's vertices."""
     with osc_rdma.GlobalArray(VERTICES, np.int64, comm) as levels:
-        levels[0] = level = 1
+        level = 1
+        if comm.rank == 0:
+            levels[0] = level
         levels.sync()
         while comm.allreduce(len(frontier := np.flatnonzero(levels.local == level))):
             level += 1

@@ -39,10 +39,16 @@ def _end_job_on_failure(config, report):
 def pytest_configure(config):
     config.addinivalue_line("markers", "time_limit(seconds): replaces the default time limit of a test")
     config.addinivalue_line("markers", "alone: reads a figure of the whole host, which other tests would change")
+    config.addinivalue_line("markers", "unchecked(reason): is skipped where OSC_RDMA_CHECK is set")
     config.stash[STDERR] = os.dup(2)  # descriptor 2 itself is captured while a test runs
     world = _world(config)
     if world is not None and world.rank > 0:
         sys.stdout = open(os.devnull, "w")
+
+
+def pytest_runtest_setup(item):
+    if os.environ.get("OSC_RDMA_CHECK") == "1" and (marker := item.get_closest_marker("unchecked")):
+        pytest.skip(marker.args[0])
 
 
 @pytest.hookimpl(wrapper=True)

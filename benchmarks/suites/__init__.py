@@ -22,9 +22,10 @@ NAMES = (
     "store",
     "notify",
     "compiled",
+    "checking",
     "examples",
     "scale",
 )
-ON_REQUEST = ("demo", "scale")
+ON_REQUEST = ("demo", "checking", "scale")
 
 SUITES = {name: import_module(f"{__name__}.{name}") for name in NAMES}

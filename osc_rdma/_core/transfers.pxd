@@ -10,6 +10,7 @@ from osc_rdma._transports.transfer cimport ACCUMULATE, Transfer, is_contiguous
 cdef int perform_dynamic(Domain domain, Target target, Transfer *transfer) except -1
 cdef int perform_or_postpone(Domain domain, Target target, Transfer *transfer) except -1
 cdef int dispatch_device(Domain domain, Target target, Transfer *transfer) except -1
+cdef int check_range(Target target, const Transfer *transfer) except -1
 cdef int out_of_range(Target target, const Transfer *transfer) except -1
 
 

@@ -30,6 +30,18 @@ cdef int out_of_range(Target target, const Transfer *transfer) except -1:
                                    f"rank {target.rank}'s window of {target.size} bytes")
 
 
+cdef int check_range(Target target, const Transfer *transfer) except -1:
+    """For a transfer that is to be performed later."""
+    cdef Regions regions = <Regions>target.regions
+    cdef Transfer aimed
+    if regions is None:
+        return out_of_range(target, transfer) if transfer.target.low < 0 or transfer.target.high > target.size else 0
+    if regions.anchor:
+        regions.revalidate(load(&regions.anchor.detaches))
+    aimed = transfer[0]
+    return 0 if locate(target, regions, &aimed) else check_pieces(target, regions, transfer)
+
+
 cdef int perform_or_postpone(Domain domain, Target target, Transfer *transfer) except -1:
     """Where nothing completes unless the target calls MPI."""
     cdef Regions regions = <Regions>target.regions
@@ -169,10 +181,7 @@ cdef int across_regions(Domain domain, Target target, Regions regions, Transfer 
     cdef Transfer piece
     cdef Cursor cursor
     cdef i64 done = 0
-    check_ends(target, regions, &whole.target)
-    begin_pieces(&pieces, whole)
-    while next_piece(&pieces, target, regions):  # no byte moves unless all can
-        pass
+    check_pieces(target, regions, whole)  # no byte moves unless all can
     if whole.source.device or whole.result.device:
         return with_host_operands(domain, target, whole, perform_dynamic)
     cdef bytearray source = bytearray(whole.source.bytes), result = bytearray(whole.result.bytes)
@@ -195,6 +204,15 @@ cdef int across_regions(Domain domain, Target target, Regions regions, Transfer 
         flush(target, True)
         rewind(&cursor, &whole.result)
         unpack(&cursor, result, cursor.left)
+    return 0
+
+
+cdef int check_pieces(Target target, Regions regions, const Transfer *transfer) except -1:
+    cdef Pieces pieces
+    check_ends(target, regions, &transfer.target)
+    begin_pieces(&pieces, transfer)
+    while next_piece(&pieces, target, regions):
+        pass
     return 0
 
 

@@ -1,1 +1,4 @@
-# Everything here is declared in accesses.pxd, for compiled callers.
+from typing import final
+
+@final
+class Accesses: ...

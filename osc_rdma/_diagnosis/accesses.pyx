@@ -2,6 +2,7 @@
 
 cimport cython
 from libc.stdlib cimport free, malloc, realloc
+from libc.string cimport memcpy
 
 from osc_rdma._datatypes.layout cimport MAX_RUNS, Cursor, Fragment, Run, advance, rewind
 
@@ -117,6 +118,8 @@ cdef inline bint only_reads(const Access *access) noexcept:
 
 
 cdef inline bint have_same_elements(const Access *first, const Access *second, i64 distance) noexcept:
+    if (first.element_size == 1 and not first.type) or (second.element_size == 1 and not second.type):
+        return True  # plain bytes
     if first.element_size != second.element_size or first.index != second.index:
         return False
     if first.type and second.type and first.type != second.type:
@@ -155,24 +158,21 @@ cdef bint are_all_alike(const Access *items, i64 count) noexcept:
 
 cdef void sort(Access **order, Access **spare, i64 count) noexcept:
     """By merging, which takes no time over what is in order already."""
-    cdef i64 half = count // 2, left = 0, right = half, index
+    cdef i64 half = count // 2, left = 0, right = half, index = 0, takes_right
     if count < 2:
         return
     sort(order, spare, half)
     sort(order + half, spare, count - half)
     if order[half - 1].low <= order[half].low:
         return
-    for index in range(half):
-        spare[index] = order[index]
-    index = 0
-    while left < half:
-        if right < count and order[right].low < spare[left].low:
-            order[index] = order[right]
-            right += 1
-        else:
-            order[index] = spare[left]
-            left += 1
+    memcpy(spare, order, half * sizeof(Access *))
+    while left < half and right < count:  # without a branch, which would be guessed wrong half of the time
+        takes_right = order[right].low < spare[left].low
+        order[index] = (&order[right] if takes_right else &spare[left])[0]
+        left += 1 - takes_right
+        right += takes_right
         index += 1
+    memcpy(order + index, spare + left, (half - left) * sizeof(Access *))
 
 
 cdef inline bint stands_for(const Access *kept, const Access *other) noexcept:

@@ -32,7 +32,8 @@ cdef class Checker(Endpoint):
     cdef Guard guard
     cdef bint is_busy      # the guard's holder is moving bytes, and the flushes that come are its own
     cdef list held         # operations, oldest first
-    cdef i64 held_since
+    cdef i64 held_since    # when the thread of overdue.pyx first saw them, or 0
+    cdef bint is_listed    # for that thread
     cdef Operation hold    # stands for the target's lock, while that is held
     cdef Accesses accesses
 
@@ -41,3 +42,5 @@ cdef class Checker(Endpoint):
 
 
 cdef int wait_until(Domain domain, i64 time) except -1
+cdef bint holds_any() noexcept nogil
+cdef int release_overdue() except -1

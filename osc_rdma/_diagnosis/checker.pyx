@@ -13,15 +13,15 @@ from libc.string cimport memcmp
 
 from osc_rdma._core.domain cimport mark_dirty
 from osc_rdma._core.target cimport STARTED
-from osc_rdma._core.transfers cimport out_of_range, perform_unobserved
-from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SWAP_IF_EQUAL, Cursor, contiguous, element_size, pack, rewind
+from osc_rdma._core.transfers cimport check_range, perform_unobserved
+from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_REPLACE, contiguous, element_size
 from osc_rdma._diagnosis.accesses cimport (
     ATOMIC_READ, ATOMIC_WRITE, EXCLUSIVE_HOLD, EXPOSED, PASSIVE, READ, SHARED_HOLD, UNSEEN_WRITE, WRITE, Access, writes,
 )
 from osc_rdma._diagnosis.ledger cimport CAPACITY
-from osc_rdma._diagnosis.operation cimport Bytes, ends_in_poison, new_bytes
+from osc_rdma._diagnosis.operation cimport Bytes, ends_in_poison, new_bytes, pack_span
 from osc_rdma._diagnosis.sites cimport current_site, delay_for, find_site
-from osc_rdma._system.atomics cimport now
+from osc_rdma._system.atomics cimport now, peek, poke
 from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause
 from osc_rdma._transports.endpoint cimport Completion, Part, describe_bytes, new_completion
 from osc_rdma._transports.transfer cimport GET, PUT, Transfer
@@ -52,6 +52,7 @@ cdef class Scope:
     def __init__(self, Domain domain not None, Domain ledgers not None):
         self.domain, self.ledgers, self.races = domain, ledgers, Races(domain, ledgers)
         self.checkers, self.under_all = {}, []
+        domain.postpones = False  # its thread would take a target's locks in the other order than a checker does
 
     def for_target(self, Target target not None):
         return self.checkers.setdefault(target.rank, Checker(self, target))
@@ -72,8 +73,7 @@ cdef class Checker(Endpoint):
     cdef int start(self, Transfer *transfer) except -1:
         cdef bint polls = False
         cdef Site site = find_site(&polls)
-        if self.target.regions is None and (transfer.target.low < 0 or transfer.target.high > self.target.size):
-            return out_of_range(self.target, transfer)
+        check_range(self.target, transfer)
         if polls and transfer.kind == GET:
             return perform_unobserved(self.scope.domain, self.target, transfer)
         self.guard.acquire()
@@ -144,7 +144,7 @@ cdef int hold_back(Checker self, const Transfer *transfer, Site site) except -1:
     if self.scope.is_window:
         access.epoch = enter_epoch(self, site, transfer)
         if access.use >= ATOMIC_READ:
-            access.type = 0 if transfer.operator.op == OP_SWAP_IF_EQUAL else transfer.operator.type
+            access.type = 0 if transfer.operator.op >= OP_REPLACE else transfer.operator.type  # those only move bits
             access.index, access.element_size = transfer.operator.index, element_size(transfer.operator)
     operation.due = delay and now() + delay
     cdef bint may_reuse = is_guarded and (ends_in_poison(&transfer.source) or ends_in_poison(&transfer.result))
@@ -193,12 +193,13 @@ cdef i64 enter_epoch(Checker self, Site site, const Transfer *transfer) except -
 
 
 cdef int keep(Checker self, Operation operation) except -1:
-    global held_bytes
     if not self.held:
         self.held_since = 0
+    if not self.is_listed:
+        self.is_listed = True
         holding.add(self)
     self.held.append(operation)
-    held_bytes += operation.size()
+    poke(&held_bytes, held_bytes + operation.size())
     self.target.holds_back = True
     mark_dirty(self.scope.domain, self.target)
     return 0
@@ -241,23 +242,27 @@ cdef int settle(Checker self) except -1:
 cdef Bytes read_target(Checker self, const Span *span):
     cdef Bytes found = new_bytes(span.bytes)
     cdef Transfer transfer
-    cdef Cursor cursor
     cdef Span local
     if self.target.mapped:
-        rewind(&cursor, span)
-        cursor.address += self.target.shift
-        pack(&cursor, found.data, span.bytes)
+        pack_span(span, self.target.shift, found.data)
         return found
     contiguous(&local, <i64>found.data, span.bytes, <PyObject *>found)
-    describe_bytes(&transfer, GET, 0, local, None)
+    cdef Completion completion = new_completion(True, self.scope.domain)  # which also raises a refusal
+    describe_bytes(&transfer, GET, 0, local, completion)
     transfer.target = span[0]
     cdef bint was_busy = self.is_busy
+    cdef Endpoint each
+    counts = [(each, each.operations, each.bytes) for each in self.target.route]  # `stats` are of the program's own
+    cdef i64 mapped_operations = self.target.mapped_operations, mapped_bytes = self.target.mapped_bytes
     self.is_busy = True
     try:
         perform_unobserved(self.scope.domain, self.target, &transfer)
-        settle(self)
+        completion.wait()
     finally:
         self.is_busy = was_busy
+        self.target.mapped_operations, self.target.mapped_bytes = mapped_operations, mapped_bytes
+        for each, transfers, size in counts:
+            each.operations, each.bytes = transfers, size
     return found
 
 
@@ -265,7 +270,11 @@ cdef bint has_target_changed(Checker self, Operation operation) except -1:
     cdef const Span *span = &operation.transfer.target
     if self.target.mapped and span.shape == NULL:
         return memcmp(<char *>(span.address + self.target.shift), operation.before.data, span.bytes) != 0
-    cdef Bytes current = read_target(self, span)
+    cdef Bytes current
+    try:
+        current = read_target(self, span)
+    except MPI.Exception:  # the operation itself will fail too
+        return False
     return memcmp(current.data, operation.before.data, span.bytes) != 0
 
 
@@ -303,10 +312,8 @@ cdef list due_at_origin(Checker self):
 
 cdef int take_effect(Checker self, bint local) except -1:
     """With the guard. After an interrupt, this may be called again."""
-    global held_bytes
     cdef list due = due_at_origin(self) if local else self.held
     cdef Operation operation
-    cdef list left = []
     cdef i64 entered = 0
     self.is_busy = True
     try:
@@ -317,16 +324,24 @@ cdef int take_effect(Checker self, bint local) except -1:
             settle(self)
     finally:
         self.is_busy = False
-        for operation in self.held:
-            if operation.is_done:
-                held_bytes -= operation.size()
-            else:
-                left.append(operation)
-        self.held, self.target.holds_back = left, len(left) > 0
+        drop_done(self)
         if entered:
             self.ledger.confirm(entered)
-    for operation in left:
+    for operation in self.held:
         release_origin(self, operation)
+    return 0
+
+
+cdef inline int drop_done(Checker self) except -1:
+    cdef Operation operation
+    cdef list left = []
+    for operation in self.held:
+        if operation.is_done:
+            poke(&held_bytes, held_bytes - operation.size())
+        else:
+            left.append(operation)
+    self.target.holds_back = len(left) > 0
+    self.held = left  # last: to drop an operation may run the program's code
     return 0
 
 
@@ -357,7 +372,7 @@ cdef int compare(Checker self, list due, i64 *entered) except -1:
     entered[0] = accesses.count
     for operation in due:
         operation.is_entered = True
-    cdef bint is_whole = oldest >= position or self.ledger.read(oldest, position, accesses, True)
+    cdef bint is_whole = oldest >= position or self.ledger.add_entries(oldest, position, accesses, True)
     if accesses.count > 1:
         accesses.find_conflicts(functools.partial(self.scope.races.conflict, self.rank))
     for operation in suspects[:MOST_SUSPECTS] if is_whole and suspects else ():
@@ -408,16 +423,22 @@ cdef int apply(Checker self, Operation operation) except -1:
     return 0
 
 
-def release_overdue():
+cdef bint holds_any() noexcept nogil:
+    return peek(&held_bytes) != 0
+
+
+cdef int release_overdue() except -1:
     """Let operations take effect that nobody flushes: the program may be waiting for them, as it can on any MPI."""
     cdef Checker checker
     for checker in list(holding):
         if not checker.held:
+            checker.is_listed = False
             holding.discard(checker)
         elif not checker.held_since:
             checker.held_since = now()
         elif now() - checker.held_since >= LONGEST_HELD and may_run_here(checker.scope.domain):
             finish(checker, False)
+    return 0
 
 
 cdef bint may_run_here(Domain domain) except -1:

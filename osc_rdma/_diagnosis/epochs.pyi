@@ -1,1 +1,7 @@
-# Everything here is declared in epochs.pxd, for compiled callers.
+from typing import final
+
+from osc_rdma._diagnosis.checker import Scope
+
+@final
+class EpochChecks:
+    def __init__(self, scope: Scope) -> None: ...

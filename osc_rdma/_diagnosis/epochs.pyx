@@ -30,8 +30,9 @@ cdef class EpochChecks:
         self.scope, self.own, scope.is_window = scope, Ledger(scope.ledgers, scope.domain.rank), True
 
     cdef int locked(self, Target target, bint is_exclusive, int assertion) except -1:
+        cdef Checker checker = self.scope.checkers[target.rank]
         self.scope.lock = current_site()
-        return (<Checker>self.scope.checkers[target.rank]).begin_hold(self.scope.lock, is_exclusive, assertion & NOCHECK)
+        return checker.begin_hold(self.scope.lock, is_exclusive, assertion & NOCHECK)
 
     cdef int unlocking(self, Target target) except -1:
         return (<Checker>self.scope.checkers[target.rank]).end_hold()
@@ -118,7 +119,7 @@ cdef class EpochChecks:
         cdef Access *access
         cdef i64 index, kept = 0
         cdef int rank = self.scope.domain.rank
-        self.own.read(exposure.first, self.own.length(), accesses, False)
+        self.own.add_entries(exposure.first, self.own.length(), accesses, False)
         for index in range(accesses.count):
             access = &accesses.items[index]
             if access.epoch != epoch:

@@ -1,4 +1,4 @@
-"""Turn an exit status of 0 into 1. That happens after Python has ended and MPI is finalised, so no peer is cut short."""
+"""Turn an exit status of 0 into 1. That comes after the end of Python and of MPI, so no peer is cut short."""
 
 from libc.stdio cimport fflush
 from posix.types cimport pid_t

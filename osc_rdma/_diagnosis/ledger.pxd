@@ -19,7 +19,7 @@ cdef class Ledger:
     cdef bint is_quiet(self, i64 *length) except -1
     cdef i64 enter(self, Accesses accesses) except -1
     cdef int confirm(self, i64 count) except -1
-    cdef bint read(self, i64 first, i64 end, Accesses accesses, bint is_patient) except -1
+    cdef bint add_entries(self, i64 first, i64 end, Accesses accesses, bint is_patient) except -1
     cdef i64 unchecked_post(self) except -1
     cdef int set_unchecked_post(self, i64 site) except -1
 

@@ -86,13 +86,13 @@ cdef class Ledger:
             entry.moment = seal_of(&accesses.items[index], position + index)
         if packed is not None:
             move_entries(self, PUT, position, accesses.count, packed)
-            flush(self.target, False)
         return position
 
     cdef int confirm(self, i64 count) except -1:
+        flush(self.target, False)  # the entries, which have travelled beside the operations
         return signal(self.words, APPLIED, count)
 
-    cdef bint read(self, i64 first, i64 end, Accesses accesses, bint is_patient) except -1:
+    cdef bint add_entries(self, i64 first, i64 end, Accesses accesses, bint is_patient) except -1:
         """Add the entries from position `first` on. False if some are missing: overwritten, or not yet written."""
         cdef i64 next = max(first, end - CAPACITY), deadline = 0
         cdef bint is_whole = next == first

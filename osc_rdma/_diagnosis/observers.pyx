@@ -1,5 +1,7 @@
 """Give a new domain the observers that `--check` and `--profile` ask for. Without those it has none."""
 
+import inspect
+
 cimport cython
 
 from osc_rdma._core.target cimport Target
@@ -11,6 +13,7 @@ from mpi4py import MPI
 
 from osc_rdma._diagnosis import overdue
 from osc_rdma._memory.view import View
+from osc_rdma._transports import adapter
 
 
 @cython.final
@@ -32,7 +35,7 @@ cdef Domain observe(Domain domain, comm, bint is_written):
     """Collective. Return the domain. One that is never written can have no race."""
     cdef bint is_checked = is_written and domain.terms.settings.checks_races
     cdef Observers observers
-    if is_checked or is_profiled():
+    if (is_checked or is_profiled()) and not is_for_plugin():
         observers = Observers.__new__(Observers)
         observers.domain = domain
         if is_checked:
@@ -42,6 +45,14 @@ cdef Domain observe(Domain domain, comm, bint is_written):
             overdue.start()
         domain.observer = observers
     return domain
+
+
+cdef bint is_for_plugin() except -1:
+    """Whether a plug-in is making a window to move bytes by. Its transfers are not the program's."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals is not vars(adapter):
+        frame = frame.f_back
+    return frame is not None
 
 
 cdef EpochChecks checks_for(Domain domain):

@@ -1,4 +1,4 @@
-from osc_rdma._datatypes.layout cimport Span
+from osc_rdma._datatypes.layout cimport Cursor, Span, copy, pack, rewind
 from osc_rdma._diagnosis.accesses cimport Access
 from osc_rdma._diagnosis.sites cimport Site
 from osc_rdma._system.atomics cimport i64
@@ -34,3 +34,13 @@ cdef class Operation:
 
 cdef Bytes new_bytes(i64 size)
 cdef bint ends_in_poison(const Span *span) noexcept
+
+
+cdef inline void pack_span(const Span *span, i64 shift, char *packed) noexcept:
+    cdef Cursor cursor
+    if span.shape == NULL:
+        copy(packed, <char *>(span.address + shift), span.bytes)
+        return
+    rewind(&cursor, span)
+    cursor.address += shift
+    pack(&cursor, packed, span.bytes)

@@ -1,1 +1,7 @@
-# Everything here is declared in operation.pxd, for compiled callers.
+from typing import final
+
+@final
+class Bytes: ...
+
+@final
+class Operation: ...

@@ -6,7 +6,7 @@ from libc.stdint cimport uint32_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcmp, memcpy
 
-from osc_rdma._datatypes.layout cimport Cursor, contiguous, pack, rewind, unpack
+from osc_rdma._datatypes.layout cimport contiguous, unpack
 
 cdef enum:
     PIECE = 16384  # bytes
@@ -20,7 +20,7 @@ for word in range(WORDS):
 
 
 @cython.final
-@cython.freelist(64)
+@cython.freelist(4096)  # as many as a checker holds
 cdef class Bytes:
     def __dealloc__(self):
         if self.data != &self.few[0]:
@@ -41,7 +41,7 @@ cdef inline object owner_of(const Span *span):
 
 @cython.final
 @cython.no_gc
-@cython.freelist(64)
+@cython.freelist(4096)  # as many as a checker holds
 cdef class Operation:
     cdef int take(self, const Transfer *transfer, bint guards_buffers) except -1:
         cdef Cursor cursor
@@ -57,8 +57,7 @@ cdef class Operation:
             self.transfer.compare = <char *>memcpy(self.compare.data, transfer.compare, transfer.target.bytes)
         if transfer.source.bytes:
             self.origin, self.source = transfer.source, new_bytes(transfer.source.bytes)
-            rewind(&cursor, &self.origin)
-            pack(&cursor, self.source.data, cursor.left)
+            pack_span(&self.origin, 0, self.source.data)
             contiguous(&self.transfer.source, <i64>self.source.data, self.origin.bytes, <PyObject *>self.source)
         rewind(&cursor, &transfer.result)
         self.is_poisoned = cursor.left > 0
@@ -83,6 +82,8 @@ cdef bint differs(const Span *span, const char *expected, i64 step) noexcept:
     cdef const char *piece
     cdef Cursor cursor
     cdef i64 size
+    if span.shape == NULL and (step or span.bytes <= PIECE):
+        return memcmp(<char *>span.address, expected, span.bytes) != 0
     rewind(&cursor, span)
     while cursor.left:
         size = min(cursor.left, <i64>PIECE)

@@ -8,7 +8,6 @@ import functools
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 
-from osc_rdma._core.domain cimport IN_PLACE
 from osc_rdma._core.transfers cimport perform_unobserved
 from osc_rdma._diagnosis.sites cimport Site, current_site
 from osc_rdma._system.atomics cimport i64, now
@@ -80,7 +79,7 @@ cdef class Counting(Endpoint):
         self.unflushed_writes += not transfer.result.bytes
         if call is not None:
             call.bytes += transfer.target.bytes
-            call.unshared += self.is_near and self.inner is None and not (transfer.mapped or transfer.on_device)
+            call.unshared += self.is_near and self.inner is None and not transfer.mapped
         return 0
 
     cdef int flush(self, Completion completion) except -1:
@@ -105,7 +104,7 @@ cdef Endpoint counting(Domain domain, Target target, Endpoint inner):
     cdef Counting made = Counting.__new__(Counting)
     made.domain, made.target, made.inner = domain, target, inner
     made.peer = tally_of(peers, output.job_rank(domain, target.rank))
-    made.is_near = domain.plan.maps_rank(target.rank) and domain.accumulates == IN_PLACE
+    made.is_near = domain.plan.maps_rank(target.rank) and not (domain.has_own_atomics or target.on_device)
     return made
 
 

@@ -53,7 +53,7 @@ _KEYS: dict[str, tuple[str, Callable[[str], object], str]] = {
 _DEFAULTS = {key: default for key, (default, _, _) in _KEYS.items() if default}
 _SHARED = (TRANSPORTS, ACCUMULATE, CONNECT)  # all ranks must agree on these
 _FROM_ENVIRONMENT = (*_SHARED, CHECKS, REQUESTS)
-VARIABLES = tuple(key.upper().encode() for key in _FROM_ENVIRONMENT)
+VARIABLES = (*(key.upper().encode() for key in _FROM_ENVIRONMENT), b"OSC_RDMA_CHECK")  # `Hints` reads the last
 _FIXED_AT_CREATION = (NONCONTIGUOUS, ALIGNMENT, *_SHARED, NATIVE, "mpi_memory_alloc_kinds")
 
 
@@ -62,7 +62,9 @@ class Hints:
 
     def __init__(self, values: dict[str, str]) -> None:
         self.values, self.alignment, self.apart = values, alignment(values), values[NONCONTIGUOUS] == "true"
-        self.settings = Settings(values.get(TRANSPORTS, ""), values[ACCUMULATE], values[CONNECT], settings.checks_races())
+        self.settings = Settings(
+            values.get(TRANSPORTS, ""), values[ACCUMULATE], values[CONNECT], settings.checks_races()
+        )
         self.digest = zlib.crc32(str(self.settings).encode())
         self.lenient = values[CHECKS] == "lenient"
         self.overlaps = values[REQUESTS] == "overlap"
@@ -96,7 +98,7 @@ def asks_for_native(info: object) -> bool:
 
 def from_environment(variables: tuple[bytes, ...]) -> Hints:
     """`variables` has the values of VARIABLES."""
-    values = {key: os.fsdecode(value) for key, value in zip(_FROM_ENVIRONMENT, variables, strict=True) if value}
+    values = {key: os.fsdecode(value) for key, value in zip(_FROM_ENVIRONMENT, variables, strict=False) if value}
     return Hints(_DEFAULTS | {REQUESTS: defaults.requests} | _checked(values))
 
 

@@ -6,6 +6,7 @@ import pytest
 from support.launch import TESTS, run_python
 
 ROOT = TESTS.parent
+EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py"))
 BLOCKS = {
     f"{page.name}-{number}": code
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,6 +19,12 @@ def test_a_sample_runs(block):
     assert run_python(2, "-m", "mpi4py", "-c", BLOCKS[block]).status == 0
 
 
-@pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+@pytest.mark.parametrize("example", EXAMPLES)
 def test_an_example_gets_the_answer_of_serial_numpy(example):
     assert run_python(3, "-m", "mpi4py", ROOT / "examples" / example).status == 0
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_example_has_no_race(example):
+    outcome = run_python(3, "-m", "osc_rdma", "--check", ROOT / "examples" / example)
+    assert (outcome.status, outcome.reports("osc_rdma:")) == (0, [])

@@ -124,6 +124,7 @@ def test_an_update_waits_only_for_neighbours(width, early, late):
             assert a.padded[:, -1].tolist() == [early, early + 1, (early + 2) % (WORLD.size + 1)]
 
 
+@pytest.mark.unchecked("all ranks write the same box")
 def test_a_box_is_one_transfer_for_each_owner_that_it_touches():
     def operations():
         return sum(each["operations"] for each in a.stats().values())

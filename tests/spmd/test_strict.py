@@ -76,6 +76,7 @@ def test_it_refuses_what_is_unaligned_unregistered_or_too_large(strict, alignmen
     assert_array_equal(card.memory, WORLD.rank)
 
 
+@pytest.mark.unchecked("it drives the plug-in itself, with puts that overlap")
 def test_puts_land_at_the_flush_and_in_any_order(strict):
     strict("")
     card, winners = Card(), set()
@@ -194,6 +195,7 @@ def test_a_failed_registration_fails_creation_on_all_and_leaks_nothing(strict, f
 
 
 @pytest.mark.parametrize("failing", [2, 3], ids=["region", "table"])
+@pytest.mark.unchecked("the ledger has registrations too")
 def test_a_failed_registration_rolls_attach_back(strict, failing, monkeypatch):
     live, register, deregister = set(), Strict.register, Strict.deregister
     monkeypatch.setattr(Strict, "register", lambda *args: (key := register(*args), live.add(key))[0])
@@ -217,6 +219,7 @@ def test_a_failed_registration_rolls_attach_back(strict, failing, monkeypatch):
     assert not live
 
 
+@pytest.mark.unchecked("the ledger has registrations too")
 def test_a_failed_registration_of_the_pool_fails_one_operation_and_leaves_no_lock(strict):
     local, one = pages(1).view("i8"), np.ones(1, "i8")
     w = describe(Win.Create(local, 1, strict("fail=3"), WORLD), local)

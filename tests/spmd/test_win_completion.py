@@ -36,6 +36,7 @@ def test_a_flush_completes_a_notification_without_data():
                 w.comm.Barrier()
 
 
+@pytest.mark.unchecked("it gets a flag that is being put")
 def test_polling_own_memory_with_flushes_lets_the_mpi_beneath_deliver():
     with expose("create", np.zeros(1)):  # this leaves an agent with nothing to serve
         pass

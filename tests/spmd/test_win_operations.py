@@ -146,6 +146,7 @@ def test_many_operations_may_be_pending_at_once(flavor):
 
 
 @pytest.mark.parametrize("unit", [1, 8])
+@pytest.mark.unchecked("two of its puts overlap")
 def test_displacements_strides_and_counts_may_pass_32_bits(unit):
     far = (1 << 32) + 4096
     no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)

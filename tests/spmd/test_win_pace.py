@@ -17,6 +17,7 @@ def has_both_ways(w):
     return w.size > 1 and w.transports == {"shm", "cma", "fifo"}
 
 
+@pytest.mark.unchecked("the checker needs the target")
 def test_sparse_operations_need_nothing_of_the_target(flavor):
     one, old, got = np.ones(1, "i8"), np.zeros(1, "i8"), np.zeros(2, "i8")
     with expose(flavor, np.array([10, 20])) as w:

@@ -109,6 +109,7 @@ def test_accumulates_keep_their_order_with_and_without_requests(flavor, info):
         assert_array_equal(w.settled(), 16)
 
 
+@pytest.mark.unchecked("its result buffer is its target")
 def test_a_get_onto_its_own_bytes_changes_nothing(flavor, info):
     with expose(flavor, np.arange(3000), info=info) as w:
         with w.epoch():

@@ -1,0 +1,25 @@
+"""Reads the reports that a job has printed, and the lines of a program that are marked for them."""
+
+import ast
+import re
+
+from support.launch import PROGRAMS
+
+
+def reports_in(output, kind):
+    """Each with its indented lines."""
+    return re.findall(rf"^osc_rdma: {kind}.*\n(?:  .*\n)*", output, re.MULTILINE)
+
+
+def lines_named(report, program):
+    return {int(line) for line in re.findall(rf"{program}\.py:(\d+)", report)}
+
+
+def functions_of(program):
+    """By name: its syntax tree, and the numbers of its lines that end in `# !`."""
+    text = (PROGRAMS / f"{program}.py").read_text()
+    marked = {number for number, line in enumerate(text.splitlines(), 1) if line.endswith("# !")}
+    functions = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
+    return {
+        node.name: (node, {line for line in marked if node.lineno <= line <= node.end_lineno}) for node in functions
+    }
