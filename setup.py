@@ -50,7 +50,7 @@ if __name__ == "__main__":  # from Python 3.14, the processes of `cythonize` imp
     setup(
         ext_modules=cythonize(
             [extension(source) for source in sorted(Path("osc_rdma").rglob("*.pyx"))],
-            build_dir="build/cython",
+            build_dir=f"build/cython.{sysconfig.get_config_var('SOABI')}",  # the C depends on that Python's NumPy
             compiler_directives=DIRECTIVES,
             nthreads=JOBS,
         ),

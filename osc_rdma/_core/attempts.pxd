@@ -1,8 +1,8 @@
 from osc_rdma._core.accumulate cimport try_in_place
 from osc_rdma._core.domain cimport IN_PLACE, Domain
-from osc_rdma._core.target cimport Target, count_mapped, is_pending
+from osc_rdma._core.target cimport Target, count_mapped, is_pending, order_mapped
 from osc_rdma._datatypes.layout cimport Operands, Operator, copy
-from osc_rdma._system.atomics cimport fence, i64
+from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.transfer cimport ACCUMULATE, PUT, Keeper, Kind, Transfer
 
 
@@ -28,6 +28,5 @@ cdef inline bint try_mapped(Domain domain, Target target, Kind kind, Operator op
 cdef inline bint try_flush(Target target, bint local) noexcept nogil:
     if is_pending(target) and not try_complete(target, local):
         return False
-    if not local:
-        fence()  # as in `flush`
+    order_mapped(local)
     return True

@@ -131,6 +131,5 @@ cdef bint try_flush_all(Domain domain, bint local) noexcept nogil:
             return False
     if count:
         domain.drop_completed()
-    if not local:
-        fence()  # as in `flush`
+    order_mapped(local)
     return True

@@ -16,10 +16,15 @@ from osc_rdma._system.errors import Error
 
 cdef enum:
     COUNT_BITS = 40  # of a fence word; above them is a failing rank plus one, and then the flags
+    MOST_NAMED = 2097151  # a higher rank that fails is given as this one
 
 cdef i64 COUNT_MASK = (<i64>1 << COUNT_BITS) - 1
 cdef i64 FOR_COUNTERS = <i64>1 << 61  # the sender is in `Set_num_notify`
 cdef i64 FOR_FREE = <i64>1 << 62      # some rank is in `Free`
+
+
+cdef inline int name_of(int rank) noexcept:
+    return min(rank + 1, <int>MOST_NAMED)
 
 
 cdef inline i64 fence_word(i64 count, int round) noexcept:
@@ -53,7 +58,7 @@ cdef class Fences:
         """The first round's signal travels with the transfers to that round's partner, if nothing else is pending."""
         cdef Domain domain = self.domain
         cdef bint alone
-        cdef i64 failure = 1 + (<i64>(domain.rank + 1) << COUNT_BITS)
+        cdef i64 failure = 1 + (<i64>name_of(domain.rank) << COUNT_BITS)
         try:
             alone = domain.is_alone_dirty(partner)
             if alone and partner.can_follow() and self.error is None and not self.signalled:
@@ -63,7 +68,7 @@ cdef class Fences:
             domain.report_all()
         except MPI.Exception as error:
             self.error = self.error or error
-        self.finished, self.failed = True, 0 if self.error is None else domain.rank + 1
+        self.finished, self.failed = True, 0 if self.error is None else name_of(domain.rank)
         return 0
 
     cpdef int cross(self, object error=None) except -1:
@@ -105,7 +110,7 @@ cdef class Fences:
         self.meets_free |= word & FOR_FREE != 0
         self.failed = self.failed or (word & (FOR_COUNTERS - 1)) >> COUNT_BITS
         if (word ^ self.call) & FOR_COUNTERS:
-            self.failed = self.failed or source + 1
+            self.failed = self.failed or name_of(source)
 
     cdef int conclude(self) except -1:
         if self.call == FOR_FREE:  # whose vote will fail

@@ -4,7 +4,7 @@ from osc_rdma._core.trials cimport TRIED_BELOW, Trials
 from osc_rdma._core.words cimport Words
 from osc_rdma._datatypes.layout cimport Span
 from osc_rdma._system cimport spin_lock
-from osc_rdma._system.atomics cimport acquire, compare_swap, fence, i64, peek
+from osc_rdma._system.atomics cimport acquire, compare_swap, fence, fence_acquire, i64, peek
 from osc_rdma._system.guard cimport Guard
 from osc_rdma._transports.endpoint cimport Completion, Endpoint, add_to_statistic
 from osc_rdma._transports.transfer cimport Remote, Transfer, is_contiguous
@@ -102,12 +102,19 @@ cdef inline void set_counters(Target target, CounterBlock counters) noexcept nog
     spin_lock.unlock(&target.counters_lock)
 
 
+cdef inline void order_mapped(bint local) noexcept nogil:
+    """What a flush is for mapped memory."""
+    if local:
+        fence_acquire()  # whatever this thread reads next is no older than what its gets have found
+    else:
+        fence()  # and its puts are visible by then
+
+
 cdef inline int flush(Target target, bint local) except -1:
     if is_pending(target):
         target.complete(local)
         target.report()
-    if not local:
-        fence()  # stores on mapped memory are visible before anything that this rank loads next
+    order_mapped(local)
     return 0
 
 

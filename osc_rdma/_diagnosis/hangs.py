@@ -82,8 +82,8 @@ def _want_of(progress: wait.Progress, rank: int, cause: Any, word: int) -> Want 
         if awaited := standing.awaited(domain, cause, word):
             kind, owner, is_reader = awaited
             return Want(domain, kind, rank if kind in ("fence", "post") else owner, is_reader)
-        if domain.closing is cause:
-            return Want(domain, "free", rank)
+        if domain.closing is cause:  # a peer may close the window's own transport while we read through it
+            return None if domain.plan.atomic_domain else Want(domain, "free", rank)
     if not domains:
         return None
     # The MPI doesn't say whom its collective waits for. The rank before this one is either late, or waits for the same.

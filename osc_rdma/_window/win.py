@@ -292,6 +292,10 @@ class Win(_Base, metaclass=_Kind):
         """The window that has this integer handle."""
         return _adopt(cls, NativeWin.fromint(arg))
 
+    def tohandle(self) -> int:
+        """The handle, which only Python can use."""
+        return _handed_out(self).handle
+
     def py2f(self) -> int:
         """The Fortran handle."""
         return _handed_out(self).py2f()

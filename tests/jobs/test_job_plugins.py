@@ -1,11 +1,11 @@
 """Plug-ins are found, chosen or ruled out with a reason, and the conformance suite tells sound ones from broken."""
 
-import os
 import shutil
 import sys
 
 import pytest
 from support.launch import TESTS, run, run_program, run_python
+from support.plugins import installed, search_path
 
 INFO, CONFORMANCE = ("-m", "osc_rdma", "--info"), ("-m", "osc_rdma.testing")
 TRANSFER_CHECKS = {
@@ -23,10 +23,6 @@ ATOMIC_CHECKS = {
     "instances are independent",
 }
 PASSIVE_CHECKS = {"the target need not take part", "compare swap is atomic with the targets stores"}
-
-
-def search_path(folder):
-    return os.pathsep.join(filter(None, [str(folder), str(TESTS), os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture
@@ -47,11 +43,7 @@ def install(tmp_path):
 
 @pytest.fixture(scope="module")
 def example(tmp_path_factory):
-    source = shutil.copytree(TESTS.parent / "examples" / "plugin", tmp_path_factory.mktemp("source") / "plugin")
-    target = tmp_path_factory.mktemp("site")
-    options = ("--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check", "--target", target)
-    assert run([sys.executable, "-m", "pip", "install", *options, source]).status == 0
-    return search_path(target)
+    return installed(TESTS.parent / "examples" / "plugin", tmp_path_factory.mktemp("example"))
 
 
 def used(**settings):

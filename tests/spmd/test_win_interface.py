@@ -150,7 +150,7 @@ def test_the_window_is_a_buffer_over_its_own_memory(win):
 
 @pytest.mark.filterwarnings("ignore:an osc_rdma window:RuntimeWarning")
 def test_copies_and_handles_lead_to_the_same_window(win):
-    aliases = [Win(win), Win.fromhandle(win.handle), Win.f2py(win.py2f())]
+    aliases = [Win(win), Win.fromhandle(win.handle), Win.fromhandle(win.tohandle()), Win.f2py(win.py2f())]
     for alias in aliases:
         assert alias == win
         assert (alias != win) is False
@@ -244,7 +244,7 @@ def test_every_use_of_a_null_window_raises(state):
         return None
 
     uses = {name for name in PUBLIC if not inspect.ismethod(getattr(MPI.Win, name))}  # not the class methods
-    uses -= {"free", "handle", "py2f", "toint", "Get_name", "name"}
+    uses -= {"free", "handle", "tohandle", "py2f", "toint", "Get_name", "name"}
     assert win.name == "MPI_WIN_NULL"
     assert [name for name in uses if error_class_of(name) != MPI.ERR_WIN] == []
     with pytest.raises((MPI.Exception, BufferError)):
