@@ -25,7 +25,7 @@ ifneq ($(filter intel,$(MPI))$(if $(MPI),,$(wildcard $(VENV)/mpi-intel)),)
 export FI_PROVIDER_PATH := $(abspath $(VENV))/lib/libfabric
 endif
 
-.PHONY: demo test test-checked test-compiled test-free-threaded test-windows test-unprivileged test-rdma test-card
+.PHONY: demo test test-diagnosis test-compiled test-free-threaded test-windows test-unprivileged test-rdma test-card
 .PHONY: soak sanitize sanitize-threads lint model bench clean
 
 demo: $(READY)
@@ -35,13 +35,12 @@ demo: $(READY)
 test: $(READY)
 	tools/run-tests windows transports jobs
 
-test-checked: $(READY)
-	tools/run-tests checked
+test-diagnosis: $(READY)
+	tools/run-tests diagnosis
 
 test-compiled: $(READY)
 	tools/run-tests compiled
 
-# The package is installed as a wheel there, so the tests' extension is built against what users get.
 test-free-threaded: $(FREE_THREADED)/bin/python
 	$< -m pip --quiet --disable-pip-version-check install '.[test]' mpich
 	PATH=$(FREE_THREADED)/bin:$$PATH tools/run-tests threads compiled
@@ -61,10 +60,13 @@ test-card: $(READY)
 soak: $(READY)
 	OSC_RDMA_TEST_OPERATIONS=$(SOAK_OPERATIONS) tools/run-tests soak
 
+# The package is installed as a wheel here, so the tests' extension is built against what users get.
 sanitize: $(READY)
-	$(PIP) install Cython
-	CFLAGS='-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all' \
-	  python setup.py --quiet build --build-temp $(SANITIZED)/objects --build-lib $(SANITIZED)/lib
+	rm -rf $(SANITIZED)/lib
+	mkdir -p $(SANITIZED)
+	printf '[build]\nbuild_base = $(SANITIZED)/build\n' >$(SANITIZED)/setup.cfg
+	CFLAGS='-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all' DIST_EXTRA_CONFIG=$(SANITIZED)/setup.cfg \
+	  $(PIP) install --no-deps --no-build-isolation --target $(SANITIZED)/lib .
 	PYTHONPATH=$(SANITIZED)/lib LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
 	  tools/run-tests sanitized
 

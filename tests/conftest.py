@@ -38,7 +38,7 @@ def _end_job_on_failure(config, report):
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
     config.addinivalue_line("markers", "time_limit(seconds): replaces the default time limit of a test")
-    config.addinivalue_line("markers", "alone: reads a figure of the whole host, which other tests would change")
+    config.addinivalue_line("markers", "alone: depends on a figure or the pace of the host, which other tests change")
     config.addinivalue_line("markers", "unchecked(reason): is skipped where OSC_RDMA_CHECK is set")
     config.stash[STDERR] = os.dup(2)  # descriptor 2 itself is captured while a test runs
     world = _world(config)

@@ -9,8 +9,7 @@ from support.reporting import FINISHED
 from support.reports import functions_of, lines_named, reports_in
 
 CHECKING = ("-m", "osc_rdma", "--check")
-# Whether a race is seen depends on how far apart the ranks are in time, so no other test may run beside these.
-pytestmark = pytest.mark.alone
+EXAMPLES = TESTS.parent / "examples"
 
 
 def expected_reports():
@@ -27,6 +26,7 @@ def expected_reports():
 
 
 @pytest.mark.parametrize("transports", ["", "tcp"], ids="through-{}".format)
+@pytest.mark.alone
 def test_each_racy_program_gets_its_one_report(transports):
     outcome = run_program("races", 3, "racy", runner=CHECKING, OSC_RDMA_TRANSPORTS=transports)
     reports, expected = reports_in(outcome.output, "race"), expected_reports()
@@ -45,6 +45,7 @@ def test_no_correct_twin_gets_a_report(transports):
     assert not outcome.reports("osc_rdma:")
 
 
+@pytest.mark.alone
 def test_a_race_between_hosts_is_found_by_the_variable_alone():
     names = ["puts_under_shared_locks", "store_under_a_get", "scattered_writes_to_an_array"]
     code = f"import osc_rdma; osc_rdma.install(); import races; [races.PROGRAMS[name][0](True) for name in {names}]"
@@ -88,3 +89,9 @@ def test_a_setting_that_is_bad_on_one_rank_fails_on_all(setting, text):
     rank = ["-n", 1, "env"]
     outcome = run(["mpiexec", *rank, sys.executable, "-c", code, ":", *rank, setting, sys.executable, "-c", code])
     assert [text in error for error in outcome.reports("got:")] == [True, True]
+
+
+@pytest.mark.parametrize("example", sorted(path.name for path in EXAMPLES.glob("*.py")))
+def test_an_example_has_no_race(example):
+    outcome = run_python(3, *CHECKING, EXAMPLES / example)
+    assert (outcome.status, outcome.reports("osc_rdma:")) == (0, [])

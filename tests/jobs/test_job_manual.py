@@ -22,9 +22,3 @@ def test_a_sample_runs(block):
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_an_example_gets_the_answer_of_serial_numpy(example):
     assert run_python(3, "-m", "mpi4py", ROOT / "examples" / example).status == 0
-
-
-@pytest.mark.parametrize("example", EXAMPLES)
-def test_an_example_has_no_race(example):
-    outcome = run_python(3, "-m", "osc_rdma", "--check", ROOT / "examples" / example)
-    assert (outcome.status, outcome.reports("osc_rdma:")) == (0, [])

@@ -25,7 +25,7 @@ PART = 1 << 18  # enough to need every accumulate lock
 CREATED, WORDS = slice(PART, 2 * PART), slice(3 * PART, 3 * PART + 256)
 REGIONS = [slice(4 * PART, 5 * PART), slice(5 * PART, 5 * PART + 5000), slice(5 * PART + 5064, 6 * PART - 3)]
 # The gate of WORDS is served from a second block, of which only the bell and the gate may be touched.
-GATE_BLOCK, GATE_OFFSET, GATE_SIZE = 3 * PART + 4096, 128, 24
+GATE_BLOCK, GATE_OFFSET, GATE_SIZE = 3 * PART + 4096, 128, 32
 BELL, GATE = slice(GATE_BLOCK, GATE_BLOCK + 16), slice(GATE_BLOCK + GATE_OFFSET, GATE_BLOCK + GATE_OFFSET + GATE_SIZE)
 REJECTED = b"\xff" * 8
 
