@@ -28,8 +28,7 @@ def edges_of(vertices: slice) -> Numbers:
 def visit(levels: osc_rdma.GlobalArray, frontier: Numbers, edges: Numbers, level: int) -> None:
     for vertex in frontier:
         for neighbour in edges[vertex]:
-            if levels[neighbour] == UNSEEN:
-                levels.compare_swap(neighbour, UNSEEN, level)
+            levels.compare_swap(neighbour, UNSEEN, level)
 
 
 def run(comm: MPI.Intracomm, edges: Numbers) -> Numbers:
