@@ -33,8 +33,8 @@ class Outcome:
     output: str  # both streams, of all ranks
 
     def reports(self, label):
-        """What follows each `label` on its line. Launchers add lines of their own, and two ranks' may run together."""
-        return [text.strip() for line in self.output.splitlines() for text in line.split(label)[1:]]
+        """What follows `label` on each line that has it. Launchers and MPIs add lines of their own."""
+        return [line.partition(label)[2].strip() for line in self.output.splitlines() if label in line]
 
 
 def _environment(settings):

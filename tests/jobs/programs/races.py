@@ -406,6 +406,7 @@ def store_under_a_put_in_a_fence_epoch(racy):
         win.Fence()
         if rank == 0:
             win.Put(words(1, 1), TARGET)  # !
+        comm.Barrier()
         if rank == TARGET:
             memory[2 - racy] = 9
         win.Fence()  # !
@@ -428,8 +429,11 @@ def store_under_an_accumulate_in_an_exposure(racy):
     with window() as (win, memory), exposed_to_the_others(win):
         if rank == 0:
             win.Accumulate(words(1), TARGET)  # !
+            comm.sendrecv(None, TARGET, source=TARGET)
         if rank == TARGET:
+            comm.recv(source=0)  # a store is seen only after the operation has begun
             memory[1 - racy] = 9
+            comm.send(None, 0)
         win.Wait() if rank == TARGET else win.Complete()  # !
 
 

@@ -51,4 +51,4 @@ strided.Free()
 comm.Free()
 group.Free()
 session.Finalize()
-print("session finalized")
+print(end="session finalized\n")  # in one write
