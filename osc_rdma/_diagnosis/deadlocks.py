@@ -66,7 +66,8 @@ class Search:
 
     def __init__(self, began: int, site_key: int) -> None:
         self._wait, self._site_key = [_name, began], site_key
-        self._want: Want | None = None
+        self._want: Want | None = None  # only during a step: a search outlives its wait, and must not hold a window
+        self._wanted: tuple[object, ...] | None = None  # what that was at the last look
         self._successor = -1
         self._word: int | None = None  # the successor's, as last read
         self._heard = -math.inf  # when that last changed
@@ -76,8 +77,15 @@ class Search:
         self._is_reported = False
 
     def step(self, find_want: Callable[[], Want | None], domains: list[Domain]) -> None:
+        self._want = find_want()
+        try:
+            self._step(domains)
+        finally:
+            self._want = None
+
+    def _step(self, domains: list[Domain]) -> None:
         if self._is_due(_LOOK_EVERY):
-            self._look(find_want())
+            self._look(self._want)
             pulse = next(_pulses) % (1 << _PULSE_BITS)
             for domain in domains:
                 standing.show_label(domain, _label << _PULSE_BITS | pulse)
@@ -118,11 +126,12 @@ class Search:
     def _choose_successor(self, want: Want | None) -> None:
         """Of several holders, one stays the choice for as long as it is stuck."""
         successor = -1 if want is None else want.rank
+        wanted = None if want is None else (id(want.domain), *want[1:])
         if want and want.kind in _HELD:
-            is_kept = want == self._want and self._is_successor_stuck()
+            is_kept = wanted == self._wanted and self._is_successor_stuck()
             successor = self._successor if is_kept else standing.read_notice(want.domain, want.kind, want.rank)
-        if (want, successor) != (self._want, self._successor):
-            self._want, self._successor = want, successor
+        if (wanted, successor) != (self._wanted, self._successor):
+            self._wanted, self._successor = wanted, successor
             self._word, self._heard, self._own_label = None, -math.inf, 0
 
     def _post_notices(self, domains: list[Domain]) -> None:

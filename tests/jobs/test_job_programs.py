@@ -20,6 +20,7 @@ def test_a_program_may_replace_the_pickle_of_mpi4py(transports):
 
 
 @pytest.mark.parametrize(("transports", "ending"), [("^mpi", "freed"), ("^mpi", "leaked"), ("tcp", "freed")])
+@pytest.mark.alone
 def test_a_disconnected_peer_costs_nothing(transports, ending):
     finished_or_skipped(run_program("unusual_programs", 1, "spawn_workers", ending, OSC_RDMA_TRANSPORTS=transports))
 
