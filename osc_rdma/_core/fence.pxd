@@ -9,11 +9,12 @@ cdef class Fences:
     cdef int round, failed
     cdef i64 call     # that of this crossing: 0, or a flag of a fence word
     cdef bint meets_free
-    cdef bint begun, finished, signalled
+    cdef bint begun, finished, signalled, has_spread_loss
     cdef object error
     cpdef int cross(self, object error=*) except -1
     cpdef int cross_for_counters(self) except -1
     cdef int run_rounds(self, object error, i64 call) except -1
+    cdef int exchange_signals(self) except -1
     cdef void hear(self, i64 word, int source) noexcept
     cdef int conclude(self) except -1
     cdef int finish_transfers(self, Target partner, i64 offset) except -1

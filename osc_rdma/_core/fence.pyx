@@ -2,6 +2,8 @@
 
 It is also where a window's collective calls meet if they don't match. `Set_num_notify` crosses it with a flag of its
 own. A `Free` that has long been waiting joins a fence that others have begun, and those then join its vote.
+
+A rank that learns of a lost one tells all its partners, since those wait only for it and would never find out.
 """
 
 cimport cython
@@ -10,12 +12,15 @@ from osc_rdma._core.domain cimport target_of
 from osc_rdma._core.words cimport Words, fetch_add, layout, offset_of, read, signal
 from osc_rdma._system cimport atomics
 
+import contextlib
+
 from mpi4py import MPI
 
-from osc_rdma._system.errors import Error
+from osc_rdma._system.errors import Error, Lost, lost
 
 cdef enum:
     COUNT_BITS = 40  # of a fence word; above them is a failing rank plus one, and then the flags
+    LOSS_STEP = 2    # news of a loss adds this to a count, for each unit of the lost rank plus one
     MOST_NAMED = 2097151  # a higher rank that fails is given as this one
 
 cdef i64 COUNT_MASK = (<i64>1 << COUNT_BITS) - 1
@@ -82,15 +87,25 @@ cdef class Fences:
 
     cdef int run_rounds(self, object error, i64 call) except -1:
         cdef Domain domain = self.domain
-        cdef Words own = target_of(domain, domain.rank).control
-        cdef i64 offset, word, distance
-        cdef int source
         if not self.begun:
             self.begun, self.finished, self.round, self.error = True, call != 0, 0, error
             self.call, self.failed, self.meets_free = call, 0, call == FOR_FREE
             self.count += 1
         if not self.finished:
             self.finish_transfers(target_of(domain, (domain.rank + 1) % domain.size), fence_word(self.count, 0))
+        try:
+            self.exchange_signals()
+        except Lost as loss:
+            self.spread_loss(loss.rank)
+            raise
+        self.begun = False
+        return self.conclude() if self.failed or self.meets_free else 0
+
+    cdef int exchange_signals(self) except -1:
+        cdef Domain domain = self.domain
+        cdef Words own = target_of(domain, domain.rank).control
+        cdef i64 offset, word, distance, excess, due = (self.count + 1) // 2
+        cdef int source
         while (distance := <i64>1 << self.round) < domain.size:
             offset = fence_word(self.count, self.round)
             if not self.signalled:
@@ -98,13 +113,30 @@ cdef class Fences:
                 signal(target_of(domain, (domain.rank + distance) % domain.size).control, offset, word)
                 self.signalled = True
             source = (domain.rank + domain.size - distance) % domain.size
-            word = own.wait_until_reaches(offset, COUNT_MASK, (self.count + 1) // 2, rank=source) & ~COUNT_MASK
+            word = own.wait_until_reaches(offset, COUNT_MASK, due, rank=source)
+            if excess := (word & COUNT_MASK) - due:  # one less if the news has come in place of the signal
+                raise lost((excess + 1) // LOSS_STEP - 1, f"rank {source} reports so")
+            word &= ~COUNT_MASK
             if word or self.call:
                 fetch_add(own, offset, -word)
                 self.hear(word, source)
             self.round, self.signalled = self.round + 1, False
-        self.begun = False
-        return self.conclude() if self.failed or self.meets_free else 0
+        return 0
+
+    def spread_loss(self, int rank):
+        """Tell the partner of each round, once. It may be in this fence or the next, so both of its words get it."""
+        cdef Domain domain = self.domain
+        cdef int round, partner
+        if self.has_spread_loss:
+            return
+        self.has_spread_loss = True
+        for round in range((<object>(domain.size - 1)).bit_length()):
+            partner = (domain.rank + (<i64>1 << round)) % domain.size
+            if partner == rank:
+                continue
+            with contextlib.suppress(MPI.Exception):  # that one is lost too
+                for count in (self.count, self.count + 1):
+                    signal(target_of(domain, partner).control, fence_word(count, round), LOSS_STEP * (<i64>rank + 1))
 
     cdef void hear(self, i64 word, int source) noexcept:
         self.meets_free |= word & FOR_FREE != 0

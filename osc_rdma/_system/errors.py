@@ -44,6 +44,12 @@ class Error(MPI.Exception):
     error_string = property(Get_error_string)
 
 
+class Lost(Error):
+    """A rank has died, or can no longer be reached."""
+
+    rank: int
+
+
 def as_error(error: BaseException) -> Error:
     """What other ranks are told about a failure here."""
     if isinstance(error, Error):
@@ -65,4 +71,6 @@ def wrong_type(name: str, expected: type, given: object) -> TypeError:
 
 
 def lost(rank: int, reason: str) -> Error:
-    return Error(PEER_LOST, f"rank {rank} is lost: {reason}")
+    error = Lost(PEER_LOST, f"rank {rank} is lost: {reason}")
+    error.rank = rank
+    return error

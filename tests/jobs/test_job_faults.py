@@ -4,7 +4,7 @@ import os
 import sys
 
 import pytest
-from support.launch import HIDE_DEATH, assert_finished, run, run_program, skip_if_unavailable
+from support.launch import assert_finished, run, run_program, skip_if_unavailable
 
 
 @pytest.mark.parametrize("transports", ["^mpi", "mpi"], ids=["without-mpi", "through-mpi"])
@@ -14,16 +14,6 @@ def test_blocked_calls_answer_ctrl_c_and_can_go_on(transports):
 
 def test_a_wait_on_a_stopped_rank_goes_on_when_that_rank_does():
     assert_finished(run_program("stopped_rank", 2))
-
-
-@pytest.mark.parametrize("call", ["Lock", "Fence"])
-def test_a_wait_on_a_killed_rank_ends_in_an_exception_or_an_abort(call):
-    outcome = run_program("killed_rank", 2, call, around_rank=HIDE_DEATH)
-    assert outcome.status != 0
-    assert outcome.reports("dying")
-    assert not outcome.reports("returned")
-    assert not outcome.reports("outlived")
-    assert all(verdict.startswith("right class") and "rank 1" in verdict for verdict in outcome.reports("raised:"))
 
 
 def test_a_large_put_that_the_target_took_no_part_in_lets_go_of_its_source():

@@ -17,6 +17,7 @@ from support.reporting import FINISHED
 TESTS = Path(__file__).resolve().parents[1]
 PROGRAMS = TESTS / "jobs" / "programs"
 TIME_LIMIT = 60  # below the limit of a test, which would end pytest and leave the job running
+NO_TEST_HOSTS = 77  # the status of `tools/two-hosts`
 # Outlives a killed rank for a while, so that the launcher does not notice the death before the survivor does.
 HIDE_DEATH = ("sh", "-c", '"$@"; status=$?; if [ $status = 137 ]; then sleep 20; echo outlived; fi; exit $status', "sh")
 OPEN_MPI_SETTINGS = {
@@ -84,9 +85,18 @@ def run(command, **settings):
     return Outcome(job.returncode, output)
 
 
-def run_python(ranks, *arguments, around_job=(), around_rank=(), **settings):
-    """Run Python under mpiexec. The two prefixes are commands that run the rest of their arguments."""
-    return run([*around_job, "mpiexec", "-n", ranks, *around_rank, sys.executable, *arguments], **settings)
+def run_python(ranks, *arguments, around_job=(), around_rank=(), two_hosts=None, **settings):
+    """Run Python under mpiexec. The two prefixes are commands that run the rest of their arguments.
+
+    With `two_hosts`, the options of `tools/two-hosts` (which may be none), half of the ranks are on each test host.
+    """
+    python = [*around_rank, sys.executable, *arguments]
+    if two_hosts is None:
+        return run([*around_job, "mpiexec", "-n", ranks, *python], **settings)
+    outcome = run([*around_job, TESTS.parent / "tools" / "two-hosts", *two_hosts, ranks // 2, *python], **settings)
+    if outcome.status == NO_TEST_HOSTS:
+        pytest.skip(outcome.output.strip())
+    return outcome
 
 
 def run_program(name, ranks, *arguments, runner=("-m", "mpi4py"), **options):

@@ -1,6 +1,7 @@
 """How the programs of `jobs/programs` speak to the test that started them."""
 
 import os
+import time
 
 FINISHED = "all ranks finished"
 
@@ -16,3 +17,11 @@ def finish():
 
     MPI.COMM_WORLD.Barrier()
     report(FINISHED)
+
+
+def abort():
+    """End a job that has lost a rank, and so can't finish."""
+    from mpi4py import MPI
+
+    time.sleep(0.3)  # launchers drop output that is still in a pipe at the abort
+    MPI.COMM_WORLD.Abort(3)

@@ -101,10 +101,10 @@ class Ofi(Served):
                 raise lost(rank, reason)
 
     def search(self) -> None:
-        """Providers hold on to a connection for good. So this looks only where there is one, as to the next host."""
+        """Providers hold on to a connection for good. So a large team looks only where there is one already."""
         for _ in range(min(_RANKS_A_SEARCH, self.team.size)):
             self._searched = (self._searched + 1) % self.team.size
-            if self._is_connected(self._searched):
+            if self.team.size <= _RANKS_A_SEARCH or self._is_connected(self._searched):
                 self.check(self._searched)
         self.check(self._partner)
 
