@@ -15,7 +15,7 @@ from osc_rdma._core.attempts cimport try_flush, try_perform
 from osc_rdma._core.target cimport Target, flush
 from osc_rdma._datatypes.layout cimport Operator, contiguous
 from osc_rdma._owners.ownership cimport from_start
-from osc_rdma._system.atomics cimport fence, fence_acquire, fetch_add, i64
+from osc_rdma._system.atomics cimport fence, fence_acq_rel, fetch_add, i64
 from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._transports.transfer cimport Keeper, Transfer
 
@@ -85,7 +85,7 @@ cdef inline int attempt(Handle handle, const Operation *operation, const i64 *in
     if not run_mapped(handle, <Target>target, operation, operator, place.element * size, size):
         return DECLINED
     if operation.action == GET:
-        fence_acquire()  # whatever this thread loads next is no older
+        fence_acq_rel()  # as in a local flush
     else:
         fence()  # as in a flush
     return 0

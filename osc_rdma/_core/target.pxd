@@ -4,7 +4,7 @@ from osc_rdma._core.trials cimport TRIED_BELOW, Trials
 from osc_rdma._core.words cimport Words
 from osc_rdma._datatypes.layout cimport Span
 from osc_rdma._system cimport spin_lock
-from osc_rdma._system.atomics cimport acquire, compare_swap, fence, fence_acquire, i64, peek
+from osc_rdma._system.atomics cimport acquire, compare_swap, fence, fence_acq_rel, i64, peek
 from osc_rdma._system.guard cimport Guard
 from osc_rdma._transports.endpoint cimport Completion, Endpoint, add_to_statistic
 from osc_rdma._transports.transfer cimport Remote, Transfer, is_contiguous
@@ -105,7 +105,7 @@ cdef inline void set_counters(Target target, CounterBlock counters) noexcept nog
 cdef inline void order_mapped(bint local) noexcept nogil:
     """What a flush is for mapped memory."""
     if local:
-        fence_acquire()  # whatever this thread reads next is no older than what its gets have found
+        fence_acq_rel()  # whatever this thread does next follows its copies
     else:
         fence()  # and its puts are visible by then
 

@@ -28,12 +28,14 @@ static inline int64_t osc_compare_swap(int64_t *p, int64_t expected, int64_t v) 
 static inline void osc_fence(void) { atomic_thread_fence(memory_order_seq_cst); }
 static inline void osc_fence_acquire(void) { atomic_thread_fence(memory_order_acquire); }
 static inline void osc_fence_release(void) { atomic_thread_fence(memory_order_release); }
+/* Orders all but an earlier store with a later load, as x86-64 does without any instruction. */
+static inline void osc_fence_acq_rel(void) { atomic_thread_fence(memory_order_acq_rel); }
 
 static inline void osc_relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    __asm__ volatile("yield");
+    __asm__ volatile("isb" ::: "memory"); /* `yield` takes no time on most servers */
 #endif
 }
 

@@ -16,6 +16,7 @@ cdef extern from "osc_rdma/_system/atomics.h" nogil:
     void fence "osc_fence"()
     void fence_acquire "osc_fence_acquire"()
     void fence_release "osc_fence_release"()
+    void fence_acq_rel "osc_fence_acq_rel"()
     void relax "osc_relax"()
     i64 now "osc_now"()
     void futex_wait "osc_futex_wait"(i64 *word, i64 seen, i64 nanoseconds)

@@ -17,7 +17,7 @@ from cpython.pythread cimport PyThread_get_thread_ident
 from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 
 from osc_rdma._system cimport signals
-from osc_rdma._system.atomics cimport acquire, fence, fetch_add, futex_wait, now, peek, relax
+from osc_rdma._system.atomics cimport acquire, fence, fetch_add, futex_wait, now, peek, relax, release
 from osc_rdma._system.linux cimport pollfd, ppoll, sched_yield
 
 from mpi4py import MPI
@@ -83,8 +83,8 @@ cdef class Progress:
 
 
 cdef void offer(Service offered) noexcept:
-    global service
-    service = offered
+    service.serve, service.leave, service.catch_up = offered.serve, offered.leave, offered.catch_up
+    release(<i64 *>&service.enter, <i64>offered.enter)  # last: a thread without the GIL may be in `start_serving`
 
 
 cdef int pause(Waiter *waiter, Progress progress, int rank) except -1:
@@ -318,7 +318,7 @@ cdef inline bint is_only_thread() noexcept:
 
 
 cdef inline void start_serving(Waiter *waiter) noexcept nogil:
-    if service.enter and not waiter.serving:
+    if acquire(<i64 *>&service.enter) and not waiter.serving:
         waiter.serving = True
         service.enter()
 

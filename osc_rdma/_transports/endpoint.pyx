@@ -6,6 +6,8 @@ the completion drives those. So a start waits for no target; only for room, when
 
 cimport cython
 
+from osc_rdma._system.atomics cimport fence_acq_rel
+
 from mpi4py import MPI
 
 cdef object REFUSED = MPI.Exception(MPI.ERR_RMA_RANGE)
@@ -65,6 +67,7 @@ cdef class Completion:
     cpdef bint test(self) except -1:
         """Whether all parts have finished, well or with an `error`."""
         self.drive(False)
+        fence_acq_rel()  # as in `wait`
         return self.parts is None
 
     cpdef int wait(self) except -1:
@@ -72,6 +75,7 @@ cdef class Completion:
             self.push()
         while self.parts is not None:
             self.drive(True)
+        fence_acq_rel()  # an endpoint may have finished by a plain copy, which the caller's next access must follow
         if self.error is not None:
             raise self.error
         return 0

@@ -5,7 +5,7 @@ cimport cython
 from osc_rdma._core cimport pscw
 from osc_rdma._core.target cimport CLOSED, EXCLUSIVE, LOCKING, SHARED, UNLOCKING, flush
 from osc_rdma._diagnosis.observers cimport checks_for
-from osc_rdma._system.atomics cimport peek
+from osc_rdma._system.atomics cimport fence_acq_rel, peek
 from osc_rdma._system.wait cimport ANYONE
 from osc_rdma._window.requests cimport complete_flushed, wait_for_workers
 
@@ -18,6 +18,11 @@ cdef int NOCHECK = MPI.MODE_NOCHECK, NOSUCCEED = MPI.MODE_NOSUCCEED
 cdef int ASSERTIONS = NOCHECK | NOSUCCEED | MPI.MODE_NOSTORE | MPI.MODE_NOPUT | MPI.MODE_NOPRECEDE
 cdef int DYNAMIC = MPI.WIN_FLAVOR_DYNAMIC
 cdef int CACHED_GROUPS = 64
+
+
+cdef inline void order_unchecked() noexcept:
+    """MODE_NOCHECK skips a protocol, whose atomics would have kept the epoch's accesses after the program's own."""
+    fence_acq_rel()
 
 
 cdef int wrong_epoch(str cause) except -1:
@@ -107,7 +112,9 @@ cdef class Epochs:
         target.access, target.unchecked = LOCKING, assertion & NOCHECK
         self.locked += 1
         try:
-            if not target.unchecked:
+            if target.unchecked:
+                order_unchecked()
+            else:
                 self.locks.lock(target, kind == LOCK_EXCLUSIVE)
         except BaseException:
             target.access = CLOSED
@@ -141,7 +148,9 @@ cdef class Epochs:
         self.require_no_access()
         self.all_state, self.all_unchecked = CHANGING, assertion & NOCHECK
         try:
-            if not self.all_unchecked:
+            if self.all_unchecked:
+                order_unchecked()
+            else:
                 self.locks.lock_all()
         except BaseException:
             self.all_state = UNLOCKED
@@ -215,6 +224,8 @@ cdef class Epochs:
             self.require_no_access()
         self.posted = origins
         self.completes += len(origins)
+        if assertion & NOCHECK:
+            order_unchecked()
         if self.checks is not None:
             return self.checks.post(origins, assertion)
         return 0 if assertion & NOCHECK else pscw.post(self.domain, origins)
@@ -224,6 +235,8 @@ cdef class Epochs:
         cdef int rank
         check_assertion(assertion)
         self.require_no_access()
+        if assertion & NOCHECK:
+            order_unchecked()
         if self.checks is not None:
             self.checks.start(targets, assertion)
         elif not assertion & NOCHECK:

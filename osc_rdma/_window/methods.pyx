@@ -10,7 +10,7 @@ from cpython.buffer cimport PyObject_GetBuffer
 from cpython.object cimport PyTypeObject
 from cpython.ref cimport PyObject
 
-from osc_rdma._core.target cimport Target, flush
+from osc_rdma._core.target cimport Target, flush, order_mapped
 from osc_rdma._system.atomics cimport fence, i64
 from osc_rdma._system.package_lock cimport FREE_THREADED, package_lock
 from osc_rdma._system.wait cimport is_time_to_look, look_at_clock
@@ -280,6 +280,8 @@ cdef inline int flush_one(Epochs window, int rank, bint local) except -1:
         window.flush_target(rank, local)
     elif (target := window.domain.table[rank]) is not None:
         flush(<Target>target, local)
+    else:
+        order_mapped(local)  # the program may have stored to a shared window without any operation
     return after_flush(window)
 
 

@@ -25,7 +25,7 @@ from posix.unistd cimport read, write
 
 from osc_rdma._core.domain cimport target_of
 from osc_rdma._core.target cimport Target, is_pending
-from osc_rdma._system.atomics cimport acquire, fence_acquire, i64, now
+from osc_rdma._system.atomics cimport acquire, fence_acq_rel, i64, now
 from osc_rdma._system.linux cimport POLLIN, pollfd, ppoll, schedule
 from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._transports.endpoint cimport Part
@@ -225,7 +225,7 @@ cdef inline object copy_of(kind, handle):
 cdef object finished_request(Domain domain):
     """A send to no process. Most MPIs give all of those one predefined handle, so they need not be asked each time."""
     global finished
-    fence_acquire()  # as in a local flush
+    fence_acq_rel()  # as in a local flush
     if finished is None:
         first, second = [domain.team.comm.Isend(None, PROC_NULL) for _ in range(2)]
         is_predefined = HANDLE_SIZE > 4 or first.handle >> 30 & 3 == 1  # MPICH and its kin count references to others

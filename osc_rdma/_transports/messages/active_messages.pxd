@@ -48,7 +48,8 @@ cdef class ActiveMessages(Endpoint):
         return <LinkState *>acquire(<i64 *>&self.lanes[lane].link)  # pairs with the release in `link`
 
     cdef inline bint is_pending(self, int lane, i64 number) noexcept nogil:
-        return number and peek(&self.state_of(lane).acknowledged) < number
+        # Pairs with the release of `acknowledged`, which follows the record of any refusal.
+        return number and acquire(&self.state_of(lane).acknowledged) < number
 
     cdef inline i64 newest(self, int lane, bint local) noexcept nogil:
         return acquire(&self.lanes[lane].buffer if local else &self.lanes[lane].transfer)  # pairs with `count_in`
