@@ -1,26 +1,40 @@
-"""Build every .pyx file of the package as an extension. None of them links libmpi."""
+"""Build every .pyx and .c file of the package into one shared library, which links neither libmpi nor libfabric.
 
+Python starts a module by the last part of its name, so no two .pyx files may be called alike.
+"""
+
+import gc
 import os
 import shlex
 import shutil
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.modified import newer_group
 
-C_SOURCES = {"osc_rdma._datatypes.layout": ["osc_rdma/_datatypes/kernels.c"]}
+PACKAGE = Path("osc_rdma")
+LIBRARY = "osc_rdma._library"
+MODULES = {".".join(source.with_suffix("").parts): str(source) for source in sorted(PACKAGE.rglob("*.pyx"))}
+HEADERS = [str(header) for header in PACKAGE.rglob("*.h")]
+INCLUDES = [".", "osc_rdma/include", numpy.get_include()]
 # Without contraction, results equal NumPy's on processors with and without fused multiply-add.
 FLAGS = ["-O3", "-g0", "-fwrapv", "-ffp-contract=off", "-fno-plt", "-fvisibility=hidden"]
 FLAGS += ["-Werror=implicit-function-declaration"]  # or else a missing function would fail only at import
+FLAGS += shlex.split(os.environ.get("CFLAGS", ""))
 MACROS = [("_GNU_SOURCE", "1"), ("CYTHON_CLINE_IN_TRACEBACK", "0")]
 MACROS += [(name, "NPY_1_22_API_VERSION") for name in ("NPY_NO_DEPRECATED_API", "NPY_TARGET_VERSION")]
 # Before 3.14, a thread that takes the package lock twice lets go of it in between. So there Python keeps its GIL.
 MACROS += [("CYTHON_FREETHREADING_COMPATIBLE", str(int(sys.version_info >= (3, 14))))]
 DIRECTIVES = {"language_level": 3, "cdivision": True, "binding": False, "auto_pickle": False, "wraparound": False}
 JOBS = min(len(os.sched_getaffinity(0)), 16)  # a login node has many processors, but limits a user's memory
+
+gc.set_threshold(1_000_000)  # or else Cython spends a third of its time in collections
 
 
 def require_toolchain() -> None:
@@ -33,26 +47,39 @@ def require_toolchain() -> None:
         sys.exit("osc_rdma needs Python's C headers: install python3-dev (Debian) or python3-devel (Fedora)")
 
 
-def extension(source: Path) -> Extension:
-    name = ".".join(source.with_suffix("").parts)
-    return Extension(
-        name,
-        [str(source), *C_SOURCES.get(name, [])],
-        include_dirs=[".", "osc_rdma/include", numpy.get_include()],
-        depends=[str(header) for header in Path("osc_rdma").rglob("*.h")],
-        define_macros=MACROS,
-        extra_compile_args=FLAGS + shlex.split(os.environ.get("CFLAGS", "")),
+def translate() -> dict[str, str]:
+    """The C file of each module."""
+    translated = cythonize(
+        [Extension(name, [source]) for name, source in MODULES.items()],
+        build_dir=f"build/cython.{sysconfig.get_config_var('SOABI')}",  # the C depends on that Python's NumPy
+        compiler_directives=DIRECTIVES,
+        nthreads=JOBS,
     )
+    return {module.name: module.sources[0] for module in translated}
+
+
+class BuildLibrary(build_ext):
+    """Compiles the modules side by side, and only those that changed. setuptools would do all, one after another."""
+
+    def build_extension(self, library: Extension) -> None:
+        sources = translate()
+        library.sources = [sources.pop(LIBRARY)]
+        with ThreadPoolExecutor(JOBS) as pool:
+            library.extra_objects = list(pool.map(self.compile, [*sources.values(), *map(str, PACKAGE.rglob("*.c"))]))
+        self.force = True  # the list of modules may have changed
+        super().build_extension(library)
+
+    def compile(self, source: str) -> str:
+        [compiled] = self.compiler.object_filenames([source], output_dir=self.build_temp)
+        if self.force or newer_group([source, *HEADERS], compiled):
+            self.compiler.compile([source], self.build_temp, MACROS, INCLUDES, extra_postargs=FLAGS)
+        return compiled
 
 
 if __name__ == "__main__":  # from Python 3.14, the processes of `cythonize` import this file
     require_toolchain()
+    names = ("OSC_RDMA_MODULES", f'"{",".join(MODULES)}"')
     setup(
-        ext_modules=cythonize(
-            [extension(source) for source in sorted(Path("osc_rdma").rglob("*.pyx"))],
-            build_dir=f"build/cython.{sysconfig.get_config_var('SOABI')}",  # the C depends on that Python's NumPy
-            compiler_directives=DIRECTIVES,
-            nthreads=JOBS,
-        ),
-        options={"build_ext": {"parallel": JOBS}},
+        ext_modules=[Extension(LIBRARY, [MODULES[LIBRARY]], define_macros=[*MACROS, names], extra_compile_args=FLAGS)],
+        cmdclass={"build_ext": BuildLibrary},
     )

@@ -9,6 +9,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from osc_rdma import _library  # noqa: F401  (lets `import` find the compiled modules)
 from osc_rdma._system.missing import naming_missing_mpi
 
 if TYPE_CHECKING:

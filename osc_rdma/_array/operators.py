@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from osc_rdma._array import transfers
+from osc_rdma._array import selection_transfers
 from osc_rdma._array.reading import Readable
 from osc_rdma._datatypes import elements
 
@@ -50,7 +50,7 @@ def swap_of(dtype: np.dtype[Any]) -> tuple[int, int]:
     """Floats are compared by their bits, as unsigned integers."""
     if not (dtype.kind in "biu" or is_float(dtype)) or dtype.itemsize > 8:
         raise TypeError(f"compare_swap needs booleans, integers or floats of at most 8 bytes, not {dtype}")
-    return transfers.SWAP_IF_EQUAL, elements.sized_type("u", dtype.itemsize)
+    return selection_transfers.SWAP_IF_EQUAL, elements.sized_type("u", dtype.itemsize)
 
 
 def require_same_kind(values: Any, dtype: np.dtype[Any]) -> None:
@@ -65,6 +65,6 @@ def require_same_kind(values: Any, dtype: np.dtype[Any]) -> None:
 def _named(name: str, dtype: np.dtype[Any]) -> tuple[int, int]:
     op = elements.OPERATOR_NAMES.index(_ON_BOOLEANS.get(name, name) if dtype.kind == "b" else name)
     number = elements.type_of_dtype(dtype)
-    if not transfers.is_defined(op, number):
+    if not selection_transfers.is_defined(op, number):
         raise TypeError(f"the operator {name} is not defined on arrays of {dtype}")
     return op, number

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from osc_rdma._array.comparisons import equality, refuse_comparison
 from osc_rdma._array.distribution import Distribution
 from osc_rdma._array.indexing import resolve
-from osc_rdma._array.transfers import start
+from osc_rdma._array.selection_transfers import start
 from osc_rdma._owners.access import Access
 from osc_rdma._system.package_lock import locked_methods
 

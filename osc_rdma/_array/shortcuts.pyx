@@ -9,7 +9,7 @@ from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 
 from osc_rdma._array.distribution cimport Distribution, Place, descend
 from osc_rdma._array.selection cimport Selection, read_integer, select
-from osc_rdma._array.transfers cimport start
+from osc_rdma._array.selection_transfers cimport start
 from osc_rdma._core.accumulate cimport try_in_place
 from osc_rdma._core.domain cimport IN_PLACE, Domain, target_of
 from osc_rdma._core.target cimport Target, count_mapped

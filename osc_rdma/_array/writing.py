@@ -14,8 +14,8 @@ from osc_rdma._array.distribution import Distribution
 from osc_rdma._array.indexing import resolve
 from osc_rdma._array.reading import Readable
 from osc_rdma._array.selection import Selection
+from osc_rdma._array.selection_transfers import start
 from osc_rdma._array.slabs import SLAB_BYTES, Slab, slabs
-from osc_rdma._array.transfers import start
 from osc_rdma._owners.access import Access
 
 

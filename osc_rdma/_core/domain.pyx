@@ -9,7 +9,7 @@ import os
 cimport cython
 from cpython.ref cimport Py_INCREF
 
-from osc_rdma._core.creation cimport Creation, create
+from osc_rdma._core.domain_creation cimport Creation, create
 from osc_rdma._core.target cimport raise_completed
 from osc_rdma._system cimport progress_hook
 from osc_rdma._system.atomics cimport acquire, exchange, fence, fence_release, peek

@@ -18,7 +18,7 @@ from osc_rdma._transports.interface import Memory, Role
 from osc_rdma._transports.selection import Selection
 
 if TYPE_CHECKING:
-    from osc_rdma._core.creation import Creation
+    from osc_rdma._core.domain_creation import Creation
 
 _T = TypeVar("_T")
 _SPARE_ADDRESS_SPACE = 16 << 20  # for the control blocks, and whatever else a first contact maps

@@ -15,7 +15,7 @@ from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
 
 if TYPE_CHECKING:
-    from osc_rdma._core.creation import Creation
+    from osc_rdma._core.domain_creation import Creation
 
 
 def allocate(creation: Creation) -> None:

@@ -15,7 +15,7 @@ cdef class Scope:
     cdef object races
     cdef dict checkers     # by rank
 
-    # A window's epochs, as epochs.pyx keeps them:
+    # A window's epochs, as epoch_checks.pyx keeps them:
     cdef bint is_window
     cdef i64 fence         # the number of the last one
     cdef Site fenced       # of an operation since then, or None

@@ -1,5 +1,5 @@
 from osc_rdma._core.domain cimport Domain
-from osc_rdma._diagnosis.epochs cimport EpochChecks
+from osc_rdma._diagnosis.epoch_checks cimport EpochChecks
 
 
 cdef Domain observe(Domain domain, comm, bint is_written)

@@ -42,7 +42,8 @@ cdef Recent[RECENT] recent
 cdef dict sites = {}
 cdef dict files = {}  # by the high half of a key
 cdef set polling_codes = set()
-cdef tuple OUR_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__, threading.__file__)
+cdef str PACKAGE = os.path.dirname(__file__)  # the shared library of all compiled modules lies at its top
+cdef tuple OUR_FILES = (PACKAGE + os.sep, contextlib.__file__, threading.__file__)
 
 
 @cython.final

@@ -4,7 +4,7 @@ from osc_rdma._core.fence cimport Fences
 from osc_rdma._core.locks cimport Locks
 from osc_rdma._core.notify cimport Counters
 from osc_rdma._core.target cimport STARTED, Target
-from osc_rdma._diagnosis.epochs cimport EpochChecks
+from osc_rdma._diagnosis.epoch_checks cimport EpochChecks
 from osc_rdma._system.atomics cimport i64
 
 cdef enum Fence:

@@ -11,6 +11,7 @@ from osc_rdma._transports.selection import BUILT_IN
 
 PACKAGE = Path(__file__).resolve().parents[2] / "osc_rdma"
 LAYERS = [
+    {"_library"},
     {"_system"},
     {"_datatypes"},
     {"_memory"},

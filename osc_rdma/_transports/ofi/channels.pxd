@@ -3,7 +3,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.messages.proof cimport Block
 from osc_rdma._transports.messages.stream cimport Wire
-from osc_rdma._transports.ofi.operations cimport Fabric, Name, Operation, Peer, Verb
+from osc_rdma._transports.ofi.posting cimport Fabric, Name, Operation, Peer, Verb
 
 cdef enum:
     MOST_TRANSFERS = 128  # unfinished writes and reads of one channel

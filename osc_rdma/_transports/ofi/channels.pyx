@@ -5,7 +5,7 @@ what the reader has taken, so receive buffers are free again at once, whatever t
 message proves that it knows the target's secret, and names a token. Any other message without that token is dropped.
 The origin's writes and reads are counted here too, so that a target can recall its keys.
 
-All but a `Wire`'s functions need the lock of operations.pyx.
+All but a `Wire`'s functions need the lock of posting.pyx.
 """
 
 from libc.errno cimport EAGAIN, ECONNABORTED, ECONNRESET, ENOMEM, EPIPE, EPROTO, ETIMEDOUT
@@ -16,7 +16,7 @@ from osc_rdma._system.atomics cimport now, peek, poke
 from osc_rdma._system.linux cimport getrandom
 from osc_rdma._transports.messages.proof cimport BY_ORIGIN, BY_TARGET, prove
 from osc_rdma._transports.ofi cimport abi
-from osc_rdma._transports.ofi.operations cimport (
+from osc_rdma._transports.ofi.posting cimport (
     READ, SEGMENT, SEND, SMALL, WRITE, lock, new_operation, peer_named, pump, recycle, submit, unlock,
 )
 

@@ -1,6 +1,6 @@
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.ofi.library cimport Offer
-from osc_rdma._transports.ofi.operations cimport Fabric
+from osc_rdma._transports.ofi.posting cimport Fabric
 
 
 cdef class Port:

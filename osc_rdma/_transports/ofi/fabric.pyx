@@ -14,7 +14,7 @@ from osc_rdma._transports.messages.proof cimport Block
 from osc_rdma._transports.ofi cimport abi
 from osc_rdma._transports.ofi.channels cimport on_receive, set_secret
 from osc_rdma._transports.ofi.library cimport Library
-from osc_rdma._transports.ofi.operations cimport (
+from osc_rdma._transports.ofi.posting cimport (
     LONGEST_NAME, OPERATIONS, READ, RECEIVE, RECEIVES, SEGMENT, SEGMENTS, SEND, SMALL, WRITE, Operation,
     new_operation, recycle, register, submit,
 )

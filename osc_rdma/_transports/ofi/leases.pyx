@@ -12,7 +12,7 @@ from osc_rdma._memory.region_table cimport DEVICE, SHAREABLE
 from osc_rdma._system.wait cimport ANYONE, Progress, Waiter, begin, end, pause
 from osc_rdma._transports.ofi cimport abi
 from osc_rdma._transports.ofi.channels cimport Channel, channel_at, probe, progress, recall
-from osc_rdma._transports.ofi.operations cimport Fabric, Registered, deregister, lock, register, unlock
+from osc_rdma._transports.ofi.posting cimport Fabric, Registered, deregister, lock, register, unlock
 
 cdef enum:
     BUCKETS = 4093

@@ -1,5 +1,5 @@
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.ofi.operations cimport Fabric, Registered
+from osc_rdma._transports.ofi.posting cimport Fabric, Registered
 
 
 cdef class Pinned:

@@ -21,7 +21,7 @@ from osc_rdma._memory.numpy_handlers cimport ArrayFields, Handler
 from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._transports.ofi cimport abi
 from osc_rdma._transports.ofi.fabric cimport Port
-from osc_rdma._transports.ofi.operations cimport deregister, lock, register, unlock
+from osc_rdma._transports.ofi.posting cimport deregister, lock, register, unlock
 
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._memory.view import View

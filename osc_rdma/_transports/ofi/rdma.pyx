@@ -14,7 +14,7 @@ from libc.string cimport memcpy
 
 from osc_rdma._datatypes.layout cimport Span, contiguous
 from osc_rdma._memory.region_table cimport Region, RegionTable, contains
-from osc_rdma._system.atomics cimport i64, peek, poke
+from osc_rdma._system.atomics cimport acquire, i64, peek, poke, release
 from osc_rdma._system.linux cimport POLLIN
 from osc_rdma._system.wait cimport Progress, Waiter, begin, end, pause, stay_awake
 from osc_rdma._transports.endpoint cimport Completion, Part, add_to_statistic, begin_bytes, flush_now
@@ -27,7 +27,7 @@ from osc_rdma._transports.ofi.channels cimport (
     BEGUN, NO_ROOM, RECALLED, Channel, Outcome, Rdma, begin_transfer, dial, probe, progress,
 )
 from osc_rdma._transports.ofi.fabric cimport Port
-from osc_rdma._transports.ofi.operations cimport READ, SEGMENT, WRITE, Fabric, Name, lock, unlock
+from osc_rdma._transports.ofi.posting cimport READ, SEGMENT, WRITE, Fabric, Name, lock, unlock
 from osc_rdma._transports.ofi.pinning cimport Pinned, pinned_for
 from osc_rdma._transports.transfer cimport ACCUMULATE, GET, LENT, PUT, Keeper, Kind, Remote, Transfer, is_contiguous
 
@@ -134,7 +134,7 @@ cdef class RdmaEndpoint(ActiveMessages):
     cdef Connection connection
     cdef i64 least                # bytes of a write or a read
     cdef i64 last, last_buffer    # the numbers of the newest transfer, and of the newest that uses its buffer
-    cdef i64 done                 # all up to this number are known to have finished
+    cdef i64 done                 # all up to this number are known to have finished; `try_flush` acquires it
     cdef RegionTable keys         # that the target has lent; one of 0 says that it has none for the region
     cdef i64 recalls              # of the channel, from before they were asked for
 
@@ -152,7 +152,7 @@ cdef class RdmaEndpoint(ActiveMessages):
         return (keeper or not self.suits_rdma(transfer)) and ActiveMessages.try_start(self, transfer, keeper)
 
     cdef bint try_flush(self, bint local, bint waits) noexcept nogil:
-        return peek(&self.last) <= peek(&self.done) and ActiveMessages.try_flush(self, local, waits)
+        return peek(&self.last) <= acquire(&self.done) and ActiveMessages.try_flush(self, local, waits)
 
     cdef int start(self, Transfer *transfer) except -1:
         cdef Rdma rdma
@@ -250,7 +250,7 @@ cdef class RdmaEndpoint(ActiveMessages):
         cdef i64 finished = self.connection.finished(self.rank)
         if finished <= self.done:
             return pause(waiter, self.progress, self.rank)
-        poke(&self.done, finished)
+        release(&self.done, finished)
         stay_awake(waiter)
         return 0
 
@@ -290,7 +290,7 @@ cdef class RdmaEndpoint(ActiveMessages):
         if block:
             self.wait_until_done(part.last)
         elif self.done < part.last:
-            poke(&self.done, max(self.connection.finished(self.rank), self.done))
+            release(&self.done, max(self.connection.finished(self.rank), self.done))
         return self.done >= part.last
 
     cdef int descriptor(self, Part part) noexcept:

@@ -1,4 +1,4 @@
-from osc_rdma._transports.ofi.operations cimport Fabric
+from osc_rdma._transports.ofi.posting cimport Fabric
 
 
 cdef int serve_too(Fabric *fabric) except -1

@@ -17,7 +17,7 @@ from osc_rdma._transports.ofi.channels cimport (
     Channel, close_channel, fail, has_ready, is_owing, mark_ready, progress, take_ready,
 )
 from osc_rdma._transports.ofi.leases cimport lend
-from osc_rdma._transports.ofi.operations cimport UseHooks, lock, unlock, watch_uses
+from osc_rdma._transports.ofi.posting cimport UseHooks, lock, unlock, watch_uses
 
 cdef extern from "<pthread.h>" nogil:
     i64 pthread_self()

@@ -1,0 +1,1 @@
+# Everything here is declared in posting.pxd, for compiled callers.
