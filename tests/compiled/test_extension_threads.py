@@ -8,17 +8,13 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
+from support.threads import in_threads
 from support.windows import FLAVORS, WORLD, dynamic_over, expose, fails_with
 
 import osc_rdma
 
 THREADS = 8
 CALLS = Counter()
-
-
-def in_threads(work):
-    with ThreadPoolExecutor(THREADS) as pool:
-        return list(pool.map(work, range(THREADS)))
 
 
 def take_turns_in_python(win, rank, total, own, tickets, notifies):
@@ -46,7 +42,7 @@ def test_compiled_and_python_threads_keep_exact_totals_and_see_their_own_writes(
             return take_turns(w.win, w.right, w.at(w.right), w.at(w.right, 1 + thread), tickets[thread], notifies)
 
         with w.epoch():
-            assert in_threads(work) == [0] * THREADS
+            assert in_threads(THREADS, work) == [0] * THREADS
         assert len(np.unique(tickets)) == tickets.size
         assert w.settled()[0] == 2 * tickets.size
         assert w.win.Get_notify_value() == notifies * tickets.size
@@ -57,7 +53,7 @@ def test_another_threads_flush_completes_streams_that_fill_the_queue(caller, fla
     with expose(flavor, np.zeros(1, "i8")) as w:
         turns = w.scaled(20_000, 10)
         with w.epoch():
-            in_threads(lambda thread: caller.stream(w.win, thread % w.size, w.at(thread % w.size), turns))
+            in_threads(THREADS, lambda thread: caller.stream(w.win, thread % w.size, w.at(thread % w.size), turns))
         assert w.settled()[0] == w.size * turns * len(range(w.rank, THREADS, w.size))
 
 
@@ -79,7 +75,7 @@ def test_threads_in_different_regions_go_on_while_others_are_detached(caller, ze
 
         WORLD.Barrier()
         with w.epoch():
-            assert in_threads(work) == [0] * THREADS
+            assert in_threads(THREADS, work) == [0] * THREADS
         assert_array_equal(tickets, np.broadcast_to(1 + 2 * np.arange(tickets.shape[1]), tickets.shape))
         assert_array_equal(w.settled()[8::8], 2 * tickets.shape[1])
 

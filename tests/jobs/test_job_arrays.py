@@ -4,13 +4,12 @@ import os
 
 import numpy as np
 import pytest
-from support.launch import TESTS, assert_finished, run_program, run_python
+from support.launch import PYTEST, assert_finished, run_program, run_python, spmd_tests
 
 
 @pytest.mark.parametrize("ranks", [3, 5, 6])
 def test_random_blocks_behave_as_numpy(ranks):
-    options = ("--with-mpi", "-q", "-p", "no:cacheprovider", TESTS / "spmd" / "test_array_random.py")
-    outcome = run_python(ranks, "-m", "pytest", *options, OSC_RDMA_TEST_EXAMPLES="15")
+    outcome = run_python(ranks, *PYTEST, *spmd_tests("array_random"), OSC_RDMA_TEST_EXAMPLES="15")
     assert (outcome.status, "3 passed" in outcome.output) == (0, True)
 
 

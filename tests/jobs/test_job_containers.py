@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from support.launch import assert_finished, run, run_program, run_python, skip_if_unavailable
+from support.launch import assert_finished, assert_finished_or_skip, run, run_program, run_python
 
 AS_ROOT = ["--user", "--map-root-user"] if os.geteuid() else []
 WITHOUT_PTRACE = [] if os.geteuid() else ["setpriv", "--bounding-set=-sys_ptrace", "--inh-caps=-sys_ptrace"]
@@ -43,9 +43,7 @@ def run_in(container, *arguments):
     barrier = "from mpi4py import MPI; MPI.COMM_WORLD.Barrier()"
     if run_python(2, "-c", barrier, around_rank=container, **SETTINGS).status != 0:
         pytest.skip("the MPI itself does not work there")
-    outcome = run_program("in_containers", 2, *arguments, around_rank=container, **SETTINGS)
-    skip_if_unavailable(outcome)
-    assert_finished(outcome)
+    assert_finished_or_skip(run_program("in_containers", 2, *arguments, around_rank=container, **SETTINGS))
 
 
 @pytest.mark.parametrize("kind", CONTAINERS)

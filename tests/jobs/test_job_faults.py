@@ -1,32 +1,13 @@
-"""Signals, dead ranks and shortages end in an exception or an abort: never in a hang or a wrong byte."""
+"""Shortages, denials, forks and early exits end in an exception or do no harm: never in a hang or a wrong byte."""
 
-import os
 import sys
 
 import pytest
-from support.launch import assert_finished, run, run_program, skip_if_unavailable
-
-
-@pytest.mark.parametrize("transports", ["^mpi", "mpi"], ids=["without-mpi", "through-mpi"])
-def test_blocked_calls_answer_ctrl_c_and_can_go_on(transports):
-    assert_finished(run_program("interrupted", 2, OSC_RDMA_TRANSPORTS=transports))
-
-
-def test_a_wait_on_a_stopped_rank_goes_on_when_that_rank_does():
-    assert_finished(run_program("stopped_rank", 2))
+from support.launch import assert_finished, assert_finished_or_skip, run, run_program
 
 
 def test_a_large_put_that_the_target_took_no_part_in_lets_go_of_its_source():
-    outcome = run_program("unaided_copy", 2)
-    skip_if_unavailable(outcome)
-    assert_finished(outcome)
-
-
-def test_no_file_is_left_after_sigkill():
-    outcome = run_program("killed_with_windows", 2)
-    assert outcome.status != 0
-    assert outcome.reports("dying")
-    assert [path for path in outcome.reports("in use:") if os.path.lexists(path)] == []
+    assert_finished_or_skip(run_program("unaided_copy", 2))
 
 
 @pytest.mark.parametrize("resource", ["descriptors", "memory"])
@@ -40,9 +21,7 @@ def test_a_forked_child_cannot_use_or_disturb_a_window():
 
 @pytest.mark.parametrize("moment", ["start", "later"])
 def test_a_denied_cma_never_passes_for_a_transfer(moment):
-    outcome = run_program("cma_denied", 2, moment)
-    skip_if_unavailable(outcome)
-    assert_finished(outcome)
+    assert_finished_or_skip(run_program("cma_denied", 2, moment))
 
 
 @pytest.mark.parametrize("transports", ["^mpi", "shm,fifo"])

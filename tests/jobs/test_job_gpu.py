@@ -5,9 +5,9 @@ import subprocess
 import sys
 
 import pytest
-from support.launch import TESTS, assert_finished, run, run_program, run_python
+from support.launch import PYTEST, TESTS, assert_finished, assert_passed, run, run_program, run_python
 
-SUITE = ("-m", "pytest", "--with-mpi", "-q", "-p", "no:cacheprovider", TESTS / "gpu")
+SUITE = (*PYTEST, TESTS / "gpu")
 # What ranks 0 and 1 see, the transports, and whether IPC is to be used.
 SITUATIONS = {
     "one device": ("A", "A", "", True),
@@ -27,11 +27,6 @@ def stand_in(tmp_path_factory):
     build = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1", source, "-ldl"]
     subprocess.run(build, check=True)
     return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))}
-
-
-def assert_passed(outcome):
-    assert outcome.status == 0
-    assert " passed" in outcome.output
 
 
 @pytest.mark.parametrize("situation", SITUATIONS)

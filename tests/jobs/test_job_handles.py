@@ -1,6 +1,6 @@
 """Handles and error handlers, where they need a job of their own."""
 
-from support.launch import assert_finished, run_program, run_python
+from support.launch import LAUNCHER, assert_finished, run_program, run_python
 
 
 def test_a_fatal_handler_of_the_communicator_ends_a_failed_creation_with_its_cause():
@@ -12,7 +12,7 @@ def test_a_fatal_handler_of_the_communicator_ends_a_failed_creation_with_its_cau
         except MPI.Exception:
             print("went" + " on")
     """
-    outcome = run_python(1, "-m", "osc_rdma", "-c", code)
+    outcome = run_python(1, *LAUNCHER, "-c", code)
     assert outcome.status != 0
     assert "the size -8 is negative" in outcome.output
     assert "went on" not in outcome.output
@@ -27,7 +27,7 @@ def test_the_launcher_warns_when_a_window_is_prepared_for_ctypes():
         MPI._addressof(win)
         win.handle  # and the program ends without freeing the stand-in
     """
-    outcome = run_python(1, "-m", "osc_rdma", "-c", code)
+    outcome = run_python(1, *LAUNCHER, "-c", code)
     assert outcome.status == 0
     assert [line.partition(":")[0] for line in outcome.reports("<string>:")] == ["5", "6", "7"]
     assert outcome.output.count("osc_rdma_native=true") == 3

@@ -3,11 +3,10 @@
 import sys
 
 import pytest
-from support.launch import PROGRAMS, assert_finished, run, run_program, run_python
+from support.launch import LAUNCHER, PROGRAMS, assert_finished, run, run_program, run_python
 
 import osc_rdma
 
-LAUNCHER = ("-m", "osc_rdma")
 RUNNERS = {
     "alone": LAUNCHER,
     "inside mpi4py": ("-m", "mpi4py", *LAUNCHER),

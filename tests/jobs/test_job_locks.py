@@ -1,19 +1,9 @@
 """Whom a lock needs, and whom it doesn't."""
 
-import sys
-
 import pytest
-from support.launch import PROGRAMS, TESTS, assert_finished, run, run_program
+from support.launch import PYTEST, YIELDING, assert_finished, assert_passed, run_program, run_python, spmd_tests
 
-
-def run_on_two_hosts(*arguments):
-    """With two ranks on each."""
-    yielding = {"OMPI_MCA_mpi_yield_when_idle": "1", "I_MPI_THREAD_YIELD": "1"}
-    script = TESTS.parent / "tools" / "two-hosts"
-    outcome = run([script, 2, sys.executable, *arguments], OSC_RDMA_TRANSPORTS="^mpi", **yielding)
-    if outcome.status == 77:
-        pytest.skip(outcome.output.strip())
-    return outcome
+TWO_HOSTS = {"two_hosts": (), "OSC_RDMA_TRANSPORTS": "^mpi", **YIELDING}
 
 
 @pytest.mark.parametrize("transports", ["", "fifo", "tcp", "strict"])
@@ -22,7 +12,7 @@ def test_a_lock_needs_no_rank_but_its_target(transports):
 
 
 def test_a_lock_on_another_host_needs_no_other_rank_of_that_host():
-    assert_finished(run_on_two_hosts("-m", "mpi4py", PROGRAMS / "lock_bystanders.py"))
+    assert_finished(run_program("lock_bystanders", 4, **TWO_HOSTS))
 
 
 def test_a_waiter_that_is_stopped_keeps_nobody_from_a_free_lock():
@@ -30,13 +20,11 @@ def test_a_waiter_that_is_stopped_keeps_nobody_from_a_free_lock():
 
 
 def test_lock_all_goes_to_one_rank_of_each_other_host():
-    outcome = run_on_two_hosts("-m", "mpi4py", PROGRAMS / "lock_all_reach.py")
+    outcome = run_program("lock_all_reach", 4, **TWO_HOSTS)
     assert_finished(outcome)
     assert sorted(outcome.reports("reached:")) == ["0 to [2]", "1 to [3]", "2 to [0]", "3 to [1]"]
 
 
 def test_the_queues_work_over_two_hosts():
-    options = ("--with-mpi", "-q", "-p", "no:cacheprovider", "-k", "not dynamic and not create")
-    outcome = run_on_two_hosts("-m", "pytest", *options, TESTS / "spmd" / "test_win_lock_queues.py")
-    assert outcome.status == 0
-    assert "passed" in outcome.output
+    tests = *spmd_tests("win_lock_queues"), "-k", "not dynamic and not create"
+    assert_passed(run_python(4, *PYTEST, *tests, **TWO_HOSTS))

@@ -3,12 +3,11 @@
 import sys
 
 import pytest
-from support.launch import run
+from support.launch import INFO, LAUNCHER, run
 
 
 @pytest.mark.parametrize(
-    "arguments",
-    [("-c", "from osc_rdma import Win"), ("-m", "osc_rdma", "-c", "import mpi4py.MPI"), ("-m", "osc_rdma", "--info")],
+    "arguments", [("-c", "from osc_rdma import Win"), (*LAUNCHER, "-c", "import mpi4py.MPI"), INFO]
 )
 def test_a_missing_mpi_says_what_to_install(arguments):
     outcome = run([sys.executable, *arguments], MPI4PY_LIBMPI="libabsent.so")

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from support.launch import TESTS, assert_finished, run_program, skip_if_unavailable
+from support.launch import TESTS, assert_finished, assert_finished_or_skip, run_program
 
 
 @pytest.mark.parametrize(
@@ -12,9 +12,7 @@ from support.launch import TESTS, assert_finished, run_program, skip_if_unavaila
     ["untouched", pytest.param("returned", marks=pytest.mark.alone), "forgotten_by_viewers", "merged", "forked"],
 )
 def test_the_pages_of_large_windows_are(scenario):
-    outcome = run_program("node_memory", 2, scenario)
-    skip_if_unavailable(outcome)
-    assert_finished(outcome)
+    assert_finished_or_skip(run_program("node_memory", 2, scenario))
 
 
 @pytest.mark.parametrize("limit", ["address_space", "file_size"])

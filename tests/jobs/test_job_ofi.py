@@ -1,7 +1,6 @@
 """`ofi` on libfabric's own tcp provider, on loopback."""
 
-import pytest
-from support.launch import HIDE_DEATH, assert_finished, run_program, run_python
+from support.launch import assert_finished, run_program, run_python
 
 FORCED = {"OSC_RDMA_TRANSPORTS": "ofi", "OSC_RDMA_OFI_DEVICE": "lo"}
 
@@ -20,17 +19,3 @@ def test_forced_on_one_host_it_listens_on_loopback_only():
 
 def test_a_target_that_holds_the_gil_serves():
     assert_finished(run_program("busy_target", 2, **FORCED))
-
-
-def test_two_ranks_flood_each_other_in_bounded_memory():
-    assert_finished(run_program("tcp_traffic", 2, "flood", **FORCED))
-
-
-def test_what_nobody_flushes_still_arrives():
-    assert_finished(run_program("tcp_traffic", 2, "unflushed", **FORCED))
-
-
-@pytest.mark.parametrize("call", ["Put", "Fence"])
-def test_a_dead_peer_is_named_even_if_its_child_lives_on(call):
-    outcome = run_program("tcp_faults", 2, "death", call, around_rank=HIDE_DEATH, OSC_RDMA_TIMEOUT="1", **FORCED)
-    assert len(outcome.reports("raised after:")) == 1

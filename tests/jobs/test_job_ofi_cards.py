@@ -1,7 +1,7 @@
 """`ofi` under the rules of each card's provider, which `support/limited_fabric.c` imposes and enforces."""
 
 import pytest
-from support.launch import PROGRAMS, TESTS, assert_finished, run_program, run_python
+from support.launch import PROGRAMS, PYTEST, assert_finished, assert_passed, run_program, run_python, spmd_tests
 
 WINDOW_TESTS = ("win_operations", "win_regions", "win_random_programs", "win_completion", "notify")
 
@@ -12,11 +12,8 @@ def run_on_card(card, profile, *arguments):
 
 @pytest.mark.parametrize("profile", ["verbs", "undelivered", "cxi", "efa", "opx"])
 def test_the_window_tests_pass(card, profile):
-    files = [TESTS / "spmd" / f"test_{name}.py" for name in WINDOW_TESTS]
-    options = ("--with-mpi", "-q", "--capture=sys", "-p", "no:cacheprovider")  # a violation is written to descriptor 2
-    outcome = run_on_card(card, profile, "pytest", *options, *files)
-    assert outcome.status == 0
-    assert "passed" in outcome.output
+    uncaptured = "--capture=sys"  # a violation is written to descriptor 2
+    assert_passed(run_on_card(card, profile, *PYTEST[1:], uncaptured, *spmd_tests(*WINDOW_TESTS)))
 
 
 @pytest.mark.parametrize("profile", ["verbs", "undelivered", "cxi"])

@@ -1,12 +1,7 @@
 """Programs that work on native windows work on ours, however they use MPI."""
 
 import pytest
-from support.launch import assert_finished, run_program, skip_if_unavailable
-
-
-def finished_or_skipped(outcome):
-    skip_if_unavailable(outcome)
-    assert_finished(outcome)
+from support.launch import assert_finished, assert_finished_or_skip, run_program, skip_if_unavailable
 
 
 @pytest.mark.parametrize("scenario", ["leak_communicators", "forget_in_different_orders"])
@@ -22,7 +17,7 @@ def test_a_program_may_replace_the_pickle_of_mpi4py(transports):
 @pytest.mark.parametrize(("transports", "ending"), [("^mpi", "freed"), ("^mpi", "leaked"), ("tcp", "freed")])
 @pytest.mark.alone
 def test_a_disconnected_peer_costs_nothing(transports, ending):
-    finished_or_skipped(run_program("unusual_programs", 1, "spawn_workers", ending, OSC_RDMA_TRANSPORTS=transports))
+    assert_finished_or_skip(run_program("unusual_programs", 1, "spawn_workers", ending, OSC_RDMA_TRANSPORTS=transports))
 
 
 def test_a_program_may_use_only_sessions_of_the_mpi_beneath():
@@ -37,4 +32,4 @@ def test_an_interrupted_creation_lets_late_peers_neither_hang_nor_reach_other_me
 
 
 def test_the_agent_has_the_programs_priority_and_all_of_its_processors():
-    finished_or_skipped(run_program("agent_placement", 2, runner=(), OMP_PROC_BIND="true"))
+    assert_finished_or_skip(run_program("agent_placement", 2, runner=(), OMP_PROC_BIND="true"))

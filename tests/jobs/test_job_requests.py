@@ -1,9 +1,8 @@
 """When requests overlap their transfers, and whose failure is whose."""
 
 import pytest
-from support.launch import HIDE_DEATH, assert_finished, run_program
+from support.launch import HIDE_DEATH, LAUNCHER, assert_finished, run_program
 
-LAUNCHER = ("-m", "osc_rdma")
 OVERLAP = {"OSC_RDMA_REQUESTS": "overlap"}
 ON_MPI = OVERLAP | {"OSC_RDMA_TRANSPORTS": "mpi"}
 

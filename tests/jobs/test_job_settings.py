@@ -2,9 +2,7 @@
 
 import mpi4py
 import pytest
-from support.launch import run_program, run_python
-
-INFO = ("-m", "osc_rdma", "--info")
+from support.launch import INFO, run_program, run_python
 
 
 def test_info_names_versions_and_transports():

@@ -43,3 +43,12 @@ def test_peers_are_served_while_a_handler_blocks(transports):
 @pytest.mark.parametrize("scenario", ["in_detach", "in_fence", "in_direct", "overdue", "handlers_stay_as_they_are"])
 def test_a_handler_may_repeat_the_call_that_it_interrupts(scenario):
     assert_finished(run_program("signal_handlers", 2, scenario, OSC_RDMA_TRANSPORTS="shm,fifo"))
+
+
+@pytest.mark.parametrize("transports", ["^mpi", "mpi"], ids=["without-mpi", "through-mpi"])
+def test_blocked_calls_answer_ctrl_c_and_can_go_on(transports):
+    assert_finished(run_program("interrupted", 2, OSC_RDMA_TRANSPORTS=transports))
+
+
+def test_a_wait_on_a_stopped_rank_goes_on_when_that_rank_does():
+    assert_finished(run_program("stopped_rank", 2))

@@ -5,9 +5,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from support.launch import assert_finished, run_program
-
-LAUNCHER = ("-m", "osc_rdma")
+from support.launch import LAUNCHER, assert_finished, run_program
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,4 +1,4 @@
-"""The ports, connections and traffic of `tcp`, on loopback."""
+"""The ports and connections of `tcp`, on loopback."""
 
 import socket
 
@@ -56,27 +56,3 @@ def test_a_bad_setting_is_refused_on_all_ranks(variable, value):
 
 def test_connections_are_made_on_first_use_once_for_all_windows():
     assert_finished(run_program("tcp_connections", 3, **FORCED))
-
-
-def test_two_ranks_flood_each_other_in_bounded_memory():
-    assert_finished(run_program("tcp_traffic", 2, "flood", **FORCED))
-
-
-def test_what_nobody_flushes_still_arrives():
-    assert_finished(run_program("tcp_traffic", 2, "unflushed", **FORCED))
-
-
-def test_a_put_or_a_fetch_and_add_with_its_flush_is_one_round_trip():
-    assert_finished(run_program("tcp_traffic", 2, "round_trips", **FORCED))
-
-
-def test_atomics_and_locks_pass_an_unfinished_bulk_transfer():
-    assert_finished(run_program("tcp_traffic", 2, "overtaking", **FORCED))
-
-
-def test_accumulates_keep_their_order_across_the_lanes():
-    assert_finished(run_program("tcp_traffic", 2, "order", **FORCED))
-
-
-def test_locks_and_accumulates_are_atomic_across_shared_memory_and_the_network():
-    assert_finished(run_program("tcp_traffic", 4, "mixed", OSC_RDMA_TRANSPORTS="^mpi"))

@@ -1,20 +1,12 @@
 """Faults of `tcp` end in an exception that names the rank, and a peer that is only stopped is no fault."""
 
-import pytest
-from support.launch import HIDE_DEATH, assert_finished, run_program
+from support.launch import assert_finished, run_program
 
 FORCED = {"OSC_RDMA_TRANSPORTS": "tcp"}
 
 
 def test_a_reset_inside_a_message_fails_both_ends_and_applies_nothing_twice():
     assert_finished(run_program("tcp_faults", 2, "reset", **FORCED))
-
-
-@pytest.mark.parametrize("call", ["Flush", "Put", "Fence", "Lock"])
-def test_a_dead_peer_is_named_even_if_its_child_lives_on(call):
-    outcome = run_program("tcp_faults", 2, "death", call, around_rank=HIDE_DEATH, OSC_RDMA_TIMEOUT="1", **FORCED)
-    (seconds,) = outcome.reports("raised after:")
-    assert float(seconds) < 10
 
 
 def test_a_peer_that_is_stopped_for_longer_than_the_timeout_is_awaited():

@@ -1,12 +1,20 @@
 """Jobs on two test hosts, which `tools/two-hosts` makes from namespaces."""
 
-import sys
 import time
 
 import pytest
-from support.launch import PROGRAMS, TESTS, assert_finished, run
+from support.launch import (
+    INFO,
+    PYTEST,
+    YIELDING,
+    assert_finished,
+    assert_passed,
+    run,
+    run_program,
+    run_python,
+    spmd_tests,
+)
 
-SCRIPT = TESTS.parent / "tools" / "two-hosts"
 PORTS = "21000-21009"
 EVERYTHING = ("--ipv6", "--dead-end", "--second-link")
 # Commands that each rank runs on its host before it starts.
@@ -14,16 +22,10 @@ NO_IPV4 = f"ip -4 rule add ipproto tcp dport {PORTS} prohibit"
 BLACK_HOLE = "for host in 1 2; do ip neighbour replace 10.77.1.$host lladdr 02:00:00:00:00:00 dev eth1; done"
 
 
-def run_on_two_hosts(options, *arguments, ranks_per_host=1, first="true", **settings):
+def finished(options, name, *arguments, ranks=2, first="true", **settings):
+    """Run a program on hosts with these options of the tool, each rank after the command `first`."""
     prefix = ("sh", "-ec", f'{first}; exec "$@"', "sh")
-    outcome = run([SCRIPT, *options, ranks_per_host, *prefix, sys.executable, *arguments], **settings)
-    if outcome.status == 77:
-        pytest.skip(outcome.output.strip())
-    return outcome
-
-
-def run_program(options, name, *arguments, **more):
-    outcome = run_on_two_hosts(options, "-m", "mpi4py", PROGRAMS / f"{name}.py", *arguments, **more)
+    outcome = run_program(name, ranks, *arguments, two_hosts=options, around_rank=prefix, **settings)
     assert_finished(outcome)
     return outcome
 
@@ -39,26 +41,25 @@ def run_program(options, name, *arguments, **more):
 )
 def test_a_working_address_is_found(interfaces, first, expected):
     settings = {"OSC_RDMA_TCP_INTERFACE": interfaces, "OSC_RDMA_TCP_PORTS": PORTS, "OSC_RDMA_TRANSPORTS": "^mpi"}
-    lanes = run_program(EVERYTHING, "addresses_used", first=first, **settings).reports("dialed:")
+    lanes = finished(EVERYTHING, "addresses_used", first=first, **settings).reports("dialed:")
     assert len(lanes) == 2
     assert set(lanes) <= expected
 
 
 def test_an_unknown_interface_is_refused_with_the_names_of_the_others():
-    refusals = run_program((), "tcp_ports", OSC_RDMA_TCP_INTERFACE="eht0").reports("refused:")
+    refusals = finished((), "tcp_ports", OSC_RDMA_TCP_INTERFACE="eht0").reports("refused:")
     assert ["OSC_RDMA_TCP_INTERFACE" in refusal and "eth0" in refusal for refusal in refusals] == [True, True]
 
 
 def test_all_ranks_soon_agree_on_mpi_if_tcp_gets_no_answer():
     began = time.monotonic()
-    outcome = run_program(["--second-link"], "addresses_used", first=BLACK_HOLE, OSC_RDMA_TCP_INTERFACE="eth1")
+    outcome = finished(["--second-link"], "addresses_used", first=BLACK_HOLE, OSC_RDMA_TCP_INTERFACE="eth1")
     assert time.monotonic() - began < 20  # well before the timeout of a later connection
     assert ["mpi" in names and "tcp" not in names for names in outcome.reports("transports:")] == [True, True]
 
 
 def test_info_says_why_tcp_cannot_connect():
-    info = ("-m", "osc_rdma", "--info")
-    outcome = run_on_two_hosts(["--dead-end"], *info, ranks_per_host=2, OSC_RDMA_TCP_INTERFACE="bridge0")
+    outcome = run_python(4, *INFO, two_hosts=["--dead-end"], OSC_RDMA_TCP_INTERFACE="bridge0")
     assert outcome.status == 0
     (reason,) = outcome.reports("tcp: ruled out:")
     assert "out of reach" in reason
@@ -67,47 +68,40 @@ def test_info_says_why_tcp_cannot_connect():
 
 @pytest.mark.parametrize("moment", ["idle", "sending", "fence", "lock"])
 def test_a_link_that_goes_down_ends_the_wait_after_about_the_timeout(moment):
-    run_program(["--second-link"], "link_down", moment, OSC_RDMA_TCP_INTERFACE="eth1", OSC_RDMA_TIMEOUT="2")
+    finished(["--second-link"], "link_down", moment, OSC_RDMA_TCP_INTERFACE="eth1", OSC_RDMA_TIMEOUT="2")
 
 
 def test_a_link_that_goes_down_under_ofi_ends_the_wait():
     settings = {"OSC_RDMA_TRANSPORTS": "ofi", "OSC_RDMA_OFI_DEVICE": "eth1", "OSC_RDMA_TIMEOUT": "1"}
-    run_program(["--second-link"], "link_down", "sending", **settings)
+    finished(["--second-link"], "link_down", "sending", **settings)
 
 
 def test_windows_work_over_two_hosts_with_two_ranks_each():
-    files = [TESTS / "spmd" / f"test_win_{name}.py" for name in ("operations", "synchronisation", "regions")]
-    pytest_options = ("--with-mpi", "-q", "-p", "no:cacheprovider")
-    outcome = run_on_two_hosts((), "-m", "pytest", *pytest_options, *files, ranks_per_host=2)
-    assert outcome.status == 0
-    assert "passed" in outcome.output
+    tests = spmd_tests("win_operations", "win_synchronisation", "win_regions")
+    assert_passed(run_python(4, *PYTEST, *tests, two_hosts=()))
 
 
 def test_arrays_stores_and_sharing_work_over_two_hosts_with_two_ranks_each():
-    files = [TESTS / "spmd" / f"test_{name}.py" for name in ("share", "store", "array_random")]
-    options = ("--with-mpi", "-q", "-p", "no:cacheprovider", "-k", "not (fixed or tuple or array-)")
-    outcome = run_on_two_hosts((), "-m", "pytest", *options, *files, ranks_per_host=2, OSC_RDMA_TEST_EXAMPLES="10")
-    assert outcome.status == 0
-    assert "passed" in outcome.output
+    tests = *spmd_tests("share", "store", "array_random"), "-k", "not (fixed or tuple or array-)"
+    assert_passed(run_python(4, *PYTEST, *tests, two_hosts=(), OSC_RDMA_TEST_EXAMPLES="10"))
 
 
 @pytest.mark.parametrize("scenario", ["reading fork spawn", "killed"])
 def test_workers_read_across_hosts(scenario):
-    run_program((), "workers", *scenario.split())
+    finished((), "workers", *scenario.split())
 
 
 def test_an_object_over_2_gib_is_shared_across_hosts_with_no_private_copy():
-    run_program((), "sharing", "over_2_gib")
+    finished((), "sharing", "over_2_gib")
 
 
 def test_a_shortage_on_one_host_raises_on_all():
-    run_program((), "sharing", "shortage")
+    finished((), "sharing", "shortage")
 
 
 @pytest.mark.parametrize("program", ["neighbour_floods", "attach_while_read"])
 def test_the_faults_of_the_mpi_beneath_are_avoided(program):
-    yielding = {"OMPI_MCA_mpi_yield_when_idle": "1", "I_MPI_THREAD_YIELD": "1", "I_MPI_SPIN_COUNT": "1"}
-    run_program((), program, ranks_per_host=2, OSC_RDMA_TRANSPORTS="^tcp", **yielding)
+    finished((), program, ranks=4, OSC_RDMA_TRANSPORTS="^tcp", **YIELDING)
 
 
 @pytest.mark.parametrize("accumulate", ["auto", "native"])
@@ -115,4 +109,4 @@ def test_the_faults_of_the_mpi_beneath_are_avoided_on_datagrams(accumulate):
     if "Open MPI" not in run(["mpiexec", "--version"]).output:
         pytest.skip("only Open MPI's windows run on libfabric's rxd")
     rxd = {"FI_PROVIDER": "udp;ofi_rxd", "OMPI_MCA_btl_ofi_provider_include": "udp;ofi_rxd", "OMPI_MCA_pml": "ob1"}
-    run_program((), "atomics_after_transfers", OSC_RDMA_TRANSPORTS="mpi", OSC_RDMA_ACCUMULATE=accumulate, **rxd)
+    finished((), "atomics_after_transfers", OSC_RDMA_TRANSPORTS="mpi", OSC_RDMA_ACCUMULATE=accumulate, **rxd)

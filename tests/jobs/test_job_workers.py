@@ -3,7 +3,7 @@
 import importlib.util
 
 import pytest
-from support.launch import assert_finished, run_program
+from support.launch import LAUNCHER, assert_finished, run_program
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
 
@@ -14,7 +14,7 @@ def test_forked_and_spawned_workers_read_until_the_data_is_freed(transports):
 
 
 def test_workers_leave_the_mpi_beneath_alone_under_the_launcher_and_a_fork_server():
-    assert_finished(run_program("workers", 3, "reading", "spawn", "forkserver", runner=("-m", "osc_rdma")))
+    assert_finished(run_program("workers", 3, "reading", "spawn", "forkserver", runner=LAUNCHER))
 
 
 @pytest.mark.parametrize("transports", ["", "tcp"], ids="through-{}".format)

@@ -7,7 +7,7 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 from support.process import Usage
-from support.windows import WORLD, describe, expose, fails_with, hinted, locked
+from support.windows import WORLD, describe, expose, fails_with, hinted, locked, noise
 
 from osc_rdma import Win
 from osc_rdma.testing.strict import Strict
@@ -155,6 +155,22 @@ def test_unaligned_writes_never_disturb_bytes_that_their_owner_is_storing_to(str
                 w.local[own] = stored = (stored + 1) % 256
             finished.Wait()
         assert_array_equal(w.settled()[~own], 0 if w.rank else 16)
+
+
+@pytest.mark.parametrize("dtype", ["i2", "i4", "i8"])
+def test_an_unaligned_compare_and_swap_fetches_its_own_bytes_from_an_aligned_fragment(strict, dtype):
+    expected = noise(256, 0)
+    with expose("create", expected, info=strict("alignment=64")) as w:
+        with w.epoch():
+            for offset in (1, 13, 63, 127):
+                held = expected[offset:][: np.dtype(dtype).itemsize].view(dtype)
+                for compare in (held + 1, held.copy()):
+                    old = np.zeros_like(held)
+                    w.win.Compare_and_swap(~held, compare, old, w.right, offset)
+                    w.win.Flush(w.right)
+                    assert old == held
+                held[:] = ~held
+        assert_array_equal(w.settled(), expected)
 
 
 @pytest.mark.parametrize("alignment", [4, 8, 64])

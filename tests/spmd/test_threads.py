@@ -3,25 +3,20 @@
 import sys
 import sysconfig
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 from support.arrays import is_slow
+from support.threads import in_threads, needs_threads
 from support.windows import WORLD, expose
 
 import osc_rdma
 from osc_rdma import direct
 
-pytestmark = pytest.mark.skipif(MPI.Query_thread() < MPI.THREAD_MULTIPLE, reason="this MPI does not support threads")
+pytestmark = needs_threads
 THREADS = 8
-
-
-def in_threads(work):
-    with ThreadPoolExecutor(THREADS) as pool:
-        return list(pool.map(work, range(THREADS)))
 
 
 @pytest.fixture
@@ -45,7 +40,7 @@ def test_shareable_arrays_never_overlap():
             assert not held[turn % 16].any()
             held[turn % 16][:] = thread
 
-    in_threads(work)
+    in_threads(THREADS, work)
 
 
 def test_datatypes_come_and_go(turns):
@@ -59,7 +54,7 @@ def test_datatypes_come_and_go(turns):
                 strided.Free()
 
         with w.epoch():
-            in_threads(work)
+            in_threads(THREADS, work)
         touched = np.outer(range(1, 1 + THREADS), range(4)).ravel()
         assert_array_equal(w.settled(), 3 * turns * np.bincount(touched, minlength=64))
 
@@ -76,7 +71,7 @@ def test_each_thread_makes_and_frees_windows():
                     w.win.Put(np.array([thread]), w.right)
                 assert w.settled()[0] == thread
 
-    in_threads(work)
+    in_threads(THREADS, work)
     for comm in comms:
         comm.Free()
 
@@ -95,7 +90,7 @@ def test_an_array_keeps_exact_totals(turns):
                 array[1] += 1
             return tickets
 
-        tickets = in_threads(work)
+        tickets = in_threads(THREADS, work)
         array.sync()
         total = WORLD.size * THREADS * turns
         assert_array_equal(np.sort(WORLD.allgather(tickets), axis=None), np.arange(total))
@@ -105,7 +100,7 @@ def test_an_array_keeps_exact_totals(turns):
 
 def test_each_task_is_drawn_once(turns):
     numbers = osc_rdma.tasks(10 * turns)
-    drawn = [number for share in in_threads(lambda _: list(numbers)) for number in share]
+    drawn = [number for share in in_threads(THREADS, lambda _: list(numbers)) for number in share]
     assert sorted(WORLD.allreduce(drawn)) == list(range(10 * turns))
 
 
@@ -116,7 +111,7 @@ def test_a_store_gives_each_thread_its_samples(turns):
             for ids in np.random.default_rng(thread).integers(len(store), size=(turns, 5)):
                 assert_array_equal(store.take_async(ids).wait()[0], np.repeat(ids, 1 + ids % 10))
 
-        in_threads(work)
+        in_threads(THREADS, work)
 
 
 def test_direct_transfers_each_have_their_callback(turns):
@@ -128,7 +123,7 @@ def test_direct_transfers_each_have_their_callback(turns):
             for number in range(thread * turns, (thread + 1) * turns):
                 context.put_async(theirs, np.array([number]), 8 * number, on_done=done.append)
 
-        in_threads(work)
+        in_threads(THREADS, work)
         context.quiet()
         WORLD.Barrier()
         assert_array_equal(memory.ravel(), np.arange(memory.size))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 from support.interrupt import assert_interruptible
+from support.threads import needs_threads
 from support.windows import WORLD, expose, keep_progressing, locked
 
 needs_peer = pytest.mark.skipif(WORLD.size < 2, reason="needs two ranks")
@@ -257,7 +258,7 @@ def test_an_interrupted_wait_leaves_no_trace():
         assert_doors_are_clear(w)
 
 
-@pytest.mark.skipif(MPI.Query_thread() < MPI.THREAD_MULTIPLE, reason="needs threads")
+@needs_threads
 def test_threads_lock_different_targets_at_once():
     with expose("allocate", np.zeros(1, "i8")) as w:
         rounds = w.scaled(60, 3)

@@ -3,18 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pytest
-from mpi4py import MPI
 from numpy.testing import assert_array_equal
+from support.threads import in_threads, needs_threads
 from support.windows import WORLD, expose, group_of, keep_progressing, locked
 
-pytestmark = pytest.mark.skipif(MPI.Query_thread() < MPI.THREAD_MULTIPLE, reason="this MPI does not support threads")
+pytestmark = needs_threads
 THREADS = 3
-
-
-def in_threads(work, count=THREADS):
-    with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(work, range(count)))
 
 
 def test_each_threads_flush_completes_its_own_operations(flavor):
@@ -34,7 +28,7 @@ def test_each_threads_flush_completes_its_own_operations(flavor):
             return tickets
 
         with w.epoch():
-            drawn = in_threads(work)
+            drawn = in_threads(THREADS, work)
         assert_array_equal(np.sort(w.comm.allgather(drawn), axis=None), np.arange(rounds * THREADS * w.size))
 
 
@@ -48,7 +42,7 @@ def test_threads_accumulate_atomically_under_one_exclusive_lock(flavor):
                 w.win.Accumulate(ones[:1], w.right, w.at(w.right))
 
         with locked(w.win, w.right):
-            in_threads(work)
+            in_threads(THREADS, work)
         ones[0] = 2
         assert_array_equal(w.settled()[: ones.size], rounds * THREADS * ones)
 
@@ -62,7 +56,7 @@ def test_threads_may_lock_different_targets():
                 with locked(w.win, target):
                     w.win.Accumulate(one, target)
 
-        in_threads(work, w.size)
+        in_threads(w.size, work)
         assert_array_equal(w.settled(), rounds * w.size)
 
 

@@ -20,6 +20,12 @@ TIME_LIMIT = 60  # below the limit of a test, which would end pytest and leave t
 NO_TEST_HOSTS = 77  # the status of `tools/two-hosts`
 # Outlives a killed rank for a while, so that the launcher does not notice the death before the survivor does.
 HIDE_DEATH = ("sh", "-c", '"$@"; status=$?; if [ $status = 137 ]; then sleep 20; echo outlived; fi; exit $status', "sh")
+LAUNCHER = ("-m", "osc_rdma")
+INFO = (*LAUNCHER, "--info")
+CHECKING = (*LAUNCHER, "--check")
+PYTEST = ("-m", "pytest", "--with-mpi", "-q", "-p", "no:cacheprovider")
+# For ranks that share a processor. The MPIs would spin on it.
+YIELDING = {"OMPI_MCA_mpi_yield_when_idle": "1", "I_MPI_THREAD_YIELD": "1", "I_MPI_SPIN_COUNT": "1"}
 OPEN_MPI_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -104,6 +110,16 @@ def run_program(name, ranks, *arguments, runner=("-m", "mpi4py"), **options):
     return run_python(ranks, *runner, PROGRAMS / f"{name}.py", *arguments, **options)
 
 
+def spmd_tests(*names):
+    return [TESTS / "spmd" / f"test_{name}.py" for name in names]
+
+
+def assert_passed(outcome):
+    """For a job that runs `PYTEST`."""
+    assert outcome.status == 0
+    assert " passed" in outcome.output
+
+
 def assert_finished(outcome):
     """The program's own assertions all held, and it reached its last line, `finish()`."""
     assert outcome.status == 0
@@ -114,3 +130,8 @@ def skip_if_unavailable(outcome):
     """The program has found that this machine or MPI lacks what it needs."""
     if reasons := outcome.reports("unavailable:"):
         pytest.skip(reasons[0])
+
+
+def assert_finished_or_skip(outcome):
+    skip_if_unavailable(outcome)
+    assert_finished(outcome)

@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 
-from support.launch import TESTS, run
+from support.launch import TESTS, run, run_program
 
 
 def search_path(folder):
@@ -17,3 +17,10 @@ def installed(project, scratch):
     options = ("--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check", "--target", target)
     assert run([sys.executable, "-m", "pip", "install", *options, source]).status == 0
     return search_path(target)
+
+
+def transports_used(**settings):
+    """By the windows of a job of two ranks."""
+    first, second = run_program("transports_used", 2, **settings).reports("transports:")
+    assert set(first.split()) == set(second.split())
+    return set(first.split())

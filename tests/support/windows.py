@@ -74,6 +74,11 @@ def fails_with(error_class, message=""):
     assert re.search(message, text), f"{text!r} does not match {message!r}"
 
 
+def noise(size, *seed):
+    """Random bytes, none of them zero."""
+    return np.random.default_rng(seed).integers(1, 256, size, "u1")
+
+
 def keep_progressing(seconds):
     """Let time pass, in which peers could do something wrong, and serve those that depend on MPI's progress."""
     deadline = time.monotonic() + seconds

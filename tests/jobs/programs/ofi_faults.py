@@ -12,7 +12,7 @@ from mpi4py import MPI
 from support import network
 from support.limited import Fault, Wait
 from support.ofi import counted, hosts_with_cards, port
-from support.reporting import report
+from support.reporting import abort, report
 from support.scenarios import play
 from support.windows import WORLD, expose, fails_with, locked
 
@@ -162,8 +162,7 @@ def death():
             win.Put(ONE, 1)
             win.Flush(1)
     report("rank 1 was named")
-    time.sleep(0.3)  # launchers drop output that is still in a pipe at the abort
-    WORLD.Abort(3)
+    abort()
 
 
 def idle():

@@ -1,7 +1,6 @@
 """Requests while their target is stopped, has detached their memory, or dies; and flushes that overlap on `mpi`."""
 
 import atexit
-import contextlib
 import os
 import signal
 import sys
@@ -16,9 +15,10 @@ if "serialized" in sys.argv:
 from mpi4py import MPI
 from support import network
 from support.process import MIB, wait_until_stopped
-from support.reporting import report
+from support.regions import GONE, detach_second, two_regions, visit_both
+from support.reporting import abort, report
 from support.scenarios import play
-from support.windows import WORLD, dynamic_over, expose, fails_with
+from support.windows import WORLD, expose, fails_with
 
 from osc_rdma import Win
 from osc_rdma._system.errors import PEER_LOST
@@ -83,29 +83,14 @@ def stopped(hindrance=None):
         assert w.rank == 0 or w.local[:4].tolist() == [1, 2, 3, 3]
 
 
-@contextlib.contextmanager
-def two_regions():
-    """Collective: a dynamic window on words 0, 1 and 4, 5 of `arange(8)`; and the second region."""
-    pool = np.arange(8)
-    with dynamic_over(pool) as w:
-        w.win.Attach(pool[:2])
-        w.win.Attach(second := pool[4:6])
-        WORLD.Barrier()
-        yield w, second
-
-
 def refused():
     """The origin remembers a region that the target has detached, so only the target can refuse the transfer."""
-    with two_regions() as (w, detached):
+    with two_regions() as w:
         with w.epoch():
-            got = np.zeros((3, 1), "i8")
-            for index in (0, 4):
-                w.win.Rget(got[0], w.right, w.at(w.right, index)).Wait()
-            WORLD.Barrier()
-            w.win.Detach(detached)
-            WORLD.Barrier()
-            got[:] = -1
-            requests = [w.win.Rget(word, w.right, w.at(w.right, at)) for word, at in zip(got, (0, 4, 1), strict=True)]
+            visit_both(w)
+            detach_second(w)
+            got, places = np.full((3, 1), -1), (0, GONE, 1)
+            requests = [w.win.Rget(word, w.right, w.at(w.right, at)) for word, at in zip(got, places, strict=True)]
             w.win.Flush(w.right)
             MPI.Request.Waitall(requests[::2])
             with fails_with(MPI.ERR_RMA_RANGE):
@@ -127,8 +112,7 @@ def dead():
     with fails_with(PEER_LOST):
         requests[1].Wait()
     report("raised:", "both")
-    time.sleep(0.3)  # launchers drop output that is still in a pipe at the abort
-    WORLD.Abort(3)
+    abort()
 
 
 def flush_all():
@@ -157,15 +141,12 @@ def flush_all():
 def postponed_refusal():
     """On `mpi`, the first transfer of an epoch finds out late that its region has gone. Those behind it are sound."""
     one, old = np.ones(1, "i8"), np.zeros(1, "i8")
-    with two_regions() as (w, detached):
+    with two_regions() as w:
         with w.epoch():
-            for index in (0, 4):
-                w.win.Rget(old, w.right, w.at(w.right, index)).Wait()
-        WORLD.Barrier()
-        w.win.Detach(detached)
-        WORLD.Barrier()
+            visit_both(w)
+        detach_second(w)
         with w.epoch():
-            w.win.Accumulate(one, w.right, w.at(w.right, 4))
+            w.win.Accumulate(one, w.right, w.at(w.right, GONE))
             w.win.Accumulate(one, w.right, w.at(w.right, 1))
             w.win.Rget_accumulate(one, old, w.right, w.at(w.right, 1)).Wait()
             assert old[0] == 2

@@ -11,7 +11,7 @@ import numpy as np
 from mpi4py import MPI
 from support import network
 from support.process import MIB, wait_until_stopped
-from support.reporting import report
+from support.reporting import abort, report
 from support.scenarios import play
 from support.windows import WORLD, expose, fails_with, locked
 
@@ -77,9 +77,8 @@ def death(call):
             win.Flush(1)
         win.Lock(0) if call == "Lock" else win.Fence()
     report("raised after:", time.monotonic() - began)
-    time.sleep(0.3)  # launchers drop output that is still in a pipe at the abort
     os.kill(child, signal.SIGKILL)
-    WORLD.Abort(3)
+    abort()
 
 
 def stopped():

@@ -14,8 +14,9 @@ import pytest
 from mpi4py import MPI
 from support.interrupt import assert_interruptible, stopped
 from support.process import MIB
+from support.regions import GONE, detach_second, two_regions, visit_both
 from support.scenarios import play
-from support.windows import WORLD, dynamic_over, expose
+from support.windows import WORLD, expose
 
 from osc_rdma._window import requests as our_requests
 
@@ -95,27 +96,17 @@ def without_the_thread():
 
 
 def refused():
-    pool, got = np.arange(8), np.zeros((3, 1), "i8")
-    with dynamic_over(pool) as w:
-        w.win.Attach(pool[:2])
-        classes = []
-        for wait in (native_waitall, MPI.Request.Waitall):
-            w.win.Attach(detached := pool[4:6])
-            WORLD.Barrier()
-            with w.epoch():
-                for index in (0, 4):
-                    w.win.Rget(got[0], w.right, w.at(w.right, index)).Wait()
-                WORLD.Barrier()
-                w.win.Detach(detached)
-                WORLD.Barrier()
-                got[:] = -1
-                places = [w.at(w.right, index) for index in (0, 1, 4)]
-                with pytest.raises(MPI.Exception) as failure:
-                    wait([w.win.Rget(word, w.right, place) for word, place in zip(got, places, strict=True)])
-                classes.append(failure.value.Get_error_class())
-                assert got.ravel().tolist() == [0, 1, -1]
-            WORLD.Barrier()
-        assert classes[0] == classes[1]
+    classes = []
+    for wait in (native_waitall, MPI.Request.Waitall):
+        with two_regions() as w, w.epoch():
+            visit_both(w)
+            detach_second(w)
+            got, places = np.full((3, 1), -1), [w.at(w.right, index) for index in (0, 1, GONE)]
+            with pytest.raises(MPI.Exception) as failure:
+                wait([w.win.Rget(word, w.right, place) for word, place in zip(got, places, strict=True)])
+            classes.append(failure.value.Get_error_class())
+            assert got.ravel().tolist() == [0, 1, -1]
+    assert classes[0] == classes[1]
 
 
 def interrupted():
