@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from mpi4py import MPI
 
 from osc_rdma._core.attachments import Attachments
+from osc_rdma._core.collective import require_communicator
 from osc_rdma._core.notify import Counters, Doorbell
 from osc_rdma._direct.channel import Channel, Order, Transfer, stale
 from osc_rdma._direct.descriptor import Descriptor, Flag, bytes_of
@@ -63,12 +64,13 @@ class Context:
     """
 
     def __init__(self, comm: MPI.Intracomm = MPI.COMM_WORLD, *, allow_allocate: bool = False) -> None:
-        with together(creation.checked(comm)):
+        require_communicator(comm)
+        with together(comm):
             self._open(comm, allow_allocate)
 
     def _open(self, comm: MPI.Intracomm, allow_allocate: bool) -> None:
-        self._domain = domain = creation.create_domain(MPI.WIN_FLAVOR_DYNAMIC, 0, comm, drains=True)
-        self._team, counters = domain.team, Counters(domain)
+        domain = creation.create_domain(MPI.WIN_FLAVOR_DYNAMIC, 0, comm, drains=True, hides_offsets=True)
+        self._domain, self._team, counters = domain, domain.team, Counters(domain)
 
         def introduce() -> tuple[int, bool]:
             if allow_allocate:

@@ -18,9 +18,9 @@ import numpy as np
 from mpi4py import MPI
 
 from osc_rdma._array import npy
-from osc_rdma._array.collective import require_equal
 from osc_rdma._array.grids import checked_form
 from osc_rdma._array.slabs import slabs
+from osc_rdma._core.collective import require_equal
 from osc_rdma._system import limits
 from osc_rdma._system.errors import Error
 from osc_rdma._team.agreement import agree, broadcast, gather_values

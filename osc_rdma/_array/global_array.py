@@ -15,7 +15,6 @@ from mpi4py import MPI
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from osc_rdma._array import files, grids, rims
-from osc_rdma._array.collective import require_communicator, require_equal
 from osc_rdma._array.distribution import Distribution
 from osc_rdma._array.ghosts import Ghosts, Update
 from osc_rdma._array.indexing import coordinates
@@ -23,6 +22,7 @@ from osc_rdma._array.reading import Pending, Readable, Reader, unwrapped
 from osc_rdma._array.shortcuts import Shortcuts
 from osc_rdma._array.writing import Writer
 from osc_rdma._core import route
+from osc_rdma._core.collective import require_communicator, require_equal
 from osc_rdma._core.fence import Fences
 from osc_rdma._core.locks import Locks, Mutex
 from osc_rdma._core.notify import Counters
@@ -45,6 +45,7 @@ _FREED = "the array has been freed"
 _Integers = SupportsIndex | Sequence[SupportsIndex]
 _Flags = bool | Sequence[bool]
 _Op = np.ufunc | MPI.Op
+_relay_lock = threading.Lock()  # so that two threads make one relay
 
 
 @locked_methods
@@ -327,6 +328,3 @@ class GlobalArray(Readable, Shortcuts):
         result = writer.swap(index, expected, values)
         writer.access.wait()
         return unwrapped(result)
-
-
-_relay_lock = threading.Lock()

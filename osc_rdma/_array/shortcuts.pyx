@@ -12,7 +12,7 @@ from osc_rdma._array.selection cimport Selection, read_integer, select
 from osc_rdma._array.selection_transfers cimport start
 from osc_rdma._core.accumulate cimport try_in_place
 from osc_rdma._core.domain cimport IN_PLACE, Domain, target_of
-from osc_rdma._core.target cimport Target, count_mapped
+from osc_rdma._core.target cimport Target, allows_shortcuts, count_mapped
 from osc_rdma._datatypes.layout cimport OP_NO_OP, Operands, Operator, copy
 from osc_rdma._owners.access cimport Access
 from osc_rdma._owners.ranks cimport RankOwners, require_usable
@@ -192,7 +192,7 @@ cdef inline Target find(Shortcuts self, index, i64 *offset):
     offset[0] = place.element * distribution.itemsize
     require_usable(self.domain)
     cdef Target target = target_of(self.domain, place.owner)
-    return target if target.is_direct else None
+    return target if allows_shortcuts(target) else None
 
 
 cdef inline bint read_scalar(Shortcuts self, value, Element *element) except -1:

@@ -15,7 +15,7 @@ from typing import SupportsIndex, cast
 import numpy as np
 from mpi4py import MPI
 
-from osc_rdma._array.collective import require_communicator, require_equal
+from osc_rdma._core.collective import require_communicator, require_equal
 from osc_rdma._system.package_lock import locked, locked_methods
 from osc_rdma._team.agreement import agree, gather_values
 from osc_rdma._team.collectives import together

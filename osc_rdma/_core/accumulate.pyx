@@ -12,9 +12,7 @@ from osc_rdma._datatypes.layout cimport (
     MAX_RUNS, Cursor, Fragment, Operands, Run, advance_compactly, are_rows_of_pairs, bounds, element_budget, operate,
     operate_rows, pack, rewind, unpack,
 )
-from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
-from osc_rdma._memory.control cimport Control
-from osc_rdma._system.atomics cimport fetch_add, i64
+from osc_rdma._system.atomics cimport fetch_add
 
 
 cdef int accumulate(Domain domain, Target target, Transfer *transfer) except -1:

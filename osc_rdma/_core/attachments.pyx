@@ -5,10 +5,10 @@ Attach registers first and publishes last. Detach unpublishes, lets transfers in
 
 cimport cython
 
-from osc_rdma._memory cimport segments
-from osc_rdma._memory.region_table cimport DEVICE, SHAREABLE, Region
 from osc_rdma._core.domain cimport target_of
 from osc_rdma._core.words cimport Words, fetch_add, layout, offset_of, read
+from osc_rdma._memory cimport segments
+from osc_rdma._memory.region_table cimport DEVICE, SHAREABLE, Region
 from osc_rdma._system.atomics cimport load
 from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause
 from osc_rdma._transports.transfer cimport LENT

@@ -10,14 +10,15 @@ A caller without the GIL must hold the domain's table and memory. What it shares
 from cpython.ref cimport PyObject
 
 from osc_rdma._core.domain cimport mark_dirty
-from osc_rdma._core.regions cimport Known, Regions
-from osc_rdma._core.target cimport CounterBlock, counter_offset, counters_of, raise_completed
+from osc_rdma._core.regions cimport Known, Regions, aim_at_region
+from osc_rdma._core.target cimport (
+    CounterBlock, aim_at_memory, counter_offset, counters_of, is_in_range, raise_completed,
+)
 from osc_rdma._core.unaided cimport BY_ENDPOINT, UNAIDED, Way, choose_way, try_unaided
 from osc_rdma._memory.region_table cimport DEVICE, contains, enter, leave
 from osc_rdma._system cimport spin_lock
 from osc_rdma._system.atomics cimport Bell, acquire, fetch_add, load, peek, release, ring
 from osc_rdma._transports.endpoint cimport count_transfer
-from osc_rdma._transports.transfer cimport Remote
 
 cdef enum:
     MOST_FLUSHED = 64  # targets. With more, the GIL is a small part of the cost
@@ -27,9 +28,9 @@ cdef bint try_perform(Domain domain, Target target, Transfer *transfer, const Ke
     """Begin a transfer that is contiguous, not empty, between host memories, and without a completion."""
     if target.regions is not None:
         return try_dynamic(domain, target, <Regions>target.regions, transfer, keeper)
-    if transfer.target.low < 0 or transfer.target.high > target.size or target.on_device:
+    if not is_in_range(target, transfer) or target.on_device:
         return False
-    transfer.remote, transfer.mapped, transfer.shift = target.remote, target.mapped, target.shift
+    aim_at_memory(transfer, target)
     cdef Way way = UNAIDED if transfer.mapped else choose_way(domain, target, transfer, keeper == NULL)
     if way == UNAIDED:
         return try_from_here(domain, target, transfer)
@@ -44,8 +45,7 @@ cdef inline bint try_dynamic(Domain domain, Target target, Regions regions, Tran
         return False
     if domain.has_own_atomics or (regions.anchor and load(&regions.anchor.detaches) != known.detaches):
         return False
-    transfer.remote = Remote(known.region.address - known.region.base, known.region.key, target.remote.rdma_key)
-    transfer.mapped, transfer.shift = known.mapped, known.shift
+    aim_at_region(transfer, target, &known)
     cdef Way way = UNAIDED if transfer.mapped else choose_way(domain, target, transfer, keeper == NULL)
     if way == BY_ENDPOINT:  # the agent checks again, and holds the region
         return try_by_endpoint(domain, target, transfer, keeper)

@@ -31,7 +31,7 @@ cdef class Domain:
     cdef object opened_devices
     cdef readonly object fences     # its client's `Fences` and `Locks`, or None
     cdef object locks
-    cdef object observer            # None, or what makes `Target.observer` by `for_target`, and ends by `close`
+    cdef public object observer     # None, or what makes `Target.observer` by `for_target`, and ends by `close`
 
     cdef list table
     cdef PyObject *first_dirty      # of the targets that a flush of all must look at; borrowed from the table
@@ -48,8 +48,8 @@ cdef class Domain:
     cdef i64 without_gil            # threads that are accumulating on mapped memory, and handles of compiled callers
 
     cdef Seat seat                  # or None
-    cdef readonly object closing           # the vote on it
-    cdef object complaint
+    cdef readonly object closing    # the vote of `agree_to_close`, while that lasts
+    cdef object complaint           # this rank's reason to vote against
 
     cdef Target add(self, int rank)
     cdef Target checked(self, int rank)

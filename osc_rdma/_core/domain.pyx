@@ -66,7 +66,7 @@ cdef class Domain:
         finally:
             self.require_open()  # another thread may have freed the domain meanwhile
         if self.observer is not None:
-            target.observer, target.is_direct = self.observer.for_target(target), False
+            target.observer = self.observer.for_target(target)
         if self.table[rank] is None:  # or another thread was quicker
             fence_release()  # pairs with the acquire in `known_target`, for callers without the GIL
             self.table[rank] = target
@@ -178,10 +178,11 @@ cdef class Domain:
             except MPI.Exception as error:
                 self.complaint = error
             self.closing = vote_on_window(self.team, self.number, self.seat, self.complaint is not None)
-        cdef int rank = -2
-        while rank == -2:
+        cdef int rank
+        while True:
             try:
                 rank = self.closing.wait()
+                break
             except FenceAwaited:
                 self.fences.cross_for_free()
                 self.complaint = Error(MPI.ERR_RMA_SYNC, "the ranks are in different collective calls: another is in "

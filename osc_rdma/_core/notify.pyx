@@ -22,8 +22,8 @@ from mpi4py import MPI
 
 from osc_rdma._core import route
 from osc_rdma._memory import capacity
-from osc_rdma._system.signals import Deferral
 from osc_rdma._system.errors import Error
+from osc_rdma._system.signals import Deferral
 from osc_rdma._system.wait import until
 from osc_rdma._team.agreement import agree, gather, raise_together
 from osc_rdma._team.collectives import Exchange

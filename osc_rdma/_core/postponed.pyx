@@ -12,13 +12,12 @@ cimport cython
 from cpython.ref cimport PyObject
 
 from osc_rdma._core.domain cimport mark_dirty
-from osc_rdma._datatypes.layout cimport Cursor, contiguous, pack, rewind
-from osc_rdma._system.atomics cimport i64
+from osc_rdma._core.spans cimport move_to_copy, owner_of
 from osc_rdma._transports.endpoint cimport Completion, Endpoint, Part, new_completion
 
 from osc_rdma._system import worker
-from osc_rdma._system.signals import Deferral
 from osc_rdma._system.errors import as_error
+from osc_rdma._system.signals import Deferral
 
 cdef enum:
     MOST_QUEUED = 1024
@@ -93,29 +92,21 @@ cdef bint has_postponed(Target target) noexcept:
     return target.postponed is not None and len((<Queue>target.postponed).queued) > 0
 
 
-cdef object owner_of(PyObject *owner):
-    return <object>owner if owner else None
-
-
 cdef int postpone(Domain domain, Target target, Transfer *transfer, Step step) except -1:
     """Queue a transfer, for which `step` will be called."""
     cdef Queue queue = queue_of(domain, target, step)
     cdef Queued queued = Queued.__new__(Queued)
-    cdef Cursor cursor
     cdef Part part
     cdef bytearray source = None, compare = None
     if len(queue.queued) >= MOST_QUEUED:
         queue.send()
     queued.transfer = transfer[0]
     if 0 < transfer.source.bytes <= COPIED:
-        source = bytearray(transfer.source.bytes)
-        rewind(&cursor, &transfer.source)
-        pack(&cursor, source, cursor.left)
-        contiguous(&queued.transfer.source, <i64><char *>source, len(source), <PyObject *>source)
+        source = move_to_copy(&queued.transfer.source)
     if transfer.compare:
         compare = bytearray(transfer.compare[:transfer.target.bytes])
         queued.transfer.compare = compare
-    owners = owner_of(transfer.source.owner), owner_of(transfer.result.owner), owner_of(transfer.target.owner)
+    owners = owner_of(&transfer.source), owner_of(&transfer.result), owner_of(&transfer.target)
     queued.held = source, compare, owners
     if transfer.completion:
         queued.completion = <Completion>transfer.completion

@@ -1,8 +1,9 @@
+from osc_rdma._core.target cimport Target
 from osc_rdma._memory.peer_heap cimport PeerHeap, PeerSegment
 from osc_rdma._memory.region_table cimport Anchor, Region, RegionTable
-from osc_rdma._core.target cimport Target
 from osc_rdma._system cimport spin_lock
 from osc_rdma._system.atomics cimport i64
+from osc_rdma._transports.transfer cimport Remote, Transfer
 
 
 cdef struct Known:
@@ -17,8 +18,8 @@ cdef class Regions:
     cdef PeerHeap heap   # None for this rank itself
     cdef list segments   # of that heap, which this window keeps mapped
     cdef i64 table, table_shift
-    cdef RegionTable cache
-    cdef i64 checked_in
+    cdef RegionTable cache  # where the table is not mapped, or None
+    cdef i64 checked_in     # the `Domain.epoch` in which the cache was last found current
 
     cdef Known known
     cdef i64 lock        # of `known`, which only threads with the GIL write. They read it without
@@ -44,3 +45,8 @@ cdef class Regions:
 
     cdef inline void drop_known(self, i64 detaches) noexcept:
         self.set_known(Known(Region(0, 0, 0, 0, 0), detaches, False, 0))
+
+
+cdef inline void aim_at_region(Transfer *transfer, Target target, const Known *known) noexcept nogil:
+    transfer.remote = Remote(known.region.address - known.region.base, known.region.key, target.remote.rdma_key)
+    transfer.mapped, transfer.shift = known.mapped, known.shift

@@ -1,1 +1,1 @@
-# Everything here is declared in fragments.pxd, for compiled callers.
+# Everything here is declared in remote_accumulate.pxd, for compiled callers.

@@ -7,6 +7,7 @@ from cpython.ref cimport PyObject
 
 from osc_rdma._core.accumulate_lock cimport lock_as, unlock_as
 from osc_rdma._core.put_get cimport move
+from osc_rdma._core.spans cimport packed_copy, unpack_span
 from osc_rdma._core.target cimport EXCLUSIVE
 from osc_rdma._datatypes.layout cimport (
     MAX_RUNS, OP_NO_OP, Cursor, Fragment, Operands, Run, Shape, Span, advance_compactly, contiguous, cover_fragment,
@@ -132,27 +133,23 @@ cdef int with_repeats(Domain domain, Target target, const Transfer *transfer) ex
     cdef const Shape *shape = transfer.target.shape
     cdef i64 size = transfer.target.bytes, length = shape.length
     cdef Span span = transfer.target, buffer
-    cdef Cursor cursor
     offsets = np.frombuffer((<char *>shape.offsets)[:8 * shape.blocks], np.int64)
     distinct, which = np.unique(offsets, return_inverse=True)
     cdef bytes places = distinct.tobytes(), places_of_copies = (which.astype(np.int64) * length).tobytes()
     cdef Shape distant
     list_blocks(&distant, <i64 *><char *>places, len(distinct), length, shape.high)
-    cdef bytearray copies = bytearray(distant.size), source = bytearray(transfer.source.bytes)
-    cdef bytearray result = bytearray(transfer.result.bytes)
+    cdef bytearray copies = bytearray(distant.size), result = bytearray(transfer.result.bytes)
     place(&span, transfer.target.address, &distant, 1)
     contiguous(&buffer, <i64><char *>copies, distant.size, <PyObject *>copies)
     exchange(domain, target, transfer, GET, span, buffer)
-    rewind(&cursor, &transfer.source)
-    pack(&cursor, source, cursor.left)
+    cdef bytearray source = packed_copy(&transfer.source)
     wait(target)
     cdef Fragment fragment = listed_fragment(buffer.address, size, <i64 *><char *>places_of_copies, shape.blocks)
     cdef Operands operands = Operands(source, transfer.compare, NULL)
     if result:
         operands.result = result
     operate(transfer.operator, &fragment, 0, operands)
-    rewind(&cursor, &transfer.result)
-    unpack(&cursor, result, cursor.left)
+    unpack_span(&transfer.result, result)
     if transfer.operator.op != OP_NO_OP:
         exchange(domain, target, transfer, PUT, span, buffer)
     return wait(target)

@@ -30,8 +30,8 @@ cdef class Target:
     cdef i64 size, unit
     cdef Remote remote
     cdef bint mapped, on_device
-    cdef bint is_direct              # it is mapped, and no observer needs to see its transfers
-    cdef i64 shift
+    cdef i64 shift                   # if it is mapped: from a displacement in bytes to an address here
+    cdef Endpoint observer           # takes each transfer and each flush first, or None: see _diagnosis/
     cdef Words control
     cdef object regions              # of a dynamic window
 
@@ -40,11 +40,10 @@ cdef class Target:
     cdef Endpoint copier             # an immediate one beside that, or None: see unaided.pyx
     cdef i64 is_copier_refused       # it has failed, and is used no more
     cdef i64 has_one_queue           # all but `endpoint` are immediate
-    cdef i64 last_used, density
+    cdef i64 last_used, density      # of transfers, for unaided.pyx
     cdef Trials trials
     cdef Endpoint postponed          # transfers that would have to wait for the target, or None: see postponed.pyx
-    cdef Endpoint observer           # takes each transfer and each flush first, or None: see _diagnosis/
-    cdef bint holds_back             # that has transfers which it has yet to begin
+    cdef bint holds_back             # the observer has transfers which it has yet to begin
 
     cdef Access access
     cdef bint unchecked              # the lock was taken with MODE_NOCHECK
@@ -68,6 +67,21 @@ cdef class Target:
     cdef bint can_follow(self) noexcept
     cdef int report(self) except -1
     cpdef object refusal(self, i64 low, i64 high)
+
+
+cdef inline bint allows_shortcuts(Target target) noexcept nogil:
+    """Whether a client may load and store the memory itself, with no `Transfer`."""
+    return target.mapped and target.observer is None
+
+
+cdef inline bint is_in_range(Target target, const Transfer *transfer) noexcept nogil:
+    """Unless the window is dynamic."""
+    return transfer.target.low >= 0 and transfer.target.high <= target.size
+
+
+cdef inline void aim_at_memory(Transfer *transfer, Target target) noexcept nogil:
+    """Unless the window is dynamic."""
+    transfer.remote, transfer.mapped, transfer.shift = target.remote, target.mapped, target.shift
 
 
 cdef inline bint is_pending(Target target) noexcept nogil:

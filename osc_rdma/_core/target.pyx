@@ -20,7 +20,6 @@ cdef class Target:
         self.size, self.unit, self.on_device = record.size, record.unit, record.on_device
         self.remote = Remote(record.address, record.key, record.rdma_key)
         self.mapped, self.shift = mapped_at is not None, mapped_at or 0
-        self.is_direct = self.mapped
         self.route, self.endpoint = route, control.endpoint
         if len(route) > 1 and (<Endpoint>route[0]).immediate and control.mapped:
             self.copier = route[0]

@@ -2,7 +2,7 @@ from osc_rdma._core.accumulate cimport accumulate
 from osc_rdma._core.attempts cimport try_perform
 from osc_rdma._core.domain cimport Domain
 from osc_rdma._core.put_get cimport HOLD_GIL, move
-from osc_rdma._core.target cimport Target, has_copier
+from osc_rdma._core.target cimport Target, aim_at_memory, has_copier, is_in_range
 from osc_rdma._core.unaided cimport copy_unaided, goes_unaided
 from osc_rdma._transports.transfer cimport ACCUMULATE, Transfer, is_contiguous
 
@@ -25,7 +25,7 @@ cdef inline int dispatch(Domain domain, Target target, Transfer *transfer) excep
 cdef inline int perform_now(Domain domain, Target target, Transfer *transfer) except -1:
     if target.regions is not None:
         return perform_dynamic(domain, target, transfer)
-    transfer.remote, transfer.mapped, transfer.shift = target.remote, target.mapped, target.shift
+    aim_at_memory(transfer, target)
     transfer.on_device = target.on_device
     if has_copier(target) and goes_unaided(domain, target, transfer) and copy_unaided(domain, target, transfer):
         return 0
@@ -36,7 +36,7 @@ cdef inline int perform_unobserved(Domain domain, Target target, Transfer *trans
     if transfer.target.bytes < HOLD_GIL and is_contiguous(transfer) and not (transfer.completion or domain.postpones):
         if not (transfer.source.device or transfer.result.device) and try_perform(domain, target, transfer, NULL):
             return 0
-    if target.regions is None and (transfer.target.low < 0 or transfer.target.high > target.size):
+    if target.regions is None and not is_in_range(target, transfer):
         return out_of_range(target, transfer)
     if domain.postpones:
         return perform_or_postpone(domain, target, transfer)

@@ -3,26 +3,39 @@
 from cpython.ref cimport PyObject
 
 from osc_rdma._core.accumulate cimport is_handed_down
-from osc_rdma._core.domain cimport IN_PLACE
+from osc_rdma._core.domain cimport IN_PLACE, keep_mpi_going
 from osc_rdma._core.postponed cimport has_postponed, postpone
 from osc_rdma._core.put_get cimport move
-from osc_rdma._core.regions cimport Regions
+from osc_rdma._core.regions cimport Regions, aim_at_region
 from osc_rdma._core.remote_accumulate cimport accumulate_in_fragments
+from osc_rdma._core.spans cimport packed_copy, unpack_span
 from osc_rdma._core.staging cimport with_host_operands
 from osc_rdma._core.target cimport flush, has_copier, way_for
 from osc_rdma._core.unaided cimport copy_unaided, goes_unaided
 from osc_rdma._core.words cimport fetch_add, layout, offset_of, read
-from osc_rdma._datatypes.layout cimport (
-    Cursor, Fragment, Run, Span, advance, contiguous, element_size, pack, place, rewind, unpack,
-)
+from osc_rdma._datatypes.layout cimport Cursor, Fragment, Run, Span, advance, contiguous, element_size, place, rewind
 from osc_rdma._memory.region_table cimport DEVICE, Region, contains, enter, leave
 from osc_rdma._system cimport signals
 from osc_rdma._system.atomics cimport i64, load
-from osc_rdma._transports.transfer cimport Remote
+from osc_rdma._transports.endpoint cimport Completion, describe_bytes, new_completion
+from osc_rdma._transports.transfer cimport GET, PUT
 
 from mpi4py import MPI
 
 from osc_rdma._system.errors import Error
+
+
+def put_or_get(Domain domain not None, bint is_put, int rank, i64 offset, view):
+    """For clients in Python. `view` is the local memory. The completion finishes once the bytes have arrived."""
+    cdef Completion completion = new_completion(False, domain)
+    cdef Transfer transfer
+    cdef Span local
+    keep_mpi_going(domain)
+    domain.require_open()
+    contiguous(&local, view.address, view.size, <PyObject *>view)
+    describe_bytes(&transfer, PUT if is_put else GET, offset, local, completion)
+    perform(domain, domain.checked(rank), &transfer)
+    return completion
 
 
 cdef int out_of_range(Target target, const Transfer *transfer) except -1:
@@ -35,7 +48,7 @@ cdef int check_range(Target target, const Transfer *transfer) except -1:
     cdef Regions regions = <Regions>target.regions
     cdef Transfer aimed
     if regions is None:
-        return out_of_range(target, transfer) if transfer.target.low < 0 or transfer.target.high > target.size else 0
+        return 0 if is_in_range(target, transfer) else out_of_range(target, transfer)
     if regions.anchor:
         regions.revalidate(load(&regions.anchor.detaches))
     aimed = transfer[0]
@@ -76,8 +89,7 @@ cdef inline bint locate(Target target, Regions regions, Transfer *transfer) exce
     cdef const Region *region = &regions.known.region
     if not contains(region, low, high) and not (regions.find(target, low, high) and contains(region, low, high)):
         return False
-    transfer.remote = Remote(region.address - region.base, region.key, target.remote.rdma_key)
-    transfer.mapped, transfer.shift = regions.known.mapped, regions.known.shift
+    aim_at_region(transfer, target, &regions.known)
     transfer.on_device = region.flags & DEVICE != 0  # exactly 0 or 1: `way_for` compares it
     if transfer.on_device:
         transfer.mapped = False
@@ -179,14 +191,11 @@ cdef int across_regions(Domain domain, Target target, Regions regions, Transfer 
     """No one region holds the transfer. If regions hold all of its blocks, do it piece by piece."""
     cdef Pieces pieces
     cdef Transfer piece
-    cdef Cursor cursor
     cdef i64 done = 0
     check_pieces(target, regions, whole)  # no byte moves unless all can
     if whole.source.device or whole.result.device:
         return with_host_operands(domain, target, whole, perform_dynamic)
-    cdef bytearray source = bytearray(whole.source.bytes), result = bytearray(whole.result.bytes)
-    rewind(&cursor, &whole.source)
-    pack(&cursor, source, cursor.left)
+    cdef bytearray source = packed_copy(&whole.source), result = bytearray(whole.result.bytes)
     begin_pieces(&pieces, whole)
     while next_piece(&pieces, target, regions):
         piece = whole[0]
@@ -202,8 +211,7 @@ cdef int across_regions(Domain domain, Target target, Regions regions, Transfer 
         done += pieces.size
     if result:
         flush(target, True)
-        rewind(&cursor, &whole.result)
-        unpack(&cursor, result, cursor.left)
+        unpack_span(&whole.result, result)
     return 0
 
 

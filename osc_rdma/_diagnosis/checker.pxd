@@ -33,7 +33,6 @@ cdef class Checker(Endpoint):
     cdef bint is_busy      # the guard's holder is moving bytes, and the flushes that come are its own
     cdef list held         # operations, oldest first
     cdef i64 held_since    # when the thread of overdue.pyx first saw them, or 0
-    cdef bint is_listed    # for that thread
     cdef Operation hold    # stands for the target's lock, while that is held
     cdef Accesses accesses
 

@@ -2,11 +2,12 @@ from typing import final
 
 from osc_rdma._core.domain import Domain
 from osc_rdma._core.target import Target
+from osc_rdma._diagnosis.races import Races
 from osc_rdma._transports.endpoint import Endpoint
 
 @final
 class Scope:
-    def __init__(self, domain: Domain, ledgers: Domain) -> None: ...
+    def __init__(self, domain: Domain, ledgers: Domain, races: Races) -> None: ...
     def for_target(self, target: Target) -> Checker: ...
     def close(self) -> None: ...
 

@@ -4,7 +4,8 @@ At a flush they *take effect*: their accesses go into the target's ledger, are c
 others have entered meanwhile, and only then move their bytes. Taking effect early can hide a race, but never feign one.
 So that is what happens when too much is held, or for too long.
 
-Some operations are *careful*: they are drawn out, and the target's bytes are watched even if that costs round trips.
+Some operations are *careful*: they are drawn out, and they read the ledger and the target's bytes as they begin, even
+if that costs round trips.
 """
 
 cimport cython
@@ -12,6 +13,7 @@ from cpython.ref cimport PyObject
 from libc.string cimport memcmp
 
 from osc_rdma._core.domain cimport mark_dirty
+from osc_rdma._core.spans cimport pack_span
 from osc_rdma._core.target cimport STARTED
 from osc_rdma._core.transfers cimport check_range, perform_unobserved
 from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_REPLACE, contiguous, element_size
@@ -19,10 +21,9 @@ from osc_rdma._diagnosis.accesses cimport (
     ATOMIC_READ, ATOMIC_WRITE, EXCLUSIVE_HOLD, EXPOSED, PASSIVE, READ, SHARED_HOLD, UNSEEN_WRITE, WRITE, Access, writes,
 )
 from osc_rdma._diagnosis.ledger cimport CAPACITY
-from osc_rdma._diagnosis.operation cimport Bytes, ends_in_poison, new_bytes, pack_span
+from osc_rdma._diagnosis.operation cimport Bytes, ends_in_poison, new_bytes
 from osc_rdma._diagnosis.sites cimport current_site, delay_for, find_site
 from osc_rdma._system.atomics cimport now, peek, poke
-from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause
 from osc_rdma._transports.endpoint cimport Completion, Part, describe_bytes, new_completion
 from osc_rdma._transports.transfer cimport GET, PUT, Transfer
 
@@ -30,7 +31,7 @@ import functools
 
 from mpi4py import MPI
 
-from osc_rdma._diagnosis.races import Races
+from osc_rdma._system.wait import until
 
 cdef enum:
     MOST_HELD = 4096              # operations on one target
@@ -49,13 +50,13 @@ cdef set holding = set()  # the checkers that may have operations
 cdef class Scope:
     """What the checkers of one domain share."""
 
-    def __init__(self, Domain domain not None, Domain ledgers not None):
-        self.domain, self.ledgers, self.races = domain, ledgers, Races(domain, ledgers)
+    def __init__(self, Domain domain not None, Domain ledgers not None, races):
+        self.domain, self.ledgers, self.races = domain, ledgers, races
         self.checkers, self.under_all = {}, []
         domain.postpones = False  # its thread would take a target's locks in the other order than a checker does
 
     def for_target(self, Target target not None):
-        return self.checkers.setdefault(target.rank, Checker(self, target))
+        return self.checkers.get(target.rank) or self.checkers.setdefault(target.rank, Checker(self, target))
 
     def close(self):
         holding.difference_update(self.checkers.values())
@@ -97,9 +98,10 @@ cdef class Checker(Endpoint):
     cdef int begin_hold(self, Site site, bint is_exclusive, bint is_unchecked) except -1:
         """Locks that are truly taken never meet. So two holds that conflict show a false MODE_NOCHECK."""
         cdef Operation hold = new_operation(self, site, EXCLUSIVE_HOLD if is_exclusive else SHARED_HOLD, -1, 0)
-        cdef i64 delay = delay_for(site) if is_unchecked else 0
-        hold.due = delay and now() + delay
-        hold.length = self.ledger.begin_length(&hold.access.moment)
+        cdef i64 delay = delay_for(site)
+        note_moment(self, hold, is_careful=delay != 0)
+        if delay and is_unchecked:
+            hold.due = now() + delay
         self.hold = hold
         return 0
 
@@ -124,8 +126,16 @@ cdef Operation new_operation(Checker self, Site site, int use, i64 low, i64 high
     access.low, access.high, access.length, access.stride = low, high, high - low, high - low
     access.site, access.operation, access.rank = site.key, operations, self.scope.domain.rank
     access.use, access.is_own = use, True
-    operation.site = site
     return operation
+
+
+cdef inline int note_moment(Checker self, Operation operation, bint is_careful) except -1:
+    """Unless it waits for the answer, the target may count entries that others make after this call has returned."""
+    if is_careful:
+        operation.access.moment = self.ledger.length()
+    else:
+        operation.length = self.ledger.begin_length(&operation.access.moment)
+    return 0
 
 
 cdef inline int use_of(const Transfer *transfer) noexcept:
@@ -146,15 +156,16 @@ cdef int hold_back(Checker self, const Transfer *transfer, Site site) except -1:
         if access.use >= ATOMIC_READ:
             access.type = 0 if transfer.operator.op >= OP_REPLACE else transfer.operator.type  # those only move bits
             access.index, access.element_size = transfer.operator.index, element_size(transfer.operator)
-    operation.due = delay and now() + delay
     cdef bint may_reuse = is_guarded and (ends_in_poison(&transfer.source) or ends_in_poison(&transfer.result))
     cdef bint reuses = may_reuse and report_reuse(transfer, site)
     if is_guarded and access.use != ATOMIC_READ and (delay or is_cheap_to_watch(self, transfer)):
         if self.ledger.is_quiet(&access.moment):
             operation.before = read_target(self, &transfer.target)
     else:
-        operation.length = self.ledger.begin_length(&access.moment)
+        note_moment(self, operation, is_careful=delay != 0)
     operation.take(transfer, is_guarded)
+    if delay:  # only now: the reads above may have had to connect, which can take longer than the delay
+        operation.due = now() + delay
     if reuses:  # its origin will change, but that is the same race
         operation.origin.bytes = 0
     keep(self, operation)
@@ -195,8 +206,6 @@ cdef i64 enter_epoch(Checker self, Site site, const Transfer *transfer) except -
 cdef int keep(Checker self, Operation operation) except -1:
     if not self.held:
         self.held_since = 0
-    if not self.is_listed:
-        self.is_listed = True
         holding.add(self)
     self.held.append(operation)
     poke(&held_bytes, held_bytes + operation.size())
@@ -229,7 +238,7 @@ cdef int report_buffer(Checker self, Operation operation, str fault, str verb, S
     return 0
 
 
-cdef int settle(Checker self) except -1:
+cdef int complete_applied(Checker self) except -1:
     """Complete what this checker has handed down. The target's counts stay, as it `holds_back`."""
     cdef Completion completion
     if not self.target.mapped or self.scope.domain.has_own_atomics:
@@ -279,13 +288,7 @@ cdef bint has_target_changed(Checker self, Operation operation) except -1:
 
 
 cdef int wait_until(Domain domain, i64 time) except -1:
-    cdef Waiter waiter
-    begin(&waiter, NULL)
-    try:
-        while now() < time:
-            pause(&waiter, domain.team, ANYONE)
-    finally:
-        end(&waiter)
+    until(lambda: now() >= time, domain.team)
     return 0
 
 
@@ -321,7 +324,7 @@ cdef int take_effect(Checker self, bint local) except -1:
             compare(self, due, &entered)
             for operation in due:
                 apply(self, operation)
-            settle(self)
+            complete_applied(self)
     finally:
         self.is_busy = False
         drop_done(self)
@@ -363,8 +366,9 @@ cdef int compare(Checker self, list due, i64 *entered) except -1:
             operation.access.moment = self.ledger.words.endpoint.finish(operation.length)
         oldest = operation.access.moment if oldest < 0 else min(oldest, operation.access.moment)
         list_accesses(accesses, operation)
-        if operation.before is not None and has_target_changed(self, operation):  # before the entry, so that any
-            suspects = suspects or []                                             # operation to blame precedes it
+        # Before the entry, so that any operation which has made the change precedes that in the ledger.
+        if operation.before is not None and has_target_changed(self, operation):
+            suspects = suspects or []
             suspects.append(operation)
     if oldest < 0:
         return 0
@@ -432,7 +436,6 @@ cdef int release_overdue() except -1:
     cdef Checker checker
     for checker in list(holding):
         if not checker.held:
-            checker.is_listed = False
             holding.discard(checker)
         elif not checker.held_since:
             checker.held_since = now()

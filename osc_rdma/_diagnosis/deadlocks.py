@@ -16,7 +16,6 @@ import json
 import math
 import secrets
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
@@ -62,12 +61,12 @@ class Want(NamedTuple):
 
 
 class Search:
-    """For one wait."""
+    """For one wait. It outlives that, so it must hold no `Want`: that would keep a freed window."""
 
     def __init__(self, began: int, site_key: int) -> None:
-        self._wait, self._site_key = [_name, began], site_key
-        self._want: Want | None = None  # only during a step: a search outlives its wait, and must not hold a window
-        self._wanted: tuple[object, ...] | None = None  # what that was at the last look
+        self.began, self._site_key = began, site_key
+        self._wait = [_name, began]  # names it in tokens
+        self._wanted: tuple[object, ...] | None = None  # stands for the want at the last look
         self._successor = -1
         self._word: int | None = None  # the successor's, as last read
         self._heard = -math.inf  # when that last changed
@@ -76,16 +75,9 @@ class Search:
         self._notices = 0
         self._is_reported = False
 
-    def step(self, find_want: Callable[[], Want | None], domains: list[Domain]) -> None:
-        self._want = find_want()
-        try:
-            self._step(domains)
-        finally:
-            self._want = None
-
-    def _step(self, domains: list[Domain]) -> None:
+    def step(self, want: Want | None, domains: list[Domain]) -> None:
         if self._is_due(_LOOK_EVERY):
-            self._look(self._want)
+            self._look(want)
             pulse = next(_pulses) % (1 << _PULSE_BITS)
             for domain in domains:
                 standing.show_label(domain, _label << _PULSE_BITS | pulse)
@@ -93,7 +85,7 @@ class Search:
             self._post_notices(domains)
         for team in {domain.team for domain in domains}:
             while team.may_call_mpi() and (token := _receive(team.comm)):
-                self._pass_on(token, [domain for domain in domains if domain.team is team])
+                self._pass_on(token, want, [domain for domain in domains if domain.team is team])
         _sending[:] = [request for request in _sending if not request.Test()]
 
     def _is_due(self, period: float) -> bool:
@@ -121,7 +113,7 @@ class Search:
         elif theirs > _label:
             _label = theirs
         elif theirs == self._own_label and not self._is_reported and self._is_due(_TOKEN_EVERY):
-            self._send([], None)
+            self._send(want, [], None)
 
     def _choose_successor(self, want: Want | None) -> None:
         """Of several holders, one stays the choice for as long as it is stuck."""
@@ -147,8 +139,7 @@ class Search:
             self._notices += 1
             standing.post_notice(*notices[self._notices % len(notices)])
 
-    def _send(self, lap: list[Any], last_lap: list[Any] | None) -> None:
-        want = self._want
+    def _send(self, want: Want | None, lap: list[Any], last_lap: list[Any] | None) -> None:
         if not (want and self._is_successor_stuck() and want.domain.team.may_call_mpi()):
             return
         domain = want.domain
@@ -156,22 +147,23 @@ class Search:
             "wait": self._wait,
             "want": [domain.number, want.kind, want.rank, want.is_reader],
             "team": hash(tuple(domain.team.nonces)),
-            "who": f"rank {output.job_rank(domain, domain.rank)} at {output.source(self._site_key)}",
+            "rank": output.job_rank(domain, domain.rank),
+            "source": output.source(self._site_key),
             "why": want.describe(output.job_rank(domain, self._successor)),
         }
         message = json.dumps({"lap": [*lap, entry], "last_lap": last_lap}).encode()
         _sending.append(domain.team.comm.Isend(message, self._successor, DEADLOCK_TAG))
 
-    def _pass_on(self, token: dict[str, Any], domains: list[Domain]) -> None:
+    def _pass_on(self, token: dict[str, Any], want: Want | None, domains: list[Domain]) -> None:
         lap = token["lap"]
         if not _is_kept_waiting(domains, *lap[-1]["want"]):
             return
         if self._wait not in [entry["wait"] for entry in lap]:
-            self._send(lap, token["last_lap"])
+            self._send(want, lap, token["last_lap"])
         elif lap[0]["wait"] != self._wait or self._is_reported or _is_one_collective(lap):
             return
         elif lap != token["last_lap"]:
-            self._send([], lap)
+            self._send(want, [], lap)
         else:
             self._is_reported = True
             _report(lap, domains[0])
@@ -207,8 +199,10 @@ def _is_one_collective(lap: list[Any]) -> bool:
 
 
 def _report(lap: list[Any], domain: Domain) -> None:
-    first = min(range(len(lap)), key=lambda index: int(lap[index]["who"].split()[1]))
-    lines = [line for entry in lap[first:] + lap[:first] for line in (entry["who"], f"  {entry['why']}")]
+    first = min(range(len(lap)), key=lambda index: lap[index]["rank"])
+    lines = []
+    for entry in lap[first:] + lap[:first]:
+        lines += f"rank {entry['rank']} at {entry['source']}", f"  {entry['why']}"
     who = f"{len(lap)} ranks wait for each other" if len(lap) > 1 else "a rank waits for itself"
     output.say(f"deadlock: {who}", *lines)
     if settings.checks_races():

@@ -9,11 +9,13 @@ cimport cython
 
 from osc_rdma._core cimport pscw
 from osc_rdma._core.domain cimport Domain, target_of
+from osc_rdma._core.target cimport Target
 from osc_rdma._core.words cimport read
 from osc_rdma._diagnosis.accesses cimport EXPOSED, Access, Accesses, writes
-from osc_rdma._diagnosis.checker cimport Checker, wait_until
-from osc_rdma._diagnosis.sites cimport current_site, delay_for
-from osc_rdma._system.atomics cimport now
+from osc_rdma._diagnosis.checker cimport Checker, Scope, wait_until
+from osc_rdma._diagnosis.ledger cimport Ledger
+from osc_rdma._diagnosis.sites cimport Site, current_site, delay_for
+from osc_rdma._system.atomics cimport i64, now
 
 from mpi4py import MPI
 
@@ -24,38 +26,50 @@ cdef enum:
 cdef int NOCHECK = MPI.MODE_NOCHECK, NOPUT = MPI.MODE_NOPUT, NOPRECEDE = MPI.MODE_NOPRECEDE
 
 
+cdef struct Exposure:
+    # An active epoch, at its target.
+    i64 first  # no access of it precedes this position of the ledger
+    i64 site   # of the call that began it
+    int assertion
+
+
 @cython.final
 cdef class EpochChecks:
+    """`Epochs` calls each method before or after its own step, as the name says; `post` and `start` in its place."""
+
+    cdef Scope scope
+    cdef Ledger own
+    cdef Exposure fence, posted
+    cdef i64 next_first  # of the fence epoch that is about to begin
+
     def __init__(self, Scope scope not None):
         self.scope, self.own, scope.is_window = scope, Ledger(scope.ledgers, scope.domain.rank), True
 
-    cdef int locked(self, Target target, bint is_exclusive, int assertion) except -1:
+    def locked(self, Target target not None, bint is_exclusive, int assertion):
         cdef Checker checker = self.scope.checkers[target.rank]
         self.scope.lock = current_site()
-        return checker.begin_hold(self.scope.lock, is_exclusive, assertion & NOCHECK)
+        checker.begin_hold(self.scope.lock, is_exclusive, assertion & NOCHECK)
 
-    cdef int unlocking(self, Target target) except -1:
-        return (<Checker>self.scope.checkers[target.rank]).end_hold()
+    def unlocking(self, Target target not None):
+        (<Checker>self.scope.checkers[target.rank]).end_hold()
 
-    cdef int locked_all(self, int assertion) except -1:
+    def locked_all(self, int assertion):
         """Each target's hold begins with the first operation on it."""
         self.scope.lock = self.scope.lock_all = current_site()
         self.scope.is_all_unchecked = assertion & NOCHECK
-        return 0
 
-    cdef int unlocking_all(self) except -1:
+    def unlocking_all(self):
         while self.scope.under_all:
             (<Checker>self.scope.under_all.pop()).end_hold()
         self.scope.lock_all = None
-        return 0
 
-    cdef int fencing(self) except -1:
+    def fencing(self):
         self.next_first = self.own.length()
-        return 0
 
-    cdef int fenced(self, i64 number, int assertion) except -1:
+    def fenced(self, i64 number, int assertion):
         cdef Scope scope = self.scope
-        cdef Site site = self.opening()
+        cdef Site site = current_site()
+        self.leave_in_steps(site)
         found = self.review(self.fence, scope.fence) if scope.fence else None
         if scope.fenced is not None:
             found = scope.domain.rank, "begins an operation", scope.fenced.key
@@ -64,17 +78,15 @@ cdef class EpochChecks:
             scope.races.misuse(heading, found, (scope.domain.rank, "asserts it", site.key))
         scope.fence, scope.fenced, scope.lock = number % 0x7fffffff + 1, None, None
         self.fence = Exposure(self.next_first, site.key, assertion)
-        return 0
 
-    cdef Site opening(self):
+    cdef int leave_in_steps(self, Site site) except -1:
         """A store is seen only if it follows the start of the operation that it meets. So the ranks go on in steps."""
-        cdef Site site = current_site()
-        cdef i64 delay = delay_for(site), rank = self.scope.domain.rank
-        if delay:
-            wait_until(self.scope.domain, now() + delay // PARTS * ((rank if site.uses == 1 else ~rank) & STEPS - 1))
-        return site
+        cdef i64 delay = delay_for(site), step = self.scope.domain.rank % STEPS
+        if site.uses > 1:  # for an origin whose rank is higher than its target's
+            step = STEPS - 1 - step
+        return wait_until(self.scope.domain, now() + delay // PARTS * step) if delay else 0
 
-    cdef int post(self, tuple origins, int assertion) except -1:
+    def post(self, tuple origins not None, int assertion):
         """Even with MODE_NOCHECK a post is sent, and has arrived when this returns."""
         cdef Domain domain = self.scope.domain
         cdef Site site = current_site()
@@ -87,9 +99,10 @@ cdef class EpochChecks:
         pscw.post(domain, origins)
         for rank in origins if assertion & NOCHECK else ():
             read(target_of(domain, rank).control, pscw.post_word(domain.rank))
-        return wait_until(domain, now() + delay // 2) if delay else 0  # as in `opening`
+        if delay:
+            wait_until(domain, now() + delay // 2)  # so that this rank's stores follow the start of operations
 
-    cdef int start(self, tuple targets, int assertion) except -1:
+    def start(self, tuple targets not None, int assertion):
         cdef Domain domain = self.scope.domain
         cdef Site site = current_site()
         cdef Checker checker
@@ -107,11 +120,9 @@ cdef class EpochChecks:
             else:
                 continue
             self.scope.races.misuse(heading, (rank, "posts", post), (domain.rank, "starts", site.key))
-        return 0
 
-    cdef int waited(self) except -1:
+    def waited(self):
         self.review(self.posted, EXPOSED)
-        return 0
 
     cdef object review(self, Exposure exposure, i64 epoch):
         """Report the epoch's conflicts here. Return one of its accesses, as `misuse` takes it, or None."""

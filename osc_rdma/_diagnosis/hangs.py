@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
-from dataclasses import dataclass, field
 from typing import Any
 
 from mpi4py import MPI
@@ -20,13 +18,12 @@ from osc_rdma._team.team import Team
 _STUCK_AFTER = 1.0  # seconds
 
 
-@dataclass
 class _Thread(threading.local):
     """Each thread has its own."""
 
-    is_watching: bool = False  # the waits of a watcher are not watched
-    reported: int = 0  # when the last wait that was reported as long began
-    searches: dict[int, Search] = field(default_factory=dict)  # one, by when its wait began
+    is_watching = False  # the waits of a watcher are not watched
+    reported = 0  # when the last wait that was reported as long began
+    search: Search | None = None  # of the last wait that was stuck
 
 
 _thread = _Thread()
@@ -45,29 +42,27 @@ def _on_long_wait(progress: wait.Progress, rank: int, cause: Any, word: int, beg
     _thread.is_watching = True
     try:
         with contextlib.suppress(MPI.Exception):  # a lost peer is for the wait itself to find
-            _look_into(progress, functools.partial(_want_of, progress, rank, cause, word), cause, began)
+            _look_into(progress, rank, cause, word, began)
     finally:
         _thread.is_watching = False
 
 
-def _look_into(progress: wait.Progress, find_want: functools.partial[Want | None], cause: Any, began: int) -> None:
+def _look_into(progress: wait.Progress, rank: int, cause: Any, word: int, began: int) -> None:
     seconds = wait.seconds_since(began)
+    domains = [domain for domain in list(live) if not domain.closed]
+    want = None if cause is None else _want_of([each for each in domains if each.team is progress], rank, cause, word)
     if seconds >= settings.hang_report() and _thread.reported != began:
         _thread.reported = began
-        _report_long_wait(progress, find_want(), seconds)
+        _report_long_wait(progress, want, seconds)
     if seconds < _STUCK_AFTER or cause is None:
         return
-    for domain in _open_domains():
+    for domain in domains:
         if domain.closing is cause and domain.fences and domain.fences.is_awaited():
             raise FenceAwaited
-    if began not in _thread.searches:
-        _thread.searches = {began: Search(began, current_site().key)}
+    if _thread.search is None or _thread.search.began != began:
+        _thread.search = Search(began, current_site().key)
     if _is_only_program_thread():
-        _thread.searches[began].step(find_want, _open_domains())
-
-
-def _open_domains() -> list[Domain]:
-    return [domain for domain in list(live) if not domain.closed]
+        _thread.search.step(want, domains)
 
 
 def _is_only_program_thread() -> bool:
@@ -76,8 +71,8 @@ def _is_only_program_thread() -> bool:
     return all(thread is own or thread.daemon or not thread.is_alive() for thread in threading.enumerate())
 
 
-def _want_of(progress: wait.Progress, rank: int, cause: Any, word: int) -> Want | None:
-    domains = [domain for domain in _open_domains() if domain.team is progress] if cause is not None else []
+def _want_of(domains: list[Domain], rank: int, cause: Any, word: int) -> Want | None:
+    """`domains` are those of the team that waits."""
     for domain in domains:
         if awaited := standing.awaited(domain, cause, word):
             kind, owner, is_reader = awaited

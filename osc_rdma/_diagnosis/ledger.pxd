@@ -22,7 +22,3 @@ cdef class Ledger:
     cdef bint add_entries(self, i64 first, i64 end, Accesses accesses, bint is_patient) except -1
     cdef i64 unchecked_post(self) except -1
     cdef int set_unchecked_post(self, i64 site) except -1
-
-
-cdef i64 ledger_size() noexcept
-cpdef bint is_first_to_report(Domain ledgers, i64 name) except -1

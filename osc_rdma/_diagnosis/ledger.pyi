@@ -2,6 +2,8 @@ from typing import final
 
 from osc_rdma._core.domain import Domain
 
+SIZE: int
+
 @final
 class Ledger:
     def __init__(self, ledgers: Domain, rank: int) -> None: ...

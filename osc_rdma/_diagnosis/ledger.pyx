@@ -26,15 +26,14 @@ from osc_rdma._transports.endpoint cimport describe_bytes
 from osc_rdma._transports.transfer cimport ACCUMULATE, GET, PUT, Kind, Transfer
 
 cdef enum:
-    NAMES = 512            # words after the ring, for the races that have been reported
-    PATIENCE = 50_000_000  # nanoseconds, with an origin that has taken places and not yet filled them
+    NAMES = 512  # words after the ring, for the races that have been reported
+    # Nanoseconds, with an origin that has taken places and not yet filled them. It may only have lost its processor.
+    PATIENCE = 1_000_000_000
 
 cdef i64 ENTERED = offset_of(&layout().entered), APPLIED = offset_of(&layout().applied)
 cdef i64 POSTED = offset_of(&layout().posted)
 
-
-cdef i64 ledger_size() noexcept:
-    return CAPACITY * sizeof(Access) + NAMES * sizeof(i64)
+SIZE = CAPACITY * sizeof(Access) + NAMES * sizeof(i64)  # bytes of a ledger
 
 
 cdef inline i64 seal_of(const Access *access, i64 position) noexcept:
@@ -153,7 +152,7 @@ cdef i64 read_sealed(Ledger self, i64 first, i64 end, Accesses accesses, bint sk
     return end
 
 
-cpdef bint is_first_to_report(Domain ledgers, i64 name) except -1:
+def is_first_to_report(Domain ledgers not None, i64 name):
     """Ranks that find the same race agree at rank 0 on who reports it. `name` is positive."""
     cdef Target first = target_of(ledgers, 0)
     cdef bytearray held = bytearray(3 * sizeof(i64))

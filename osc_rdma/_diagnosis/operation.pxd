@@ -1,6 +1,5 @@
-from osc_rdma._datatypes.layout cimport Cursor, Span, copy, pack, rewind
+from osc_rdma._datatypes.layout cimport Span
 from osc_rdma._diagnosis.accesses cimport Access
-from osc_rdma._diagnosis.sites cimport Site
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.endpoint cimport Atomic, Completion
 from osc_rdma._transports.transfer cimport Transfer
@@ -15,7 +14,6 @@ cdef class Operation:
     cdef Transfer transfer      # its source is the copy, once one has been made
     cdef object source_owner, result_owner, target_owner
     cdef Completion completion  # the caller's, or None
-    cdef Site site
     cdef Access access          # the model of its accesses, with the bounds of all
     cdef Atomic length          # tells `access.moment`, or None
     cdef i64 due                # if not zero, the time before which it should not take effect
@@ -34,13 +32,3 @@ cdef class Operation:
 
 cdef Bytes new_bytes(i64 size)
 cdef bint ends_in_poison(const Span *span) noexcept
-
-
-cdef inline void pack_span(const Span *span, i64 shift, char *packed) noexcept:
-    cdef Cursor cursor
-    if span.shape == NULL:
-        copy(packed, <char *>(span.address + shift), span.bytes)
-        return
-    rewind(&cursor, span)
-    cursor.address += shift
-    pack(&cursor, packed, span.bytes)

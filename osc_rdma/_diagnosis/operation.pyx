@@ -6,7 +6,8 @@ from libc.stdint cimport uint32_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcmp, memcpy
 
-from osc_rdma._datatypes.layout cimport contiguous, unpack
+from osc_rdma._core.spans cimport owner_of, pack_span
+from osc_rdma._datatypes.layout cimport Cursor, contiguous, pack, rewind, unpack
 
 cdef enum:
     PIECE = 16384  # bytes
@@ -33,10 +34,6 @@ cdef Bytes new_bytes(i64 size):
     if made.data == NULL:
         raise MemoryError("no memory to check an operation")
     return made
-
-
-cdef inline object owner_of(const Span *span):
-    return <object>span.owner if span.owner else None
 
 
 @cython.final

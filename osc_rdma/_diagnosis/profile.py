@@ -14,6 +14,7 @@ from osc_rdma._diagnosis import output, summary, timing, trace
 from osc_rdma._diagnosis.exit_status import fail_at_exit
 from osc_rdma._system import defaults, immutable
 from osc_rdma._system.package_lock import locked
+from osc_rdma._team.team import private_copy
 
 _SPECIAL = {"__getitem__": "[]", "__getitems__": "[]", "__setitem__": "[] =", "__init__": ""}
 _HEAP_TYPE = 1 << 9
@@ -22,7 +23,6 @@ _IMMUTABLE_TYPE = 1 << 8
 
 @functools.cache
 def begin(classes: Iterable[type]) -> None:
-    timing.begin()
     for cls in classes:
         _time_methods(cls)
     for name in ("Waitall", "waitall"):
@@ -86,7 +86,7 @@ def _finish() -> None:
     path, defaults.profile = defaults.profile, None
     if path is None or not MPI.Is_initialized() or MPI.Is_finalized():
         return
-    comm = MPI.Intracomm(MPI.COMM_WORLD.Split(0, MPI.COMM_WORLD.rank))
+    comm = private_copy(MPI.COMM_WORLD)
     total = comm.reduce(summary.of_this_rank(), summary.joined)
     if total:
         output.say(f"profile of {comm.size} rank{'s' * (comm.size > 1)}", *summary.table(total))

@@ -17,10 +17,10 @@ _reported: set[tuple[object, ...]] = set()
 
 
 class Races:
-    """Of one domain. Sites are given by their keys."""
+    """Of one domain. Sites are given by their keys. If its client `hides_offsets` from the program, so do reports."""
 
-    def __init__(self, domain: Domain, ledgers: Domain) -> None:
-        self._domain, self._ledgers = domain, ledgers
+    def __init__(self, domain: Domain, ledgers: Domain, hides_offsets: bool) -> None:
+        self._domain, self._ledgers, self._hides_offsets = domain, ledgers, hides_offsets
 
     def conflict(self, target: int, first: Mapping[str, int], second: Mapping[str, int], low: int, high: int) -> None:
         if not self._is_new("conflict", *sorted((first["site"], second["site"]))):
@@ -69,7 +69,7 @@ class Races:
         return f"rank {output.job_rank(self._domain, rank)}"
 
     def _bytes(self, target: int, low: int, high: int) -> str:
-        if self._domain.terms.drains:  # `direct`, whose offsets would mean nothing to the reader
+        if self._hides_offsets:
             return f"{high - low} bytes that {self._rank(target)} exposes"
         form = hex if low >> 40 else str  # addresses, in a dynamic window
         return f"bytes {form(low)}..{form(high)} of {self._rank(target)}"

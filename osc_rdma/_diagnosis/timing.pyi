@@ -2,7 +2,9 @@ from collections.abc import Callable
 from typing import Any, final
 
 from osc_rdma._core.domain import Domain
+from osc_rdma._core.target import Target
 from osc_rdma._diagnosis.sites import Site
+from osc_rdma._transports.endpoint import Endpoint
 
 lines: dict[tuple[Site, str], Tally]
 peers: dict[int, Tally]
@@ -21,7 +23,10 @@ class Tally:
     @property
     def lone_flushes(self) -> int: ...
 
-def begin() -> None: ...
+@final
+class Counting(Endpoint):
+    def __init__(self, domain: Domain, target: Target, inner: Endpoint | None) -> None: ...
+
 def note_peer(domain: Domain, rank: object) -> None: ...
 def note_flush(domain: Domain, rank: object) -> None: ...
 def timed(function: Callable[..., Any], name: str, after: Callable[..., None] | None = None) -> Callable[..., Any]: ...

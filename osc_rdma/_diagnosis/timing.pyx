@@ -8,11 +8,13 @@ import functools
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 
+from osc_rdma._core.domain cimport Domain
+from osc_rdma._core.target cimport Target
 from osc_rdma._core.transfers cimport perform_unobserved
 from osc_rdma._diagnosis.sites cimport Site, current_site
 from osc_rdma._system.atomics cimport i64, now
 from osc_rdma._system.package_lock cimport package_lock
-from osc_rdma._transports.endpoint cimport Completion
+from osc_rdma._transports.endpoint cimport Completion, Endpoint
 from osc_rdma._transports.transfer cimport Transfer
 
 from osc_rdma._diagnosis import output
@@ -20,8 +22,7 @@ from osc_rdma._diagnosis import output
 cdef enum:
     MOST_EVENTS = 100000
 
-cdef bint is_on = False
-cdef dict calls = {}    # that are in progress, by thread
+cdef dict calls = {}  # that are in progress, by thread
 
 lines = {}   # a `Tally` by site and name of the call
 peers = {}   # a `Tally` by rank in the job
@@ -48,24 +49,21 @@ cdef inline Tally tally_of(dict tallies, key):
     return <Tally>(tallies.setdefault(key, Tally()) if tally is None else tally)
 
 
-cdef bint is_profiled() noexcept:
-    return is_on
-
-
-def begin():
-    global is_on
-    is_on = True
-
-
 @cython.final
-@cython.internal
 cdef class Counting(Endpoint):
+    """The observer of one target."""
+
     cdef Domain domain
     cdef Target target
     cdef Endpoint inner  # the checker, or None
     cdef Tally peer
     cdef bint is_near
     cdef i64 unflushed, unflushed_writes
+
+    def __init__(self, Domain domain not None, Target target not None, Endpoint inner):
+        self.domain, self.target, self.inner = domain, target, inner
+        self.peer = tally_of(peers, output.job_rank(domain, target.rank))
+        self.is_near = domain.plan.maps_rank(target.rank) and not (domain.has_own_atomics or target.on_device)
 
     cdef int start(self, Transfer *transfer) except -1:
         cdef Call call = self.join_call()
@@ -100,18 +98,11 @@ cdef class Counting(Endpoint):
         return call
 
 
-cdef Endpoint counting(Domain domain, Target target, Endpoint inner):
-    cdef Counting made = Counting.__new__(Counting)
-    made.domain, made.target, made.inner = domain, target, inner
-    made.peer = tally_of(peers, output.job_rank(domain, target.rank))
-    made.is_near = domain.plan.maps_rank(target.rank) and not (domain.has_own_atomics or target.on_device)
-    return made
-
-
 cdef Counting counting_for(Domain domain, rank):
-    """None if that is no rank which this origin has reached."""
+    """None if that is no rank which this origin has reached, or if the domain is not profiled."""
     target = domain.table[rank] if type(rank) is int and 0 <= rank < domain.size else None
-    return None if target is None else <Counting>(<Target>target).observer
+    observer = None if target is None else (<Target>target).observer
+    return observer if type(observer) is Counting else None
 
 
 def note_peer(Domain domain not None, rank):

@@ -13,7 +13,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import DTypeLike, NDArray
 
-from osc_rdma._array.collective import require_communicator, require_equal
+from osc_rdma._core.collective import require_communicator, require_equal
 from osc_rdma._memory.arrays import shareable_form
 from osc_rdma._share import pickling
 from osc_rdma._share.blocks import Block, host_block

@@ -112,7 +112,7 @@ cdef class Batch:
     cdef Catalogue catalogue
     cdef object owners
     cdef bint overlaps
-    cdef Access access         # of the current step
+    cdef Access access         # of the current step. Waiters hold it, since another thread may replace it
     cdef i64 count
     cdef Piece *samples        # each one's row of the index; without an index, its bytes
     cdef cnp.ndarray rows
@@ -215,7 +215,7 @@ cdef class Batch:
         if self.values is None:
             access.wait()
             self.get_values()
-        access = self.access
+            access = self.access
         return access.wait()
 
     cpdef bint test(self) except -1:
@@ -227,7 +227,7 @@ cdef class Batch:
                 if not access.test():
                     return False
                 self.get_values()
-            access = self.access
+                access = self.access
             return access.test()
 
     def wait(self):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from osc_rdma._array.collective import require_communicator
+from osc_rdma._core.collective import require_communicator
 from osc_rdma._owners import memory
 from osc_rdma._owners.ownership import Borders
 from osc_rdma._owners.ranks import RankOwners

@@ -15,9 +15,9 @@ from osc_rdma._window.plain_arrays cimport is_plain_array, length_of
 from mpi4py import MPI
 
 from osc_rdma._datatypes import elements
+from osc_rdma._memory.device import arrays
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error, wrong_type
-from osc_rdma._memory.device import arrays
 from osc_rdma._window import buffers
 
 cdef extern from "Python.h":

@@ -109,10 +109,6 @@ def check_reach(thing: Any, low: int, high: int) -> None:
 
 
 def _base(thing: object) -> object:
-    return (
-        thing.base
-        if isinstance(thing, np.ndarray)
-        else thing.obj
-        if isinstance(thing, (memoryview, MPI.buffer))
-        else None
-    )
+    if isinstance(thing, np.ndarray):
+        return thing.base
+    return thing.obj if isinstance(thing, (memoryview, MPI.buffer)) else None

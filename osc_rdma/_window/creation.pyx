@@ -4,37 +4,29 @@ from libc.stdlib cimport getenv
 from libc.string cimport strcmp
 
 from osc_rdma._core.domain cimport Domain
-from osc_rdma._diagnosis.observers cimport observe
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._window.epochs cimport Epochs
 
 from mpi4py import MPI
 
+from osc_rdma._core.collective import require_communicator
 from osc_rdma._core.terms import Terms
 from osc_rdma._diagnosis import hangs
 from osc_rdma._memory.view import View
-from osc_rdma._system.errors import Error, wrong_type
+from osc_rdma._system import defaults
+from osc_rdma._system.errors import Error
 from osc_rdma._window import hints
 from osc_rdma._window.arguments import view_of
 
 cdef int CREATE = MPI.WIN_FLAVOR_CREATE
-cdef object Intracomm = MPI.Intracomm
 cdef object INFO_NULL = MPI.INFO_NULL
 cdef object new_tuple = tuple.__new__  # a named tuple's own constructor is bytecode
 cdef tuple VARIABLES = hints.VARIABLES
 
-cdef tuple variables = None  # their values when they were last read
-cdef object defaults = None  # the hints that those give
+cdef tuple variables = None       # their values when they were last read
+cdef object default_hints = None  # that those give
 
 hangs.watch()
-
-
-cpdef checked(comm):
-    if not isinstance(comm, Intracomm):
-        raise wrong_type("comm", Intracomm, comm)
-    if not comm:
-        raise Error(MPI.ERR_COMM, "the communicator is null")
-    return comm
 
 
 def create(int flavor, memory, unit, info, comm):
@@ -45,16 +37,27 @@ def create(int flavor, memory, unit, info, comm):
         terms = terms_of(flavor, memory, unit, given, False)
     except Exception as error:  # which the other ranks must hear of
         terms = error
-    return Epochs(observe(Domain(checked(comm), terms), comm, True), given)
+    return Epochs(new_domain(comm, terms, is_written=True, hides_offsets=False), given)
 
 
-def create_domain(int flavor, size, comm, *, bint drains=False, bint is_written=True):
-    """Collective: a domain for another client than `Win`, with the settings of the environment."""
+def create_domain(int flavor, size, comm, *, bint drains=False, bint is_written=True, bint hides_offsets=False):
+    """Collective: a domain for another client than `Win`, with the settings of the environment.
+
+    `drains` is as in `Terms`. The last two are for `--check`: see `observed_domain`.
+    """
     try:
         terms = terms_of(flavor, size, 1, hints_of(MPI.INFO_NULL), drains)
     except Exception as error:
         terms = error
-    return observe(Domain(checked(comm), terms), comm, is_written)
+    return new_domain(comm, terms, is_written, hides_offsets)
+
+
+cdef object new_domain(comm, terms, bint is_written, bint hides_offsets):
+    require_communicator(comm)
+    if isinstance(terms, Exception) or not (terms.settings.checks_races or defaults.profile is not None):
+        return Domain(comm, terms)
+    from osc_rdma._diagnosis.observers import observed_domain
+    return observed_domain(comm, terms, is_written, hides_offsets)
 
 
 cdef object terms_of(int flavor, memory, unit, given, bint drains):
@@ -69,11 +72,11 @@ cdef object terms_of(int flavor, memory, unit, given, bint drains):
 
 
 cpdef hints_of(info):
-    global variables, defaults
+    global variables, default_hints
     if variables is None or has_environment_changed():
         values = tuple([variable(name) for name in VARIABLES])
-        defaults, variables = hints.from_environment(values), values
-    return defaults if info is INFO_NULL else defaults.updated(hints.given(info))
+        default_hints, variables = hints.from_environment(values), values
+    return default_hints if info is INFO_NULL else default_hints.updated(hints.given(info))
 
 
 cdef bint has_environment_changed() except -1:

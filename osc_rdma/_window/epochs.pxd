@@ -4,7 +4,6 @@ from osc_rdma._core.fence cimport Fences
 from osc_rdma._core.locks cimport Locks
 from osc_rdma._core.notify cimport Counters
 from osc_rdma._core.target cimport STARTED, Target
-from osc_rdma._diagnosis.epoch_checks cimport EpochChecks
 from osc_rdma._system.atomics cimport i64
 
 cdef enum Fence:
@@ -24,7 +23,7 @@ cdef class Epochs:
     cdef Fences fences
     cdef Attachments attachments  # of a dynamic window
     cdef Counters made_counters   # once they have been needed
-    cdef EpochChecks checks       # None, unless races are checked
+    cdef object checks            # its `EpochChecks`; None unless races are checked
     cdef int size
 
     cdef readonly object hints

@@ -4,7 +4,6 @@ cimport cython
 
 from osc_rdma._core cimport pscw
 from osc_rdma._core.target cimport CLOSED, EXCLUSIVE, LOCKING, SHARED, UNLOCKING, flush
-from osc_rdma._diagnosis.observers cimport checks_for
 from osc_rdma._system.atomics cimport fence_acq_rel, peek
 from osc_rdma._system.wait cimport ANYONE
 from osc_rdma._window.requests cimport complete_flushed, wait_for_workers
@@ -27,6 +26,10 @@ cdef inline void order_unchecked() noexcept:
 
 cdef int wrong_epoch(str cause) except -1:
     raise Error(MPI.ERR_RMA_SYNC, cause)
+
+
+cdef inline int require_no_exposure(Epochs window) except -1:
+    return 0 if window.posted is None else wrong_epoch("an exposure epoch is open: Post has had no Wait")
 
 
 cdef inline int check_assertion(int assertion) except -1:
@@ -52,7 +55,7 @@ cdef class Epochs:
         self.domain, self.name = domain, ""
         self.set_hints(hints)
         self.locks, self.fences = Locks(domain), Fences(domain)
-        self.checks = checks_for(domain)
+        self.checks = None if domain.observer is None else domain.observer.epoch_checks()
         self.size, self.groups = domain.size, {}
         if domain.terms.flavor == DYNAMIC:
             self.attachments = Attachments(domain)
@@ -71,8 +74,7 @@ cdef class Epochs:
     def check_free(self):
         """Raise if an epoch is open; otherwise finish what failed calls may have left."""
         self.require_no_access()
-        if self.posted is not None:
-            wrong_epoch("an exposure epoch is open: Post has had no Wait")
+        require_no_exposure(self)
         self.domain.complete_all(False)
         complete_flushed(self.domain)
         wait_for_workers(self.domain)
@@ -123,7 +125,9 @@ cdef class Epochs:
         # MODE_NOCHECK is a promise that nothing checks, so the accumulate lock is kept in use.
         target.access = EXCLUSIVE if kind == LOCK_EXCLUSIVE and not target.unchecked else SHARED
         self.domain.epoch += 1
-        return 0 if self.checks is None else self.checks.locked(target, kind == LOCK_EXCLUSIVE, assertion)
+        if self.checks is not None:
+            self.checks.locked(target, kind == LOCK_EXCLUSIVE, assertion)
+        return 0
 
     cdef int unlock(self, int rank) except -1:
         if rank == PROC_NULL:
@@ -157,7 +161,9 @@ cdef class Epochs:
             raise
         self.all_state = LOCKED
         self.domain.epoch += 1
-        return 0 if self.checks is None else self.checks.locked_all(assertion)
+        if self.checks is not None:
+            self.checks.locked_all(assertion)
+        return 0
 
     cdef int unlock_all(self) except -1:
         if self.all_state != LOCKED:
@@ -190,8 +196,7 @@ cdef class Epochs:
             check_assertion(assertion)
             self.fence_state = min(self.fence_state, FENCED)
             self.require_no_access()
-            if self.posted is not None:
-                wrong_epoch("an exposure epoch is open: Post has had no Wait")
+            require_no_exposure(self)
         except MPI.Exception as error:
             refusal = error
         if self.checks is not None:
@@ -199,7 +204,9 @@ cdef class Epochs:
         self.fences.cross(refusal)
         self.fence_state = NO_FENCE if assertion & NOSUCCEED else FENCED
         self.domain.epoch += 1
-        return 0 if self.checks is None else self.checks.fenced(self.fences.count, assertion)
+        if self.checks is not None:
+            self.checks.fenced(self.fences.count, assertion)
+        return 0
 
     cdef tuple ranks_of(self, group):
         """A group object never changes its members, and the cache holds it, so its identity is a safe key."""
@@ -218,8 +225,7 @@ cdef class Epochs:
     cdef int post(self, group, int assertion) except -1:
         cdef tuple origins = self.ranks_of(group)
         check_assertion(assertion)
-        if self.posted is not None:
-            wrong_epoch("an exposure epoch is open: Post has had no Wait")
+        require_no_exposure(self)
         if self.fence_state == ACTIVE:
             self.require_no_access()
         self.posted = origins
@@ -227,8 +233,10 @@ cdef class Epochs:
         if assertion & NOCHECK:
             order_unchecked()
         if self.checks is not None:
-            return self.checks.post(origins, assertion)
-        return 0 if assertion & NOCHECK else pscw.post(self.domain, origins)
+            self.checks.post(origins, assertion)
+        elif not assertion & NOCHECK:
+            pscw.post(self.domain, origins)
+        return 0
 
     cdef int start(self, group, int assertion) except -1:
         cdef tuple targets = self.ranks_of(group)

@@ -98,7 +98,7 @@ def asks_for_native(info: object) -> bool:
 
 def from_environment(variables: tuple[bytes, ...]) -> Hints:
     """`variables` has the values of VARIABLES."""
-    values = {key: os.fsdecode(value) for key, value in zip(_FROM_ENVIRONMENT, variables, strict=False) if value}
+    values = {key: os.fsdecode(value) for key, value in zip(_FROM_ENVIRONMENT, variables[:-1], strict=True) if value}
     return Hints(_DEFAULTS | {REQUESTS: defaults.requests} | _checked(values))
 
 

@@ -403,7 +403,7 @@ cdef int add(object cls, str name, str signature, Body body, str doc) except -1:
 
 
 def install(cls):
-    """Give the class, once, its compiled methods and its buffer. It has a slot `_core`, for a `Epochs`."""
+    """Give the class, once, its compiled methods and its buffer. It has a slot `_core`, for its `Epochs`."""
     global core_offset, osc_dispatch
     core_offset, osc_dispatch = slot_offset(cls._core), dispatch_locked if FREE_THREADED else dispatch
     set_getbuffer(cls, get_buffer)

@@ -1,13 +1,14 @@
 """Turn the arguments of a communication call into one checked `Transfer`."""
 
+from osc_rdma._core.spans cimport move_to_copy
+from osc_rdma._core.staging cimport bring_to_host
+from osc_rdma._core.target cimport STARTED, Target
+from osc_rdma._core.transfers cimport perform
 from osc_rdma._datatypes.layout cimport (
-    OP_NO_OP, OP_REPLACE, OP_SUM, OP_SWAP_IF_EQUAL, TYPE_NONE, Cursor, Layout, Operator, Shape, Span, allows,
-    contiguous, element_size, pack, place, rewind,
+    OP_NO_OP, OP_REPLACE, OP_SUM, OP_SWAP_IF_EQUAL, TYPE_NONE, Layout, Operator, Shape, Span, allows, contiguous,
+    element_size, place,
 )
 from osc_rdma._datatypes.tree cimport signatures_match
-from osc_rdma._core.target cimport STARTED, Target
-from osc_rdma._core.staging cimport bring_to_host
-from osc_rdma._core.transfers cimport perform
 from osc_rdma._system.atomics cimport i64, multiply_overflows, peek
 from osc_rdma._transports.transfer cimport ACCUMULATE, PUT, Transfer
 from osc_rdma._window.arguments cimport (
@@ -176,15 +177,10 @@ cdef Operator substitute_for(Epochs window, Operator operator) except *:
 
 cdef inline object keep_apart(Transfer *transfer):
     """Copy the source if the result would overwrite it before it is read. Return the copy."""
-    cdef Cursor cursor
     cdef const Span *source = &transfer.source
     if source.device or source.low >= transfer.result.high or transfer.result.low >= source.high:
         return None
-    cdef bytearray copy = bytearray(transfer.source.bytes)
-    rewind(&cursor, &transfer.source)
-    pack(&cursor, copy, cursor.left)
-    contiguous(&transfer.source, <i64><char *>copy, transfer.source.bytes, <PyObject *>copy)
-    return copy
+    return move_to_copy(&transfer.source)
 
 
 cdef int accumulate(Epochs window, const Call *call) except -1:

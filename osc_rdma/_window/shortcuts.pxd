@@ -8,7 +8,7 @@ from cpython.ref cimport PyObject
 
 from osc_rdma._core.attempts cimport try_mapped
 from osc_rdma._core.put_get cimport HOLD_GIL
-from osc_rdma._core.target cimport STARTED, Target
+from osc_rdma._core.target cimport STARTED, Target, allows_shortcuts
 from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SUM, OP_SWAP_IF_EQUAL, Layout, Operands, Operator, allows
 from osc_rdma._system.atomics cimport i64, multiply_overflows
 from osc_rdma._transports.transfer cimport ACCUMULATE, PUT, Kind
@@ -60,7 +60,7 @@ cdef inline bint find_place(Epochs window, const Call *call, i64 size, Place *pl
     if not 0 <= rank < window.size:
         return False
     place.target = PyList_GET_ITEM(window.domain.table, rank)
-    if place.target == <PyObject *>None or not (<Target>place.target).is_direct:
+    if place.target == <PyObject *>None or not allows_shortcuts(<Target>place.target):
         return False
     cdef i64 displacement = 0
     if call.target:

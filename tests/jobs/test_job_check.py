@@ -1,39 +1,30 @@
 """`--check` reports each race of a program once, with its lines, and says nothing of a correct one."""
 
-import ast
 import sys
 
 import pytest
-from support.launch import PROGRAMS, TESTS, assert_finished, run, run_program, run_python
+from support.launch import TESTS, assert_finished, run, run_program, run_python
 from support.reporting import FINISHED
-from support.reports import functions_of, lines_named, reports_in
+from support.reports import CHECKING, lines_named, marked_lines, reports_in
 
-CHECKING = ("-m", "osc_rdma", "--check")
 EXAMPLES = TESTS.parent / "examples"
+RACES = marked_lines("races")
 
 
-def expected_reports():
-    """By program: a part of the report, and its lines."""
-    names = {}
-    for node in ast.parse((PROGRAMS / "races.py").read_text()).body:
-        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Tuple):
-            exec(ast.unparse(node), names)
-    return {
-        name: (eval(ast.unparse(node.decorator_list[0].args[0]), names), lines)
-        for name, (node, lines) in functions_of("races").items()
-        if lines
-    }
+def assert_one_report_each(outcome, names):
+    reports = reports_in(outcome.output, "race")
+    texts = dict(line.split(" ", 1) for line in outcome.reports("expects:"))
+    for name in names:
+        own = [report for report in reports if lines_named(report, "races") & RACES[name]]
+        assert [(texts[name] in report, lines_named(report, "races")) for report in own] == [(True, RACES[name])], name
+    assert len(reports) == len(names)
 
 
 @pytest.mark.parametrize("transports", ["", "tcp"], ids="through-{}".format)
-@pytest.mark.alone
 def test_each_racy_program_gets_its_one_report(transports):
     outcome = run_program("races", 3, "racy", runner=CHECKING, OSC_RDMA_TRANSPORTS=transports)
-    reports, expected = reports_in(outcome.output, "race"), expected_reports()
-    for name, (text, lines) in expected.items():
-        own = [report for report in reports if lines_named(report, "races") & lines]
-        assert [(text in report, lines_named(report, "races")) for report in own] == [(True, lines)], name
-    assert len(reports) == len(expected) >= 40
+    assert_one_report_each(outcome, RACES)
+    assert len(RACES) >= 40
     assert outcome.status == 1
     assert FINISHED in outcome.output
 
@@ -45,22 +36,28 @@ def test_no_correct_twin_gets_a_report(transports):
     assert not outcome.reports("osc_rdma:")
 
 
-@pytest.mark.alone
 def test_a_race_between_hosts_is_found_by_the_variable_alone():
     names = ["puts_under_shared_locks", "store_under_a_get", "scattered_writes_to_an_array"]
-    code = f"import osc_rdma; osc_rdma.install(); import races; [races.PROGRAMS[name][0](True) for name in {names}]"
-    outcome = run([TESTS.parent / "tools" / "two-hosts", 2, sys.executable, "-c", code], OSC_RDMA_CHECK="1")
-    if outcome.status == 77:
-        pytest.skip(outcome.output.strip())
-    found = sorted((lines_named(report, "races") for report in reports_in(outcome.output, "race")), key=min)
-    assert found == [expected_reports()[name][1] for name in names]
+    code = f"import osc_rdma; osc_rdma.install(); import races; [races.run(name, True) for name in {names}]"
+    outcome = run_python(4, "-c", code, two_hosts=(), OSC_RDMA_CHECK="1")
+    assert_one_report_each(outcome, names)
     assert outcome.status
+
+
+def test_the_first_uses_of_a_line_are_drawn_out():
+    assert_finished(run_program("pauses", 4, runner=CHECKING))
 
 
 def test_what_nobody_flushes_arrives_and_memory_stays_bounded():
     outcome = run_program("unflushed", 2, runner=CHECKING)
     assert_finished(outcome)
     assert not outcome.reports("osc_rdma:")
+
+
+def test_a_program_without_the_options_loads_neither_checker_nor_profile():
+    code = "import sys, osc_rdma; osc_rdma.Win.Allocate(8).Free(); osc_rdma.GlobalArray(1).free(); print(*sys.modules)"
+    loaded = {name.removeprefix("osc_rdma._diagnosis.") for name in run_python(1, "-c", code).output.split()}
+    assert loaded & {"hangs", "checker", "timing"} == {"hangs"}
 
 
 def test_a_report_shows_the_programs_text_as_text(tmp_path):

@@ -1,17 +1,13 @@
 """Deadlocks get one report, mismatched collective calls an error, and ranks that are only slow nothing."""
 
-import sys
-
 import pytest
-from support.launch import PROGRAMS, TESTS, assert_finished, run, run_program
-from support.reports import functions_of, lines_named, reports_in
-
-CHECKING = ("-m", "osc_rdma", "--check")
+from support.launch import assert_finished, run_program
+from support.reports import CHECKING, lines_named, marked_lines, reports_in
 
 
 def assert_one_deadlock(outcome, name, *texts):
     (report,) = reports_in(outcome.output, "deadlock")
-    assert lines_named(report, "hangs") == functions_of("hangs")[name][1]
+    assert lines_named(report, "hangs") == marked_lines("hangs")[name]
     assert [text for text in texts if text not in report] == []
 
 
@@ -38,10 +34,7 @@ def test_under_check_a_deadlock_is_reported_and_ends_the_job(name, ranks, transp
 
 
 def test_a_deadlock_between_hosts_is_reported_once_within_ten_seconds_with_no_option():
-    program = sys.executable, PROGRAMS / "hangs.py", "lock_all_and_fence", 9
-    outcome = run([TESTS.parent / "tools" / "two-hosts", 2, *program])
-    if outcome.status == 77:
-        pytest.skip(outcome.output.strip())
+    outcome = run_program("hangs", 4, "lock_all_and_fence", 9, runner=(), two_hosts=())
     assert_one_deadlock(outcome, "lock_all_and_fence", "while rank 3 holds those of all ranks")
 
 
@@ -65,5 +58,5 @@ def test_any_long_wait_is_reported_once_if_that_is_asked_for():
     first, second = sorted(reports_in(outcome.output, "long wait"))
     assert "rank 1 has waited" in first and "wants the lock of rank 2" in first
     assert "rank 2 has waited" in second and "rank 0 to call Post" in second
-    assert lines_named(first + second, "hangs") == functions_of("hangs")["slow_ranks"][1]
+    assert lines_named(first + second, "hangs") == marked_lines("hangs")["slow_ranks"]
     assert "deadlock" not in outcome.output

@@ -5,6 +5,8 @@ import re
 
 from support.launch import PROGRAMS
 
+CHECKING = ("-m", "osc_rdma", "--check")  # the runner
+
 
 def reports_in(output, kind):
     """Each with its indented lines."""
@@ -15,11 +17,9 @@ def lines_named(report, program):
     return {int(line) for line in re.findall(rf"{program}\.py:(\d+)", report)}
 
 
-def functions_of(program):
-    """By name: its syntax tree, and the numbers of its lines that end in `# !`."""
+def marked_lines(program):
+    """For each function that has any, the numbers of its lines that end in `# !`."""
     text = (PROGRAMS / f"{program}.py").read_text()
     marked = {number for number, line in enumerate(text.splitlines(), 1) if line.endswith("# !")}
     functions = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
-    return {
-        node.name: (node, {line for line in marked if node.lineno <= line <= node.end_lineno}) for node in functions
-    }
+    return {node.name: own for node in functions if (own := marked & set(range(node.lineno, node.end_lineno + 1)))}

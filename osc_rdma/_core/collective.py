@@ -1,4 +1,4 @@
-"""What the collective calls on arrays and tasks check first."""
+"""What the collective calls of a domain's clients check first."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from mpi4py import MPI
 
-from osc_rdma._system.errors import Error
+from osc_rdma._system.errors import Error, wrong_type
 
 
 def require_communicator(comm: MPI.Intracomm) -> None:
     if not isinstance(comm, MPI.Intracomm):
-        raise TypeError(f"comm must be an MPI.Intracomm, not {type(comm).__name__}")
+        raise wrong_type("comm", MPI.Intracomm, comm)
     if not comm:
         raise Error(MPI.ERR_COMM, "the communicator is null")
 

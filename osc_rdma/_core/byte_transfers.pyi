@@ -1,5 +1,0 @@
-from osc_rdma._core.domain import Domain
-from osc_rdma._memory.view import View
-from osc_rdma._transports.endpoint import Completion
-
-def begin(domain: Domain, is_put: bool, rank: int, offset: int, view: View) -> Completion: ...

@@ -1,0 +1,73 @@
+"""Make a domain with the observers that `--check` and `--profile` ask for. Without those, this is never imported."""
+
+from __future__ import annotations
+
+import threading
+
+from mpi4py import MPI
+
+from osc_rdma._core.domain import Domain
+from osc_rdma._core.target import Target
+from osc_rdma._core.terms import Terms
+from osc_rdma._diagnosis import ledger, overdue
+from osc_rdma._diagnosis.checker import Scope
+from osc_rdma._diagnosis.epoch_checks import EpochChecks
+from osc_rdma._diagnosis.races import Races
+from osc_rdma._diagnosis.timing import Counting
+from osc_rdma._memory.view import View
+from osc_rdma._system import defaults
+from osc_rdma._transports.endpoint import Endpoint
+
+
+class _Thread(threading.local):
+    is_creating = False
+
+
+_thread = _Thread()
+
+
+class Observers:
+    """Of one domain. It has a `scope` if races are checked."""
+
+    def __init__(self, domain: Domain, scope: Scope | None, is_profiled: bool) -> None:
+        self._domain, self._scope, self._is_profiled = domain, scope, is_profiled
+
+    def for_target(self, target: Target) -> Endpoint | None:
+        checker = None if self._scope is None else self._scope.for_target(target)
+        return Counting(self._domain, target, checker) if self._is_profiled else checker
+
+    def epoch_checks(self) -> EpochChecks | None:
+        return None if self._scope is None else EpochChecks(self._scope)
+
+    def close(self) -> None:
+        if self._scope is not None:
+            self._scope.close()
+
+
+def observed_domain(comm: MPI.Intracomm, terms: Terms, is_written: bool, hides_offsets: bool) -> Domain:
+    """Collective. A domain that is never written can have no race.
+
+    One that is made during the creation of another is a plug-in's, to move bytes by. Nobody observes that, since its
+    transfers are not the program's.
+    """
+    if _thread.is_creating:
+        return Domain(comm, terms)
+    _thread.is_creating = True
+    try:
+        domain = Domain(comm, terms)
+        scope = _new_scope(domain, comm, hides_offsets) if is_written and terms.settings.checks_races else None
+    finally:
+        _thread.is_creating = False
+    is_profiled = defaults.profile is not None
+    if scope is not None or is_profiled:
+        domain.observer = Observers(domain, scope, is_profiled)
+    return domain
+
+
+def _new_scope(domain: Domain, comm: MPI.Intracomm, hides_offsets: bool) -> Scope:
+    terms = domain.terms._replace(
+        flavor=MPI.WIN_FLAVOR_ALLOCATE, memory=View(0, ledger.SIZE, None), unit=1, alignment=64, drains=False
+    )
+    ledgers = Domain(comm, terms)
+    overdue.start()
+    return Scope(domain, ledgers, Races(domain, ledgers, hides_offsets))

@@ -1,1 +1,0 @@
-# Everything here is declared in observers.pxd, for compiled callers.
