@@ -9,7 +9,8 @@ from osc_rdma._array.distribution cimport MOST_AXES, Axis, padded_index, padded_
 from osc_rdma._array.points cimport start_points
 from osc_rdma._array.selection cimport Along, Share, first_shares, next_shares
 from osc_rdma._array.strides cimport Level, Stride, cover_box
-from osc_rdma._datatypes.layout cimport OP_SWAP_IF_EQUAL, Operator, allows, contiguous
+from osc_rdma._datatypes.layout cimport OP_SWAP_IF_EQUAL, Operator, contiguous
+from osc_rdma._datatypes.reduction cimport allows
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.transfer cimport ACCUMULATE, GET, PUT, Transfer
 

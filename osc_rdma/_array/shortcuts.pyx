@@ -13,7 +13,8 @@ from osc_rdma._array.selection_transfers cimport start
 from osc_rdma._core.accumulate cimport try_in_place
 from osc_rdma._core.domain cimport IN_PLACE, Domain, target_of
 from osc_rdma._core.target cimport Target, allows_shortcuts, count_mapped
-from osc_rdma._datatypes.layout cimport OP_NO_OP, Operands, Operator, copy
+from osc_rdma._datatypes.layout cimport OP_NO_OP, Operator, copy
+from osc_rdma._datatypes.reduction cimport Operands
 from osc_rdma._owners.access cimport Access
 from osc_rdma._owners.ranks cimport RankOwners, require_usable
 from osc_rdma._system.atomics cimport fence, i64

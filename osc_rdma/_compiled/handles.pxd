@@ -5,7 +5,8 @@ from osc_rdma._core.accumulate cimport TURN
 from osc_rdma._core.attempts cimport try_mapped
 from osc_rdma._core.domain cimport IN_PLACE, Domain
 from osc_rdma._core.target cimport Target
-from osc_rdma._datatypes.layout cimport OP_NO_OP, Operands, Operator, contiguous
+from osc_rdma._datatypes.layout cimport OP_NO_OP, Operator, contiguous
+from osc_rdma._datatypes.reduction cimport Operands
 from osc_rdma._system.atomics cimport acquire, i64
 from osc_rdma._transports cimport transfer as transfers
 from osc_rdma._transports.transfer cimport Keeper, Kind, Transfer

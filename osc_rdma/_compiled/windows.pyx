@@ -11,7 +11,8 @@ from osc_rdma._compiled.handles cimport (
 )
 from osc_rdma._core.attempts cimport try_flush, try_flush_all, try_notified, try_perform
 from osc_rdma._core.target cimport SHARED, CounterBlock, Target, counter_offset, counters_of
-from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SWAP_IF_EQUAL, Operator, allows
+from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SWAP_IF_EQUAL, Operator
+from osc_rdma._datatypes.reduction cimport allows
 from osc_rdma._system.atomics cimport add_overflows, fence, fetch_add, load, multiply_overflows, peek
 from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._system.wait cimport Waiter, begin, end, pause_briefly

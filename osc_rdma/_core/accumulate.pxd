@@ -1,6 +1,7 @@
 from osc_rdma._core.domain cimport FRAGMENTS, Domain
 from osc_rdma._core.target cimport EXCLUSIVE, Target, count_mapped
-from osc_rdma._datatypes.layout cimport Operands, Operator, operate_inline
+from osc_rdma._datatypes.layout cimport Operator
+from osc_rdma._datatypes.reduction cimport Operands, operate_inline
 from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.control cimport Control
 from osc_rdma._system.atomics cimport i64, peek

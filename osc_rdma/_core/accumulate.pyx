@@ -8,10 +8,8 @@ from osc_rdma._core.accumulate_lock cimport wait_for_stripes
 from osc_rdma._core.domain cimport IN_PLACE, NATIVE
 from osc_rdma._core.put_get cimport HOLD_GIL, issue
 from osc_rdma._core.remote_accumulate cimport accumulate_in_fragments
-from osc_rdma._datatypes.layout cimport (
-    MAX_RUNS, Cursor, Fragment, Operands, Run, advance_compactly, are_rows_of_pairs, bounds, element_budget, operate,
-    operate_rows, pack, rewind, unpack,
-)
+from osc_rdma._datatypes.layout cimport MAX_RUNS, Cursor, Fragment, Run, advance_compactly, bounds, pack, rewind, unpack
+from osc_rdma._datatypes.reduction cimport Operands, are_rows_of_pairs, element_budget, operate, operate_rows
 from osc_rdma._system.atomics cimport fetch_add
 
 

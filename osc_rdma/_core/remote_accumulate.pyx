@@ -10,9 +10,10 @@ from osc_rdma._core.put_get cimport move
 from osc_rdma._core.spans cimport packed_copy, unpack_span
 from osc_rdma._core.target cimport EXCLUSIVE
 from osc_rdma._datatypes.layout cimport (
-    MAX_RUNS, OP_NO_OP, Cursor, Fragment, Operands, Run, Shape, Span, advance_compactly, contiguous, cover_fragment,
-    element_budget, list_blocks, listed_fragment, operate, operate_block, pack, place, rewind, unpack,
+    MAX_RUNS, OP_NO_OP, Cursor, Fragment, Run, Shape, Span, advance_compactly, contiguous, cover_fragment, list_blocks,
+    listed_fragment, pack, place, rewind, unpack,
 )
+from osc_rdma._datatypes.reduction cimport Operands, element_budget, operate, operate_block
 from osc_rdma._memory.accumulate_lock cimport DEVICE_STRIPE, stripes_of
 from osc_rdma._system.atomics cimport fence, i64
 from osc_rdma._transports.transfer cimport GET, PUT, Kind

@@ -13,7 +13,8 @@ from osc_rdma._core.staging cimport with_host_operands
 from osc_rdma._core.target cimport flush, has_copier, way_for
 from osc_rdma._core.unaided cimport copy_unaided, goes_unaided
 from osc_rdma._core.words cimport fetch_add, layout, offset_of, read
-from osc_rdma._datatypes.layout cimport Cursor, Fragment, Run, Span, advance, contiguous, element_size, place, rewind
+from osc_rdma._datatypes.layout cimport Cursor, Fragment, Run, Span, advance, contiguous, place, rewind
+from osc_rdma._datatypes.reduction cimport element_size
 from osc_rdma._memory.region_table cimport DEVICE, Region, contains, enter, leave
 from osc_rdma._system cimport signals
 from osc_rdma._system.atomics cimport i64, load

@@ -12,7 +12,8 @@ from osc_rdma._core.domain cimport IN_PLACE
 from osc_rdma._core.put_get cimport HOLD_GIL
 from osc_rdma._core.target cimport has_copier, is_pending
 from osc_rdma._core.trials cimport TRIED_BELOW, Costs, are_messages_due, begin_trial, costs_of, end_trial
-from osc_rdma._datatypes.layout cimport Operands, Span, contiguous, operate_block
+from osc_rdma._datatypes.layout cimport Span, contiguous
+from osc_rdma._datatypes.reduction cimport Operands, operate_block
 from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.control cimport Control
 from osc_rdma._system.atomics cimport i64, now, peek, poke

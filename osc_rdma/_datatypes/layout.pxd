@@ -1,5 +1,5 @@
 from cpython.ref cimport PyObject
-from libc.stdint cimport uint8_t, uint64_t
+from libc.stdint cimport uint8_t
 from libc.string cimport memcpy, memmove, memset
 
 from osc_rdma._datatypes.signature cimport Signature
@@ -16,6 +16,7 @@ cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
 cdef enum:
     MAX_RUNS = 256  # in a fragment; or as many offsets as take the same room. Even, so that it cuts no pair in two
     MAX_OFFSETS = 1024
+    BOUNCE = 16384      # bytes of packed data kept on the stack
     VECTOR_COPY = 2048  # the most bytes that glibc is sure to copy without a string instruction
 
 
@@ -85,16 +86,7 @@ cdef struct Fragment:
     i64 name  # unless 0, all fragments with this name and as many blocks have the same list
 
 
-cdef struct Operands:
-    # The packed data of an accumulate. `result` may be null.
-    const char *source
-    const char *compare
-    char *result
-
-
 cdef void copy_in_steps(char *to, const char *source, i64 size) noexcept nogil
-cdef bint allows(Operator operator) noexcept nogil
-cdef i64 element_size(Operator operator) noexcept nogil
 cdef void advance(Cursor *cursor, i64 budget, Fragment *fragment, Run *runs, i64 most_runs) noexcept nogil
 cdef void advance_compactly(Cursor *cursor, i64 budget, Fragment *fragment, Run *runs, bint for_message) noexcept nogil
 cdef bint bounds(const Fragment *fragment, i64 *low, i64 *high) noexcept nogil
@@ -103,11 +95,6 @@ cdef void scatter(const Fragment *fragment, i64 shift, const char *packed) noexc
 cdef void pack(Cursor *cursor, char *packed, i64 size) noexcept nogil
 cdef void unpack(Cursor *cursor, const char *packed, i64 size) noexcept nogil
 cdef void copy_span(const Span *to, i64 to_shift, const Span *source, i64 source_shift) noexcept nogil
-cdef void operate_block(Operator operator, char *target, Operands operands, i64 size) noexcept nogil
-cdef void operate(Operator operator, const Fragment *fragment, i64 shift, Operands operands) noexcept nogil
-cdef bint are_rows_of_pairs(Operator operator, const Span *target, const Span *source) noexcept nogil
-cdef void operate_rows(Operator operator, const Span *target, i64 shift, const Span *source, i64 start,
-                       i64 size) noexcept nogil
 
 
 cdef inline void copy(void *to, const void *source, i64 size) noexcept nogil:
@@ -120,20 +107,6 @@ cdef inline void copy(void *to, const void *source, i64 size) noexcept nogil:
         copy_in_steps(<char *>to, <const char *>source, size)
     else:
         memmove(to, source, size)
-
-
-cdef inline void operate_inline(Operator operator, char *target, Operands operands, i64 size) noexcept nogil:
-    """`operate_block`. The call would take longer than an addition to a counter does."""
-    cdef uint64_t old, addend
-    if size != 8 or operator.op != OP_SUM or (operator.type != TYPE_i8 and operator.type != TYPE_u8):
-        operate_block(operator, target, Operands(operands.source, operands.compare, operands.result), size)
-        return
-    memcpy(&old, target, 8)
-    memcpy(&addend, operands.source, 8)
-    addend += old
-    memcpy(target, &addend, 8)
-    if operands.result:
-        memcpy(operands.result, &old, 8)
 
 
 cdef inline void contiguous(Span *span, i64 address, i64 size, PyObject *owner) noexcept nogil:
@@ -171,11 +144,6 @@ cdef inline void rewind(Cursor *cursor, const Span *span) noexcept nogil:
     cursor.left = span.bytes
     cursor.copies = cursor.siblings = cursor.passed = 0
     cursor.run = cursor.block = cursor.done = 0
-
-
-cdef inline i64 element_budget(Operator operator, i64 budget) noexcept nogil:
-    """The most bytes, up to `budget`, for which a fragment ends with a whole element."""
-    return budget - budget % element_size(operator)
 
 
 cdef inline Fragment listed_fragment(i64 address, i64 size, const i64 *offsets, i64 blocks) noexcept nogil:

@@ -7,7 +7,8 @@ they stay branches, which share the shapes that they repeat. Each function retur
 from libc.stdint cimport INT64_MAX, INT64_MIN
 from libc.stdlib cimport malloc, realloc
 
-from osc_rdma._datatypes.layout cimport TYPE_NONE, Operator, Run, Shape, element_size, run_at
+from osc_rdma._datatypes.layout cimport TYPE_NONE, Operator, Run, Shape, run_at
+from osc_rdma._datatypes.reduction cimport element_size
 from osc_rdma._datatypes.signature cimport Signature, basic_signature, filling, followed_by, is_same_sequence
 from osc_rdma._system.atomics cimport add_overflows
 

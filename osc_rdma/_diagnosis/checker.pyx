@@ -16,7 +16,8 @@ from osc_rdma._core.domain cimport mark_dirty
 from osc_rdma._core.spans cimport pack_span
 from osc_rdma._core.target cimport STARTED
 from osc_rdma._core.transfers cimport check_range, perform_unobserved
-from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_REPLACE, contiguous, element_size
+from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_REPLACE, contiguous
+from osc_rdma._datatypes.reduction cimport element_size
 from osc_rdma._diagnosis.accesses cimport (
     ATOMIC_READ, ATOMIC_WRITE, EXCLUSIVE_HOLD, EXPOSED, PASSIVE, READ, SHARED_HOLD, UNSEEN_WRITE, WRITE, Access, writes,
 )

@@ -13,7 +13,7 @@ from posix.resource cimport RLIMIT_FSIZE, getrlimit, rlim_t, rlimit
 from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport _SC_PAGESIZE, close, ftruncate, sysconf
 
-from osc_rdma._system.linux cimport MFD_CLOEXEC, fallocate, memfd_create, set_errno
+from osc_rdma._system.linux cimport fallocate, memfd_create, set_errno
 
 from osc_rdma._system.limits import refusal
 
@@ -37,7 +37,7 @@ cdef inline bint may_grow_to(i64 size) noexcept nogil:
 
 
 cdef int new_file(i64 size) noexcept nogil:
-    cdef int fd = memfd_create("osc_rdma", MFD_CLOEXEC) if may_grow_to(size) else -1
+    cdef int fd = memfd_create("osc_rdma") if may_grow_to(size) else -1
     if fd >= 0 and size and ftruncate(fd, size):
         close(fd)
         return -1

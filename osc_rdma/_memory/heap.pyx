@@ -18,12 +18,11 @@ from posix.unistd cimport _SC_PAGESIZE, sysconf
 from osc_rdma._memory cimport huge_pages, segments
 from osc_rdma._memory.files cimport HUGE_PAGE, largest_file, whole_pages
 from osc_rdma._memory.segments cimport DEDICATED, DIRECTORY_ROOM, FIRST_SEGMENT, POOL
-from osc_rdma._system.linux cimport set_errno
+from osc_rdma._system.linux cimport _SC_AVPHYS_PAGES, _SC_PHYS_PAGES, set_errno
 
 from osc_rdma._system import limits
 
-cdef extern from "<unistd.h>" nogil:
-    enum: _SC_PHYS_PAGES, _SC_AVPHYS_PAGES
+cdef extern from * nogil:
     int leading_zeros "__builtin_clzll"(unsigned long long value)
 
 cdef enum:
@@ -318,15 +317,29 @@ cdef inline char *allocate_cell(i64 size, Contents contents) noexcept:
 
 
 cdef void free(char *memory) noexcept:
+    segments.lock()
+    free_with_lock(memory)
+    segments.unlock()
+
+
+cdef bint free_if_shareable(char *memory) noexcept:
+    """False if the memory is another allocator's."""
+    segments.lock()
+    cdef bint is_shareable = segments.is_shareable(memory)
+    if is_shareable:
+        free_with_lock(memory)
+    segments.unlock()
+    return is_shareable
+
+
+cdef inline void free_with_lock(char *memory) noexcept:
     if forked[0]:
         return
     cdef Block *block = tag_of(memory).block
-    segments.lock()
     if block.cell_class < 0:
         give_back(block, block.size)
     else:
         free_cell(block, memory)
-    segments.unlock()
 
 
 cdef inline void free_cell(Block *block, char *memory) noexcept:

@@ -11,15 +11,10 @@ from posix.time cimport nanosleep, timespec
 from posix.unistd cimport _SC_PAGESIZE, sysconf
 
 from osc_rdma._memory.files cimport HUGE_PAGE
+from osc_rdma._system cimport mutex
 from osc_rdma._system.atomics cimport now
 from osc_rdma._system.linux cimport MADV_COLLAPSE, block_signals
 from osc_rdma._system.threads cimport start_thread
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_mutex_t:
-        pass
-    int pthread_mutex_lock(pthread_mutex_t *mutex)
-    int pthread_mutex_unlock(pthread_mutex_t *mutex)
 
 cdef enum:
     SHARE = 20            # the thread works for one part in this many of the time
@@ -36,7 +31,7 @@ cdef struct Range:
     bint[1] merged
 
 
-cdef pthread_mutex_t lock  # of all below; zeros are an unlocked mutex
+cdef mutex.Mutex lock  # of all below
 cdef Range *ranges = NULL
 cdef bint running = False
 cdef bint supported = True
@@ -118,7 +113,7 @@ cdef void *run(void *unused) noexcept nogil:
     while goes_on:
         limit.tv_sec, limit.tv_nsec = rest // 1_000_000_000, rest % 1_000_000_000
         nanosleep(&limit, NULL)
-        pthread_mutex_lock(&lock)
+        mutex.lock(&lock)
         began = now()
         rest = 0
         if take_turn(&merged_any):
@@ -126,7 +121,7 @@ cdef void *run(void *unused) noexcept nogil:
             rest, merged_any = between_passes, False
             goes_on = running = begin_pass()
         rest += (now() - began) * SHARE
-        pthread_mutex_unlock(&lock)
+        mutex.unlock(&lock)
     return NULL
 
 
@@ -139,21 +134,21 @@ cdef void merge_when_full(char *start, i64 size) noexcept nogil:
         return
     added.start = start
     added.count = added.left = count
-    pthread_mutex_lock(&lock)
+    mutex.lock(&lock)
     added.next, ranges = ranges, added
     running = running or start_thread("osc_rdma pages", run, NULL) == 0
-    pthread_mutex_unlock(&lock)
+    mutex.unlock(&lock)
 
 
 cdef void forget(char *start) noexcept nogil:
     """Call this before the range is unmapped or used for something else."""
     cdef Range **place = &ranges
     cdef Range *found
-    pthread_mutex_lock(&lock)
+    mutex.lock(&lock)
     while place[0] and place[0].start != start:
         place = &place[0].next
     found = place[0]
     if found:
         place[0] = found.next
         free(found)
-    pthread_mutex_unlock(&lock)
+    mutex.unlock(&lock)

@@ -13,9 +13,7 @@ cimport numpy
 from osc_rdma._memory cimport heap, segments
 from osc_rdma._memory.numpy_handlers cimport Allocator, Handler, PyDataMem_DefaultHandler
 from osc_rdma._system.atomics cimport i64
-
-cdef extern from "<unistd.h>":
-    enum: _SC_PHYS_PAGES
+from osc_rdma._system.linux cimport _SC_PHYS_PAGES
 
 numpy.import_array()
 
@@ -40,9 +38,7 @@ cdef void *allocate_zeros(void *context, size_t count, size_t size) noexcept:
 
 
 cdef void free(void *context, void *memory, size_t size) noexcept:
-    if memory and segments.holds(<i64>memory, 0):
-        heap.free(<char *>memory)
-    else:
+    if not (memory and heap.free_if_shareable(<char *>memory)):
         original.free(context, memory, size)
 
 

@@ -9,6 +9,7 @@ cimport cython
 from libc.string cimport memcpy, memmove
 
 from osc_rdma._system.atomics cimport acquire, fence_acquire, fence_release, peek, poke, release
+from osc_rdma._system.buffers cimport writable_address
 
 cdef enum:
     ENTRIES_A_GET = 256
@@ -135,8 +136,7 @@ cdef class RegionTable:
         block, key = self.make(leaf_offset(capacity, capacity))
         self.blocks.append(block)
         cdef i64 number = key
-        cdef unsigned char[::1] view = block
-        cdef Table *table = <Table *>&view[0]
+        cdef Table *table = <Table *>writable_address(block)
         table.capacity = capacity
         if old:
             table.count = old.count

@@ -16,21 +16,13 @@ from posix.unistd cimport close
 
 from osc_rdma._memory cimport huge_pages
 from osc_rdma._memory.files cimport HUGE_PAGE, Mapping, extend, inode_of, map_file, new_file
+from osc_rdma._system cimport mutex
 from osc_rdma._system.atomics cimport fence_release, poke, release
 from osc_rdma._system.linux cimport (
-    FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE, fallocate, getrandom, pthread_atfork, set_errno,
+    F_DUPFD_CLOEXEC, FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE, fallocate, fill_randomly, pthread_atfork, set_errno,
 )
 
 from osc_rdma._system.limits import refusal
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_mutex_t:
-        pass
-    int pthread_mutex_lock(pthread_mutex_t *mutex)
-    int pthread_mutex_unlock(pthread_mutex_t *mutex)
-
-cdef extern from "<fcntl.h>":
-    enum: F_DUPFD_CLOEXEC
 
 cdef enum:
     MOST_LISTED = 16  # dedicated segments, beyond which a shared block gets no descriptor
@@ -47,16 +39,16 @@ cdef Directory *directory = NULL
 cdef Own[MAX_SEGMENTS] owned
 cdef i64 places = 0, dedicated = 0
 cdef bint forked = False
-cdef pthread_mutex_t heap_lock  # zeros are an unlocked mutex
+cdef mutex.Mutex heap_lock
 
 
 cdef void lock() noexcept nogil:
     """Its holder runs no Python code, and keeps the GIL if it has it."""
-    pthread_mutex_lock(&heap_lock)
+    mutex.lock(&heap_lock)
 
 
 cdef void unlock() noexcept nogil:
-    pthread_mutex_unlock(&heap_lock)
+    mutex.unlock(&heap_lock)
 
 
 cdef void after_fork() noexcept nogil:
@@ -113,7 +105,6 @@ cdef void publish(int fd, char *start, i64 size, Use use) noexcept nogil:
     owned[index] = Own(Segment(0, <i64>start, size, fd, use), 0, False)
     if directory == NULL:
         directory = <Directory *>start
-        getrandom(&directory.nonce, sizeof(i64), 0)
     directory.segments[index] = owned[index].segment
     owned[index].segment.inode = inode_of(fd)
     release(&directory.segments[index].inode, owned[index].segment.inode)
@@ -134,7 +125,10 @@ cdef void withdraw(Own *own) noexcept nogil:
 
 cdef char *first_pool() noexcept nogil:
     """The segment that has the directory. On failure return null, with errno set."""
-    return <char *>directory if directory else create(FIRST_SEGMENT, POOL)
+    cdef i64 nonce
+    if directory == NULL and fill_randomly(&nonce, sizeof(nonce)) and create(FIRST_SEGMENT, POOL):
+        directory.nonce = nonce
+    return <char *>directory
 
 
 cdef char *add(i64 size, Use use) noexcept nogil:
@@ -165,6 +159,10 @@ cdef void remove(char *start) noexcept nogil:
     munmap(start, size)
 
 
+cdef bint is_shareable(const char *address) noexcept nogil:
+    return find(<i64>address) != NULL
+
+
 cdef i64 count_dedicated() noexcept nogil:
     return dedicated
 
@@ -182,9 +180,13 @@ cdef Segment segment_at(i64 address) noexcept nogil:
     return segment
 
 
+cdef inline bint reaches(const Segment *segment, i64 end) noexcept nogil:
+    return segment.size and end <= segment.address + segment.size
+
+
 cdef bint holds(i64 address, i64 size) noexcept nogil:
     cdef Segment segment = segment_at(address)
-    return segment.size and address + size <= segment.address + segment.size
+    return reaches(&segment, address + size)
 
 
 cdef bint reserve(char *start, i64 size) noexcept nogil:
@@ -236,7 +238,7 @@ def identity():
 def segment_of(i64 address, i64 size):
     """The address and size of the segment that holds this range, or None if the range is private memory."""
     cdef Segment segment = segment_at(address)
-    return (segment.address, segment.size) if holds(address, size) else None
+    return (segment.address, segment.size) if reaches(&segment, address + size) else None
 
 
 @cython.final

@@ -1,12 +1,9 @@
+from osc_rdma._system.mutex cimport Mutex
 from osc_rdma._system.wait cimport Progress
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_mutex_t:
-        pass
 
 
 cdef class Guard:
-    cdef pthread_mutex_t lock  # Python's own reads the clock even when it is free
+    cdef Mutex lock  # Python's own reads the clock even when it is free
     cdef Progress progress
     cdef bint reentrant, compiled
     cdef long owner      # a thread, while `depth` is not zero

@@ -4,26 +4,20 @@ cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 
-from osc_rdma._system cimport signals
+from osc_rdma._system cimport mutex, signals
 from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause, refuse_handler, stay_awake
-
-cdef extern from "<pthread.h>" nogil:
-    int pthread_mutex_init(pthread_mutex_t *mutex, const void *options)
-    int pthread_mutex_trylock(pthread_mutex_t *mutex)
-    int pthread_mutex_timedlock(pthread_mutex_t *mutex, const timespec *deadline)
-    int pthread_mutex_unlock(pthread_mutex_t *mutex)
 
 cdef enum:  # nanoseconds
     ONE_ATTEMPT = 1_000_000
     SECOND = 1_000_000_000
 
 
-cdef bint lock_soon(pthread_mutex_t *mutex) noexcept nogil:
+cdef bint lock_soon(Mutex *lock) noexcept nogil:
     cdef timespec deadline
     clock_gettime(CLOCK_REALTIME, &deadline)
     deadline.tv_sec += (deadline.tv_nsec + ONE_ATTEMPT) // SECOND
     deadline.tv_nsec = (deadline.tv_nsec + ONE_ATTEMPT) % SECOND
-    return pthread_mutex_timedlock(mutex, &deadline) == 0
+    return mutex.lock_by(lock, &deadline) == 0
 
 
 @cython.final
@@ -32,7 +26,6 @@ cdef class Guard:
 
     def __cinit__(self, Progress progress not None, *, bint reentrant=False, bint compiled=False):
         self.progress, self.reentrant, self.compiled = progress, reentrant, compiled
-        pthread_mutex_init(&self.lock, NULL)
 
     cdef bint attempt(self, bint waits) except -1:
         cdef long thread = PyThread_get_thread_ident()
@@ -49,7 +42,7 @@ cdef class Guard:
             with nogil:
                 taken = lock_soon(&self.lock)
         else:
-            taken = pthread_mutex_trylock(&self.lock) == 0
+            taken = mutex.try_lock(&self.lock) == 0
         if taken:
             self.owner, self.depth, self.overdue = thread, 1, signals.overdue()
         else:
@@ -75,7 +68,7 @@ cdef class Guard:
     cdef int release(self) except -1:
         self.depth -= 1
         if not self.depth:
-            pthread_mutex_unlock(&self.lock)
+            mutex.unlock(&self.lock)
             signals.resume()
         return 0
 

@@ -27,7 +27,7 @@ class _CgroupFiles(NamedTuple):
     cached: tuple[str, ...]  # statistics
 
 
-_CGROUP_VERSIONS = (
+_CGROUP_VERSIONS = (  # 2 and 1
     _CgroupFiles("", "memory.max", "memory.current", ("active_file", "inactive_file")),
     _CgroupFiles(
         "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
@@ -39,6 +39,7 @@ _RESOURCES = {
     errno.EMFILE: (resource.RLIMIT_NOFILE, "open files (ulimit -n, RLIMIT_NOFILE) is {}"),
     errno.EAGAIN: (resource.RLIMIT_NPROC, "processes and threads (ulimit -u, RLIMIT_NPROC) is {}"),
 }
+_ROOT = Path("/")
 _PHYSICAL = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
 
 
@@ -86,17 +87,24 @@ def tightest() -> tuple[int, int]:
 
 
 def _limited_cgroups() -> Iterator[tuple[Path, _CgroupFiles, int]]:
-    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    groups = _own_cgroups()
     for files in _CGROUP_VERSIONS:
         group = Path(groups.get(files.controller, "/").lstrip("/"))
         for each in (group, *group.parents):
-            folder = Path("/sys/fs/cgroup", files.controller, each)
+            folder = Path(_ROOT, "sys/fs/cgroup", files.controller, each)
             try:
                 limit = int((folder / files.limit).read_text())
             except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError):  # no such group, or no limit
                 continue
             if limit < _PHYSICAL:
                 yield folder, files, limit
+
+
+def _own_cgroups() -> dict[str, str]:
+    """By controller. In version 1 several may share a hierarchy; version 2 has one, and names none."""
+    lines = os.fsdecode((_ROOT / "proc/self/cgroup").read_bytes()).splitlines()
+    entries = (line.split(":", 2) for line in lines)
+    return {controller: group for _, controllers, group in entries for controller in controllers.split(",")}
 
 
 def _fields(path: Path) -> dict[str, int]:

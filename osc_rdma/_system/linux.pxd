@@ -1,13 +1,18 @@
 # The Linux calls that Cython's own `posix` package lacks.
+#
+# The package builds against glibc 2.17, so newer calls are made by number. It runs on Linux 4.18, so whatever is newer
+# than that must be optional: tests/jobs/programs/old_kernel.py refuses it.
 
 from libc.stdint cimport uint32_t, uint64_t
 from posix.time cimport timespec
 from posix.types cimport off_t, pid_t
 from posix.uio cimport iovec
 
-cdef extern from "<fcntl.h>" nogil:
+cdef extern from "<linux/falloc.h>" nogil:
     enum: FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE
-    enum: F_SETPIPE_SZ, SPLICE_F_NONBLOCK, SPLICE_F_MORE
+
+cdef extern from "<fcntl.h>" nogil:
+    enum: F_DUPFD_CLOEXEC, F_SETPIPE_SZ, SPLICE_F_NONBLOCK, SPLICE_F_MORE
     ssize_t vmsplice(int pipe, const iovec *parts, unsigned long count, unsigned flags)
     ssize_t splice(int source, void *source_offset, int to, void *to_offset, size_t size, unsigned flags)
     int pipe2(int *ends, int flags)
@@ -22,15 +27,15 @@ cdef extern from "<sys/mman.h>" nogil:
     #define MADV_COLLAPSE 25
     #endif
     """
-    enum: MFD_CLOEXEC, MADV_POPULATE_WRITE, MADV_COLLAPSE
-    int memfd_create(const char *name, unsigned flags)
+    enum: MADV_POPULATE_WRITE  # Linux 5.14
+    enum: MADV_COLLAPSE        # Linux 6.1
+
+cdef extern from "<unistd.h>" nogil:
+    enum: _SC_PHYS_PAGES, _SC_AVPHYS_PAGES
 
 cdef extern from "<sys/uio.h>" nogil:
     ssize_t process_vm_readv(pid_t, const iovec *, unsigned long, const iovec *, unsigned long, unsigned long)
     ssize_t process_vm_writev(pid_t, const iovec *, unsigned long, const iovec *, unsigned long, unsigned long)
-
-cdef extern from "<sys/random.h>" nogil:
-    ssize_t getrandom(void *buffer, size_t size, unsigned flags)
 
 cdef extern from "<poll.h>" nogil:
     enum: POLLIN, POLLOUT
@@ -74,6 +79,7 @@ cdef extern from "<sched.h>" nogil:
     int sched_getaffinity(pid_t thread, size_t size, cpu_set_t *cpus)
     int sched_setaffinity(pid_t thread, size_t size, const cpu_set_t *cpus)
     int CPU_COUNT(const cpu_set_t *cpus)
+    void CPU_SET(int cpu, cpu_set_t *cpus)
     void CPU_CLR(int cpu, cpu_set_t *cpus)
 
 cdef extern from "<pthread.h>" nogil:
@@ -84,8 +90,6 @@ cdef extern from * nogil:
     """
     #include <errno.h>
     #include <signal.h>
-    #include <sys/syscall.h>
-    #include <unistd.h>
 
     static inline void osc_set_errno(int error) { errno = error; }
 
@@ -103,14 +107,41 @@ cdef extern from * nogil:
         struct sigaction action;
         return sigaction(SIGPIPE, NULL, &action) == 0 && action.sa_handler == SIG_IGN;
     }
-
-    static inline long osc_schedule(int nice, uint64_t slice) {
-        struct { uint32_t size, policy; uint64_t flags; int32_t nice; uint32_t priority; uint64_t runtime, rest[2]; }
-            attributes = {sizeof attributes, 0, 0, nice, 0, slice, {0, 0}};
-        return syscall(SYS_sched_setattr, 0, &attributes, 0);
-    }
     """
     void set_errno "osc_set_errno"(int error)
     void block_signals "osc_block_signals"()
     bint ignores_sigpipe "osc_ignores_sigpipe"()
-    long schedule "osc_schedule"(int nice, uint64_t slice_nanoseconds)
+
+cdef extern from * nogil:
+    """
+    #include <stdint.h>
+    #include <sys/syscall.h>
+    #include <unistd.h>
+
+    /* Headers as old as glibc 2.17 may lack even the numbers. */
+    #if defined(__x86_64__)
+    enum { OSC_SCHED_SETATTR = 314, OSC_GETRANDOM = 318, OSC_MEMFD_CREATE = 319 };
+    #elif defined(__aarch64__)
+    enum { OSC_SCHED_SETATTR = 274, OSC_GETRANDOM = 278, OSC_MEMFD_CREATE = 279 };
+    #else
+    enum { OSC_SCHED_SETATTR = SYS_sched_setattr, OSC_GETRANDOM = SYS_getrandom, OSC_MEMFD_CREATE = SYS_memfd_create };
+    #endif
+
+    static inline int osc_memfd_create(const char *name) {
+        const unsigned close_on_exec = 1;
+        return (int)syscall(OSC_MEMFD_CREATE, name, close_on_exec);
+    }
+
+    static inline int osc_fill_randomly(void *buffer, size_t size) {
+        return syscall(OSC_GETRANDOM, buffer, size, 0) == (long)size;
+    }
+
+    static inline long osc_schedule(int nice, uint64_t slice) {
+        struct { uint32_t size, policy; uint64_t flags; int32_t nice; uint32_t priority; uint64_t runtime, rest[2]; }
+            attributes = {sizeof attributes, 0, 0, nice, 0, slice, {0, 0}};
+        return syscall(OSC_SCHED_SETATTR, 0, &attributes, 0);
+    }
+    """
+    int memfd_create "osc_memfd_create"(const char *name)
+    bint fill_randomly "osc_fill_randomly"(void *buffer, size_t size)  # up to 256 bytes; false with errno set
+    long schedule "osc_schedule"(int nice, uint64_t slice_nanoseconds)  # Linux before 6.12 ignores the slice

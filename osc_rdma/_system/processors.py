@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-from pathlib import Path
+
+from osc_rdma._system import mappings
 
 _BINDINGS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
@@ -15,8 +16,7 @@ def allowed() -> set[int]:
     cpus = os.sched_getaffinity(0)
     if any(os.environ.get(name, "false").lower() != "false" for name in _BINDINGS):
         cpus.update(*map(_of_thread, os.listdir("/proc/self/task")))
-        mapped = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
-        cpus.update(*(_of_places(path) for path in mapped if os.path.basename(path).startswith("libgomp")))
+        cpus.update(*(_of_places(path) for path in mappings.paths() if os.path.basename(path).startswith("libgomp")))
     return cpus
 
 

@@ -23,6 +23,14 @@ def _read(name: str, default: str, parse: Callable[[str], _T], valid: Callable[[
     raise Error(MPI.ERR_INFO_VALUE, f"{name} must be {expected}, not {text!r}")
 
 
+def _is_on(name: str) -> bool:
+    return _read(name, "0", str, {"0", "1"}.__contains__, "0 or 1") == "1"
+
+
+def _names(name: str) -> list[str]:
+    return [each for each in os.environ.get(name, "").split(",") if each]
+
+
 def timeout() -> float:
     """Seconds of silence from a peer's host after which the peer counts as lost."""
     return _read("OSC_RDMA_TIMEOUT", "30", float, lambda seconds: 1 <= seconds <= 86400, "from 1 to 86400 seconds")
@@ -35,11 +43,11 @@ def agent_nice() -> int:
 
 
 def allows_ptrace() -> bool:
-    return _read("OSC_RDMA_ALLOW_PTRACE", "0", str, {"0", "1"}.__contains__, "0 or 1") == "1"
+    return _is_on("OSC_RDMA_ALLOW_PTRACE")
 
 
 def checks_races() -> bool:
-    return _read("OSC_RDMA_CHECK", "0", str, {"0", "1"}.__contains__, "0 or 1") == "1"
+    return _is_on("OSC_RDMA_CHECK")
 
 
 def hang_report() -> float:
@@ -56,7 +64,7 @@ def tcp_ports() -> range:
 
 
 def tcp_interfaces() -> list[str]:
-    return [name for name in os.environ.get("OSC_RDMA_TCP_INTERFACE", "").split(",") if name]
+    return _names("OSC_RDMA_TCP_INTERFACE")
 
 
 def ofi_provider() -> str:
@@ -64,4 +72,4 @@ def ofi_provider() -> str:
 
 
 def ofi_devices() -> list[str]:
-    return [name for name in os.environ.get("OSC_RDMA_OFI_DEVICE", "").split(",") if name]
+    return _names("OSC_RDMA_OFI_DEVICE")

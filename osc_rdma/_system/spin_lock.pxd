@@ -5,8 +5,12 @@ from osc_rdma._system.atomics cimport compare_swap, i64, release
 from osc_rdma._system.linux cimport sched_yield
 
 
+cdef inline bint try_lock(i64 *word) noexcept nogil:
+    return compare_swap(word, 0, 1) == 0
+
+
 cdef inline void lock(i64 *word) noexcept nogil:
-    while compare_swap(word, 0, 1):
+    while not try_lock(word):
         sched_yield()  # the holder may share this processor
 
 

@@ -10,7 +10,7 @@ from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.interface import Atomics, Capabilities, Reach
 from osc_rdma._transports.messages.active_messages import ActiveMessages
 from osc_rdma._transports.messages.link import Link
-from osc_rdma._transports.messages.port import Berth
+from osc_rdma._transports.messages.port import SlotClaim
 from osc_rdma._transports.messages.pulling import PullingMessages
 from osc_rdma._transports.messages.served import Served
 
@@ -37,9 +37,9 @@ class Fifo(Served):
         connections = team.process(rank).connections
         if self.name not in connections:
             try:
-                berth = Berth(team.addresses[rank].open, *self._ports[rank])
-                wait.until(berth.is_open, team, rank)
-                connections.setdefault(self.name, Link.over_rings(berth))  # another thread may have been quicker
+                claim = SlotClaim(team.addresses[rank].open, *self._ports[rank])
+                wait.until(claim.is_open, team, rank)
+                connections.setdefault(self.name, Link.over_rings(claim))  # another thread may have been quicker
             except (OSError, MemoryError) as error:
                 raise team.unreachable(rank, error) from None
         link: Link = connections[self.name]

@@ -81,7 +81,7 @@ class Registration(NamedTuple):
     rdma_key: int = 0
 
 
-LENT = -1  # as in endpoint.pxd
+LENT = -1  # as in transfer.pxd
 UNREGISTERED = Registration(0, lambda: None)
 
 

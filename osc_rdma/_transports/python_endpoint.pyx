@@ -14,10 +14,10 @@ cimport cython
 from cpython.buffer cimport PyBUF_WRITE
 from cpython.memoryview cimport PyMemoryView_FromMemory
 
-from osc_rdma._datatypes.layout cimport (
-    Fragment, Operator, Run, Span, advance, bounds, element_budget, pack, rewind, unpack,
-)
+from osc_rdma._datatypes.layout cimport Fragment, Operator, Run, Span, advance, bounds, pack, rewind, unpack
+from osc_rdma._datatypes.reduction cimport element_budget
 from osc_rdma._system.atomics cimport fence
+from osc_rdma._system.buffers cimport writable_address
 from osc_rdma._transports.endpoint cimport Atomic, Completion, Part
 from osc_rdma._transports.transfer cimport ACCUMULATE, GET, PUT, Remote, is_contiguous
 
@@ -216,8 +216,7 @@ cdef object runs_of(const Fragment *fragment, i64 low):
     if fragment.blocks == 0:
         return None
     runs = np.empty((fragment.blocks, 4), np.int64)
-    cdef unsigned char[::1] memory = runs.data.cast("B")
-    cdef Run *run = <Run *>&memory[0]
+    cdef Run *run = <Run *>writable_address(runs)
     cdef i64 index
     for index in range(fragment.blocks):
         run[index] = fragment.runs[index]

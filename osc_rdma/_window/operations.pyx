@@ -5,9 +5,9 @@ from osc_rdma._core.staging cimport bring_to_host
 from osc_rdma._core.target cimport STARTED, Target
 from osc_rdma._core.transfers cimport perform
 from osc_rdma._datatypes.layout cimport (
-    OP_NO_OP, OP_REPLACE, OP_SUM, OP_SWAP_IF_EQUAL, TYPE_NONE, Layout, Operator, Shape, Span, allows, contiguous,
-    element_size, place,
+    OP_NO_OP, OP_REPLACE, OP_SUM, OP_SWAP_IF_EQUAL, TYPE_NONE, Layout, Operator, Shape, Span, contiguous, place,
 )
+from osc_rdma._datatypes.reduction cimport allows, element_size
 from osc_rdma._datatypes.tree cimport signatures_match
 from osc_rdma._system.atomics cimport i64, multiply_overflows, peek
 from osc_rdma._transports.transfer cimport ACCUMULATE, PUT, Transfer

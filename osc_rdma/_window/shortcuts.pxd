@@ -9,7 +9,8 @@ from cpython.ref cimport PyObject
 from osc_rdma._core.attempts cimport try_mapped
 from osc_rdma._core.put_get cimport HOLD_GIL
 from osc_rdma._core.target cimport STARTED, Target, allows_shortcuts
-from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SUM, OP_SWAP_IF_EQUAL, Layout, Operands, Operator, allows
+from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SUM, OP_SWAP_IF_EQUAL, Layout, Operator
+from osc_rdma._datatypes.reduction cimport Operands, allows
 from osc_rdma._system.atomics cimport i64, multiply_overflows
 from osc_rdma._transports.transfer cimport ACCUMULATE, PUT, Kind
 from osc_rdma._window.arguments cimport by_number, predefined_op

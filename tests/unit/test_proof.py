@@ -1,6 +1,5 @@
 """The proofs that open a `tcp` connection."""
 
-import numpy as np
 import pytest
 
 from osc_rdma._transports.messages.proof import proofs, siphash
@@ -20,8 +19,7 @@ VECTORS = {
 
 @pytest.mark.parametrize("length", VECTORS)
 def test_siphash_gives_the_published_values(length):
-    words = np.arange(length, dtype="u1").view("<u8")
-    assert siphash(bytes(range(16)), words).to_bytes(8, "little").hex() == VECTORS[length]
+    assert siphash(bytes(range(16)), bytes(range(length))).to_bytes(8, "little").hex() == VECTORS[length]
 
 
 def test_every_byte_of_the_inputs_changes_both_halves_of_both_proofs():

@@ -7,7 +7,7 @@ from osc_rdma._system.atomics cimport acquire, i64, peek, poke, release
 from osc_rdma._system.wait cimport Progress
 from osc_rdma._transports.endpoint cimport Atomic, Completion, Endpoint
 from osc_rdma._transports.messages.format cimport FETCH, FOLLOWED, Request, described
-from osc_rdma._transports.messages.link cimport Link, LinkState, expect
+from osc_rdma._transports.messages.link cimport Link, LinkState, expect, thread_mark
 from osc_rdma._transports.transfer cimport ACCUMULATE, Remote, Transfer
 
 cdef enum:  # lanes
@@ -82,6 +82,8 @@ cdef class ActiveMessages(Endpoint):
         """If the request no longer `uses_buffer`, it is already complete at the origin."""
         cdef bint followed = transfer.completion and (uses_buffer or not (<Completion>transfer.completion).local)
         request.flags |= FOLLOWED * followed
+        if transfer.notify:
+            request.thread = thread_mark()
         cdef i64 number = link.commit(request, size)
         return self.follow(transfer, link is self.bulk, number) if followed else 0
 

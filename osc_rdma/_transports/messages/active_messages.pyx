@@ -5,9 +5,8 @@ Over a network there are two lanes, each a link, so that small operations don't 
 
 from libc.string cimport memcpy
 
-from osc_rdma._datatypes.layout cimport (
-    MAX_RUNS, OP_SWAP_IF_EQUAL, Run, advance_compactly, copy, element_budget, pack, rewind,
-)
+from osc_rdma._datatypes.layout cimport MAX_RUNS, OP_SWAP_IF_EQUAL, Run, advance_compactly, copy, pack, rewind
+from osc_rdma._datatypes.reduction cimport element_budget
 from osc_rdma._system.atomics cimport now
 from osc_rdma._transports.endpoint cimport Part, add_to_statistic
 from osc_rdma._transports.messages.format cimport (
@@ -15,7 +14,7 @@ from osc_rdma._transports.messages.format cimport (
     TIMED_FROM, Pattern, list_size, note_cost, padded,
 )
 from osc_rdma._transports.messages.link cimport (
-    CREDITS, Expected, commit_small, send_now, try_ask, try_claim, try_wait_for,
+    CREDITS, Expected, commit_small, send_now, thread_mark, try_ask, try_claim, try_wait_for,
 )
 from osc_rdma._transports.messages.remembered cimport Directory, Place, directory_for, find_place, take_place
 from osc_rdma._transports.messages.stream cimport lend_pages
@@ -74,6 +73,8 @@ cdef class ActiveMessages(Endpoint):
         request.offset, request.size = transfer.target.address, size
         if transfer.kind == ACCUMULATE:
             request.operator = transfer.operator
+        if transfer.notify:
+            request.thread = thread_mark()
         if transfer.source.bytes:
             copy(request + 1, <char *>transfer.source.address, size)
         if transfer.compare:
@@ -107,6 +108,7 @@ cdef class ActiveMessages(Endpoint):
         cdef LinkState *link = self.state_of(lane)
         request.kind, request.key, request.offset = REQUEST_NOTIFY, transfer.counters.key, transfer.notify
         request.blocks = min(link.sent - before, 0xffff)
+        request.thread = thread_mark()
         count_in(&self.lanes[lane], link, NULL, uses_buffer=False)
         commit_small(link, request)
         send_now(link)

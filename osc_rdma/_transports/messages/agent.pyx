@@ -2,49 +2,35 @@
 
 It never takes the GIL and never calls MPI. It spins for a moment after work, and otherwise sleeps. It runs until the
 process ends, which is after MPI's finalisation, and so after every peer is done. A thread that waits stands in for it:
-in a window call, or in an MPI that lets us join its polling.
+in a window call, or in an MPI that lets us join its polling. Requests come from rings.pyx, sockets.pyx and fabrics.
 """
 
 import os
 
 from libc.errno cimport errno
-from libc.stdlib cimport calloc, free
-from libc.string cimport memset
 from posix.resource cimport PRIO_PROCESS, getpriority
 from posix.time cimport timespec
 from posix.unistd cimport read, write
 
-from osc_rdma._memory.files cimport Mapping, inode_of, map_file
+from osc_rdma._memory.files cimport inode_of
 from osc_rdma._system cimport progress_hook
-from osc_rdma._system.atomics cimport (
-    acquire, compare_swap, exchange, fence, fetch_add, load, now, peek, poke, relax, release, ring,
-)
+from osc_rdma._system.atomics cimport acquire, exchange, fence, fetch_add, load, now, peek, poke, relax, release
 from osc_rdma._system.linux cimport (
-    CPU_CLR, CPU_COUNT, FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE, POLLIN, block_signals, cpu_set_t, fallocate, ppoll,
-    sched_getcpu, sched_setaffinity, schedule, set_errno,
+    CPU_CLR, CPU_COUNT, CPU_SET, POLLIN, block_signals, cpu_set_t, ppoll, sched_getcpu, sched_setaffinity, schedule,
+    set_errno,
 )
 from osc_rdma._system.threads cimport start_thread
 from osc_rdma._system.wait cimport Service, offer
 from osc_rdma._transports.messages.exposures cimport has_exposures, lock_out_servers, stop_serving, try_serving
-from osc_rdma._transports.messages.format cimport Slot, replies_of, requests_of
 from osc_rdma._transports.messages.habit cimport Habit, note_catch, note_miss, note_skip
 from osc_rdma._transports.messages.link cimport Ticker, tick, ticker_state
-from osc_rdma._transports.messages.port cimport (
-    FREE, MAX_LINKS, OFFERED, OPEN, REFUSED, RELEASED, Port, slot_offset, slot_room, wake,
-)
+from osc_rdma._transports.messages.port cimport Port, wake
 from osc_rdma._transports.messages.relief cimport LONG_WAIT, Relief, begin_poll, end_poll, excuse_gap, length_of_wait
-from osc_rdma._transports.messages.server cimport FOR_LOCK, RUNNING, Session, serve
+from osc_rdma._transports.messages.rings cimport Rings, has_ring_requests, open_port, rings_state, serve_rings
+from osc_rdma._transports.messages.server cimport FOR_LOCK
 from osc_rdma._transports.messages.sockets cimport Sockets, serve_events, serve_sockets, sockets_state
-from osc_rdma._transports.messages.stream cimport is_unread, open_rings
 
-from osc_rdma._memory import files
 from osc_rdma._system.limits import refusal
-
-cdef extern from "<sched.h>" nogil:
-    void CPU_SET(int cpu, cpu_set_t *cpus)
-
-cdef extern from "Python.h":
-    void Py_INCREF(object thing)
 
 cdef enum:  # nanoseconds
     SPIN = 50_000
@@ -60,18 +46,12 @@ cdef enum:  # nanoseconds
     SWEEP = 200_000_000
     SLICE = 100_000       # a short time slice lets the agent in at once, beside a thread that computes
 
-cdef int[2] pipe = [-1, -1]
+cdef int[2] pipe = [-1, -1]  # a byte in it wakes the agent
 cdef int nice = 0
 cdef i64 spin = SPIN
-cdef Port no_port
-cdef Port *port = &no_port
-cdef Mapping port_memory = None
-cdef int port_file = -1
-cdef Session *sessions = NULL  # by slot; one that has been mapped stays so, for the next origin
-cdef i64 opened = 0, changes_seen = 0
-cdef i64 ring_stall = RUNNING
-cdef i64 origin_cpu = 0  # of the origin last served, plus one
-cdef i64 waits = 0
+cdef Port *port = NULL  # until the agent starts
+cdef i64 waits = 0      # that the program's threads have begun
+cdef Rings *rings = rings_state()
 cdef Sockets *sockets = sockets_state()
 cdef Ticker *ticker = ticker_state()
 cdef cpu_set_t allowed
@@ -98,79 +78,15 @@ cdef void interrupt_sleep() noexcept nogil:
     write(pipe[1], b"r", 1)
 
 
-cdef void start_session(Session *session, Slot *slot) noexcept nogil:
-    """`has_requests` may be reading the session, so its pointers are never null once `slot` is set."""
-    cdef Session fresh
-    memset(&fresh, 0, sizeof(fresh))
-    open_rings(&fresh.stream, replies_of(slot, port.capacity), requests_of(slot), port.capacity)
-    fresh.slot = session.slot
-    free(session.stream.remembered)
-    session[0] = fresh
-    release(<i64 *>&session.slot, <i64>slot)  # pairs with the acquire in `has_requests`
-
-
-cdef void attend_to_slots() noexcept nogil:
-    """Map the slots that origins have offered, and empty those that they have released."""
-    global changes_seen
-    cdef Session *session
-    cdef Slot *slot
-    cdef i64 index, state
-    poke(&changes_seen, acquire(&port.changes))
-    for index in range(MAX_LINKS):
-        state, session = load(&port.states[index]), &sessions[index]
-        if state == OFFERED:
-            slot = session.slot
-            if slot == NULL:
-                slot = <Slot *>map_file(port_file, slot_offset(port, index), slot_room(port), 1)
-            if slot:
-                start_session(session, slot)
-                release(&opened, max(opened, index + 1))
-            compare_swap(&port.states[index], OFFERED, OPEN if slot else REFUSED)  # or it has been released since
-        elif state == RELEASED:
-            while session.slot and serve(session):
-                pass
-            fallocate(port_file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, slot_offset(port, index), slot_room(port))
-            if session.slot:
-                start_session(session, session.slot)
-            release(&port.states[index], FREE)
-
-
-cdef bint serve_rings() noexcept nogil:
-    cdef i64 index, stall = RUNNING
-    cdef Session *session
-    cdef bint worked = False
-    if peek(&port.changes) != changes_seen:
-        attend_to_slots()
-    for index in range(opened):
-        session = &sessions[index]
-        if session.slot == NULL or (session.stall == RUNNING and not is_unread(&session.stream)):
-            continue
-        if serve(session):
-            worked = True
-            poke(&origin_cpu, peek(&session.slot.origin_cpu))
-            fence()
-            ring(&session.slot.bell)
-        stall = max(stall, session.stall)
-    poke(&ring_stall, stall)
-    return worked
-
-
-cdef bint has_requests() noexcept nogil:
+cdef inline bint has_requests() noexcept nogil:
     """Whether a ring or a fabric holds requests that can be served. This needs no lock, and may err towards yes."""
-    cdef i64 index
-    if acquire(&has_fabrics) and fabrics.has_requests():
-        return True
-    for index in range(acquire(&opened)):
-        if acquire(<i64 *>&sessions[index].slot) and is_unread(&sessions[index].stream):
-            if peek(&sessions[index].stall) == RUNNING and not sessions[index].stream.error:
-                return True
-    return peek(&port.changes) != peek(&changes_seen)
+    return (acquire(&has_fabrics) and fabrics.has_requests()) or has_ring_requests()
 
 
 cdef bint serve_all(bint accept) noexcept nogil:
     cdef bint with_sockets = acquire(&sockets.epoll) >= 0 and (accept or peek(&sockets.sessions))
     cdef bint with_fabrics = acquire(&has_fabrics)
-    if not (with_sockets or with_fabrics or peek(&ring_stall) or has_requests()) or not try_serving():
+    if not (with_sockets or with_fabrics or peek(&rings.stall) or has_requests()) or not try_serving():
         return False
     cdef bint worked = serve_rings()
     if with_sockets:
@@ -180,6 +96,8 @@ cdef bint serve_all(bint accept) noexcept nogil:
     stop_serving()
     return worked
 
+
+# A thread that waits in a window call
 
 cdef void enter_waiter() noexcept nogil:
     fetch_add(&port.waiters, 1)
@@ -213,9 +131,11 @@ cdef void catch_up() noexcept nogil:
 
 
 cdef void hand_over() noexcept nogil:
-    if has_requests() or peek(&ring_stall) or peek(&sockets.stalled):
+    if has_requests() or peek(&rings.stall) or peek(&sockets.stalled):
         wake(port, pipe[1])
 
+
+# A thread that waits in the MPI
 
 cdef inline void count_poll() noexcept nogil:
     poke(&port.polls, peek(&port.polls) + 1)
@@ -256,6 +176,8 @@ def count_runs_in_mpi():
     return peek(&runs_in_mpi)
 
 
+# The agent's own thread
+
 cdef void stand_back(i64 nanoseconds) noexcept nogil:
     """Sleep deaf to requests. We still count as a server, so no origin tries to wake us."""
     cdef timespec limit
@@ -267,7 +189,7 @@ cdef void avoid_origin() noexcept nogil:
     """Move off the processor of the origin, which spins while it waits for us."""
     cdef cpu_set_t others = allowed
     cdef int cpu = sched_getcpu()
-    if cpu + 1 == peek(&origin_cpu) and spin == SPIN and CPU_COUNT(&others) > 1:
+    if cpu + 1 == peek(&rings.origin_cpu) and spin == SPIN and CPU_COUNT(&others) > 1:
         CPU_CLR(cpu, &others)
         sched_setaffinity(0, sizeof(others), &others)
 
@@ -304,15 +226,18 @@ cdef bint sleep(i64 idle, bint relieved) noexcept nogil:
 
 
 cdef i64 sleep_limit(i64 idle) noexcept nogil:
-    if peek(&ring_stall) == FOR_LOCK or peek(&sockets.stalled):
+    if peek(&rings.stall) == FOR_LOCK or peek(&sockets.stalled):
         return RETRY if idle < TICK_ON else 10 * TICK
     if peek(&ticker.ticking):
         return TICK
-    return SWEEP if peek(&ring_stall) else FOREVER
+    return SWEEP if peek(&rings.stall) else FOREVER
 
 
 cdef void *run(void *unused) noexcept nogil:
-    cdef i64 time, worked = 0, next_tick = 0, needed = 0, waits_seen = 0, counted = 0, waited
+    cdef i64 time, worked = 0  # now, and when a request was last served
+    cdef i64 next_tick = 0, needed = 0  # and when a tick last found work
+    cdef i64 waits_seen = 0, counted = 0  # `waits`, and when it was read
+    cdef i64 waited  # how long a thread has been polling in the MPI
     cdef bint often = False, is_spinning = False, relieved
     cdef Habit habit = Habit(0, 0)
     block_signals()
@@ -362,48 +287,36 @@ cdef void *run(void *unused) noexcept nogil:
 
 def start(int niceness, cpus, int host_ranks, bint oversubscribed):
     """Start the agent on these processors, unless it runs. Return the descriptor and the inode of this process's port.
-
-    The rings shrink as the host's ranks grow, so a rank that all of them reach has about 16 MiB of rings.
     """
-    global port, nice, spin
-    cdef i64 capacity = 1 << 19
+    global spin
     if oversubscribed:
         spin = SPIN_OVERSUBSCRIBED
     elif len(cpus) == 1:
         spin = min(spin, <i64>SPIN_CONFINED)
-    if port != &no_port:
-        return port_file, inode_of(port_file)
-    while capacity > 1 << 15 and capacity * host_ranks > 1 << 23:
-        capacity //= 2
-    prepare()
+    if port == NULL:
+        launch(niceness, cpus, host_ranks)
+    return rings.file, inode_of(rings.file)
+
+
+cdef int launch(int niceness, cpus, int host_ranks) except -1:
+    """After a failure, the next call goes on from there."""
+    global port, nice
+    open_pipe()
     for cpu in cpus:
         CPU_SET(cpu, &allowed)
-    port = <Port *>port_memory.address
-    port.capacity, port.pipe, port.pipe_inode = capacity, pipe[1], inode_of(pipe[1])
-    ticker.pipe = pipe[1]
     nice = niceness
+    port = open_port(host_ranks)
+    port.pipe, port.pipe_inode = pipe[1], inode_of(pipe[1])
+    ticker.pipe = pipe[1]
     cdef int error = start_thread("osc_rdma agent", run, NULL)
     if error:
-        port = &no_port
+        port = NULL
         raise refusal(error, "start the agent")
     offer(Service(enter_waiter, serve_as_waiter, leave_waiter, catch_up))
-    progress_hook.install(progress_hook.Hook(serve_in_mpi, has_exposures))
-    return port_file, inode_of(port_file)
+    return progress_hook.install(progress_hook.Hook(serve_in_mpi, has_exposures))
 
 
-cdef int prepare() except -1:
-    """After a failure, the next call goes on from there."""
-    global port_file, port_memory, sessions
-    if port_file < 0:
-        port_file = files.create()[0]
-    if port_memory is None:
-        files.resize(port_file, sizeof(Port))
-        port_memory = Mapping(port_file, sizeof(Port))
-        Py_INCREF(port_memory)  # the agent outlives the interpreter
-    if sessions == NULL:
-        sessions = <Session *>calloc(MAX_LINKS, sizeof(Session))
-        if sessions == NULL:
-            raise MemoryError("no memory for the agent")
+cdef int open_pipe() except -1:
     if pipe[0] < 0:
         pipe[0], writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         os.close(writing)

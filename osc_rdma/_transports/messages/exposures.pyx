@@ -7,8 +7,8 @@ import functools
 
 from libc.stdlib cimport realloc
 
-from osc_rdma._system.atomics cimport compare_swap, fetch_add, peek, poke, release
-from osc_rdma._system.linux cimport sched_yield
+from osc_rdma._system cimport spin_lock
+from osc_rdma._system.atomics cimport fetch_add, peek, poke
 
 from osc_rdma._transports import interface
 
@@ -24,7 +24,8 @@ cdef object Registration = interface.Registration, new_tuple = tuple.__new__, pa
 cdef Exposure *exposures = NULL
 cdef i64 capacity = 0, used = 0, serial = 0, live = 0
 cdef list free_places = []
-cdef i64 lock = 0, wanted = 0
+cdef i64 lock = 0
+cdef i64 wanted = 0  # threads in `lock_out_servers`, to whom servers give way
 
 
 cdef bint has_exposures() noexcept nogil:
@@ -32,18 +33,17 @@ cdef bint has_exposures() noexcept nogil:
 
 
 cdef bint try_serving() noexcept nogil:
-    return not peek(&wanted) and not peek(&lock) and compare_swap(&lock, 0, 1) == 0
+    return not peek(&wanted) and not peek(&lock) and spin_lock.try_lock(&lock)
 
 
 cdef void stop_serving() noexcept nogil:
-    release(&lock, 0)  # pairs with the next holder's compare-and-swap
+    spin_lock.unlock(&lock)
 
 
 cdef void lock_out_servers() noexcept nogil:
     """Take the lock ahead of the servers. Their passes are short, and never need the GIL."""
     fetch_add(&wanted, 1)
-    while compare_swap(&lock, 0, 1):
-        sched_yield()
+    spin_lock.lock(&lock)
     fetch_add(&wanted, -1)
 
 

@@ -10,7 +10,7 @@ cdef enum:  # kinds of request; the first three are those of `Kind`
     REQUEST_PUT, REQUEST_GET, REQUEST_ACCUMULATE
     REQUEST_ADD      # `size` is the value
     REQUEST_SWAP     # `size` is the value, and the expected one follows
-    REQUEST_NOTIFY   # add 1 if the last `blocks` requests were accepted, and otherwise `size`
+    REQUEST_NOTIFY   # add `size` if one of the last `blocks` requests of `thread` (0: any) was rejected, or else 1
     REQUEST_LOOK_UP
     REQUEST_NOTHING
     REQUEST_CAN_PULL  # a `Source` follows; reply whether its first word can be read, and is `size`
@@ -34,6 +34,7 @@ cdef enum:
     TIMED_FROM = 16384
     PLACES = 128  # for lists of blocks, at the target of each link: see remembered.pxd
     NO_PLACE = -1
+    THREAD_MARKS = 64
 
 
 cdef struct Request:
@@ -42,6 +43,7 @@ cdef struct Request:
     uint8_t kind, flags
     uint16_t blocks
     Operator operator
+    uint8_t thread  # of a notified transfer and its notification: see `link.thread_mark`. Otherwise 0
     i64 key, offset, size
 
 

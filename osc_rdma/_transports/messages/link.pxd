@@ -4,12 +4,12 @@ from osc_rdma._datatypes.layout cimport Cursor
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.wait cimport Progress
 from osc_rdma._transports.messages.format cimport Request, Slot
-from osc_rdma._transports.messages.port cimport Berth, Port
+from osc_rdma._transports.messages.port cimport Port, SlotClaim
 from osc_rdma._transports.messages.stream cimport Stream, Wire
 from osc_rdma._transports.transfer cimport Counting, Keeper
 
 cdef enum:
-    CREDITS = 1024
+    CREDITS = 1024  # the most requests that may be unacknowledged
     # In place of the key of a refused chunk. That of a refused request with a completion is OFFERS less its number.
     OFFERS = -1
 
@@ -27,12 +27,12 @@ cdef struct Expected:
 cdef struct LinkState:
     i64 lock  # between the program's threads and the agent
     Stream stream
-    i64 sent, asked, acknowledged
+    i64 sent, asked, acknowledged  # numbers of requests: the newest, the newest that wants a reply, and that has one
     Request *last  # the newest request, until it leaves
     bint more_follows  # the claimed request is not the last of its transfer
     i64 asked_for  # bytes of the replies that the batch will bring
     Expected *expected  # a circle of CREDITS
-    i64 added, answered, released
+    i64 added, answered, released  # counts of its entries; one is released when its buffer is let go
     Request *rejections
     i64 rejection_count
     i64 data_key, newest_data, other_data  # the newest transfer, and the newest with another key than that one
@@ -53,7 +53,7 @@ cdef struct Ticker:
 
 cdef class Link:
     cdef LinkState *state
-    cdef Berth rings  # None over a socket or a wire
+    cdef SlotClaim slot_claim  # None over a socket or a wire
     cdef i64 offers, choices
     cdef i64 filling_cost  # our nanoseconds for copying a MiB into the ring
     cdef bint offering
@@ -76,6 +76,7 @@ cdef void send_now(LinkState *link) noexcept nogil
 cdef bint try_ask(LinkState *link, i64 number, bint has_gil) noexcept nogil
 cdef bint try_wait_for(LinkState *link, i64 number, bint oversubscribed) noexcept nogil
 
+cdef int thread_mark() noexcept nogil
 cdef Link link_over_wire(Wire *wire)
 cdef Ticker *ticker_state() noexcept nogil
 cdef bint tick() noexcept nogil

@@ -1,31 +1,27 @@
-"""The origin's end of a link: one ordered stream of requests to another process, and the replies to them.
+"""The origin's end of a link: one ordered stream of requests to another process. replies.pxd reads the answers.
 
 Requests are batched. A batch leaves when it is large, when someone waits, or at the agent's next tick. The thread
 that waits reads the replies itself, so a round trip involves no thread of this process but that one.
 """
 
-import os
-
 cimport cython
-from libc.errno cimport ENOMEM, EPROTO
-from libc.stdlib cimport calloc, free, malloc, realloc
+from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memset
 from posix.unistd cimport write
 
-from osc_rdma._datatypes.layout cimport copy, unpack
 from osc_rdma._memory.segments cimport forked_flag
 from osc_rdma._system cimport spin_lock
-from osc_rdma._system.atomics cimport acquire, compare_swap, exchange, fetch_add, load, peek, poke, release
+from osc_rdma._system.atomics cimport acquire, exchange, fetch_add, load, peek, poke
 from osc_rdma._system.linux cimport POLLIN, POLLOUT, sched_getcpu
 from osc_rdma._system.wait cimport Waiter, begin, end, pause, pause_briefly, stay_awake
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, FETCH, FOLLOWED, GOODBYE, PULLED, REJECTED, REQUEST_ACCUMULATE, REQUEST_NOTHING, Reply, padded,
-    replies_of, requests_of,
+    ACKNOWLEDGE, FETCH, GOODBYE, REQUEST_ACCUMULATE, REQUEST_NOTHING, THREAD_MARKS, replies_of, requests_of,
 )
 from osc_rdma._transports.messages.port cimport wake
+from osc_rdma._transports.messages.replies cimport read_replies, rejection_of
 from osc_rdma._transports.messages.stream cimport (
-    CLOSED, close_stream, consume, fill_sink, has_rings, is_flushed, open_rings, open_socket, open_wire, peek_record,
-    push, reserve_buffered, reserve_in_ring,
+    close_stream, describe, has_rings, is_flushed, open_rings, open_socket, open_wire, push, reserve_buffered,
+    reserve_in_ring,
 )
 
 from osc_rdma._system.errors import lost
@@ -34,9 +30,15 @@ cdef extern from "Python.h" nogil:  # for callers that have the GIL
     void Py_XINCREF(PyObject *thing)
     void Py_DECREF(PyObject *thing)
 
+cdef extern from * nogil:
+    """
+    static __thread int osc_thread_mark;
+    """
+    int own_mark "osc_thread_mark"
+
 cdef enum:
-    ASK_EVERY = 64
-    LOW_WATER = 16
+    ASK_EVERY = 64       # requests, of which one asks for an acknowledgement
+    LOW_WATER = 16       # credits left, from which each request does
     EAGER = 1024         # a larger record waits for room in the ring, and is not copied to the pending list
     RING_BATCH = 2048    # bytes
     RING_REPLIES = 8192  # bytes, which the target can be gathering while we make the next requests
@@ -46,11 +48,23 @@ cdef enum:
 
 cdef LinkState *links = NULL
 cdef i64 links_lock = 0
+cdef i64 marked_threads = 0
 cdef Ticker ticker = Ticker(0, 0, -1)
 
 
 cdef Ticker *ticker_state() noexcept nogil:
     return &ticker
+
+
+cdef int thread_mark() noexcept nogil:
+    """Threads' requests interleave on a link. This tells a target whose notification a rejection must cancel.
+
+    It is never 0. Marks come round again, and then a rejection may also cancel the other holder's notification.
+    """
+    global own_mark
+    if not own_mark:
+        own_mark = 1 + fetch_add(&marked_threads, 1) % (THREAD_MARKS - 1)
+    return own_mark
 
 
 cdef inline void lock(LinkState *link) noexcept nogil:
@@ -78,89 +92,6 @@ cdef inline void wake_target(LinkState *link) noexcept nogil:
     wake(link.port, link.pipe)
 
 
-cdef inline void acknowledge(LinkState *link, i64 number) noexcept nogil:
-    while link.answered < link.added and link.expected[link.answered % CREDITS].number <= number:
-        release(&link.answered, link.answered + 1)  # pairs with the acquire in `release_owners`
-    release(&link.acknowledged, number)  # pairs with the acquire in `wait_for`, when the agent has read the reply
-
-
-cdef Request *rejection_of(LinkState *link, i64 key) noexcept nogil:
-    cdef i64 index
-    for index in range(link.rejection_count):
-        if link.rejections[index].key == key:
-            return &link.rejections[index]
-    return NULL
-
-
-cdef void remember_rejection(LinkState *link, const Request *request, i64 number) noexcept nogil:
-    cdef i64 key = OFFERS if request.flags & PULLED and request.kind != REQUEST_ACCUMULATE else request.key
-    if request.flags & FOLLOWED:
-        key = OFFERS - number
-    elif rejection_of(link, key):
-        return
-    cdef Request *grown = <Request *>realloc(link.rejections, (link.rejection_count + 1) * sizeof(Request))
-    if grown == NULL:
-        link.stream.error = ENOMEM
-        return
-    link.rejections = grown
-    grown[link.rejection_count] = request[0]
-    grown[link.rejection_count].key = key
-    poke(&link.rejection_count, link.rejection_count + 1)
-
-
-cdef inline Expected *expected_for(LinkState *link, const Reply *reply) noexcept nogil:
-    """The request that waits for this reply's data; null if none does."""
-    cdef i64 index
-    cdef Expected *expected
-    for index in range(link.answered, link.added):
-        expected = &link.expected[index % CREDITS]
-        if expected.number >= reply.number:
-            return expected if expected.number == reply.number and expected.size == reply.size else NULL
-    return NULL
-
-
-cdef bint read_replies(LinkState *link) noexcept nogil:
-    cdef Stream *stream = &link.stream
-    cdef const char *record
-    cdef Expected *expected
-    cdef Reply reply
-    cdef i64 size
-    cdef bint moved = False
-    stream.readable = True
-    while not stream.error:
-        if stream.sink_left:
-            moved |= fill_sink(stream)
-            if stream.sink_left:
-                break
-            acknowledge(link, link.sinking)
-        record = peek_record(stream, sizeof(Reply))
-        if record == NULL:
-            break
-        reply = (<const Reply *>record)[0]
-        expected = expected_for(link, &reply) if reply.size > 0 else NULL
-        if not link.acknowledged <= reply.number <= link.sent or not (expected or REJECTED <= reply.size <= 0):
-            stream.error = EPROTO
-            break
-        if expected and expected.streamed:
-            consume(stream, sizeof(Reply))
-            stream.sink, stream.sink_left, link.sinking = <char *>expected.result.address, reply.size, reply.number
-            continue
-        size = sizeof(Reply) + (sizeof(Request) if reply.size == REJECTED else padded(reply.size))
-        record = peek_record(stream, size)
-        if record == NULL:
-            break
-        if reply.size == REJECTED:
-            remember_rejection(link, <const Request *>(record + sizeof(Reply)), reply.number)
-        elif expected and expected.result.shape:
-            unpack(&expected.result, record + sizeof(Reply), reply.size)
-        elif expected:
-            copy(<char *>expected.result.address, record + sizeof(Reply), reply.size)
-        consume(stream, size)
-        acknowledge(link, reply.number)
-        moved = True
-    return moved
-
-
 cdef struct Turn:
     bint moved
     bint is_flushed
@@ -183,12 +114,12 @@ cdef inline bint has_work(LinkState *link) noexcept nogil:
 
 cdef bint tick() noexcept nogil:
     """Move along the links that their owners have left alone since the last tick. Say whether any has work left."""
-    if compare_swap(&links_lock, 0, 1):
+    if not spin_lock.try_lock(&links_lock):
         return True
     cdef LinkState *link = links
     cdef bint unfinished = False
     while link:
-        if peek(&link.waiters) or compare_swap(&link.lock, 0, 1):
+        if peek(&link.waiters) or not spin_lock.try_lock(&link.lock):
             unfinished = True
         else:
             if has_work(link):
@@ -241,11 +172,11 @@ cdef class Link:
         return publish(link)
 
     @staticmethod
-    def over_rings(Berth claim not None):
+    def over_rings(SlotClaim claim not None):
         cdef Link link = Link()
         cdef LinkState *state = link.state
         cdef i64 capacity = claim.port.capacity
-        link.rings = claim
+        link.slot_claim = claim
         state.port, state.pipe, state.slot = claim.port, claim.pipe, <Slot *>claim.slot_memory.address
         open_rings(&state.stream, requests_of(state.slot), replies_of(state.slot, capacity), capacity)
         return publish(link)
@@ -257,8 +188,7 @@ cdef class Link:
     def failure(self):
         """Why the link is broken, or None."""
         lock(self.state)
-        cdef int error = move_along(self.state).error
-        return None if not error else "it closed the connection" if error == CLOSED else os.strerror(error)
+        return describe(move_along(self.state).error)
 
     def fail(self, int error):
         lock(self.state)

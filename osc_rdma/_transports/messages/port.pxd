@@ -30,7 +30,7 @@ cdef struct Port:
     i64[MAX_LINKS] states
 
 
-cdef class Berth:
+cdef class SlotClaim:
     cdef Mapping port_memory, slot_memory
     cdef Port *port
     cdef i64 *state

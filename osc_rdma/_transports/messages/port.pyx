@@ -18,7 +18,7 @@ from osc_rdma._system.limits import refusal
 
 @cython.final
 @cython.no_gc_clear
-cdef class Berth:
+cdef class SlotClaim:
     """An origin's slot in a neighbour's port, until the last reference goes. `open_file` opens that one's files."""
 
     def __cinit__(self):
@@ -58,7 +58,7 @@ cdef class Berth:
             close(self.pipe)
 
 
-cdef void announce(Berth berth, i64 state) noexcept:
-    exchange(berth.state, state)
-    fetch_add(&berth.port.changes, 1)  # pairs with the acquire in the agent's `attend_to_slots`
-    wake(berth.port, berth.pipe)
+cdef void announce(SlotClaim claim, i64 state) noexcept:
+    exchange(claim.state, state)
+    fetch_add(&claim.port.changes, 1)  # pairs with the acquire in `rings.attend_to_slots`
+    wake(claim.port, claim.pipe)

@@ -11,3 +11,8 @@ cdef struct Block:
 
 
 cdef Block prove(Block secret, Block challenge, Block nonce, int side) noexcept nogil
+
+
+cdef inline bint is_same(const Block *one, const Block *other) noexcept nogil:
+    """In a time that doesn't tell where they differ."""
+    return not (one.low ^ other.low) | (one.high ^ other.high)

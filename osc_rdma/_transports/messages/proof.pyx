@@ -64,5 +64,6 @@ def proofs(bytes secret, bytes challenge, bytes nonce):
     return (<char *>&both[0])[:sizeof(Block)], (<char *>&both[1])[:sizeof(Block)]
 
 
-def siphash(bytes key, const uint64_t[::1] words):
-    return hash_words(block_of(key), &words[0] if words.shape[0] else NULL, words.shape[0])
+def siphash(bytes key, bytes words):
+    """Of whole 64-bit words, to compare with the published values."""
+    return hash_words(block_of(key), <const uint64_t *><const char *>words, len(words) // sizeof(uint64_t))

@@ -4,9 +4,8 @@ cimport cython
 from cpython.ref cimport PyObject
 from posix.unistd cimport getpid
 
-from osc_rdma._datatypes.layout cimport (
-    MAX_RUNS, Cursor, Fragment, Run, Span, advance_compactly, contiguous, element_budget, rewind,
-)
+from osc_rdma._datatypes.layout cimport MAX_RUNS, Cursor, Fragment, Run, Span, advance_compactly, contiguous, rewind
+from osc_rdma._datatypes.reduction cimport element_budget
 from osc_rdma._system.atomics cimport exchange, i64, now, peek
 from osc_rdma._transports.endpoint cimport Atomic, Endpoint
 from osc_rdma._transports.messages.format cimport (

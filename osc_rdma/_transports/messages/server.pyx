@@ -9,9 +9,9 @@ from libc.string cimport memcpy, memset
 from posix.uio cimport iovec
 
 from osc_rdma._datatypes.layout cimport (
-    MAX_OFFSETS, MAX_RUNS, OP_NO_OP, OP_SWAP_IF_EQUAL, Fragment, Operands, Run, allows, bounds, element_size, gather,
-    listed_fragment, operate, scatter,
+    MAX_OFFSETS, MAX_RUNS, OP_NO_OP, OP_SWAP_IF_EQUAL, Fragment, Run, bounds, gather, listed_fragment, scatter,
 )
+from osc_rdma._datatypes.reduction cimport Operands, allows, element_size, operate
 from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.control cimport Door
 from osc_rdma._memory.region_table cimport ABSENT, DEVICE, FOUND, Anchor, Region, Search, enter, leave, search
@@ -21,8 +21,8 @@ from osc_rdma._transports.messages.exposures cimport MEMORY, REGIONS, WORDS, Exp
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, FETCH, GOODBYE, INDEXED, LEND, NO_PLACE, PLACES, PULLED, PULLED_FRAGMENT, PULLED_WORDS, RECALLED,
     REJECTED, REQUEST_ACCUMULATE, REQUEST_ADD, REQUEST_CAN_PULL, REQUEST_GET, REQUEST_LOOK_UP, REQUEST_NOTHING,
-    REQUEST_NOTIFY, REQUEST_PUT, REQUEST_SWAP, STREAMED, TIMED_FROM, Pattern, Reply, Request, Source, claim_chunk,
-    described, note_cost, padded,
+    REQUEST_NOTIFY, REQUEST_PUT, REQUEST_SWAP, STREAMED, THREAD_MARKS, TIMED_FROM, Pattern, Reply, Request, Source,
+    claim_chunk, described, note_cost, padded,
 )
 from osc_rdma._transports.messages.remembered cimport recall, remember
 from osc_rdma._transports.messages.stream cimport (
@@ -133,7 +133,8 @@ cdef char *reply(Session *session, i64 number, i64 size, i64 room) noexcept nogi
 
 cdef bint reject(Session *session, const Request *request) noexcept nogil:
     """The reply waits until streamed data has been dropped: the origin frees its buffer when it hears."""
-    session.rejected, session.owes_rejection, session.last_rejected = request[0], True, session.served + 1
+    session.rejected, session.owes_rejection = request[0], True
+    session.last_rejected[0] = session.last_rejected[request.thread % THREAD_MARKS] = session.served + 1
     if request.kind == REQUEST_PUT and request.flags & STREAMED:
         session.stream.sink, session.stream.sink_left = NULL, request.size
     return True
@@ -194,6 +195,11 @@ cdef inline i64 block_of(const Exposure *exposure, i64 offset) noexcept nogil:
     return exposure.address
 
 
+cdef inline bint follows_rejection(const Session *session, const Request *notification) noexcept nogil:
+    cdef i64 rejected = session.last_rejected[notification.thread % THREAD_MARKS]
+    return rejected and session.served - rejected < notification.blocks
+
+
 cdef bint atomic(Session *session, const Request *request, const Exposure *exposure, const char *rest) noexcept nogil:
     cdef i64 old
     cdef char *answer = NULL
@@ -214,7 +220,7 @@ cdef bint atomic(Session *session, const Request *request, const Exposure *expos
         old = compare_swap(word, (<i64 *>rest)[0], request.size)
     elif request.kind == REQUEST_ADD:
         old = fetch_add(word, request.size)
-    elif session.last_rejected and session.served - session.last_rejected < request.blocks:
+    elif follows_rejection(session, request):
         old = fetch_add(word, request.size)
     else:
         old = fetch_add(word, 1)

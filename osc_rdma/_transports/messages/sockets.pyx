@@ -16,13 +16,13 @@ from posix.unistd cimport close
 from osc_rdma._system.atomics cimport i64, now, poke, release
 from osc_rdma._system.linux cimport (
     EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLIN, EPOLLOUT, MSG_DONTWAIT, MSG_NOSIGNAL,
-    SOCK_CLOEXEC, SOCK_NONBLOCK, accept4, epoll_create1, epoll_ctl, epoll_event, epoll_wait, getrandom, pthread_atfork,
-    recv, send,
+    SOCK_CLOEXEC, SOCK_NONBLOCK, accept4, epoll_create1, epoll_ctl, epoll_event, epoll_wait, fill_randomly,
+    pthread_atfork, recv, send,
 )
 from osc_rdma._transports.messages.exposures cimport lock_out_servers, stop_serving
-from osc_rdma._transports.messages.proof cimport BY_ORIGIN, BY_TARGET, Block, prove
+from osc_rdma._transports.messages.proof cimport BY_ORIGIN, BY_TARGET, Block, is_same, prove
 from osc_rdma._transports.messages.server cimport FOR_LOCK, FOR_ROOM, RUNNING, Session, end_streaming, serve
-from osc_rdma._transports.messages.stream cimport CLOSED, close_stream, open_socket
+from osc_rdma._transports.messages.stream cimport CLOSED, close_stream, describe, open_socket
 
 cdef extern from "<sys/timerfd.h>" nogil:
     enum: TFD_CLOEXEC
@@ -126,7 +126,7 @@ def failure_from(uint64_t origin):
         if breaks[index].origin == origin:
             error = breaks[index].error
     stop_serving()
-    return None if not error else "it closed the connection" if error == CLOSED else os.strerror(error)
+    return describe(error)
 
 
 cdef void close_in_child() noexcept nogil:
@@ -222,7 +222,7 @@ cdef void accept(int listener) noexcept nogil:
     connections = connection
     state.unproven += 1
     if not (
-        getrandom(&connection.challenge, sizeof(Block), 0) == sizeof(Block)
+        fill_randomly(&connection.challenge, sizeof(Block))
         and send_block(fd, &connection.challenge)
         and subscribe(EPOLL_CTL_ADD, fd, EPOLLIN, connection) == 0
     ):
@@ -241,7 +241,7 @@ cdef bint check_proof(Connection *connection) noexcept nogil:
     if count < missing:
         return True
     cdef Block expected = prove(secret, connection.challenge, answer[0], BY_ORIGIN)
-    if (expected.low ^ answer[1].low) | (expected.high ^ answer[1].high):
+    if not is_same(&expected, &answer[1]):
         return False
     cdef Block ours = prove(secret, connection.challenge, answer[0], BY_TARGET)
     if not (open_socket(&connection.session.stream, fd) and send_block(fd, &ours)):

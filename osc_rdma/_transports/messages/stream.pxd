@@ -53,6 +53,7 @@ cdef bint open_wire(Stream *stream, Wire *wire) noexcept nogil
 cdef void lend_pages(Stream *stream) noexcept nogil
 cdef void open_rings(Stream *stream, Ring *writing, Ring *reading, i64 capacity) noexcept nogil
 cdef void close_stream(Stream *stream) noexcept nogil
+cdef object describe(int error)
 cdef char *reserve_buffered(Stream *stream, i64 size) noexcept nogil
 cdef bint push(Stream *stream) noexcept nogil
 cdef const char *receive(Stream *stream, i64 size) noexcept nogil

@@ -1,5 +1,7 @@
 """Records over a pair of rings, a socket or a fabric's wire. Nothing here blocks, and all memory is bounded."""
 
+import os
+
 from libc.errno cimport EAGAIN, ECONNRESET, EINTR, errno
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memmove, memset, strncmp
@@ -9,16 +11,10 @@ from posix.unistd cimport close
 
 from osc_rdma._system.linux cimport (
     F_SETPIPE_SZ, MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, SOL_TCP, SPLICE_F_MORE, SPLICE_F_NONBLOCK,
-    TCP_CONGESTION, TCP_QUICKACK, getsockopt, ignores_sigpipe, msghdr, pipe2, recv, send, sendmsg, setsockopt, splice,
-    vmsplice,
+    TCP_CONGESTION, TCP_QUICKACK, getsockopt, ignores_sigpipe, msghdr, pipe2, recv, send, sendmsg, set_errno,
+    setsockopt, splice, vmsplice,
 )
 from osc_rdma._transports.messages.format cimport SOCKET_FRAGMENT, ring_fragment
-
-cdef extern from * nogil:
-    """
-    #define osc_set_errno(number) (errno = (number))
-    """
-    void set_errno "osc_set_errno"(int number)
 
 cdef enum:
     BUFFER = 589824    # more than two of the largest records
@@ -77,6 +73,13 @@ cdef void close_stream(Stream *stream) noexcept nogil:
     free(stream.outgoing.data)
     free(stream.incoming.data)
     free(stream.remembered)
+
+
+cdef object describe(int error):
+    """A stream's `error` in words, or None if it has none."""
+    if error == CLOSED:
+        return "it closed the connection"
+    return os.strerror(error) if error else None
 
 
 cdef inline void compact(Buffer *buffer, i64 keep_alignment) noexcept nogil:

@@ -8,14 +8,15 @@ The origin's writes and reads are counted here too, so that a target can recall 
 All but a `Wire`'s functions need the lock of posting.pyx.
 """
 
-from libc.errno cimport EAGAIN, ECONNABORTED, ECONNRESET, ENOMEM, EPIPE, EPROTO, ETIMEDOUT
-from libc.stdlib cimport calloc, free, malloc, realloc
-from libc.string cimport memcpy, memmove
+from libc.errno cimport EAGAIN, ECONNABORTED, ECONNRESET, EPIPE, EPROTO, ETIMEDOUT
+from libc.stdlib cimport calloc, free, realloc
+from libc.string cimport memcpy
 
 from osc_rdma._system.atomics cimport now, peek, poke
-from osc_rdma._system.linux cimport getrandom
-from osc_rdma._transports.messages.proof cimport BY_ORIGIN, BY_TARGET, prove
+from osc_rdma._system.linux cimport fill_randomly
+from osc_rdma._transports.messages.proof cimport BY_ORIGIN, BY_TARGET, is_same, prove
 from osc_rdma._transports.ofi cimport abi
+from osc_rdma._transports.ofi.inbox cimport WINDOW, store
 from osc_rdma._transports.ofi.posting cimport (
     READ, SEGMENT, SEND, SMALL, WRITE, lock, new_operation, peer_named, pump, recycle, submit, unlock,
 )
@@ -34,10 +35,8 @@ cdef enum Kind:
     KINDS
 
 cdef enum:
-    WINDOW = 524288  # bytes
     MOST_SENDS = 160  # operations of one channel, with its writes and reads
     MOST_SEGMENTS = 8
-    MOST_EARLY = 1024
     MOST_GAPS = 5     # pings in a row at which bytes are missing, and no more have come
     RAREST_PING = 64  # seconds
     SECOND = 1_000_000_000
@@ -79,10 +78,6 @@ cdef void prove_both(Block secret, const Name *origin, uint64_t token, i64 numbe
     proofs[BY_TARGET] = prove(secret, digest, Block(token, number), BY_TARGET)
 
 
-cdef inline bint is_same(const Block *one, const Block *other) noexcept nogil:
-    return not (one.low ^ other.low) | (one.high ^ other.high)
-
-
 cdef Channel *new_channel(Peer *peer, uint64_t token) noexcept nogil:
     global table, table_size, lowest_free
     cdef Channel **grown
@@ -119,7 +114,7 @@ cdef void free_if_unused(Channel *channel) noexcept nogil:
 cdef Channel *dial(Fabric *fabric, const Name *name, Block secret) noexcept nogil:
     """Null if there is no memory. Its stream takes no bytes until the target has answered."""
     cdef uint64_t token
-    if getrandom(&token, sizeof(token), 0) != sizeof(token):
+    if not fill_randomly(&token, sizeof(token)):
         return NULL
     cdef Channel *channel = new_channel(peer_named(fabric, name), token)
     if channel:
@@ -226,7 +221,7 @@ cdef i64 send_bytes(Wire *wire, const char *first, i64 first_size, const char *s
     return done
 
 
-cdef bint pay(Channel *channel, Kind kind) noexcept nogil:
+cdef bint send_owed(Channel *channel, Kind kind) noexcept nogil:
     """Send a message that is owed, unless it must wait."""
     cdef i64 size = sizeof(Greeting) if kind == HELLO else sizeof(Block) if kind == WELCOME else 0
     if kind == RETURNED and channel.finished < channel.answer_at:
@@ -255,7 +250,7 @@ cdef void owe_later(Channel *channel, Kind kind) noexcept nogil:
 
 
 cdef void owe(Channel *channel, Kind kind) noexcept nogil:
-    if not channel.peer.error and (channel.owed & 1 << <int>kind or not pay(channel, kind)):
+    if not channel.peer.error and (channel.owed & 1 << <int>kind or not send_owed(channel, kind)):
         owe_later(channel, kind)
 
 
@@ -274,7 +269,7 @@ cdef bint progress(Fabric *fabric) noexcept nogil:
     while rest:
         channel, rest = rest, rest.next_owing
         for kind in range(KINDS):
-            if channel.owed & 1 << kind and pay(channel, <Kind>kind):
+            if channel.owed & 1 << kind and send_owed(channel, <Kind>kind):
                 channel.owed &= ~(1 << kind)
         channel.is_owing = channel.owed != 0 and not channel.peer.error
         if channel.is_owing:
@@ -318,53 +313,6 @@ cdef i64 receive_bytes(Wire *wire, char *into, i64 size) noexcept nogil:
     return count
 
 
-cdef bint make_room(Channel *channel, i64 end) noexcept nogil:
-    """The inbox grows only as far as the reader falls behind, and starts afresh whenever that catches up."""
-    cdef i64 skipped = channel.taken - channel.base
-    cdef char *grown
-    if channel.taken == channel.arrived and channel.early == NULL:
-        channel.base = channel.taken
-    elif end - channel.base > 2 * WINDOW:
-        memmove(channel.inbox, channel.inbox + skipped, channel.room - skipped)
-        channel.base = channel.taken
-    if end - channel.base > channel.room:
-        grown = <char *>realloc(channel.inbox, min(2 * (end - channel.base), 2 * <i64>WINDOW))
-        if grown == NULL:
-            return False
-        channel.inbox, channel.room = grown, min(2 * (end - channel.base), 2 * <i64>WINDOW)
-    return True
-
-
-cdef int store(Channel *channel, i64 start, const char *data, i64 size) noexcept nogil:
-    """Return an error number, or 0."""
-    cdef Early **place = &channel.early
-    cdef Early *early
-    cdef int count = 0
-    if not size or not channel.arrived <= start <= channel.taken + WINDOW - size:
-        return EPROTO
-    while place[0] and place[0].end <= start:
-        place = &place[0].next
-        count += 1
-    if count > MOST_EARLY or (place[0] and place[0].start < start + size):
-        return EPROTO
-    if not make_room(channel, start + size):
-        return ENOMEM
-    memcpy(channel.inbox + (start - channel.base), data, size)
-    if start > channel.arrived:
-        early = <Early *>malloc(sizeof(Early))
-        if early == NULL:
-            return ENOMEM
-        early[0] = Early(start, start + size, place[0])
-        place[0] = early
-        return 0
-    channel.arrived += size
-    while channel.early and channel.early.start == channel.arrived:
-        early, channel.early = channel.early, channel.early.next
-        channel.arrived = early.end
-        free(early)
-    return 0
-
-
 cdef void greet(Fabric *fabric, const Head *head) noexcept nogil:
     cdef const Greeting *greeting = <const Greeting *>(head + 1)
     cdef Block[2] proofs
@@ -385,7 +333,7 @@ cdef int look_for_gap(Channel *channel, i64 sent) noexcept nogil:
     return EPIPE if channel.gaps >= MOST_GAPS else 0
 
 
-cdef int obey(Channel *channel, const Head *head, i64 size) noexcept nogil:
+cdef int take_message(Channel *channel, const Head *head, i64 size) noexcept nogil:
     """Return an error number, or 0."""
     if head.kind == RESET:
         return ECONNRESET
@@ -424,7 +372,7 @@ cdef void on_receive(Operation *operation, int error) noexcept nogil:
         if channel.peer.error:
             if head.kind == PING:
                 owe_later(channel, RESET)
-        elif error := obey(channel, head, size):
+        elif error := take_message(channel, head, size):
             fail(channel, error)
         mark_ready(channel)
     submit(operation)

@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Iterator
-from pathlib import Path
 
+from osc_rdma._system import mappings
 from osc_rdma._transports.ofi.library import Offer
 
 _JUMP = 16  # bytes at the start of a function that hold a hook's jump
@@ -24,8 +23,9 @@ def refuse_to_replace_hook(offer: Offer) -> None:
 
 def keep_providers_loaded() -> None:
     """At exit, libfabric would unload a provider that the hook still jumps to."""
-    for path in {path for *_, path in _mapped_files() if path.endswith("-fi.so")}:
-        ctypes.CDLL(path, os.RTLD_NOLOAD | os.RTLD_NODELETE)
+    for path in mappings.paths():
+        if path.endswith("-fi.so"):
+            ctypes.CDLL(path, os.RTLD_NOLOAD | os.RTLD_NODELETE)
 
 
 def _munmap_address() -> int:
@@ -38,17 +38,9 @@ def _munmap_now() -> bytes:
 
 def _munmap_on_disk() -> bytes:
     address = _munmap_address()
-    start, _, offset, path = next(each for each in _mapped_files() if each[0] <= address < each[1])
+    start, _, offset, path = next(each for each in mappings.listed() if each.start <= address < each.end)
     try:
         with open(path, "rb") as library:
             return os.pread(library.fileno(), _JUMP, offset + address - start)
     except OSError:  # it has been upgraded since it was loaded
         return b""
-
-
-def _mapped_files() -> Iterator[tuple[int, int, int, str]]:
-    """The start, the end, the offset and the path of each."""
-    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
-        extent, _, offset, _, _, *path = line.split(maxsplit=5)
-        start, end = extent.split("-")
-        yield int(start, 16), int(end, 16), int(offset, 16), "".join(path)

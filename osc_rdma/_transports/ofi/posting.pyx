@@ -8,18 +8,12 @@ from libc.stdlib cimport atexit, calloc, free
 from libc.string cimport memcmp, memset
 from posix.uio cimport iovec
 
+from osc_rdma._system cimport mutex
 from osc_rdma._system.atomics cimport now
-from osc_rdma._system.linux cimport getrandom, pthread_atfork
+from osc_rdma._system.linux cimport fill_randomly, pthread_atfork
 from osc_rdma._transports.ofi cimport abi
 
 from osc_rdma._system import limits
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_mutex_t:
-        pass
-    int pthread_mutex_init(pthread_mutex_t *mutex, const void *options)
-    int pthread_mutex_lock(pthread_mutex_t *mutex)
-    int pthread_mutex_unlock(pthread_mutex_t *mutex)
 
 cdef enum:
     ENTRIES = 16
@@ -31,7 +25,7 @@ cdef i64 RECONNECT = 5_000_000_000  # nanoseconds: a peer that has answered is r
 cdef i64 MOST_PINNED = limits.tightest()[0] // 10 * 9
 cdef uint64_t ANY_SOURCE = <uint64_t>-1
 
-cdef pthread_mutex_t mutex
+cdef mutex.Mutex ofi_lock
 cdef bint is_over = False
 cdef UseHooks hooks
 
@@ -40,9 +34,9 @@ cdef bint lock() noexcept nogil:
     """False, with no lock taken, in a forked child and once the process is ending."""
     if is_over:
         return False
-    pthread_mutex_lock(&mutex)
+    mutex.lock(&ofi_lock)
     if is_over:
-        pthread_mutex_unlock(&mutex)
+        mutex.unlock(&ofi_lock)
         return False
     return True
 
@@ -50,7 +44,7 @@ cdef bint lock() noexcept nogil:
 cdef void unlock() noexcept nogil:
     if hooks.before_unlock:
         hooks.before_unlock()
-    pthread_mutex_unlock(&mutex)
+    mutex.unlock(&ofi_lock)
     if hooks.after_unlock:
         hooks.after_unlock()
 
@@ -64,7 +58,7 @@ cdef void end_at_exit() noexcept nogil:
     """The library's destructor comes next, and the agent must not be inside it then."""
     if lock():
         end_in_child()
-        pthread_mutex_unlock(&mutex)
+        mutex.unlock(&ofi_lock)
 
 
 cdef void watch_uses(UseHooks given) noexcept nogil:
@@ -83,7 +77,7 @@ cdef int register(Fabric *fabric, i64 address, i64 size, uint64_t access, Regist
     if size > MOST_PINNED and not fabric.is_software:
         return -ENOMEM
     for _ in range(KEY_TRIES):
-        if not fabric.modes & abi.FI_MR_PROV_KEY and getrandom(&key, sizeof(key), 0) != sizeof(key):
+        if not fabric.modes & abi.FI_MR_PROV_KEY and not fill_randomly(&key, sizeof(key)):
             return -EIO
         status = fabric.domain.mr.reg(fabric.domain, <void *>address, size, access, 0, key & fabric.key_mask,
                                       fabric.registration_flags, &region, NULL)
@@ -259,6 +253,3 @@ cdef bint pump(Fabric *fabric) noexcept nogil:
             peer.next_waiting, fabric.waiting = fabric.waiting, peer
         peer = following
     return moved
-
-
-pthread_mutex_init(&mutex, NULL)

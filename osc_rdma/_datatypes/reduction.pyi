@@ -1,0 +1,1 @@
+# Everything here is declared in reduction.pxd, for compiled callers.

@@ -1,0 +1,94 @@
+# An origin reads a link's replies: it puts their data in place, and notes what is acknowledged and what was rejected.
+# All of this needs the link's lock, and none of it the GIL. A reply that fits no request ends the link.
+
+from libc.errno cimport ENOMEM, EPROTO
+from libc.stdlib cimport realloc
+
+from osc_rdma._datatypes.layout cimport copy, unpack
+from osc_rdma._system.atomics cimport i64, poke, release
+from osc_rdma._transports.messages.format cimport FOLLOWED, PULLED, REJECTED, REQUEST_ACCUMULATE, Reply, Request, padded
+from osc_rdma._transports.messages.link cimport CREDITS, OFFERS, Expected, LinkState
+from osc_rdma._transports.messages.stream cimport Stream, consume, fill_sink, peek_record
+
+
+cdef inline void acknowledge(LinkState *link, i64 number) noexcept nogil:
+    while link.answered < link.added and link.expected[link.answered % CREDITS].number <= number:
+        release(&link.answered, link.answered + 1)  # pairs with the acquire in `release_owners`
+    release(&link.acknowledged, number)  # pairs with the acquire in `wait_for`, when the agent has read the reply
+
+
+cdef inline Request *rejection_of(LinkState *link, i64 key) noexcept nogil:
+    cdef i64 index
+    for index in range(link.rejection_count):
+        if link.rejections[index].key == key:
+            return &link.rejections[index]
+    return NULL
+
+
+cdef inline void remember_rejection(LinkState *link, const Request *request, i64 number) noexcept nogil:
+    cdef i64 key = OFFERS if request.flags & PULLED and request.kind != REQUEST_ACCUMULATE else request.key
+    if request.flags & FOLLOWED:
+        key = OFFERS - number
+    elif rejection_of(link, key):
+        return
+    cdef Request *grown = <Request *>realloc(link.rejections, (link.rejection_count + 1) * sizeof(Request))
+    if grown == NULL:
+        link.stream.error = ENOMEM
+        return
+    link.rejections = grown
+    grown[link.rejection_count] = request[0]
+    grown[link.rejection_count].key = key
+    poke(&link.rejection_count, link.rejection_count + 1)
+
+
+cdef inline Expected *expected_for(LinkState *link, const Reply *reply) noexcept nogil:
+    """The request that waits for this reply's data; null if none does."""
+    cdef i64 index
+    cdef Expected *expected
+    for index in range(link.answered, link.added):
+        expected = &link.expected[index % CREDITS]
+        if expected.number >= reply.number:
+            return expected if expected.number == reply.number and expected.size == reply.size else NULL
+    return NULL
+
+
+cdef inline bint read_replies(LinkState *link) noexcept nogil:
+    cdef Stream *stream = &link.stream
+    cdef const char *record
+    cdef Expected *expected
+    cdef Reply reply
+    cdef i64 size
+    cdef bint moved = False
+    stream.readable = True
+    while not stream.error:
+        if stream.sink_left:
+            moved |= fill_sink(stream)
+            if stream.sink_left:
+                break
+            acknowledge(link, link.sinking)
+        record = peek_record(stream, sizeof(Reply))
+        if record == NULL:
+            break
+        reply = (<const Reply *>record)[0]
+        expected = expected_for(link, &reply) if reply.size > 0 else NULL
+        if not link.acknowledged <= reply.number <= link.sent or not (expected or REJECTED <= reply.size <= 0):
+            stream.error = EPROTO
+            break
+        if expected and expected.streamed:
+            consume(stream, sizeof(Reply))
+            stream.sink, stream.sink_left, link.sinking = <char *>expected.result.address, reply.size, reply.number
+            continue
+        size = sizeof(Reply) + (sizeof(Request) if reply.size == REJECTED else padded(reply.size))
+        record = peek_record(stream, size)
+        if record == NULL:
+            break
+        if reply.size == REJECTED:
+            remember_rejection(link, <const Request *>(record + sizeof(Reply)), reply.number)
+        elif expected and expected.result.shape:
+            unpack(&expected.result, record + sizeof(Reply), reply.size)
+        elif expected:
+            copy(<char *>expected.result.address, record + sizeof(Reply), reply.size)
+        consume(stream, size)
+        acknowledge(link, reply.number)
+        moved = True
+    return moved

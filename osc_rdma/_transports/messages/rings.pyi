@@ -1,0 +1,1 @@
+# Everything here is declared in rings.pxd, for compiled callers.
