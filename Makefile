@@ -5,6 +5,7 @@ PYTHON ?= python3
 VENV ?= .venv
 MPI ?= $(if $(wildcard $(VENV)/mpi-*),,$(if $(shell command -v mpiexec),,mpich))
 SOAK_OPERATIONS ?= 1000000
+WHEEL_PYTHONS ?= 3.10 3.11 3.12 3.13 3.14 3.14t
 
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
@@ -14,6 +15,10 @@ BOUND := $(if $(filter 1,$(shell nproc)),,--bind-to core)
 SANITIZED := $(abspath build/sanitized)
 THREAD_SANITIZED := $(abspath build/thread-sanitized)
 FREE_THREADED := $(abspath build/python3.14t)
+TOOLCHAIN := $(abspath build/toolchain)
+INTERPRETERS := $(WHEEL_PYTHONS:%=$(abspath build)/python%/bin/python)
+CONDA_PLATFORM := linux-$(subst x86_,,$(shell uname -m))
+CONDA_CREATE := micromamba create --yes --quiet --channel conda-forge --prefix
 
 export PATH := $(BIN):$(PATH)
 # Open MPI refuses by default to run as root, or with more ranks than cores.
@@ -26,7 +31,7 @@ export FI_PROVIDER_PATH := $(abspath $(VENV))/lib/libfabric
 endif
 
 .PHONY: demo test test-diagnosis test-compiled test-free-threaded test-windows test-unprivileged test-rdma test-card
-.PHONY: soak sanitize sanitize-threads lint model bench clean
+.PHONY: test-aarch64 wheels test-wheels soak sanitize sanitize-threads lint model bench clean
 
 demo: $(READY)
 	mpiexec -n 4 python examples/hash_table.py
@@ -56,6 +61,15 @@ test-rdma: $(READY)
 
 test-card: $(READY)
 	tools/rdma-guest tools/run-tests card
+
+test-aarch64: $(VENV)/installed $(VENV)/mpi-mpich
+	tools/aarch64 tools/run-tests emulated
+
+wheels: $(TOOLCHAIN)/bin/auditwheel $(INTERPRETERS)
+	tools/wheels $(TOOLCHAIN) $(INTERPRETERS)
+
+test-wheels: $(INTERPRETERS)
+	tools/try-wheels $(INTERPRETERS)
 
 soak: $(READY)
 	OSC_RDMA_TEST_OPERATIONS=$(SOAK_OPERATIONS) tools/run-tests soak
@@ -94,14 +108,18 @@ bench: $(READY)
 	mpiexec $(BOUND) -n 2 python -m benchmarks
 
 clean:
-	rm -rf build $(VENV) *.egg-info
+	rm -rf build dist $(VENV) *.egg-info
 	find osc_rdma -name '*.so' -delete
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); echo "Python's venv is missing: install python3-venv"; exit 1; }
 
-$(FREE_THREADED)/bin/python:
-	micromamba create --yes --quiet --prefix $(FREE_THREADED) --channel conda-forge python-freethreading=3.14 pip
+$(abspath build)/python%/bin/python:
+	$(CONDA_CREATE) $(abspath build)/python$* $(if $(filter %t,$*),python-freethreading=$(*:t=),python=$*) pip
+
+$(TOOLCHAIN)/bin/auditwheel:
+	$(CONDA_CREATE) $(TOOLCHAIN) gcc_impl_$(CONDA_PLATFORM)=13 sysroot_$(CONDA_PLATFORM)=2.17 binutils patchelf python pip
+	$(TOOLCHAIN)/bin/python -m pip --quiet install auditwheel build
 
 $(VENV)/installed: $(COMPILED) | $(BIN)/python
 	@echo "Building osc_rdma into $(VENV); this takes a few minutes."

@@ -79,7 +79,6 @@ class BuildLibrary(build_ext):
 if __name__ == "__main__":  # from Python 3.14, the processes of `cythonize` import this file
     require_toolchain()
     names = ("OSC_RDMA_MODULES", f'"{",".join(MODULES)}"')
-    setup(
-        ext_modules=[Extension(LIBRARY, [MODULES[LIBRARY]], define_macros=[*MACROS, names], extra_compile_args=FLAGS)],
-        cmdclass={"build_ext": BuildLibrary},
-    )
+    library = Extension(LIBRARY, [MODULES[LIBRARY]], define_macros=[*MACROS, names], extra_compile_args=FLAGS)
+    library.libraries = ["dl", "pthread"]  # glibc keeps these apart before 2.34
+    setup(ext_modules=[library], cmdclass={"build_ext": BuildLibrary})
