@@ -21,6 +21,7 @@ def assert_one_report_each(outcome, names):
 
 
 @pytest.mark.parametrize("transports", ["", "tcp"], ids="through-{}".format)
+@pytest.mark.alone
 def test_each_racy_program_gets_its_one_report(transports):
     outcome = run_program("races", 3, "racy", runner=CHECKING, OSC_RDMA_TRANSPORTS=transports)
     assert_one_report_each(outcome, RACES)
@@ -36,6 +37,7 @@ def test_no_correct_twin_gets_a_report(transports):
     assert not outcome.reports("osc_rdma:")
 
 
+@pytest.mark.alone
 def test_a_race_between_hosts_is_found_by_the_variable_alone():
     names = ["puts_under_shared_locks", "store_under_a_get", "scattered_writes_to_an_array"]
     code = f"import osc_rdma; osc_rdma.install(); import races; [races.run(name, True) for name in {names}]"

@@ -2,8 +2,7 @@
 
     races.py (racy | correct) [NAME...]
 
-`@finds` has a part of the racy form's report, which must name just the lines that end in `# !`. Most programs force
-their two sides to overlap, and get one try. In those that are `paced`, only the checker's pauses can do that.
+`@finds` has a part of the racy form's report, which must name just the lines that end in `# !`.
 """
 
 import contextlib
@@ -11,7 +10,6 @@ import sys
 import tempfile
 import threading
 import time
-import types
 from pathlib import Path
 
 import numpy as np
@@ -21,44 +19,29 @@ from support.windows import group_of
 
 import osc_rdma
 from osc_rdma import direct
-from osc_rdma._diagnosis import races
 
 comm = MPI.COMM_WORLD
 rank = comm.rank
 TARGET = 2
 CONFLICT, STORE = "no completion between them", "change under an unfinished operation"
 ORIGIN, RESULT, REUSE = "origin buffer is changed", "result buffer is written", "result buffer is reused"
-MOST_TRIES = 8
 PROGRAMS = {}
 
 
-def finds(text, paced=False):
+def finds(text):
     def register(program):
-        PROGRAMS[program.__name__] = program, text, MOST_TRIES if paced else 1
+        PROGRAMS[program.__name__] = program, text
         return program
 
     return register
 
 
-def as_new_lines(program, turn):
-    """The checker pauses only in the first uses of a line. Another spelling of the file's path makes its lines new."""
-    path = Path(__file__)
-    return types.FunctionType(
-        program.__code__.replace(co_filename=f"{path.parent}/{'./' * turn}{path.name}"), globals()
-    )
-
-
 def run(name, racy):
-    """A rank that loses its processor for a whole pause keeps a race from happening, so then it is tried again."""
-    program, text, tries = PROGRAMS[name]
+    program, text = PROGRAMS[name]
     if rank == 0:
         report("expects:", f"{name} {text}")
-    found = len(races._reported)
-    for turn in range(tries if racy else 1):
-        comm.Barrier()
-        as_new_lines(program, turn)(racy)
-        if comm.allreduce(len(races._reported) > found):
-            return
+    comm.Barrier()
+    program(racy)
 
 
 def words(*values):
@@ -114,7 +97,7 @@ def get_after_put(racy):
             assert racy or seen == 2
 
 
-@finds(CONFLICT, paced=True)
+@finds(CONFLICT)
 def put_after_requested_get(racy):
     with window(lock_all=True) as (win, _):
         if rank == 0:
@@ -174,7 +157,7 @@ def puts_in_one_exposure_though_one_is_complete(racy):
             comm.send(None, 1)
 
 
-@finds(CONFLICT, paced=True)
+@finds(CONFLICT)
 def puts_under_shared_locks(racy):
     with window() as (win, _):
         if rank != TARGET:
@@ -385,7 +368,7 @@ def origin_changed_before_the_fence(racy):
         win.Fence()  # !
 
 
-@finds(ORIGIN, paced=True)
+@finds(ORIGIN)
 def origin_changed_before_the_wait(racy):
     with window(lock_all=True) as (win, _):
         if rank == 0:
@@ -494,7 +477,7 @@ def unchecked_lock_of_all_beside_a_holder(racy):
             win.Unlock_all()
 
 
-@finds("a Start comes before its Post", paced=True)
+@finds("a Start comes before its Post")
 def unchecked_start_before_the_post(racy):
     with window() as (win, _), group_of(comm, [TARGET - rank]) as other:
         if rank == TARGET:
@@ -537,7 +520,7 @@ def put_after_fence_lock_and_unlock(racy):
 # Arrays, and transfers without windows
 
 
-@finds(CONFLICT, paced=True)
+@finds(CONFLICT)
 def read_and_write_of_an_element(racy):
     with osc_rdma.GlobalArray(6, int) as array, contextlib.nullcontext() if racy else array.lock():
         if rank == 0:
@@ -546,13 +529,13 @@ def read_and_write_of_an_element(racy):
             assert array[3:5][1] in (0, 1)  # !
 
 
-@finds(CONFLICT, paced=True)
+@finds(CONFLICT)
 def scattered_writes_to_an_array(racy):
     with osc_rdma.GlobalArray(30, int) as array:
         array[[rank, 10 + rank, 29 - rank * (not racy), rank]] = 1  # !
 
 
-@finds(CONFLICT, paced=True)
+@finds(CONFLICT)
 def polling_an_array(racy):
     with osc_rdma.GlobalArray(3, int) as array:
         if rank == 0:
@@ -564,7 +547,7 @@ def polling_an_array(racy):
             array.wait_until(TARGET, bool)
 
 
-@finds(CONFLICT, paced=True)
+@finds(CONFLICT)
 def direct_puts(racy):
     with direct.Context() as context, context.expose(bytearray(8)) as exposure:
         theirs = comm.bcast(exposure.descriptor, TARGET)
@@ -576,7 +559,7 @@ def direct_puts(racy):
         comm.Barrier()
 
 
-@finds(ORIGIN, paced=True)
+@finds(ORIGIN)
 def direct_source_changed(racy):
     with direct.Context() as context, context.expose(bytearray(8)) as exposure:
         theirs = comm.bcast(exposure.descriptor, TARGET)
