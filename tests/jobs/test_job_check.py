@@ -3,9 +3,9 @@
 import sys
 
 import pytest
-from support.launch import TESTS, assert_finished, run, run_program, run_python
+from support.launch import CHECKING, TESTS, assert_finished, run, run_program, run_python
 from support.reporting import FINISHED
-from support.reports import CHECKING, lines_named, marked_lines, reports_in
+from support.reports import lines_named, marked_lines, reports_in
 
 EXAMPLES = TESTS.parent / "examples"
 RACES = marked_lines("races")

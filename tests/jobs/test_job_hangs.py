@@ -1,8 +1,8 @@
 """Deadlocks get one report, mismatched collective calls an error, and ranks that are only slow nothing."""
 
 import pytest
-from support.launch import assert_finished, run_program
-from support.reports import CHECKING, lines_named, marked_lines, reports_in
+from support.launch import CHECKING, assert_finished, run_program
+from support.reports import lines_named, marked_lines, reports_in
 
 
 def assert_one_deadlock(outcome, name, *texts):

@@ -5,8 +5,6 @@ import re
 
 from support.launch import PROGRAMS
 
-CHECKING = ("-m", "osc_rdma", "--check")  # the runner
-
 
 def reports_in(output, kind):
     """Each with its indented lines."""

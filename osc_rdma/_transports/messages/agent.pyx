@@ -78,7 +78,7 @@ cdef void interrupt_sleep() noexcept nogil:
     write(pipe[1], b"r", 1)
 
 
-cdef inline bint has_requests() noexcept nogil:
+cdef bint has_requests() noexcept nogil:
     """Whether a ring or a fabric holds requests that can be served. This needs no lock, and may err towards yes."""
     return (acquire(&has_fabrics) and fabrics.has_requests()) or has_ring_requests()
 
