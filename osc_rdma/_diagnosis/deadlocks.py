@@ -200,7 +200,7 @@ def _is_one_collective(lap: list[Any]) -> bool:
 
 def _report(lap: list[Any], domain: Domain) -> None:
     first = min(range(len(lap)), key=lambda index: lap[index]["rank"])
-    lines = []
+    lines: list[str] = []
     for entry in lap[first:] + lap[:first]:
         lines += f"rank {entry['rank']} at {entry['source']}", f"  {entry['why']}"
     who = f"{len(lap)} ranks wait for each other" if len(lap) > 1 else "a rank waits for itself"
