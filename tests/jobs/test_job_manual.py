@@ -37,6 +37,11 @@ def test_the_links_of_a_page_resolve(page):
     assert [link for link in links if not resolves(link, page)] == []
 
 
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[[^]]+\]\(docs/(\w+\.md)\)", PAGES[0].read_text(), re.MULTILINE)
+    assert sorted(listed) == [page.name for page in PAGES[1:]]
+
+
 @pytest.mark.parametrize("block", BLOCKS)
 def test_a_sample_runs(block):
     assert run_python(2, "-m", "mpi4py", "-c", BLOCKS[block]).status == 0
