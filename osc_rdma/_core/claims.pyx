@@ -12,6 +12,8 @@ up; departing early only lets another waiter try early.
 Two rules keep the queues from causing a deadlock:
 - All claims list their doors in one order, and draw a ticket only once they have had their turn at the doors before.
 - A waiter that is kept from a free door only by other waiters passes them after a while: see `may_pass`.
+
+A look at a door that is not mapped is a round trip. So those far back in the queue look seldom: see `time_to_rest`.
 """
 
 cimport cython
@@ -33,6 +35,10 @@ cdef enum:  # nanoseconds of patience, each ending where `may_pass` begins a sec
     HOLDER_PATIENCE = 3 << 19  # 1.6 ms: the waiters ahead may be waiting for a lock that this process holds
     WRITER_PATIENCE = 3 << 25  # 0.1 s: a `Lock_all` ahead may be waiting for some other rank's lock
     FULL_PATIENCE = 3 << 29    # 1.6 s
+
+cdef enum:  # of a queue's length
+    TURN = 4                # a writer's share; a reader's is 1, since readers go in side by side
+    LONGEST_REST = 250_000  # nanoseconds for each 1
 
 cdef i64 ARRIVALS = offset_of(&layout().lock.arrivals) - offset_of(&layout().lock)
 cdef i64 DEPARTURES = offset_of(&layout().lock.departures) - offset_of(&layout().lock)
@@ -80,6 +86,16 @@ cdef inline bint may_pass(i64 age, i64 patience) noexcept:
         return False
     cdef int highest_bit = 63 - leading_zeros(age)
     return (age >> (highest_bit - 1)) & 1
+
+
+cdef inline i64 time_to_rest(i64 waited, i64 ahead_at_first, i64 ahead) noexcept:
+    """Nanoseconds until the next look: half of what the queue ahead will take at its pace so far, less the last turn.
+
+    A wait then takes looks by the logarithm of the queue's length. The pace may quicken, and a waiter that is late
+    holds up those behind it. So a rest is never more than a quarter of the time that has been waited.
+    """
+    cdef i64 pace = waited // (max(ahead_at_first - ahead, 0) + TURN)
+    return min((ahead - TURN) * min(pace // 2, <i64>LONGEST_REST), waited // 4)
 
 
 @cython.final
@@ -156,11 +172,16 @@ cdef class Place:
     cdef bint is_free(self) noexcept:
         return not self.state & self.role.conflicts
 
+    cdef i64 ahead(self, i64 ticket) noexcept:
+        """How many of the earlier waiters with this kind of ticket have yet to depart."""
+        return max(<int32_t>(count_of(self.ticket, ticket) - count_of(self.departures, ticket)), 0)
+
+    cdef i64 queue_ahead(self) noexcept:
+        return TURN * self.ahead(WRITER_TICKET) + self.ahead(READER_TICKET)
+
     cdef bint is_behind(self, i64 marks, i64 ticket) noexcept:
         """Whether the turn is yet to come after waiters with this kind of mark and ticket."""
-        if not self.role.yields_to & marks:
-            return False
-        return <int32_t>(count_of(self.ticket, ticket) - count_of(self.departures, ticket)) > 0
+        return self.role.yields_to & marks != 0 and self.ahead(ticket) > 0
 
     cdef bint has_turn(self, Claim claim) except -1:
         cdef bint behind_writer = self.is_behind(WRITER_MARKS, WRITER_TICKET)
@@ -188,12 +209,18 @@ cdef class Place:
     cdef int wait(self, Claim claim, bint for_turn) except -1:
         """Wait for the turn; or else until the door is free."""
         cdef Waiter waiter
+        cdef i64 ahead_at_first = self.queue_ahead(), due
         begin(&waiter, <Bell *>self.words.mapped)
         try:
             while not (self.has_turn(claim) if for_turn else self.is_free()):
                 waiter.cause = NULL if self.is_free() else <PyObject *>self.words
                 waiter.word = self.door + (self.role == &reader)  # an offset is even
                 pause(&waiter, self.words.progress, ANYONE)
+                if self.words.mapped == NULL and self.queue_ahead() > TURN:
+                    due = now()
+                    due += time_to_rest(due - waiter.began, ahead_at_first, self.queue_ahead())
+                    while now() < due:
+                        pause(&waiter, self.words.progress, ANYONE)
                 self.look(for_turn)
         finally:
             end(&waiter)
