@@ -235,16 +235,7 @@ cdef list everyone_of(Locks self):
     if self.one_gate:
         self.everyone = [own_gate(self)]
     elif self.gated:
-        self.everyone = [gate_of(self, target_of(self.domain, rank).control) for rank in one_rank_a_host(self.team)]
+        self.everyone = [gate_of(self, target_of(self.domain, rank).control) for rank in self.team.counterparts]
     else:
         self.everyone = [target_of(self.domain, rank).control for rank in range(self.domain.size)]
     return self.everyone
-
-
-cdef list one_rank_a_host(team):
-    """The ranks of this host each choose a different one, so that no rank takes connections from all others."""
-    cdef dict members = {}
-    for rank, host in enumerate(team.hosts.numbers.tolist()):
-        members.setdefault(host, []).append(rank)
-    position = team.neighbours.index(team.rank)
-    return [ranks[position % len(ranks)] for ranks in members.values()]

@@ -80,8 +80,9 @@ def _refuse(creation: Creation) -> NoReturn:
 
 def _check_memory(creation: Creation) -> bool:
     """Raise if the memory could not be filled. Return whether this rank has the address space for its neighbours'."""
-    sizes, addresses, own = creation.records.column("size"), creation.team.addresses, creation.team.rank
-    on_host = sum(sizes[rank] for rank in addresses)
+    addresses, own = creation.team.addresses, creation.team.rank
+    sizes = dict(zip(addresses, creation.records.column("size", addresses), strict=True))
+    on_host = sum(sizes.values())
     in_cgroup = sum(sizes[rank] for rank, address in addresses.items() if address.cgroup == addresses[own].cgroup)
     capacity.require(on_host, in_cgroup)
     return limits.has_address_space(on_host - sizes[own] + _SPARE_ADDRESS_SPACE)

@@ -44,13 +44,14 @@ cdef class Records:
             (<i64 *>&record)[field] = self.value(field, rank)
         return types.SimpleNamespace(**<dict>record, on_device=record.home == DEVICE)
 
-    def column(self, str name):
+    def column(self, str name, ranks=None):
+        """The field of these ranks, or else of all."""
         cdef int field = NAMES.index(name), rank
-        return [self.value(field, rank) for rank in range(self.ranks)]
+        return [self.value(field, rank) for rank in (range(self.ranks) if ranks is None else ranks)]
 
     def set_column(self, str name, values):
-        cdef const unsigned char[::1] packed = array("q", values).tobytes()
-        self.store(NAMES.index(name), <const i64 *>&packed[0], 1)
+        cdef bytes packed = array("q", values).tobytes()
+        self.store(NAMES.index(name), <const i64 *><char *>packed, 1)
 
     def __sizeof__(self):
         cdef int field

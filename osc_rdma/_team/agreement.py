@@ -75,6 +75,11 @@ def first_given(comm: MPI.Intracomm, value: _T | None) -> tuple[int, _T] | None:
     return None if rank < 0 else (rank, broadcast(comm, value, rank))
 
 
+def first_objection(comm: MPI.Intracomm, step: Callable[[], str | None]) -> tuple[int, str] | None:
+    """Collective: `agree` on a step that may object. Return the lowest rank at which it has, and the reason."""
+    return first_given(comm, agree(comm, step))
+
+
 def broadcast(comm: MPI.Intracomm, value: object, root: int) -> Any:
     data = bytearray(pickle.dumps(value) if comm.rank == root else b"")
     size = array("q", [len(data)])
@@ -92,15 +97,23 @@ def gather(comm: MPI.Intracomm, row: Sequence[int], progress: Progress | None = 
 
 
 def gather_values(comm: MPI.Intracomm, value: _T) -> Gathered[_T]:
-    """Collective. Of the ranks that have the same value, only the first sends it."""
+    """Collective. Of the ranks that have the same value, only the first sends it. If all have, one reduction."""
     data = pickle.dumps(value)
     digest = int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)
+    if _is_same_everywhere(comm, digest):
+        return Gathered([pickle.loads(data)], np.broadcast_to(np.int32(0), comm.size))
     digests, sizes = np.frombuffer(gather(comm, [digest, len(data)]), np.int64).reshape(-1, 2).T
     _, senders, numbers = np.unique(digests, return_index=True, return_inverse=True)
     counts = np.zeros_like(sizes)
     counts[senders] = sizes[senders]
     starts = np.cumsum(counts) - counts
     table = bytearray(int(counts.sum()))
-    finish(comm.Iallgatherv(data[: counts[comm.rank]], [table, counts.tolist(), starts.tolist(), MPI.UNSIGNED_CHAR]))
+    finish(comm.Iallgatherv(data[: counts[comm.rank]], [table, counts, starts, MPI.UNSIGNED_CHAR]))
     values = [pickle.loads(table[starts[rank] : starts[rank] + counts[rank]]) for rank in senders]
     return Gathered(values, numbers.astype(np.int32))
+
+
+def _is_same_everywhere(comm: MPI.Intracomm, number: int) -> bool:
+    least = array("q", [number, ~number])  # the least complement is that of the greatest number
+    finish(comm.Iallreduce(MPI.IN_PLACE, least, MPI.MIN))
+    return least[0] == ~least[1]

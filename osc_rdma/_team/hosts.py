@@ -48,6 +48,14 @@ def meet_neighbours(comm: MPI.Intracomm, hosts: Gathered[str], own: Address) -> 
     return addresses
 
 
+def one_rank_of_each(hosts: Gathered[str], position: int) -> list[int]:
+    """In the order of the hosts' numbers: the rank at this position among each host's, counted round and round."""
+    sizes = np.bincount(hosts.numbers)
+    by_host = np.argsort(hosts.numbers, kind="stable")
+    ranks: list[int] = by_host[np.cumsum(sizes) - sizes + position % sizes].tolist()
+    return ranks
+
+
 def _own_place() -> _Place:
     kernel = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
     return _Place(socket.gethostname(), kernel, (address.namespace("pid"), address.namespace("user")))

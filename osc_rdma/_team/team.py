@@ -22,7 +22,7 @@ from osc_rdma._system import progress_hook, settings, wait
 from osc_rdma._system.errors import Error, as_error, is_shortage, lost
 from osc_rdma._system.package_lock import locked
 from osc_rdma._team import address, hosts, process
-from osc_rdma._team.agreement import agree, broadcast, first_given, gather
+from osc_rdma._team.agreement import agree, broadcast, first_given, first_objection, gather
 from osc_rdma._team.board import Board
 from osc_rdma._team.collectives import RPC_TAG, together
 from osc_rdma._team.process import Process
@@ -78,6 +78,7 @@ class Team(wait.Progress):
         self.hosts = hosts.find(comm)
         self.addresses = hosts.meet_neighbours(comm, self.hosts, own)
         self.neighbours = list(self.addresses)
+        self.position = self.neighbours.index(self.rank)
         self.spans_hosts = len(self.neighbours) < self.size
         cpus = functools.reduce(int.__or__, (each.cpus for each in self.addresses.values()))
         self.oversubscribed = len(self.neighbours) > cpus.bit_count()
@@ -177,6 +178,11 @@ class Team(wait.Progress):
         world.Free()
         return [rank for rank, there in zip(ranks, found, strict=True) if there != MPI.UNDEFINED]
 
+    @functools.cached_property
+    def counterparts(self) -> list[int]:
+        """A rank of each host. Neighbours have different ones, so that no rank takes connections from all others."""
+        return hosts.one_rank_of_each(self.hosts, self.position)
+
     def is_near(self, rank: int) -> bool:
         return rank in self.addresses
 
@@ -202,7 +208,7 @@ class Team(wait.Progress):
         """Collective: try `probe` from each rank on the next one of its host, and return the first failure."""
 
         def step() -> str | None:
-            following = self.neighbours[(self.neighbours.index(self.rank) + 1) % len(self.neighbours)]
+            following = self.neighbours[(self.position + 1) % len(self.neighbours)]
             try:
                 probe(following)
             except OSError as error:
@@ -211,7 +217,7 @@ class Team(wait.Progress):
                 return f"rank {self.rank} cannot reach rank {following}: {error}"
             return None
 
-        failure = first_given(self.comm, agree(self.comm, step))
+        failure = first_objection(self.comm, step)
         return failure[1] if failure else None
 
     def why_files_are_closed(self) -> str | None:

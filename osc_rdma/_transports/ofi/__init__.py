@@ -15,7 +15,8 @@ import numpy as np
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._system import rdma_devices, settings, wait
 from osc_rdma._system.errors import Error, lost
-from osc_rdma._team.agreement import agree, first_given, gather, gather_values
+from osc_rdma._team import hosts
+from osc_rdma._team.agreement import agree, first_objection, gather, gather_values
 from osc_rdma._team.team import Team
 from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.interface import LENT, Atomics, Capabilities, Memory, Reach, Registration, Role
@@ -51,10 +52,9 @@ class Ofi(Served):
 
     def set_up(self) -> str | None:
         comm = self.team.comm
-        port = agree(comm, self._open)
-        if refusal := first_given(comm, port if isinstance(port, str) else None):
+        if refusal := first_objection(comm, self._open):
             return f"on rank {refusal[0]}, {refusal[1]}"
-        assert isinstance(port, Port)
+        port = choice.port_for(self.team)
         if len(terms := gather_values(comm, port.terms).by_first_rank()) > 1:
             kinds = (f"rank {rank} has {name} with {size}-byte addresses" for rank, (name, size, _) in terms.items())
             return f"the ranks' providers differ: {', '.join(kinds)}"
@@ -123,21 +123,22 @@ class Ofi(Served):
         connection: Connection = connections[self.port]
         return connection
 
-    def _open(self) -> Port | str:
-        """This process's port, or why it has none."""
+    def _open(self) -> str | None:
+        """Open this process's port, or say why that is impossible."""
         with _lock:
             self.start_agent()
             try:
-                return choice.port_for(self.team)
+                choice.port_for(self.team)
             except OSError as error:
                 return error.strerror or str(error)
+        return None
 
     @functools.cached_property
     def _partner(self) -> int:
         """A rank of the next host: the one after this rank's counterpart, and so on another card if there is one."""
-        team, hosts = self.team, self.team.hosts
-        there = np.flatnonzero(hosts.numbers == (hosts.numbers[team.rank] + 1) % len(hosts.values))
-        return int(there[(team.neighbours.index(team.rank) + 1) % len(there)])
+        team = self.team
+        ranks = hosts.one_rank_of_each(team.hosts, team.position + 1)
+        return ranks[(int(team.hosts.numbers[team.rank]) + 1) % len(ranks)]
 
     def _try_out(self) -> tuple[int, str] | None:
         """Collective: a read, a write and a message from each rank to its partner. Return the first failure."""
@@ -163,7 +164,7 @@ class Ofi(Served):
         _after_failed_trials.append(words)
         try:
             table = gather(team.comm, [words.address, registration.key, registration.rdma_key])
-            failure = first_given(team.comm, agree(team.comm, attempt))
+            failure = first_objection(team.comm, attempt)
         finally:
             registration.release()
         if not failure:

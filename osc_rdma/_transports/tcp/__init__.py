@@ -16,7 +16,7 @@ from mpi4py import MPI
 
 from osc_rdma._system import wait
 from osc_rdma._system.errors import is_shortage, lost
-from osc_rdma._team.agreement import agree, first_given, gather, gather_values
+from osc_rdma._team.agreement import first_objection, gather, gather_values
 from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.interface import Atomics, Capabilities, Reach
 from osc_rdma._transports.messages import sockets
@@ -53,13 +53,11 @@ class Tcp(Served):
 
     def set_up(self) -> str | None:
         team = self.team
-        contact = agree(team.comm, self._listen)
-        if refusal := first_given(team.comm, contact if isinstance(contact, str) else None):
+        if refusal := first_objection(team.comm, self._listen):
             return f"rank {refusal[0]} cannot listen: {refusal[1]}"
-        assert isinstance(contact, Contact)
-        self.contacts = Contacts(team.comm, contact)
+        self.contacts = Contacts(team.comm, listener.open_port(team.spans_hosts))
         self._search = Search(team.rank, team.size, self._suspect)
-        failure = first_given(team.comm, agree(team.comm, self._probe))
+        failure = first_objection(team.comm, self._probe)
         return failure[1] if failure else None
 
     def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
@@ -130,11 +128,11 @@ class Tcp(Served):
 
     def _probe(self) -> str | None:
         """The first rank of each host connects to the first ranks of a few other hosts."""
-        own, firsts = self.team.rank, list(self.team.hosts.by_first_rank())
-        if own not in firsts:
+        if self.team.position:
             return None
-        position = firsts.index(own)
-        others = (firsts[position + 1 :] + firsts[:position])[:_PROBED_HOSTS]
+        own, firsts = self.team.rank, self.team.counterparts
+        host = firsts.index(own)
+        others = (firsts[host + 1 :] + firsts[:host])[:_PROBED_HOSTS]
         deadline = time.monotonic() + _PROBE_SECONDS
 
         def reaches(rank: int) -> bool:
@@ -158,13 +156,14 @@ class Tcp(Served):
             return str(error)
         return None
 
-    def _listen(self) -> Contact | str:
+    def _listen(self) -> str | None:
         """Open this process's port, or say why that is impossible."""
         with _lock:
             self.start_agent()
             try:
-                return listener.open_port(self.team.spans_hosts)
+                listener.open_port(self.team.spans_hosts)
             except OSError as error:
                 if is_shortage(error):
                     raise
                 return error.strerror or str(error)
+        return None
