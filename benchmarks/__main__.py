@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
         epilog="\n".join(["suites:", *summaries]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: all but {' and '.join(ON_REQUEST)}")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: all but {', '.join(ON_REQUEST)}")
     parser.add_argument("--quick", action="store_true", help="fewer cases and repeats")
     parser.add_argument("--only", default="", metavar="TEXT", help="run only the cases whose title contains TEXT")
     parser.add_argument("--no-native", action="store_true", help="time osc_rdma alone")

@@ -25,7 +25,8 @@ NAMES = (
     "checking",
     "examples",
     "scale",
+    "counts",
 )
-ON_REQUEST = ("demo", "checking", "scale")
+ON_REQUEST = ("demo", "checking", "scale", "counts")
 
 SUITES = {name: import_module(f"{__name__}.{name}") for name in NAMES}
