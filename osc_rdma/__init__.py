@@ -9,8 +9,10 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from osc_rdma import _library  # noqa: F401  (lets `import` find the compiled modules)
-from osc_rdma._system.missing import naming_missing_mpi
+from osc_rdma._system.missing import naming_missing_library, naming_missing_mpi
+
+with naming_missing_library():
+    importlib.import_module("osc_rdma._library")  # which lets `import` find the compiled modules
 
 if TYPE_CHECKING:
     from osc_rdma import direct

@@ -28,6 +28,7 @@ def report(version: str) -> None:
         remarks = {name: transport.remark() for name, transport in selection.transports.items()}
         own = [f"{name}: {remark}" for name, remark in remarks.items() if remark and name in used]
         routes = comm.gather(_routes(team, *plans) + own)
+        all_remarks = comm.gather(remarks) or []
     except MPI.Exception as error:
         sys.exit(f"osc_rdma: {error}" if comm.rank == 0 else 1)
     if routes is None:
@@ -40,8 +41,16 @@ def report(version: str) -> None:
     print()
     for name in selection.verdicts:
         if name not in used:
-            reason = plans[1].ruled_out.get(name) or remarks.get(name) or _NOT_NEEDED
+            reason = plans[1].ruled_out.get(name) or _first_remark(all_remarks, name) or _NOT_NEEDED
             print(f"{name}: ruled out: {reason}")
+
+
+def _first_remark(all_remarks: list[dict[str, str | None]], name: str) -> str | None:
+    """One host without a card keeps all from using theirs."""
+    for rank, remarks in enumerate(all_remarks):
+        if remark := remarks.get(name):
+            return f"on rank {rank}, {remark}" if rank else remark
+    return None
 
 
 def _routes(team: Team, shareable: Plan, ordinary: Plan) -> list[str]:

@@ -1,8 +1,12 @@
-"""Turn an exit status of 0 into 1. That comes after the end of Python and of MPI, so no peer is cut short."""
+"""Turn an exit status of 0 into 1. That comes after the end of Python.
 
-from libc.stdio cimport fflush
+glibc lets an exit handler call `exit` again, and goes on with the other handlers. MPICH takes leave of its launcher in
+one of those; without that, the launcher would kill the ranks that are still at work.
+"""
+
+from libc.stdlib cimport exit
 from posix.types cimport pid_t
-from posix.unistd cimport _exit, getpid
+from posix.unistd cimport getpid
 
 cdef extern from "<stdlib.h>":
     int on_exit(void (*function)(int status, void *argument) noexcept nogil, void *argument)
@@ -12,8 +16,7 @@ cdef pid_t failing = 0  # a forked child keeps its own status
 
 cdef void fail(int status, void *argument) noexcept nogil:
     if status == 0 and getpid() == failing:
-        fflush(NULL)
-        _exit(1)
+        exit(1)
 
 
 def fail_at_exit():

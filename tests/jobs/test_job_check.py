@@ -62,6 +62,24 @@ def test_a_program_without_the_options_loads_neither_checker_nor_profile():
     assert loaded & {"hangs", "checker", "timing"} == {"hangs"}
 
 
+def test_a_rank_that_has_found_a_race_lets_the_others_finish():
+    if "Open MPI" in run(["mpiexec", "--version"]).output:
+        pytest.skip("Open MPI ends a job at the first status other than 0")
+    code = (
+        "import time\n"
+        "from mpi4py import MPI\n"
+        "win, rank, data = MPI.Win.Allocate(8, comm=MPI.COMM_WORLD), MPI.COMM_WORLD.rank, bytearray(1)\n"
+        "win.Fence()\n"
+        "if rank == 0: win.Put(data, 1); data[0] = 1\n"
+        "win.Fence()\n"
+        "win.Free()\n"
+        "MPI.Finalize()\n"
+        "if rank == 1: time.sleep(1); print('saved: all')\n"
+    )
+    outcome = run_python(2, *CHECKING, "-c", code)
+    assert (outcome.status, outcome.reports("saved:")) == (1, ["all"])
+
+
 def test_a_report_shows_the_programs_text_as_text(tmp_path):
     program = tmp_path / "two\nlines.py"
     program.write_text(

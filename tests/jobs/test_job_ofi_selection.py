@@ -32,6 +32,12 @@ def test_without_a_device_tcp_is_used():
     assert outcome.reports("ofi: ruled out:") == ["this host has no RDMA device"]
 
 
+def test_a_host_without_a_device_is_named(card):
+    outcome = info(2, {"profile": "verbs", "without": [1]}, **card)
+    assert far_transports(outcome) == {"tcp"}
+    assert outcome.reports("ofi: ruled out:") == ["on rank 1, this host has no RDMA device"]
+
+
 def test_with_cards_it_is_the_default_and_the_ranks_of_a_host_spread_over_them(card):
     outcome = info(4, {"profile": "verbs", "changes": {"domains": FOUR_CARDS}}, **card)
     assert devices(outcome) == 2 * ["mlx5_0", "mlx5_1"]

@@ -20,6 +20,7 @@ from osc_rdma._transports.mpi.endpoints import NativeEndpoint
 from osc_rdma._transports.mpi.windows import NativeWindows
 
 _MOST_REGIONS = "OMPI_MCA_osc_rdma_max_attach"
+_UCX_REGIONS = 48  # no variable changes this
 _TRIES = 200
 _BUFFERS = 384  # for a process's own requests and its replies to all neighbours; the others are left to the program
 _ONE_PACKET = 512  # bytes that fit beside the headers of `rxd` in 1,024, which is RoCE's packet on plain Ethernet
@@ -86,13 +87,11 @@ class Windows(NativeWindows):
 
     def _attach(self, address: int, size: int) -> Registration:
         """Open MPI keeps a lock after it refuses a region, so its limit must be respected and never probed."""
-        limit = int(os.environ.get(_MOST_REGIONS, 48 if self._component == "ucx" else 64))
+        limit, advice = _UCX_REGIONS, "attach shareable memory (osc_rdma.empty), which counts by the segment"
+        if self._component != "ucx":
+            limit, advice = int(os.environ.get(_MOST_REGIONS, 64)), f"raise {_MOST_REGIONS}, or {advice}"
         if len(self._regions) >= limit:
-            raise Error(
-                MPI.ERR_RMA_ATTACH,
-                f"the MPI beneath holds {limit} regions a window: raise {_MOST_REGIONS}, "
-                "or attach shareable memory (osc_rdma.empty), which counts by the segment",
-            )
+            raise Error(MPI.ERR_RMA_ATTACH, f"the MPI beneath holds {limit} regions a window: {advice}")
         return super()._attach(address, size)
 
     def _close(self, place: int) -> None:

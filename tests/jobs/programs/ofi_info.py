@@ -1,6 +1,7 @@
 """Prints `--info` on pretended hosts. The argument is a dictionary, with these keys that all may be left out.
 
 `profile` and `changes` describe every rank's card, and `on_last` further changes that of the last rank.
+The ranks in `without` have none.
 """
 
 import ast
@@ -20,7 +21,7 @@ options = ast.literal_eval(sys.argv[1])
 network.pretend_hosts(WORLD.size // 2)
 rdma_devices._ROOT = Path(os.devnull)
 ofi._TRIAL_SECONDS = options.get("trial_seconds", ofi._TRIAL_SECONDS)
-if "profile" in options:
+if "profile" in options and WORLD.rank not in options.get("without", ()):
     on_this = options.get("on_last", {}) if WORLD.rank == WORLD.size - 1 else {}
     Card(options["profile"], **options.get("changes", {}) | on_this)
 ofi.choice.LIBRARY = options.get("library", ofi.choice.LIBRARY)
