@@ -4,9 +4,7 @@ import json
 import os
 
 import pytest
-from support.launch import TESTS, assert_finished, run_program, run_python
-
-YIELDING = {"OMPI_MCA_mpi_yield_when_idle": "1", "I_MPI_THREAD_YIELD": "1"}
+from support.launch import TESTS, YIELDING, assert_finished, run_program, run_python
 
 
 def test_synchronisation_reaches_few_ranks_of_other_hosts():
