@@ -6,7 +6,7 @@ from osc_rdma._memory.region_table cimport Region
 from osc_rdma._system.atomics cimport acquire, i64, peek, poke, release
 from osc_rdma._system.wait cimport Progress
 from osc_rdma._transports.endpoint cimport Atomic, Completion, Endpoint
-from osc_rdma._transports.messages.format cimport FETCH, FOLLOWED, Request, described
+from osc_rdma._transports.messages.format cimport FETCH, FOLLOWED, Request, described, set_operator
 from osc_rdma._transports.messages.link cimport Link, LinkState, expect, thread_mark
 from osc_rdma._transports.transfer cimport ACCUMULATE, Remote, Transfer
 
@@ -74,7 +74,7 @@ cdef class ActiveMessages(Endpoint):
         else:
             request = self.claim(link, transfer.kind, transfer.remote, fragment.address, fragment.bytes, extra)
         if transfer.kind == ACCUMULATE:
-            request.operator = transfer.operator
+            set_operator(request, transfer.operator)
         return request
 
     cdef inline int commit_fragment(self, Link link, Request *request, const Transfer *transfer, i64 size,

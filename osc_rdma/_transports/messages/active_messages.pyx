@@ -72,7 +72,7 @@ cdef class ActiveMessages(Endpoint):
         request.kind, request.key = transfer.kind, transfer.remote.key
         request.offset, request.size = transfer.target.address, size
         if transfer.kind == ACCUMULATE:
-            request.operator = transfer.operator
+            set_operator(request, transfer.operator)
         if transfer.notify:
             request.thread = thread_mark()
         if transfer.source.bytes:

@@ -42,8 +42,8 @@ cdef struct Request:
     # Then come the data, and for a swap of elements the values to compare with.
     uint8_t kind, flags
     uint16_t blocks
-    Operator operator
-    uint8_t thread  # of a notified transfer and its notification: see `link.thread_mark`. Otherwise 0
+    uint8_t op, type, index  # an accumulate's `Operator`, whose own padding would lengthen every request
+    uint8_t thread           # of a notified transfer and its notification: see `link.thread_mark`. Otherwise 0
     i64 key, offset, size
 
 
@@ -85,6 +85,14 @@ cdef struct Slot:
 
 cdef inline i64 padded(i64 size) noexcept nogil:
     return (size + 7) & -8
+
+
+cdef inline Operator operator_of(const Request *request) noexcept nogil:
+    return Operator(request.op, request.type, request.index)
+
+
+cdef inline void set_operator(Request *request, Operator operator) noexcept nogil:
+    request.op, request.type, request.index = operator.op, operator.type, operator.index
 
 
 cdef inline i64 list_size(const Request *request) noexcept nogil:

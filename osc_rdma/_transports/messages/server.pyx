@@ -22,7 +22,7 @@ from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, FETCH, GOODBYE, INDEXED, LEND, NO_PLACE, PLACES, PULLED, PULLED_FRAGMENT, PULLED_WORDS, RECALLED,
     REJECTED, REQUEST_ACCUMULATE, REQUEST_ADD, REQUEST_CAN_PULL, REQUEST_GET, REQUEST_LOOK_UP, REQUEST_NOTHING,
     REQUEST_NOTIFY, REQUEST_PUT, REQUEST_SWAP, STREAMED, THREAD_MARKS, TIMED_FROM, Pattern, Reply, Request, Source,
-    claim_chunk, described, note_cost, padded,
+    claim_chunk, described, note_cost, operator_of, padded,
 )
 from osc_rdma._transports.messages.remembered cimport recall, remember
 from osc_rdma._transports.messages.stream cimport (
@@ -97,13 +97,13 @@ cdef i64 record_size(const Request *request, const Stream *stream) noexcept nogi
     if request.flags & STREAMED:
         return -1 if request.blocks or request.kind == REQUEST_ACCUMULATE else sizeof(Request)
     if request.kind == REQUEST_ACCUMULATE:
-        if not allows(request.operator) or request.size % element_size(request.operator):
+        if not allows(operator_of(request)) or request.size % element_size(operator_of(request)):
             return -1
-        if request.flags & INDEXED and request.size // max(request.blocks, 1) % element_size(request.operator):
+        if request.flags & INDEXED and request.size // max(request.blocks, 1) % element_size(operator_of(request)):
             return -1
-        if request.operator.op == OP_SWAP_IF_EQUAL and not request.flags & FETCH:
+        if request.op == OP_SWAP_IF_EQUAL and not request.flags & FETCH:
             return -1
-        copies = 2 if request.operator.op == OP_SWAP_IF_EQUAL else request.operator.op != OP_NO_OP
+        copies = 2 if request.op == OP_SWAP_IF_EQUAL else request.op != OP_NO_OP
     if request.flags & PULLED:
         if request.flags & FETCH or request.size > PULLED_FRAGMENT:
             return -1
@@ -407,7 +407,7 @@ cdef bint apply(Session *session, const Request *request, const Exposure *exposu
     elif request.flags & FETCH:
         answer = reply(session, session.served + 1, request.size, request.size)
     if session.stall == RUNNING:
-        operate(request.operator, fragment, shift, Operands(data, data + request.size, answer))
+        operate(operator_of(request), fragment, shift, Operands(data, data + request.size, answer))
     unlock_stripes(exposure.control, stripes & ~busy)
     if began and not busy and not answer and not request.blocks:
         note_cost(&session.slot.costs[request.flags & PULLED != 0], began, request.size)
