@@ -56,7 +56,10 @@ cdef object new_domain(comm, terms, bint is_written, bint hides_offsets):
     require_communicator(comm)
     if isinstance(terms, Exception) or not (terms.settings.checks_races or defaults.profile is not None):
         return Domain(comm, terms)
-    from osc_rdma._diagnosis.observers import observed_domain
+    try:
+        from osc_rdma._diagnosis.observers import observed_domain
+    except Exception as error:  # which the other ranks must hear of
+        return Domain(comm, error)
     return observed_domain(comm, terms, is_written, hides_offsets)
 
 

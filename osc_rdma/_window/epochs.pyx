@@ -126,7 +126,11 @@ cdef class Epochs:
         target.access = EXCLUSIVE if kind == LOCK_EXCLUSIVE and not target.unchecked else SHARED
         self.domain.epoch += 1
         if self.checks is not None:
-            self.checks.locked(target, kind == LOCK_EXCLUSIVE, assertion)
+            try:
+                self.checks.locked(target, kind == LOCK_EXCLUSIVE, assertion)  # it may wait for the target
+            except BaseException:
+                self.unlock(rank)
+                raise
         return 0
 
     cdef int unlock(self, int rank) except -1:

@@ -15,6 +15,14 @@ def test_a_shortage_on_one_rank_fails_creation_on_all_and_leaks_nothing(resource
     assert_finished(run_program("shortage", 2, resource))
 
 
+def test_a_rank_without_a_descriptor_to_load_the_checker_fails_creation_on_all():
+    assert_finished(run_program("shortage", 2, "descriptors", OSC_RDMA_CHECK="1"))
+
+
+def test_threads_that_make_their_first_windows_at_once_start_one_agent():
+    assert_finished(run_program("first_windows_at_once", 2, MPI4PY_RC_THREAD_LEVEL="multiple"))
+
+
 def test_a_forked_child_cannot_use_or_disturb_a_window():
     assert_finished(run_program("forked_child", 2))
 

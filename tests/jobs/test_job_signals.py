@@ -25,6 +25,10 @@ def test_a_wait_for_a_stopped_rank_can_be_interrupted_and_repeated(scenario, tra
     assert_finished(run_program("interrupted_calls", 2, scenario, OSC_RDMA_TRANSPORTS=transports))
 
 
+def test_an_interrupted_lock_leaves_no_epoch_open_in_a_checked_job():
+    assert_finished(run_program("interrupted_calls", 2, "checked_lock", OSC_RDMA_TRANSPORTS="tcp", OSC_RDMA_CHECK="1"))
+
+
 def test_begun_accesses_to_a_stopped_owner_overlap_and_their_waits_can_be_interrupted():
     assert_finished(run_program("interrupted_calls", 2, "spread_data", OSC_RDMA_TRANSPORTS="tcp"))
 

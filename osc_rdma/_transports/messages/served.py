@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import threading
+
 from osc_rdma._system import processors, settings
 from osc_rdma._transports.interface import Registration, Transport
 from osc_rdma._transports.messages import agent, exposures
+
+_starting = threading.RLock()  # threads may make their first windows at once, on different communicators
 
 
 class Served(Transport):
@@ -12,7 +16,8 @@ class Served(Transport):
 
     def start_agent(self) -> tuple[int, int]:
         team = self.team
-        return agent.start(settings.agent_nice(), processors.allowed(), len(team.neighbours), team.oversubscribed)
+        with _starting:
+            return agent.start(settings.agent_nice(), processors.allowed(), len(team.neighbours), team.oversubscribed)
 
     def serve_gate(self, control: Registration, address: int) -> None:
         exposures.redirect_gate(control.key, address)

@@ -125,8 +125,8 @@ class Ofi(Served):
 
     def _open(self) -> str | None:
         """Open this process's port, or say why that is impossible."""
+        self.start_agent()
         with _lock:
-            self.start_agent()
             try:
                 choice.port_for(self.team)
             except OSError as error:

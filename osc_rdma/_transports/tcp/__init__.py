@@ -158,8 +158,8 @@ class Tcp(Served):
 
     def _listen(self) -> str | None:
         """Open this process's port, or say why that is impossible."""
+        self.start_agent()
         with _lock:
-            self.start_agent()
             try:
                 listener.open_port(self.team.spans_hosts)
             except OSError as error:

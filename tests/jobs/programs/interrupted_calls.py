@@ -99,6 +99,19 @@ def stopped_target():
         assert w.settled()[0] == 10 * w.rank
 
 
+def checked_lock():
+    """Under `--check`, a `Lock` that has its lock may still wait for the target."""
+    with expose("create", np.zeros(1, "i8")) as w:
+        if w.rank == 0:
+            with locked(w.win, 1):  # connects
+                pass
+            with stopped(other_pid):
+                interrupt(w.win.Lock, 1, MPI.LOCK_EXCLUSIVE, MPI.MODE_NOCHECK)
+            with locked(w.win, 1):
+                w.win.Put(one, 1)
+        assert w.settled()[0] == w.rank
+
+
 def direct_waits():
     context, memory, result = direct.Context(allow_allocate=True), np.zeros(1, "i8"), np.zeros(1, "i8")
     descriptor = WORLD.bcast(context.expose(memory).descriptor, root=1)
@@ -138,4 +151,4 @@ def spread_data():
         WORLD.Barrier()
 
 
-play(late_peer, stopped_target, direct_waits, spread_data)
+play(late_peer, stopped_target, checked_lock, direct_waits, spread_data)

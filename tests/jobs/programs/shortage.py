@@ -60,7 +60,8 @@ assert growth.descriptors <= 0, growth
 assert growth.mappings < 6, growth
 assert growth.resident < 64 * MIB, growth
 check_that_windows_work()
-if sys.argv[1] == "descriptors":  # and by the first message to a peer
+# And by the first message to a peer. The checker would hold that back until the flush.
+if sys.argv[1] == "descriptors" and "OSC_RDMA_CHECK" not in os.environ:
     with expose("create", np.zeros(1)) as w:
         if w.rank == 1:
             with locked(w.win, 0), shortage(), fails_with(MPI.ERR_NO_MEM, "cannot reach rank 0"):
