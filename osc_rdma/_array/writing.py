@@ -46,7 +46,7 @@ class Writer(NamedTuple):
             source = sources[0] if sources else None
             start(self.access, selection, source, None if result is None else result[slab], operator)
             if source is not None and operators.misses_nans(op, dtype) and (nans := np.isnan(source)).any():
-                added = np.where(nans, source, -0.0).astype(dtype)  # adding -0.0 changes nothing
+                added = np.where(nans, source, np.full(1, -0.0, dtype))  # adding -0.0 changes nothing
                 self.access.hold(added.nbytes)
                 start(self.access, selection, added, None, operators.operator_of(np.add, dtype))
         return result
