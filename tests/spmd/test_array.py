@@ -126,13 +126,16 @@ def test_the_last_of_many_repeated_indices_wins(split, row_shape):
         assert_array_equal(a[some], expected[some])
 
 
+@pytest.mark.filterwarnings("error:Out of bound index")
 @pytest.mark.parametrize("width", [0, 1, 1000, 70_001])
 def test_rows_of_any_width_move_whole(width):
     whole = np.random.default_rng(2).integers(256, size=(6, width), dtype=np.uint8)
     index = np.array([5, 0, 3, 5])
     with spread(whole, "uneven") as a:
         assert_array_equal(a[index], whole[index], strict=True)
-        with pytest.raises(IndexError):
+        with pytest.raises((IndexError, DeprecationWarning)) as numpy_says:  # before 2.3, it only warns of empty rows
+            whole[index + 1]
+        with pytest.raises(numpy_says.type):
             a[index + 1]
         a.sync()
         whole[index] = whole[1:5].copy()

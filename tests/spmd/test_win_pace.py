@@ -67,7 +67,7 @@ def buffer_like(w):
     return room[(theirs + 2048 - MPI.Get_address(room)) % 4096 // 8 :][: w.local.size - 1]
 
 
-def put_and_get_back(w, buffer, rounds=100):
+def put_and_get_back(w, buffer, rounds):
     for number in range(rounds):
         buffer[:] = data = np.arange(buffer.size) + number
         w.win.Put(buffer, w.left, w.at(w.left, 1))
@@ -87,13 +87,27 @@ def test_middling_transfers_try_both_ways_to_a_target_that_waits(flavor, words):
     with expose(flavor, np.zeros(1 + words, "i8")) as w:
         if not has_both_ways(w):
             pytest.skip("needs cma and fifo")
-        buffer = buffer_like(w)
-        if w.rank == 0:
-            with w.epoch():
-                while min(operations(w, "fifo"), operations(w, "cma")) < 3:
-                    put_and_get_back(w, buffer)
-        w.win.Fence(MPI.MODE_NOSUCCEED)
-        assert_array_equal(w.settled()[1:], (np.arange(words) + 99) * (w.rank == w.size - 1))
+        if w.win._core.domain.team.oversubscribed:
+            pytest.skip("in a crowd, a rank that waits falls asleep at once")
+
+        def as_the_target_begins_to_wait(transfer):
+            WORLD.Barrier()
+            if w.rank == 0:
+                with w.epoch():
+                    transfer(buffer, w.left, w.at(w.left, 1))
+            w.win.Fence(MPI.MODE_NOSUCCEED)
+
+        buffer, number = buffer_like(w), 0
+        with w.epoch():  # Only through a link can the origin see that the target waits. This one operation opens it.
+            w.win.Compare_and_swap(np.zeros(1, "i8"), np.ones(1, "i8"), np.zeros(1, "i8"), w.left, w.at(w.left))
+        while WORLD.bcast(min(operations(w, "fifo") - 1, operations(w, "cma")) < 3):
+            number += 1
+            buffer[:] = data = np.arange(words) + number
+            as_the_target_begins_to_wait(w.win.Put)
+            buffer[:] = -1
+            as_the_target_begins_to_wait(w.win.Get)
+            assert_array_equal(buffer, data if w.rank == 0 else -1)
+        assert_array_equal(w.settled()[1:], data * (w.rank == w.size - 1))
 
 
 def test_middling_transfers_leave_a_target_alone_that_does_not_wait(flavor):

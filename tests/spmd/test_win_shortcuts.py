@@ -74,6 +74,6 @@ def test_a_result_that_is_read_only_is_refused(as_rank):
         with w.epoch():
             w.win.Get(np.array([0]), w.right)
             for call in ("Get", "Get_accumulate", "Fetch_and_op", "Compare_and_swap"):
-                with pytest.raises((BufferError, ValueError), match=r"read-only|writable"):
+                with pytest.raises((BufferError, ValueError), match=r"read-?only|writable"):
                     CALLS[call](w.win, data, old, as_rank(w.right), 0)
         assert (*w.settled(), *old) == (7, 0)
