@@ -11,8 +11,9 @@ from support.process import MIB
 from support.reporting import finish
 from support.windows import WORLD, expose, locked
 
-import osc_rdma
-from osc_rdma import Win
+# All is loaded beforehand: an interrupt during an import would come before the rank has joined the call.
+import osc_rdma._store.creation
+from osc_rdma import GlobalArray, Store, Win, direct, share, tasks
 
 SIZE = MIB
 MAKERS = [
@@ -24,11 +25,11 @@ MAKERS = [
     lambda comm: Win.Create_dynamic(comm=comm),
 ]
 OTHER_MAKERS = [
-    lambda comm: osc_rdma.GlobalArray(8, comm=comm),
-    lambda comm: osc_rdma.Store.from_local([1], comm),
-    lambda comm: osc_rdma.share(np.ones(1), comm),
-    lambda comm: osc_rdma.tasks(8, comm),
-    osc_rdma.direct.Context,
+    lambda comm: GlobalArray(8, comm=comm),
+    lambda comm: Store.from_local([1], comm),
+    lambda comm: share(np.ones(1), comm),
+    lambda comm: tasks(8, comm),
+    direct.Context,
 ]
 
 
