@@ -30,15 +30,18 @@ ifneq ($(filter intel,$(MPI))$(if $(MPI),,$(wildcard $(VENV)/mpi-intel)),)
 export FI_PROVIDER_PATH := $(abspath $(VENV))/lib/libfabric
 endif
 
-.PHONY: demo test test-diagnosis test-compiled test-free-threaded test-windows test-unprivileged test-rdma test-card
-.PHONY: test-aarch64 wheels test-wheels soak sanitize sanitize-threads lint model bench clean
+.PHONY: demo test test-transports test-diagnosis test-compiled test-free-threaded test-windows test-unprivileged
+.PHONY: test-rdma test-card test-aarch64 wheels test-wheels soak sanitize sanitize-threads lint model bench clean
 
 demo: $(READY)
 	mpiexec -n 4 python examples/hash_table.py
 	mpiexec $(BOUND) -n 2 python -m benchmarks demo
 
 test: $(READY)
-	tools/run-tests windows transports jobs
+	tools/run-tests windows other_sizes jobs
+
+test-transports: $(READY)
+	tools/run-tests transports
 
 test-diagnosis: $(READY)
 	tools/run-tests diagnosis
