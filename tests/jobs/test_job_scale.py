@@ -1,10 +1,10 @@
 """What a rank sends and holds must grow no faster than docs/performance.md says."""
 
 import json
-import os
 
 import pytest
 from support.launch import TESTS, YIELDING, assert_finished, run_program, run_python
+from support.plugins import search_path
 
 
 def test_synchronisation_reaches_few_ranks_of_other_hosts():
@@ -22,10 +22,9 @@ def test_a_waiter_far_back_in_a_queue_looks_seldom():
 @pytest.mark.parametrize("transports", [pytest.param("^mpi", id="tcp"), pytest.param("^tcp,mpi", id="ofi")])
 def test_the_counts_on_three_hosts(transports, tmp_path):
     suite = ("-m", "benchmarks", "counts", "--quick", "--out", tmp_path)
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(tmp_path)]))
     for folder in ("benchmarks", "examples"):  # without the source of the package, which may be an installed one
         (tmp_path / folder).symlink_to(TESTS.parent / folder)
-    settings = {"OSC_RDMA_TRANSPORTS": transports, "PYTHONPATH": path, **YIELDING}
+    settings = {"OSC_RDMA_TRANSPORTS": transports, "PYTHONPATH": search_path(tmp_path), **YIELDING}
     outcome = run_python(4, *suite, two_hosts=("--hosts", 3), **settings)  # two ranks on each
     assert outcome.status == 0
     rows = json.loads((tmp_path / "counts-n6.json").read_text())["rows"]

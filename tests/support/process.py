@@ -32,6 +32,15 @@ def descendants(pid):
     return family[1:]
 
 
+def thread_names():
+    """Of this process, by id."""
+    names = {}
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            names[int(thread)] = Path("/proc/self/task", thread, "comm").read_text().strip()
+    return names
+
+
 def status_bytes(field):
     """A memory figure of this process, such as VmRSS, VmHWM or VmSize."""
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())

@@ -3,9 +3,9 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
+from support.process import thread_names
 from support.reporting import finish
 from support.windows import WORLD
 
@@ -18,14 +18,11 @@ def slow_pipe(flags, pipe=os.pipe2):
     return pipe(flags)
 
 
-def agents():
-    return sum(name.read_text() == "osc_rdma agent\n" for name in Path("/proc/self/task").glob("*/comm"))
-
-
 os.pipe2 = slow_pipe
 with ThreadPoolExecutor(2) as pool:
     windows = list(pool.map(lambda comm: Win.Create(np.zeros(1), comm=comm), [WORLD.Dup(), WORLD.Dup()]))
 for win in windows:
     win.Free()
-assert agents() == 1, agents()
+names = list(thread_names().values())
+assert names.count("osc_rdma agent") == 1, names
 finish()

@@ -11,6 +11,7 @@ import socket
 import time
 
 import numpy as np
+from support.process import thread_names
 from support.reporting import finish
 from support.seccomp import CALLS, EQUALS, EXCEEDS, FIRST, NUMBER, SECOND, THIRD, call, refuse
 
@@ -42,18 +43,6 @@ from support.windows import EPOCHS, FLAVORS, WORLD, expose  # noqa: E402
 
 import osc_rdma  # noqa: E402
 
-
-def has_merging_thread():
-    names = []
-    for thread in os.listdir("/proc/self/task"):
-        try:
-            with open(f"/proc/self/task/{thread}/comm") as name:
-                names.append(name.read().strip())
-        except (FileNotFoundError, ProcessLookupError):  # it has just ended
-            pass
-    return "osc_rdma pages" in names
-
-
 values = np.arange(LARGE)
 assert np.array_equal(osc_rdma.share(values if WORLD.rank == 0 else None, comm=WORLD), values)
 
@@ -68,6 +57,8 @@ for flavor in FLAVORS:
         with w.epoch():
             w.win.Rget(got, w.right, w.at(w.right)).Wait()
         assert np.array_equal(got[8:], values[8:])
-        while has_merging_thread():  # it must give up, although this window's pages are all in use
+        while (
+            "osc_rdma pages" in thread_names().values()
+        ):  # it must give up, although this window's pages are all in use
             time.sleep(0.01)
 finish()
