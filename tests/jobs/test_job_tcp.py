@@ -43,6 +43,11 @@ def test_only_the_chosen_interface_and_free_ports_of_the_range_are_used(taken_po
     assert ports <= set(range(taken_port + 1, taken_port + 10))
 
 
+def test_a_drawn_port_that_is_in_use_on_another_address_is_drawn_again():
+    found = listening(run_program("tcp_ports", 2, "apart", "contested", **FORCED))
+    assert sorted(address for address, _ in found) == ["127.0.0.1", "127.0.0.1", "127.0.0.2", "127.0.0.2"]
+
+
 def test_a_range_without_a_free_port_is_named(taken_port):
     refusals = run_program("tcp_ports", 2, OSC_RDMA_TCP_PORTS=str(taken_port), **FORCED).reports("refused:")
     assert [f"{taken_port} are all in use" in refusal for refusal in refusals] == [True, True]

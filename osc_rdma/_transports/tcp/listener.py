@@ -18,6 +18,8 @@ from osc_rdma._transports.messages import agent, sockets
 from osc_rdma._transports.tcp import dialer, interfaces
 
 _LOOPBACK = ipaddress.ip_interface("127.0.0.1/8")
+_ANY_PORT = range(1)
+_DRAWS = 100  # the kernel draws a port that is free on the first address, and it may be in use on another
 
 
 class Contact(NamedTuple):
@@ -39,7 +41,7 @@ def open_port(public: bool) -> Contact:
     ports = settings.tcp_ports()
     # Chosen interfaces are the only ones that listen. Otherwise one socket listens on all.
     hosts = {str(each.ip) for each in addresses} if names or not public else {""}
-    for port in ports:
+    for port in [0] * _DRAWS if ports == _ANY_PORT else ports:
         try:
             with contextlib.ExitStack() as stack:
                 opened = []
@@ -55,7 +57,8 @@ def open_port(public: bool) -> Contact:
         else:
             agent.rouse()
             return Contact(addresses, port, _secret())
-    raise OSError(errno.EADDRINUSE, f"ports {ports[0]} to {ports[-1]} are all in use")
+    tried = f"{_DRAWS} ports of the kernel's choice" if ports == _ANY_PORT else f"ports {ports[0]} to {ports[-1]}"
+    raise OSError(errno.EADDRINUSE, f"{tried} are all in use")
 
 
 def _bind(host: str, port: int) -> socket.socket:
