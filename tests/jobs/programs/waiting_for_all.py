@@ -18,7 +18,7 @@ from support.regions import GONE, detach_second, two_regions, visit_both
 from support.scenarios import play
 from support.windows import WORLD, expose
 
-from osc_rdma._window import requests as our_requests
+from osc_rdma._window import request_thread
 
 native_waitall = functools.partial(MPI.Request.Waitall.__wrapped__, MPI.Request)
 
@@ -78,8 +78,8 @@ def results():
 
 def without_the_thread():
     """The thread stands still. Later it completes, for another call, requests that `Waitall` has used before."""
-    may_run, run = threading.Event(), our_requests.run
-    our_requests.run = lambda: may_run.wait() and run()
+    may_run, run = threading.Event(), request_thread.run
+    request_thread.run = lambda: may_run.wait() and run()
     got = np.zeros((8, 1), "i8")
     with expose("create", np.arange(8)) as w, w.epoch():
         for wait in (MPI.Request.Waitall, MPI.Request.waitall, lambda requests: MPI.Request.Waitall(requests, [])) * 2:
