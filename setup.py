@@ -65,7 +65,8 @@ class BuildLibrary(build_ext):
         sources = translate()
         library.sources = [sources.pop(LIBRARY)]
         with ThreadPoolExecutor(JOBS) as pool:
-            library.extra_objects = list(pool.map(self.compile, [*sources.values(), *map(str, PACKAGE.rglob("*.c"))]))
+            kernels_first = [*map(str, PACKAGE.rglob("*.c")), *sources.values()]  # those take longest
+            library.extra_objects = list(pool.map(self.compile, kernels_first))
         self.force = True  # the list of modules may have changed
         super().build_extension(library)
 
