@@ -20,7 +20,6 @@ from osc_rdma._transports.mpi.endpoints import NativeEndpoint
 from osc_rdma._transports.mpi.windows import NativeWindows
 
 _MOST_REGIONS = "OMPI_MCA_osc_rdma_max_attach"
-_UCX_REGIONS = 48  # no variable changes this
 _TRIES = 200
 _BUFFERS = 384  # for a process's own requests and its replies to all neighbours; the others are left to the program
 _ONE_PACKET = 512  # bytes that fit beside the headers of `rxd` in 1,024, which is RoCE's packet on plain Ethernet
@@ -42,6 +41,11 @@ def may_use_rxd() -> bool:
     if "rxd" in providers:
         return not providers.startswith("^")
     return any(not device.startswith(_OWN_PROVIDERS) for device in rdma_devices.usable())
+
+
+def _ucx_regions() -> int:
+    """How many a window of the `ucx` component holds. No variable changes this."""
+    return 48 if MPI.get_vendor()[1] >= (5,) else 32
 
 
 def _insisting(operation: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,7 +91,7 @@ class Windows(NativeWindows):
 
     def _attach(self, address: int, size: int) -> Registration:
         """Open MPI keeps a lock after it refuses a region, so its limit must be respected and never probed."""
-        limit, advice = _UCX_REGIONS, "attach shareable memory (osc_rdma.empty), which counts by the segment"
+        limit, advice = _ucx_regions(), "attach shareable memory (osc_rdma.empty), which counts by the segment"
         if self._component != "ucx":
             limit, advice = int(os.environ.get(_MOST_REGIONS, 64)), f"raise {_MOST_REGIONS}, or {advice}"
         if len(self._regions) >= limit:
