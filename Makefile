@@ -31,7 +31,8 @@ export FI_PROVIDER_PATH := $(abspath $(VENV))/lib/libfabric
 endif
 
 .PHONY: demo test test-transports test-diagnosis test-compiled test-free-threaded test-windows test-unprivileged
-.PHONY: test-rdma test-card test-aarch64 wheels test-wheels soak sanitize sanitize-threads lint model bench clean
+.PHONY: test-rdma test-card test-slurm test-aarch64 wheels test-wheels
+.PHONY: soak sanitize sanitize-threads lint model bench clean
 
 demo: $(READY)
 	mpiexec -n 4 python examples/hash_table.py
@@ -64,6 +65,9 @@ test-rdma: $(READY)
 
 test-card: $(READY)
 	tools/rdma-guest tools/run-tests card
+
+test-slurm: $(READY)
+	tools/two-hosts-slurm tools/run-tests slurm
 
 test-aarch64: $(VENV)/installed $(VENV)/mpi-mpich
 	tools/aarch64 tools/run-tests emulated
