@@ -191,7 +191,7 @@ def test_a_scalar_that_does_not_fit_is_refused_as_in_numpy():
             with pytest.raises((OverflowError, TypeError)):
                 use()
         with pytest.raises(IndexError):
-            a[np.timedelta64(1)]
+            a[np.timedelta64(1, "s")]
         assert not settled(a).any()
 
 

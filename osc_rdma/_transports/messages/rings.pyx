@@ -5,7 +5,7 @@ Serving needs the server lock. The port lasts as long as the process.
 
 from cpython.ref cimport Py_INCREF
 from libc.stdlib cimport calloc, free
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from osc_rdma._memory.files cimport Mapping, map_file
 from osc_rdma._system.atomics cimport acquire, compare_swap, fence, load, peek, poke, release, ring
@@ -60,13 +60,18 @@ cdef Port *open_port(int host_ranks) except NULL:
 
 
 cdef void start_session(Session *session, Slot *slot) noexcept nogil:
-    """`has_ring_requests` may be reading the session, so its pointers are never null once `slot` is set."""
+    """`has_ring_requests` may be reading the session. So only the words that change are written, each atomically."""
     cdef Session fresh
+    cdef i64 index, word
+    cdef i64 *words = <i64 *>session
     memset(&fresh, 0, sizeof(fresh))
     open_rings(&fresh.stream, replies_of(slot, port.capacity), requests_of(slot), port.capacity)
     fresh.slot = session.slot
     free(session.stream.remembered)
-    session[0] = fresh
+    for index in range(<i64>(sizeof(Session) // sizeof(i64))):
+        memcpy(&word, <i64 *>&fresh + index, sizeof(word))
+        if word != peek(&words[index]):
+            poke(&words[index], word)
     release(<i64 *>&session.slot, <i64>slot)  # pairs with the acquire in `has_ring_requests`
 
 
@@ -122,6 +127,6 @@ cdef bint has_ring_requests() noexcept nogil:
     cdef i64 index
     for index in range(acquire(&opened)):
         if acquire(<i64 *>&sessions[index].slot) and is_unread(&sessions[index].stream):
-            if peek(&sessions[index].stall) == RUNNING and not sessions[index].stream.error:
+            if peek(&sessions[index].stall) == RUNNING and not peek(&sessions[index].stream.error):
                 return True
     return peek(&port.changes) != peek(&changes_seen)

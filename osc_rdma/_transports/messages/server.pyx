@@ -63,7 +63,7 @@ cdef bint serve(Session *session) noexcept nogil:
         memcpy(&request, record, sizeof(Request))
         size = record_size(&request, stream)
         if size < 0:
-            stream.error = EPROTO
+            poke(&stream.error, EPROTO)
             break
         record = peek_record(stream, size)
         if record == NULL or not execute(session, &request, record + sizeof(Request)):
@@ -325,10 +325,10 @@ cdef bint read_blocks(Stream *stream, const Request *request, const char *rest, 
     elif request.flags & RECALLED or not (has_place or pattern.place == NO_PLACE):
         words = NULL
     elif has_place and not remember(stream, pattern.place, request, words):
-        stream.error = ENOMEM
+        poke(&stream.error, ENOMEM)
         return False
     if words == NULL:
-        stream.error = EPROTO
+        poke(&stream.error, EPROTO)
         return False
     if request.flags & INDEXED:
         fragment.offsets = <const i64 *>words
@@ -417,7 +417,7 @@ cdef bint apply(Session *session, const Request *request, const Exposure *exposu
 cdef bint go_on_streaming(Session *session) noexcept nogil:
     cdef Stream *stream = &session.stream
     if session.streaming and exposure_of(session.streaming) == NULL:
-        stream.error = EPROTO
+        poke(&stream.error, EPROTO)
         return False
     cdef bint moved = fill_sink(stream) if stream.sink_left else push(stream)
     if not (stream.sink_left or stream.body_left):

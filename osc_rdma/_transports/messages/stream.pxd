@@ -24,7 +24,7 @@ cdef struct Stream:
     # Records out and records in: over two rings, or else as bytes over a wire or the socket `fd`.
     int fd
     Wire *wire
-    int error
+    i64 error  # at the target of a ring, `has_ring_requests` reads it without the lock
     i64 fragment
     Buffer outgoing  # a socket's batch, or the pending list of a full ring
     Buffer incoming
