@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import math
 import os
-import stat
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -23,6 +23,7 @@ from osc_rdma._array.slabs import slabs
 from osc_rdma._core.collective import require_equal
 from osc_rdma._system import limits
 from osc_rdma._system.errors import Error
+from osc_rdma._system.permissions import inherit_access
 from osc_rdma._team.agreement import agree, broadcast, gather_values
 
 if TYPE_CHECKING:
@@ -60,10 +61,13 @@ def save(array: GlobalArray, path: str, comm: MPI.Intracomm) -> None:
             raise ValueError("it exists, and is not a plain file")
         if is_old and not os.access(final, os.W_OK):
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-        with open(temporary, "xb") as file:
-            if is_old:
-                os.fchmod(file.fileno(), stat.S_IMODE(os.stat(final).st_mode))
+        with open(temporary, "xb", opener=functools.partial(os.open, mode=0o600 if is_old else 0o666)) as file:
             file.write(header)
+
+    def replace() -> None:
+        if os.path.exists(final):
+            inherit_access(temporary, final)
+        os.replace(temporary, final)
 
     def write() -> None:
         with open(temporary, "r+b") as file:
@@ -76,7 +80,7 @@ def save(array: GlobalArray, path: str, comm: MPI.Intracomm) -> None:
     try:
         _on_all(comm, action, lambda: None if comm.rank else create())
         _on_all(comm, action, write)
-        _on_all(comm, action, lambda: None if comm.rank else os.replace(temporary, final))
+        _on_all(comm, action, lambda: None if comm.rank else replace())
     except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(temporary)

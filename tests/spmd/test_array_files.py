@@ -141,3 +141,11 @@ def test_a_save_keeps_a_link_and_the_old_files_mode(path):
         a.save(link)
     assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o640)
     assert_array_equal(np.load(path), CUBE)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may give a file away")
+def test_a_save_keeps_the_old_files_owner_and_group(path):
+    on_first(lambda: (path.touch(0o640), os.chown(path, 1234, 4321)))
+    with spread(CUBE) as a:
+        a.save(path)
+    assert (path.stat().st_uid, path.stat().st_gid, path.stat().st_mode & 0o777) == (1234, 4321, 0o640)
