@@ -50,7 +50,6 @@ def main(arguments: list[str]) -> None:
     if not arguments[0].startswith("-") and not os.path.exists(arguments[0]):
         _refuse(f"can't open file {arguments[0]!r}")
 
-    defaults.requests = "overlap"  # the program was written for MPI, and so waits for its requests
     if "--check" in launcher_options:
         os.environ["OSC_RDMA_CHECK"] = "1"
     osc_rdma.install()

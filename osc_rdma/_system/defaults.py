@@ -1,4 +1,3 @@
 """The defaults that the launcher changes, before MPI is imported."""
 
-requests = "finished"
 profile: str | None = None  # the path of the trace, or "" for none. None: the program is not profiled

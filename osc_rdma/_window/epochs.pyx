@@ -76,7 +76,7 @@ cdef class Epochs:
         self.require_no_access()
         require_no_exposure(self)
         self.domain.complete_all(False)
-        complete_flushed(self.domain)
+        complete_flushed(self.domain, -1)
         wait_for_workers(self.domain)
         self.locks.wait_for_releases()
 
@@ -205,6 +205,12 @@ cdef class Epochs:
             refusal = error
         if self.checks is not None:
             self.checks.fencing()
+        if refusal is None and self.domain.requests:
+            try:  # first, so that a request's failure is the fence's on all ranks
+                self.domain.complete_all(False)
+                complete_flushed(self.domain, -1)
+            except MPI.Exception as error:
+                refusal = error
         self.fences.cross(refusal)
         self.fence_state = NO_FENCE if assertion & NOSUCCEED else FENCED
         self.domain.epoch += 1

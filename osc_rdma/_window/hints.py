@@ -10,7 +10,7 @@ from collections.abc import Callable
 from mpi4py import MPI
 
 from osc_rdma._core.domain import Domain
-from osc_rdma._system import defaults, settings
+from osc_rdma._system import settings
 from osc_rdma._system.errors import Error, wrong_type
 from osc_rdma._transports.plan import Settings
 
@@ -47,7 +47,7 @@ _KEYS: dict[str, tuple[str, Callable[[str], object], str]] = {
     CONNECT: ("lazy", *_one_of("lazy", "eager")),
     ACCUMULATE: ("auto", *_one_of("auto", "fragments", "native")),
     CHECKS: ("strict", *_one_of("strict", "lenient")),
-    REQUESTS: ("", *_one_of("overlap", "finished")),
+    REQUESTS: ("overlap", *_one_of("overlap", "finished")),
     NATIVE: ("false", *_BOOLEAN),
 }
 _DEFAULTS = {key: default for key, (default, _, _) in _KEYS.items() if default}
@@ -99,7 +99,7 @@ def asks_for_native(info: object) -> bool:
 def from_environment(variables: tuple[bytes, ...]) -> Hints:
     """`variables` has the values of VARIABLES."""
     values = {key: os.fsdecode(value) for key, value in zip(_FROM_ENVIRONMENT, variables[:-1], strict=True) if value}
-    return Hints(_DEFAULTS | {REQUESTS: defaults.requests} | _checked(values))
+    return Hints(_DEFAULTS | _checked(values))
 
 
 def changeable(info: MPI.Info) -> dict[str, str]:

@@ -271,8 +271,8 @@ cdef object compare_and_swap(Epochs window, Arguments given):
         operations.single_element(window, &call)
 
 
-cdef inline int after_flush(Epochs window) except -1:
-    return complete_flushed(window.domain) if window.domain.requests else 0
+cdef inline int after_flush(Epochs window, int rank=-1) except -1:
+    return complete_flushed(window.domain, rank) if window.domain.requests else 0
 
 
 cdef inline int flush_one(Epochs window, int rank, bint local) except -1:
@@ -282,7 +282,7 @@ cdef inline int flush_one(Epochs window, int rank, bint local) except -1:
         flush(<Target>target, local)
     else:
         order_mapped(local)  # the program may have stored to a shared window without any operation
-    return after_flush(window)
+    return after_flush(window, rank)
 
 
 cdef object flush_remote(Epochs window, Arguments given):
@@ -313,7 +313,7 @@ cdef object lock(Epochs window, Arguments given):
 
 cdef object unlock(Epochs window, Arguments given):
     window.unlock(<object>given[0])
-    after_flush(window)
+    after_flush(window, <object>given[0])
 
 
 cdef object lock_all(Epochs window, Arguments given):
@@ -327,7 +327,6 @@ cdef object unlock_all(Epochs window, Arguments given):
 
 cdef object fence_(Epochs window, Arguments given):
     window.fence(integer(given[0], 0))
-    after_flush(window)
 
 
 cdef object post(Epochs window, Arguments given):

@@ -19,8 +19,9 @@ from posix.unistd cimport read, write
 from osc_rdma._system.atomics cimport acquire, now
 from osc_rdma._system.linux cimport POLLIN, pollfd, ppoll, schedule
 from osc_rdma._transports.endpoint cimport Part
+from osc_rdma._window.generalized cimport Generalized
 from osc_rdma._window.unfinished cimport (
-    MOST_SPARES, Generalized, Pending, all_polled, complete_finished, pendings, polled, spares, unpushed,
+    MOST_SPARES, Pending, all_polled, complete_finished, pendings, polled, spares, unpushed,
 )
 
 from mpi4py import MPI
@@ -92,6 +93,7 @@ def stop():
 @locked
 def run():
     global thread
+    cdef Generalized spare
     schedule(getpriority(PRIO_PROCESS, 0), SLICE)
     prctl(PR_SET_TIMERSLACK, 1000)
     while True:
@@ -101,10 +103,9 @@ def run():
             for pending in all_polled():
                 (<Pending>pending).fail(error)
         while spares:
-            handle = (<Generalized>spares.pop()).handle
-            request = MPI.Request(handle)
-            handle.Complete()
-            request.Free()
+            spare = spares.pop()
+            spare.complete(None)
+            spare.handle.Free()
         if shutdown.has_begun or not polled:
             thread = None
             return

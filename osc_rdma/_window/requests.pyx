@@ -15,10 +15,10 @@ from osc_rdma._core.domain cimport target_of
 from osc_rdma._core.target cimport Target, is_pending
 from osc_rdma._system.atomics cimport fence_acq_rel
 from osc_rdma._transports.endpoint cimport Part
+from osc_rdma._window.generalized cimport HANDLE_SIZE, Generalized, handle_of
 from osc_rdma._window.request_thread cimport is_running, note_self_served, rouse
 from osc_rdma._window.unfinished cimport (
-    HANDLE_SIZE, Generalized, Pending, all_polled, complete_finished, completing, handle_of, pendings, polled, spares,
-    waited_in,
+    Pending, all_polled, complete_finished, completing, pendings, polled, raise_failures, spares, waited_in,
 )
 
 from mpi4py import MPI
@@ -47,7 +47,12 @@ class Request(MPI.Request):
         if pending is not None and pending.generalized is not None:
             note_self_served(1)
             pending.wait()
-        return NativeRequest.Wait(self, status)
+        try:
+            return NativeRequest.Wait(self, status)
+        except MPI.Exception:
+            if pending is None or pending.completion.error is None:
+                raise
+        raise pending.completion.error  # which names the cause
 
 
 cdef type OurRequest = Request
@@ -65,7 +70,8 @@ cdef object finished_request(Domain domain):
     fence_acq_rel()  # as in a local flush
     if finished is None:
         first, second = [domain.team.comm.Isend(None, PROC_NULL) for _ in range(2)]
-        is_predefined = HANDLE_SIZE > 4 or first.handle >> 30 & 3 == 1  # MPICH and its kin count references to others
+        # Equal handles may also be one object that counts its references. MPICH and its kin mark the predefined ones.
+        is_predefined = MPI.get_vendor()[0] == "Open MPI" or (HANDLE_SIZE == 4 and first.handle >> 30 & 3 == 1)
         finished = NativeRequest(first) if first == second and is_predefined else False
         NativeRequest.Waitall([first, second])
     return domain.team.comm.Isend(None, PROC_NULL) if finished is False else copy_of(NativeRequest, finished)
@@ -81,7 +87,6 @@ cdef object request_for(Domain domain, int rank, Completion completion, bint ove
     cdef Pending pending = Pending.__new__(Pending)
     pending.domain, pending.target, pending.completion = domain, target_of(domain, rank), completion
     pending.generalized = spares.pop() if spares else Generalized()
-    pending.generalized.completion = completion
     request = copy_of(OurRequest, pending.generalized.handle)
     request._pending = pending
     domain.requests += 1
@@ -103,7 +108,7 @@ def finishing_ours_first(native):
     @functools.wraps(native.__func__)
     @cython.binding(True)
     def wait_all(cls, /, *args, **kwargs):
-        if polled or completing:
+        if polled:
             finish_ours(args[0] if args else kwargs.get("requests"), wants_statuses=len(args) + len(kwargs) > 1)
         return native(*args, **kwargs)
 
@@ -116,9 +121,9 @@ cdef int finish_ours(requests, bint wants_statuses) except -1:
         return 0
     cdef tuple given = tuple(requests)  # another thread may change a list
     cdef list ours = ours_among(given), taken = []  # from the thread
-    cdef Pending pending, last = None
+    cdef Pending pending
     cdef Py_ssize_t index
-    # MPICH aborts on a null request beside an unfinished generalized one, so none is made null if that may remain.
+    # MPICH aborts on a null request beside a generalized one of the program's, so beside others none is made null.
     cdef bint recycles = not wants_statuses and MPI.Is_initialized()
     for pending in ours:
         if pending is None or (pending.generalized is not None and not pending.is_polled):
@@ -126,17 +131,16 @@ cdef int finish_ours(requests, bint wants_statuses) except -1:
         elif pending.is_polled:
             pending.take_from_thread()
             taken.append(pending)
-        last = last if pending is None else pending
     if taken:
         note_self_served(len(ours))
         wait_for_transfers(taken)
     for index in range(len(ours) if recycles else 0):
         pending = ours[index]
-        if pending.can_recycle() and is_running():  # it is the thread that frees the spares
+        if pending.can_recycle(given[index]) and is_running():  # it is the thread that frees the spares
             pending.recycle(given[index])
     for pending in taken:
         pending.complete()
-    return 0 if last is None else wait_until_told(last.domain)
+    return 0
 
 
 cdef list ours_among(tuple requests):
@@ -175,23 +179,16 @@ cdef int wait_for_transfers(list taken) except -1:
     return 0
 
 
-cdef int complete_flushed(Domain domain) except -1:
-    """After a flush, so that a `Test` finds what that has finished."""
+cdef int complete_flushed(Domain domain, int rank) except -1:
+    """After a flush of one rank, or of all if it is negative: so that a `Test` finds what that has finished."""
     cdef Pending pending
-    if not pendings:
-        return wait_until_told(domain)
     complete_finished([pending for pending in all_polled() if pending.domain is domain])
     for pending in list(pendings):
         if pending.domain is domain and not pending.is_polled and not is_pending(pending.target):
             pending.wait()
-    return wait_until_told(domain)
-
-
-cdef int wait_until_told(Domain domain) except -1:
-    """Until the MPI knows of each request that another thread has found finished."""
-    if completing:
+    if completing:  # other threads have yet to tell the MPI of what they have found finished
         until(lambda: not completing, domain.team)
-    return 0
+    return raise_failures(domain, rank)
 
 
 cdef int wait_for_workers(Domain domain) except -1:

@@ -1,10 +1,10 @@
 cimport cython
-from cpython.object cimport PyObject
 
 from osc_rdma._core.domain cimport Domain
 from osc_rdma._core.target cimport Target
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.endpoint cimport Completion
+from osc_rdma._window.generalized cimport Generalized
 
 cdef enum:
     MOST_SPARES = 256
@@ -15,13 +15,6 @@ cdef i64 unpushed    # requests; the thread reads this without the GIL
 cdef i64 completing  # threads that are telling the MPI, without the GIL, of a request that has left `pendings`
 cdef list waited_in  # the domains of those that a worker is in the midst of
 cdef list spares
-cdef Py_ssize_t HANDLE_OFFSET, HANDLE_SIZE
-
-
-@cython.final
-cdef class Generalized:
-    cdef object handle
-    cdef Completion completion  # None while it is a spare
 
 
 @cython.final
@@ -42,13 +35,10 @@ cdef class Pending:
     cdef int fail(self, error) except -1
     cdef Generalized withdraw(self)
     cdef int complete(self) except -1
-    cdef bint can_recycle(self) noexcept
+    cdef bint can_recycle(self, request) noexcept
     cdef int recycle(self, request) except -1
 
 
 cdef list all_polled()
 cdef Py_ssize_t complete_finished(list candidates) except -1
-
-
-cdef inline char *handle_of(request) noexcept:
-    return <char *><PyObject *>request + HANDLE_OFFSET
+cdef int raise_failures(Domain domain, int rank) except -1

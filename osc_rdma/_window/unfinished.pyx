@@ -3,31 +3,18 @@
 cimport cython
 from libc.string cimport memcpy
 
-from osc_rdma._system.package_lock cimport package_lock
+from osc_rdma._system.atomics cimport peek
 from osc_rdma._transports.endpoint cimport Part
+from osc_rdma._window.generalized cimport HANDLE_SIZE, handle_of
 
 from mpi4py import MPI
 
 from osc_rdma._system.errors import as_error
 
 cdef object NULL_REQUEST = MPI.REQUEST_NULL
+cdef dict failed = {}  # the `Generalized` of each `Pending` that has failed, until the next flush of its target
 
-HANDLE_OFFSET = MPI._addressof(NULL_REQUEST) - id(NULL_REQUEST)
-HANDLE_SIZE = MPI._sizeof(NULL_REQUEST)
 pendings, waited_in, spares = {}, [], []
-
-
-@cython.final
-cdef class Generalized:
-    """A generalized request. One that the MPI has not been told to complete can serve another transfer."""
-
-    def __cinit__(self):
-        self.handle = MPI.Grequest.Start(self.query)
-
-    def query(self, status):
-        with cython.critical_section(package_lock):
-            if self.completion is not None and self.completion.error is not None:
-                raise self.completion.error
 
 
 @cython.final
@@ -36,7 +23,7 @@ cdef class Pending:
         try:
             self.completion.wait()
         except MPI.Exception:
-            pass  # `query` raises it
+            pass  # the request raises it
         return 0
 
     cdef int wait(self) except -1:
@@ -96,25 +83,43 @@ cdef class Pending:
         if self.generalized is None:
             return 0
         cdef Generalized generalized = self.withdraw()
+        if self.completion.error is not None:
+            failed[self] = generalized
+            self.domain.requests += 1
         completing += 1
         try:
-            generalized.handle.Complete()
+            generalized.complete(self.completion.error)
         finally:
             completing -= 1
             self.domain.requests -= 1
         return 0
 
-    cdef bint can_recycle(self) noexcept:
-        return self.generalized is not None and self.completion.error is None and len(spares) < MOST_SPARES
+    cdef bint can_recycle(self, request) noexcept:
+        if self.generalized is None or self.completion.error is not None:
+            return False
+        return len(spares) < MOST_SPARES and self.generalized.stands_behind(request)
 
     cdef int recycle(self, request) except -1:
         """Make `request` null, as a wait would. To tell the MPI and start anew costs as much as a small transfer."""
         cdef Generalized generalized = self.withdraw()
         memcpy(handle_of(request), handle_of(NULL_REQUEST), HANDLE_SIZE)
         self.domain.requests -= 1
-        generalized.completion = None
         spares.append(generalized)
         return 0
+
+
+cdef int raise_failures(Domain domain, int rank) except -1:
+    """Forget the failures on a rank, or on all if it is negative. Raise the first that its request has not."""
+    cdef Pending pending
+    error = None
+    for pending in list(failed) if failed else ():
+        if pending.domain is domain and (rank < 0 or pending.target.rank == rank):
+            domain.requests -= 1
+            if not peek(&(<Generalized>failed.pop(pending)).outcome.is_told):
+                error = pending.completion.error if error is None else error
+    if error is not None:
+        raise error
+    return 0
 
 
 cdef list all_polled():

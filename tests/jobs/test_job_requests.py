@@ -3,22 +3,21 @@
 import pytest
 from support.launch import HIDE_DEATH, LAUNCHER, assert_finished, run_program
 
-OVERLAP = {"OSC_RDMA_REQUESTS": "overlap"}
-ON_MPI = OVERLAP | {"OSC_RDMA_TRANSPORTS": "mpi"}
+ON_MPI = {"OSC_RDMA_TRANSPORTS": "mpi"}
 
 
 @pytest.mark.parametrize(
     ("arguments", "options", "expected"),
     [
-        ([], {}, "finished"),
+        ([], {}, "overlap"),
         ([], {"runner": LAUNCHER}, "overlap"),
         ([], {"runner": LAUNCHER, "OSC_RDMA_REQUESTS": "finished"}, "finished"),
-        ([], OVERLAP | {"OSC_RDMA_TRANSPORTS": "fifo"}, "overlap"),
-        (["serialized"], OVERLAP, "finished"),
-        (["threadless"], OVERLAP, "finished"),
+        ([], {"OSC_RDMA_TRANSPORTS": "fifo"}, "overlap"),
+        (["serialized"], {}, "finished"),
+        (["threadless"], {}, "finished"),
     ],
 )
-def test_requests_overlap_if_asked_or_launched_and_the_thread_level_allows(arguments, options, expected):
+def test_requests_overlap_if_the_thread_level_allows(arguments, options, expected):
     outcome = run_program("overlapping", 2, "stopped", *arguments, **{"OSC_RDMA_TRANSPORTS": "tcp"} | options)
     assert_finished(outcome)
     assert outcome.reports("requests:") == [expected]
@@ -34,16 +33,21 @@ def test_the_launchers_waitall_finishes_our_requests_itself(scenario):
     assert_finished(run_program("waiting_for_all", 2, scenario, runner=LAUNCHER, OSC_RDMA_TRANSPORTS="tcp"))
 
 
-def test_the_launchers_waitall_moves_a_message_that_our_request_depends_on():
+def test_a_wait_moves_a_message_that_our_request_depends_on_in_the_mpi_beneath():
     assert_finished(run_program("waiting_for_all", 3, "behind_a_message", runner=LAUNCHER, OSC_RDMA_TRANSPORTS="tcp"))
 
 
 def test_a_refusal_fails_its_own_request_and_no_other_on_the_mpi_beneath():
-    assert_finished(run_program("overlapping", 2, "refused", OSC_RDMA_TRANSPORTS="tcp", **OVERLAP))
+    assert_finished(run_program("overlapping", 2, "refused", OSC_RDMA_TRANSPORTS="tcp"))
+
+
+@pytest.mark.parametrize("runner", [("-m", "mpi4py"), LAUNCHER], ids=["plain", "launched"])
+def test_every_call_that_takes_requests_is_safe_on_the_mpi_beneath(runner):
+    assert_finished(run_program("completion_calls", 2, runner=runner, OSC_RDMA_TRANSPORTS="tcp"))
 
 
 def test_requests_to_a_rank_that_dies_fail():
-    outcome = run_program("overlapping", 2, "dead", around_rank=HIDE_DEATH, OSC_RDMA_TRANSPORTS="tcp", **OVERLAP)
+    outcome = run_program("overlapping", 2, "dead", around_rank=HIDE_DEATH, OSC_RDMA_TRANSPORTS="tcp")
     assert outcome.reports("raised:") == ["both"]
 
 
@@ -60,6 +64,6 @@ def test_a_busy_target_holds_up_no_request_to_another():
 
 
 def test_requests_finish_in_a_handler_at_exit():
-    outcome = run_program("overlapping", 2, "at_exit", OSC_RDMA_TRANSPORTS="tcp", **OVERLAP)
+    outcome = run_program("overlapping", 2, "at_exit", OSC_RDMA_TRANSPORTS="tcp")
     assert_finished(outcome)
     assert outcome.reports("fetched:") == ["5"] * 4

@@ -91,10 +91,10 @@ def refused():
             detach_second(w)
             got, places = np.full((3, 1), -1), (0, GONE, 1)
             requests = [w.win.Rget(word, w.right, w.at(w.right, at)) for word, at in zip(got, places, strict=True)]
-            w.win.Flush(w.right)
             MPI.Request.Waitall(requests[::2])
-            with fails_with(MPI.ERR_RMA_RANGE):
+            with fails_with(MPI.ERR_RMA_RANGE, "no longer attached"):
                 requests[1].Wait()
+            w.win.Flush(w.right)
             assert got.ravel().tolist() == [0, -1, 1]
         WORLD.Barrier()
 

@@ -150,18 +150,20 @@ def beside_null():
 def behind_a_message():
     """Rank 1 goes on only when rank 2 has exchanged large messages with rank 0, which must call MPI for that."""
     message = np.zeros(MIB)
-    with gets(3) as (begin, check, pid):
-        if WORLD.rank == 0:
-            WORLD.recv(source=2)  # which has needed rank 1 until now, to end a collective
-            with stopped(pid):
-                MPI.Request.Waitall([*begin(), WORLD.Isend(np.ones(MIB), 2), WORLD.Irecv(message, 2)])
-            check()
-            assert (message == 1).all()
-        elif WORLD.rank == 2:
-            WORLD.send(None, 0)
-            WORLD.Recv(message, 0)
-            WORLD.Ssend(message, 0)
-            os.kill(pid, signal.SIGCONT)
+    for wait in (MPI.Request.Waitall, native_waitall, lambda requests: [MPI.Request.Wait(each) for each in requests]):
+        with gets(3) as (begin, check, pid):
+            if WORLD.rank == 0:
+                WORLD.recv(source=2)  # which has needed rank 1 until now, to end a collective
+                message[:] = 0
+                with stopped(pid):
+                    wait([*begin(), WORLD.Isend(np.ones(MIB), 2), WORLD.Irecv(message, 2)])
+                check()
+                assert (message == 1).all()
+            elif WORLD.rank == 2:
+                WORLD.send(None, 0)
+                WORLD.Recv(message, 0)
+                WORLD.Ssend(message, 0)
+                os.kill(pid, signal.SIGCONT)
 
 
 play(results, without_the_thread, refused, interrupted, bad_arguments, beside_null, behind_a_message)
