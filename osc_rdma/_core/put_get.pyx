@@ -10,7 +10,7 @@ from osc_rdma._transports.transfer cimport PUT, is_contiguous
 
 from mpi4py import MPI
 
-from osc_rdma._system.errors import Error
+from osc_rdma._system.errors import Denied, Error
 
 cdef enum:
     SHARED_FROM = 524288  # bytes, from which a target's agent is offered a part of an immediate copy
@@ -40,7 +40,13 @@ cdef int move(Domain domain, Target target, Transfer *transfer) except -1:
         endpoint = way_for(target, transfer)
         if endpoint is None and transfer.on_device:
             endpoint = add_device(domain, target, transfer)
-        return issue(domain, target, endpoint, transfer)
+        try:
+            return issue(domain, target, endpoint, transfer)
+        except Denied:
+            if target.endpoint is None:
+                raise
+            poke(&target.is_copier_refused, True)
+        return issue(domain, target, target.endpoint, transfer)
     count_mapped(target, transfer.target.bytes)
     if transfer.target.bytes < HOLD_GIL:
         copy_mapped(transfer)

@@ -151,9 +151,10 @@ cdef inline Endpoint way_for(Target target, const Transfer *transfer):
             continue
         if not each.least_block or target.endpoint is None:
             return each
+        if peek(&target.is_copier_refused):
+            continue
         if each is target.copier and transfer.target.bytes < TRIED_BELOW and is_contiguous(transfer):
-            if has_copier(target):
-                continue  # unaided.pyx has had its choice
+            continue  # unaided.pyx has had its choice
         if has_blocks_of(&transfer.target, each.least_block) and each.suits(transfer):
             return each
     return None

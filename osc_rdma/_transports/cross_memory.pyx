@@ -16,7 +16,7 @@ from osc_rdma._transports.transfer cimport PUT, Keeper, Transfer, is_contiguous
 
 from mpi4py import MPI
 
-from osc_rdma._system.errors import Error, lost
+from osc_rdma._system.errors import Denied, Error, lost
 
 cdef enum:
     MOST_BLOCKS = 1024  # IOV_MAX
@@ -153,5 +153,6 @@ cdef class CrossMemoryEndpoint(Endpoint):
         if error == ESRCH:
             raise lost(self.rank, "its process has ended")
         if error:
-            raise Error(MPI.ERR_OTHER, f"cross-memory access to rank {self.rank} failed: {os.strerror(error)}")
+            kind = Error if error == EFAULT else Denied  # a bad page would crash whoever else touched it
+            raise kind(MPI.ERR_OTHER, f"cross-memory access to rank {self.rank} failed: {os.strerror(error)}")
         return 0
