@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from mpi4py import MPI
 
 from osc_rdma._core.attachments import Attachments
-from osc_rdma._core.collective import require_communicator
+from osc_rdma._core.collective import collective_call
 from osc_rdma._core.notify import Counters, Doorbell
 from osc_rdma._direct.channel import Channel, Order, Transfer, stale
 from osc_rdma._direct.descriptor import Descriptor, Flag, bytes_of
@@ -23,7 +23,6 @@ from osc_rdma._system.errors import Error
 from osc_rdma._system.package_lock import locked_methods, unlocked
 from osc_rdma._system.worker import Worker
 from osc_rdma._team.agreement import agree, gather
-from osc_rdma._team.collectives import together
 from osc_rdma._team.rpc import Rpc
 from osc_rdma._team.team import private_copy
 from osc_rdma._window import creation
@@ -64,8 +63,7 @@ class Context:
     """
 
     def __init__(self, comm: MPI.Intracomm = MPI.COMM_WORLD, *, allow_allocate: bool = False) -> None:
-        require_communicator(comm)
-        with together(comm):
+        with collective_call(comm):
             self._open(comm, allow_allocate)
 
     def _open(self, comm: MPI.Intracomm, allow_allocate: bool) -> None:

@@ -89,11 +89,11 @@ cdef class Ghosts:
         self.finish(self.begun, True)
         self.is_interrupted = False
 
-    def begin_update(self):
+    def begin_update(self, holder):
         cdef Update update = Update.__new__(Update)
         self.open_update()
         self.send(False)
-        update.ghosts, update.number, self.is_interrupted = self, self.begun, False
+        update.ghosts, update.holder, update.number, self.is_interrupted = self, holder, self.begun, False
         return update
 
     cdef int open_update(self) except -1:
@@ -190,13 +190,16 @@ cdef class Update:
     """What `update_ghosts_async` returns."""
 
     cdef Ghosts ghosts  # None if there is no rim
+    cdef object holder  # so that the array doesn't count as dropped
     cdef i64 number
 
+    @cython.binding(True)
     def test(self):
         """Whether the rim is filled."""
         with cython.critical_section(package_lock):
             return self.ghosts is None or self.ghosts.finish(self.number, False)
 
+    @cython.binding(True)
     def wait(self):
         """Return once the rim is filled."""
         with cython.critical_section(package_lock):

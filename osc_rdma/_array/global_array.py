@@ -22,7 +22,7 @@ from osc_rdma._array.reading import Pending, Readable, Reader, unwrapped
 from osc_rdma._array.shortcuts import Shortcuts
 from osc_rdma._array.writing import Writer
 from osc_rdma._core import route
-from osc_rdma._core.collective import require_communicator, require_equal
+from osc_rdma._core.collective import collective_call, require_equal
 from osc_rdma._core.fence import Fences
 from osc_rdma._core.locks import Locks, Mutex
 from osc_rdma._core.notify import Counters
@@ -30,7 +30,7 @@ from osc_rdma._diagnosis.sites import polling
 from osc_rdma._owners import memory
 from osc_rdma._owners.ownership import Borders
 from osc_rdma._owners.ranks import RankOwners
-from osc_rdma._owners.relay import Relay
+from osc_rdma._owners.relay import Holder
 from osc_rdma._system.errors import Error
 from osc_rdma._system.numba_types import numba_type
 from osc_rdma._system.package_lock import locked_methods
@@ -45,7 +45,6 @@ _FREED = "the array has been freed"
 _Integers = SupportsIndex | Sequence[SupportsIndex]
 _Flags = bool | Sequence[bool]
 _Op = np.ufunc | MPI.Op
-_relay_lock = threading.Lock()  # so that two threads make one relay
 
 
 @locked_methods
@@ -74,8 +73,7 @@ class GlobalArray(Readable, Shortcuts):
             parts = grids.chosen_grid(lengths, grid, comm.size)
             return lengths, kind, parts, grids.checked_rim(len(lengths), ghosts, periodic)
 
-        require_communicator(comm)
-        with together(comm):
+        with collective_call(comm):
             lengths, kind, parts, rim = form = agree(comm, describe)
             require_equal("the shape, dtype, grid and rim", gather_values(comm, form))
             self._open(tuple(map(grids.even_borders, lengths, parts)), kind, rim, comm)
@@ -85,7 +83,6 @@ class GlobalArray(Readable, Shortcuts):
         cls, array: ArrayLike, comm: MPI.Intracomm = MPI.COMM_WORLD, *, ghosts: _Integers = 0, periodic: _Flags = False
     ) -> Self:
         """Collective: join copies of the ranks' arrays, which may have any number of rows, in the order of rank."""
-        require_communicator(comm)
         part = np.empty(0)
 
         def describe() -> tuple[Any, ...]:
@@ -94,7 +91,7 @@ class GlobalArray(Readable, Shortcuts):
             (rows, *row_shape), kind = grids.checked_form(part.shape, part.dtype)
             return rows, (tuple(row_shape), kind, grids.checked_rim(part.ndim, ghosts, periodic))
 
-        with together(comm):
+        with collective_call(comm):
             counts, forms = zip(*gather_values(comm, agree(comm, describe)), strict=True)
             require_equal("the shape of a row, the dtype and the rim", forms)
             row_shape, _, rim = forms[0]
@@ -115,8 +112,7 @@ class GlobalArray(Readable, Shortcuts):
         periodic: _Flags = False,
     ) -> Self:
         """Collective: a new array with the values of a `.npy` file. Its rim is zeros."""
-        require_communicator(comm)
-        with together(comm):
+        with collective_call(comm):
             path = files.agreed_path(path, comm)
             return files.load(path, comm, lambda shape, dtype: cls(shape, dtype, comm, grid, ghosts, periodic))
 
@@ -138,7 +134,7 @@ class GlobalArray(Readable, Shortcuts):
         )
         inside = tuple(slice(width, length - width) for width, length in zip(rim.ghosts, padded.shape, strict=True))
         self._views: tuple[NDArray[Any], NDArray[Any]] | None = padded, padded[inside]
-        self._relay: Relay | None = None
+        self._holder = Holder(domain, "array", self._locks.wait_for_releases)
         self._ghosts: Ghosts | None = None
         if mailbox:
             counters = Counters(domain)
@@ -152,13 +148,21 @@ class GlobalArray(Readable, Shortcuts):
 
     @property
     def local(self) -> NDArray[Any]:
-        """A view of this rank's block."""
+        """A view of this rank's block. Assigning to it fills the block."""
         return self._own_views()[1]
+
+    @local.setter
+    def local(self, values: ArrayLike) -> None:
+        self.local[...] = values
 
     @property
     def padded(self) -> NDArray[Any]:
         """A view of this rank's block with its rim of ghost cells."""
         return self._own_views()[0]
+
+    @padded.setter
+    def padded(self, values: ArrayLike) -> None:
+        self.padded[...] = values
 
     @property
     def local_slices(self) -> tuple[slice, ...]:
@@ -220,7 +224,7 @@ class GlobalArray(Readable, Shortcuts):
     def update_ghosts_async(self) -> Update:
         """Begin `update_ghosts`. `local` may change at once; the rim is filled by the result's `wait` or `test`."""
         self._domain.require_open()
-        return self._ghosts.begin_update() if self._ghosts else Update()
+        return self._ghosts.begin_update(self._holder) if self._ghosts else Update()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Collective: write a `.npy` file. An older one stays whole until the new one is."""
@@ -232,9 +236,8 @@ class GlobalArray(Readable, Shortcuts):
     def reader(self) -> Reader:
         """An object that reads this array, and that worker processes can use: after a fork, or pickled."""
         self._domain.require_open()
-        with _relay_lock:
-            self._relay = self._relay or Relay(RankOwners(self._domain))
-        return Reader(self._distribution, self._relay)
+        self._holder.admit_workers()
+        return Reader(self._distribution, self._holder)
 
     def stats(self) -> dict[str, dict[str, int]]:
         """For each transport, what this rank has sent through it, as `Win.stats` has it."""
@@ -260,9 +263,7 @@ class GlobalArray(Readable, Shortcuts):
         """Collective: end the array, unless it has ended. Views of `local` stay valid."""
         if self._views and not MPI.Is_finalized():
             self._domain.require_open()
-            with self._relay.paused() if self._relay else contextlib.nullcontext():
-                self._domain.agree_to_close(self._check_free)
-                self._domain.close(_FREED)
+            self._holder.free(self._check_free)
         self._views = None
 
     def __enter__(self) -> Self:

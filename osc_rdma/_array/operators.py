@@ -10,6 +10,7 @@ from mpi4py import MPI
 
 from osc_rdma._array import selection_transfers
 from osc_rdma._array.reading import Readable
+from osc_rdma._array.slabs import SLAB_BYTES, slabs
 from osc_rdma._datatypes import elements
 
 _UFUNCS = {
@@ -26,13 +27,19 @@ _UFUNCS = {
 }
 OPS: tuple[np.ufunc | MPI.Op, ...] = (*_UFUNCS, *elements.OPERATORS)  # all that `op` may be
 _ON_BOOLEANS = {"SUM": "LOR", "MAX": "LOR", "BOR": "LOR", "PROD": "LAND", "MIN": "LAND", "BAND": "LAND", "BXOR": "LXOR"}
+_MODULAR = "SUM", "PROD", "BAND", "BOR", "BXOR"  # give the same bits whether an integer is wrapped before or after
+_OF_TRUTHS = "LAND", "LOR", "LXOR", "REPLACE"  # give the same boolean whether an integer is made one before or after
 
 
 def operator_of(op: np.ufunc | MPI.Op, dtype: np.dtype[Any]) -> tuple[int, int]:
+    return _named(_name_of(op), dtype)
+
+
+def _name_of(op: np.ufunc | MPI.Op) -> str:
     if isinstance(op, np.ufunc) and op in _UFUNCS:
-        return _named(_UFUNCS[op], dtype)
+        return _UFUNCS[op]
     if isinstance(op, MPI.Op) and op in elements.OPERATORS:
-        return _named(elements.OPERATOR_NAMES[elements.OPERATORS.index(op)], dtype)
+        return elements.OPERATOR_NAMES[elements.OPERATORS.index(op)]
     known = ", ".join(ufunc.__name__ for ufunc in _UFUNCS)
     raise TypeError(f"op must be a predefined MPI.Op or one of NumPy's {known}, not {op!r}")
 
@@ -53,12 +60,29 @@ def swap_of(dtype: np.dtype[Any]) -> tuple[int, int]:
     return selection_transfers.SWAP_IF_EQUAL, elements.sized_type("u", dtype.itemsize)
 
 
-def require_same_kind(values: Any, dtype: np.dtype[Any]) -> None:
-    """Refuse operands that would lose their fraction or imaginary part, as `+=` does."""
-    given = values if isinstance(values, Readable) else np.asarray(values)
-    integers = given.dtype.kind in "iu" and dtype.kind in "iub"
-    if given.dtype != dtype and given.size and not integers and not np.can_cast(given.dtype, dtype, "same_kind"):
+def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def check_operands(values: Any, dtype: np.dtype[Any], op: np.ufunc | MPI.Op | None) -> None:
+    """The kernels compute in `dtype`. Refuse operands whose conversion would change the result. A swap has no `op`."""
+    given: Any = values if isinstance(values, Readable) else np.asarray(values)
+    is_integer = given.dtype.kind in "iu" or isinstance(values, int)  # which may be too large for any dtype
+    if not given.size or np.can_cast(given.dtype, dtype) or (is_integer and dtype.kind in "fc"):
+        return
+    if not (is_integer and dtype.kind in "biu"):
+        if np.can_cast(given.dtype, dtype, "same_kind"):
+            return
         raise TypeError(f"cannot cast values from {given.dtype!r} to {dtype!r} according to the rule 'same_kind'")
+    harmless = _OF_TRUTHS if dtype.kind == "b" else _MODULAR if isinstance(values, (np.ndarray, Readable)) else ()
+    if op is not None and _name_of(op) in harmless:
+        return
+    least, most = integer_range(dtype)
+    for slab in slabs(given.shape, SLAB_BYTES // given.dtype.itemsize):
+        part = np.asarray(given[slab])
+        for extreme in (int(part.min()), int(part.max())):
+            if not least <= extreme <= most:
+                raise OverflowError(f"the operand {extreme} is out of bounds for {dtype}")
 
 
 @functools.cache

@@ -5,7 +5,9 @@ Whatever else there is goes on to the Python subclass with nothing done.
 
 cimport cython
 cimport numpy as cnp
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
+from libc.stdint cimport INT64_MAX, INT64_MIN
 
 from osc_rdma._array.distribution cimport Distribution, Place, descend
 from osc_rdma._array.selection cimport Selection, read_integer, select
@@ -44,6 +46,7 @@ cdef class Shortcuts:
     cdef cnp.ndarray cell     # an array of the dtype, for NumPy's conversions
     cdef object scalar_type   # None unless the elements are plain numbers
     cdef bint takes_floats
+    cdef i64 least, most      # of the ints that are stored as they are
     cdef i64 own_low, own_high
     cdef object last_op
     cdef tuple last_operator  # of `last_op`, and of a swap; None until they have been needed
@@ -55,6 +58,8 @@ cdef class Shortcuts:
         self._distribution, self._owners, self.domain = distribution, owners, owners.domain
         self.cell, self.takes_floats = np.empty(1, dtype), dtype.kind in "fc"
         self.scalar_type = dtype.type if cnp.PyArray_ISNUMBER(self.cell) and dtype.isnative else None
+        least, most = operators.integer_range(dtype) if dtype.kind in "biu" else (INT64_MIN, INT64_MAX)
+        self.least, self.most = least, min(most, INT64_MAX)
         self.own_low, self.own_high = view.address, view.address + view.size
 
     def __getitem__(self, index):
@@ -65,16 +70,19 @@ cdef class Shortcuts:
         with cython.critical_section(package_lock):
             put(self, index, values)
 
+    @cython.binding(True)
     def accumulate(self, index, values, op=ADD):
         """Do `op.at(self, index, values)`, each element atomically."""
         with cython.critical_section(package_lock):
             combine(self, index, values, op, False)
 
+    @cython.binding(True)
     def fetch_op(self, index, values, op=ADD):
         """Like `accumulate`, and return what each element held just before its own update."""
         with cython.critical_section(package_lock):
             return combine(self, index, values, op, True)
 
+    @cython.binding(True)
     def compare_swap(self, index, expected, values):
         """Atomically replace each element that has the bits of `expected`. Return what each held before."""
         with cython.critical_section(package_lock):
@@ -106,7 +114,7 @@ cdef inline object put(Shortcuts self, index, values):
         fence()
         return
     cdef Selection selection = select(self._distribution, index)
-    cdef cnp.ndarray source = packed(self, selection, values, False)
+    cdef cnp.ndarray source = packed(self, selection, values, False, None)
     if source is None:
         self._put(index, values)
     else:
@@ -121,8 +129,8 @@ cdef inline object swap(Shortcuts self, index, expected, values):
         if in_place(self, index, self.swap_operator, Operands(<char *>&source, <char *>&compare, <char *>&result)):
             return PyArray_Scalar(&result, self.cell.descr, NULL)
     cdef Selection selection = select(self._distribution, index)
-    cdef cnp.ndarray sources = packed(self, selection, values, True)
-    cdef cnp.ndarray compares = packed(self, selection, expected, True)
+    cdef cnp.ndarray sources = packed(self, selection, values, True, None)
+    cdef cnp.ndarray compares = packed(self, selection, expected, True, None)
     if sources is None or compares is None:
         return self._swap(index, expected, values)
     return run(self, selection, sources, selection.new_result(), self.swap_operator, compares)
@@ -141,7 +149,7 @@ cdef object combine(Shortcuts self, index, values, op, bint fetches):
         if in_place(self, index, numbers, Operands(<char *>&source, NULL, <char *>&result)):
             return PyArray_Scalar(&result, self.cell.descr, NULL) if fetches else None
     cdef Selection selection = select(self._distribution, index)
-    cdef cnp.ndarray sources = packed(self, selection, values, True)
+    cdef cnp.ndarray sources = packed(self, selection, values, True, op)
     if sources is None:
         return self._combine(index, values, op, fetches)
     return run(self, selection, sources, selection.new_result() if fetches else None, numbers, None)
@@ -196,11 +204,16 @@ cdef inline Target find(Shortcuts self, index, i64 *offset):
     return target if allows_shortcuts(target) else None
 
 
+cdef inline bint fits(Shortcuts self, integer) except -1:
+    cdef int overflows
+    return self.least <= PyLong_AsLongLongAndOverflow(integer, &overflows) <= self.most and not overflows
+
+
 cdef inline bint read_scalar(Shortcuts self, value, Element *element) except -1:
-    """Only one that loses no fraction: an int, a float for an array of such, or a scalar of the array's own type."""
+    """Only an int that fits, a float for an array of such, or a scalar of the array's own type."""
     if self.scalar_type is None:
         return False
-    if type(value) is int or (type(value) is float and self.takes_floats):
+    if (type(value) is int and fits(self, value)) or (type(value) is float and self.takes_floats):
         PyArray_SETITEM(self.cell, <char *>element, value)
     elif type(value) is self.scalar_type:
         PyArray_ScalarAsCtype(value, element)
@@ -209,7 +222,7 @@ cdef inline bint read_scalar(Shortcuts self, value, Element *element) except -1:
     return True
 
 
-cdef cnp.ndarray packed(Shortcuts self, Selection selection, values, bint is_operand):
+cdef cnp.ndarray packed(Shortcuts self, Selection selection, values, bint is_operand, op):
     """The values as the selection's packed array; None if that would take more than a slab."""
     cdef Element element
     cdef cnp.ndarray array
@@ -226,7 +239,7 @@ cdef cnp.ndarray packed(Shortcuts self, Selection selection, values, bint is_ope
     if selection.nbytes > SLAB_BYTES:
         return None
     if is_operand and not read_scalar(self, values, &element):
-        operators.require_same_kind(values, self._distribution.dtype)
+        operators.check_operands(values, self._distribution.dtype, op)
     array = selection.new_result()
     array[...] = values
     return array

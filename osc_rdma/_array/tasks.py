@@ -15,10 +15,9 @@ from typing import SupportsIndex, cast
 import numpy as np
 from mpi4py import MPI
 
-from osc_rdma._core.collective import require_communicator, require_equal
+from osc_rdma._core.collective import collective_call, require_equal
 from osc_rdma._system.package_lock import locked, locked_methods
 from osc_rdma._team.agreement import agree, gather_values
-from osc_rdma._team.collectives import together
 from osc_rdma._window.win import Win
 
 
@@ -63,8 +62,7 @@ class _Tasks:
 @locked
 def tasks(n: SupportsIndex, comm: MPI.Intracomm = MPI.COMM_WORLD) -> Iterator[int]:
     """Collective: an iterator that hands each number of `range(n)` to one rank, whichever asks next."""
-    require_communicator(comm)
-    with together(comm):
+    with collective_call(comm):
         return _begin(n, comm)
 
 

@@ -39,7 +39,7 @@ class Writer(NamedTuple):
         if only_reads and not fetches:
             raise TypeError("NO_OP is for fetch_op")
         if not only_reads:
-            operators.require_same_kind(values, dtype)
+            operators.check_operands(values, dtype, op)
         shape, parts = self._parts(index, *([] if only_reads else [values]))
         result = np.empty(shape, dtype) if fetches else None
         for slab, selection, sources in parts:
@@ -54,8 +54,8 @@ class Writer(NamedTuple):
     def swap(self, index: Any, expected: Any, values: Any) -> NDArray[Any]:
         dtype = self.distribution.dtype
         operator = operators.swap_of(dtype)
-        operators.require_same_kind(expected, dtype)
-        operators.require_same_kind(values, dtype)
+        operators.check_operands(expected, dtype, None)
+        operators.check_operands(values, dtype, None)
         shape, parts = self._parts(index, values, expected)
         result = np.empty(shape, dtype)
         for slab, selection, (source, compare) in parts:

@@ -16,16 +16,19 @@ import contextlib
 
 from mpi4py import MPI
 
+from osc_rdma._core import dropped
 from osc_rdma._system.errors import Error, Lost, lost
 
 cdef enum:
     COUNT_BITS = 40  # of a fence word; above them is a failing rank plus one, and then the flags
     LOSS_STEP = 2    # news of a loss adds this to a count, for each unit of the lost rank plus one
-    MOST_NAMED = 2097151  # a higher rank that fails is given as this one
+    MOST_NAMED = 1048575  # a higher rank that fails is given as this one
 
 cdef i64 COUNT_MASK = (<i64>1 << COUNT_BITS) - 1
+cdef i64 RECLAIMS = <i64>1 << 60      # some rank has a new note in dropped.py
 cdef i64 FOR_COUNTERS = <i64>1 << 61  # the sender is in `Set_num_notify`
 cdef i64 FOR_FREE = <i64>1 << 62      # some rank is in `Free`
+cdef dict notes = dropped.notes
 
 
 cdef inline int name_of(int rank) noexcept:
@@ -81,9 +84,12 @@ cdef class Fences:
         cdef Domain domain = self.domain
         domain.begin_synchronising()
         try:
-            return self.run_rounds(error, 0)
+            self.run_rounds(error, 0)
+            if self.reclaims:
+                dropped.reclaim_among(domain)
         finally:
             domain.synchronising = False
+        return 0
 
     cdef int run_rounds(self, object error, i64 call) except -1:
         cdef Domain domain = self.domain
@@ -91,6 +97,9 @@ cdef class Fences:
             self.begun, self.finished, self.round, self.error = True, call != 0, 0, error
             self.call, self.failed, self.meets_free = call, 0, call == FOR_FREE
             self.count += 1
+            self.reclaims = not call and len(notes) and max(notes) > self.last_note
+            if self.reclaims:
+                self.last_note = max(notes)
         if not self.finished:
             self.finish_transfers(target_of(domain, (domain.rank + 1) % domain.size), fence_word(self.count, 0))
         try:
@@ -110,6 +119,7 @@ cdef class Fences:
             offset = fence_word(self.count, self.round)
             if not self.signalled:
                 word = 1 + (<i64>self.failed << COUNT_BITS) | self.call | FOR_FREE * self.meets_free
+                word |= RECLAIMS * self.reclaims
                 signal(target_of(domain, (domain.rank + distance) % domain.size).control, offset, word)
                 self.signalled = True
             source = (domain.rank + domain.size - distance) % domain.size
@@ -140,7 +150,8 @@ cdef class Fences:
 
     cdef void hear(self, i64 word, int source) noexcept:
         self.meets_free |= word & FOR_FREE != 0
-        self.failed = self.failed or (word & (FOR_COUNTERS - 1)) >> COUNT_BITS
+        self.reclaims |= word & RECLAIMS != 0
+        self.failed = self.failed or (word & (RECLAIMS - 1)) >> COUNT_BITS
         if (word ^ self.call) & FOR_COUNTERS:
             self.failed = self.failed or name_of(source)
 

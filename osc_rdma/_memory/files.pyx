@@ -6,8 +6,8 @@ The compiled functions fail as system calls do, with errno set.
 from libc.errno cimport EFBIG, EINTR, errno
 from libc.stdint cimport INT64_MAX
 from posix.mman cimport (
-    MADV_DONTDUMP, MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_NONE, PROT_READ, PROT_WRITE,
-    madvise, mmap, mprotect, munmap,
+    MADV_DONTDUMP, MADV_DONTNEED, MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED,
+    PROT_NONE, PROT_READ, PROT_WRITE, madvise, mmap, mprotect, munmap,
 )
 from posix.resource cimport RLIMIT_FSIZE, getrlimit, rlim_t, rlimit
 from posix.stat cimport fstat, struct_stat
@@ -116,6 +116,18 @@ cdef class Mapping:
         self.address = <i64>map_file(fd, offset, self.size, alignment)
         if not self.address:
             raise refusal(errno, f"map {size} bytes of shared memory")
+
+    def make_private(self, int fd):
+        """Map the start of the file again, copy-on-write. It is read-only until `allow_writes`."""
+        cdef void *start = <void *>self.address
+        madvise(start, self.size, MADV_DONTNEED)  # an MPI watches this call too
+        if mmap(start, self.size, PROT_READ, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, fd, 0) == MAP_FAILED:
+            raise refusal(errno, f"map {self.size} bytes of shared memory")
+        madvise(start, self.size, MADV_DONTDUMP)
+
+    def allow_writes(self):
+        """False if a limit on private memory refuses, since it counts every page that might be written."""
+        return mprotect(<void *>self.address, self.size, PROT_READ | PROT_WRITE) == 0
 
     def forbid_writes(self):
         if mprotect(<void *>self.address, self.size, PROT_READ):

@@ -108,7 +108,7 @@ class Client:
             self._pid = os.getpid()
         return WorkerAccess(link)
 
-    def free(self, reason: str) -> NoReturn:
+    def free(self) -> NoReturn:
         raise RuntimeError("a worker process can only read: the ranks free the data")
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ here. Python threads slow the rank's own waits, so the relay starts only when th
 from __future__ import annotations
 
 import contextlib
+import functools
 import hmac
 import os
 import socket
@@ -14,11 +15,13 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from mpi4py import MPI
 
+from osc_rdma._core import dropped
+from osc_rdma._core.domain import Domain
 from osc_rdma._owners import spawning
 from osc_rdma._owners.access import Access
 from osc_rdma._owners.client import Client
@@ -35,44 +38,65 @@ _RETRY = 0.1  # seconds, while this process has no descriptor for a caller
 _relays: weakref.WeakSet[Relay] = weakref.WeakSet()
 
 
-class Relay:
-    """It stands for the owners: in the rank, in a forked child and, pickled, in any other process of the host."""
+class Holder:
+    """It stands for the owners: in the rank, in a forked child and, pickled, in any other process of the host.
 
-    def __init__(self, owners: RankOwners) -> None:
-        self._owners, self._domain = owners, owners.domain
-        self._key = Key(b"\0osc_rdma-" + os.urandom(8).hex().encode(), os.urandom(SECRET_BYTES), owners.domain.rank)
+    Only the program's objects refer to it. So when it goes, this rank has dropped the `noun`, an array or a store.
+    `settle` finishes what this rank may have left under way.
+    """
+
+    def __init__(self, domain: Domain, noun: str, settle: Callable[[], object] = lambda: None) -> None:
+        relay = self._relay = Relay(domain)
+        self.begin, self.admit_workers, self._noun = relay.begin, relay.admit_workers, noun
+        free = functools.partial(relay.free, f"the {noun} has been freed, since all ranks had dropped it", settle)
+        self._watcher = dropped.watch(self, dropped.Note(domain, relay.has_workers, free))
+
+    def free(self, check: Callable[[], object] = lambda: None) -> None:
+        """Collective: end the domain, unless it has ended or `check` raises on a rank."""
+        self._relay.free(f"the {self._noun} has been freed", check)
+        self._watcher.detach()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, (self._relay.key(),)
+
+
+class Relay:
+    def __init__(self, domain: Domain) -> None:
+        self._owners, self._domain = RankOwners(domain), domain
+        self._key = Key(b"\0osc_rdma-" + os.urandom(8).hex().encode(), os.urandom(SECRET_BYTES), domain.rank)
         self._client: Client | None = None  # in a forked child
         self._threads: dict[socket.socket, threading.Thread] = {}  # the listener's, and one for each worker
         self._lock = threading.RLock()
         self._is_wanted = self._is_paused = False
+
+    def admit_workers(self) -> None:
         spawning.spare_children_mpi()
         _relays.add(self)
+
+    def has_workers(self) -> bool:
+        return len(self._threads) > 1
 
     def begin(self, overlaps: bool = False) -> Access:
         return (self._client or self._owners).begin(overlaps)
 
     @locked
-    def __reduce__(self) -> tuple[Any, ...]:
+    def key(self) -> Key:
         if not self._client:
             self._domain.require_open()
             self._start()
-        return Client, (self._key,)
+        return self._key
 
-    def free(self, reason: str) -> None:
-        """Collective: end the domain, unless it has ended."""
+    def free(self, reason: str, check: Callable[[], object]) -> None:
+        """If this fails, workers may connect again."""
         if self._client:
-            self._client.free(reason)
-        if not (self._domain.is_freed or MPI.Is_finalized()):
-            with self.paused():
-                self._domain.agree_to_close(lambda: None)
-                self._domain.close(reason)
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Around the freeing of the data. If that fails, workers may connect again."""
+            self._client.free()
+        if self._domain.is_freed or MPI.Is_finalized():
+            return
+        self._domain.require_open()
         try:
             self._stop()
-            yield
+            self._domain.agree_to_close(check)
+            self._domain.close(reason)
         finally:
             self._is_paused = False
             if self._is_wanted:

@@ -7,16 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from mpi4py import MPI
 
 from osc_rdma._memory import capacity, files, huge_pages
-from osc_rdma._memory.segments import SharedBlock
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
-from osc_rdma._team.agreement import agree, gather
+from osc_rdma._team.agreement import agree, first_objection, gather
 from osc_rdma._team.team import Team
 
 _HUGE_PAGE = 2 << 20
@@ -24,12 +23,13 @@ _HUGE_PAGE = 2 << 20
 
 class Block(NamedTuple):
     memory: memoryview
+    mapping: files.Mapping
     descriptor: int  # open only within `host_block`
 
 
 @contextlib.contextmanager
-def host_block(team: Team, size: int) -> Iterator[Block]:
-    """Collective: zeros, with all of their pages. A shortage on one host raises on all."""
+def host_block(team: Team, size: int, map_file: Callable[[int, int, int], files.Mapping]) -> Iterator[Block]:
+    """Collective: zeros with all of their pages, in a `map_file(fd, size, alignment)`. A shortage raises on all."""
     if reason := team.why_files_are_closed():
         raise Error(MPI.ERR_RMA_SHARED, f"the ranks of a host cannot share memory: {reason}")
     first, part = team.neighbours[0], _own_part(team, size)
@@ -47,13 +47,30 @@ def host_block(team: Team, size: int) -> Iterator[Block]:
 
         def take() -> Block:
             descriptors.callback(os.close, fd := team.addresses[first].open(*offers[2 * first : 2 * first + 2]))
-            mapping = SharedBlock(fd, max(size, 1), 1, merges=False)
+            mapping = map_file(fd, max(size, 1), _HUGE_PAGE if size >= _HUGE_PAGE else 1)
             huge_pages.take(mapping.address + part.start, len(part))
             files.reserve(fd, part.start, len(part))
-            return Block(memoryview(View(mapping.address, size, mapping)), fd)
+            return Block(memoryview(View(mapping.address, size, mapping)), mapping, fd)
 
         offers = gather(team.comm, agree(team.comm, offer))
         yield agree(team.comm, take)
+
+
+def copy_on_write(team: Team, block: Block) -> memoryview:
+    """Collective, once the block is written: from now on a write stays with its rank.
+
+    If a limit on private memory refuses that to one rank, the block is read-only on all. Under strict overcommit, the
+    first ranks would otherwise use up what their host may commit.
+    """
+
+    def remap() -> str | None:
+        block.mapping.make_private(block.descriptor)
+        return None if block.mapping.allow_writes() else "refused"
+
+    if not first_objection(team.comm, remap):
+        return block.memory
+    block.mapping.forbid_writes()
+    return block.memory.toreadonly()
 
 
 def _own_part(team: Team, size: int) -> range:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import operator
 import os
@@ -13,14 +14,15 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import DTypeLike, NDArray
 
-from osc_rdma._core.collective import require_communicator, require_equal
+from osc_rdma._core.collective import collective_call, require_equal
 from osc_rdma._memory.arrays import shareable_form
+from osc_rdma._memory.files import Mapping
+from osc_rdma._memory.segments import SharedBlock
 from osc_rdma._share import pickling
-from osc_rdma._share.blocks import Block, host_block
+from osc_rdma._share.blocks import Block, copy_on_write, host_block
 from osc_rdma._system.errors import Error
 from osc_rdma._system.package_lock import locked
 from osc_rdma._team.agreement import agree, broadcast, gather_values
-from osc_rdma._team.collectives import together
 from osc_rdma._team.team import Team
 
 _T = TypeVar("_T")
@@ -29,7 +31,7 @@ _MESSAGE = 256 << 20  # bytes; an MPI's counts may have 32 bits
 
 @locked
 def share(obj: _T | None, comm: MPI.Intracomm = MPI.COMM_WORLD, root: SupportsIndex = 0) -> _T:
-    """Collective: like `comm.bcast`, but the arrays in `obj` arrive as views of one copy for each host."""
+    """Collective: `comm.bcast`, but a page of the arrays in `obj` exists once a host, until a rank writes it."""
     with _team_of(comm) as team:
         roots = gather_values(team.comm, agree(team.comm, lambda: _checked_root(root, team.size)))
         require_equal("the root", roots)
@@ -40,11 +42,12 @@ def share(obj: _T | None, comm: MPI.Intracomm = MPI.COMM_WORLD, root: SupportsIn
         )
         stream = agree(team.comm, lambda: pickled.stream if pickled else memoryview(bytearray(length)))
         _broadcast_bytes(team.comm, stream, sender)
-        with host_block(team, size) as block:
+        with host_block(team, size, Mapping) as block:
             agree(team.comm, lambda: _write(pickled, block) if pickled else None)
-        if team.spans_hosts:
-            _send_to_hosts(team, block.memory, sender)
-        return cast("_T", agree(team.comm, lambda: pickling.load(stream, places, block.memory)))
+            if team.spans_hosts:
+                _send_to_hosts(team, block.memory, sender)
+            memory = copy_on_write(team, block)
+        return cast("_T", agree(team.comm, lambda: pickling.load(stream, places, memory)))
 
 
 @locked
@@ -55,14 +58,14 @@ def shared_zeros(
     with _team_of(comm) as team:
         lengths, kind = form = agree(team.comm, lambda: shareable_form(shape, dtype))
         require_equal("the shape and dtype", gather_values(team.comm, form))
-        with host_block(team, math.prod(lengths) * kind.itemsize) as block:
+        map_file = functools.partial(SharedBlock, merges=False)
+        with host_block(team, math.prod(lengths) * kind.itemsize, map_file) as block:
             return np.ndarray(lengths, kind, block.memory)
 
 
 @contextlib.contextmanager
 def _team_of(comm: MPI.Intracomm) -> Iterator[Team]:
-    require_communicator(comm)
-    with together(comm), contextlib.ExitStack() as stack:
+    with collective_call(comm), contextlib.ExitStack() as stack:
         team = Team.of(comm)
         stack.callback(team.release)
         yield team
@@ -75,7 +78,7 @@ def _checked_root(root: SupportsIndex, ranks: int) -> int:
 
 
 def _write(pickled: pickling.Pickled, block: Block) -> None:
-    for array, (offset, size, _) in zip(pickled.arrays, pickled.places, strict=True):
+    for array, (offset, size) in zip(pickled.arrays, pickled.places, strict=True):
         if not array.flags.c_contiguous:
             np.ndarray(array.shape, array.dtype, block.memory, offset)[...] = array
             continue

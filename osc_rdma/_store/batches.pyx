@@ -78,6 +78,7 @@ cdef class Catalogue:
     cdef readonly Borders borders
     cdef readonly object form
     cdef object lengths, container
+    cdef bint is_plain
     cdef list columns
     cdef i64 width         # words in a row of the index
     cdef i64 sample_bytes  # if there is no index
@@ -85,7 +86,7 @@ cdef class Catalogue:
 
     def __init__(self, Borders borders not None, form, lengths):
         self.borders, self.form, self.lengths, self.container = borders, form, lengths, form.container
-        self.tally, self.columns = Tally(len(borders.starts) - 1), []
+        self.tally, self.columns, self.is_plain = Tally(len(borders.starts) - 1), [], form.is_plain()
         for key, field in form.fields.items():
             if lengths[key] is None:
                 self.width = max(self.width, 1) + 1
@@ -98,6 +99,8 @@ cdef class Catalogue:
 
     cdef object contain(self, tuple fields):
         cdef Py_ssize_t index
+        if not self.is_plain:
+            return self.form.assemble(fields)
         if self.container is None:
             return fields[0]
         if self.container is tuple:
@@ -218,6 +221,7 @@ cdef class Batch:
             access = self.access
         return access.wait()
 
+    @cython.binding(True)
     cpdef bint test(self) except -1:
         """Whether `wait` would return at once."""
         cdef Access access
@@ -230,12 +234,14 @@ cdef class Batch:
                 access = self.access
             return access.test()
 
+    @cython.binding(True)
     def wait(self):
         """Each field's values joined, with their offsets, once they are here."""
         with cython.critical_section(package_lock):
             self.finish()
         return self.catalogue.contain(tuple([new_tuple(Joined, pair) for pair in zip(self.values, self.offsets)]))
 
+    @cython.binding(True)
     def apart(self):
         """A list of the samples, whose arrays are views of the joined ones."""
         cdef list columns = self.catalogue.columns, samples = []

@@ -8,11 +8,14 @@ If none does, there is no index.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from osc_rdma._store import masks
+from osc_rdma._store.samples import require_importable, taken_apart
 
 
 class Field(NamedTuple):
@@ -29,14 +32,26 @@ class Field(NamedTuple):
 
 
 class Form(NamedTuple):
-    container: type | None  # tuple or dict; None if a sample is one array
+    container: type | None  # dict, tuple or a named tuple; None if a sample is one array
     fields: dict[Hashable, Field]  # by key or position
 
     def __str__(self) -> str:
+        fields = {key: field for key, field in self.fields.items() if not isinstance(key, masks.Hidden)}
         if self.container is dict:
-            return "{" + ", ".join(f"{key!r}: {field}" for key, field in self.fields.items()) + "}"
-        listed = ", ".join(map(str, self.fields.values()))
-        return f"({listed})" if self.container else listed
+            return "{" + ", ".join(f"{key!r}: {field}" for key, field in fields.items()) + "}"
+        listed = ", ".join(map(str, fields.values()))
+        return f"{self.container.__name__.removeprefix('tuple')}({listed})" if self.container else listed
+
+    def is_plain(self) -> bool:
+        """Whether a sample is just its fields, in a built-in container."""
+        return self.container in (None, tuple, dict) and not any(isinstance(key, masks.Hidden) for key in self.fields)
+
+    def assemble(self, values: Sequence[Any]) -> Any:
+        """A sample or a batch, of a value for each field."""
+        fields = masks.joined(dict(zip(self.fields, values, strict=True)))
+        if self.container is None or self.container is dict:
+            return fields if self.container else fields[0]
+        return tuple.__new__(self.container, fields.values())
 
 
 class Shard(NamedTuple):
@@ -46,6 +61,18 @@ class Shard(NamedTuple):
     columns: dict[Hashable, list[NDArray[Any]]]
     lengths: dict[Hashable, NDArray[np.int64]]  # of the arrays in each column
     size: int
+
+    def masked_keys(self) -> list[Hashable]:
+        return [key for key, column in self.columns.items() if any(map(masks.is_masked, column))]
+
+    def with_masks(self, keys: Sequence[Hashable]) -> Shard:
+        """With hidden fields for the masks of those, so that all fields are plain arrays."""
+        if not (keys and self.form):
+            return self
+        hidden = {name: column for key in keys for name, column in masks.hidden_columns(key, self.columns[key]).items()}
+        fields = self.form.fields | {name: _field_of(column[0]) for name, column in hidden.items()}
+        lengths = self.lengths | {name: _lengths_of(column) for name, column in hidden.items()}
+        return Shard(Form(self.form.container, fields), self.columns | hidden, lengths, self.size)
 
     def common_lengths(self) -> dict[Hashable, int | None]:
         """For each field, the length that it has in all samples, or None."""
@@ -58,7 +85,7 @@ def read_shard(samples: Iterable[Any]) -> Shard:
     form, size = None, 0
     columns: dict[Hashable, list[NDArray[Any]]] = {}
     for size, sample in enumerate(samples, 1):
-        container, arrays = _taken_apart(sample)
+        container, arrays = taken_apart(sample)
         found = Form(container, {key: _field_of(array) for key, array in arrays.items()})
         form = form or found
         if found != form:
@@ -66,11 +93,9 @@ def read_shard(samples: Iterable[Any]) -> Shard:
             raise ValueError(f"{rule}: sample 0 is {form}, and sample {size - 1} is {found}")
         for key, array in arrays.items():
             columns.setdefault(key, []).append(array if lasts else array.copy())
-    lengths = {
-        key: np.array([len(array) if array.ndim else 1 for array in column], np.int64)
-        for key, column in columns.items()
-    }
-    return Shard(form, columns, lengths, size)
+    if form and form.container not in (None, tuple, dict):
+        require_importable(form.container)
+    return Shard(form, columns, {key: _lengths_of(column) for key, column in columns.items()}, size)
 
 
 class Packing:
@@ -95,17 +120,9 @@ class Packing:
                 offset += array.nbytes
 
 
-def _taken_apart(sample: Any) -> tuple[type | None, dict[Hashable, NDArray[Any]]]:
-    if isinstance(sample, Mapping):
-        return dict, {key: np.asarray(value) for key, value in sample.items()}
-    if isinstance(sample, tuple):
-        return tuple, dict(enumerate(map(np.asarray, sample)))
-    return None, {0: np.asarray(sample)}
+def _lengths_of(column: list[NDArray[Any]]) -> NDArray[np.int64]:
+    return np.array([len(array) if array.ndim else 1 for array in column], np.int64)
 
 
 def _field_of(array: NDArray[Any]) -> Field:
-    if array.dtype.hasobject or not array.itemsize:
-        raise TypeError(
-            f"a field of a sample must be an array whose elements have a fixed size, not one of {array.dtype}"
-        )
     return Field(array.dtype, array.shape[1:] if array.ndim else None)

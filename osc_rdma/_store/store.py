@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
     from osc_rdma._owners.client import Client
-    from osc_rdma._owners.relay import Relay
+    from osc_rdma._owners.relay import Holder
 
 
 @locked_methods
@@ -27,7 +27,7 @@ class Store:
 
     __module__ = "osc_rdma"
     _catalogue: Catalogue
-    _owners: Relay | Client
+    _owners: Holder | Client
 
     def __init__(self) -> None:
         raise TypeError("a Store is made by Store.from_local(samples, comm)")
@@ -61,7 +61,7 @@ class Store:
 
     def free(self) -> None:
         """Collective: end the store, unless it has ended."""
-        self._owners.free("the store has been freed")
+        self._owners.free()
 
     def __enter__(self) -> Self:
         return self

@@ -184,3 +184,54 @@ def test_freeing_a_locked_array_fails_on_all_ranks():
             with fails_with(MPI.ERR_RMA_SYNC, "rank 0"):
                 a.free()
         assert a[0] == 0
+
+
+FORMS = {
+    "int": lambda value: (0, value),
+    "scalar": lambda value: (0, np.int64(value)),
+    "list": lambda value: ([0], [np.array(value)]),
+    "array": lambda value: ([0], np.array([value])),
+    "other index": lambda value: ((None, [0]), np.array([value])),
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_an_operand_that_would_wrap_is_refused(form):
+    for dtype, op, value in [
+        ("i4", np.minimum, 2**63 - 1),
+        ("u1", np.maximum, -1),
+        ("u8", np.minimum, -1),
+        ("i1", np.logical_and, 256),
+        ("i2", MPI.REPLACE, 1 << 15),
+        ("?", np.bitwise_and, 2),
+        ("?", np.add, -1),
+    ]:
+        with GlobalArray.from_local(np.ones(1, dtype)) as a:
+            index, operand = form(value)
+            for update in (a.accumulate, a.fetch_op, a.accumulate_async):
+                with pytest.raises(OverflowError, match=f"{value} is out of bounds"):
+                    update(index, operand, op)
+            for expected, new in ((operand, 0), (1, operand)):
+                with pytest.raises(OverflowError, match=f"{value} is out of bounds"):
+                    a.compare_swap(index, expected, new)
+            assert settled(a) == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "op"),
+    [*(("u1", op) for op in (np.add, np.multiply, np.bitwise_and, np.bitwise_xor)), ("?", np.logical_xor)],
+)
+def test_wider_operands_give_numpys_result_where_wrapping_is_harmless(dtype, op):
+    values, expected = np.array([-1, 259, 2**40 + 7]), np.full(3, 77).astype(dtype)
+    with GlobalArray.from_local(expected) as a:
+        a.accumulate(3 * WORLD.rank + np.arange(3), values, op)
+        op.at(expected, np.arange(3), values)
+        assert_array_equal(settled(a), expected)
+
+
+def test_operands_of_any_size_or_in_another_array_are_checked():
+    with GlobalArray.from_local(np.ones(1, "i1")) as a, GlobalArray.from_local(np.full(1, 300)) as wide:
+        for operand in (1 << 70, wide):
+            with pytest.raises(OverflowError):
+                a.accumulate(slice(None), operand, np.minimum)
+        assert settled(a) == 1

@@ -264,3 +264,13 @@ def test_writes_that_overlap_end_by_wait_test_or_sync_and_have_copied_their_valu
         late = a.accumulate_async(S[0], 1)
     assert late.test()
     late.wait()
+
+
+def test_operators_work_in_place_on_the_views():
+    with GlobalArray(2 * WORLD.size, int, ghosts=1) as a:
+        view = a.padded
+        a.local += 1
+        a.padded *= 3
+        assert view.tolist() == [0, 3, 3, 0]
+        a.local = [4, 5]
+        assert view.tolist() == [0, 4, 5, 0]

@@ -1,6 +1,8 @@
 """share and shared_zeros."""
 
+import contextlib
 import dataclasses
+import json
 import pickle
 import threading
 
@@ -37,7 +39,7 @@ class Table:
 
 
 @pytest.mark.parametrize("root", {0, LAST})
-def test_arrays_arrive_as_read_only_views_of_shared_memory(root):
+def test_arrays_arrive_as_views_of_shared_memory(root):
     table = osc_rdma.share(Table("t", [ARRAYS, (GRID, 3)]) if WORLD.rank == root else None, WORLD, root)
     assert (table.name, table.parts[1][1]) == ("t", 3)
     assert table.parts[1][0] is table.parts[0]["plain"]
@@ -45,12 +47,63 @@ def test_arrays_arrive_as_read_only_views_of_shared_memory(root):
         array = table.parts[0][name]
         assert_array_equal(array, given, name, strict=True)
         assert type(array) is type(given)
-        assert is_shared(array.ctypes.data) and array.flags.aligned, name
-        with pytest.raises(ValueError, match="WRITEABLE"):
-            array.flags.writeable = True
+        assert is_shared(array.ctypes.data) and array.flags.aligned and array.flags.writeable, name
     assert table.parts[0]["plain"].dtype is GRID.dtype  # or else NumPy takes slow paths
     assert table.parts[0]["fortran"].flags.f_contiguous
     assert_array_equal(table.parts[0]["masked"].mask, GRID > 20)
+
+
+def test_a_write_stays_with_its_rank():
+    counts = osc_rdma.share(np.zeros(1 << 20))
+    np.add.at(counts, [WORLD.rank] * 2, 1)
+    counts[-1] = WORLD.rank + 1
+    WORLD.Barrier()
+    assert (np.flatnonzero(counts[:-1]).tolist(), counts[WORLD.rank], counts[-1]) == ([WORLD.rank], 2, WORLD.rank + 1)
+
+
+def test_a_window_on_a_shared_array_has_its_ranks_own_values():
+    values, seen = osc_rdma.share(np.zeros(1 << 20)), np.zeros(1)
+    values[0] = WORLD.rank + 1
+    win = osc_rdma.Win.Create(values, comm=WORLD)
+    win.Fence()
+    win.Get(seen, LAST)
+    win.Fence()
+    win.Free()
+    assert seen == WORLD.size
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f2", "f8", "U2", [("a", "u1"), ("b", "f4")]], ids=str)
+@pytest.mark.parametrize("has_own", [False, True], ids=["default", "own"])
+def test_a_masked_array_keeps_its_fill_value(dtype, has_own):
+    data = np.arange(3).astype(dtype)
+    given = np.ma.array(data, mask=[0, 1, 0], fill_value=data[2] if has_own else None, hard_mask=True)
+    fill = given.fill_value
+    got = osc_rdma.share(given)
+    assert (got.tolist(), got.fill_value, got.hardmask) == (given.tolist(), fill, True)
+
+
+@contextlib.contextmanager
+def pickling_by(dumps, loads):
+    MPI.pickle.__init__(dumps, loads)
+    try:
+        yield
+    finally:
+        MPI.pickle.__init__()
+
+
+def test_the_programs_pickler_takes_functions_and_leaves_large_arrays_shared():
+    cloudpickle = pytest.importorskip("numba.cloudpickle")
+    table = ARRAYS["large"]
+    with pickling_by(cloudpickle.dumps, cloudpickle.loads):
+        look_up, masked = osc_rdma.share((lambda: table, np.ma.masked_less(table + 1, 3)))
+    assert_array_equal(look_up(), table)
+    assert masked[:3].tolist() == [None, None, 3]
+    assert all(is_shared(each.ctypes.data) and each.flags.writeable for each in (look_up(), masked.data, masked.mask))
+
+
+def test_the_programs_pickler_need_not_be_a_pickle():
+    with pickling_by(lambda obj: json.dumps(obj).encode(), lambda data: json.loads(bytes(data))):
+        assert osc_rdma.share((1, WORLD.rank)) == WORLD.bcast((1, WORLD.rank)) == [1, 0]
 
 
 def test_whatever_else_pickles_arrives_as_by_bcast():

@@ -1,5 +1,6 @@
 """Store against the samples that went in."""
 
+import collections
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
@@ -43,7 +44,7 @@ def test_every_way_to_read_gives_the_samples(kind, owners):
 def test_a_batch_is_one_transfer_or_two_for_each_owner(kind, transfers):
     with spread(KINDS[kind]) as store:
         store.take([number for number in range(COUNT) if number % 50 != 49])
-        sent = sum(each["operations"] for each in route.statistics(store._owners._domain).values())
+        sent = sum(each["operations"] for each in route.statistics(store._owners._relay._domain).values())
         assert sent in {transfers * owners for owners in range(WORLD.size + 1)}  # those that are not mapped
 
 
@@ -70,6 +71,47 @@ def test_keys_may_come_in_any_order():
     with Store.from_local([dict(reversed(sample.items())) if WORLD.rank else sample, sample]) as store:
         for each in store:
             assert_same(each, sample)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f8", [("a", "i2"), ("b", "f4")]], ids=str)
+def test_masks_and_fill_values_come_back(dtype):
+    data = np.arange(6).reshape(3, 2).astype(dtype)
+    masked = [np.ma.array(data, mask=np.eye(3, 2), fill_value=data[2, 1]), np.ma.array(data[:1], mask=True)]
+    masked[1].fill_value  # noqa: B018 (which makes NumPy store its default)
+    given = [data, *masked] if WORLD.rank == WORLD.size - 1 else [data]
+    with Store.from_local({"x": each, "y": 1} for each in given) as store:
+        for reader in (store, copy.deepcopy(store)):
+            assert list(reader[0]) == ["x", "y"] and reader[0]["x"].tolist() == data.tolist()
+            for got, wanted in zip(reader.__getitems__([-2, -1]), masked, strict=True):
+                assert (got["x"].tolist(), got["x"].fill_value) == (wanted.tolist(), wanted.fill_value)
+            values, offsets = reader.take([-1, 0])["x"]
+            assert (values.tolist(), offsets.tolist()) == (masked[1].tolist() + data.tolist(), [0, 1, 4])
+
+
+def test_masked_cells_in_lists_and_alone_come_back():
+    row = np.ma.masked_equal([1.0, 2.0], 2)
+    with Store.from_local([([row, [3, 4]], row[1]), ([[5.0, 6.0]], 7.0)]) as store:
+        assert [each.tolist() for each in (*store[0], *store[1])] == [[[1, None], [3, 4]], None, [[5, 6]], 7]
+
+
+Pair = collections.namedtuple("Pair", "x y")
+
+
+def test_a_named_tuple_keeps_its_names():
+    with Store.from_local([Pair([1, 2.5], 3)]) as store:
+        assert (type(store[0]), store[0].x.tolist(), store.take([0]).y.values.tolist()) == (Pair, [1, 2.5], [3])
+
+
+class WithUnit(np.ndarray):
+    def __array_finalize__(self, other):
+        self.unit = "m"
+
+
+class Labelled:
+    labels = "a", "b"
+
+    def __array__(self, dtype=None, copy=None):
+        return np.zeros(2)
 
 
 def test_samples_are_copies_both_ways():
@@ -146,6 +188,14 @@ def broken():
         (lambda: [(1, 2), (1,)], ValueError, "sample 1 is"),
         (lambda: [{"a": 1}, {"b": 1}], ValueError, "'b'"),
         (lambda: [{"a": None}], TypeError, "not one of object"),
+        (lambda: [np.zeros(2).view(WithUnit)], TypeError, "drop the rest of this WithUnit"),
+        (lambda: [{"a": [Labelled()]}], TypeError, "drop the rest of this Labelled"),
+        (lambda: [{"a": Pair(1, 2)}], TypeError, "drop the rest of this Pair"),
+        (lambda: [b"ab\0"], TypeError, "drop the rest of this bytes"),
+        (lambda: [[1, "a"]], TypeError, "can't hold all of a list's items"),
+        (lambda: [[2**53 + 1, 0.5]], TypeError, "can't hold all of a list's items"),
+        (lambda: [[2**63 + 1, -1]], TypeError, "can't hold all of a list's items"),
+        (lambda: [collections.namedtuple("Local", "x")(1)], TypeError, "can't import the named tuple Local"),
         (lambda: 5, TypeError, "not iterable"),
         (broken, MPI.Exception, "the disk is gone"),
     ],

@@ -69,11 +69,11 @@ def files_in_use():
 
 
 def is_shared(address):
-    """Whether this address lies in a shared mapping of one of the package's files."""
+    """Whether this address lies in a mapping of one of the package's files."""
     for line in Path("/proc/self/maps").read_text().splitlines():
         low, high = (int(each, 16) for each in line.split()[0].split("-"))
         if low <= address < high:
-            return line.split()[1].endswith("s") and "memfd:osc_rdma" in line
+            return "memfd:osc_rdma" in line
     return False
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
+import pickle
 import resource
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 from support.process import MIB, Usage, is_shared, shared_on_host, status_bytes
@@ -23,6 +25,17 @@ def shared(make):
     return osc_rdma.share(make() if WORLD.rank == LAST else None, root=LAST), make()
 
 
+@contextlib.contextmanager
+def limited_to(kind, limit):
+    """On the last rank."""
+    usual = resource.getrlimit(kind)
+    resource.setrlimit(kind, (limit, usual[1]) if WORLD.rank == LAST else usual)
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, usual)
+
+
 def scipy_and_pandas():
     import pandas as pd
     from scipy import sparse
@@ -30,6 +43,15 @@ def scipy_and_pandas():
     matrix, own = shared(lambda: sparse.csr_array(np.tri(40)))
     assert_array_equal(matrix @ np.arange(40), own @ np.arange(40))
     assert all(is_shared(each.ctypes.data) for each in (matrix.data, matrix.indices, matrix.indptr))
+    for kind in (sparse.csr_array, sparse.csc_matrix):
+        factor = kind(sparse.random(4000, 4000, 0.006, random_state=0))
+        given = factor @ factor  # with unsorted indices
+        given.label, order = "product", given.indices.copy()
+        matrix, before = osc_rdma.share(given), status_bytes("RssAnon")
+        total = matrix.sum()
+        assert status_bytes("RssAnon") - before < matrix.data.nbytes / 4
+        assert (type(matrix), matrix.label, np.array_equal(given.indices, order)) == (kind, "product", True)
+        assert np.isclose(total, given.sum()) and (matrix != given).nnz == 0
     columns = {"x": np.arange(9.0), "n": np.arange(9), "when": np.arange(9).astype("M8[s]"), "word": list("abcabcabc")}
     frame, own = shared(lambda: pd.DataFrame(columns).astype({"word": "category"}))
     pd.testing.assert_frame_equal(frame, own)
@@ -55,6 +77,15 @@ def tensors():
     model(torch.ones(3)).sum().backward()
     assert is_shared(model.weight.data_ptr()) and model.weight.grad.tolist() == [[1.0] * 3] * 2
     assert (sparse.to_dense().trace(), empty.shape) == (3, (0, 2))
+    start = model.weight.detach().clone()
+    torch.optim.SGD(model.parameters(), lr=WORLD.rank).step()
+    WORLD.Barrier()
+    torch.testing.assert_close(model.weight.detach(), start - WORLD.rank)
+    with limited_to(resource.RLIMIT_DATA, status_bytes("VmData") + 32 * MIB), fails_with(MPI.ERR_NO_MEM, "ulimit -d"):
+        osc_rdma.share(torch.zeros(1).expand(16 * MIB))
+    MPI.pickle.__init__(lambda *args, **kwargs: pickle.dumps(*args, **kwargs), pickle.loads)
+    weights, turned = osc_rdma.share([torch.ones(MIB), torch.arange(6).reshape(2, 3).T])
+    assert is_shared(weights.data_ptr()) and weights.sum() == MIB and turned.tolist() == [[0, 3], [1, 4], [2, 5]]
 
 
 def returned():
@@ -106,14 +137,16 @@ def shortage():
         (resource.RLIMIT_AS, status_bytes("VmSize") + 32 * MIB, "ulimit -v"),
         (resource.RLIMIT_FSIZE, 32 * MIB, "ulimit -f"),
     ]:
-        with contextlib.ExitStack() as stack:
-            if WORLD.rank == LAST:
-                stack.callback(resource.setrlimit, kind, usual := resource.getrlimit(kind))
-                resource.setrlimit(kind, (limit, usual[1]))
+        with limited_to(kind, limit):
             with fails_with(MPI.ERR_NO_MEM, text):
                 osc_rdma.share(np.broadcast_to(0.0, 16 * MIB))
             with fails_with(MPI.ERR_NO_MEM, text):
                 osc_rdma.shared_zeros(16 * MIB)
+    with limited_to(resource.RLIMIT_DATA, status_bytes("VmData") + 32 * MIB):
+        table = osc_rdma.share(np.broadcast_to(1.0, 16 * MIB))
+    assert table.sum() == 16 * MIB
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        table.flags.writeable = True
     assert before.growth().descriptors == 0
     assert osc_rdma.share(np.ones(1)) == 1
 
