@@ -30,6 +30,19 @@ def any_listed() -> bool:
     return bool(_survey())
 
 
+def driver(name: str) -> str:
+    """A device's name may be only its place on the bus, as EFA's `rdmap0s6`. Without a driver, this is the name."""
+    link = _ROOT / "sys/class/infiniband" / name / "device/driver"
+    return link.readlink().name if link.is_symlink() else name
+
+
+def merit(name: str) -> tuple[bool, float]:
+    """Of the device's best active port: whether it is InfiniBand, and its Gb/s. The least, if sysfs doesn't say."""
+    ports = _active_ports(_ROOT / "sys/class/infiniband" / name)
+    found = ((_read(port / "link_layer"), _read(port / "rate").partition(" ")[0]) for port in ports)
+    return max(((layer == "InfiniBand", float(rate or 0)) for layer, rate in found), default=(False, 0.0))
+
+
 @functools.cache
 def _survey() -> dict[str, str | None]:
     """Each device, and what keeps this process from using it."""
@@ -38,8 +51,12 @@ def _survey() -> dict[str, str | None]:
     return verbs | slingshot
 
 
+def _active_ports(device: Path) -> list[Path]:
+    return [port for port in device.glob("ports/*") if _read(port / "state") == _ACTIVE]
+
+
 def _verbs_obstacle(device: Path) -> str | None:
-    if not any(_read(state) == _ACTIVE for state in device.glob("ports/*/state")):
+    if not _active_ports(device):
         return f"no active port on {device.name}"
     for entry in _listed("infiniband_verbs"):
         if _read(entry / "ibdev") == device.name:

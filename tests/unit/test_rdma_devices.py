@@ -3,6 +3,7 @@
 import pytest
 
 from osc_rdma._system import rdma_devices
+from osc_rdma._transports.mpi import open_mpi
 
 ACTIVE, DOWN, ARMED, DEFERRED = "4: ACTIVE", "1: DOWN", "3: ARMED", "5: ACTIVE_DEFER"
 
@@ -101,3 +102,13 @@ def test_the_answers_stay_the_same_when_a_port_comes_up_later(host):
     host.add_card("mlx5_0", 0, ACTIVE)
     assert rdma_devices.usable() == []
     assert rdma_devices.why_none() == "no active port on mlx5_0"
+
+
+@pytest.mark.parametrize(("driver", "expected"), [("efa", False), ("hfi1", False), ("mlx5_core", True)])
+def test_the_driver_and_not_the_name_says_whether_open_mpi_may_use_rxd(host, monkeypatch, driver, expected):
+    monkeypatch.delenv("FI_PROVIDER", raising=False)
+    host.add_card("rdmap0s6", 0, ACTIVE)
+    device = host.root / "sys/class/infiniband/rdmap0s6/device"
+    device.mkdir()
+    (device / "driver").symlink_to(f"../../../bus/pci/drivers/{driver}")
+    assert open_mpi.may_use_rxd() is expected

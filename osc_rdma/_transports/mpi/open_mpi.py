@@ -23,7 +23,7 @@ _MOST_REGIONS = "OMPI_MCA_osc_rdma_max_attach"
 _TRIES = 200
 _BUFFERS = 384  # for a process's own requests and its replies to all neighbours; the others are left to the program
 _ONE_PACKET = 512  # bytes that fit beside the headers of `rxd` in 1,024, which is RoCE's packet on plain Ethernet
-_OWN_PROVIDERS = ("cxi", "efa", "hfi")  # cards that libfabric does not drive through verbs
+_OWN_PROVIDERS = ("cxi", "efa", "hfi")  # drivers of cards that libfabric does not drive through verbs
 _Move = Callable[[memoryview, int, int, Runs | None, bool], object]
 
 
@@ -40,7 +40,7 @@ def may_use_rxd() -> bool:
     providers = os.environ.get("FI_PROVIDER", "")
     if "rxd" in providers:
         return not providers.startswith("^")
-    return any(not device.startswith(_OWN_PROVIDERS) for device in rdma_devices.usable())
+    return any(not rdma_devices.driver(device).startswith(_OWN_PROVIDERS) for device in rdma_devices.usable())
 
 
 def _ucx_regions() -> int:
