@@ -12,13 +12,14 @@ from posix.unistd cimport _SC_PAGESIZE, sysconf
 
 from osc_rdma._memory.files cimport HUGE_PAGE
 from osc_rdma._system cimport mutex
-from osc_rdma._system.atomics cimport now
+from osc_rdma._system.atomics cimport fetch_add, now
 from osc_rdma._system.linux cimport MADV_COLLAPSE, block_signals
 from osc_rdma._system.threads cimport start_thread
 
 cdef enum:
     SHARE = 20            # the thread works for one part in this many of the time
     TURN = 1_000_000      # nanoseconds of work between two rests
+    TRIES = 8             # for one huge page: the kernel never moves a page that a card has registered
     FIRST_REST = 100_000_000
     LONGEST_REST = 2_000_000_000
 
@@ -28,7 +29,7 @@ cdef struct Range:
     i64 count, left  # huge pages
     i64 position     # the next one to look at
     Range *next
-    bint[1] merged
+    int[1] tries     # for each; `TRIES` once it is done with
 
 
 cdef mutex.Mutex lock  # of all below
@@ -75,6 +76,13 @@ cdef bint is_full(char *start) noexcept nogil:
     return True
 
 
+cdef bint merge(Range *within, i64 index) noexcept nogil:
+    cdef bint is_merged = collapse(within.start + index * HUGE_PAGE, HUGE_PAGE)
+    within.tries[index] = TRIES if is_merged else within.tries[index] + 1
+    within.left -= within.tries[index] == TRIES
+    return is_merged
+
+
 cdef bint take_turn(bint *merged_any) noexcept nogil:
     """Go on with the pass over all ranges for a moment. Return whether it is finished."""
     cdef i64 deadline = now() + TURN
@@ -85,9 +93,8 @@ cdef bint take_turn(bint *merged_any) noexcept nogil:
             if now() > deadline:
                 return False
             start = each.start + each.position * HUGE_PAGE
-            if not each.merged[each.position] and is_full(start) and collapse(start, HUGE_PAGE):
-                each.merged[each.position] = merged_any[0] = True
-                each.left -= 1
+            if each.tries[each.position] < TRIES and is_full(start):
+                merged_any[0] |= merge(each, each.position)
             each.position += 1
         each = each.next
     return True
@@ -129,7 +136,7 @@ cdef void merge_when_full(char *start, i64 size) noexcept nogil:
     """`start` is a multiple of a huge page. Without memory or a thread for this, the pages just stay small."""
     global ranges, running
     cdef i64 count = size // HUGE_PAGE
-    cdef Range *added = <Range *>calloc(1, sizeof(Range) + count * sizeof(bint)) if count and supported else NULL
+    cdef Range *added = <Range *>calloc(1, sizeof(Range) + count * sizeof(int)) if count and supported else NULL
     if added == NULL:
         return
     added.start = start
@@ -137,6 +144,22 @@ cdef void merge_when_full(char *start, i64 size) noexcept nogil:
     mutex.lock(&lock)
     added.next, ranges = ranges, added
     running = running or start_thread("osc_rdma pages", run, NULL) == 0
+    mutex.unlock(&lock)
+
+
+cdef void merge_now(char *start, i64 size) noexcept nogil:
+    """Take those huge pages of `merge_when_full` that these bytes touch, full or not. Others may be writing there."""
+    cdef i64 index
+    mutex.lock(&lock)
+    cdef Range *each = ranges
+    while each:
+        index = max(start - each.start, 0) // HUGE_PAGE
+        while supported and index < each.count and each.start + index * HUGE_PAGE < start + size:
+            if each.tries[index] < TRIES:
+                fetch_add(<i64 *>(each.start + index * HUGE_PAGE), 0)  # for the one small page that the kernel wants
+                merge(each, index)
+            index += 1
+        each = each.next
     mutex.unlock(&lock)
 
 
