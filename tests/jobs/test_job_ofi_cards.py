@@ -25,8 +25,37 @@ def test_a_target_that_holds_the_gil_serves_without_a_descriptor_to_sleep_on(car
     assert_finished(run_on_card(card, "efa", "mpi4py", PROGRAMS / "busy_target.py"))
 
 
-def test_the_agent_rests_if_the_provider_cannot_ready_its_descriptor(card):
-    assert_finished(run_program("ofi_faults", 2, "idle", **card))
+@pytest.mark.parametrize("wait", ["CANNOT_TRY", "ALWAYS_READY"])
+def test_the_agent_rests_if_the_descriptor_is_of_no_use(card, wait):
+    assert_finished(run_program("ofi_faults", 2, "idle", wait, **card))
+
+
+def test_on_efa_the_agent_gets_a_descriptor_and_still_looks_by_itself(card):
+    assert_finished(run_program("ofi_faults", 2, "backoff", **card))
+
+
+def test_a_flush_means_arrival_on_a_host_with_two_cards(card):
+    assert_finished(run_program("ofi_faults", 2, "late_landing", **card))
+
+
+def test_cxi_takes_a_put_from_a_read_only_mapping(card):
+    assert_finished(run_program("ofi_memory", 2, "read_only", **card))
+
+
+def test_verbs_locks_little_memory_for_each_peer(card):
+    assert_finished(run_program("ofi_memory", 4, "peers", **card))
+
+
+@pytest.mark.parametrize("flavor", ["create", "dynamic"])
+def test_windows_leave_locked_memory_for_later_connections(card, flavor):
+    assert_finished(run_program("ofi_memory", 4, "reserve", flavor, **card))
+
+
+def test_a_window_gets_its_huge_pages_before_it_is_registered(card):
+    outcome = run_program("ofi_memory", 2, "huge_pages", **card)
+    assert_finished(outcome)
+    if outcome.reports("no huge pages"):
+        pytest.skip("this kernel gives shared memory no huge pages")
 
 
 def test_the_cache_of_registrations_is_never_stale_and_is_bounded(card):

@@ -25,3 +25,8 @@ def test_a_message_that_hundreds_overtake_is_still_applied_first(card):
 
 def test_a_dead_peer_is_named(card):
     assert "rank 1 was named" in run_program("ofi_faults", 2, "death", around_rank=HIDE_DEATH, **card).output
+
+
+def test_a_wait_for_a_lock_names_a_dead_holder_that_it_has_never_met(card):
+    outcome = run_program("ofi_faults", 6, "unknown_holder", around_rank=HIDE_DEATH, OSC_RDMA_TIMEOUT="1", **card)
+    assert "the holder was named" in outcome.output

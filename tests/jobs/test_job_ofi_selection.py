@@ -44,6 +44,17 @@ def test_with_cards_it_is_the_default_and_the_ranks_of_a_host_spread_over_them(c
     assert outcome.reports("tcp: ruled out:")
 
 
+def test_only_the_fastest_infiniband_cards_are_taken(card, tmp_path):
+    kinds = [("Ethernet", 400), ("InfiniBand", 56), ("InfiniBand", 200), ("InfiniBand", 200)]
+    for number, (layer, rate) in enumerate(kinds):
+        port = tmp_path / f"sys/class/infiniband/mlx5_{number}/ports/1"
+        port.mkdir(parents=True)
+        for name, text in {"state": "4: ACTIVE", "link_layer": layer, "rate": f"{rate} Gb/sec (4X)"}.items():
+            (port / name).write_text(text + "\n")
+    outcome = info(4, {"profile": "verbs", "changes": {"domains": FOUR_CARDS}, "root": str(tmp_path)}, **card)
+    assert devices(outcome) == 2 * ["mlx5_2", "mlx5_3"]
+
+
 def test_the_settings_choose_the_provider_and_the_devices(card):
     settings = {"OSC_RDMA_OFI_PROVIDER": "verbs", "OSC_RDMA_OFI_DEVICE": "mlx5_2,mlx5_9"}
     outcome = info(2, {"profile": "verbs", "changes": {"domains": FOUR_CARDS}}, **card, **settings)
@@ -66,6 +77,7 @@ def test_a_job_on_one_host_leaves_a_named_provider_closed():
         pytest.param({"on_last": {"least_version": 1 << 16 | 16}}, {}, "on rank 1, .* older than 1.17", id="too old"),
         pytest.param({"on_last": {"provider": b"efa"}}, {}, "providers differ: .*rank 1 has efa", id="mixed"),
         pytest.param({"on_last": {"most_registered": 65536}}, {}, "on rank 1, .*ulimit -l", id="no locked memory"),
+        pytest.param({"profile": "cxi", "on_last": {"contexts": 0}}, {}, "rank 1, .*a context", id="card full"),
         pytest.param({"on_last": {"fault": LOSES_WRITES}}, {}, "rank 1 .*wrong bytes", id="lost writes"),
         pytest.param({"on_last": {"refusals": 1 << 60}, "trial_seconds": 1}, {}, "no answer in 1 s", id="no route"),
     ],

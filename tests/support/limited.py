@@ -1,6 +1,7 @@
 """Makes `ofi` run on `limited_fabric.c`, which behaves like the provider of a card. Nothing here is hardware.
 
-The profiles follow the manual pages fi_verbs, fi_rxm, fi_cxi, fi_efa and fi_opx, with smaller limits.
+The profiles follow the manual pages fi_verbs, fi_rxm, fi_cxi, fi_efa and fi_opx, and those providers' sources, with
+smaller limits.
 """
 
 import ctypes
@@ -17,9 +18,11 @@ BASIC = VIRT_ADDR | ALLOCATED | PROV_KEY
 CONTEXT2 = 1 << 52
 MOST_GRANTS, GRANT_BYTES = 1 << 20, 24
 
-Wait = enum.IntEnum("Wait", "WAITS REFUSES_TO_WAIT HAS_NO_DESCRIPTOR CANNOT_TRY", start=0)
+Wait = enum.IntEnum(
+    "Wait", "WAITS REFUSES_TO_WAIT HAS_NO_DESCRIPTOR CANNOT_TRY ALWAYS_READY WAITS_WITHOUT_SHM", start=0
+)
 Fault = enum.IntEnum(
-    "Fault", "SOUND SILENT LOSES_WRITES BROKEN LOSES_A_MESSAGE DELAYS_A_MESSAGE DELAYS_A_WRITE", start=0
+    "Fault", "SOUND SILENT LOSES_WRITES BROKEN LOSES_A_MESSAGE DELAYS_A_MESSAGE DELAYS_A_WRITE LANDS_LATE", start=0
 )
 
 
@@ -30,19 +33,24 @@ def _fields(kind, names):
 class Profile(ctypes.Structure):
     """`domains` and `fabrics` are lists with commas. `refusals` counts the answers "try again" before each connection.
 
-    Unless it is 0, `least_version` is the library's version, and must be asked for.
+    Unless it is 0, `least_version` is the library's version, and must be asked for. Unless it is 0,
+    `patience` is the seconds after which an operation fails whose peer takes no connection.
     """
 
     _fields_ = (
         *_fields(ctypes.c_char_p, "provider domains fabrics"),
         *_fields(ctypes.c_uint64, "mode mr_mode key_size first_key largest inject_size queue_size most_registered"),
-        *_fields(ctypes.c_uint64, "delivers orders wait refusals least_version fault grants most_grants"),
+        *_fields(
+            ctypes.c_uint64, "delivers orders wait refusals least_version contexts patience fault grants most_grants"
+        ),
     )
 
 
 class State(ctypes.Structure):
     _fields_ = (
-        *_fields(ctypes.c_uint64, "regions registered_bytes in_flight overtaken last_size"),
+        *_fields(
+            ctypes.c_uint64, "regions registered_bytes in_flight overtaken domains polls has_descriptor last_size"
+        ),
         ("last_message", ctypes.c_ubyte * 256),
     )
 
@@ -54,6 +62,7 @@ USUAL = {
     "inject_size": 64,
     "queue_size": 1024,
     "most_registered": 1 << 62,
+    "contexts": 1,
     "delivers": True,
     "orders": True,
 }
@@ -114,6 +123,7 @@ class Card:
             setattr(self.profile, field, value)
         domains = settings["domains"].decode().split(",")
         rdma_devices.usable = lambda: sorted({domain.partition("-")[0] for domain in domains})
+        pinning.pinned_bytes = lambda: self.state.registered_bytes
         # The stand-in locks nothing, and the size of the cache should not depend on this machine's `ulimit -l`.
         self.memlock = 1 << 30
         pinning.resource = SimpleNamespace(RLIMIT_MEMLOCK=None, getrlimit=lambda _: (self.memlock, self.memlock))

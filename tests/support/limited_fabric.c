@@ -6,11 +6,17 @@
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
 
 #include <rdma/fabric.h>
 #include <rdma/fi_cm.h>
@@ -32,9 +38,10 @@
 #define ENTER int entered __attribute__((cleanup(leave), unused)) = enter()
 
 enum { MOST_PEERS = 64, KEPT_BYTES = 256 };
+enum { RXM_BUFFER = 16 << 10, SHARED_RECEIVES = 4096, RECEIVES_A_PEER = 128, QUEUE_PAIR = 64 << 10 };
 enum Verb { SEND, RECEIVE, WRITE, READ };
-enum Wait { WAITS, REFUSES_TO_WAIT, HAS_NO_DESCRIPTOR, CANNOT_TRY };
-enum Fault { SOUND, SILENT, LOSES_WRITES, BROKEN, LOSES_A_MESSAGE, DELAYS_A_MESSAGE, DELAYS_A_WRITE };
+enum Wait { WAITS, REFUSES_TO_WAIT, HAS_NO_DESCRIPTOR, CANNOT_TRY, ALWAYS_READY, WAITS_WITHOUT_SHM };
+enum Fault { SOUND, SILENT, LOSES_WRITES, BROKEN, LOSES_A_MESSAGE, DELAYS_A_MESSAGE, DELAYS_A_WRITE, LANDS_LATE };
 
 /* What a provider's key stands for. The table is shared by the job, so an origin can check a key as a card would. */
 struct Grant {
@@ -47,14 +54,14 @@ struct Profile {
     const char *provider, *domains, *fabrics;
     uint64_t mode, mr_mode, key_size, first_key;
     uint64_t largest, inject_size, queue_size, most_registered;
-    uint64_t delivers, orders, wait, refusals, least_version;
+    uint64_t delivers, orders, wait, refusals, least_version, contexts, patience;
     uint64_t fault;
     struct Grant *grants; /* the first one's `access` counts the others */
     uint64_t most_grants;
 } limited_profile;
 
 struct State {
-    uint64_t regions, registered_bytes, in_flight, overtaken;
+    uint64_t regions, registered_bytes, in_flight, overtaken, domains, polls, has_descriptor;
     uint64_t last_size;
     char last_message[KEPT_BYTES];
 } limited_state;
@@ -80,6 +87,7 @@ struct Work {
     struct fi_rma_iov remote;
     struct Region *region;
     struct Grant *grant;
+    time_t first_refused;
     struct Work *next;
     char copy[];
 };
@@ -108,12 +116,14 @@ static struct fid_ep ep;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER; /* against the test's own calls */
 static atomic_int callers;
-static int is_child, is_enabled, has_descriptor;
+static int is_child, is_enabled, uses_shm, shares_receives;
 static struct Region *regions;
 static struct Work *held;    /* not yet given to the real provider, oldest first */
 static struct Work *delayed; /* until the fault is over */
+static struct Work *unlanded; /* writes that have completed, until the next read or send pushes them on */
 static struct Work *failed;
-static uint64_t refused[MOST_PEERS];
+static uint64_t refused[MOST_PEERS], own_bytes;
+static char is_connected[MOST_PEERS];
 static fi_addr_t last_peer;
 static unsigned seed = 1;
 
@@ -142,7 +152,33 @@ static void leave(int *unused) {
     atomic_fetch_sub(&callers, 1);
 }
 
+static int is_provider(const char *name) { return !strncmp(profile->provider, name, strlen(name)); }
+
 /* Registration */
+
+/* verbs locks memory of its own, under the limit that the caller's regions have. */
+static int lock_own(uint64_t size) {
+    if (!is_provider("verbs"))
+        return 0;
+    if (size > profile->most_registered - state->registered_bytes)
+        return -FI_ENOMEM;
+    own_bytes += size;
+    state->registered_bytes += size;
+    return 0;
+}
+
+static int connect_to(fi_addr_t peer) {
+    if (!is_connected[peer])
+        is_connected[peer] = !lock_own(QUEUE_PAIR + !shares_receives * RECEIVES_A_PEER * RXM_BUFFER);
+    return is_connected[peer];
+}
+
+/* cxi before 2.2 maps all memory for writing. The kernel here adds zero to a word, or says that it can't. */
+static int can_map(const void *start) {
+    int unused, *word = (int *)((uintptr_t)start & ~(uintptr_t)3), add_zero = FUTEX_OP(FUTEX_OP_ADD, 0, 0, 0);
+    return !is_provider("cxi") || syscall(SYS_futex, &unused, FUTEX_WAKE_OP_PRIVATE, 0, 0L, word, add_zero) >= 0
+        || errno != EFAULT;
+}
 
 static int close_region(struct fid *fid) {
     ENTER;
@@ -188,6 +224,8 @@ static int open_region(struct fid *fid, const void *start, size_t size, uint64_t
     REQUIRE(size && !offset, "a region is empty, or has an offset");
     if (size > profile->most_registered - state->registered_bytes)
         return -FI_ENOMEM;
+    if (!can_map(start))
+        return -FI_EFAULT;
     if (profile->mr_mode & FI_MR_PROV_KEY) {
         uint64_t number = atomic_fetch_add(&profile->grants->access, 1);
         REQUIRE(number + 1 < profile->most_grants, "the job has registered too often");
@@ -263,6 +301,13 @@ static ssize_t post(struct Work *work) {
     return work->verb == WRITE ? fi_writemsg(real.ep, &transfer, flags) : fi_readmsg(real.ep, &transfer, flags);
 }
 
+/* Of a dead peer the real provider only ever says "try again", where a card's retries come to an end. */
+static int has_run_out(struct Work *work) {
+    if (!work->first_refused)
+        work->first_refused = time(NULL);
+    return profile->patience && time(NULL) - work->first_refused > profile->patience;
+}
+
 /* Without ordering, each is passed over at random, so that later ones overtake it. */
 static void forward(void) {
     struct Work **place = &held;
@@ -277,7 +322,7 @@ static void forward(void) {
             continue;
         }
         ssize_t status = profile->fault == BROKEN && work->verb != RECEIVE ? -FI_EIO : post(work);
-        if (status == -FI_EAGAIN)
+        if (status == -FI_EAGAIN && !has_run_out(work))
             return;
         state->overtaken += work->verb == SEND && (delayed || place != &held);
         *place = work->next;
@@ -289,7 +334,19 @@ static void forward(void) {
 static void suffer_fault(struct Work *work) {
     int is_slow = (work->verb == SEND && profile->fault == DELAYS_A_MESSAGE)
         || (work->verb == WRITE && profile->fault == DELAYS_A_WRITE);
-    if (work->verb == WRITE && profile->fault == LOSES_WRITES) {
+    while (unlanded && (work->verb == READ || work->verb == SEND)) {
+        struct Work *first = unlanded;
+        unlanded = first->next;
+        append(&held, first);
+    }
+    if (work->verb == WRITE && profile->fault == LANDS_LATE) {
+        struct Work *late = malloc(sizeof(*late) + work->local.iov_len);
+        *late = (struct Work){.verb = WRITE, .flags = work->flags, .peer = work->peer, .remote = work->remote};
+        late->local = (struct iovec){late->copy, work->local.iov_len};
+        memcpy(late->copy, work->local.iov_base, work->local.iov_len);
+        append(&unlanded, late);
+    }
+    if (work->verb == WRITE && (profile->fault == LOSES_WRITES || profile->fault == LANDS_LATE)) {
         work->verb = READ;
         work->local.iov_base = work->copy;
         work->local.iov_len = work->remote.len = 1;
@@ -317,6 +374,10 @@ static ssize_t begin(struct Work asked, void *descriptor) {
         REQUIRE(asked.peer < MOST_PEERS, "an address is not from the table");
         if (refused[asked.peer]++ < profile->refusals || state->in_flight >= profile->queue_size)
             return -FI_EAGAIN;
+        if (!connect_to(asked.peer))
+            return -FI_EAGAIN;
+        if (!injects && !descriptor && !can_map(asked.local.iov_base))
+            return -FI_EFAULT;
         state->in_flight++;
     }
     if (!injects && (asked.region = check_local(&asked.local, descriptor, accesses[asked.verb])))
@@ -387,6 +448,8 @@ static ssize_t read_queue(struct fid_cq *unused, void *into, size_t most) {
     ENTER;
     struct fi_cq_msg_entry *entries = into;
     ssize_t kept = 0;
+    REQUIRE(is_enabled, "a queue is read without an enabled endpoint");
+    state->polls++;
     forward();
     if (failed)
         return -FI_EAVAIL;
@@ -419,14 +482,16 @@ static int control_queue(struct fid *fid, int command, void *argument) {
     if (profile->wait == HAS_NO_DESCRIPTOR)
         return -FI_ENOSYS;
     int status = fi_control(&real.cq->fid, command, argument);
-    has_descriptor = !status;
+    state->has_descriptor = !status;
+    if (profile->wait == ALWAYS_READY)
+        *(int *)argument = eventfd(1, EFD_CLOEXEC);
     return status;
 }
 
 static int try_wait(struct fid_fabric *unused, struct fid **queues, int count) {
     ENTER;
     struct fid *inner = &real.cq->fid;
-    REQUIRE(has_descriptor && count == 1 && *queues == &cq.fid, "fi_trywait on a queue without a descriptor");
+    REQUIRE(state->has_descriptor && count == 1 && *queues == &cq.fid, "fi_trywait on a queue without a descriptor");
     if (profile->wait == CANNOT_TRY)
         return -FI_ENOSYS;
     if (failed || delayed || (held && profile->fault != SILENT))
@@ -438,11 +503,29 @@ static int try_wait(struct fid_fabric *unused, struct fid **queues, int count) {
 
 static int close_object(struct fid *fid) { return fi_close(fid->context); }
 
+static int close_endpoint(struct fid *fid) {
+    for (struct Region *region = regions; region; region = region->next) {
+        REQUIRE(!region->is_bound || !region->size, "an endpoint is closed before a region that is bound to it");
+        region->users = 0;
+    }
+    state->registered_bytes -= own_bytes;
+    own_bytes = is_enabled = 0;
+    return close_object(fid);
+}
+
+static int close_domain(struct fid *fid) {
+    REQUIRE(!state->regions && !is_enabled, "a domain is closed while it is in use");
+    state->domains--;
+    return close_object(fid);
+}
+
 static int bind_endpoint(struct fid *fid, struct fid *other, uint64_t flags) {
     return fi_ep_bind(real.ep, other == &cq.fid ? &real.cq->fid : other, flags);
 }
 
 static int control_endpoint(struct fid *fid, int command, void *argument) {
+    if (command == FI_ENABLE && lock_own(shares_receives * SHARED_RECEIVES * RXM_BUFFER))
+        return -FI_ENOMEM;
     is_enabled |= command == FI_ENABLE;
     return fi_control(&real.ep->fid, command, argument);
 }
@@ -450,10 +533,13 @@ static int control_endpoint(struct fid *fid, int command, void *argument) {
 static int get_name(fid_t fid, void *name, size_t *size) { return fi_getname(&real.ep->fid, name, size); }
 
 static int open_endpoint(struct fid_domain *unused, struct fi_info *info, struct fid_ep **made, void *context) {
-    static struct fi_ops ops = {sizeof(ops), close_object, bind_endpoint, control_endpoint};
+    static struct fi_ops ops = {sizeof(ops), close_endpoint, bind_endpoint, control_endpoint};
     static struct fi_ops_cm cm = {sizeof(cm), .getname = get_name};
     static struct fi_ops_msg msg = {sizeof(msg), .recv = receive, .sendmsg = send_message};
     static struct fi_ops_rma rma = {sizeof(rma), .readmsg = read_message, .writemsg = write_message};
+    const char *use_srx = getenv("FI_OFI_RXM_USE_SRX");
+    shares_receives = use_srx && atoi(use_srx);
+    REQUIRE(!is_provider("efa") || !(info->tx_attr->op_flags & FI_DELIVERY_COMPLETE), "every send asks for a receipt");
     int status = fi_endpoint(real.domain, real.info, &real.ep, NULL);
     ep = (struct fid_ep){.fid = {FI_CLASS_EP, real.ep, &ops}, .cm = &cm, .msg = &msg, .rma = &rma};
     *made = status ? NULL : &ep;
@@ -463,7 +549,9 @@ static int open_endpoint(struct fid_domain *unused, struct fi_info *info, struct
 static int open_queue(struct fid_domain *unused, struct fi_cq_attr *options, struct fid_cq **made, void *context) {
     static struct fi_ops ops = {sizeof(ops), close_object, .control = control_queue};
     static struct fi_ops_cq reading = {sizeof(reading), .read = read_queue, .readerr = read_error};
-    if (profile->wait == REFUSES_TO_WAIT && options->wait_obj != FI_WAIT_NONE)
+    int refuses = profile->wait == REFUSES_TO_WAIT || (profile->wait == WAITS_WITHOUT_SHM && uses_shm);
+    REQUIRE(!is_provider("cxi") || !options->size, "a queue's size overrides FI_CXI_DEFAULT_CQ_SIZE");
+    if (refuses && options->wait_obj != FI_WAIT_NONE)
         return -FI_ENOSYS;
     int status = fi_cq_open(real.domain, options, &real.cq, NULL);
     cq = (struct fid_cq){{FI_CLASS_CQ, real.cq, &ops}, &reading};
@@ -478,10 +566,15 @@ static int open_table(struct fid_domain *unused, struct fi_av_attr *options, str
 }
 
 static int open_domain(struct fid_fabric *unused, struct fi_info *info, struct fid_domain **made, void *context) {
-    static struct fi_ops ops = {sizeof(ops), close_object};
+    static struct fi_ops ops = {sizeof(ops), close_domain};
     static struct fi_ops_domain opening = {sizeof(opening), open_table, open_queue, open_endpoint};
     static struct fi_ops_mr registering = {sizeof(registering), open_region};
+    if (state->domains == profile->contexts)
+        return -FI_ENODEV;
     int status = fi_domain(real.fabric, real.info, &real.domain, NULL);
+    state->domains += !status;
+    uses_shm = !!(info->caps & FI_LOCAL_COMM);
+    REQUIRE(uses_shm || !is_provider("opx"), "opx can't reach a neighbour without FI_LOCAL_COMM");
     domain = (struct fid_domain){{FI_CLASS_DOMAIN, real.domain, &ops}, &opening, &registering};
     *made = status ? NULL : &domain;
     return status;
@@ -535,12 +628,14 @@ static const char *next_name(const char *names) {
     return comma ? comma + 1 : NULL;
 }
 
-static struct fi_info *offer(const char *fabric_name, const char *domain_name) {
+static struct fi_info *offer(const struct fi_info *hints, const char *fabric_name, const char *domain_name) {
     struct fi_info *info = real.dupinfo(real.info);
     rename_to(&info->fabric_attr->prov_name, profile->provider);
     rename_to(&info->fabric_attr->name, fabric_name);
     rename_to(&info->domain_attr->name, domain_name);
+    info->caps = hints->caps & FI_REMOTE_COMM ? hints->caps : hints->caps | FI_LOCAL_COMM | FI_REMOTE_COMM;
     info->mode = profile->mode;
+    info->tx_attr->op_flags = hints->tx_attr->op_flags;
     info->domain_attr->mr_mode = profile->mr_mode;
     info->domain_attr->mr_key_size = profile->key_size;
     info->tx_attr->inject_size = profile->inject_size;
@@ -563,7 +658,7 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
     REQUIRE(real.info || !find_real_provider(), "the real library has no tcp provider");
     for (const char *each_fabric = profile->fabrics; each_fabric; each_fabric = next_name(each_fabric))
         for (const char *each_domain = profile->domains; each_domain; each_domain = next_name(each_domain)) {
-            *found = offer(each_fabric, each_domain);
+            *found = offer(hints, each_fabric, each_domain);
             found = &(*found)->next;
         }
     return 0;

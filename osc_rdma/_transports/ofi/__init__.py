@@ -48,17 +48,27 @@ class Ofi(Served):
         self.priority = 50 if is_wanted else 5
         self.port: Port | None = None
         self.recall = functools.partial(leases.take_back, team)  # type: ignore[method-assign]
-        self._searched = 0
+        self._searched = self._called = team.rank  # each begins elsewhere, which spreads the calls
 
     def set_up(self) -> str | None:
+        failure = self._agree()
+        if failure and self.port:
+            with _lock:
+                choice.give_back(self.port)
+            self.port = None
+        return failure
+
+    def _agree(self) -> str | None:
         comm = self.team.comm
         if refusal := first_objection(comm, self._open):
             return f"on rank {refusal[0]}, {refusal[1]}"
-        port = choice.port_for(self.team)
+        port = self.port
+        assert port
         if len(terms := gather_values(comm, port.terms).by_first_rank()) > 1:
             kinds = (f"rank {rank} has {name} with {size}-byte addresses" for rank, (name, size, _) in terms.items())
             return f"the ranks' providers differ: {', '.join(kinds)}"
-        self.port = port
+        if any(gather_values(comm, choice.may_be_overtaken(port)).values):
+            port.read_after_writes()
         contact = choice.secret() + port.name + bytes(-len(port.name) % 8)
         self._contacts = np.frombuffer(gather(comm, array("q", contact)), np.uint8).reshape(comm.size, -1)
         failure = self._try_out()
@@ -101,12 +111,14 @@ class Ofi(Served):
                 raise lost(rank, reason)
 
     def search(self) -> None:
-        """Providers hold on to a connection for good. So a large team looks only where there is one already."""
+        """Look where there is a connection; and make one more, if the provider can afford that."""
+        assert self.port
         for _ in range(min(_RANKS_A_SEARCH, self.team.size)):
             self._searched = (self._searched + 1) % self.team.size
-            if self.team.size <= _RANKS_A_SEARCH or self._is_connected(self._searched):
+            if self._is_connected(self._searched):
                 self.check(self._searched)
-        self.check(self._partner)
+        self._called = (self._called + 1) % self.team.size
+        self.check(self._called if choice.can_call_everyone(self.port, self.team) else self._partner)
 
     def _is_connected(self, rank: int) -> bool:
         return self.team.has_met(rank) and self.port in self.team.process(rank).connections
@@ -128,7 +140,7 @@ class Ofi(Served):
         self.start_agent()
         with _lock:
             try:
-                choice.port_for(self.team)
+                self.port = choice.port_for(self.team)
             except OSError as error:
                 return error.strerror or str(error)
         return None

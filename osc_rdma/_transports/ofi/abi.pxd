@@ -19,6 +19,7 @@ cdef enum:  # capabilities, kinds of access, and the flags of an operation
     FI_TRANSMIT_COMPLETE = 0x8000000
     FI_DELIVERY_COMPLETE = 0x10000000
     FI_CONTEXT2_BIT = 52
+    FI_REMOTE_COMM_BIT = 52
     FI_SOURCE_BIT = 57
     FI_CONTEXT_BIT = 59
 

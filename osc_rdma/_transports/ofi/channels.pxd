@@ -73,6 +73,7 @@ cdef bint has_ready() noexcept nogil
 cdef void mark_ready(Channel *channel) noexcept nogil
 cdef Channel *take_ready() noexcept nogil
 cdef void fail(Channel *channel, int error) noexcept nogil
+cdef void fail_all(const Fabric *fabric) noexcept nogil
 cdef void probe(Channel *channel) noexcept nogil
 cdef i64 recall(Channel *channel) noexcept nogil
 cdef Outcome begin_transfer(Channel *channel, const Rdma *rdma) noexcept nogil

@@ -141,6 +141,15 @@ cdef void fail(Channel *channel, int error) noexcept nogil:
                 owe_later(table[index], RESET)
 
 
+cdef void fail_all(const Fabric *fabric) noexcept nogil:
+    """Without a word to the peers. None of the fabric's channels posts anything after this."""
+    cdef i64 index
+    for index in range(table_size):
+        if table[index] and table[index].peer.fabric == fabric:
+            fail(table[index], ECONNRESET)
+            table[index].owed = 0
+
+
 cdef bint has_ready() noexcept nogil:
     """This needs no lock."""
     return peek(<i64 *>&ready) != 0

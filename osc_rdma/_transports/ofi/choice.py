@@ -8,11 +8,14 @@ import errno
 import functools
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
+
+from mpi4py import MPI
 
 from osc_rdma._system import rdma_devices, settings
 from osc_rdma._team.team import Team
-from osc_rdma._transports.ofi import hooks
+from osc_rdma._transports.ofi import hooks, pinning
 from osc_rdma._transports.ofi.fabric import Port
 from osc_rdma._transports.ofi.library import Library, Offer
 from osc_rdma._transports.ofi.small_cards import with_shorter_queues
@@ -20,9 +23,14 @@ from osc_rdma._transports.ofi.small_cards import with_shorter_queues
 LIBRARY = "libfabric.so.1"
 _FOR_CARDS = ("cxi", "efa", "opx", "psm2", "verbs")  # best first: the cards of the others have a verbs interface too
 _IN_SOFTWARE = ("tcp", "net", "sockets")
+_WITH_FEW_CONTEXTS = ("cxi", "opx", "psm2")
+_SEND_BUFFERS, _QUEUE_PAIR = 17 << 20, 128 << 10  # bytes that verbs locks at its first send, and for each peer
+_QUEUE_PAIRS_TO_SPARE = 32768  # of a host's, which are four times as many or more
+_SOCKETS_TO_SPARE = 64  # of a process's
 _COPIES_PINNED_PAGES = (5, 12)  # from this Linux on, a fork leaves registered pages with the parent
 
 _ports: dict[bool, Port] = {}  # by whether other hosts can reach it
+_teams: Counter[Port] = Counter()  # that use a port, or are trying to; one that has none left is closed
 
 
 @functools.cache
@@ -31,17 +39,50 @@ def secret() -> bytes:
 
 
 def port_for(team: Team) -> Port:
-    """Raises OSError. The agent must be running."""
+    """Raises OSError. The agent must be running. Unless the team goes on to use the port, `give_back` must follow."""
     if team.spans_hosts not in _ports:
         with _environment(team):
             offer = _choose(team)
         # Our own settings don't count for this: the MPI may have started the provider without them.
         is_fork_safe = _is_fork_safe(offer)
-        with _environment(team):
+        with _environment(team), _naming_contexts(offer, team):
             hooks.refuse_to_replace_hook(offer)
-            _ports[team.spans_hosts] = _open(team, offer, is_fork_safe)
+            port = _ports[team.spans_hosts] = _open(team, offer, is_fork_safe)
             hooks.keep_providers_loaded()
-    return _ports[team.spans_hosts]
+        if _core(offer.provider) == "verbs":  # a connection that can't lock its queues looks like a dead peer
+            pinning.leave_room(port, _SEND_BUFFERS + _QUEUE_PAIR * _job_size(team))
+    elif not _teams[port := _ports[team.spans_hosts]]:
+        raise OSError("it has failed for an earlier communicator")
+    _teams[port] += 1
+    return port
+
+
+def give_back(port: Port) -> None:
+    """The MPI may need the card's contexts and the locked memory that a port holds."""
+    _teams[port] -= 1
+    if not _teams[port]:
+        port.close()
+
+
+def may_be_overtaken(port: Port) -> bool:
+    """Whether a signal from elsewhere can reach this process before the data of a write that has completed.
+
+    verbs completes a write once the target's card has it, whatever it is asked. Only that card keeps to the order.
+    """
+    return _core(port.offer.provider) == "verbs" and len(rdma_devices.usable()) > 1
+
+
+def can_call_everyone(port: Port, team: Team) -> bool:
+    """Whether all ranks may, at once. A provider that makes connections holds on to them for good."""
+    core = _core(port.offer.provider)
+    if core in _IN_SOFTWARE:
+        return team.size <= _SOCKETS_TO_SPARE
+    return core != "verbs" or team.size * len(team.neighbours) <= _QUEUE_PAIRS_TO_SPARE
+
+
+def _job_size(team: Team) -> int:
+    """The port will serve later teams too."""
+    return max(team.size, MPI.COMM_WORLD.size if MPI.Is_initialized() else 0)
 
 
 def _open(team: Team, offer: Offer, is_fork_safe: bool) -> Port:
@@ -65,6 +106,18 @@ def _open(team: Team, offer: Offer, is_fork_safe: bool) -> Port:
         raise
 
 
+@contextlib.contextmanager
+def _naming_contexts(offer: Offer, team: Team) -> Iterator[None]:
+    """A card that has no context left is said to be missing, or busy."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (None, errno.ENOMEM) or offer.provider not in _WITH_FEW_CONTEXTS:
+            raise
+        need = f"each of this host's {len(team.neighbours)} ranks needs a context of the card beside the MPI's"
+        raise OSError(error.errno, f"{error.strerror}; {need}, and there may be too few") from None
+
+
 def _core(provider: str) -> str:
     """`verbs`, of `verbs;ofi_rxm`."""
     return provider.partition(";")[0]
@@ -83,12 +136,11 @@ def _choose(team: Team) -> Offer:
         if is_software and not team.spans_hosts:
             found = list(by_device)[:1]
         elif devices:
-            found = [name for name in by_device if any(_is_named(name, device) for device in devices)]
+            found = [name for name in by_device if name in devices or _card(name) in devices]
         elif is_software:
             found = sorted(by_device, key="lo".__eq__)[:1]
         else:
-            cards = rdma_devices.usable()
-            found = [name for name in by_device if any(_is_named(name, card) for card in cards)] or list(by_device)
+            found = _best([name for name in by_device if _card(name) in rdma_devices.usable()] or list(by_device))
         if found:
             return by_device[found[team.neighbours.index(team.rank) % len(found)]]
     on = f" on {', '.join(devices or rdma_devices.usable())}" if devices or has_card else ""
@@ -98,14 +150,22 @@ def _choose(team: Team) -> Offer:
 def _can_serve(offer: Offer) -> bool:
     if "ofi_rxd" in offer.provider:  # it makes RDMA of datagrams, with the target's processor
         return False
+    if offer.device.endswith("-xrc"):  # a card's second listing, which can't connect to a first
+        return False
     # This one is listed before `efa`. Its sends are limited to a packet, whatever it states as its largest message,
     # and a target must know an origin's address before the origin's first write.
     return offer.fabric != "efa-direct"
 
 
-def _is_named(domain: str, device: str) -> bool:
+def _card(domain: str) -> str:
     """EFA calls its domain `DEVICE-rdm`."""
-    return device in (domain, domain.removesuffix("-rdm"))
+    return domain.removesuffix("-rdm")
+
+
+def _best(domains: list[str]) -> list[str]:
+    """A host's other cards are slower, or on another network, such as its Ethernet beside InfiniBand."""
+    merits = {domain: rdma_devices.merit(_card(domain)) for domain in domains}
+    return [domain for domain in domains if merits[domain] == max(merits.values())]
 
 
 @functools.cache
@@ -135,8 +195,10 @@ def _environment(team: Team) -> Iterator[None]:
         # Its cache would hook the allocator over the hooks of the MPI's, and keep keys good after their release.
         "FI_MR_CACHE_MONITOR": "disabled",
         "FI_MR_CACHE_MAX_COUNT": "0",
-        # rxm locks memory for each peer that it expects.
-        "FI_UNIVERSE_SIZE": str(min(max(team.size, 64), 1024)),
+        # One queue of receives, which locks 68 MB at once. Otherwise rxm locks 2.1 MB at each new peer, or loses that
+        # peer. It reads this whenever an endpoint is opened, so it holds even if the MPI has come first.
+        "FI_OFI_RXM_USE_SRX": "1",
+        "FI_UNIVERSE_SIZE": str(max(_job_size(team), 64)),  # providers size their queues by it
         "IPATH_NO_BACKTRACE": "1",  # a library that some builds load would take the program's signals
     }
     if _kernel() < _COPIES_PINNED_PAGES:

@@ -1,26 +1,31 @@
 """Open a fabric: an endpoint with its queue of completions, and a small pool of registered memory.
 
-It belongs to the process, serves all windows, and stays open until the process ends.
+It belongs to the process, serves all windows, and once in use stays open until the process ends.
 """
 
 cimport cython
-from libc.errno cimport EAGAIN, errno
+from libc.errno cimport errno
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.time cimport timespec
 
+from osc_rdma._system.linux cimport POLLIN, pollfd, ppoll
 from osc_rdma._transports.messages.proof cimport Block
 from osc_rdma._transports.ofi cimport abi
-from osc_rdma._transports.ofi.channels cimport on_receive, set_secret
+from osc_rdma._transports.ofi.channels cimport fail_all, on_receive, set_secret
 from osc_rdma._transports.ofi.library cimport Library
 from osc_rdma._transports.ofi.posting cimport (
     LONGEST_NAME, OPERATIONS, READ, RECEIVE, RECEIVES, SEGMENT, SEGMENTS, SEND, SMALL, WRITE, Operation,
-    new_operation, recycle, register, submit,
+    deregister, lock, new_operation, pump, recycle, register, submit, unlock,
 )
 from osc_rdma._transports.ofi.serving cimport serve_too
 
 from osc_rdma._system.limits import refusal
+
+cdef enum:
+    QUIET_TRIES = 8
 
 cdef size_t POOL = SEGMENTS * SEGMENT + OPERATIONS * sizeof(Operation)
 # The flag with which rxm keeps its own memory out of the cache of `verbs`. An MPI that has used libfabric first leaves
@@ -51,6 +56,7 @@ cdef class Port:
             make_pool(fabric, offer.library)
         except BaseException:
             close_all(fabric)
+            free(fabric)
             raise
         self.fabric, self.offer = fabric, offer
         serve_too(fabric)
@@ -62,6 +68,19 @@ cdef class Port:
     def terms(self):
         """What must be the same at both ends."""
         return self.offer.provider, len(self.name), self.fabric.modes & abi.FI_MR_VIRT_ADDR
+
+    def read_after_writes(self):
+        """From now on, whatever the provider says of its writes."""
+        if lock():
+            self.fabric.delivers = False
+            unlock()
+
+    def close(self):
+        """Give the card's resources back. No memory may be exposed, and the port must not be used again."""
+        if lock():
+            fail_all(self.fabric)
+            close_all(self.fabric)
+            unlock()
 
     def counts(self):
         """The work so far: operations posted, copies through the pool for RDMA, and registrations."""
@@ -77,6 +96,9 @@ cdef void note_limits(Fabric *fabric, Offer offer):
     cdef size_t key_size = info.domain_attr.mr_key_size or sizeof(uint64_t)
     cdef size_t largest = min(info.ep_attr.max_msg_size, <size_t>1 << 30)
     fabric.modes, fabric.delivers = info.domain_attr.mr_mode, offer.delivers
+    # cxi would do it at each post. Before 2.2 it refuses a read-only page, and a refused post loses the peer.
+    fabric.registers_origin = fabric.modes & abi.FI_MR_LOCAL or offer.provider == "cxi"
+    fabric.backs_off, fabric.room = offer.provider == "efa", <i64>1 << 62
     fabric.key_mask = <uint64_t>-1 >> (65 - 8 * key_size)  # without the top bit, which some providers keep
     fabric.registration_flags = UNCACHED if offer.provider.startswith("verbs") else 0
     fabric.inject_size = min(info.tx_attr.inject_size, <size_t>SMALL)
@@ -88,6 +110,8 @@ cdef bytes open_endpoint(Fabric *fabric, Offer offer):
     cdef Library library = offer.library
     cdef abi.fi_av_attr table
     cdef size_t size = LONGEST_NAME
+    # On cxi this sizes the card's queue of unexpected messages too, which sites set by FI_CXI_DEFAULT_CQ_SIZE.
+    cdef size_t entries = 0 if offer.provider == "cxi" else 2 * OPERATIONS
     if fabric.largest < SMALL:
         raise OSError(f"its largest message is {fabric.largest} bytes")
     memset(&table, 0, sizeof(table))
@@ -95,22 +119,36 @@ cdef bytes open_endpoint(Fabric *fabric, Offer offer):
     library.check(library.open_fabric(offer.info.fabric_attr, &fabric.fabric, NULL), "fi_fabric")
     library.check(fabric.fabric.ops.domain(fabric.fabric, offer.info, &fabric.domain, NULL), "fi_domain")
     library.check(fabric.domain.ops.av_open(fabric.domain, &table, &fabric.addresses, NULL), "fi_av_open")
-    library.check(open_queue(fabric, abi.FI_WAIT_FD) and open_queue(fabric, abi.FI_WAIT_NONE), "fi_cq_open")
+    library.check(open_queue(fabric, entries, abi.FI_WAIT_FD) and open_queue(fabric, entries, abi.FI_WAIT_NONE),
+                  "fi_cq_open")
     library.check(fabric.domain.ops.endpoint(fabric.domain, offer.info, &fabric.endpoint, NULL), "fi_endpoint")
     cdef abi.fid_ep *endpoint = fabric.endpoint
     library.check(endpoint.fid.ops.bind(endpoint, fabric.addresses, 0), "fi_ep_bind")
     library.check(endpoint.fid.ops.bind(endpoint, fabric.completions, abi.FI_SEND | abi.FI_RECV), "fi_ep_bind")
     library.check(endpoint.fid.ops.control(endpoint, abi.FI_ENABLE, NULL), "fi_enable")
-    if fabric.fd >= 0 and fabric.fabric.ops.trywait(fabric.fabric, &fabric.completions, 1) not in (0, -EAGAIN):
-        fabric.fd = -1  # the agent would take each such error for a reason to stay awake
+    if fabric.fd >= 0 and not can_sleep(fabric):
+        fabric.fd = -1
     library.check(endpoint.cm.getname(endpoint, fabric.name.address, &size), "fi_getname")
     return fabric.name.address[:size]
 
 
-cdef int open_queue(Fabric *fabric, int wait) noexcept:
+cdef bint can_sleep(Fabric *fabric) noexcept:
+    """While nothing is posted. A descriptor that is ready even then, as cxi's before 2.1, would make the agent spin."""
+    cdef pollfd descriptor = pollfd(fabric.fd, POLLIN, 0)
+    cdef timespec at_once
+    at_once.tv_sec = at_once.tv_nsec = 0
+    for _ in range(QUIET_TRIES):
+        if fabric.fabric.ops.trywait(fabric.fabric, &fabric.completions, 1) == 0:
+            if ppoll(&descriptor, 1, &at_once, NULL) == 0:
+                return True
+        pump(fabric)
+    return False
+
+
+cdef int open_queue(Fabric *fabric, size_t entries, int wait) noexcept:
     cdef abi.fi_cq_attr options
     memset(&options, 0, sizeof(options))
-    options.size, options.format, options.wait_obj = 2 * OPERATIONS, abi.FI_CQ_FORMAT_MSG, wait
+    options.size, options.format, options.wait_obj = entries, abi.FI_CQ_FORMAT_MSG, wait
     cdef int status = fabric.domain.ops.cq_open(fabric.domain, &options, &fabric.completions, NULL)
     if status:
         fabric.completions = NULL
@@ -131,7 +169,7 @@ cdef int make_pool(Fabric *fabric, Library library) except -1:
         status = register(fabric, <i64>pool, POOL, abi.FI_SEND | abi.FI_RECV | abi.FI_READ | abi.FI_WRITE, &fabric.pool)
     if status:
         munmap(pool, POOL)
-        library.check(status, f"registering a pool of {POOL >> 10} KiB (see ulimit -l)")
+        library.check(status, f"registering a pool of {POOL >> 10} KiB")
     for index in range(OPERATIONS):
         operations[index].segment = pool + index * SEGMENT if index < SEGMENTS else NULL
         recycle(fabric, &operations[index])
@@ -144,9 +182,12 @@ cdef int make_pool(Fabric *fabric, Library library) except -1:
 
 
 cdef void close_all(Fabric *fabric) noexcept:
-    cdef (void *)[5] objects = [fabric.endpoint, fabric.completions, fabric.addresses, fabric.domain, fabric.fabric]
+    cdef (void *)[4] objects = [fabric.completions, fabric.addresses, fabric.domain, fabric.fabric]
     cdef void *each
+    if fabric.endpoint:  # first, since its receives use the pool
+        fabric.endpoint.fid.ops.close(fabric.endpoint)
+        fabric.endpoint = NULL
+    deregister(&fabric.pool)
     for each in objects:
         if each:
             (<abi.fid *>each).ops.close(each)
-    free(fabric)

@@ -3,7 +3,7 @@
 import os
 
 cimport cython
-from libc.errno cimport ENODATA
+from libc.errno cimport ENODATA, ENOMEM
 from libc.string cimport strdup
 from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen
 
@@ -54,7 +54,8 @@ cdef class Library:
 
     cdef int check(self, long result, str call) except -1:
         if result < 0:
-            raise OSError(-result, f"{call} failed: {os.fsdecode(self.str_error(-result))}")
+            advice = " (see ulimit -l)" if result == -ENOMEM else ""
+            raise OSError(-result, f"{call} failed: {os.fsdecode(self.str_error(-result))}{advice}")
         return 0
 
     def offers(self, str provider, str source=None):
@@ -99,6 +100,8 @@ cdef list query(Library library, str provider, int kind, str source, bint delive
     if hints == NULL:
         raise MemoryError("no memory to query libfabric")
     hints.caps = abi.FI_MSG | abi.FI_RMA
+    if provider == "efa":  # or it opens the provider shm too, and has no descriptor. Its card still reaches neighbours
+        hints.caps |= <uint64_t>1 << abi.FI_REMOTE_COMM_BIT
     hints.mode = <uint64_t>1 << abi.FI_CONTEXT_BIT | <uint64_t>1 << abi.FI_CONTEXT2_BIT
     hints.ep_attr.type = kind
     hints.fabric_attr.prov_name = strdup(name)
@@ -138,6 +141,8 @@ cdef list offers_in(Library library, const fi_info *info, bint delivers):
         offer.info = library.dup_info(info)
         if offer.info == NULL:
             raise MemoryError("no memory to query libfabric")
+        if offer.provider == "efa":  # it adds these to each operation's own flags, and would have every send answered
+            offer.info.tx_attr.op_flags = 0
         if info.domain_attr.mr_key_size <= sizeof(uint64_t):
             offers.append(offer)
         info = info.next

@@ -8,6 +8,7 @@ for one transfer. A registration ends with its last reference, so a transfer in 
 import os
 import resource
 import weakref
+from pathlib import Path
 
 cimport cython
 cimport numpy as cnp
@@ -16,12 +17,12 @@ from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport malloc
 
-from osc_rdma._memory cimport segments
+from osc_rdma._memory cimport huge_pages, segments
 from osc_rdma._memory.numpy_handlers cimport ArrayFields, Handler
 from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._transports.ofi cimport abi
 from osc_rdma._transports.ofi.fabric cimport Port
-from osc_rdma._transports.ofi.posting cimport deregister, lock, register, unlock
+from osc_rdma._transports.ofi.posting cimport deregister, has_room, lock, register, unlock
 
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._memory.view import View
@@ -77,9 +78,24 @@ cdef Pinned pin(Fabric *fabric, i64 start, i64 end, uint64_t access):
     return pin(fabric, start, end, access)
 
 
+def pinned_bytes():
+    """What the kernel counts against `ulimit -l` for this process's cards, the MPI's share included."""
+    return 1024 * int(Path("/proc/self/status").read_bytes().partition(b"\nVmPin:")[2].split(b"kB")[0] or 0)
+
+
+def leave_room(Port port not None, i64 reserve):
+    """Before the port's first use: keep so many bytes of `ulimit -l` from all of its registrations."""
+    cdef i64 left = locked_limit() - pinned_bytes()
+    if left >= 0:  # otherwise this process is exempt
+        port.fabric.room = left - reserve
+
+
 def expose(Port port not None, i64 address, i64 size):
     """Open a window's memory to RDMA until `withdraw` and the last reference; or return None."""
     cdef uint64_t access = abi.FI_READ | abi.FI_WRITE | abi.FI_REMOTE_READ | abi.FI_REMOTE_WRITE
+    if not port.fabric.is_software and has_room(port.fabric, size) and size <= locked_limit():
+        with nogil:  # the card is about to take all these pages, and then they can't move
+            huge_pages.merge_now(<char *>address, size)
     pinned = pin(port.fabric, address, address + size, access)
     if pinned is not None:
         exposed.append(pinned)
@@ -107,7 +123,7 @@ cdef Pinned pinned_for(Fabric *fabric, i64 address, i64 size, object owner, bint
     if size < WORTH_IT:
         return None
     cdef i64 start = max(address & -GRAIN, block), end = min((address + size + GRAIN - 1) & -GRAIN, block + block_size)
-    cdef i64 most = most_bytes()
+    cdef i64 most = min(<i64>MOST_BYTES, locked_limit() // 4)  # windows and the MPI need their share
     if root is None or end - start > most:
         return pin(fabric, address, address + size, abi.FI_READ if is_written else abi.FI_WRITE)
     while len(by_age) >= MOST_CACHED or cached_bytes + end - start > most:
@@ -120,10 +136,9 @@ cdef Pinned pinned_for(Fabric *fabric, i64 address, i64 size, object owner, bint
     return pinned
 
 
-cdef i64 most_bytes() except -1:
-    """Windows and the MPI need their share of locked memory."""
+cdef i64 locked_limit() except -1:
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    return MOST_BYTES if limit < 0 else min(MOST_BYTES, limit // 4)
+    return <i64>1 << 62 if limit < 0 else limit
 
 
 cdef object root_of(object owner, i64 *block, i64 *size):

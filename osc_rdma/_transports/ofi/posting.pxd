@@ -29,6 +29,8 @@ cdef struct Registered:
     fid_mr *region
     void *descriptor  # for local use
     i64 key           # the provider's plus one, so that zero is none
+    Fabric *fabric
+    i64 locked        # bytes of its `room`
 
 
 cdef struct Operation:
@@ -70,7 +72,7 @@ cdef struct Fabric:
     fid_domain *domain
     fid_av *addresses
     fid_cq *completions
-    fid_ep *endpoint
+    fid_ep *endpoint  # null once the fabric is closed
     int fd  # readable when there may be completions, or -1
     Name name
     # What the provider demands and allows:
@@ -78,10 +80,13 @@ cdef struct Fabric:
     uint64_t key_mask, registration_flags
     i64 inject_size, largest
     bint delivers    # see `Offer`
+    bint registers_origin  # an origin's buffer is registered, or else copied through the pool
+    bint backs_off   # it sends again after a time, which `fd` does not tell of
     bint is_software  # the target's processor does the work of a card
     bint pins_private  # memory that is not shareable may be registered: a fork leaves its pages with the parent
     i64 patience     # nanoseconds for which a peer may be out of reach
 
+    i64 room  # bytes that may still be locked
     Registered pool
     Operation *spare_operations
     char *spare_segments  # each opens with the address of the next
@@ -100,6 +105,7 @@ cdef struct UseHooks:
 cdef bint lock() noexcept nogil
 cdef void unlock() noexcept nogil
 cdef void watch_uses(UseHooks hooks) noexcept nogil
+cdef bint has_room(const Fabric *fabric, i64 size) noexcept nogil
 cdef int register(Fabric *fabric, i64 address, i64 size, uint64_t access, Registered *made) noexcept nogil
 cdef void deregister(Registered *registered) noexcept nogil
 cdef Peer *peer_named(Fabric *fabric, const Name *name) noexcept nogil

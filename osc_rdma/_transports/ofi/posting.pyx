@@ -18,6 +18,7 @@ from osc_rdma._system import limits
 cdef enum:
     ENTRIES = 16
     KEY_TRIES = 8
+    EDGES = 8192  # bytes of a registration's first and last page
     LONGEST_STEP = 100_000_000  # nanoseconds of a refusal that count at one retry: this process may have been stopped
 
 cdef i64 RECONNECT = 5_000_000_000  # nanoseconds: a peer that has answered is refused for long only if it has gone
@@ -69,12 +70,16 @@ cdef void watch_uses(UseHooks given) noexcept nogil:
     atexit(end_at_exit)
 
 
+cdef bint has_room(const Fabric *fabric, i64 size) noexcept nogil:
+    return fabric.is_software or size <= min(MOST_PINNED, fabric.room - EDGES)
+
+
 cdef int register(Fabric *fabric, i64 address, i64 size, uint64_t access, Registered *made) noexcept nogil:
     """Return libfabric's status. Where the keys are ours they are random, since a key alone lets a stranger in."""
     cdef uint64_t key = 0
     cdef fid_mr *region = NULL
     cdef int status = 0
-    if size > MOST_PINNED and not fabric.is_software:
+    if not has_room(fabric, size):
         return -ENOMEM
     for _ in range(KEY_TRIES):
         if not fabric.modes & abi.FI_MR_PROV_KEY and not fill_randomly(&key, sizeof(key)):
@@ -90,7 +95,8 @@ cdef int register(Fabric *fabric, i64 address, i64 size, uint64_t access, Regist
     if status:
         region.fid.ops.close(region)
         return status
-    made[0] = Registered(region, region.mem_desc, region.key + 1)
+    made[0] = Registered(region, region.mem_desc, region.key + 1, fabric, size + EDGES)
+    fabric.room -= made.locked
     fabric.registrations += 1
     return 0
 
@@ -99,6 +105,7 @@ cdef void deregister(Registered *registered) noexcept nogil:
     if registered.region:
         registered.region.fid.ops.close(registered.region)
         registered.region = NULL
+        registered.fabric.room += registered.locked
 
 
 cdef Peer *peer_named(Fabric *fabric, const Name *name) noexcept nogil:
@@ -229,6 +236,8 @@ cdef bint pump(Fabric *fabric) noexcept nogil:
     cdef abi.fi_cq_msg_entry[ENTRIES] entries
     cdef abi.fi_cq_err_entry[2] failure  # later versions have a longer one
     cdef Operation *operation
+    if fabric.endpoint == NULL:
+        return False
     cdef ssize_t index, count = fabric.completions.ops.read(fabric.completions, entries, ENTRIES)
     for index in range(count):
         operation = <Operation *>entries[index].op_context

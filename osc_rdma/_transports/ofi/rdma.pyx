@@ -206,7 +206,7 @@ cdef class RdmaEndpoint(ActiveMessages):
         rdma.is_staged = False
         if self.connection.holds_finished():  # the agent has finished them, and this program may never wait
             self.connection.finished(self.rank)
-        if fabric.modes & abi.FI_MR_LOCAL and not is_injected:
+        if fabric.registers_origin and not is_injected:
             pinned = pinned_for(fabric, local.address, left, <object>local.owner, transfer.kind == GET)
             rdma.is_staged = pinned is None
         rdma.descriptor = NULL if pinned is None else pinned.registered.descriptor

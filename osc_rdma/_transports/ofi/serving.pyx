@@ -127,10 +127,12 @@ cdef i64 before_sleep(pollfd *descriptors, i64 idle) noexcept nogil:
         limit = nap
     for index in range(count):
         fabric = fabrics[index]
+        if fabric.endpoint == NULL:
+            continue
         descriptors[index].fd = fabric.fd
         if fabric.fd >= 0 and fabric.fabric.ops.trywait(fabric.fabric, &fabric.completions, 1):
             limit = 0
-        elif limit and (fabric.fd < 0 or fabric.waiting):
+        elif limit and (fabric.fd < 0 or fabric.waiting or fabric.backs_off):
             limit = nap
     if limit == FOREVER and now() - peek(&used) < STAND_BACK:
         limit = STAND_BACK  # so that a program that uses the fabric often needn't wake us each time

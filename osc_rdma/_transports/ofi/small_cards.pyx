@@ -1,6 +1,6 @@
 """Let rxm open on a card whose queues of completions are short.
 
-rxm asks the card for 256 entries for each of 1,024 peers, and fails if it can't have them; a small card has 32,767.
+rxm asks the card for 128 entries for each of 1,024 peers, and fails if it can't have them; a small card has 32,767.
 It reads a lower FI_UNIVERSE_SIZE only at the library's first use, which may have been the MPI's. So for a moment the
 function with which it opens that queue is replaced by one that settles for fewer entries.
 """
@@ -11,7 +11,7 @@ from osc_rdma._transports.ofi.abi cimport fi_cq_attr, fi_ops_domain
 from osc_rdma._transports.ofi.library cimport Offer
 
 cdef enum:
-    FEWEST = 2048
+    FEWEST = 8192  # for its 4,096 receives, and all that we send at once
 
 cdef fi_ops_domain original
 

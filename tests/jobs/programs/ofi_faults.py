@@ -18,6 +18,8 @@ from support.windows import WORLD, expose, fails_with, locked
 
 from osc_rdma import Win
 from osc_rdma._system.errors import PEER_LOST
+from osc_rdma._team.team import Team
+from osc_rdma._transports import ofi
 
 ONE = np.ones(1, "i8")
 HELLO, DATA = 0, 2
@@ -165,8 +167,56 @@ def death():
     abort()
 
 
-def idle():
-    hosts_with_cards("verbs", wait=Wait.CANNOT_TRY)
+def unknown_holder():
+    """Rank 0 waits for rank 1's lock, whose holder has died and has never had contact with rank 0."""
+    card = hosts_with_cards("cxi")
+    ofi._RANKS_A_SEARCH = 2  # as in a large job
+    win, holder = Win.Create(np.zeros(1, "i8"), comm=WORLD), 3
+    if WORLD.rank == holder:
+        win.Lock(1)
+        win.Fetch_and_op(ONE, np.zeros(1, "i8"), 1)
+        win.Flush(1)
+        WORLD.ssend(None, 0)
+        os.kill(os.getpid(), signal.SIGKILL)
+    while WORLD.rank:
+        signal.pause()
+    await_rank(holder)
+    card.profile.patience = 1
+    assert not Team.existing(WORLD).transports.transports["ofi"]._is_connected(holder)
+    with fails_with(PEER_LOST, f"rank {holder}"):
+        win.Lock(1)
+        win.Fetch_and_op(ONE, np.zeros(1, "i8"), 1)
+        win.Flush(1)
+    report("the holder was named")
+    abort()
+
+
+def late_landing():
+    """Rank 1's host has a second card, through which the MPI's barrier may come."""
+    card = hosts_with_cards("verbs", domains=b"mlx5_0,mlx5_1" if WORLD.rank else b"mlx5_0")
+    with expose("create", np.zeros(1, "i8")) as w, w.epoch():
+        WORLD.Barrier()
+        if w.rank == 0:
+            card.profile.fault = Fault.LANDS_LATE
+            w.win.Put(ONE, 1)
+            w.win.Flush(1)
+        WORLD.Barrier()
+        arrived = w.local[0]
+        WORLD.Barrier()
+    assert arrived == w.rank
+
+
+def backoff():
+    """efa has a descriptor only without its shared memory, and that doesn't tell when a refused packet is due again."""
+    card = hosts_with_cards("efa", wait=Wait.WAITS_WITHOUT_SHM)
+    with expose("create", np.zeros(1, "i8")):
+        assert card.state.has_descriptor
+        polls = card.state.polls
+        network.wait_until(lambda: card.state.polls > polls + 200)
+
+
+def idle(wait):
+    hosts_with_cards("cxi", wait=Wait[wait])
     with expose("create", np.zeros(1, "i8")) as w:
         with locked(w.win, w.right):
             w.win.Accumulate(ONE, w.right)
@@ -176,4 +226,4 @@ def idle():
         assert time.process_time() - before < 0.15
 
 
-play(unproven, malformed, broken, lost_message, late_message, death, idle)
+play(unproven, malformed, broken, lost_message, late_message, death, unknown_holder, late_landing, backoff, idle)

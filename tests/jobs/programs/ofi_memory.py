@@ -1,9 +1,13 @@
 """Which memory is registered with a card, and for how long. Rank 0 is the origin."""
 
+import contextlib
 import mmap
 import os
+import sys
+import tempfile
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 from mpi4py import MPI
@@ -11,15 +15,17 @@ from support import network
 from support.limited import Fault
 from support.ofi import counted, hosts_with_cards
 from support.process import MIB
+from support.reporting import report
 from support.scenarios import play
 from support.windows import MAIN_FLAVORS, WORLD, dynamic_over, expose, fails_with, locked
 
 import osc_rdma
 from osc_rdma._memory import numpy_allocator
+from osc_rdma._memory.huge_pages import take
 from osc_rdma._transports.ofi import choice
 
 SIZE = 1 << 16
-card = hosts_with_cards("verbs")
+card = hosts_with_cards("cxi" if "read_only" in sys.argv else "verbs")
 random = np.random.default_rng(WORLD.rank)
 
 
@@ -215,4 +221,62 @@ def detach():
             assert w.rank == 0 or (w.local == value).all()
 
 
-play(cache, limit, fork, fork_unsafe, detach)
+def read_only():
+    def a_put_arrives(w):
+        with tempfile.TemporaryFile(buffering=0) as file:
+            file.write(expected := random.bytes(MIB))
+            mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        for size in (1000, MIB):
+            w.win.Put(memoryview(mapping)[-size:], 1, w.at(1))
+            w.win.Flush(1)
+            w.win.Get(found := bytearray(size), 1, w.at(1))
+            w.win.Flush(1)
+            assert found == expected[-size:]
+
+    as_origin(a_put_arrives)
+
+
+def touch_everyone(w):
+    with w.epoch():
+        for rank in range(WORLD.size):
+            w.win.Put(np.ones(1, "u1"), rank, w.at(rank, w.rank))
+    assert w.settled()[: WORLD.size].all()
+
+
+def peers():
+    with expose("create", np.zeros(WORLD.size, "u1")) as w:
+        before = card.state.registered_bytes
+        touch_everyone(w)
+        assert 0 < card.state.registered_bytes - before < MIB
+
+
+def reserve(flavor):
+    """Windows of halving sizes would fill the limit to its last page, before most connections are made."""
+    card.memlock = card.profile.most_registered = 96 * MIB
+    with contextlib.ExitStack() as stack:
+        for order in range(25, 11, -1):
+            w = stack.enter_context(expose(flavor, np.zeros(1 << order, "u1")))
+            with locked(w.win, w.right):
+                w.win.Get(np.zeros(1, "u1"), w.right, w.at(w.right))  # which registers a dynamic window's region
+            WORLD.Barrier()
+        assert card.state.registered_bytes > 72 * MIB
+        touch_everyone(w)
+
+
+def huge_pages():
+    """A card holds on to the pages that it finds."""
+
+    def huge_bytes():
+        return 1024 * int(Path("/proc/self/smaps_rollup").read_text().partition("ShmemPmdMapped:")[2].split()[0])
+
+    win = osc_rdma.Win.Allocate(16 * MIB, comm=WORLD)
+    address, at_first = win.tomemory().address, huge_bytes()
+    assert card.is_registered(address)
+    take(address, 16 * MIB)
+    if not huge_bytes():
+        report("no huge pages")
+    assert huge_bytes() == at_first
+    win.Free()
+
+
+play(read_only, peers, reserve, huge_pages, cache, limit, fork, fork_unsafe, detach)

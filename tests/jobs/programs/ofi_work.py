@@ -4,17 +4,15 @@ import functools
 import sys
 
 import numpy as np
-from support.limited import LOCAL
 from support.ofi import counted, hosts_with_cards, work_of
 from support.process import MIB
 from support.reporting import finish
 from support.windows import MAIN_FLAVORS, WORLD, expose
 
 profile = hosts_with_cards(sys.argv[1]).profile
-registers = bool(profile.mr_mode & LOCAL)
 WRITE = {"writes": 1} if profile.delivers else {"writes": 1, "reads": 1}  # the read shows that the write has landed
 READ = {"reads": 1}
-COPY = {"copies": 1} if registers else {}
+COPY = {"copies": 1}
 
 
 def check_transfers(w):
@@ -27,7 +25,7 @@ def check_transfers(w):
         assert cost(lambda: w.win.Put(large, 1, start)) == WRITE
         assert cost(lambda: w.win.Get(large, 1, start)) == READ
         assert cost(lambda: w.win.Put(large[999:5000], 1, start)) == WRITE
-    assert work["registrations"] == registers
+    assert work["registrations"] == 1
 
 
 def check_a_window_as_the_origin_buffer(w):
