@@ -55,11 +55,14 @@ class Address(NamedTuple):
             return isinstance(error, ConnectionRefusedError)
         return False
 
-    def _connect(self) -> socket.socket:
+    def socket_name(self) -> bytes:
         prefix = _ABSTRACT if self.network_namespace == _identity().network_namespace else _VISIBLE
+        return _socket_name(prefix, self.nonce)
+
+    def _connect(self) -> socket.socket:
         with contextlib.ExitStack() as undo:
             connection = undo.enter_context(_blocking(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)))
-            connection.connect(_socket_name(prefix, self.nonce))
+            connection.connect(self.socket_name())
             undo.pop_all()
         return connection
 

@@ -33,16 +33,13 @@ def _fields(kind, names):
 class Profile(ctypes.Structure):
     """`domains` and `fabrics` are lists with commas. `refusals` counts the answers "try again" before each connection.
 
-    Unless it is 0, `least_version` is the library's version, and must be asked for. Unless it is 0,
-    `patience` is the seconds after which an operation fails whose peer takes no connection.
+    Unless it is 0, `least_version` is the library's version, and must be asked for.
     """
 
     _fields_ = (
         *_fields(ctypes.c_char_p, "provider domains fabrics"),
         *_fields(ctypes.c_uint64, "mode mr_mode key_size first_key largest inject_size queue_size most_registered"),
-        *_fields(
-            ctypes.c_uint64, "delivers orders wait refusals least_version contexts patience fault grants most_grants"
-        ),
+        *_fields(ctypes.c_uint64, "delivers orders wait refusals least_version contexts fault grants most_grants"),
     )
 
 

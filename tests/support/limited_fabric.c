@@ -15,7 +15,6 @@
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 #include <rdma/fabric.h>
@@ -54,7 +53,7 @@ struct Profile {
     const char *provider, *domains, *fabrics;
     uint64_t mode, mr_mode, key_size, first_key;
     uint64_t largest, inject_size, queue_size, most_registered;
-    uint64_t delivers, orders, wait, refusals, least_version, contexts, patience;
+    uint64_t delivers, orders, wait, refusals, least_version, contexts;
     uint64_t fault;
     struct Grant *grants; /* the first one's `access` counts the others */
     uint64_t most_grants;
@@ -87,7 +86,6 @@ struct Work {
     struct fi_rma_iov remote;
     struct Region *region;
     struct Grant *grant;
-    time_t first_refused;
     struct Work *next;
     char copy[];
 };
@@ -301,13 +299,6 @@ static ssize_t post(struct Work *work) {
     return work->verb == WRITE ? fi_writemsg(real.ep, &transfer, flags) : fi_readmsg(real.ep, &transfer, flags);
 }
 
-/* Of a dead peer the real provider only ever says "try again", where a card's retries come to an end. */
-static int has_run_out(struct Work *work) {
-    if (!work->first_refused)
-        work->first_refused = time(NULL);
-    return profile->patience && time(NULL) - work->first_refused > profile->patience;
-}
-
 /* Without ordering, each is passed over at random, so that later ones overtake it. */
 static void forward(void) {
     struct Work **place = &held;
@@ -322,7 +313,7 @@ static void forward(void) {
             continue;
         }
         ssize_t status = profile->fault == BROKEN && work->verb != RECEIVE ? -FI_EIO : post(work);
-        if (status == -FI_EAGAIN && !has_run_out(work))
+        if (status == -FI_EAGAIN)
             return;
         state->overtaken += work->verb == SEND && (delayed || place != &held);
         *place = work->next;

@@ -21,13 +21,13 @@ from osc_rdma._team.team import Team
 from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.interface import LENT, Atomics, Capabilities, Memory, Reach, Registration, Role
 from osc_rdma._transports.messages.served import Served
-from osc_rdma._transports.ofi import choice, leases, pinning
+from osc_rdma._transports.ofi import choice, leases, liveness, pinning
 from osc_rdma._transports.ofi.fabric import Port
 from osc_rdma._transports.ofi.rdma import Connection, RdmaEndpoint
 
 _LANES = 2
 _TRIAL_SECONDS = 8
-_RANKS_A_SEARCH = 64
+_RANKS_A_SEARCH = _HOSTS_A_SEARCH = 64
 _lock = threading.RLock()
 _after_failed_trials: list[Allocation] = []  # a late write may yet reach them
 
@@ -48,7 +48,8 @@ class Ofi(Served):
         self.priority = 50 if is_wanted else 5
         self.port: Port | None = None
         self.recall = functools.partial(leases.take_back, team)  # type: ignore[method-assign]
-        self._searched = self._called = team.rank  # each begins elsewhere, which spreads the calls
+        self._searched = self._rounds = 0
+        self._suspects: list[int] = []  # the rest of the search's round
 
     def set_up(self) -> str | None:
         failure = self._agree()
@@ -69,6 +70,9 @@ class Ofi(Served):
             return f"the ranks' providers differ: {', '.join(kinds)}"
         if any(gather_values(comm, choice.may_be_overtaken(port)).values):
             port.read_after_writes()
+        for neighbour in self.team.addresses.values():
+            if neighbour.secret:
+                liveness.watch(neighbour.nonce, neighbour.socket_name())
         contact = choice.secret() + port.name + bytes(-len(port.name) % 8)
         self._contacts = np.frombuffer(gather(comm, array("q", contact)), np.uint8).reshape(comm.size, -1)
         failure = self._try_out()
@@ -111,14 +115,22 @@ class Ofi(Served):
                 raise lost(rank, reason)
 
     def search(self) -> None:
-        """Look where there is a connection; and make one more, if the provider can afford that."""
-        assert self.port
-        for _ in range(min(_RANKS_A_SEARCH, self.team.size)):
-            self._searched = (self._searched + 1) % self.team.size
+        """Ask a rank of each other host about its neighbours, of which each round takes the next."""
+        team = self.team
+        if not self._suspects:
+            self._rounds += 1
+            self._suspects = hosts.one_rank_of_each(team.hosts, self._rounds)
+        suspects, self._suspects = self._suspects[:_HOSTS_A_SEARCH], self._suspects[_HOSTS_A_SEARCH:]
+        for suspect in suspects:
+            asked = team.counterparts[team.hosts.numbers[suspect]]
+            if asked != team.rank:
+                self.check(asked)
+                if (ended := self._connection(asked).ask_about(team.nonces[suspect])) and ended in team.nonces:
+                    raise lost(team.nonces.index(ended), "its process has ended")
+        for _ in range(min(_RANKS_A_SEARCH, team.size)):  # a link may have broken, too
+            self._searched = (self._searched + 1) % team.size
             if self._is_connected(self._searched):
                 self.check(self._searched)
-        self._called = (self._called + 1) % self.team.size
-        self.check(self._called if choice.can_call_everyone(self.port, self.team) else self._partner)
 
     def _is_connected(self, rank: int) -> bool:
         return self.team.has_met(rank) and self.port in self.team.process(rank).connections

@@ -48,6 +48,9 @@ cdef struct Channel:
     i64 answer_at        # what `finished` must reach before the origin answers a recall
 
     i64 probed, silences, gaps, arrived_at_ping
+    i64 suspect  # the identity that `ASK` asks about; at the target, that of its `ANSWER`
+    i64 ended    # the last one that an `ANSWER` has named
+    bint is_asking
     void *session
 
 
@@ -75,5 +78,6 @@ cdef Channel *take_ready() noexcept nogil
 cdef void fail(Channel *channel, int error) noexcept nogil
 cdef void fail_all(const Fabric *fabric) noexcept nogil
 cdef void probe(Channel *channel) noexcept nogil
+cdef void ask(Channel *channel, i64 suspect) noexcept nogil
 cdef i64 recall(Channel *channel) noexcept nogil
 cdef Outcome begin_transfer(Channel *channel, const Rdma *rdma) noexcept nogil

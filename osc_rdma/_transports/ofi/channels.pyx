@@ -17,6 +17,7 @@ from osc_rdma._system.linux cimport fill_randomly
 from osc_rdma._transports.messages.proof cimport BY_ORIGIN, BY_TARGET, is_same, prove
 from osc_rdma._transports.ofi cimport abi
 from osc_rdma._transports.ofi.inbox cimport WINDOW, store
+from osc_rdma._transports.ofi.liveness cimport has_ended
 from osc_rdma._transports.ofi.posting cimport (
     READ, SEGMENT, SEND, SMALL, WRITE, lock, new_operation, peer_named, pump, recycle, submit, unlock,
 )
@@ -32,6 +33,8 @@ cdef enum Kind:
     RETURNED  # the answer, once no write or read uses such a key
     CLOSE
     RESET     # the sender has given this process up
+    ASK       # whether the target's neighbour, whose identity is `value`, has ended
+    ANSWER    # `value` is that identity if so, and otherwise 0
     KINDS
 
 cdef enum:
@@ -241,7 +244,7 @@ cdef bint send_owed(Channel *channel, Kind kind) noexcept nogil:
     if operation == NULL:
         return False
     cdef Head *head = <Head *>operation.local
-    head.value = channel.number if kind <= WELCOME else channel.recalls
+    head.value = channel.number if kind <= WELCOME else channel.suspect if kind >= ASK else channel.recalls
     if kind == HELLO:
         (<Greeting *>(head + 1))[0] = Greeting(channel.proofs[BY_ORIGIN], channel.peer.fabric.name)
     elif kind == WELCOME:
@@ -358,6 +361,8 @@ cdef int take_message(Channel *channel, const Head *head, i64 size) noexcept nog
     elif head.kind == PING or head.kind == PONG:
         if head.kind == PING:
             owe(channel, PONG)
+        else:
+            channel.is_asking = False  # in case the answer was lost
         return 0 if channel.is_closed else look_for_gap(channel, head.position)
     elif head.kind == RECALL and not channel.is_target:
         poke(&channel.recalls, max(channel.recalls, head.value))
@@ -367,6 +372,11 @@ cdef int take_message(Channel *channel, const Head *head, i64 size) noexcept nog
         channel.recalls_answered = max(channel.recalls_answered, head.value)
     elif head.kind == CLOSE:
         channel.end = head.position
+    elif head.kind == ASK:
+        channel.suspect = head.value if has_ended(head.value) else 0
+        owe(channel, ANSWER)
+    elif head.kind == ANSWER:
+        channel.ended, channel.is_asking = head.value or channel.ended, False
     return 0
 
 
@@ -401,6 +411,13 @@ cdef void probe(Channel *channel) noexcept nogil:
         fail(channel, ETIMEDOUT)
     elif not channel.silences & (channel.silences - 1) or channel.silences % RAREST_PING == 0:
         owe(channel, PING)  # before the welcome too: the target then drops it, but it can still fail
+
+
+cdef void ask(Channel *channel, i64 suspect) noexcept nogil:
+    """One question at a time, since the target may be stopped."""
+    if channel.is_open and not channel.is_asking:
+        channel.suspect, channel.is_asking = suspect, True
+        owe(channel, ASK)
 
 
 # Writes and reads

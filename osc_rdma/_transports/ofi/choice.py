@@ -25,8 +25,6 @@ _FOR_CARDS = ("cxi", "efa", "opx", "psm2", "verbs")  # best first: the cards of 
 _IN_SOFTWARE = ("tcp", "net", "sockets")
 _WITH_FEW_CONTEXTS = ("cxi", "opx", "psm2")
 _SEND_BUFFERS, _QUEUE_PAIR = 17 << 20, 128 << 10  # bytes that verbs locks at its first send, and for each peer
-_QUEUE_PAIRS_TO_SPARE = 32768  # of a host's, which are four times as many or more
-_SOCKETS_TO_SPARE = 64  # of a process's
 _COPIES_PINNED_PAGES = (5, 12)  # from this Linux on, a fork leaves registered pages with the parent
 
 _ports: dict[bool, Port] = {}  # by whether other hosts can reach it
@@ -70,14 +68,6 @@ def may_be_overtaken(port: Port) -> bool:
     verbs completes a write once the target's card has it, whatever it is asked. Only that card keeps to the order.
     """
     return _core(port.offer.provider) == "verbs" and len(rdma_devices.usable()) > 1
-
-
-def can_call_everyone(port: Port, team: Team) -> bool:
-    """Whether all ranks may, at once. A provider that makes connections holds on to them for good."""
-    core = _core(port.offer.provider)
-    if core in _IN_SOFTWARE:
-        return team.size <= _SOCKETS_TO_SPARE
-    return core != "verbs" or team.size * len(team.neighbours) <= _QUEUE_PAIRS_TO_SPARE
 
 
 def _job_size(team: Team) -> int:

@@ -24,7 +24,7 @@ from osc_rdma._transports.messages.link cimport Link, link_over_wire
 from osc_rdma._transports.messages.proof cimport Block
 from osc_rdma._transports.ofi cimport abi
 from osc_rdma._transports.ofi.channels cimport (
-    BEGUN, NO_ROOM, RECALLED, Channel, Outcome, Rdma, begin_transfer, dial, probe, progress,
+    BEGUN, NO_ROOM, RECALLED, Channel, Outcome, Rdma, ask, begin_transfer, dial, probe, progress,
 )
 from osc_rdma._transports.ofi.fabric cimport Port
 from osc_rdma._transports.ofi.posting cimport READ, SEGMENT, WRITE, Fabric, Name, lock, unlock
@@ -92,6 +92,15 @@ cdef class Connection:
             progress(self.fabric)
             unlock()
         return os.strerror(self.channel.peer.error) if self.channel.peer.error else None
+
+    def ask_about(self, i64 identity):
+        """Ask whether that neighbour of the peer's has ended. Return the last that it has said so of, or 0."""
+        cdef i64 ended = 0
+        if lock():
+            ask(self.channel, identity)
+            ended = self.channel.ended
+            unlock()
+        return ended
 
     cdef Outcome try_to_begin(self, const Rdma *rdma, i64 *number) noexcept nogil:
         cdef Outcome outcome = NO_ROOM

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from mpi4py import MPI
 from support import network
-from support.limited import Fault, Wait
+from support.limited import Card, Fault, Wait
 from support.ofi import counted, hosts_with_cards, port
 from support.reporting import abort, report
 from support.scenarios import play
@@ -19,11 +19,10 @@ from support.windows import WORLD, expose, fails_with, locked
 from osc_rdma import Win
 from osc_rdma._system.errors import PEER_LOST
 from osc_rdma._team.team import Team
-from osc_rdma._transports import ofi
 
 ONE = np.ones(1, "i8")
 HELLO, DATA = 0, 2
-KINDS, WINDOW = 10, 1 << 19
+KINDS, WINDOW = 12, 1 << 19
 PROOF, IDENTITY, GREETING = 16, 8, 152  # bytes
 HEAD = struct.Struct("IIQqqq")
 
@@ -168,25 +167,26 @@ def death():
 
 
 def unknown_holder():
-    """Rank 0 waits for rank 1's lock, whose holder has died and has never had contact with rank 0."""
-    card = hosts_with_cards("cxi")
-    ofi._RANKS_A_SEARCH = 2  # as in a large job
-    win, holder = Win.Create(np.zeros(1, "i8"), comm=WORLD), 3
+    """Rank 0 waits for a lock on the second host, whose holder on the third has died without ever meeting rank 0."""
+    network.pretend_hosts(2)
+    Card("verbs")
+    win, target, holder = Win.Create(np.zeros(1, "i8"), comm=WORLD), 2, 5
+
+    def take_lock():
+        win.Lock(target)
+        win.Fetch_and_op(ONE, np.zeros(1, "i8"), target)
+        win.Flush(target)
+
     if WORLD.rank == holder:
-        win.Lock(1)
-        win.Fetch_and_op(ONE, np.zeros(1, "i8"), 1)
-        win.Flush(1)
+        take_lock()
         WORLD.ssend(None, 0)
         os.kill(os.getpid(), signal.SIGKILL)
     while WORLD.rank:
         signal.pause()
     await_rank(holder)
-    card.profile.patience = 1
-    assert not Team.existing(WORLD).transports.transports["ofi"]._is_connected(holder)
     with fails_with(PEER_LOST, f"rank {holder}"):
-        win.Lock(1)
-        win.Fetch_and_op(ONE, np.zeros(1, "i8"), 1)
-        win.Flush(1)
+        take_lock()
+    assert not Team.existing(WORLD).transports.transports["ofi"]._is_connected(holder)
     report("the holder was named")
     abort()
 
