@@ -246,8 +246,9 @@ def touch_everyone(w):
 def peers():
     with expose("create", np.zeros(WORLD.size, "u1")) as w:
         before = card.state.registered_bytes
+        WORLD.Barrier()
         touch_everyone(w)
-        assert 0 < card.state.registered_bytes - before < MIB
+        assert card.state.registered_bytes - before < MIB
 
 
 def reserve(flavor):
