@@ -13,7 +13,7 @@ from osc_rdma._core.attempts cimport try_flush, try_flush_all, try_notified, try
 from osc_rdma._core.target cimport SHARED, CounterBlock, Target, counter_offset, counters_of
 from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SWAP_IF_EQUAL, Operator
 from osc_rdma._datatypes.reduction cimport allows
-from osc_rdma._system.atomics cimport add_overflows, fence, fetch_add, load, multiply_overflows, peek
+from osc_rdma._system.atomics cimport add_overflows, exchange, fence, load, multiply_overflows, peek
 from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._system.wait cimport Waiter, begin, end, pause_briefly
 from osc_rdma._transports.transfer cimport Keeper, Transfer
@@ -217,9 +217,7 @@ cdef bint attempt_count(Handle handle, i64 call, i64 index, i64 value, i64 *foun
     if counters.mapped == NULL or not 0 <= index < counters.count:
         return False
     cdef i64 *counter = <i64 *>(counters.mapped + counter_offset(index))
-    found[0] = load(counter)
-    if call == RESET_NOTIFY_VALUE:
-        fetch_add(counter, -found[0])  # so that a notification in between is kept
+    found[0] = exchange(counter, 0) if call == RESET_NOTIFY_VALUE else load(counter)
     if call != WAIT_NOTIFY:
         return True
     begin(&waiter, NULL)

@@ -139,8 +139,10 @@ cdef inline i64 fetch(Counters self, i64 index, bint reset) except? -1:
     self.domain.require_open()
     cdef i64 offset = self.offset(self.domain.rank, index)
     cdef Words own = self.words_of(self.domain.rank)
+    if reset and own.mapped:
+        return atomics.exchange(<i64 *>(own.mapped + offset), 0)
     cdef i64 value = read(own, offset)
-    if reset:
+    if reset:  # under the domain's guard, so no other thread takes the same
         fetch_add(own, offset, -value)  # so that a notification in between is kept
     return value
 
