@@ -8,8 +8,8 @@ from libc.string cimport memcpy, memset
 
 from osc_rdma._array.distribution cimport Distribution, Place, descend
 from osc_rdma._compiled.handles cimport (
-    ACCUMULATE, FETCH, GET, PUT, Handle, Operation, attend, describe, is_time_to_attend, known_target, run_mapped,
-    view_of,
+    ACCUMULATE, FETCH, GET, PUT, Buffer, Handle, Operation, attend, describe, is_time_to_attend, known_target,
+    run_mapped, view_of,
 )
 from osc_rdma._core.attempts cimport try_flush, try_perform
 from osc_rdma._core.target cimport Target, flush
@@ -20,13 +20,15 @@ from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._transports.transfer cimport Keeper, Transfer
 
 from osc_rdma._array import operators
+from osc_rdma._compiled import handles as _handles
 
 cnp.import_array()
 
 cdef enum:
     DECLINED = -1  # in place of a status: nothing is done
+    IS_ROW = 128
 
-cdef tuple ops = operators.OPS
+cdef tuple ops = operators.OPS, dtypes = _handles.DTYPES
 
 
 cdef struct Reply:
@@ -45,7 +47,8 @@ cdef int access(Handle handle, const Operation *operation, const i64 *index, i64
     """Of all that the first `named` axes' indices select. Return 0, or an MPI error class.
 
     `operation.op` is a place in `operators.OPS`. `kernel` has the operator's number and, from bit 8, the type's; it is
-    negative if the operation needs more than a kernel.
+    negative if the operation needs more than a kernel, and only then may an operand have another dtype than the
+    array. `operation.type` has a byte for `origin` and one for `compare`: a place in `DTYPES`, plus `ROW` for a row.
     """
     cdef int status = attend(handle) if is_time_to_attend() else 0
     cdef Operator numbers
@@ -135,7 +138,7 @@ cdef int by_method(array, const Operation *operation, tuple index) except -1:
     if action == GET:
         result = array[index]
     else:
-        values = view_of(operation.origin, count, dtype).reshape(shape)
+        values = operand(operation.origin, operation.type & 255, count, shape)
         if action == PUT:
             array[index] = values
         elif action == ACCUMULATE:
@@ -143,11 +146,20 @@ cdef int by_method(array, const Operation *operation, tuple index) except -1:
         elif action == FETCH:
             result = array.fetch_op(index, values, ops[operation.op])
         else:
-            result = array.compare_swap(index, view_of(operation.compare, count, dtype).reshape(shape), values)
+            result = array.compare_swap(index, operand(operation.compare, operation.type >> 8, count, shape), values)
     if action != PUT and action != ACCUMULATE:
         view_of(operation.result, count, dtype).reshape(shape)[...] = result
     return 0
 
 
+cdef object operand(Buffer buffer, i64 form, i64 count, shape):
+    """Numba gives Python's numbers the types of NumPy's widest. They count as Python's, which never wrap around."""
+    if form & IS_ROW:
+        return view_of(buffer, count, dtypes[form - IS_ROW]).reshape(shape)
+    number = view_of(buffer, 1, dtypes[form])[0]
+    return number.item() if number.dtype.kind != "c" and number.itemsize == 8 else number
+
+
 # For Numba, which links by name.
 ADDRESSES = {"osc_rdma_access": <size_t>access}
+ROW = IS_ROW

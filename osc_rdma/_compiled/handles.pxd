@@ -26,7 +26,7 @@ cdef struct Buffer:
 
 cdef struct Operation:
     # All fields are words, so that Numba can fill them in.
-    i64 action, type, op
+    i64 action, type, op  # for an array, `access` of arrays.pyx says what they are
     i64 count  # elements, or bytes for a put or a get of a window
     Buffer origin, compare, result
 
@@ -37,7 +37,8 @@ cdef class Handle:
     cdef object client           # the window's `Epochs`, or the array's `Distribution`
     cdef PyObject **targets      # the items of the domain's table
     cdef object held
-    cdef object error            # the first
+    cdef public bint throws      # its errors, as Numba's do
+    cdef object error            # or else the first, for `check`
     cdef readonly size_t ticket  # the address of a word that outlives the handle, and changes when it ends
 
     cdef int fail(self, error) noexcept

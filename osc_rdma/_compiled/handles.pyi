@@ -9,6 +9,7 @@ OP_NAMES: tuple[str, ...]
 
 @final
 class Handle:
+    throws: bool
     def __new__(cls, owner: object, domain: Domain | None, client: object) -> Handle: ...
     def check(self) -> None: ...
     @property

@@ -12,6 +12,7 @@ from libc.stdlib cimport calloc
 from osc_rdma._memory.new_array cimport new_array
 from osc_rdma._system.atomics cimport fetch_add, now, relax
 from osc_rdma._system.linux cimport sched_yield
+from osc_rdma._system.numba_errors cimport is_abandoned, leave_if_abandoned, throw
 from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._system.wait cimport look_at_clock
 from osc_rdma._transports.transfer cimport Counting
@@ -82,6 +83,9 @@ cdef class Handle:
 
     cdef int fail(self, error) noexcept:
         """Return the status."""
+        if self.throws:
+            throw(error)
+            return 1
         with cython.critical_section(package_lock):
             if self.error is None:
                 self.error = error
@@ -91,7 +95,7 @@ cdef class Handle:
 cdef int attend(Handle handle) noexcept nogil:
     """A loop that polls mapped memory must let MPI deliver, and Ctrl-C end it. Return a status."""
     cdef i64 time = now()
-    return attend_with_gil(handle, time) if time >= attention_due and handle.targets else 0
+    return attend_with_gil(handle, time) if (time >= attention_due and handle.targets) or is_abandoned() else 0
 
 
 cdef int attend_with_gil(Handle handle, i64 asked) noexcept with gil:
@@ -99,6 +103,7 @@ cdef int attend_with_gil(Handle handle, i64 asked) noexcept with gil:
     # Another thread may have kept the GIL for milliseconds, which must stay a small part of this one's time.
     attention_due = now() + max(<i64>ATTEND_EVERY, 16 * (now() - asked))
     try:
+        leave_if_abandoned()
         PyErr_CheckSignals()
         with cython.critical_section(package_lock):
             return look_at_clock(handle.domain.team, False) if handle.domain.closed is None else 0

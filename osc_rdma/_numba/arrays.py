@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
 import numpy as np
 from numba import types
-from numba.core import cgutils, rewrites
+from numba.core import cgutils, ir, ir_utils
 from numba.core.errors import TypingError
 from numba.extending import (
     intrinsic,
@@ -29,22 +30,27 @@ from osc_rdma._compiled.handles import DTYPES
 from osc_rdma._datatypes import elements
 from osc_rdma._numba import calls
 from osc_rdma._numba.calls import ACCUMULATE, FETCH, GET, PUT, SWAP, WORD, OpType
-from osc_rdma._numba.loads import KeepLoads
 
 _NO_KERNEL = -1
+_INLINED = {"forceinline": True}  # LLVM would judge by the size of the rare branch
 
 
-class ArrayType(types.Type):
+class ArrayType(calls.HandleType):
     def __init__(self, dtype: Any, ndim: int) -> None:
         self.dtype, self.ndim = dtype, ndim
-        super().__init__(f"osc_rdma.GlobalArray({dtype}, {ndim}d)")
+        super().__init__(f"GlobalArray({dtype}, {ndim}d)")
 
 
 @typeof_impl.register(GlobalArray)
 def type_of(array: GlobalArray, _: Any = None) -> ArrayType:
-    if array.dtype not in DTYPES:
-        raise TypeError(f"compiled code takes arrays of booleans, integers, floats and complex ones, not {array.dtype}")
-    return ArrayType(from_dtype(array.dtype), array.ndim)
+    return _array_type(array.dtype, array.ndim)
+
+
+@functools.cache
+def _array_type(dtype: np.dtype[Any], ndim: int) -> ArrayType:
+    if dtype not in DTYPES:
+        raise TypeError(f"compiled code takes arrays of booleans, integers, floats and complex ones, not {dtype}")
+    return ArrayType(from_dtype(dtype), ndim)
 
 
 @register_model(ArrayType)
@@ -56,11 +62,6 @@ class _Model(models.StructModel):
 make_attribute_wrapper(ArrayType, "shape", "shape")
 
 
-@rewrites.register_rewrite("after-inference")
-class _KeepLoads(KeepLoads):
-    array_type = ArrayType
-
-
 @unbox(ArrayType)
 def _unbox(kind: ArrayType, array: Any, c: Any) -> Any:
     native = cgutils.create_struct_proxy(kind)(c.context, c.builder)
@@ -70,27 +71,38 @@ def _unbox(kind: ArrayType, array: Any, c: Any) -> Any:
     return calls.unboxed(c, native, array, arrays.__name__)
 
 
+def _keep_write(write: Any, _lives: Any, live_aliases: set[str], *rest: Any) -> Any:
+    """Numba drops a write that it sees no read of. After inlining a closure it does so before it knows any type."""
+    typemap = rest[-1]
+    if typemap is None or isinstance(typemap.get(write.target.name), ArrayType):
+        live_aliases.add(write.target.name)
+    return write
+
+
+ir_utils.remove_dead_extensions[ir.SetItem] = _keep_write
+
+
 @intrinsic
 def _access(
     _: Any, a: Any, action: Any, op: Any, kernel: Any, index: Any, values: Any, expected: Any, rows: Any
 ) -> Any:
-    """The last three are each None, a number or a packed array. Return the fetched number, if that is no array."""
+    """The last three are each None, a number or a packed row. Return the fetched number, if that is no row."""
 
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        element = context.get_data_type(a.dtype)
-        fetched, count, buffers = cgutils.alloca_once(builder, element, zfill=True), WORD(1), []
+        fetched, buffers = cgutils.alloca_once(builder, context.get_data_type(a.dtype), zfill=True), []
         for kind, value in zip((values, expected, rows), given[5:], strict=True):
             if isinstance(kind, types.Array):
-                array = context.make_array(kind)(context, builder, value)
-                count, data = array.nitems, array.data
+                data = context.make_array(kind)(context, builder, value).data
             elif kind == types.none:
                 data = None
             else:
-                data = cgutils.alloca_once(builder, element)
-                context.pack_value(builder, a.dtype, context.cast(builder, value, kind, a.dtype), data)
+                data = cgutils.alloca_once(builder, context.get_data_type(kind))
+                context.pack_value(builder, kind, value, data)
             buffers.append((data, None))
-        if rows == types.none and not isinstance(values, types.Array):
+        if rows == types.none and _named(a, index) == a.ndim:
             buffers[2] = fetched, None
+        shape = cgutils.unpack_tuple(builder, cgutils.create_struct_proxy(a)(context, builder, given[0]).shape)
+        count = functools.reduce(builder.mul, shape[_named(a, index) :], WORD(1))
         kinds = list(index) if isinstance(index, types.BaseTuple) else [index]
         numbers = cgutils.unpack_tuple(builder, given[4]) if isinstance(index, types.BaseTuple) else [given[4]]
         words = [calls.word(context, builder, *pair) for pair in zip(numbers, kinds, strict=True)]
@@ -98,11 +110,22 @@ def _access(
         action_word, op_word, kernel_word = (
             calls.word(context, builder, given[n], signature.args[n]) for n in (1, 2, 3)
         )
-        described = calls.operation(builder, (action_word, 0, op_word, count), buffers)
+        described = calls.operation(
+            builder, (action_word, _form(values) | _form(expected) << 8, op_word, count), buffers
+        )
         calls.call(context, builder, "osc_rdma_access", a, given[0], described, first, WORD(len(words)), kernel_word)
         return context.unpack_value(builder, a.dtype, fetched)
 
     return a.dtype(a, action, op, kernel, index, values, expected, rows), generate
+
+
+def _dtype(kind: Any) -> Any:
+    """Of a number or an array."""
+    return as_dtype(kind.dtype if isinstance(kind, types.Array) else types.unliteral(kind))
+
+
+def _form(kind: Any) -> int:
+    return 0 if kind == types.none else DTYPES.index(_dtype(kind)) + arrays.ROW * isinstance(kind, types.Array)
 
 
 def _named(a: ArrayType, index: Any) -> int:
@@ -113,23 +136,63 @@ def _named(a: ArrayType, index: Any) -> int:
     return len(kinds)
 
 
-def _operand(a: ArrayType, named: int, kind: Any, is_atomic: bool) -> Any:
-    """A function of the array and an operand, which gives that as `_access` takes it."""
+def _operand(a: ArrayType, named: int, kind: Any, is_atomic: bool) -> tuple[Any, Any]:
+    """Two functions of the array and an operand, which give that to `_access` with the array's dtype and its own."""
     dtype, number = as_dtype(a.dtype), kind.dtype if isinstance(kind, types.Array) and named < a.ndim else kind
     if not isinstance(number, (types.Number, types.Boolean)):
         raise TypingError(f"the values must be a number{'' if named == a.ndim else ' or an array'}, not {kind}")
     if is_atomic or isinstance(number, types.Complex):
-        _as_typing(operators.require_same_kind, np.ones(1, as_dtype(types.unliteral(number))), dtype)
+        _as_typing(operators.require_same_kind, np.ones(1, _dtype(number)), dtype)
+    own = _packer(_dtype(kind), named, a.ndim) if isinstance(kind, types.Array) else _unchanged
+    return _packer(dtype, named, a.ndim), own
 
-    def element(a: Any, values: Any) -> Any:
-        return values
 
+@register_jitable
+def _unchanged(a: Any, values: Any) -> Any:
+    return values
+
+
+@functools.cache
+def _packer(dtype: np.dtype[Any], named: int, ndim: int) -> Any:
     def row(a: Any, values: Any) -> Any:
         packed = np.empty(a.shape[named:], dtype)
         packed[...] = values
         return packed
 
-    return register_jitable(element if named == a.ndim else row)
+    cast = from_dtype(dtype)
+    return register_jitable((lambda a, values: cast(values)) if named == ndim else row)
+
+
+def _plainness(a: ArrayType, kind: Any, misses_nans: bool = False) -> Any:
+    """A function that tells whether a kernel can take an operand. If not, Python decides what it means."""
+    if kind == types.none:
+        return _always
+    given, dtype = _dtype(kind), as_dtype(a.dtype)
+    if given.kind == "f" and misses_nans:
+        low, high = -np.inf, np.inf
+    elif given.kind in "iuf" and dtype.kind in "iu" and (given.kind == "f" or not np.can_cast(given, dtype)):
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        if given.kind == "f":
+            high = np.nextafter(given.type(high + 1), given.type(0))
+        else:
+            low, high = max(low, np.iinfo(given).min), min(high, np.iinfo(given).max)
+    else:
+        return _always
+    low, high = given.type(low), given.type(high)  # or else Numba might compare them as floats
+
+    def each_within(values: Any) -> Any:
+        within = True
+        for value in values.flat:
+            within &= (low <= value) & (value <= high)
+        return within
+
+    test = each_within if isinstance(kind, types.Array) else lambda values: (low <= values) & (values <= high)
+    return register_jitable(fastmath=False)(test)  # a caller's `fastmath` would pass NaNs
+
+
+@register_jitable
+def _always(values: Any) -> Any:
+    return True
 
 
 def _result(a: ArrayType, named: int) -> tuple[Any, Any]:
@@ -138,12 +201,6 @@ def _result(a: ArrayType, named: int) -> tuple[Any, Any]:
     if named == a.ndim:
         return register_jitable(lambda a: None), register_jitable(lambda number, rows: number)
     return register_jitable(lambda a: np.empty(a.shape[named:], dtype)), register_jitable(lambda number, rows: rows)
-
-
-def _nan_test(values: Any) -> Any:
-    if isinstance(values, types.Array):
-        return register_jitable(lambda values: (values != values).any())
-    return register_jitable(lambda values: values != values)
 
 
 def _as_typing(check: Any, *arguments: Any) -> Any:
@@ -174,6 +231,31 @@ def _length(a: Any) -> Any:
     return length if isinstance(a, ArrayType) else None
 
 
+def _accessor(a: ArrayType, action: int, index: Any, values: Any, expected: Any = types.none, op: Any = None) -> Any:
+    """A function of the array, an index, `values` and `expected`, which returns what it has fetched."""
+
+    def access(a: Any, index: Any, values: Any, expected: Any) -> Any:
+        rows = new_rows(a)
+        if is_always_plain or (is_plain(values) and is_plain_guess(expected)):
+            number = _access(a, action, place, kernel, index, cast(a, values), cast_guess(a, expected), rows)
+        else:
+            number = _access(a, action, place, _NO_KERNEL, index, own(a, values), own_guess(a, expected), rows)
+        return chosen(number, rows)
+
+    named, place, kernel, misses_nans = _named(a, index), 0, 0, False
+    cast, own = _operand(a, named, values, is_atomic=action >= ACCUMULATE)
+    cast_guess, own_guess = _operand(a, named, expected, is_atomic=True) if action == SWAP else [_unchanged] * 2
+    new_rows, chosen = _result(a, a.ndim if action in (PUT, ACCUMULATE) else named)
+    if action == SWAP:
+        number, type_number = _as_typing(operators.swap_of, as_dtype(a.dtype))
+        kernel = number | type_number << 8
+    elif action >= ACCUMULATE:
+        place, kernel, misses_nans = _operator(a, op)
+    is_plain, is_plain_guess = _plainness(a, values, misses_nans), _plainness(a, expected)
+    is_always_plain = is_plain is is_plain_guess is _always  # spares Numba the typing of the other branch
+    return register_jitable(**_INLINED)(access)
+
+
 @overload(operator.getitem)
 def _get(a: Any, index: Any) -> Any:
     def get(a: Any, index: Any) -> Any:
@@ -186,54 +268,41 @@ def _get(a: Any, index: Any) -> Any:
     return get
 
 
-@overload(operator.setitem)
+@overload(operator.setitem, jit_options=_INLINED)
 def _put(a: Any, index: Any, values: Any) -> Any:
     def put(a: Any, index: Any, values: Any) -> Any:
-        _access(a, PUT, 0, 0, index, operand(a, values), None, None)
+        access(a, index, values, None)
 
     if not isinstance(a, ArrayType):
         return None
-    operand = _operand(a, _named(a, index), values, is_atomic=False)
+    access = _accessor(a, PUT, index, values)
     return put
 
 
-@overload_method(ArrayType, "accumulate")
+@overload_method(ArrayType, "accumulate", jit_options=_INLINED)
 def _accumulate(a: Any, index: Any, values: Any, op: Any = None) -> Any:
     def accumulate(a: Any, index: Any, values: Any, op: Any = None) -> Any:
-        is_plain = not (misses_nans and has_nan(values))
-        _access(a, ACCUMULATE, place, kernel if is_plain else _NO_KERNEL, index, operand(a, values), None, None)
+        access(a, index, values, None)
 
     if isinstance(op, OpType) and op.op_name == "NO_OP":
         raise TypingError("NO_OP is for fetch_op")
-    operand = _operand(a, _named(a, index), values, is_atomic=True)
-    place, kernel, misses_nans = _operator(a, op)
-    has_nan = _nan_test(values)
+    access = _accessor(a, ACCUMULATE, index, values, op=op)
     return accumulate
 
 
-@overload_method(ArrayType, "fetch_op")
+@overload_method(ArrayType, "fetch_op", jit_options=_INLINED)
 def _fetch_op(a: Any, index: Any, values: Any, op: Any = None) -> Any:
     def fetch_op(a: Any, index: Any, values: Any, op: Any = None) -> Any:
-        rows, is_plain = new_rows(a), not (misses_nans and has_nan(values))
-        return chosen(
-            _access(a, FETCH, place, kernel if is_plain else _NO_KERNEL, index, operand(a, values), None, rows), rows
-        )
+        return access(a, index, values, None)
 
-    operand = _operand(a, _named(a, index), values, is_atomic=True)
-    new_rows, chosen = _result(a, _named(a, index))
-    place, kernel, misses_nans = _operator(a, op)
-    has_nan = _nan_test(values)
+    access = _accessor(a, FETCH, index, values, op=op)
     return fetch_op
 
 
-@overload_method(ArrayType, "compare_swap")
+@overload_method(ArrayType, "compare_swap", jit_options=_INLINED)
 def _compare_swap(a: Any, index: Any, expected: Any, values: Any) -> Any:
     def compare_swap(a: Any, index: Any, expected: Any, values: Any) -> Any:
-        rows = new_rows(a)
-        return chosen(_access(a, SWAP, 0, kernel, index, operand(a, values), guess(a, expected), rows), rows)
+        return access(a, index, values, expected)
 
-    operand, guess = (_operand(a, _named(a, index), kind, is_atomic=True) for kind in (values, expected))
-    new_rows, chosen = _result(a, _named(a, index))
-    number, type_number = _as_typing(operators.swap_of, as_dtype(a.dtype))
-    kernel = number | type_number << 8
+    access = _accessor(a, SWAP, index, values, expected)
     return compare_swap

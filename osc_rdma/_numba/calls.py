@@ -6,6 +6,7 @@ Compiled code names our functions and holds no address, so it can be cached.
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +14,14 @@ from llvmlite import binding, ir
 from mpi4py import MPI
 from numba import types
 from numba.core import cgutils
+from numba.core.errors import TypingError
 from numba.core.imputils import lower_constant
 from numba.core.runtime import _nrt_python
 from numba.extending import NativeValue, models, register_model, typeof_impl, unbox
 
 from osc_rdma._compiled import arrays, handles, windows
 from osc_rdma._datatypes import elements
+from osc_rdma._system import numba_errors
 
 PUT, GET, ACCUMULATE, FETCH, SWAP = range(5)  # as in handles.pxd
 # The members of a compiled window or array. A generator or a container may keep them past the handle's end, and then
@@ -26,12 +29,26 @@ PUT, GET, ACCUMULATE, FETCH, SWAP = range(5)  # as in handles.pxd
 MEMBERS = [("handle", types.voidptr), ("ticket", types.CPointer(types.int64)), ("uses", types.int64)]
 WORD, POINTER = ir.IntType(64), cgutils.voidptr_t
 
-for _name, _address in (windows.ADDRESSES | arrays.ADDRESSES).items():
+for _name, _address in (windows.ADDRESSES | arrays.ADDRESSES | numba_errors.ADDRESSES).items():
     binding.add_symbol(_name, _address)
 
 # The table of nrt_external.h, whose fourth and fifth functions are `acquire` and `release`.
 _TABLE = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_size_t))(_nrt_python.c_helpers["get_api"])()
 handles.use_keepers(_TABLE[3], _TABLE[4])
+
+
+class HandleType(types.Type):
+    """Its name has the release, because a function that another release has cached would make the wrong calls."""
+
+    PREFIX = f"osc_rdma-{sys.modules['osc_rdma'].__version__}."
+
+    def __init__(self, name: str) -> None:
+        super().__init__(self.PREFIX + name)
+
+
+@lower_constant(HandleType)
+def _constant_handle(*_: Any) -> Any:
+    raise TypingError("a window or an array must be an argument of compiled code, and not a global")
 
 
 class OpType(types.Dummy):
@@ -74,42 +91,18 @@ def unboxed(c: Any, native: Any, owner: Any, module: str) -> Any:
         native.ticket = builder.bitcast(api.long_as_voidptr(address), WORD.as_pointer())
         native.uses = builder.load(native.ticket)
         api.decref(address)
-    _fail_if_raised(api, builder)
-
-    def release() -> None:
-        with api.err_push(keep_new=True):
-            api.decref(api.call_method(handle, "check"))
-        api.decref(handle)
-
-    return NativeValue(native._getvalue(), is_error=cgutils.is_null(builder, handle), cleanup=release)
-
-
-def _fail_if_raised(api: Any, builder: Any) -> None:
-    """Make the function's wrapper return null if a handle has raised. Numba drops an error in `prange`, and returns."""
-    if "from_native_return" in vars(api):
-        return
-    box, return_none = api.from_native_return, api.return_none
-
-    def leave_if_raised(result: Any) -> None:
-        with builder.if_then(cgutils.is_not_null(builder, api.err_occurred()), likely=False):
-            api.decref(result)
-            builder.ret(api.get_null_object())
-
-    def checked_box(*arguments: Any) -> Any:
-        with api.err_push(keep_new=True):
-            result = box(*arguments)
-        leave_if_raised(result)
-        return result
-
-    def checked_return_none() -> None:
-        leave_if_raised(api.get_null_object())
-        return_none()
-
-    api.from_native_return, api.return_none = checked_box, checked_return_none
+        throws = api.bool_from_bool(cgutils.true_bit)
+        api.object_setattr_string(handle, "throws", throws)
+        api.decref(throws)
+    return NativeValue(native._getvalue(), cgutils.is_null(builder, handle), lambda: api.decref(builder.load(found)))
 
 
 def word(context: Any, builder: Any, value: Any, kind: Any) -> Any:
-    return context.cast(builder, value, kind, types.int64)
+    number = context.cast(builder, value, kind, types.int64)
+    if kind == types.uint64:
+        with builder.if_then(cgutils.is_neg_int(builder, number), likely=False):
+            context.call_conv.return_user_exc(builder, OverflowError, ("Python int too large to convert to C long",))
+    return number
 
 
 def operation(builder: Any, numbers: Sequence[Any], buffers: Sequence[tuple[Any, Any] | None]) -> Any:
@@ -121,15 +114,20 @@ def operation(builder: Any, numbers: Sequence[Any], buffers: Sequence[tuple[Any,
 
 
 def call(context: Any, builder: Any, name: str, kind: Any, owner: Any, *others: Any) -> None:
-    """If it fails, leave the function. The handle has the exception, and raises it when it ends."""
     native = cgutils.create_struct_proxy(kind)(context, builder, owner)
-    with builder.if_then(builder.icmp_signed("!=", builder.load(native.ticket), native.uses), likely=False):
+    never = cgutils.global_constant(builder, "osc_rdma_no_ticket", WORD(-1))
+    ticket = builder.select(cgutils.is_null(builder, native.ticket), never, native.ticket)  # a field that was never set
+    with builder.if_then(builder.icmp_signed("!=", builder.load(ticket), native.uses), likely=False):
         cause = "compiled code can use a window or an array only during the call that was given it"
         context.call_conv.return_user_exc(builder, RuntimeError, (cause,))
-    arguments = [native.handle, *others]
-    signature = ir.FunctionType(ir.IntType(32), [each.type for each in arguments])
-    status = builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+    throw_if(context, builder, by_name(builder, name, ir.IntType(32), native.handle, *others))
+
+
+def by_name(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [each.type for each in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def throw_if(context: Any, builder: Any, status: Any) -> None:
     with builder.if_then(builder.icmp_signed("!=", status, status.type(0)), likely=False):
-        # This is never raised. But Numba leaves out a loop's reference counting only if each exit looks like a `raise`.
-        context.call_conv.set_static_user_exc(builder, RuntimeError)
-        context.call_conv.return_exc(builder)
+        context.call_conv.return_user_exc(builder, numba_errors.Thrown)

@@ -27,9 +27,9 @@ from osc_rdma._window.win import Win
 _UNNOTIFIED = windows.UNNOTIFIED
 
 
-class WinType(types.Type):
+class WinType(calls.HandleType):
     def __init__(self) -> None:
-        super().__init__("osc_rdma.Win")
+        super().__init__("Win")
 
 
 @register_model(WinType)
@@ -134,6 +134,17 @@ def _displacement(target: Any) -> Any:
     return 0 if target is None else target
 
 
+def _require_index(index: Any) -> None:
+    if not isinstance(index, (int, types.Integer, types.Omitted)):
+        raise TypingError(f"a notification's index must be an integer, not {index}")
+
+
+@register_jitable
+def _notification(index: Any) -> Any:
+    """No counter has the index that stands for none, nor the next one."""
+    return type(index)(index + 1) if index == _UNNOTIFIED else index
+
+
 @overload_method(WinType, "Put")
 def _put(win: Any, origin: Any, target_rank: Any, target: Any = None) -> Any:
     def put(win: Any, origin: Any, target_rank: Any, target: Any = None) -> Any:
@@ -155,8 +166,10 @@ def _get(win: Any, origin: Any, target_rank: Any, target: Any = None) -> Any:
 @overload_method(WinType, "Put_notify")
 def _put_notify(win: Any, origin: Any, target_rank: Any, target: Any = None, notification_idx: Any = 0) -> Any:
     def put_notify(win: Any, origin: Any, target_rank: Any, target: Any = None, notification_idx: Any = 0) -> Any:
-        _operate(win, PUT, 0, _packed(origin), None, None, target_rank, _displacement(target), notification_idx)
+        index = _notification(notification_idx)
+        _operate(win, PUT, 0, _packed(origin), None, None, target_rank, _displacement(target), index)
 
+    _require_index(notification_idx)
     _require(target_rank, target, read=(origin,))
     return put_notify
 
@@ -164,8 +177,10 @@ def _put_notify(win: Any, origin: Any, target_rank: Any, target: Any = None, not
 @overload_method(WinType, "Get_notify")
 def _get_notify(win: Any, origin: Any, target_rank: Any, target: Any = None, notification_idx: Any = 0) -> Any:
     def get_notify(win: Any, origin: Any, target_rank: Any, target: Any = None, notification_idx: Any = 0) -> Any:
-        _operate(win, GET, 0, None, None, _packed(origin), target_rank, _displacement(target), notification_idx)
+        index = _notification(notification_idx)
+        _operate(win, GET, 0, None, None, _packed(origin), target_rank, _displacement(target), index)
 
+    _require_index(notification_idx)
     _require(target_rank, target, written=(origin,))
     return get_notify
 

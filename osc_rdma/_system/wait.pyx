@@ -19,6 +19,7 @@ from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 from osc_rdma._system cimport signals
 from osc_rdma._system.atomics cimport acquire, fence, fetch_add, futex_wait, now, peek, relax, release
 from osc_rdma._system.linux cimport pollfd, ppoll, sched_yield
+from osc_rdma._system.numba_errors cimport leave_if_abandoned
 
 from mpi4py import MPI
 
@@ -198,6 +199,7 @@ cdef int run_python(void *argument) except -1:
     if duty.time - waiter.checked >= CHECK_EVERY:
         waiter.checked = duty.time
         progress.check(duty.rank, (duty.time - waiter.began) / 1e9)
+        leave_if_abandoned()
     if duty.time - waiter.began >= watched_from and duty.time - waiter.watched >= WATCH_EVERY:
         waiter.watched = duty.time
         cause = <object>waiter.cause if waiter.cause else None

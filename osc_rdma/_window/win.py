@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import functools
 import sys
@@ -177,6 +178,8 @@ class Win(_Base, metaclass=_Kind):
 
     def _export(self) -> MPI.buffer:
         """For the buffer protocol."""
+        with contextlib.suppress(AttributeError, ImportError):
+            _ = self._numba_type_  # which registers it: or else Numba takes a window in a tuple for a buffer
         if self._core is None and self:
             return NativeWin(self).tomemory()
         memory = Win.tomemory(self)

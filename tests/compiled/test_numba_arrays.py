@@ -1,12 +1,14 @@
 """GlobalArray in Numba's functions, which must do what they do undecorated."""
 
+import warnings
+
 import numba
 import numpy as np
 import pytest
 from mpi4py import MPI
 from numba.core.errors import TypingError
 from numpy.testing import assert_array_equal
-from support.arrays import is_slow, settled
+from support.arrays import settled
 from support.windows import WORLD, fails_with
 
 from osc_rdma import GlobalArray
@@ -66,39 +68,111 @@ def test_an_array_that_is_kept_past_its_call_is_refused():
         next(elements(a))
 
 
-@numba.njit(parallel=True)
-def histogram(a, bins):
-    for turn in numba.prange(len(bins)):
-        a.accumulate(bins[turn], 1)
-        while True:
-            seen = a[-1]
-            if a.compare_swap(-1, seen, seen + 1) == seen:
-                break
+def test_an_array_that_was_never_given_is_refused():
+    @numba.njit
+    def unset(a, is_set):
+        if is_set:
+            b = a
+        return b[0]
+
+    with GlobalArray(4) as a:
+        with pytest.raises(RuntimeError, match="only during the call"):
+            unset(a, False)
+        with pytest.raises(TypingError, match="not a global"):
+            numba.njit(lambda: a[0])()
 
 
-@numba.njit(parallel=True)
-def write_and_read(a, place):
-    """Numba would hoist the read, or drop the write, if it took the array for one of its own."""
-    seen = np.zeros(1)
-    for turn in numba.prange(1):
-        a[place] = turn + 5
-        seen[turn] = a[place]
-        a[place] = turn + 6
-    a[place] += 1
-    return seen[0]
+def test_a_write_that_the_function_never_reads_is_kept():
+    @numba.njit
+    def mark(arrays):
+        places = [2 * place for place in range(2)]
+        for a in arrays:
+            a[places[0]] = 1
+
+    with GlobalArray(2, comm=MPI.COMM_SELF) as a:
+        mark((a, a))
+        assert a[:].tolist() == [1, 0]
 
 
-def test_accesses_in_prange_stay_where_they_are():
-    with GlobalArray(WORLD.size) as a:
-        assert (write_and_read(a, WORLD.rank), a[WORLD.rank]) == (5, 7)
+@numba.njit(nogil=True)
+def or_else(a, first, second):
+    try:
+        return a[first]
+    except Exception:
+        pass
+    return a[second] + 1
 
 
-def test_eight_threads_keep_exact_totals():
-    bins = np.random.default_rng(0).integers(9, size=16 if is_slow() else 400)
-    with GlobalArray(10, int) as a:
-        histogram(a, bins)
-        expected = WORLD.size * np.append(np.bincount(bins, minlength=9), len(bins))
-        assert_array_equal(settled(a), expected[a.local_slice])
+def test_try_catches_an_error_and_not_the_next():
+    with GlobalArray(4) as a:
+        assert (or_else(a, 0, 1), or_else(a, 9, 1)) == (0, 1)
+        with pytest.raises(IndexError, match="index 8 "):
+            or_else(a, 9, 8)
+
+
+@numba.njit(fastmath=True)
+def write(a, index, values):
+    a[index] = values
+
+
+@numba.njit
+def update(a, index, values):
+    return a.fetch_op(index, values, np.minimum)
+
+
+@numba.njit
+def swap(a, index, expected, values):
+    return a.compare_swap(index, expected, values)
+
+
+def outcome(function, dtype, shape, index, *operands):
+    """What the call returns or raises, and what it leaves in an array of fives."""
+    with GlobalArray(shape, dtype, comm=MPI.COMM_SELF) as a, warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        a[...] = 5
+        try:
+            result = np.asarray(function(a, index, *operands)).tolist()
+        except (OverflowError, ValueError) as error:
+            result = repr(error)
+        return result, a[...].tolist()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        ("i1", [127, 128, -128, -129, 127.9, 128.0, -128.9, -129.0, np.nan, np.inf]),
+        ("i8", [2**63, 2.0**63, -(2.0**63), np.nextafter(2.0**63, 0), np.nan]),
+        ("u8", [-1, 2**63 - 1, -0.5, -1.0, 2.0**63, 2.0**64, np.int8(-1)]),
+    ],
+)
+def test_a_number_is_written_or_refused_as_numpy_does(dtype, values):
+    for value in values:
+        expected = np.full(2, 5, dtype)
+        try:
+            result = expected.__setitem__(1, value)
+        except (OverflowError, ValueError) as error:
+            result = repr(error)
+        assert outcome(write, dtype, 2, 1, value) == (result, expected.tolist()), value
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "cases"),
+    [
+        (write, (2, 2), [[255], [256], [np.array([1, 300])], [np.array([1.5, -1.5])], [np.array([np.nan])]]),
+        (update, 2, [[0], [255], [256], [-1]]),
+        (update, (2, 2), [[np.array([0, 255])], [np.array([0, 256])], [np.array([-1])]]),
+        (swap, 2, [[5, 255], [5, 256], [256 + 5, 1], [-1, 1]]),
+    ],
+)
+def test_an_operand_that_does_not_fit_means_what_it_does_undecorated(function, shape, cases):
+    for operands in cases:
+        assert outcome(function, "u1", shape, 1, *operands) == outcome(function.py_func, "u1", shape, 1, *operands)
+
+
+def test_a_huge_unsigned_index_does_not_count_from_the_end():
+    assert outcome(write, "i8", 2, np.uint64(1), 7) == (None, [5, 7])
+    error, left = outcome(write, "i8", 2, np.uint64(2**64 - 1), 7)
+    assert (error.partition("(")[0], left) == ("OverflowError", [5, 5])
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from mpi4py import MPI
 from numba.core.errors import TypingError
 from numpy.testing import assert_array_equal
 from support.arrays import is_slow
+from support.threads import in_threads
 from support.windows import WORLD, expose, fails_with, hinted
 
 from osc_rdma import Win
@@ -81,6 +82,39 @@ def test_notified_access():
     with expose("allocate", np.zeros(1)) as w:
         w.win.Set_num_notify(2)
         assert pass_on(w.win, 0.5 + WORLD.rank, RIGHT) == ((1, 1, 1, 0), 0.5 + WORLD.rank)
+
+
+@numba.njit(nogil=True)
+def notify_and_take(win, rank, index, turns):
+    taken = least = 0
+    value = np.ones(1)
+    for _ in range(turns):
+        win.Put_notify(value, rank, 0, index)
+        found = win.Reset_notify_value(0)
+        taken, least = taken + found, min(least, found)
+    return taken, least
+
+
+def test_each_notification_is_taken_by_one_thread():
+    """One of the threads is Python's."""
+    with expose("allocate", np.zeros(1)) as w:
+        w.win.Set_num_notify(1)
+        turns = [w.scaled(20_000, 5), *[w.scaled(500_000, 5)] * 3]
+        takers = [notify_and_take.py_func, *[notify_and_take] * 3]
+        with w.epoch():
+            taken, least = zip(*in_threads(4, lambda n: takers[n](w.win, w.rank, 0, turns[n])), strict=True)
+        assert (min(least), sum(taken) + w.win.Get_notify_value()) == (0, sum(turns))
+
+
+def test_an_integer_that_does_not_fit_is_refused():
+    with expose("allocate", np.zeros(1)) as w:
+        w.win.Set_num_notify(1)
+        with w.epoch():
+            with fails_with(MPI.ERR_ARG, "none with index"):
+                notify_and_take(w.win, RIGHT, -(2**63), 1)
+            with pytest.raises(OverflowError):
+                notify_and_take(w.win, np.int64(MPI.PROC_NULL).astype("u8"), 0, 1)
+        assert not w.settled().any()
 
 
 @numba.njit(parallel=True)
@@ -199,6 +233,7 @@ FROZEN = np.zeros(1)
         (lambda win: win.Put(1.0, 0), "a buffer is a NumPy array"),
         (lambda win: win.Get(FROZEN, 0), "read-only"),
         (lambda win: win.Put(FROZEN, 0, (0, 1)), "a target is a displacement"),
+        (lambda win: win.Put_notify(FROZEN, 0, 0, np.nan), "index must be an integer"),
         (lambda win: win.Fetch_and_op(FROZEN, np.zeros(1, np.int64), 0), "one type of number"),
         (lambda win: win.Accumulate(FROZEN, 0, 0, MPI.MINLOC), "op must be"),
     ],

@@ -1,0 +1,6 @@
+ADDRESSES: dict[str, int]
+
+class Thrown(Exception):
+    def __new__(cls) -> Thrown: ...
+
+class Abandoned(RuntimeError): ...
