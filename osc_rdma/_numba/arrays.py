@@ -142,7 +142,7 @@ def _operand(a: ArrayType, named: int, kind: Any, is_atomic: bool) -> tuple[Any,
     if not isinstance(number, (types.Number, types.Boolean)):
         raise TypingError(f"the values must be a number{'' if named == a.ndim else ' or an array'}, not {kind}")
     if is_atomic or isinstance(number, types.Complex):
-        _as_typing(operators.require_same_kind, np.ones(1, _dtype(number)), dtype)
+        _as_typing(operators.check_operands, np.ones(1, _dtype(number)), dtype, None)
     own = _packer(_dtype(kind), named, a.ndim) if isinstance(kind, types.Array) else _unchanged
     return _packer(dtype, named, a.ndim), own
 
@@ -170,8 +170,8 @@ def _plainness(a: ArrayType, kind: Any, misses_nans: bool = False) -> Any:
     given, dtype = _dtype(kind), as_dtype(a.dtype)
     if given.kind == "f" and misses_nans:
         low, high = -np.inf, np.inf
-    elif given.kind in "iuf" and dtype.kind in "iu" and (given.kind == "f" or not np.can_cast(given, dtype)):
-        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    elif given.kind in "iuf" and dtype.kind in "biu" and (given.kind == "f" or not np.can_cast(given, dtype)):
+        low, high = operators.integer_range(dtype)
         if given.kind == "f":
             high = np.nextafter(given.type(high + 1), given.type(0))
         else:

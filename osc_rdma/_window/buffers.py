@@ -100,8 +100,11 @@ def check_reach(thing: Any, low: int, high: int) -> None:
     try:
         if isinstance(whole, np.ndarray) and not whole.flags.owndata:
             return  # a view of memory whose extent nobody here knows
-        start = MPI.Get_address(whole)
-        size = whole.nbytes if isinstance(whole, np.ndarray) else memoryview(whole).nbytes
+        if hasattr(whole, "untyped_storage"):  # PyTorch's tensor
+            start, size = whole.untyped_storage().data_ptr(), whole.untyped_storage().nbytes()
+        else:
+            start = MPI.Get_address(whole)
+            size = whole.nbytes if isinstance(whole, np.ndarray) else memoryview(whole).nbytes
     except (TypeError, BufferError, ValueError):
         return
     if low < start or high > start + size:

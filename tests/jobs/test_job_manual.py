@@ -4,15 +4,12 @@ import re
 
 import pytest
 from support.launch import TESTS, run_python
+from support.manual import samples_in
 
 ROOT = TESTS.parent
 EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCKS = {
-    f"{page.name}-{number}": code
-    for page in PAGES
-    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
-}
+BLOCKS = samples_in({page.name: page.read_text() for page in PAGES})
 
 
 def prose_of(page):

@@ -1,11 +1,7 @@
 """One copy for each host: of any library's arrays, of any size, and only while it is used."""
 
-import importlib.util
-
 import pytest
-from support.launch import assert_finished, run_program
-
-needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
+from support.launch import assert_finished, needs_torch, run_program
 
 
 @pytest.mark.parametrize("objects", ["scipy_and_pandas", pytest.param("tensors", marks=needs_torch)])

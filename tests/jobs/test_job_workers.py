@@ -1,11 +1,7 @@
 """Worker processes read stores and arrays, and can't disturb the job."""
 
-import importlib.util
-
 import pytest
-from support.launch import LAUNCHER, assert_finished, run_program
-
-needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
+from support.launch import LAUNCHER, assert_finished, needs_torch, run_program
 
 
 @pytest.mark.parametrize("transports", ["", "fifo", "tcp", "ofi", "mpi", "shm,mpi", "strict"], ids="through-{}".format)

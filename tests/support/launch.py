@@ -1,6 +1,7 @@
 """Starts MPI jobs with a time limit. A job that overruns prints its stacks, and is killed by process id."""
 
 import contextlib
+import importlib.util
 import os
 import resource
 import signal
@@ -32,6 +33,10 @@ OPEN_MPI_SETTINGS = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
+
+needs_torch = pytest.mark.skipif(
+    not (os.environ.get("CI") or importlib.util.find_spec("torch")), reason="PyTorch is not installed"
+)
 
 
 @dataclass

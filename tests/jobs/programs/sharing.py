@@ -62,6 +62,8 @@ def scipy_and_pandas():
 def tensors():
     import torch
 
+    tensor_bounds()
+
     def make():
         torch.manual_seed(0)
         grid = torch.arange(12.0).reshape(3, 4)
@@ -86,6 +88,20 @@ def tensors():
     MPI.pickle.__init__(lambda *args, **kwargs: pickle.dumps(*args, **kwargs), pickle.loads)
     weights, turned = osc_rdma.share([torch.ones(MIB), torch.arange(6).reshape(2, 3).T])
     assert is_shared(weights.data_ptr()) and weights.sum() == MIB and turned.tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+def tensor_bounds():
+    import torch
+
+    win, values = osc_rdma.Win.Allocate(64, comm=MPI.COMM_SELF), torch.ones(4, dtype=torch.float64)
+    win.Lock(0)
+    for short in (values, values[2:], values.numpy()):
+        with fails_with(MPI.ERR_BUFFER, "outside the local buffer of 32 bytes"):
+            win.Get([short, 5, MPI.DOUBLE], 0)
+    win.Get([values[:1], 3, MPI.DOUBLE], 0)
+    win.Unlock(0)
+    win.Free()
+    assert values.tolist() == [0, 0, 0, 1]
 
 
 def returned():
