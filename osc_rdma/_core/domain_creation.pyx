@@ -115,7 +115,7 @@ cdef int take_memory(Creation self) except -1:
     view = self.terms.memory
     if flavor == ALLOCATE:
         drop_unpinned()
-        block = Allocation(view.size, self.terms.alignment, for_window=True)
+        block = Allocation(view.size, self.terms.alignment, for_window=True, private=True)
         view = View(block.address, block.size, block)
     if flavor != SHARED:
         self.memory = WindowMemory(view, self.team.size)

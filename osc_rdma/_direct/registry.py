@@ -51,7 +51,7 @@ class Registry:
         return True
 
     def allocate(self, nbytes: int) -> Descriptor:
-        block = capacity.allocate(nbytes)
+        block = capacity.allocate(nbytes, private=True)
         return self.add(Entry(View(block.address, nbytes, block)), Flag.ALLOCATED)
 
     def free(self, descriptor: Descriptor) -> None:

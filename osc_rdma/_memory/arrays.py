@@ -34,5 +34,5 @@ def shareable_form(shape: _Shape, dtype: DTypeLike) -> tuple[tuple[int, ...], np
 
 def _array(shape: _Shape, dtype: DTypeLike, order: Literal["C", "F"], zeroed: bool) -> NDArray[Any]:
     lengths, kind = shareable_form(shape, dtype)
-    memory: Any = Allocation(math.prod(lengths) * kind.itemsize, zeroed=zeroed)
+    memory: Any = Allocation(math.prod(lengths) * kind.itemsize, zeroed=zeroed, private=True)
     return np.ndarray(lengths, kind, memory, order=order)

@@ -22,8 +22,8 @@ def require(on_host: int, in_cgroup: int, sparse: bool = False) -> None:
                 raise MemoryError(f"{size} bytes are asked for, and {allowed}")
 
 
-def allocate(size: int, alignment: int = 64) -> Allocation:
+def allocate(size: int, alignment: int = 64, *, private: bool = False) -> Allocation:
     """Zeroed shareable memory for peers to use, or else a MemoryError."""
     if size >= LARGE:
         require(size, size)
-    return Allocation(size, alignment, for_window=True)
+    return Allocation(size, alignment, for_window=True, private=private)

@@ -6,7 +6,7 @@ cdef enum Contents:
     WINDOW    # zeros too, whose pages must be placed by their first writer and must return when they are freed
 
 
-cdef char *allocate(i64 size, i64 alignment, Contents contents) noexcept
+cdef char *allocate(i64 size, i64 alignment, Contents contents, bint is_private) noexcept
 cdef void free(char *memory) noexcept
 cdef bint free_if_shareable(char *memory) noexcept
 cdef i64 size_of(char *memory) noexcept

@@ -3,6 +3,8 @@
 A large block is a segment of its own, of its exact size. The others are cut from pools in powers of two, so they never
 need to be split or joined; only touched pages cost memory. Small requests share a block, a slab of equal cells. A freed
 block stays warm (keeps its pages) within a budget, because faulting shared pages in costs far more than using them.
+
+A *private* block stands in for ordinary memory of the program, so a forked child gets a snapshot of it.
 """
 
 import os
@@ -15,7 +17,7 @@ from libc.string cimport memset
 from posix.mman cimport mincore
 from posix.unistd cimport _SC_PAGESIZE, sysconf
 
-from osc_rdma._memory cimport huge_pages, segments
+from osc_rdma._memory cimport huge_pages, segments, snapshots
 from osc_rdma._memory.files cimport HUGE_PAGE, largest_file, whole_pages
 from osc_rdma._memory.segments cimport DEDICATED, DIRECTORY_ROOM, FIRST_SEGMENT, POOL
 from osc_rdma._system.linux cimport _SC_AVPHYS_PAGES, _SC_PHYS_PAGES, set_errno
@@ -31,7 +33,7 @@ cdef enum:
     SLAB_ORDER = 18
     ORDERS = 47
     LARGEST_CELL = 32768
-    CLASSES = 64
+    CLASSES = 64  # sizes of cell. Private cells have as many classes again.
     ALWAYS_WARM = 33554432
     LARGE = 4194304
 
@@ -40,6 +42,7 @@ cdef struct Block:
     char *start
     int order
     i64 capacity
+    bint is_private
     bint returns    # its pages go back to the system as soon as it is freed
     bint lazy       # handed out without its pages
     i64 dirty       # bytes from the start that may have pages
@@ -61,10 +64,11 @@ cdef struct Tag:
 
 cdef (Block *)[ORDERS] cold
 cdef (Block *)[ORDERS] warm    # circular, newest first
-cdef (Block *)[CLASSES] slabs  # circular; those with a free cell
+cdef (Block *)[2 * CLASSES] slabs  # circular; those with a free cell
+cdef Block *taken = NULL  # circular; all other blocks that are in use
 cdef char *unused = NULL
 cdef char *segment_end = NULL
-cdef i64 pooled_bytes = 0, live_bytes = 0, warm_bytes = 0, clock = 0
+cdef i64 pooled_bytes = 0, live_bytes = 0, warm_bytes = 0, clock = 0, private_blocks = 0
 cdef const bint *forked = segments.forked_flag()
 cdef i64 page = sysconf(_SC_PAGESIZE)
 cdef i64 physical = sysconf(_SC_PHYS_PAGES) * page
@@ -88,6 +92,37 @@ cdef inline void unlink(Block **ring, Block *block) noexcept:
     block.next.previous = block.previous
     if ring[0] == block:
         ring[0] = NULL if block.next == block else block.next
+
+
+cdef inline void move(Block **source, Block **ring, Block *block) noexcept:
+    unlink(source, block)
+    link(ring, block)
+
+
+cdef void visit_ring(Block *ring, snapshots.Visit visit) noexcept nogil:
+    """Oldest first, which is mostly by rising address."""
+    cdef Block *block = ring
+    while block:
+        block = block.previous
+        visit(block.start, block.size if block.cell_class < 0 else block.dirty, block.capacity, block.is_private)
+        if block == ring:
+            return
+
+
+cdef void visit_blocks(snapshots.Visit visit) noexcept nogil:
+    cdef int cell_class
+    for cell_class in range(2 * CLASSES):
+        visit_ring(slabs[cell_class], visit)
+    visit_ring(taken, visit)
+
+
+snapshots.take_at_fork(visit_blocks, &private_blocks, spare)
+
+
+cdef inline void set_private(Block *block, bint is_private) noexcept:
+    global private_blocks
+    private_blocks += <int>is_private - <int>block.is_private
+    block.is_private = is_private
 
 
 cdef Block *new_block(char *start, int order, i64 capacity) noexcept:
@@ -138,6 +173,7 @@ cdef Block *hand_out(Block *block, i64 size) noexcept:
         block.size, block.cell_class = size, -1
         block.lazy = block.returns = False
         live_bytes += size
+        link(&taken, block)
     return block
 
 
@@ -221,6 +257,8 @@ cdef bint may_stay_warm(Block *block) noexcept:
 cdef void give_back(Block *block, i64 size) noexcept:
     global live_bytes, warm_bytes, clock
     live_bytes -= size
+    unlink(&taken, block)
+    set_private(block, False)
     if block.returns:
         huge_pages.forget(block.start)
     if may_stay_warm(block):
@@ -234,7 +272,7 @@ cdef void give_back(Block *block, i64 size) noexcept:
         cool_oldest()
 
 
-cdef char *allocate_block(i64 size, i64 alignment, Contents contents) noexcept:
+cdef char *allocate_block(i64 size, i64 alignment, Contents contents, bint is_private) noexcept:
     set_errno(EINVAL)
     if size >> (ORDERS - 3) or alignment >> (ORDERS - 3):
         return NULL
@@ -244,6 +282,7 @@ cdef char *allocate_block(i64 size, i64 alignment, Contents contents) noexcept:
         block = take(max(64 - leading_zeros(used - 1), <int>SMALLEST_ORDER), used)
     if block == NULL:
         return NULL
+    set_private(block, is_private)
     cdef char *memory = block.start + sizeof(Tag)
     memory += -<i64>memory & (alignment - 1)
     if contents == ANY:
@@ -277,7 +316,8 @@ cdef Block *new_slab(int cell_class, i64 cell) noexcept:
     slab.dirty = 1 << SLAB_ORDER
     slab.size, slab.cell_class, slab.cells = cell, cell_class, 0
     slab.free_cell, slab.fresh_cell = NULL, slab.start + 64
-    link(&slabs[cell_class], slab)
+    set_private(slab, cell_class >= CLASSES)
+    move(&taken, &slabs[cell_class], slab)
     return slab
 
 
@@ -285,19 +325,21 @@ cdef inline bint is_full(Block *slab) noexcept:
     return slab.free_cell == NULL and slab.fresh_cell + slab.size > slab.start + (1 << SLAB_ORDER)
 
 
-cdef char *allocate(i64 size, i64 alignment, Contents contents) noexcept:
+cdef char *allocate(i64 size, i64 alignment, Contents contents, bint is_private) noexcept:
     """`alignment` is a power of two, 64 at least. On failure return null, with errno set."""
     cdef bint is_small = size <= LARGEST_CELL - <i64>sizeof(Tag) and alignment <= 64
     segments.lock()
-    cdef char *memory = allocate_cell(size, contents) if is_small else allocate_block(size, alignment, contents)
+    cdef char *memory = (
+        allocate_cell(size, contents, is_private) if is_small else allocate_block(size, alignment, contents, is_private)
+    )
     segments.unlock()
     return memory
 
 
-cdef inline char *allocate_cell(i64 size, Contents contents) noexcept:
+cdef inline char *allocate_cell(i64 size, Contents contents, bint is_private) noexcept:
     cdef i64 cell
     cdef char *memory
-    cdef int cell_class = class_of(size + sizeof(Tag), &cell)
+    cdef int cell_class = class_of(size + sizeof(Tag), &cell) + (CLASSES if is_private else 0)
     cdef Block *slab = slabs[cell_class] if slabs[cell_class] else new_slab(cell_class, cell)
     if slab == NULL:
         return NULL
@@ -309,7 +351,7 @@ cdef inline char *allocate_cell(i64 size, Contents contents) noexcept:
         slab.fresh_cell += cell
     slab.cells += 1
     if is_full(slab):
-        unlink(&slabs[cell_class], slab)
+        move(&slabs[cell_class], &taken, slab)
     tag_of(memory)[0] = Tag(slab, size)
     if contents != ANY:
         memset(memory, 0, size)
@@ -344,12 +386,12 @@ cdef inline void free_with_lock(char *memory) noexcept:
 
 cdef inline void free_cell(Block *block, char *memory) noexcept:
     if is_full(block):
-        link(&slabs[block.cell_class], block)
+        move(&taken, &slabs[block.cell_class], block)
     (<char **>memory)[0] = block.free_cell
     block.free_cell = memory
     block.cells -= 1
     if block.cells == 0 and block.next != block:
-        unlink(&slabs[block.cell_class], block)
+        move(&slabs[block.cell_class], &taken, block)
         give_back(block, 1 << SLAB_ORDER)
 
 
@@ -377,24 +419,35 @@ cdef bint resize(char *memory, i64 size) noexcept:
 
 @cython.final
 cdef class Allocation:
-    """Shareable memory, as a buffer. It is freed with its last reference."""
+    """Shareable memory, as a buffer. It is freed with its last reference.
+
+    A forked child has no peers, so there a `private` one is ordinary memory.
+    """
 
     cdef char *memory
+    cdef char *ordinary
     cdef readonly i64 size
     cdef object __weakref__
 
-    def __cinit__(self, i64 size, i64 alignment=64, bint zeroed=True, bint for_window=False):
+    def __cinit__(self, i64 size, i64 alignment=64, bint zeroed=True, bint for_window=False, bint private=False):
         if size < 0:
             raise ValueError(f"negative size {size}")
-        if forked[0]:
+        cdef Contents contents = WINDOW if for_window else ZEROS if zeroed else ANY
+        self.size, alignment = size, max(alignment, 64)
+        if not forked[0]:
+            self.memory = allocate(size, alignment, contents, private)
+        elif private:
+            self.ordinary = <char *>stdlib.calloc(<size_t>size + alignment, 1)
+            self.memory = self.ordinary + (-<i64>self.ordinary & (alignment - 1))
+        else:
             raise MemoryError("a forked child cannot allocate shareable memory")
-        cdef Contents contents = ZEROS if zeroed else ANY
-        self.memory, self.size = allocate(size, max(alignment, 64), WINDOW if for_window else contents), size
         if self.memory == NULL:
             raise shortage(errno, "allocate", size)
 
     def __dealloc__(self):
-        if self.memory:
+        if self.ordinary:
+            stdlib.free(self.ordinary)
+        elif self.memory:
             free(self.memory)
 
     def __getbuffer__(self, Py_buffer *view, int flags):
@@ -403,6 +456,13 @@ cdef class Allocation:
     @property
     def address(self):
         return <i64>self.memory
+
+    def share_with_children(self):
+        """Make it no longer private, so that it costs a fork nothing. A cell stays as the rest of its slab is."""
+        if not forked[0] and tag_of(self.memory).block.cell_class < 0:
+            segments.lock()
+            set_private(tag_of(self.memory).block, False)
+            segments.unlock()
 
     def reserve(self):
         """Take the pages now, so that a shortage is an exception here and not a bus error later. Return self."""

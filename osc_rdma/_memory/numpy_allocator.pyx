@@ -24,7 +24,7 @@ cdef size_t largest = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)
 
 
 cdef inline void *shared(size_t size, heap.Contents contents) noexcept:
-    return NULL if size > largest or forked[0] else heap.allocate(size, 64, contents)
+    return NULL if size > largest or forked[0] else heap.allocate(size, 64, contents, True)
 
 
 cdef void *allocate(void *context, size_t size) noexcept:

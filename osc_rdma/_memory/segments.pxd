@@ -25,9 +25,11 @@ cdef struct Directory:
 
 cdef void lock() noexcept nogil
 cdef void unlock() noexcept nogil
+cdef Segment segment_at(i64 address) noexcept nogil
 cdef bint holds(i64 address, i64 size) noexcept nogil
 cdef bint reserve(char *start, i64 size) noexcept nogil
 cdef const bint *forked_flag() noexcept nogil
+cdef void map_privately(const Segment *segment, char *start, i64 size) noexcept nogil
 
 # With the lock:
 cdef char *first_pool() noexcept nogil

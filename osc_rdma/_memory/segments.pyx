@@ -9,8 +9,7 @@ from libc.errno cimport ENOSPC, errno
 from libc.string cimport memset
 from posix.fcntl cimport fcntl
 from posix.mman cimport (
-    MADV_REMOVE, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, mprotect,
-    munmap,
+    MADV_REMOVE, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, munmap,
 )
 from posix.unistd cimport close
 
@@ -54,7 +53,8 @@ cdef void unlock() noexcept nogil:
 cdef void after_fork() noexcept nogil:
     """Make the child's view copy-on-write, so that nothing it does reaches the parent or its peers.
 
-    A shared block stays shared: that is what a program asks for by `Allocate_shared`.
+    A shared block stays shared: that is what a program asks for by `Allocate_shared`. The other segments keep
+    their descriptors, through which snapshots.pyx reads.
     """
     global forked
     cdef Segment *segment
@@ -65,14 +65,18 @@ cdef void after_fork() noexcept nogil:
     forked = True
     for index in range(places):
         segment = &owned[index].segment
-        if not segment.inode:
-            continue
-        if segment.use != SHARED and mmap(
-            <void *>segment.address, segment.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
-            segment.descriptor, 0,
-        ) == MAP_FAILED:  # a limit on private memory
-            mprotect(<void *>segment.address, segment.size, PROT_READ)
-        close(segment.descriptor)
+        if segment.inode and segment.use == SHARED:
+            close(segment.descriptor)
+        elif segment.inode:
+            map_privately(segment, <char *>segment.address, segment.size)
+
+
+cdef void map_privately(const Segment *segment, char *start, i64 size) noexcept nogil:
+    """A part of the segment, in a forked child. Where a limit on private memory forbids that, it can only be read."""
+    cdef i64 offset = <i64>start - segment.address
+    cdef int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE
+    if mmap(start, size, PROT_READ | PROT_WRITE, flags, segment.descriptor, offset) == MAP_FAILED:
+        mmap(start, size, PROT_READ, flags, segment.descriptor, offset)
 
 
 pthread_atfork(lock, unlock, after_fork)

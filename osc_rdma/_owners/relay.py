@@ -70,6 +70,8 @@ class Relay:
         self._is_wanted = self._is_paused = False
 
     def admit_workers(self) -> None:
+        """They read this rank's memory in place, so a fork must not copy it."""
+        self._domain.memory.view.owner.share_with_children()  # type: ignore[attr-defined]
         spawning.spare_children_mpi()
         _relays.add(self)
 

@@ -29,7 +29,7 @@ def Alloc_mem(size: int, info: MPI.Info = MPI.INFO_NULL) -> MPI.buffer:
     if size < 0:
         raise Error(MPI.ERR_ARG, f"Alloc_mem: the size {size} is negative")
     try:
-        block = capacity.allocate(size, alignment)
+        block = capacity.allocate(size, alignment, private=True)
     except MemoryError as error:
         raise Error(MPI.ERR_NO_MEM, f"Alloc_mem: {error}") from None
     _allocations[block.address] = block

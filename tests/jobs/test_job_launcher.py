@@ -59,6 +59,14 @@ def test_a_program_may_initialise_mpi_itself(runner):
     assert_finished(run_program("own_init", 2, runner=runner))
 
 
+def test_a_forked_child_has_the_values_of_the_fork():
+    assert_finished(run_program("snapshots", 2, "values", runner=(*LAUNCHER, "--share-numpy")))
+
+
+def test_a_fork_copies_only_what_is_private_and_touched():
+    assert_finished(run_program("snapshots", 1, "costs", runner=LAUNCHER))
+
+
 def test_the_window_users_of_mpi4py_util_work():
     assert_finished(run_program("util_sync", 3))
 

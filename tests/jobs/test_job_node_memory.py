@@ -38,9 +38,20 @@ def cgroup():
         folder.rmdir()
 
 
-def test_a_cgroup_refuses_only_what_could_not_be_filled(cgroup):
+def within(cgroup, total):
+    """The command that runs the rest of its arguments under that limit."""
     folder, limit = cgroup
-    total = 1 << 30
     (folder / limit).write_text(str(total))
-    enter = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', folder]
-    assert_finished(run_program("batch_limits", 2, "cgroup", total, TESTS, around_rank=enter))
+    return ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', folder]
+
+
+def test_a_cgroup_refuses_only_what_could_not_be_filled(cgroup):
+    total = 1 << 30
+    assert_finished(run_program("batch_limits", 2, "cgroup", total, TESTS, around_rank=within(cgroup, total)))
+
+
+def test_a_forked_child_cannot_touch_what_there_is_no_room_to_copy(cgroup):
+    total = 1 << 29
+    outcome = run_program("snapshots", 1, "no_room", total, around_rank=within(cgroup, total))
+    assert_finished(outcome)
+    assert outcome.output.count("no room to copy") == 4

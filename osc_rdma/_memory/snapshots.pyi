@@ -1,0 +1,1 @@
+# Everything here is declared in put_get.pxd, for compiled callers.
