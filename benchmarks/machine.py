@@ -38,6 +38,6 @@ def describe(comm: MPI.Intracomm) -> dict[str, Any]:
         "hosts": len(set(comm.allgather(MPI.Get_processor_name()))),
         "processors_of_a_rank": len(os.sched_getaffinity(0)),
         "thread_safe": MPI.Query_thread() == MPI.THREAD_MULTIPLE,
-        "launcher": MPI.Win is osc_rdma.Win,
+        "launcher": issubclass(MPI.Win, osc_rdma.Win),
         "settings": {name: value for name, value in os.environ.items() if name.startswith("OSC_RDMA_")},
     }

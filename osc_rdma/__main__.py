@@ -34,6 +34,8 @@ def main(arguments: list[str]) -> None:
         elif option.partition("=")[0] == "--profile":
             path = option.partition("=")[2]
             defaults.profile = path and os.path.abspath(path)
+        elif option.startswith("--spawn="):  # from the parent's `Spawn`
+            defaults.spawn = option.partition("=")[2]
         elif option in ("-h", "--help", "--version"):
             return print(f"osc_rdma {osc_rdma.__version__}" if option == "--version" else _USAGE)
         elif option == "--info":

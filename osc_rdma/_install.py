@@ -18,7 +18,7 @@ launcher_options: list[str] = []  # of this process, for those that it spawns
 
 
 def install() -> None:
-    """Make `MPI.Win` be `osc_rdma.Win`, and `MPI.Alloc_mem` give shareable memory. This doesn't initialise MPI.
+    """Make `MPI.Win` give osc_rdma's windows, and `MPI.Alloc_mem` give shareable memory. This doesn't initialise MPI.
 
     `MPI.Request.Waitall` finishes the transfers of osc_rdma's requests in the calling thread.
     Python processes that the program spawns get the same.
@@ -31,6 +31,9 @@ def install() -> None:
 
 
 def _replace() -> None:
+    from osc_rdma._system import roll_call
+
+    roll_call.enrol()  # before the slow imports, since the other ranks wait only so long
     from osc_rdma._spawn import methods
     from osc_rdma._window import replacement
 
@@ -46,11 +49,13 @@ def _begin_profile() -> None:
     from osc_rdma._array.reading import Pending
     from osc_rdma._diagnosis import profile
     from osc_rdma._store.store import Store
+    from osc_rdma._window import replacement
     from osc_rdma._window.requests import Request
     from osc_rdma._window.win import Win
     from osc_rdma.direct import Context, Exposure, Transfer
 
-    profile.begin((Win, Request, GlobalArray, Pending, Update, Store, Context, Exposure, Transfer))
+    # The subclass comes first, or it would time again what it inherits.
+    profile.begin((replacement.Win, Win, Request, GlobalArray, Pending, Update, Store, Context, Exposure, Transfer))
 
 
 class _OnImport(importlib.abc.MetaPathFinder, importlib.abc.Loader):

@@ -10,29 +10,19 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from osc_rdma._system import executables
-
 _PYTHON = re.compile(r"python[\d.]*[dmt]*")
 _FLAGS = re.compile(r"-([bBdEiIOPqRsSuv]*)(?:([WXcm])(.*))?", re.DOTALL)
-_MAKES_WINDOW = re.compile(r"p?mpi_win_(create|allocate)(_dynamic|_shared)?(_c|_cptr|_f08\w*)?_*", re.IGNORECASE)
-_HARMLESS_KEYS = {"path", "wdir", "soft"}  # any other may give the child another host or environment
+_LONGEST_SHEBANG = 256
 _PROBE_SECONDS = 20
 
-# These run in any Python, however old. Each is one short line, which is all that some process managers pass on.
-_HAS_PACKAGE = (
-    "sys.version_info>=(3,10) and all(map(__import__('importlib.util').util.find_spec,"
-    "['numpy','mpi4py','osc_rdma','osc_rdma._system.wait']))"
-)
-_PROBE = f"import sys;print('osc_rdma: %s'%({_HAS_PACKAGE}))"
+# This runs in any Python, however old, and one without the package runs the program natively. It is one short line,
+# which is all that some process managers pass on.
 _START = (
-    f"import os,runpy,sys;{_HAS_PACKAGE} or os.execv(sys.executable,[sys.executable]+{{flags!a}}+sys.argv[1:]);"
+    "import os,runpy,sys;sys.version_info>=(3,10) and all(map(__import__('importlib.util').util.find_spec,"
+    "['numpy','mpi4py','osc_rdma','osc_rdma._system.wait']))"
+    " or os.execv(sys.executable,[sys.executable]+{flags!a}+sys.argv[1:]);"
     "sys.path[0]=sys.path[0] or os.getcwd();sys.argv[1:1]={options!a};runpy._run_module_as_main('osc_rdma')"
 )
-
-
-class Child(NamedTuple):
-    words: list[str] | None = None  # its new command line; None: as before
-    why_native: str | None = None  # if it is certain to make native windows
 
 
 class _Python(NamedTuple):
@@ -50,43 +40,57 @@ class _Place(NamedTuple):
     folders: list[str]
 
     def find(self, command: str) -> str | None:
-        return executables.find(command, self.folders, self.cwd)
+        for folder in [""] if os.sep in command else self.folders:
+            path = os.path.join(self.cwd, folder, command)
+            if os.path.isfile(path) and os.access(path, os.X_OK):
+                return path
+        return None
 
 
-def plan(words: list[str], info: Mapping[str, str], options: Sequence[str]) -> Child:
-    """How to spawn `words` with this `info`. `options` are for the launcher."""
+def with_launcher(words: list[str], info: Mapping[str, str], options: Sequence[str]) -> list[str] | None:
+    """What to spawn with this `info` in place of `words`; None if that is no Python. `options` are for the launcher."""
     path_key = info["path"].split(os.pathsep) if "path" in info else []
-    place = _Place(os.path.abspath(info.get("wdir", "")), [*path_key, *os.get_exec_path(), ""])
-    is_like_here = _HARMLESS_KEYS.issuperset(info)
-    python = _parse(words, place)
+    python = _parse(words, _Place(os.path.abspath(info.get("wdir", "")), [*path_key, *os.get_exec_path(), ""]))
     if python is None:
-        is_native = is_like_here and _makes_native_windows(place.find(words[0]))
-        return Child(why_native=f"runs the compiled program {words[0]}" if is_native else None)
+        return None
     if python.program[:2] == ["-m", "osc_rdma"]:
-        program = [*python.program[:2], *options, *python.program[2:]]
-        return Child([*python.interpreter, *python.flags, *program] if options else None)
-    if is_like_here and not _is_this_python(python):
-        has_package = _probe(python, place)
-        if has_package is None:
-            return Child()
-        if not has_package:
-            reason = f"runs {python.interpreter[-1]}, which cannot import osc_rdma"
-            return Child(why_native=None if _brings_package(python, place) else reason)
-    # The child looks once more, since its host and its environment may differ from ours.
+        return [*python.interpreter, *python.flags, *python.program[:2], *options, *python.program[2:]]
     start = _START.format(flags=python.flags, options=list(options))
-    return Child([*python.interpreter, *python.flags, "-c", start, *python.program])
+    return [*python.interpreter, *python.flags, "-c", start, *python.program]
+
+
+def _shebang(path: str) -> list[str]:
+    """The words that Linux puts before a script's path: an interpreter and at most one argument. Empty if no script."""
+    try:
+        with open(path, "rb") as file:
+            line = file.readline(_LONGEST_SHEBANG)
+    except OSError:
+        return []
+    return os.fsdecode(line[2:]).strip(" \t\n").split(maxsplit=1) if line.startswith(b"#!") else []
+
+
+def _runs_python(script: str, place: _Place) -> bool:
+    """Whether it passes its arguments on to an interpreter, as pyenv's `python` does."""
+    command = [script, "-c", "print('osc'+'_rdma')"]
+    try:
+        output = subprocess.check_output(
+            command, cwd=place.cwd, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=_PROBE_SECONDS
+        )
+    except (OSError, subprocess.SubprocessError):
+        return False
+    return b"osc_rdma" in output
 
 
 def _parse(words: list[str], place: _Place, may_be_script: bool = True) -> _Python | None:
     command, name = words[0], os.path.basename(words[0])
-    if _PYTHON.fullmatch(name) or command == sys.executable:
-        return _parse_python(words)
     if name == "env":
         return _parse_env(words, place, may_be_script)
     path = place.find(command)
+    if _PYTHON.fullmatch(name) or command == sys.executable:
+        return None if path and _shebang(path) and not _runs_python(path, place) else _parse_python(words)
     if path is None:
         return None
-    if interpreter := executables.shebang(path):
+    if interpreter := _shebang(path):
         return _parse([*interpreter, path, *words[1:]], place, False) if may_be_script else None
     return _parse_python(words) if _PYTHON.fullmatch(os.path.basename(os.path.realpath(path))) else None
 
@@ -138,40 +142,3 @@ def _parse_python(words: list[str]) -> _Python | None:
                 return _Python(words[:1], flags, pair + rest)
             flags += pair
     return _Python(words[:1], flags, rest) if rest else None
-
-
-def _is_this_python(python: _Python) -> bool:
-    changes_path = any(re.fullmatch(r"-\w*[EIPsS]\w*", flag) for flag in python.flags)
-    return python.interpreter == [sys.executable] and not changes_path
-
-
-def _probe(python: _Python, place: _Place) -> bool | None:
-    """Whether the interpreter has osc_rdma. None: it does not answer as a Python would."""
-    command = [place.find(python.interpreter[0]) or python.interpreter[0], *python.interpreter[1:]]
-    try:
-        answer = subprocess.run(
-            [*command, *python.flags, "-c", _PROBE],
-            cwd=place.cwd,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_PROBE_SECONDS,
-            check=False,
-        ).stdout
-    except subprocess.TimeoutExpired:  # a slow file system; the child will find out for itself
-        return True
-    except (OSError, ValueError):
-        return None
-    match = re.search(rb"osc_rdma: (True|False)", answer)
-    return None if match is None else match[1] == b"True"
-
-
-def _brings_package(python: _Python, place: _Place) -> bool:
-    """A script can import what lies beside it."""
-    script = os.path.realpath(os.path.join(place.cwd, python.program[0]))
-    return not python.program[0].startswith("-") and os.path.isdir(os.path.join(os.path.dirname(script), "osc_rdma"))
-
-
-def _makes_native_windows(path: str | None) -> bool:
-    symbols = executables.imported_symbols(path) if path else set()
-    embeds_python = any(symbol.startswith("Py_") for symbol in symbols)
-    return not embeds_python and any(map(_MAKES_WINDOW.fullmatch, symbols))

@@ -1,24 +1,23 @@
-"""The methods that `install` replaces in `MPI.Intracomm`.
+"""The methods that `install` replaces in mpi4py's communicators.
 
-They add no communication, so ranks without them can take part. Arguments that aren't understood go to mpi4py unchanged.
+Ranks without them can take part. Arguments that aren't understood go to mpi4py unchanged.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
-import operator
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from mpi4py import MPI
 
-from osc_rdma._spawn.commands import Child, plan
-from osc_rdma._system import immutable, native_peers
+from osc_rdma._spawn.commands import with_launcher
+from osc_rdma._system import immutable, roll_call
 
 _NATIVE = {name: getattr(MPI.Intracomm, name) for name in ("Spawn", "Spawn_multiple", "Accept", "Connect")}
+_NATIVE_JOIN = MPI.Comm.Join
 _WORD = str, bytes, os.PathLike
 _BAD_ARGUMENT = TypeError, ValueError, OSError, MPI.Exception
 
@@ -33,6 +32,7 @@ def replace(options: Sequence[str]) -> None:
     for name, native in _NATIVE.items():
         method = methods.get(name) or _meeting(native)
         immutable.set_attributes(MPI.Intracomm, {name: functools.wraps(native)(method)})
+    immutable.set_attributes(MPI.Comm, {"Join": staticmethod(functools.wraps(_NATIVE_JOIN)(_meeting(_NATIVE_JOIN)))})
 
 
 def _spawn(
@@ -45,10 +45,9 @@ def _spawn(
     errcodes: Any = None,
 ) -> MPI.Intercomm:
     with contextlib.ExitStack() as copies:
-        child, command, args, info = _prepare(command, args, info, copies)
-        children: MPI.Intercomm = _NATIVE["Spawn"](self, command, args, maxprocs, info, root, errcodes)
-    _note(children, [child], [children.remote_size] if children else [])
-    return children
+        spawn = _Spawn(copies)
+        command, args, info = spawn.prepare(command, args, info)
+        return spawn.noted(_NATIVE["Spawn"](self, command, args, maxprocs, info, root, errcodes), self, root)
 
 
 def _spawn_multiple(
@@ -60,28 +59,20 @@ def _spawn_multiple(
     root: Any = 0,
     errcodes: Any = None,
 ) -> MPI.Intercomm:
-    plans: Sequence[Child] = ()
-    counts: list[int] = []
     with contextlib.ExitStack() as copies:
+        spawn = _Spawn(copies)
         with contextlib.suppress(*_BAD_ARGUMENT):
-            count = len(command)
-            maxprocs = _for_each(1 if maxprocs is None else maxprocs, count, int)
-            args = [None] * count if args is None else _for_each(args, count, _WORD)
-            info = _for_each(info, count, MPI.Info)
-            counts = list(map(operator.index, maxprocs))
-            rows = zip(command, args, info, strict=True)
-            plans, *columns = zip(*(_prepare(*row, copies) for row in rows), strict=True)
             if not isinstance(command, _WORD):
-                command, args, info = map(list, columns)
-        children: MPI.Intercomm = _NATIVE["Spawn_multiple"](self, command, args, maxprocs, info, root, errcodes)
-    _note(children, plans, counts)
-    return children
+                each_args = _for_each(args, len(command), (*_WORD, type(None)))
+                rows = zip(command, each_args, _for_each(info, len(command), MPI.Info), strict=True)
+                command, args, info = map(list, zip(*(spawn.prepare(*row) for row in rows), strict=True))
+        return spawn.noted(_NATIVE["Spawn_multiple"](self, command, args, maxprocs, info, root, errcodes), self, root)
 
 
 def _meeting(native: Callable[..., MPI.Intercomm]) -> Callable[..., MPI.Intercomm]:
     def meet(*args: Any, **kwargs: Any) -> MPI.Intercomm:
-        others = native(*args, **kwargs)
-        _note(others, [], [])
+        if others := native(*args, **kwargs):
+            roll_call.note_newcomers(others)
         return others
 
     return meet
@@ -91,34 +82,30 @@ def _for_each(given: Any, count: int, single: type | tuple[type, ...]) -> list[A
     return [given] * count if isinstance(given, single) else list(given)
 
 
-def _prepare(command: Any, args: Any, info: Any, copies: contextlib.ExitStack) -> tuple[Child, Any, Any, Any]:
-    """The plan for one command, and the three arguments for it. Only the root's count, so others may pass anything."""
-    try:
-        if args is not None:
-            args = [args] if isinstance(args, _WORD) else list(args)
-        words = [os.fsdecode(word) for word in (command, *(args or ()))]
-        child = plan(words, dict(MPI.Info.items(info)), _options)
-    except _BAD_ARGUMENT:
-        return Child(), command, args, info
-    if child.words is None:
-        return child, command, args, info
-    if child.words[0] != words[0] and "path" in info:  # MPICH would look for the script's interpreter there
-        info = info.Dup()
-        copies.callback(info.Free)
-        del info["path"]
-    return child, child.words[0], child.words[1:], info
+class _Spawn:
+    def __init__(self, copies: contextlib.ExitStack) -> None:
+        self._copies, self._name, self._has_launcher = copies, os.urandom(8).hex(), False
 
+    def prepare(self, command: Any, args: Any, info: Any) -> tuple[Any, Any, Any]:
+        """The three arguments for one command. Only the root's count, so others may pass anything."""
+        try:
+            if args is not None:
+                args = [args] if isinstance(args, _WORD) else list(args)
+            words = [os.fsdecode(word) for word in (command, *(args or ()))]
+            launched = with_launcher(words, dict(MPI.Info.items(info)), [*_options, f"--spawn={self._name}"])
+        except _BAD_ARGUMENT:
+            launched = None
+        if launched is None:
+            return command, args, info
+        if launched[0] != words[0] and "path" in info:  # MPICH would look for the script's interpreter there
+            info = info.Dup()
+            self._copies.callback(info.Free)
+            del info["path"]
+        self._has_launcher = True
+        return launched[0], launched[1:], info
 
-def _note(others: MPI.Intercomm, plans: Sequence[Child], counts: Sequence[int]) -> None:
-    """Remember which of the new processes make native windows. `counts` says how many each plan has started."""
-    if not others:
-        return
-    group = others.Get_remote_group()
-    try:
-        native_peers.forget(group)
-        if sum(counts) == group.size:  # with the key `soft`, there may be fewer
-            for child, count, end in zip(plans, counts, itertools.accumulate(counts), strict=False):
-                if child.why_native and count:
-                    native_peers.remember(group.Incl(range(end - count, end)), child.why_native)
-    finally:
-        group.Free()
+    def noted(self, children: MPI.Intercomm, parents: MPI.Intracomm, root: int) -> MPI.Intercomm:
+        if children:
+            roll_call.note_newcomers(children)
+            roll_call.add_children(children, parents, root, self._name if self._has_launcher else "")
+        return children

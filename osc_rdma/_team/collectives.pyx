@@ -15,7 +15,6 @@ from mpi4py import MPI
 
 from osc_rdma._system.signals import Deferral
 from osc_rdma._system.errors import Error
-from osc_rdma._system.native_peers import refuse_native_peers
 from osc_rdma._system.wait import until
 
 RPC_TAG = 32767  # the largest that every MPI allows
@@ -64,7 +63,6 @@ def leave(comm):
 
 def together(comm):
     """Collective: wait for all ranks. Signals are then deferred until the end of the `with` that takes the result."""
-    refuse_native_peers(comm)
     arrival = comm.Ibarrier()
     try:
         finish(arrival)

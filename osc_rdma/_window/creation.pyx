@@ -33,6 +33,8 @@ def create(int flavor, memory, unit, info, comm):
     """Collective. `memory` is a buffer or a size, as the flavor has it."""
     given = None
     try:
+        if info is not INFO_NULL and hints.asks_for_native(info):
+            raise Error(MPI.ERR_INFO_VALUE, hints.ASKS_FOR_NATIVE)
         given = hints_of(info)
         terms = terms_of(flavor, memory, unit, given, False)
     except Exception as error:  # which the other ranks must hear of

@@ -18,6 +18,7 @@ TRANSPORTS, ACCUMULATE, CONNECT = "osc_rdma_transports", "osc_rdma_accumulate", 
 CHECKS, REQUESTS, NATIVE = "osc_rdma_checks", "osc_rdma_requests", "osc_rdma_native"
 ALIGNMENT, NONCONTIGUOUS = "mpi_minimum_memory_alignment", "alloc_shared_noncontig"
 LEAST_ALIGNMENT = 64
+ASKS_FOR_NATIVE = f"it has the Info key {NATIVE}=true"  # the failure by which a rank tells the others
 
 
 def _one_of(*values: str) -> tuple[Callable[[str], object], str]:

@@ -401,6 +401,12 @@ cdef int add(object cls, str name, str signature, Body body, str doc) except -1:
     return 0
 
 
+def repeat_in(subclass):
+    """Give a subclass descriptors of its own. CPython's quickest call is for instances of a descriptor's very class."""
+    for index, name in enumerate(names):
+        setattr(subclass, name, descriptor(subclass, index, texts[index][0], texts[index][1]))
+
+
 def install(cls):
     """Give the class, once, its compiled methods and its buffer. It has a slot `_core`, for its `Epochs`."""
     global core_offset, osc_dispatch

@@ -10,15 +10,24 @@ from mpi4py import MPI
 
 from osc_rdma._memory import capacity
 from osc_rdma._memory.heap import Allocation
-from osc_rdma._system import immutable
+from osc_rdma._system import immutable, roll_call
 from osc_rdma._system.errors import Error
 from osc_rdma._system.package_lock import locked
-from osc_rdma._window import handles, hints, requests
+from osc_rdma._window import handles, hints, methods, requests, win
 from osc_rdma._window.arguments import c_size
-from osc_rdma._window.win import Win, is_ours
 
 _native_free = MPI.Free_mem
 _allocations: dict[int, Allocation] = {}  # as in MPI, the memory outlives its buffer object
+
+
+class Win(win.Win):
+    """`MPI.Win`. A window is osc_rdma's where all of its processes are known to have that, and otherwise native."""
+
+    __slots__ = ()
+    _peers_may_be_native = True
+
+
+methods.repeat_in(Win)
 
 
 @locked
@@ -49,9 +58,19 @@ def _warning_of_handles(native: Callable[[Any], int]) -> Callable[[Any], int]:
 
     @functools.wraps(native)
     def function(arg: Any) -> int:
-        if is_ours(arg):
+        if win.is_ours(arg):
             handles.warn_of_handle(stacklevel=2)
         return native(arg)
+
+    return function
+
+
+def _enrolling(start: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(start)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        level = start(*args, **kwargs)
+        roll_call.enrol()
+        return level
 
     return function
 
@@ -60,6 +79,7 @@ def replace() -> None:
     if MPI.Win is not Win:
         vars(MPI).update(Win=Win, WIN_NULL=Win(), Alloc_mem=Alloc_mem, Free_mem=Free_mem)
         vars(MPI).update({name: _warning_of_handles(getattr(MPI, name)) for name in ("_handleof", "_addressof")})
+        vars(MPI).update({name: _enrolling(getattr(MPI, name)) for name in ("Init", "Init_thread")})
         for name in ("Waitall", "waitall"):
             method = requests.finishing_ours_first(getattr(MPI.Request, name))
             immutable.set_attributes(MPI.Request, {name: classmethod(locked(method))})

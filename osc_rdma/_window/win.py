@@ -13,6 +13,7 @@ import mpi4py
 from mpi4py import MPI
 
 from osc_rdma._core import route
+from osc_rdma._system import roll_call
 from osc_rdma._system.errors import Error
 from osc_rdma._system.native import NativeWin
 from osc_rdma._system.numba_types import numba_type
@@ -27,13 +28,17 @@ if TYPE_CHECKING:
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _PREDEFINED_KEYS = MPI.WIN_BASE, MPI.WIN_SIZE, MPI.WIN_DISP_UNIT, MPI.WIN_CREATE_FLAVOR, MPI.WIN_MODEL
+_YES, _PRESUMABLY = roll_call.Answer.YES, roll_call.Answer.PRESUMABLY
 
 
 class _Kind(type):
-    """Once `Win` stands in for `MPI.Win`, native windows that other code makes must still be its instances."""
+    """Once a subclass of `Win` stands in for `MPI.Win`, all other windows must still be its instances."""
 
     def __instancecheck__(cls, instance: object) -> bool:
         return type.__instancecheck__(NativeWin if cls is MPI.Win else cls, instance)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return type.__subclasscheck__(NativeWin if cls is MPI.Win else cls, subclass)
 
 
 def _method(body: _Method) -> _Method:
@@ -98,6 +103,7 @@ class Win(_Base, metaclass=_Kind):
     __slots__ = ("_core",)
     __module__ = "osc_rdma"
     _numba_type_ = numba_type("osc_rdma._numba.windows")
+    _peers_may_be_native = False  # a program that names this class does so on all ranks
     _core: Epochs  # None in a null window, and in one that wraps a native window
 
     def __new__(cls, win: MPI.Win | None = None, *args: Any, **kwargs: Any) -> Self:
@@ -108,16 +114,28 @@ class Win(_Base, metaclass=_Kind):
 
     @classmethod
     def _create(cls, call: str, flavor: int, memory: Any, unit: int, info: MPI.Info, comm: MPI.Intracomm) -> Self:
+        asks = hints.asks_for_native(info)
+        if (asks or cls._peers_may_be_native) and isinstance(comm, MPI.Intracomm) and comm:
+            # A rank that asks tells the others, by failing, only if none of them can be making a native window.
+            if roll_call.are_installed(comm) < (_YES if asks else _PRESUMABLY):
+                return cls._create_native(call, memory, unit, info, comm)
         self = super().__new__(cls)
         try:
             self._core = creation.create(flavor, memory, unit, info, comm)
         except MPI.Exception as error:
+            if asks or str(error).endswith(hints.ASKS_FOR_NATIVE):
+                return cls._create_native(call, memory, unit, info, comm)
             if isinstance(error, Error):
                 error.call = f"{call} on rank {comm.rank}" if comm else call
             if comm:
                 handles.call_errhandler(comm, error)
             raise
         return self
+
+    @classmethod
+    def _create_native(cls, call: str, memory: Any, unit: int, info: MPI.Info, comm: MPI.Intracomm) -> Self:
+        create: Callable[..., Self] = getattr(super(), call)
+        return create(info, comm) if call == "Create_dynamic" else create(memory, unit, info, comm)
 
     @classmethod
     def Create(
@@ -128,8 +146,6 @@ class Win(_Base, metaclass=_Kind):
         comm: MPI.Intracomm = MPI.COMM_SELF,
     ) -> Self:
         """Collective: make a window over a buffer of each rank."""
-        if hints.asks_for_native(info):
-            return super().Create(memory, disp_unit, info, comm)
         return cls._create("Create", MPI.WIN_FLAVOR_CREATE, memory, disp_unit, info, comm)
 
     @classmethod
@@ -137,8 +153,6 @@ class Win(_Base, metaclass=_Kind):
         cls, size: int, disp_unit: int = 1, info: MPI.Info = MPI.INFO_NULL, comm: MPI.Intracomm = MPI.COMM_SELF
     ) -> Self:
         """Collective: make a window over new, zeroed memory."""
-        if hints.asks_for_native(info):
-            return super().Allocate(size, disp_unit, info, comm)
         return cls._create("Allocate", MPI.WIN_FLAVOR_ALLOCATE, size, disp_unit, info, comm)
 
     @classmethod
@@ -146,15 +160,11 @@ class Win(_Base, metaclass=_Kind):
         cls, size: int, disp_unit: int = 1, info: MPI.Info = MPI.INFO_NULL, comm: MPI.Intracomm = MPI.COMM_SELF
     ) -> Self:
         """Collective: make a window over new, zeroed memory that all ranks can load and store."""
-        if hints.asks_for_native(info):
-            return super().Allocate_shared(size, disp_unit, info, comm)
         return cls._create("Allocate_shared", MPI.WIN_FLAVOR_SHARED, size, disp_unit, info, comm)
 
     @classmethod
     def Create_dynamic(cls, info: MPI.Info = MPI.INFO_NULL, comm: MPI.Intracomm = MPI.COMM_SELF) -> Self:
         """Collective: make a window whose memory is attached later."""
-        if hints.asks_for_native(info):
-            return super().Create_dynamic(info, comm)
         return cls._create("Create_dynamic", MPI.WIN_FLAVOR_DYNAMIC, 0, 1, info, comm)
 
     @_method
@@ -360,7 +370,7 @@ class Win(_Base, metaclass=_Kind):
 
 
 def _adopting(callback: Callable[..., None]) -> Callable[..., None]:
-    return lambda native, *rest: callback(_adopt(Win, native), *rest)
+    return lambda native, *rest: callback(_adopt(Win if MPI.Win is NativeWin else cast(Any, MPI.Win), native), *rest)
 
 
 def is_ours(thing: object) -> bool:

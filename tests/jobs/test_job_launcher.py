@@ -59,6 +59,18 @@ def test_a_program_may_initialise_mpi_itself(runner):
     assert_finished(run_program("own_init", 2, runner=runner))
 
 
+@pytest.mark.parametrize("runners", [(LAUNCHER, ()), ((), LAUNCHER, LAUNCHER)], ids=["first", "last two"])
+def test_a_window_is_native_if_a_command_of_the_mpiexec_line_is(runners):
+    program = [PROGRAMS / "mixes.py", "commands"]
+    words = [word for runner in runners for word in (":", "-n", 1 + (not runner), sys.executable, *runner, *program)]
+    assert_finished(run(["mpiexec", *words[1:]]))
+
+
+@pytest.mark.parametrize("scenario", ["late", "key_on_some"])
+def test_ranks_that_differ_agree_on_a_native_window(scenario):
+    assert_finished(run_program("mixes", 3, scenario))
+
+
 def test_a_forked_child_has_the_values_of_the_fork():
     assert_finished(run_program("snapshots", 2, "values", runner=(*LAUNCHER, "--share-numpy")))
 
@@ -77,5 +89,5 @@ def test_share_numpy_makes_ordinary_arrays_shareable():
 
 @pytest.mark.parametrize("name", [*osc_rdma.__all__, "testing"])
 def test_a_public_name_may_be_the_programs_first_import(name):
-    code = f"from osc_rdma import {name}; from mpi4py import MPI; print('module:', MPI.Win.__module__)"
-    assert run_python(1, *LAUNCHER, "-c", code).reports("module:") == ["osc_rdma"]
+    code = f"from osc_rdma import {name}; from mpi4py import MPI; print('ours:', hasattr(MPI.Win, 'stats'))"
+    assert run_python(1, *LAUNCHER, "-c", code).reports("ours:") == ["True"]

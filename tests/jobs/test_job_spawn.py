@@ -1,4 +1,4 @@
-"""Python processes that a program spawns get osc_rdma too, and others start as before."""
+"""Python processes that a program spawns get osc_rdma too, and windows with any others are native."""
 
 import sysconfig
 import venv
@@ -38,5 +38,14 @@ def test_spawn_multiple_and_futures_pass_on_the_launchers_options(options):
     assert_finished(run_program("spawning", 1, "several", bool(options), runner=(*LAUNCHER, *options)))
 
 
-def test_a_python_without_the_package_runs_as_before_and_is_known(python_without_package):
+def test_a_python_without_the_package_runs_as_before_and_gets_native_windows(python_without_package):
     assert_finished(run_program("spawning", 1, "without_package", python_without_package, runner=LAUNCHER))
+
+
+@pytest.mark.parametrize(("scenario", "ranks"), [("hidden", 1), ("families", 2), ("rejoined", 1)])
+def test_a_window_is_ours_only_where_all_know_of_each_other(scenario, ranks):
+    assert_finished(run_program("mixes", ranks, scenario, runner=LAUNCHER))
+
+
+def test_a_launched_child_makes_native_windows_with_a_native_parent():
+    assert_finished(run_program("mixes", 1, "native_parent"))

@@ -1,11 +1,11 @@
-"""Which command lines get the launcher, and which are known to make native windows."""
+"""Which command lines get the launcher."""
 
 import subprocess
 import sys
 
 import pytest
 
-from osc_rdma._spawn.commands import Child, plan
+from osc_rdma._spawn.commands import with_launcher
 
 PYTHON = sys.executable
 SHOW = "import sys; print(sys.argv[1:], sys.flags, sys.warnoptions, sys._xoptions, 'osc_rdma' in sys.modules)"
@@ -18,7 +18,7 @@ def executable(path, text):
 
 
 def assert_only_gains_the_launcher(words):
-    before, after = (subprocess.check_output(each, text=True) for each in (words, plan(words, {}, []).words))
+    before, after = (subprocess.check_output(each, text=True) for each in (words, with_launcher(words, {}, [])))
     assert before.endswith("False\n")
     assert after == before.replace("False\n", "True\n")
 
@@ -55,26 +55,18 @@ def test_compiled_python_runs_too(tmp_path):
     [["true"], ["no-such-command"], ["env"], ["env", "-C", "/", PYTHON, "x"], [PYTHON], [PYTHON, "-V"], [PYTHON, "-m"]],
 )
 def test_other_commands_stay_as_they_are(words):
-    assert plan(words, {}, ["--share-numpy"]) == Child()
+    assert with_launcher(words, {}, ["--share-numpy"]) is None
 
 
 def test_a_shell_script_stays_as_it_is_whatever_its_name(tmp_path):
     for name in ("worker", "python3"):
-        assert plan([executable(tmp_path / name, "#!/bin/sh\n"), "x"], {}, []) == Child()
+        assert with_launcher([executable(tmp_path / name, "#!/bin/sh\n"), "x"], {}, []) is None
 
 
-def test_a_python_that_cannot_import_the_package_is_known_unless_it_runs_elsewhere():
+def test_a_script_named_python_that_passes_its_arguments_on_is_one(tmp_path):
+    assert_only_gains_the_launcher([executable(tmp_path / "python", f'#!/bin/sh\nexec {PYTHON} "$@"'), "-c", SHOW])
+
+
+def test_a_python_that_cannot_import_the_package_runs_as_before():
     words = [PYTHON, "-I", "-S", "-c", SHOW]
-    assert plan(words, {}, []) == Child(why_native=f"runs {PYTHON}, which cannot import osc_rdma")
-    elsewhere = plan(words, {"host": "another"}, [])
-    assert elsewhere.why_native is None
-    assert subprocess.check_output(elsewhere.words) == subprocess.check_output(words)
-
-
-@pytest.mark.parametrize(("function", "is_native"), [("MPI_Win_create", True), ("MPI_Win_create_keyval", False)])
-def test_a_compiled_program_is_known_by_what_it_imports(tmp_path, function, is_native):
-    source = f"int {function}(void); int main(void) {{ return {function}(); }}"
-    command = ["cc", "-xc", "-", "-shared", "-fPIC", "-o", tmp_path / "program"]
-    subprocess.run(command, input=source, text=True, check=True)
-    child = plan(["program"], {"path": str(tmp_path)}, [])
-    assert child == Child(why_native="runs the compiled program program" if is_native else None)
+    assert subprocess.check_output(with_launcher(words, {}, [])) == subprocess.check_output(words)

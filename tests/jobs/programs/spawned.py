@@ -8,19 +8,22 @@ from mpi4py import MPI
 
 
 def exchange(both):
+    """Return whether the window was osc_rdma's."""
     inbox, mine = np.zeros(1), np.array([both.rank + 1.0])
     win = MPI.Win.Create(inbox, 8, comm=both)
     win.Fence()
     win.Put(mine, (both.rank + 1) % both.size)
     win.Fence()
+    is_ours = getattr(win, "_core", None) is not None
     win.Free()
     assert inbox[0] == (both.rank - 1) % both.size + 1
+    return is_ours
 
 
 def describe():
     multiarray = importlib.import_module("numpy.core.multiarray" if np.__version__ < "2" else "numpy._core.multiarray")
     return {
-        "class": MPI.Win.__module__,
+        "class": MPI.Win.__module__.partition(".")[0],
         "shares": multiarray.get_handler_name() != "default_allocator",
         "arguments": sys.argv[1:],
         "first folder": sys.path[0],

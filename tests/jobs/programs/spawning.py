@@ -22,6 +22,17 @@ def meet(children, step=None):
     return descriptions
 
 
+def our_window(both):
+    assert spawned.exchange(both)
+
+
+def native_window(both):
+    from osc_rdma._system import roll_call
+
+    roll_call.PATIENCE = 0
+    assert not spawned.exchange(both)
+
+
 def script(path, first_line):
     path.write_text(f"#!{first_line}\n{Path(CHILD).read_text()}")
     path.chmod(0o755)
@@ -29,7 +40,7 @@ def script(path, first_line):
 
 
 def natively():
-    assert meet(SELF.Spawn(sys.executable, [CHILD]))[0]["class"] == "mpi4py.MPI"
+    assert meet(SELF.Spawn(sys.executable, [CHILD]))[0]["class"] == "mpi4py"
 
 
 def forms(kind, folder):
@@ -49,7 +60,7 @@ def forms(kind, folder):
     ]
     for command, arguments, keys in interpreters if kind == "interpreters" else scripts:
         info = MPI.Info.Create(keys)
-        (ours,) = meet(SELF.Spawn(command, [*arguments, "window"], info=info), spawned.exchange)
+        (ours,) = meet(SELF.Spawn(command, [*arguments, "window"], info=info), our_window)
         if "path" not in keys:  # which not every MPI honours
             (native,) = meet(MPI.Intracomm.Spawn.__wrapped__(SELF, command, [*arguments, "none"], info=info))
             assert ours == native | {"class": "osc_rdma", "arguments": [*native["arguments"][:-1], "window"]}
@@ -60,7 +71,7 @@ def forms(kind, folder):
 
 def several(shares):
     arguments = [[CHILD, "window"], ["-m", "osc_rdma", CHILD, "window"]]
-    descriptions = meet(SELF.Spawn_multiple([sys.executable] * 2, arguments), spawned.exchange)
+    descriptions = meet(SELF.Spawn_multiple([sys.executable] * 2, arguments), our_window)
     descriptions += meet(SELF.Spawn(sys.executable, CHILD))
     with MPIPoolExecutor(1, main=False) as pool:
         descriptions.append(pool.submit(spawned.describe).result())
@@ -68,21 +79,9 @@ def several(shares):
 
 
 def without_package(python):
-    from support.windows import fails_with
-
-    from osc_rdma._system.native_peers import refuse_native_peers
-
-    def refused(both):
-        refuse_native_peers(MPI.COMM_WORLD)
-        with fails_with(MPI.ERR_COMM, "rank 2 .* cannot import osc_rdma.*osc_rdma_native=true"):
-            refuse_native_peers(both)
-
-    descriptions = meet(SELF.Spawn_multiple([sys.executable, python], [[CHILD], ["-E", CHILD]]), refused)
-    assert [each["class"] for each in descriptions] == ["osc_rdma", "mpi4py.MPI"]
-    meet(SELF.Spawn(sys.executable, [CHILD], 2), refuse_native_peers)
-    # With a key that may mean another host, it is the child that finds out.
-    (child,) = meet(SELF.Spawn(python, ["-E", CHILD, "one"], info=MPI.Info.Create({"unknown": "key"})))
-    assert (child["class"], child["arguments"]) == ("mpi4py.MPI", ["one"])
+    children = SELF.Spawn_multiple([sys.executable, python], [[CHILD, "window"], ["-E", CHILD, "window"]])
+    launched, plain = meet(children, native_window)
+    assert (launched["class"], plain["class"], plain["arguments"]) == ("osc_rdma", "mpi4py", ["window"])
 
 
 play(natively, forms, several, without_package)

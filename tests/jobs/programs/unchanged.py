@@ -1,5 +1,6 @@
 """A program written for mpi4py alone, which finds our class behind every name of MPI.Win."""
 
+import pickle
 import sys
 
 import numpy as np
@@ -10,7 +11,11 @@ from support.reporting import finish
 comm = MPI.COMM_WORLD
 peer, starred = 1 - comm.rank, {}
 exec("from mpi4py.MPI import *", starred)
-assert Win is MPI.Win is starred["Win"] is sys.modules["osc_rdma"].Win
+named = sys.modules["osc_rdma"].Win
+assert Win is MPI.Win is starred["Win"]
+assert issubclass(Win, named)
+assert issubclass(named, Win)
+assert type(pickle.loads(pickle.dumps(Win()))) is Win
 assert isinstance(MPI.WIN_NULL, MPI.Win)
 assert MPI.Win() == MPI.WIN_NULL
 
@@ -19,7 +24,8 @@ assert isinstance(memory, MPI.buffer)
 local = np.frombuffer(memory, "i8")
 local[:] = comm.rank
 win = MPI.Win.Create(memory, 8, comm=comm)
-assert isinstance(win, MPI.Win)
+assert type(win) is MPI.Win
+assert Win.Put.__objclass__ is Win, "an inherited method is called more slowly"
 assert win != MPI.WIN_NULL
 win.Fence()
 assert np.frombuffer(win.Shared_query(peer)[0], "i8").tolist() == [peer] * 8, "Alloc_mem's memory is not mapped"

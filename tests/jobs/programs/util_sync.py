@@ -7,7 +7,7 @@ from support.reporting import finish
 import osc_rdma
 
 osc_rdma.install()
-assert MPI.Win is osc_rdma.Win
+assert issubclass(MPI.Win, osc_rdma.Win)
 comm = MPI.COMM_WORLD
 
 counter = sync.Counter(comm=comm)
