@@ -82,6 +82,6 @@ cdef class Target:
 
     cpdef object refusal(self, i64 low, i64 high):
         if self.regions is None:
-            return Error(MPI.ERR_WIN, f"rank {self.rank} has freed the window, or could not read the origin buffer")
+            return Error(MPI.ERR_WIN, f"rank {self.rank} has freed the window")
         self.regions.forget()
         return Error(MPI.ERR_RMA_RANGE, f"bytes {low:#x}..{high:#x} are no longer attached on rank {self.rank}")

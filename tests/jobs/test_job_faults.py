@@ -28,7 +28,7 @@ def test_a_forked_child_cannot_use_or_disturb_a_window():
 
 
 @pytest.mark.parametrize("moment", ["start", "later"])
-def test_a_denied_cma_never_passes_for_a_transfer(moment):
+def test_fifo_takes_over_from_a_denied_cma(moment):
     assert_finished_or_skip(run_program("cma_denied", 2, moment))
 
 

@@ -37,7 +37,6 @@ cdef class ActiveMessages(Endpoint):
                                   i64 before) noexcept nogil
     cdef int follow(self, const Transfer *transfer, int lane, i64 number) except -1
     cdef int stream(self, Link link, const Transfer *transfer) except -1
-    cdef bint let_pull(self, Link link, const Transfer *transfer) except -1
     cdef int fragments(self, Link link, Lane *lane, const Transfer *transfer) except -1
     cdef Request *claim_blocks(self, Link link, const Transfer *transfer, const Fragment *fragment,
                                i64 extra) except NULL

@@ -7,11 +7,10 @@ from libc.string cimport memcpy
 
 from osc_rdma._datatypes.layout cimport MAX_RUNS, OP_SWAP_IF_EQUAL, Run, advance_compactly, copy, pack, rewind
 from osc_rdma._datatypes.reduction cimport element_budget
-from osc_rdma._system.atomics cimport now
 from osc_rdma._transports.endpoint cimport Part, add_to_statistic
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, INDEXED, NO_PLACE, RECALLED, REQUEST_ADD, REQUEST_LOOK_UP, REQUEST_NOTIFY, REQUEST_SWAP, STREAMED,
-    TIMED_FROM, Pattern, list_size, note_cost, padded,
+    Pattern, list_size, padded,
 )
 from osc_rdma._transports.messages.link cimport (
     CREDITS, Expected, commit_small, send_now, thread_mark, try_ask, try_claim, try_wait_for,
@@ -136,7 +135,7 @@ cdef class ActiveMessages(Endpoint):
         cdef i64 before = peek(&link.state.sent)
         if lane == BULK and transfer.kind != ACCUMULATE and is_contiguous(transfer):
             self.stream(link, transfer)
-        elif transfer.source.bytes < TIMED_FROM or not self.let_pull(link, transfer):
+        else:
             self.fragments(link, &self.lanes[lane], transfer)
         if transfer.notify:
             self.commit_notification(lane, link.claim(sizeof(Request), self.progress, self.rank), transfer, before)
@@ -170,10 +169,6 @@ cdef class ActiveMessages(Endpoint):
             send_now(link.state)
         return 0
 
-    cdef bint let_pull(self, Link link, const Transfer *transfer) except -1:
-        """Have the target read a large source where it lies, if that is possible and better."""
-        return False
-
     cdef int fragments(self, Link link, Lane *lane, const Transfer *transfer) except -1:
         cdef Run[MAX_RUNS] runs
         cdef Fragment fragment
@@ -182,7 +177,7 @@ cdef class ActiveMessages(Endpoint):
         cdef char *data
         cdef const char *compare = transfer.compare
         cdef bint fetches = transfer.result.bytes > 0, in_place, awaits_flush
-        cdef i64 copies = transfer.source.bytes > 0, budget = link.state.stream.fragment, size, began
+        cdef i64 copies = transfer.source.bytes > 0, budget = link.state.stream.fragment, size
         if link.state.slot and (transfer.target.shape or transfer.source.shape or transfer.result.shape):
             budget = min(budget, <i64>STRIDED_IN_RING)
         rewind(&target, &transfer.target)
@@ -213,10 +208,7 @@ cdef class ActiveMessages(Endpoint):
             elif copies and source.shape:
                 pack(&source, data, size)
             elif copies:
-                began = now() if link.can_pull is True and size >= TIMED_FROM else 0
                 copy(data, <char *>source.address, size)
-                if began:
-                    note_cost(&link.filling_cost, began, size)
                 source.address += size
             if copies == 2:
                 memcpy(data + size, compare, size)

@@ -4,7 +4,7 @@
 from libc.stdint cimport uint8_t, uint16_t
 
 from osc_rdma._datatypes.layout cimport MAX_RUNS, Operator, Run
-from osc_rdma._system.atomics cimport Bell, compare_swap, i64, load, now, peek, poke
+from osc_rdma._system.atomics cimport Bell, compare_swap, i64, load
 
 cdef enum:  # kinds of request; the first three are those of `Kind`
     REQUEST_PUT, REQUEST_GET, REQUEST_ACCUMULATE
@@ -20,7 +20,7 @@ cdef enum:  # flags
     FETCH = 2     # reply with the old contents
     INDEXED = 4   # the blocks are offsets, not runs
     STREAMED = 8  # contiguous data of any size, which a socket moves from and to its place
-    PULLED = 16   # on a host, a `Source` stands for the data, which the target reads or writes in the origin's memory
+    PULLED = 16   # of a put or get on a host: a `Source` stands for the data, which lies in the origin's memory
     GOODBYE = 32  # the origin will close the connection after this request, and that is no failure
     FOLLOWED = 64  # for the origin alone: a refusal belongs to this request's own completion
     LEND = 128    # of a look-up on a fabric: give the region's key for RDMA in place of its own
@@ -29,9 +29,7 @@ cdef enum:  # flags
 cdef enum:
     SOCKET_FRAGMENT = 262144
     PULLED_FRAGMENT = 262144
-    PULLED_WORDS = 32768
     ONE_OFFER = 65536
-    TIMED_FROM = 16384
     PLACES = 128  # for lists of blocks, at the target of each link: see remembered.pxd
     NO_PLACE = -1
     THREAD_MARKS = 64
@@ -54,7 +52,7 @@ cdef struct Pattern:
 
 cdef struct Source:
     i64 pid, address
-    i64 offer  # of a put or get, which is then served only if a chunk of this offer is still unclaimed
+    i64 offer  # the request is served only if a chunk of this offer is still unclaimed
 
 
 cdef struct Reply:
@@ -79,8 +77,7 @@ cdef struct Slot:
     i64 origin_cpu
     i64[13] padding0
     i64 unclaimed  # the number of the open offer, times ONE_OFFER, plus its chunks that nobody has taken
-    i64[2] costs   # the target's nanoseconds for a MiB of accumulates: from the ring, and pulled
-    i64[13] padding1
+    i64[15] padding1
 
 
 cdef inline i64 padded(i64 size) noexcept nogil:
@@ -113,11 +110,6 @@ cdef inline bint claim_chunk(Slot *slot, i64 offer) noexcept nogil:
             return True
         word = load(&slot.unclaimed)
     return False
-
-
-cdef inline void note_cost(i64 *average, i64 began, i64 size) noexcept nogil:
-    cdef i64 old = peek(average), cost = ((now() - began) << 20) // size
-    poke(average, (3 * old + min(cost, 2 * old)) // 4 + 1 if old else cost)  # capped: this thread may have been paused
 
 
 cdef inline i64 ring_fragment(i64 capacity) noexcept nogil:

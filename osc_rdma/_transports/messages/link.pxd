@@ -54,8 +54,7 @@ cdef struct Ticker:
 cdef class Link:
     cdef LinkState *state
     cdef SlotClaim slot_claim  # None over a socket or a wire
-    cdef i64 offers, choices
-    cdef i64 filling_cost  # our nanoseconds for copying a MiB into the ring
+    cdef i64 offers
     cdef bint offering
     cdef object can_pull  # whether the target can read this process's memory; None until it is asked
     cdef Request *claim(self, i64 size, Progress progress, int rank) except NULL

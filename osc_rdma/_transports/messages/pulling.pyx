@@ -1,25 +1,23 @@
-"""The endpoint of `fifo` where `cma` works too: the target may copy large data to or from the origin's own memory."""
+"""The endpoint of `fifo` where `cma` works too: the target may copy a part of a large put or get itself."""
 
 cimport cython
 from cpython.ref cimport PyObject
 from posix.unistd cimport getpid
 
-from osc_rdma._datatypes.layout cimport MAX_RUNS, Cursor, Fragment, Run, Span, advance_compactly, contiguous, rewind
-from osc_rdma._datatypes.reduction cimport element_budget
+from osc_rdma._datatypes.layout cimport Span, contiguous
 from osc_rdma._system.atomics cimport exchange, i64, now, peek
 from osc_rdma._transports.endpoint cimport Atomic, Endpoint
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, ONE_OFFER, PULLED, PULLED_FRAGMENT, REQUEST_CAN_PULL, Request, Source, claim_chunk,
+    ACKNOWLEDGE, ONE_OFFER, PULLED, REQUEST_CAN_PULL, Request, Source, claim_chunk,
 )
 from osc_rdma._transports.messages.link cimport OFFERS, Link, LinkState, expect, send_now
-from osc_rdma._transports.messages.active_messages cimport QUICK, Lane, ActiveMessages, count_in, data_of
-from osc_rdma._transports.transfer cimport ACCUMULATE, PUT, Remote, Transfer
+from osc_rdma._transports.messages.active_messages cimport QUICK, ActiveMessages
+from osc_rdma._transports.transfer cimport PUT, Remote, Transfer
 
 cdef enum:
     CHUNK = 131072
     OFFERED_CHUNKS = 32
     OFFERED = 4194304
-    TRY_OTHER_EVERY = 32
 
 cdef i64 pid = getpid()
 
@@ -36,18 +34,6 @@ cdef int copy_part(Endpoint immediate, const Transfer *whole, i64 start, i64 siz
 cdef class PullingMessages(ActiveMessages):
     cdef bint has_asked  # each window asks anew: this process may have stopped being dumpable
     cdef i64 polls       # the target's, when they were last read
-
-    cdef bint is_pulled(self, Link link, const Transfer *transfer) except -1:
-        """A ring is faster between processors that share a cache, and far slower otherwise. So both are timed."""
-        if transfer.kind != ACCUMULATE or transfer.source.shape or transfer.result.bytes:
-            return False
-        if transfer.target.shape and transfer.target.shape.blocks > 1:  # many fragments, and a system call for each
-            return False
-        if not self.can_pull(link):
-            return False
-        link.choices += 1
-        cdef const i64 *costs = link.state.slot.costs
-        return (peek(&costs[1]) < peek(&costs[0]) + link.filling_cost) != (link.choices % TRY_OTHER_EVERY == 0)
 
     cdef bint is_attended(self) noexcept nogil:
         cdef LinkState *link = self.state_of(QUICK)
@@ -115,27 +101,3 @@ cdef class PullingMessages(ActiveMessages):
             self.wait_for(QUICK, self.commit_question(link, request, answer, &answer.old, sizeof(i64)))
             link.can_pull, self.has_asked = answer.old == 1, True
         return link.can_pull
-
-    cdef bint let_pull(self, Link link, const Transfer *transfer) except -1:
-        if not self.is_pulled(link, transfer):
-            return False
-        cdef Run[MAX_RUNS] runs
-        cdef Fragment fragment
-        cdef Cursor target
-        cdef Request *request
-        cdef Lane *lane = &self.lanes[QUICK]
-        cdef i64 budget = element_budget(transfer.operator, PULLED_FRAGMENT)
-        cdef i64 address = transfer.source.address
-        rewind(&target, &transfer.target)
-        while target.left:
-            advance_compactly(&target, budget, &fragment, runs, True)
-            request = self.claim_fragment(link, transfer, &fragment, sizeof(Source))
-            request.flags |= PULLED
-            (<Source *>data_of(request))[0] = Source(pid, address, 0)
-            address += fragment.bytes
-            expect(link.state, transfer.source.owner, NULL, 0)
-            count_in(lane, link.state, transfer, uses_buffer=True)
-            self.commit_fragment(link, request, transfer, 0, uses_buffer=True)
-            if address == transfer.source.address + fragment.bytes or not target.left:
-                send_now(link.state)
-        return True

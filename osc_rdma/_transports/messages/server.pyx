@@ -15,14 +15,14 @@ from osc_rdma._datatypes.reduction cimport Operands, allows, element_size, opera
 from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
 from osc_rdma._memory.control cimport Door
 from osc_rdma._memory.region_table cimport ABSENT, DEVICE, FOUND, Anchor, Region, Search, enter, leave, search
-from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, load, now, poke, ring
+from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, load, poke, ring
 from osc_rdma._system.linux cimport process_vm_readv, process_vm_writev
 from osc_rdma._transports.messages.exposures cimport MEMORY, REGIONS, WORDS, Exposure, exposure_of
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, FETCH, GOODBYE, INDEXED, LEND, NO_PLACE, PLACES, PULLED, PULLED_FRAGMENT, PULLED_WORDS, RECALLED,
+    ACKNOWLEDGE, FETCH, GOODBYE, INDEXED, LEND, NO_PLACE, PLACES, PULLED, PULLED_FRAGMENT, RECALLED,
     REJECTED, REQUEST_ACCUMULATE, REQUEST_ADD, REQUEST_CAN_PULL, REQUEST_GET, REQUEST_LOOK_UP, REQUEST_NOTHING,
-    REQUEST_NOTIFY, REQUEST_PUT, REQUEST_SWAP, STREAMED, THREAD_MARKS, TIMED_FROM, Pattern, Reply, Request, Source,
-    claim_chunk, described, note_cost, operator_of, padded,
+    REQUEST_NOTIFY, REQUEST_PUT, REQUEST_SWAP, STREAMED, THREAD_MARKS, Pattern, Reply, Request, Source,
+    claim_chunk, described, operator_of, padded,
 )
 from osc_rdma._transports.messages.remembered cimport recall, remember
 from osc_rdma._transports.messages.stream cimport (
@@ -33,8 +33,6 @@ cdef enum:
     TURN = 1048576  # bytes' worth of work for one link, before the others have theirs
     OVERHEAD = 2048  # what a request counts as
     REPLY_BATCH = 4096  # bytes in a ring, which the origin may read while the next are made
-
-cdef i64[PULLED_WORDS] pulled  # there is one server at a time
 
 
 cdef bint serve(Session *session) noexcept nogil:
@@ -105,11 +103,9 @@ cdef i64 record_size(const Request *request, const Stream *stream) noexcept nogi
             return -1
         copies = 2 if request.op == OP_SWAP_IF_EQUAL else request.op != OP_NO_OP
     if request.flags & PULLED:
-        if request.flags & FETCH or request.size > PULLED_FRAGMENT:
+        if request.flags & FETCH or request.size > PULLED_FRAGMENT or request.blocks:
             return -1
-        if copies != 1 if request.kind == REQUEST_ACCUMULATE else request.blocks != 0:
-            return -1
-        return sizeof(Request) + described(request) + sizeof(Source)
+        return -1 if request.kind == REQUEST_ACCUMULATE else sizeof(Request) + sizeof(Source)
     if request.size > stream.fragment or copies * request.size > stream.fragment:
         return -1
     return sizeof(Request) + described(request) + padded(copies * request.size)
@@ -154,7 +150,7 @@ cdef inline bint send_pending_acknowledgement(Session *session) noexcept nogil:
 
 cdef inline bint is_ours(Session *session, const Request *request, const char *rest) noexcept nogil:
     """False for a chunk that the origin has copied itself."""
-    if not request.flags & PULLED or request.kind == REQUEST_ACCUMULATE or session.last_claimed == session.served + 1:
+    if not request.flags & PULLED or session.last_claimed == session.served + 1:
         return True
     if claim_chunk(session.slot, (<const Source *>rest).offer):
         session.last_claimed = session.served + 1
@@ -241,8 +237,9 @@ cdef bint pull(const Source *source, void *local, i64 size, bint outward=False) 
 
 cdef bint can_pull(Session *session, const Request *request, const Source *source) noexcept nogil:
     cdef i64 *answer = <i64 *>reply(session, session.served + 1, 8, 8)
+    cdef i64 word
     if answer:
-        answer[0] = pull(source, pulled, 8) and pulled[0] == request.size
+        answer[0] = pull(source, &word, 8) and word == request.size
     return answer != NULL
 
 
@@ -384,7 +381,7 @@ cdef bint apply(Session *session, const Request *request, const Exposure *exposu
             return False
         session.streaming = request.key
         return True
-    if request.flags & PULLED and request.kind != REQUEST_ACCUMULATE:
+    if request.flags & PULLED:
         return pull(<const Source *>data, <char *>(fragment.address + shift), request.size,
                     request.kind == REQUEST_GET) or reject(session, request)
     if request.kind == REQUEST_PUT:
@@ -396,11 +393,6 @@ cdef bint apply(Session *session, const Request *request, const Exposure *exposu
             gather(fragment, shift, answer)
         return answer != NULL
 
-    cdef i64 began = now() if session.slot and request.size >= TIMED_FROM else 0
-    if request.flags & PULLED:
-        if not pull(<const Source *>data, pulled, request.size):
-            return reject(session, request)
-        data = <char *>pulled
     busy = lock_stripes(exposure.control, stripes)
     if busy:
         poke(&session.stall, FOR_LOCK)
@@ -409,8 +401,6 @@ cdef bint apply(Session *session, const Request *request, const Exposure *exposu
     if session.stall == RUNNING:
         operate(operator_of(request), fragment, shift, Operands(data, data + request.size, answer))
     unlock_stripes(exposure.control, stripes & ~busy)
-    if began and not busy and not answer and not request.blocks:
-        note_cost(&session.slot.costs[request.flags & PULLED != 0], began, request.size)
     return session.stall == RUNNING
 
 

@@ -1,9 +1,9 @@
 """Each rank denies itself process_vm_readv and process_vm_writev, as a container's policy would.
 
-From the "start", another transport must take over. If it happens "later", after CMA was chosen,
-a transfer may also raise, but it must not be lost in silence.
+Another transport must take over, whether that happens from the "start" or "later", after CMA was chosen.
 """
 
+import contextlib
 import errno
 import sys
 
@@ -23,27 +23,27 @@ if from_start:
 from mpi4py import MPI  # noqa: E402
 from support.windows import expose  # noqa: E402
 
-for flavor in ("create", "dynamic") if from_start else ("create",):
-    values, got = np.arange(1, 200_000), np.zeros(199_999, "i8")
-    with expose(flavor, np.zeros_like(values)) as w:
+# A window for each size, so that each is the first to meet the refusal, and then meets all others.
+SIZES = 1, 4096, 200_000
+with contextlib.ExitStack() as stack:
+    cases = [(flavor, first) for flavor in ("create", "dynamic") for first in range(len(SIZES))]
+    windows = [stack.enter_context(expose(flavor, np.zeros(max(SIZES), "i8"))) for flavor, _ in cases]
+    for w in windows:
         assert not (from_start and "cma" in w.transports)
-        if not from_start:
-            deny_cma()
-        with w.epoch():  # small transfers have another way
-            w.win.Accumulate(values[:1], w.right, w.at(w.right))
-        assert w.settled()[0] == 1
-        raised = False
         with w.epoch():
-            try:
+            w.win.Get(np.zeros(4096, "i8"), w.right, w.at(w.right))  # connects
+    MPI.COMM_WORLD.Barrier()
+    if not from_start:
+        deny_cma()
+    for w, (_, first) in zip(windows, cases, strict=True):
+        for size in SIZES[first:] + SIZES[:first]:
+            values, got = np.arange(size) + size, np.zeros(size, "i8")
+            with w.epoch():
                 w.win.Put(values, w.right, w.at(w.right))
                 w.win.Flush(w.right)
-                w.win.Get(got, w.right, w.at(w.right))
+                w.win.Accumulate(values, w.right, w.at(w.right))
                 w.win.Flush(w.right)
-            except MPI.Exception:
-                if from_start:
-                    raise
-                raised = True
-        if not w.comm.allreduce(raised):
-            assert np.array_equal(got, values)
-            assert np.array_equal(w.settled(), values)
+                w.win.Get(got, w.right, w.at(w.right))
+            assert np.array_equal(got, 2 * values)
+            assert np.array_equal(w.settled()[:size], 2 * values)
 finish()
