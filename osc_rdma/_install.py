@@ -20,7 +20,6 @@ launcher_options: list[str] = []  # of this process, for those that it spawns
 def install() -> None:
     """Make `MPI.Win` give osc_rdma's windows, and `MPI.Alloc_mem` give shareable memory. This doesn't initialise MPI.
 
-    `MPI.Request.Waitall` finishes the transfers of osc_rdma's requests in the calling thread.
     Python processes that the program spawns get the same.
     A module that has already run `from mpi4py.MPI import Win` keeps the native class.
     """

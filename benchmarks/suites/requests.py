@@ -1,6 +1,6 @@
 """Requests: the cost of one `Rget` of 1 KiB, alone under `Wait` and among 64 under `Waitall`.
 
-Requests overlap only with MPI4PY_RC_THREAD_LEVEL=multiple, and are fastest under `python -m osc_rdma -m benchmarks`.
+Requests overlap only with MPI4PY_RC_THREAD_LEVEL=multiple.
 """
 
 from collections.abc import Iterator

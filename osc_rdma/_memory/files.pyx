@@ -126,8 +126,9 @@ cdef class Mapping:
         madvise(start, self.size, MADV_DONTDUMP)
 
     def allow_writes(self):
-        """False if a limit on private memory refuses, since it counts every page that might be written."""
-        return mprotect(<void *>self.address, self.size, PROT_READ | PROT_WRITE) == 0
+        """A limit on private memory may refuse, since it counts every page that might be written."""
+        if mprotect(<void *>self.address, self.size, PROT_READ | PROT_WRITE):
+            raise refusal(errno, "make shared memory copy-on-write")
 
     def forbid_writes(self):
         if mprotect(<void *>self.address, self.size, PROT_READ):

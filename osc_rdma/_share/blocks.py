@@ -15,7 +15,7 @@ from mpi4py import MPI
 from osc_rdma._memory import capacity, files, huge_pages
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
-from osc_rdma._team.agreement import agree, first_objection, gather
+from osc_rdma._team.agreement import agree, gather
 from osc_rdma._team.team import Team
 
 _HUGE_PAGE = 2 << 20
@@ -63,13 +63,14 @@ def copy_on_write(team: Team, block: Block) -> memoryview:
     first ranks would otherwise use up what their host may commit.
     """
 
-    def remap() -> str | None:
+    def remap() -> None:
         block.mapping.make_private(block.descriptor)
-        return None if block.mapping.allow_writes() else "refused"
+        block.mapping.allow_writes()
 
-    if not first_objection(team.comm, remap):
+    with contextlib.suppress(MPI.Exception):
+        agree(team.comm, remap)
         return block.memory
-    block.mapping.forbid_writes()
+    agree(team.comm, lambda: block.mapping.make_private(block.descriptor))
     return block.memory.toreadonly()
 
 

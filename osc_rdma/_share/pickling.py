@@ -95,7 +95,7 @@ def _dump_by_mpi4py(obj: object) -> tuple[memoryview, list[NDArray[Any]]]:
     finally:
         for kind in added:
             del copyreg.dispatch_table[kind]
-    return memoryview(stream), [np.frombuffer(memoryview(each), np.uint8) for each in buffers]
+    return memoryview(stream), [np.asarray(each) for each in buffers]
 
 
 def _has_out_of_band() -> bool:

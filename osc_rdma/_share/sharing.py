@@ -32,18 +32,20 @@ _MESSAGE = 256 << 20  # bytes; an MPI's counts may have 32 bits
 @locked
 def share(obj: _T | None, comm: MPI.Intracomm = MPI.COMM_WORLD, root: SupportsIndex = 0) -> _T:
     """Collective: `comm.bcast`, but a page of the arrays in `obj` exists once a host, until a rank writes it."""
+
+    def prepare() -> tuple[int, pickling.Pickled | None]:
+        sender = _checked_root(root, team.size)
+        return sender, pickling.dump(obj) if team.rank == sender else None
+
     with _team_of(comm) as team:
-        roots = gather_values(team.comm, agree(team.comm, lambda: _checked_root(root, team.size)))
-        require_equal("the root", roots)
-        sender = roots[0]
-        pickled = agree(team.comm, lambda: pickling.dump(obj) if team.rank == sender else None)
+        sender, pickled = agree(team.comm, prepare)
+        require_equal("the root", gather_values(team.comm, sender))
         length, places, size = broadcast(
             team.comm, pickled and (len(pickled.stream), pickled.places, pickled.size), sender
         )
-        stream = agree(team.comm, lambda: pickled.stream if pickled else memoryview(bytearray(length)))
-        _broadcast_bytes(team.comm, stream, sender)
         with host_block(team, size, Mapping) as block:
-            agree(team.comm, lambda: _write(pickled, block) if pickled else None)
+            stream = agree(team.comm, lambda: _write(pickled, block) if pickled else memoryview(bytearray(length)))
+            _broadcast_bytes(team.comm, stream, sender)
             if team.spans_hosts:
                 _send_to_hosts(team, block.memory, sender)
             memory = copy_on_write(team, block)
@@ -77,7 +79,8 @@ def _checked_root(root: SupportsIndex, ranks: int) -> int:
     return rank
 
 
-def _write(pickled: pickling.Pickled, block: Block) -> None:
+def _write(pickled: pickling.Pickled, block: Block) -> memoryview:
+    """Return what is left to send."""
     for array, (offset, size) in zip(pickled.arrays, pickled.places, strict=True):
         if not array.flags.c_contiguous:
             np.ndarray(array.shape, array.dtype, block.memory, offset)[...] = array
@@ -86,6 +89,7 @@ def _write(pickled: pickling.Pickled, block: Block) -> None:
         data, done = array.reshape(-1).view(np.uint8), 0
         while done < size:
             done += os.pwrite(block.descriptor, data[done:].data, offset + done)
+    return pickled.stream
 
 
 def _send_to_hosts(team: Team, memory: memoryview, root: int) -> None:

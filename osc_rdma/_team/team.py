@@ -24,7 +24,7 @@ from osc_rdma._system.package_lock import locked
 from osc_rdma._team import address, hosts, process
 from osc_rdma._team.agreement import agree, broadcast, first_given, first_objection, gather
 from osc_rdma._team.board import Board
-from osc_rdma._team.collectives import RPC_TAG, together
+from osc_rdma._team.collectives import RPC_TAG
 from osc_rdma._team.process import Process
 
 _SEARCHED_A_CHECK = 64
@@ -61,12 +61,11 @@ class Team(wait.Progress):
 
     @classmethod
     def of(cls, comm: MPI.Intracomm) -> Team:
-        """Collective: the team, with a private communicator that it keeps until `release`."""
-        with together(comm):
-            team = cls.existing(comm) or cls(comm)
-            team.retain()
-            if first_given(comm, None if team.comm else True):
-                team.renew_comm(comm)
+        """Collective, once all ranks are `together`: the team, with a private communicator until `release`."""
+        team = cls.existing(comm) or cls(comm)
+        team.retain()
+        if first_given(comm, None if team.comm else True):
+            team.renew_comm(comm)
         return team
 
     def __init__(self, comm: MPI.Intracomm) -> None:

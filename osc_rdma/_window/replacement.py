@@ -10,10 +10,10 @@ from mpi4py import MPI
 
 from osc_rdma._memory import capacity
 from osc_rdma._memory.heap import Allocation
-from osc_rdma._system import immutable, roll_call
+from osc_rdma._system import roll_call
 from osc_rdma._system.errors import Error
 from osc_rdma._system.package_lock import locked
-from osc_rdma._window import handles, hints, methods, requests, win
+from osc_rdma._window import handles, hints, methods, win
 from osc_rdma._window.arguments import c_size
 
 _native_free = MPI.Free_mem
@@ -80,6 +80,3 @@ def replace() -> None:
         vars(MPI).update(Win=Win, WIN_NULL=Win(), Alloc_mem=Alloc_mem, Free_mem=Free_mem)
         vars(MPI).update({name: _warning_of_handles(getattr(MPI, name)) for name in ("_handleof", "_addressof")})
         vars(MPI).update({name: _enrolling(getattr(MPI, name)) for name in ("Init", "Init_thread")})
-        for name in ("Waitall", "waitall"):
-            method = requests.finishing_ours_first(getattr(MPI.Request, name))
-            immutable.set_attributes(MPI.Request, {name: classmethod(locked(method))})

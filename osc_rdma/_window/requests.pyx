@@ -1,7 +1,7 @@
 """The requests of `Rput` and its kin. They must be the MPI's own, to mix with others in `Waitall` and `Waitany`.
 
 An unfinished transfer gets a generalized request, which a thread drives. It is quicker to do without the thread, so
-`Wait` drives its own request, as does the `Waitall` that `install` puts in place.
+`Wait` drives its own request, and mpi4py's `Waitall` is wrapped to drive those that it is given.
 """
 
 import functools
@@ -24,7 +24,7 @@ from osc_rdma._window.unfinished cimport (
 from mpi4py import MPI
 
 from osc_rdma._system import shutdown as _shutdown
-from osc_rdma._system import worker
+from osc_rdma._system import immutable, worker
 from osc_rdma._system.package_lock import locked
 from osc_rdma._system.wait import until
 
@@ -102,7 +102,13 @@ cdef object request_for(Domain domain, int rank, Completion completion, bint ove
     return request
 
 
-def finishing_ours_first(native):
+def wrap_waitall():
+    for name in ("Waitall", "waitall"):
+        method = finishing_ours_first(getattr(NativeRequest, name))
+        immutable.set_attributes(NativeRequest, {name: classmethod(locked(method))})
+
+
+cdef object finishing_ours_first(native):
     """The function for a class method that does what `native`, mpi4py's `Waitall` or `waitall`, does."""
 
     @functools.wraps(native.__func__)

@@ -18,7 +18,7 @@ from osc_rdma._system.errors import Error
 from osc_rdma._system.native import NativeWin
 from osc_rdma._system.numba_types import numba_type
 from osc_rdma._system.package_lock import locked_methods
-from osc_rdma._window import creation, handles, hints, methods
+from osc_rdma._window import creation, handles, hints, methods, requests
 from osc_rdma._window.arguments import c_int
 from osc_rdma._window.epochs import Epochs
 
@@ -400,3 +400,4 @@ def _of_group(win: MPI.Win, ask: Callable[[MPI.Group], int]) -> int:
 
 
 methods.install(Win)
+requests.wrap_waitall()

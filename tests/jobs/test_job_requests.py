@@ -24,26 +24,25 @@ def test_requests_overlap_if_the_thread_level_allows(arguments, options, expecte
 
 
 @pytest.mark.parametrize("transport", ["tcp", "fifo", "mpi"])
-def test_the_launchers_waitall_has_the_results_and_statuses_of_mpi4pys(transport):
-    assert_finished(run_program("waiting_for_all", 2, "results", runner=LAUNCHER, OSC_RDMA_TRANSPORTS=transport))
+def test_our_waitall_has_the_results_and_statuses_of_mpi4pys(transport):
+    assert_finished(run_program("waiting_for_all", 2, "results", OSC_RDMA_TRANSPORTS=transport))
 
 
 @pytest.mark.parametrize("scenario", ["without_the_thread", "refused", "interrupted", "bad_arguments", "beside_null"])
-def test_the_launchers_waitall_finishes_our_requests_itself(scenario):
-    assert_finished(run_program("waiting_for_all", 2, scenario, runner=LAUNCHER, OSC_RDMA_TRANSPORTS="tcp"))
+def test_our_waitall_finishes_our_requests_itself(scenario):
+    assert_finished(run_program("waiting_for_all", 2, scenario, OSC_RDMA_TRANSPORTS="tcp"))
 
 
 def test_a_wait_moves_a_message_that_our_request_depends_on_in_the_mpi_beneath():
-    assert_finished(run_program("waiting_for_all", 3, "behind_a_message", runner=LAUNCHER, OSC_RDMA_TRANSPORTS="tcp"))
+    assert_finished(run_program("waiting_for_all", 3, "behind_a_message", OSC_RDMA_TRANSPORTS="tcp"))
 
 
 def test_a_refusal_fails_its_own_request_and_no_other_on_the_mpi_beneath():
     assert_finished(run_program("overlapping", 2, "refused", OSC_RDMA_TRANSPORTS="tcp"))
 
 
-@pytest.mark.parametrize("runner", [("-m", "mpi4py"), LAUNCHER], ids=["plain", "launched"])
-def test_every_call_that_takes_requests_is_safe_on_the_mpi_beneath(runner):
-    assert_finished(run_program("completion_calls", 2, runner=runner, OSC_RDMA_TRANSPORTS="tcp"))
+def test_every_call_that_takes_requests_is_safe_on_the_mpi_beneath():
+    assert_finished(run_program("completion_calls", 2, OSC_RDMA_TRANSPORTS="tcp"))
 
 
 def test_requests_to_a_rank_that_dies_fail():

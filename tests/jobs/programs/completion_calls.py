@@ -1,6 +1,7 @@
 """Our requests in each of mpi4py's calls: beside null ones, in any sequence, and when their transfer fails."""
 
 import collections
+import functools
 import os
 import signal
 import threading
@@ -36,6 +37,7 @@ CALLS += [
     repeated(lambda requests, name=name: [getattr(each, name)() for each in requests]) for name in ("Wait", "Test")
 ]
 CALLS += [lambda requests: Request.Waitall(requests, []), by_status]
+CALLS += [functools.partial(Request.Waitall.__wrapped__, Request)]  # as C code would call it
 SEQUENCES = [
     list,
     collections.deque,

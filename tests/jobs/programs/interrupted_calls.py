@@ -84,7 +84,7 @@ def stopped_target():
             stall(win.Flush_local, 1)
             stall(win.Flush_all)
             stall(win.Flush_local_all)
-            stall(lambda: win.Rget_accumulate(one, np.zeros(1, "i8"), 1, op=MPI.NO_OP))
+            stall(lambda: win.Rget_accumulate(one, np.zeros(1, "i8"), 1, op=MPI.NO_OP).Wait())
             stall(win.Unlock, 1)
             win.Lock_all()
             stall(win.Unlock_all)

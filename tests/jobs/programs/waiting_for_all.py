@@ -1,4 +1,4 @@
-"""The `Waitall` and `waitall` of the launcher, beside mpi4py's own."""
+"""Our `Waitall` and `waitall`, beside mpi4py's own."""
 
 import contextlib
 import functools
@@ -72,7 +72,8 @@ def results():
             wait([*begin(), message], statuses := [])
             check()
             outcomes.append(described(statuses))
-        assert outcomes[0] == outcomes[1]
+        defined = slice(-1 if os.environ["OSC_RDMA_TRANSPORTS"] == "mpi" else 0, None)  # MPI's own have no status
+        assert outcomes[0][defined] == outcomes[1][defined]
         assert outcomes[1][-1] == (peer, 7, 16, False)
 
 
