@@ -19,15 +19,15 @@ def own_block(cart: MPI.Cartcomm, shape: Sequence[int]) -> Block:
 
 
 def halo_update(cart: MPI.Cartcomm, padded: Array) -> Callable[[], None]:
-    """A periodic rim of one cell, axis by axis. All views and buffers are made beforehand.
+    """A periodic halo of one cell, axis by axis. All views and buffers are made beforehand.
 
     Contiguous faces travel in place, and a rank that is its own neighbour only copies.
     """
     steps = []
     for axis in range(padded.ndim):
         before, after = cart.Shift(axis, 1)
-        for edge, to, rim, source in ((1, before, -1, after), (-2, after, 0, before)):
-            sent, received = (padded[(slice(None),) * axis + (index,)] for index in (edge, rim))
+        for edge, to, halo, source in ((1, before, -1, after), (-2, after, 0, before)):
+            sent, received = (padded[(slice(None),) * axis + (index,)] for index in (edge, halo))
             buffers = None if sent.flags.c_contiguous else (sent.copy(), sent.copy())
             steps.append((sent, to if to != cart.rank else None, received, source, buffers))
 

@@ -1,4 +1,4 @@
-"""Heat diffusion on a periodic grid, in blocks with a rim of ghost cells.
+"""Heat diffusion on a periodic grid, in blocks with a halo of ghost cells.
 
     mpiexec -n 4 python examples/halo_exchange.py
 

@@ -1,4 +1,5 @@
-/* The window locks of osc_rdma/_core/{locks,claims}.pyx: three processes lock two targets. `make model` checks it.
+/* The window locks of osc_rdma/_core/sync/{locks,lock_queue}.pyx: three processes lock two targets.
+ * `make model` checks it.
  *
  * Each fetch-and-add is one step. A loop that polls is a guard, which under weak fairness may miss a door that is free
  * only now and then, as a poller may. Not modelled: counts that wrap, and a release that is still on its way.

@@ -16,13 +16,13 @@ with naming_missing_library():
 
 if TYPE_CHECKING:
     from osc_rdma import direct
-    from osc_rdma._array.global_array import GlobalArray
-    from osc_rdma._array.tasks import tasks
-    from osc_rdma._install import install
+    from osc_rdma._data.array.global_array import GlobalArray
+    from osc_rdma._data.share.sharing import share, shared_zeros
+    from osc_rdma._data.store.store import Store
+    from osc_rdma._data.tasks import tasks
+    from osc_rdma._launcher.install import install
     from osc_rdma._memory.arrays import empty, zeros
-    from osc_rdma._share.sharing import share, shared_zeros
-    from osc_rdma._store.store import Store
-    from osc_rdma._transports.plugin import Transport
+    from osc_rdma._transports.plugin.base import Transport
     from osc_rdma._window.win import Win
 
 __version__ = "0.1.0"
@@ -42,15 +42,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "GlobalArray": "_array.global_array",
-    "Store": "_store.store",
-    "Transport": "_transports.plugin",
+    "GlobalArray": "_data.array.global_array",
+    "Store": "_data.store.store",
+    "Transport": "_transports.plugin.base",
     "Win": "_window.win",
     "empty": "_memory.arrays",
-    "install": "_install",
-    "share": "_share.sharing",
-    "shared_zeros": "_share.sharing",
-    "tasks": "_array.tasks",
+    "install": "_launcher.install",
+    "share": "_data.share.sharing",
+    "shared_zeros": "_data.share.sharing",
+    "tasks": "_data.tasks",
     "zeros": "_memory.arrays",
 }
 _WITHOUT_MPI = ("Store", "empty", "install", "zeros")

@@ -12,7 +12,7 @@ from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from typing import NoReturn
 
 import osc_rdma
-from osc_rdma._install import launcher_options
+from osc_rdma._launcher.install import launcher_options
 from osc_rdma._system import defaults
 from osc_rdma._system.missing import naming_missing_mpi
 
@@ -40,7 +40,7 @@ def main(arguments: list[str]) -> None:
             return print(f"osc_rdma {osc_rdma.__version__}" if option == "--version" else _USAGE)
         elif option == "--info":
             with naming_missing_mpi():
-                from osc_rdma._info import report
+                from osc_rdma._launcher.info import report
 
             return report(osc_rdma.__version__)
         else:

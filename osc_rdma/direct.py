@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from mpi4py import MPI
 
-from osc_rdma._core.attachments import Attachments
 from osc_rdma._core.collective import collective_call
-from osc_rdma._core.notify import Counters, Doorbell
+from osc_rdma._core.regions.attachments import Attachments
+from osc_rdma._core.sync.notify import Counters, Doorbell
 from osc_rdma._direct.channel import Channel, Order, Transfer, stale
 from osc_rdma._direct.descriptor import Descriptor, Flag, bytes_of
 from osc_rdma._direct.registry import Callback, Entry, Registry

@@ -1,4 +1,4 @@
-"""GlobalArray in blocks: updates of the rim, and the two grid examples from end to end, beside two-sided MPI."""
+"""GlobalArray in blocks: updates of the halo, and the two grid examples from end to end, beside two-sided MPI."""
 
 import time
 from collections.abc import Iterator
@@ -63,7 +63,7 @@ def end_to_end(window_class: type[MPI.Win], comm: MPI.Intracomm, name: str) -> I
 def run(bench: Bench) -> None:
     for shape in SHAPES:
         for axis, name in ((0, "first"), (len(shape) - 1, "last")):
-            case = Case(f"update of a periodic rim, {name} axis split, beside Sendrecv", " x ".join(map(str, shape)))
+            case = Case(f"update of a periodic halo, {name} axis split, beside Sendrecv", " x ".join(map(str, shape)))
             bench.compare(case, partial(updating, comm=bench.comm, shape=shape, axis=axis))
     for name in EXAMPLES:
         bench.compare(

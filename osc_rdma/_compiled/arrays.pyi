@@ -1,5 +1,5 @@
-from osc_rdma._array.global_array import GlobalArray
 from osc_rdma._compiled.handles import Handle
+from osc_rdma._data.array.global_array import GlobalArray
 
 ADDRESSES: dict[str, int]
 ROW: int

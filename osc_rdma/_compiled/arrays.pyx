@@ -6,21 +6,21 @@ from cpython.ref cimport PyObject
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
-from osc_rdma._array.distribution cimport Distribution, Place, descend
 from osc_rdma._compiled.handles cimport (
-    ACCUMULATE, FETCH, GET, PUT, Buffer, Handle, Operation, attend, describe, is_time_to_attend, known_target,
-    run_mapped, view_of,
+    ACCUMULATE, FETCH, GET, PUT, Buffer, Handle, Operation, make_progress, describe, is_time_to_make_progress,
+    known_target, run_mapped, view_of,
 )
 from osc_rdma._core.attempts cimport try_flush, try_perform
 from osc_rdma._core.target cimport Target, flush
+from osc_rdma._data.array.distribution cimport Distribution, Location, descend
+from osc_rdma._data.ownership cimport from_start
 from osc_rdma._datatypes.layout cimport Operator, contiguous
-from osc_rdma._owners.ownership cimport from_start
 from osc_rdma._system.atomics cimport fence, fence_acq_rel, fetch_add, i64
 from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._transports.transfer cimport Keeper, Transfer
 
-from osc_rdma._array import operators
 from osc_rdma._compiled import handles as _handles
+from osc_rdma._data.array import operators
 
 cnp.import_array()
 
@@ -50,7 +50,7 @@ cdef int access(Handle handle, const Operation *operation, const i64 *index, i64
     negative if the operation needs more than a kernel, and only then may an operand have another dtype than the
     array. `operation.type` has a byte for `origin` and one for `compare`: a place in `DTYPES`, plus `ROW` for a row.
     """
-    cdef int status = attend(handle) if is_time_to_attend() else 0
+    cdef int status = make_progress(handle) if is_time_to_make_progress() else 0
     cdef Operator numbers
     memset(&numbers, 0, sizeof(numbers))
     numbers.op, numbers.type = kernel & 255, kernel >> 8
@@ -69,7 +69,7 @@ cdef int access_with_gil(Handle handle, const Operation *operation, const i64 *i
 cdef inline int attempt(Handle handle, const Operation *operation, const i64 *index, i64 named,
                         Operator operator) noexcept nogil:
     """Return a status. The elements must lie in a row in one owner's memory."""
-    cdef Place place = Place(0, 0)
+    cdef Location place = Location(0, 0)
     cdef i64 axis, number, itemsize = (<Distribution>handle.client).itemsize
     for axis in range(named):
         number = from_start(&(<Distribution>handle.client).axes[axis].parts, index[axis])

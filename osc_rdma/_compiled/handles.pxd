@@ -1,9 +1,9 @@
 cimport numpy as cnp
 from cpython.ref cimport PyObject
 
-from osc_rdma._core.accumulate cimport TURN
 from osc_rdma._core.attempts cimport try_mapped
 from osc_rdma._core.domain cimport IN_PLACE, Domain
+from osc_rdma._core.protocols.accumulate cimport TURN
 from osc_rdma._core.target cimport Target
 from osc_rdma._datatypes.layout cimport OP_NO_OP, Operator, contiguous
 from osc_rdma._datatypes.reduction cimport Operands
@@ -44,7 +44,7 @@ cdef class Handle:
     cdef int fail(self, error) noexcept
 
 
-cdef int attend(Handle handle) noexcept nogil
+cdef int make_progress(Handle handle) noexcept nogil
 cdef bint spin(i64 *turns) noexcept nogil
 cdef Keeper keeper_of(Buffer buffer) noexcept nogil
 cdef cnp.ndarray view_of(Buffer buffer, i64 count, cnp.dtype dtype)
@@ -54,9 +54,9 @@ cdef extern from * nogil:
     """
     /* In each module, and for each thread. */
     static __thread int osc_countdown __attribute__((unused));
-    #define osc_is_time_to_attend() (--osc_countdown < 0 && (osc_countdown = 1024))
+    #define osc_is_time_to_make_progress() (--osc_countdown < 0 && (osc_countdown = 1024))
     """
-    bint is_time_to_attend "osc_is_time_to_attend"()
+    bint is_time_to_make_progress "osc_is_time_to_make_progress"()
 
 
 cdef inline PyObject *known_target(Handle handle, i64 rank) noexcept nogil:

@@ -92,13 +92,13 @@ cdef class Handle:
         return as_error(error).Get_error_class()
 
 
-cdef int attend(Handle handle) noexcept nogil:
+cdef int make_progress(Handle handle) noexcept nogil:
     """A loop that polls mapped memory must let MPI deliver, and Ctrl-C end it. Return a status."""
     cdef i64 time = now()
-    return attend_with_gil(handle, time) if (time >= attention_due and handle.targets) or is_abandoned() else 0
+    return make_progress_with_gil(handle, time) if (time >= attention_due and handle.targets) or is_abandoned() else 0
 
 
-cdef int attend_with_gil(Handle handle, i64 asked) noexcept with gil:
+cdef int make_progress_with_gil(Handle handle, i64 asked) noexcept with gil:
     global attention_due
     # Another thread may have kept the GIL for milliseconds, which must stay a small part of this one's time.
     attention_due = now() + max(<i64>ATTEND_EVERY, 16 * (now() - asked))

@@ -6,8 +6,8 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport uint64_t
 
 from osc_rdma._compiled.handles cimport (
-    ACCUMULATE, FETCH, GET, PUT, SWAP, attend, describe, is_time_to_attend, keeper_of, known_target, overwrites_source,
-    run_mapped, view_of,
+    ACCUMULATE, FETCH, GET, PUT, SWAP, make_progress, describe, is_time_to_make_progress, keeper_of, known_target,
+    overwrites_source, run_mapped, view_of,
 )
 from osc_rdma._core.attempts cimport try_flush, try_flush_all, try_notified, try_perform
 from osc_rdma._core.target cimport SHARED, CounterBlock, Target, counter_offset, counters_of
@@ -18,7 +18,7 @@ from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._system.wait cimport Waiter, begin, end, pause_briefly
 from osc_rdma._transports.transfer cimport Keeper, Transfer
 from osc_rdma._window.epochs cimport LOCKED, Epochs
-from osc_rdma._window.shortcuts cimport find_offset
+from osc_rdma._window.mapped cimport find_offset
 
 from mpi4py import MPI
 
@@ -83,7 +83,7 @@ cpdef Handle handle_of(win):
 
 
 cdef int operate(Handle handle, const Operation *operation, i64 rank, i64 disp, i64 notification) noexcept nogil:
-    cdef int status = attend(handle) if is_time_to_attend() else 0
+    cdef int status = make_progress(handle) if is_time_to_make_progress() else 0
     if status or attempt(handle, operation, rank, disp, notification):
         return status
     return operate_with_gil(handle, operation, rank, disp, notification)
@@ -171,7 +171,7 @@ cdef int by_method(win, const Operation *operation, i64 rank, i64 disp, i64 noti
 cdef int synchronise(Handle handle, i64 call, i64 first, i64 second, i64 third, i64 *found) noexcept nogil:
     """One of `CALLS`, with as many arguments as it takes. If it has a result, that goes to `found`."""
     cdef bint may_poll = call == SYNC or call >= GET_NOTIFY_VALUE
-    cdef int status = attend(handle) if may_poll and is_time_to_attend() else 0
+    cdef int status = make_progress(handle) if may_poll and is_time_to_make_progress() else 0
     if status or (call <= SYNC and attempt_flush(handle, call, first)):
         return status
     if call >= GET_NOTIFY_VALUE and attempt_count(handle, call, first, second, found):

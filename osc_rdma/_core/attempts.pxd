@@ -1,5 +1,5 @@
-from osc_rdma._core.accumulate cimport try_in_place
 from osc_rdma._core.domain cimport IN_PLACE, Domain
+from osc_rdma._core.protocols.accumulate cimport try_in_place
 from osc_rdma._core.target cimport Target, count_mapped, is_pending, order_mapped
 from osc_rdma._datatypes.layout cimport Operator, copy
 from osc_rdma._datatypes.reduction cimport Operands

@@ -10,11 +10,11 @@ A caller without the GIL must hold the domain's table and memory. What it shares
 from cpython.ref cimport PyObject
 
 from osc_rdma._core.domain cimport mark_dirty
-from osc_rdma._core.regions cimport Known, Regions, aim_at_region
+from osc_rdma._core.protocols.cma_policy cimport BY_ENDPOINT, UNAIDED, Way, choose_way, try_unaided
+from osc_rdma._core.regions.region_cache cimport Known, Regions, aim_at_region
 from osc_rdma._core.target cimport (
     CounterBlock, aim_at_memory, counter_offset, counters_of, is_in_range, raise_completed,
 )
-from osc_rdma._core.unaided cimport BY_ENDPOINT, UNAIDED, Way, choose_way, try_unaided
 from osc_rdma._memory.region_table cimport DEVICE, contains, enter, leave
 from osc_rdma._system cimport spin_lock
 from osc_rdma._system.atomics cimport Bell, acquire, fetch_add, load, peek, release, ring

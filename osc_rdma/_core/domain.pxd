@@ -1,14 +1,14 @@
 from cpython.list cimport PyList_GET_ITEM
 from cpython.ref cimport PyObject
 
-from osc_rdma._core.records cimport Records
+from osc_rdma._core.peer_table cimport PeerTable
 from osc_rdma._core.target cimport Target
 from osc_rdma._core.window_memory cimport WindowMemory
 from osc_rdma._system cimport spin_lock
 from osc_rdma._system.atomics cimport fetch_add, i64, load, poke, release
 from osc_rdma._system.guard cimport Guard
 from osc_rdma._system.wait cimport Progress, is_time_to_look, look_at_clock
-from osc_rdma._team.board cimport Seat
+from osc_rdma._team.shm_collectives cimport BarrierSlot
 
 cdef enum Accumulates:  # as in plan.py
     IN_PLACE
@@ -20,9 +20,9 @@ cdef class Domain:
     cdef readonly Progress team
     cdef readonly i64 number
     cdef readonly int rank, size
-    cdef readonly object terms, plan
+    cdef readonly object spec, plan
     cdef readonly WindowMemory memory
-    cdef readonly Records records
+    cdef readonly PeerTable peers
     cdef readonly object pool       # of fragments, where the transport needs them
     cdef readonly Guard guard       # held to open and to close transports, and to use counters that those hold
     cdef readonly list held         # clients' objects that own memory which peers reach
@@ -40,14 +40,14 @@ cdef class Domain:
 
     cdef Accumulates accumulates
     cdef bint has_own_atomics       # all atomics go through one transport, even to this rank
-    cdef bint drains                # see `Terms`
-    cdef bint postpones             # transfers that would wait for their target
+    cdef bint drains                # see `WindowSpec`
+    cdef bint defers                # transfers that would wait for their target
     cdef i64 epoch                  # counts the epochs that its client has begun
     cdef i64 requests               # of its client that are unfinished
     cdef bint synchronising         # a thread is in `Fence`, `Start` or `Complete`
     cdef i64 without_gil            # threads that are accumulating on mapped memory, and handles of compiled callers
 
-    cdef Seat seat                  # or None
+    cdef BarrierSlot seat           # or None
     cdef readonly object closing    # the vote of `agree_to_close`, while that lasts
     cdef object complaint           # this rank's reason to vote against
 

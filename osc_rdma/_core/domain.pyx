@@ -9,7 +9,7 @@ import os
 cimport cython
 from cpython.ref cimport Py_INCREF
 
-from osc_rdma._core.domain_creation cimport Creation, create
+from osc_rdma._core.create cimport Creation, create
 from osc_rdma._core.target cimport raise_completed
 from osc_rdma._system cimport progress_hook
 from osc_rdma._system.atomics cimport acquire, exchange, fence, fence_release, peek
@@ -19,7 +19,7 @@ from osc_rdma._transports.endpoint cimport Completion, new_completion
 from mpi4py import MPI
 
 from osc_rdma._core import route
-from osc_rdma._core.fragments import pool_for
+from osc_rdma._core.protocols.fragments import pool_for
 from osc_rdma._system.errors import Error
 from osc_rdma._transports import plan
 
@@ -39,21 +39,21 @@ class FenceAwaited(BaseException):
 
 @cython.final
 cdef class Domain:
-    """Collective. In place of its `Terms`, a rank may give the exception that its arguments raised."""
+    """Collective. In place of its `WindowSpec`, a rank may give the exception that its arguments raised."""
 
-    def __init__(self, comm, terms):
-        cdef Creation made = create(comm, terms)
-        self.team, self.number, self.terms, self.plan = made.team, made.number, made.terms, made.plan
-        self.memory, self.records, self.opened_devices = made.memory, made.records, made.devices
+    def __init__(self, comm, spec):
+        cdef Creation made = create(comm, spec)
+        self.team, self.number, self.spec, self.plan = made.team, made.number, made.spec, made.plan
+        self.memory, self.peers, self.opened_devices = made.memory, made.peers, made.devices
         self.rank, self.size, self.seat = made.team.rank, made.team.size, made.seat
         self.guard, self.held = Guard(self.team, reentrant=True), []
         self.table, self.touched = [None] * self.size, []
         self.accumulates = ACCUMULATES[id(self.plan.accumulates)]
-        self.drains = self.terms.drains
+        self.drains = self.spec.drains
         atomic_domain = self.plan.atomic_domain
         if atomic_domain is not None:
             self.has_own_atomics = True
-            self.postpones = atomic_domain.capabilities.needs_target and made.team.threaded and not self.drains
+            self.defers = atomic_domain.capabilities.needs_target and made.team.threaded and not self.drains
             self.pool = pool_for(atomic_domain)
         live.add(self)
         progress_hook.renew()
@@ -217,11 +217,11 @@ cdef int let_go(Domain self, str reason) except -1:
     self.closed, self.is_freed = reason, True
     for target in self.touched:
         target.control.freed = True
-        target.postponed = target.observer = None
+        target.deferred = target.observer = None
     self.memory.close(self.plan.atomic_domain, self.opened_devices)
     if self.seat is not None:
         self.seat.vacate()
-    self.memory = self.terms = self.pool = self.opened_devices = self.seat = self.fences = self.locks = None
+    self.memory = self.spec = self.pool = self.opened_devices = self.seat = self.fences = self.locks = None
     self.table, self.touched, self.held = [None] * self.size, [], []
     self.team.release()
     return 0

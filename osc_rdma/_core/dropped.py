@@ -69,4 +69,4 @@ def reclaim_among(domain: Domain) -> None:
 
 def _name_of(domain: Domain) -> tuple[int, int]:
     """The same on all of its ranks, and no other live domain's."""
-    return domain.team.nonces[0], domain.records.of(0).control
+    return domain.team.nonces[0], domain.peers.of(0).control

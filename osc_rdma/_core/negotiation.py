@@ -18,7 +18,7 @@ from osc_rdma._transports.interface import Memory, Role
 from osc_rdma._transports.selection import Selection
 
 if TYPE_CHECKING:
-    from osc_rdma._core.domain_creation import Creation
+    from osc_rdma._core.create import Creation
 
 _T = TypeVar("_T")
 _SPARE_ADDRESS_SPACE = 16 << 20  # for the control blocks, and whatever else a first contact maps
@@ -28,19 +28,19 @@ def negotiate(creation: Creation) -> None:
     _confirm(creation)
     if creation.team.may_get_board and creation.number > 1:  # many a communicator has only one window
         creation.team.put_up_board()
-    if creation.records.agreed and creation.terms.flavor == MPI.WIN_FLAVOR_SHARED:
+    if creation.peers.agreed and creation.spec.flavor == MPI.WIN_FLAVOR_SHARED:
         shared.allocate(creation)
-    if not creation.records.agreed:
+    if not creation.peers.agreed:
         _refuse(creation)
-    flavor, ordinary = creation.terms.flavor, creation.records.any_private
-    if creation.records.large and flavor == MPI.WIN_FLAVOR_ALLOCATE:
+    flavor, ordinary = creation.spec.flavor, creation.peers.any_private
+    if creation.peers.large and flavor == MPI.WIN_FLAVOR_ALLOCATE:
         creation.memory.maps_peers = _agree(creation, functools.partial(_check_memory, creation))
         ordinary = _vote(creation, not creation.memory.maps_peers) >= 0
     dynamic = flavor == MPI.WIN_FLAVOR_DYNAMIC
-    plan = creation.plan = Selection.of(creation.team).plan(creation.terms.settings, ordinary or dynamic, dynamic)
+    plan = creation.plan = Selection.of(creation.team).plan(creation.spec.settings, ordinary or dynamic, dynamic)
     if plan.atomic_domain:
         _agree(creation, lambda: setattr(creation, "plan", plan.opened(creation.number)))
-    if creation.records.any_device or (plan.keyed and plan.keyed is not creation.registered):
+    if creation.peers.any_device or (plan.keyed and plan.keyed is not creation.registered):
         _register(creation, dynamic)
     if plan.serves_gates:
         _agree(creation, functools.partial(_serve_gate, creation))  # before a rank of another host can lock
@@ -59,7 +59,7 @@ def _vote(creation: Creation, yes: bool) -> int:
 
 def _confirm(creation: Creation) -> None:
     """Raise if a rank has abandoned the domain."""
-    if creation.records.lacks_comm:
+    if creation.peers.lacks_comm:
         collectives.confirm(creation.comm)
         creation.team.renew_comm(creation.comm)
     elif (rank := _vote(creation, False)) >= 0:
@@ -67,11 +67,11 @@ def _confirm(creation: Creation) -> None:
 
 
 def _refuse(creation: Creation) -> NoReturn:
-    """A rank has failed, or the ranks' terms differ."""
+    """A rank has failed, or the ranks' specs differ."""
     raise_together(creation.comm, creation.failure)
-    if len(set(gather(creation.comm, [creation.terms.flavor]))) > 1:
+    if len(set(gather(creation.comm, [creation.spec.flavor]))) > 1:
         raise Error(MPI.ERR_RMA_FLAVOR, "the ranks are making windows of different flavors")
-    settings = gather_values(creation.comm, creation.terms.settings).by_first_rank()
+    settings = gather_values(creation.comm, creation.spec.settings).by_first_rank()
     for setting in settings.values():
         Selection.of(creation.team).named(setting.transports)
     other = next(rank for rank, setting in settings.items() if setting != settings[0])
@@ -81,7 +81,7 @@ def _refuse(creation: Creation) -> NoReturn:
 def _check_memory(creation: Creation) -> bool:
     """Raise if the memory could not be filled. Return whether this rank has the address space for its neighbours'."""
     addresses, own = creation.team.addresses, creation.team.rank
-    sizes = dict(zip(addresses, creation.records.column("size", addresses), strict=True))
+    sizes = dict(zip(addresses, creation.peers.column("size", addresses), strict=True))
     on_host = sum(sizes.values())
     in_cgroup = sum(sizes[rank] for rank, address in addresses.items() if address.cgroup == addresses[own].cgroup)
     capacity.require(on_host, in_cgroup)
@@ -104,13 +104,13 @@ def _register(creation: Creation, dynamic: bool) -> None:
 
     table = gather(creation.comm, agree(creation.comm, keys))
     for column, name in enumerate(("control_key", "key", "rdma_key")):
-        creation.records.set_column(name, table[column::3])
+        creation.peers.set_column(name, table[column::3])
 
 
 def _serve_gate(creation: Creation) -> None:
     """Let other hosts reach this host's gate through this rank."""
     plan, first = creation.plan, creation.team.neighbours[0]
-    address = creation.records.of(first).control
+    address = creation.peers.of(first).control
     if first != creation.team.rank:
         creation.memory.segments.add(segment := plan.local.map(first, address))
         address += segment.shift

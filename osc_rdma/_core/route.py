@@ -7,24 +7,24 @@ from typing import TYPE_CHECKING
 
 from mpi4py import MPI
 
-from osc_rdma._core import words
-from osc_rdma._core.fragments import Fragments
-from osc_rdma._core.records import Home
-from osc_rdma._core.regions import Regions
+from osc_rdma._core.peer_table import Home
+from osc_rdma._core.protocols.fragments import Fragments
+from osc_rdma._core.regions.region_cache import Regions
+from osc_rdma._core.sync import remote_counters
 from osc_rdma._core.target import Target
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
 
 if TYPE_CHECKING:
     from osc_rdma._core.domain import Domain
-    from osc_rdma._core.records import Record
+    from osc_rdma._core.peer_table import Record
 
-_ANCHOR, _PINS = words.anchor_offset(), words.pins_offset()
+_ANCHOR, _PINS = remote_counters.anchor_offset(), remote_counters.pins_offset()
 _NOTHING = View(0, 0, None)
 
 
 def connect(domain: Domain, rank: int) -> Target:
-    record, dynamic = domain.records.of(rank), domain.terms.flavor == MPI.WIN_FLAVOR_DYNAMIC
+    record, dynamic = domain.peers.of(rank), domain.spec.flavor == MPI.WIN_FLAVOR_DYNAMIC
     control = map_words(domain, rank, record.control)
     mapped_at = None if dynamic else _map_memory(domain, rank, record)
     # Nothing would keep a region attached during an immediate copy, unless its table is mapped.
@@ -32,7 +32,7 @@ def connect(domain: Domain, rank: int) -> Target:
     if domain.pool:
         route = [Fragments(each, domain.pool) for each in route]
     general = route[-1] if domain.plan.general(rank) else None
-    control_words = words.Words(
+    control_words = remote_counters.RemoteCounters(
         control, general, record.control, record.control_key, domain.team, domain.memory.control
     )
     regions = None
@@ -72,13 +72,13 @@ def _map_memory(domain: Domain, rank: int, record: Record) -> int | None:
 def view_of(domain: Domain, rank: int) -> tuple[View, int]:
     """A rank's memory, which stays allocated while the view lives, and its unit. It is empty unless mapped here."""
     memory = domain.memory
-    if domain.terms.flavor == MPI.WIN_FLAVOR_DYNAMIC:
+    if domain.spec.flavor == MPI.WIN_FLAVOR_DYNAMIC:
         raise Error(MPI.ERR_RMA_FLAVOR, "a dynamic window has no memory to query")
     if rank == MPI.PROC_NULL:
-        rank = next((rank for rank, size in enumerate(domain.records.column("size")) if size), 0)
+        rank = next((rank for rank, size in enumerate(domain.peers.column("size")) if size), 0)
     if not 0 <= rank < domain.size:
         raise Error(MPI.ERR_RANK, f"rank {rank} is not among the window's ranks 0..{domain.size - 1}")
-    record = domain.records.of(rank)
+    record = domain.peers.of(rank)
     if rank == domain.rank and not memory.on_device:
         return memory.view, record.unit
     if memory.parts:

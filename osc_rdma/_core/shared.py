@@ -15,7 +15,7 @@ from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
 
 if TYPE_CHECKING:
-    from osc_rdma._core.domain_creation import Creation
+    from osc_rdma._core.create import Creation
 
 
 def allocate(creation: Creation) -> None:
@@ -34,9 +34,9 @@ def allocate(creation: Creation) -> None:
 
 
 def _take_part(creation: Creation) -> None:
-    records, team = creation.records, creation.team
-    sizes, alignment, apart = records.column("size"), max(records.column("alignment")), all(records.column("apart"))
-    creation.terms = creation.terms._replace(alignment=alignment, apart=apart)
+    peers, team = creation.peers, creation.team
+    sizes, alignment, apart = peers.column("size"), max(peers.column("alignment")), all(peers.column("apart"))
+    creation.spec = creation.spec._replace(alignment=alignment, apart=apart)
     step = max(alignment, mmap.PAGESIZE) if apart else 1  # parts that lie apart share no page
     offsets, total = [], 0
     for size in sizes:
@@ -49,7 +49,7 @@ def _take_part(creation: Creation) -> None:
 
 
 def _map(creation: Creation, size: int, alignment: int) -> SharedBlock:
-    team, offer = creation.team, creation.records.of(0)
+    team, offer = creation.team, creation.peers.of(0)
     if size >= capacity.LARGE:
         # A page counts against the cgroup of whichever rank touches it first.
         capacity.require(size, size if team.is_one_cgroup else 0, sparse=True)

@@ -1,7 +1,7 @@
 from cpython.ref cimport PyObject
 
+from osc_rdma._core.sync.remote_counters cimport RemoteCounters
 from osc_rdma._core.trials cimport TRIED_BELOW, Trials
-from osc_rdma._core.words cimport Words
 from osc_rdma._datatypes.layout cimport Span
 from osc_rdma._system cimport spin_lock
 from osc_rdma._system.atomics cimport acquire, compare_swap, fence, fence_acq_rel, i64, peek
@@ -32,25 +32,25 @@ cdef class Target:
     cdef bint mapped, on_device
     cdef i64 shift                   # if it is mapped: from a displacement in bytes to an address here
     cdef Endpoint observer           # takes each transfer and each flush first, or None: see _diagnosis/
-    cdef Words control
+    cdef RemoteCounters control
     cdef object regions              # of a dynamic window
 
     cdef readonly list route         # its endpoints, best first
     cdef readonly Endpoint endpoint  # the one of them that reaches all host memory and has atomics, or None
-    cdef Endpoint copier             # an immediate one beside that, or None: see unaided.pyx
+    cdef Endpoint copier             # an immediate one beside that, or None: see cma_policy.pyx
     cdef i64 is_copier_refused       # it has failed, and is used no more
     cdef i64 has_one_queue           # all but `endpoint` are immediate
-    cdef i64 last_used, density      # of transfers, for unaided.pyx
+    cdef i64 last_used, density      # of transfers, for cma_policy.pyx
     cdef Trials trials
-    cdef Endpoint postponed          # transfers that would have to wait for the target, or None: see postponed.pyx
+    cdef Endpoint deferred           # transfers that would have to wait for the target, or None: see deferred.pyx
     cdef bint holds_back             # the observer has transfers which it has yet to begin
 
     cdef Access access
     cdef bint unchecked              # the lock was taken with MODE_NOCHECK
     cdef bint holds_alone            # the lock is exclusive
     cdef bint holds_gate             # it includes the gate of the target's host
-    cdef Guard fragment_lock         # of accumulates in fragments, and of running what is postponed
-    cdef bint in_transfer            # its holder is amid a transfer, which no postponed one may interrupt
+    cdef Guard fragment_lock         # of accumulates in fragments, and of running what is deferred
+    cdef bint in_transfer            # its holder is amid a transfer, which no deferred one may interrupt
 
     cdef i64 issued, completed       # transfers that need a flush
     cdef i64 reported                # so many of them are complete, and have left no error to raise
@@ -58,7 +58,7 @@ cdef class Target:
     cdef PyObject *next_dirty
     cdef CounterBlock counters       # none until notify.pyx has found them
     cdef i64 counters_lock
-    cdef object late_error           # of a postponed transfer
+    cdef object late_error           # of a deferred transfer
     cdef readonly i64 mapped_operations, mapped_bytes
 
     cdef i64 begin_flush(self, Completion completion) except -1
@@ -154,7 +154,7 @@ cdef inline Endpoint way_for(Target target, const Transfer *transfer):
         if peek(&target.is_copier_refused):
             continue
         if each is target.copier and transfer.target.bytes < TRIED_BELOW and is_contiguous(transfer):
-            continue  # unaided.pyx has had its choice
+            continue  # cma_policy.pyx has had its choice
         if has_blocks_of(&transfer.target, each.least_block) and each.suits(transfer):
             return each
     return None

@@ -2,9 +2,9 @@ from typing import final
 
 from mpi4py import MPI
 
-from osc_rdma._core.records import Record
-from osc_rdma._core.regions import Regions
-from osc_rdma._core.words import Words
+from osc_rdma._core.peer_table import Record
+from osc_rdma._core.regions.region_cache import Regions
+from osc_rdma._core.sync.remote_counters import RemoteCounters
 from osc_rdma._transports.endpoint import Endpoint
 
 @final
@@ -14,7 +14,7 @@ class Target:
         rank: int,
         record: Record,
         mapped_at: int | None,
-        control: Words,
+        control: RemoteCounters,
         route: list[Endpoint],
         regions: Regions | None,
     ) -> None: ...

@@ -15,7 +15,7 @@ from osc_rdma._system.errors import Error
 cdef class Target:
     """`record` is the rank's own, and `mapped_at` the address of its memory here, or None."""
 
-    def __init__(self, int rank, record, mapped_at, Words control not None, list route not None, regions):
+    def __init__(self, int rank, record, mapped_at, RemoteCounters control not None, list route not None, regions):
         self.rank, self.control, self.regions = rank, control, regions
         self.size, self.unit, self.on_device = record.size, record.unit, record.on_device
         self.remote = Remote(record.address, record.key, record.rdma_key)
@@ -32,9 +32,9 @@ cdef class Target:
         cdef Endpoint each
         if self.observer is not None:
             self.observer.flush(completion)
-        if self.postponed is not None:
-            self.postponed.send()
-        # Other threads may add to `issued` during the wait. A transfer's own flush leaves out those that are postponed.
+        if self.deferred is not None:
+            self.deferred.send()
+        # Other threads may add to `issued` during the wait. A transfer's own flush leaves out those that are deferred.
         cdef i64 issued = acquire(&self.completed if self.in_transfer or self.holds_back else &self.issued)
         for each in self.route:
             each.flush(completion)

@@ -1,14 +1,14 @@
-from osc_rdma._core.accumulate cimport accumulate
 from osc_rdma._core.attempts cimport try_perform
 from osc_rdma._core.domain cimport Domain
-from osc_rdma._core.put_get cimport HOLD_GIL, move
+from osc_rdma._core.protocols.accumulate cimport accumulate
+from osc_rdma._core.protocols.cma_policy cimport copy_unaided, goes_unaided
+from osc_rdma._core.protocols.put_get cimport HOLD_GIL, move
 from osc_rdma._core.target cimport Target, aim_at_memory, has_copier, is_in_range
-from osc_rdma._core.unaided cimport copy_unaided, goes_unaided
 from osc_rdma._transports.transfer cimport ACCUMULATE, Transfer, is_contiguous
 
 
 cdef int perform_dynamic(Domain domain, Target target, Transfer *transfer) except -1
-cdef int perform_or_postpone(Domain domain, Target target, Transfer *transfer) except -1
+cdef int perform_or_defer_transfer(Domain domain, Target target, Transfer *transfer) except -1
 cdef int dispatch_device(Domain domain, Target target, Transfer *transfer) except -1
 cdef int check_range(Target target, const Transfer *transfer) except -1
 cdef int out_of_range(Target target, const Transfer *transfer) except -1
@@ -33,13 +33,13 @@ cdef inline int perform_now(Domain domain, Target target, Transfer *transfer) ex
 
 
 cdef inline int perform_unobserved(Domain domain, Target target, Transfer *transfer) except -1:
-    if transfer.target.bytes < HOLD_GIL and is_contiguous(transfer) and not (transfer.completion or domain.postpones):
+    if transfer.target.bytes < HOLD_GIL and is_contiguous(transfer) and not (transfer.completion or domain.defers):
         if not (transfer.source.device or transfer.result.device) and try_perform(domain, target, transfer, NULL):
             return 0
     if target.regions is None and not is_in_range(target, transfer):
         return out_of_range(target, transfer)
-    if domain.postpones:
-        return perform_or_postpone(domain, target, transfer)
+    if domain.defers:
+        return perform_or_defer_transfer(domain, target, transfer)
     return perform_now(domain, target, transfer)
 
 

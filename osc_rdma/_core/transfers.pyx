@@ -2,17 +2,17 @@
 
 from cpython.ref cimport PyObject
 
-from osc_rdma._core.accumulate cimport is_handed_down
 from osc_rdma._core.domain cimport IN_PLACE, keep_mpi_going
-from osc_rdma._core.postponed cimport has_postponed, postpone
-from osc_rdma._core.put_get cimport move
-from osc_rdma._core.regions cimport Regions, aim_at_region
-from osc_rdma._core.remote_accumulate cimport accumulate_in_fragments
+from osc_rdma._core.protocols.accumulate cimport is_handed_down
+from osc_rdma._core.protocols.cma_policy cimport copy_unaided, goes_unaided
+from osc_rdma._core.protocols.deferred cimport has_deferred, defer_transfer
+from osc_rdma._core.protocols.put_get cimport move
+from osc_rdma._core.protocols.remote_accumulate cimport accumulate_in_fragments
+from osc_rdma._core.protocols.staging cimport with_host_operands
+from osc_rdma._core.regions.region_cache cimport Regions, aim_at_region
 from osc_rdma._core.spans cimport packed_copy, unpack_span
-from osc_rdma._core.staging cimport with_host_operands
+from osc_rdma._core.sync.remote_counters cimport fetch_add, layout, offset_of, read
 from osc_rdma._core.target cimport flush, has_copier, way_for
-from osc_rdma._core.unaided cimport copy_unaided, goes_unaided
-from osc_rdma._core.words cimport fetch_add, layout, offset_of, read
 from osc_rdma._datatypes.layout cimport Cursor, Fragment, Run, Span, advance, contiguous, place, rewind
 from osc_rdma._datatypes.reduction cimport element_size
 from osc_rdma._memory.region_table cimport DEVICE, Region, contains, enter, leave
@@ -56,20 +56,20 @@ cdef int check_range(Target target, const Transfer *transfer) except -1:
     return 0 if locate(target, regions, &aimed) else check_pieces(target, regions, transfer)
 
 
-cdef int perform_or_postpone(Domain domain, Target target, Transfer *transfer) except -1:
+cdef int perform_or_defer_transfer(Domain domain, Target target, Transfer *transfer) except -1:
     """Where nothing completes unless the target calls MPI."""
     cdef Regions regions = <Regions>target.regions
     cdef bint must_wait = regions is not None and regions.checked_in != domain.epoch
     if transfer.kind == ACCUMULATE:
-        must_wait |= has_postponed(target) or not is_handed_down(domain, target, transfer)
+        must_wait |= has_deferred(target) or not is_handed_down(domain, target, transfer)
     if not must_wait or target.rank == domain.rank:
         return perform_now(domain, target, transfer)
     # A notification must need no flush, a range error must come from the call, and devices have their own waits.
     cdef bint is_known = regions is None or regions.knows(transfer.target.low, transfer.target.high)
     if is_known and not (transfer.notify or target.on_device or transfer.source.device or transfer.result.device):
-        return postpone(domain, target, transfer, perform_now)
-    if target.postponed is not None:
-        target.postponed.send()
+        return defer_transfer(domain, target, transfer, perform_now)
+    if target.deferred is not None:
+        target.deferred.send()
     return perform_now(domain, target, transfer)
 
 

@@ -5,10 +5,10 @@ import atexit
 cimport cython
 from cpython.ref cimport Py_INCREF
 
-from osc_rdma._core.words cimport layout, offset_of
+from osc_rdma._core.sync.remote_counters cimport layout, offset_of
 from osc_rdma._system.atomics cimport load
 
-from osc_rdma._core.words import control_size
+from osc_rdma._core.sync.remote_counters import control_size
 from osc_rdma._memory.device.arrays import DeviceBuffer
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._memory.segments import leave_to_viewers

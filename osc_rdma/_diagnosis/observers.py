@@ -8,12 +8,12 @@ from mpi4py import MPI
 
 from osc_rdma._core.domain import Domain
 from osc_rdma._core.target import Target
-from osc_rdma._core.terms import Terms
-from osc_rdma._diagnosis import ledger, overdue
-from osc_rdma._diagnosis.checker import Scope
-from osc_rdma._diagnosis.epoch_checks import EpochChecks
-from osc_rdma._diagnosis.races import Races
-from osc_rdma._diagnosis.timing import Counting
+from osc_rdma._core.window_spec import WindowSpec
+from osc_rdma._diagnosis.profile.timing import Counting
+from osc_rdma._diagnosis.races import ledger, overdue
+from osc_rdma._diagnosis.races.checker import Scope
+from osc_rdma._diagnosis.races.epoch_checks import EpochChecks
+from osc_rdma._diagnosis.races.reports import Races
 from osc_rdma._memory.view import View
 from osc_rdma._system import defaults
 from osc_rdma._transports.endpoint import Endpoint
@@ -44,18 +44,18 @@ class Observers:
             self._scope.close()
 
 
-def observed_domain(comm: MPI.Intracomm, terms: Terms, is_written: bool, hides_offsets: bool) -> Domain:
+def observed_domain(comm: MPI.Intracomm, spec: WindowSpec, is_written: bool, hides_offsets: bool) -> Domain:
     """Collective. A domain that is never written can have no race.
 
     One that is made during the creation of another is a plug-in's, to move bytes by. Nobody observes that, since its
     transfers are not the program's.
     """
     if _thread.is_creating:
-        return Domain(comm, terms)
+        return Domain(comm, spec)
     _thread.is_creating = True
     try:
-        domain = Domain(comm, terms)
-        scope = _new_scope(domain, comm, hides_offsets) if is_written and terms.settings.checks_races else None
+        domain = Domain(comm, spec)
+        scope = _new_scope(domain, comm, hides_offsets) if is_written and spec.settings.checks_races else None
     finally:
         _thread.is_creating = False
     is_profiled = defaults.profile is not None
@@ -65,9 +65,9 @@ def observed_domain(comm: MPI.Intracomm, terms: Terms, is_written: bool, hides_o
 
 
 def _new_scope(domain: Domain, comm: MPI.Intracomm, hides_offsets: bool) -> Scope:
-    terms = domain.terms._replace(
+    spec = domain.spec._replace(
         flavor=MPI.WIN_FLAVOR_ALLOCATE, memory=View(0, ledger.SIZE, None), unit=1, alignment=64, drains=False
     )
-    ledgers = Domain(comm, terms)
+    ledgers = Domain(comm, spec)
     overdue.start()
     return Scope(domain, ledgers, Races(domain, ledgers, hides_offsets))

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from osc_rdma._core.attachments import Attachments
+from osc_rdma._core.regions.attachments import Attachments
 from osc_rdma._direct.channel import stale
 from osc_rdma._direct.descriptor import Descriptor, Flag
 from osc_rdma._memory import capacity

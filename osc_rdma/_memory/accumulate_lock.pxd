@@ -1,6 +1,6 @@
 # The accumulate lock: whoever changes an element holds the stripe of the target's control block that covers it.
 # Stripes are taken in rising order. These calls never wait, so the agent uses them too.
-# The waits are in _core/accumulate_lock.pyx.
+# The waits are in _core/protocols/accumulate_lock.pyx.
 
 from osc_rdma._memory.control cimport Control
 from osc_rdma._system.atomics cimport compare_swap, i64, release

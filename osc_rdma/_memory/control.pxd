@@ -11,7 +11,7 @@ cdef enum:
 
 
 cdef struct Door:
-    # A lock and its queue: see claims.pyx.
+    # A lock and its queue: see lock_queue.pyx.
     i64 state                 # counts the holders and the waiters
     i64 arrivals, departures  # count those who have joined the queue, and left it
     i64 stuck_holder          # a rank plus one, which has held the door during a long wait of its own
@@ -20,7 +20,7 @@ cdef struct Door:
 cdef struct Control:
     Bell bell
     i64 pins       # views that peers have of this rank's memory
-    i64 label      # of this rank's long wait: see _diagnosis/deadlocks.py
+    i64 label      # of this rank's long wait: see _diagnosis/hangs/deadlocks.py
     i64[4] padding0
     Door lock
     i64[4] padding1
@@ -28,7 +28,7 @@ cdef struct Control:
     i64[4] padding2
     i64 completes
     i64 stuck_origin  # a rank plus one, which has owed a `Complete` during a long wait of its own
-    i64 entered, applied, posted  # only in the domain of a ledger: see _diagnosis/ledger.pyx
+    i64 entered, applied, posted  # only in the domain of a ledger: see _diagnosis/races/ledger.pyx
     i64[3] padding3
     Anchor anchor
     i64[STRIPE_WORDS][8] stripes

@@ -23,10 +23,10 @@ from numba.extending import (
 )
 from numba.np.numpy_support import as_dtype, from_dtype
 
-from osc_rdma._array import operators
-from osc_rdma._array.global_array import GlobalArray
 from osc_rdma._compiled import arrays
 from osc_rdma._compiled.handles import DTYPES
+from osc_rdma._data.array import operators
+from osc_rdma._data.array.global_array import GlobalArray
 from osc_rdma._datatypes import elements
 from osc_rdma._numba import calls
 from osc_rdma._numba.calls import ACCUMULATE, FETCH, GET, PUT, SWAP, WORD, OpType

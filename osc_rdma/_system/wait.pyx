@@ -148,7 +148,7 @@ cdef int spin_or_rest(Waiter *waiter, Progress progress, int rank) except -1:
     if time - waiter.active >= SPIN or not is_only_thread():
         stop_serving(waiter)
     if time - waiter.progressed >= PROGRESS_EVERY or progress.native_windows or idle >= SPIN or waiter.flowed:
-        attend(waiter, progress, rank, 1 + nap // SLEEP_A_CALL if sleepy and waiter.shy_until != NEVER else 1)
+        make_progress(waiter, progress, rank, 1 + nap // SLEEP_A_CALL if sleepy and waiter.shy_until != NEVER else 1)
     time = now()
     with nogil:
         if sleepy:
@@ -169,7 +169,7 @@ cdef struct Duty:
     i64 time
 
 
-cdef int attend(Waiter *waiter, Progress progress, int rank, int patience) except -1:
+cdef int make_progress(Waiter *waiter, Progress progress, int rank, int patience) except -1:
     """All that a pause does in Python."""
     cdef bint was_serving = waiter.serving
     cdef i64 time = now()

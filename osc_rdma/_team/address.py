@@ -16,7 +16,7 @@ from array import array
 from typing import NamedTuple
 
 from osc_rdma._memory import segments
-from osc_rdma._system import lender, limits, processors
+from osc_rdma._system import descriptor_server, limits, processors
 from osc_rdma._system.errors import is_shortage
 
 _SECRET = os.urandom(16)
@@ -116,7 +116,7 @@ def _listen(name: bytes) -> bool:
     try:
         with _blocking(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)) as listener:
             listener.bind(name)
-            lender.serve(listener.fileno(), _SECRET, name)
+            descriptor_server.serve(listener.fileno(), _SECRET, name)
             listener.detach()
     except OSError as error:
         if is_shortage(error):

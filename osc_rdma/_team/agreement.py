@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from osc_rdma._system.errors import Error, as_error
 from osc_rdma._system.wait import Progress
-from osc_rdma._team.board import Seat
 from osc_rdma._team.collectives import finish, lowest_rank
+from osc_rdma._team.shm_collectives import BarrierSlot
 
 _T = TypeVar("_T")
 
@@ -42,7 +42,7 @@ class Gathered(Sequence[_T]):
         return {rank: self[rank] for rank in sorted(np.unique(self.numbers, return_index=True)[1].tolist())}
 
 
-def agree(comm: MPI.Intracomm, step: Callable[[], _T], seat: Seat | None = None) -> _T:
+def agree(comm: MPI.Intracomm, step: Callable[[], _T], seat: BarrierSlot | None = None) -> _T:
     """Collective: run `step` on every rank, and return its result here. If it fails on one rank, raise on all.
 
     If all ranks give a `seat`, only a failure needs MPI.

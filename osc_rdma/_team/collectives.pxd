@@ -1,10 +1,10 @@
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.wait cimport Progress
-from osc_rdma._team.board cimport Seat
+from osc_rdma._team.shm_collectives cimport BarrierSlot
 
 
 cpdef int finish(request, Progress progress=*) except -1
-cpdef vote_on_window(Progress team, i64 window, Seat seat, bint complains)
+cpdef vote_on_window(Progress team, i64 window, BarrierSlot seat, bint complains)
 
 
 cdef class Exchange:

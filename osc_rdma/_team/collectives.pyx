@@ -13,8 +13,8 @@ from libc.string cimport memcpy
 
 from mpi4py import MPI
 
-from osc_rdma._system.signals import Deferral
 from osc_rdma._system.errors import Error
+from osc_rdma._system.signals import Deferral
 from osc_rdma._system.wait import until
 
 RPC_TAG = 32767  # the largest that every MPI allows
@@ -78,7 +78,7 @@ def together(comm):
     return deferral
 
 
-cpdef vote_on_window(Progress team, i64 window, Seat seat, bint complains):
+cpdef vote_on_window(Progress team, i64 window, BarrierSlot seat, bint complains):
     """Begin a barrier on one window, whose `wait` gives the lowest rank that complains. `seat` may be None on all."""
     return Exchange(team, window, complains) if seat is None else seat.cast(complains)
 

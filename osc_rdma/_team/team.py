@@ -23,9 +23,9 @@ from osc_rdma._system.errors import Error, as_error, is_shortage, lost
 from osc_rdma._system.package_lock import locked
 from osc_rdma._team import address, hosts, process
 from osc_rdma._team.agreement import agree, broadcast, first_given, first_objection, gather
-from osc_rdma._team.board import Board
 from osc_rdma._team.collectives import RPC_TAG
 from osc_rdma._team.process import Process
+from osc_rdma._team.shm_collectives import ShmCollectives
 
 _SEARCHED_A_CHECK = 64
 _MOST_IDLE = 8
@@ -85,7 +85,7 @@ class Team(wait.Progress):
         self.transports: Any = None  # the layer above keeps its own here; they must have `check` and `search`
         self._file_probes: list[str | None] = []
         self.windows = 0  # ever begun
-        self.board: Board | None = None
+        self.board: ShmCollectives | None = None
         self.may_get_board = not self.spans_hosts
         level = MPI.Query_thread()
         self.threaded = level == MPI.THREAD_MULTIPLE
@@ -120,9 +120,9 @@ class Team(wait.Progress):
                 descriptors.callback(os.close, file[0])
                 return file
 
-            def map_file() -> Board:
+            def map_file() -> ShmCollectives:
                 descriptors.callback(os.close, fd := self.addresses[0].open(*file))
-                return Board(fd, self.rank, self.size)
+                return ShmCollectives(fd, self.rank, self.size)
 
             file = broadcast(self.comm, agree(self.comm, lambda: self.rank or offer()), 0)
             self.board = agree(self.comm, map_file)

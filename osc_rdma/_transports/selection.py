@@ -10,30 +10,30 @@ from mpi4py import MPI
 from osc_rdma._system.errors import Error
 from osc_rdma._team.agreement import agree, gather_values
 from osc_rdma._team.team import Team
-from osc_rdma._transports import plugin
-from osc_rdma._transports.adapter import Adapter
-from osc_rdma._transports.cma import Cma
 from osc_rdma._transports.cuda import Cuda
-from osc_rdma._transports.fifo import Fifo
+from osc_rdma._transports.host.cma import Cma
+from osc_rdma._transports.host.fifo import Fifo
+from osc_rdma._transports.host.shm import Shm
 from osc_rdma._transports.interface import Atomics, Reach, Transport
 from osc_rdma._transports.mpi import Mpi
 from osc_rdma._transports.ofi import Ofi
 from osc_rdma._transports.plan import Plan, Settings
-from osc_rdma._transports.shm import Shm
+from osc_rdma._transports.plugin import base
+from osc_rdma._transports.plugin.adapter import Adapter
 from osc_rdma._transports.tcp import Tcp
 
 BUILT_IN: tuple[type[Transport], ...] = (Shm, Cuda, Cma, Fifo, Ofi, Tcp, Mpi)
 
 
 @functools.cache
-def _plugins() -> dict[str, type[plugin.Transport] | str]:
+def _plugins() -> dict[str, type[base.Transport] | str]:
     """Each that is installed, or why it could not be loaded."""
-    found: dict[str, type[plugin.Transport] | str] = {}
+    found: dict[str, type[base.Transport] | str] = {}
     for entry in importlib.metadata.entry_points(group="osc_rdma.transports"):
         if entry.name not in found and all(entry.name != each.name for each in BUILT_IN):
             try:
                 kind = entry.load()
-                if not (isinstance(kind, type) and issubclass(kind, plugin.Transport) and kind.name == entry.name):
+                if not (isinstance(kind, type) and issubclass(kind, base.Transport) and kind.name == entry.name):
                     raise TypeError(f"{entry.value} is not a subclass of osc_rdma.Transport named {entry.name!r}")
                 found[entry.name] = kind
             except Exception as error:

@@ -1,4 +1,4 @@
-"""Turn the arguments of a creation into the terms of a domain."""
+"""Turn the arguments of a creation into the spec of a domain."""
 
 from libc.stdlib cimport getenv
 from libc.string cimport strcmp
@@ -10,8 +10,8 @@ from osc_rdma._window.epochs cimport Epochs
 from mpi4py import MPI
 
 from osc_rdma._core.collective import require_communicator
-from osc_rdma._core.terms import Terms
-from osc_rdma._diagnosis import hangs
+from osc_rdma._core.window_spec import WindowSpec
+from osc_rdma._diagnosis.hangs import long_waits
 from osc_rdma._memory.view import View
 from osc_rdma._system import defaults
 from osc_rdma._system.errors import Error
@@ -26,7 +26,7 @@ cdef tuple VARIABLES = hints.VARIABLES
 cdef tuple variables = None       # their values when they were last read
 cdef object default_hints = None  # that those give
 
-hangs.watch()
+long_waits.watch()
 
 
 def create(int flavor, memory, unit, info, comm):
@@ -36,36 +36,36 @@ def create(int flavor, memory, unit, info, comm):
         if info is not INFO_NULL and hints.asks_for_native(info):
             raise Error(MPI.ERR_INFO_VALUE, hints.ASKS_FOR_NATIVE)
         given = hints_of(info)
-        terms = terms_of(flavor, memory, unit, given, False)
+        spec = spec_of(flavor, memory, unit, given, False)
     except Exception as error:  # which the other ranks must hear of
-        terms = error
-    return Epochs(new_domain(comm, terms, is_written=True, hides_offsets=False), given)
+        spec = error
+    return Epochs(new_domain(comm, spec, is_written=True, hides_offsets=False), given)
 
 
 def create_domain(int flavor, size, comm, *, bint drains=False, bint is_written=True, bint hides_offsets=False):
     """Collective: a domain for another client than `Win`, with the settings of the environment.
 
-    `drains` is as in `Terms`. The last two are for `--check`: see `observed_domain`.
+    `drains` is as in `WindowSpec`. The last two are for `--check`: see `observed_domain`.
     """
     try:
-        terms = terms_of(flavor, size, 1, hints_of(MPI.INFO_NULL), drains)
+        spec = spec_of(flavor, size, 1, hints_of(MPI.INFO_NULL), drains)
     except Exception as error:
-        terms = error
-    return new_domain(comm, terms, is_written, hides_offsets)
+        spec = error
+    return new_domain(comm, spec, is_written, hides_offsets)
 
 
-cdef object new_domain(comm, terms, bint is_written, bint hides_offsets):
+cdef object new_domain(comm, spec, bint is_written, bint hides_offsets):
     require_communicator(comm)
-    if isinstance(terms, Exception) or not (terms.settings.checks_races or defaults.profile is not None):
-        return Domain(comm, terms)
+    if isinstance(spec, Exception) or not (spec.settings.checks_races or defaults.profile is not None):
+        return Domain(comm, spec)
     try:
         from osc_rdma._diagnosis.observers import observed_domain
     except Exception as error:  # which the other ranks must hear of
         return Domain(comm, error)
-    return observed_domain(comm, terms, is_written, hides_offsets)
+    return observed_domain(comm, spec, is_written, hides_offsets)
 
 
-cdef object terms_of(int flavor, memory, unit, given, bint drains):
+cdef object spec_of(int flavor, memory, unit, given, bint drains):
     cdef i64 checked_unit = integer(unit)
     view = view_of(memory) if flavor == CREATE else View(0, integer(memory), None)
     if view.size < 0:
@@ -73,7 +73,7 @@ cdef object terms_of(int flavor, memory, unit, given, bint drains):
     if checked_unit <= 0:
         raise Error(MPI.ERR_DISP, f"the displacement unit {unit} is not positive")
     fields = flavor, view, checked_unit, given.alignment, given.apart, given.settings, given.digest, drains
-    return new_tuple(Terms, fields)
+    return new_tuple(WindowSpec, fields)
 
 
 cpdef hints_of(info):

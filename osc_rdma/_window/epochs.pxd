@@ -1,8 +1,8 @@
-from osc_rdma._core.attachments cimport Attachments
 from osc_rdma._core.domain cimport Domain, target_of
-from osc_rdma._core.fence cimport Fences
-from osc_rdma._core.locks cimport Locks
-from osc_rdma._core.notify cimport Counters
+from osc_rdma._core.regions.attachments cimport Attachments
+from osc_rdma._core.sync.fence cimport Fences
+from osc_rdma._core.sync.locks cimport Locks
+from osc_rdma._core.sync.notify cimport Counters
 from osc_rdma._core.target cimport STARTED, Target
 from osc_rdma._system.atomics cimport i64
 

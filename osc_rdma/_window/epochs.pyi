@@ -3,7 +3,7 @@ from typing import final
 from mpi4py import MPI
 
 from osc_rdma._core.domain import Domain
-from osc_rdma._core.notify import Counters
+from osc_rdma._core.sync.notify import Counters
 from osc_rdma._window.hints import Hints
 
 @final

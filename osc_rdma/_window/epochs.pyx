@@ -2,11 +2,11 @@
 
 cimport cython
 
-from osc_rdma._core cimport pscw
+from osc_rdma._core.sync cimport pscw
 from osc_rdma._core.target cimport CLOSED, EXCLUSIVE, LOCKING, SHARED, UNLOCKING, flush
 from osc_rdma._system.atomics cimport fence_acq_rel, peek
 from osc_rdma._system.wait cimport ANYONE
-from osc_rdma._window.requests cimport complete_flushed, wait_for_workers
+from osc_rdma._window.requests.request cimport complete_flushed, wait_for_workers
 
 from mpi4py import MPI
 
@@ -57,7 +57,7 @@ cdef class Epochs:
         self.locks, self.fences = Locks(domain), Fences(domain)
         self.checks = None if domain.observer is None else domain.observer.epoch_checks()
         self.size, self.groups = domain.size, {}
-        if domain.terms.flavor == DYNAMIC:
+        if domain.spec.flavor == DYNAMIC:
             self.attachments = Attachments(domain)
 
     cpdef set_hints(self, hints):

@@ -75,13 +75,13 @@ class Hints:
 
     def in_effect(self, domain: Domain) -> dict[str, str]:
         """The values, with what came of them in place of what was asked."""
-        plan, terms = domain.plan, domain.terms
+        plan, spec = domain.plan, domain.spec
         return self.values | {
             TRANSPORTS: ",".join(plan.names),
             ACCUMULATE: plan.accumulates.value,
             REQUESTS: self.values[REQUESTS] if domain.team.threaded else "finished",
-            NONCONTIGUOUS: str(terms.apart).lower(),
-            ALIGNMENT: str(terms.alignment),
+            NONCONTIGUOUS: str(spec.apart).lower(),
+            ALIGNMENT: str(spec.alignment),
         }
 
 

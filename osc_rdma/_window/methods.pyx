@@ -16,11 +16,11 @@ from osc_rdma._system.package_lock cimport FREE_THREADED, package_lock
 from osc_rdma._system.wait cimport is_time_to_look, look_at_clock
 from osc_rdma._transports.endpoint cimport Completion, new_completion
 from osc_rdma._transports.transfer cimport GET, PUT
-from osc_rdma._window cimport operations, shortcuts
+from osc_rdma._window cimport mapped, operations
 from osc_rdma._window.arguments cimport hold_memory
 from osc_rdma._window.epochs cimport LOCKED, Epochs
 from osc_rdma._window.operations cimport Call
-from osc_rdma._window.requests cimport complete_flushed, finished_request, request_for
+from osc_rdma._window.requests.request cimport complete_flushed, finished_request, request_for
 
 from mpi4py import MPI
 
@@ -188,19 +188,19 @@ cdef inline object request(Epochs window, const Call *call, Completion completio
 
 cdef object put(Epochs window, Arguments given):
     cdef Call call = move_call(given)
-    if not shortcuts.put_or_get(window, PUT, &call):
+    if not mapped.put_or_get(window, PUT, &call):
         operations.put_or_get(window, PUT, &call)
 
 
 cdef object get(Epochs window, Arguments given):
     cdef Call call = move_call(given)
-    if not shortcuts.put_or_get(window, GET, &call):
+    if not mapped.put_or_get(window, GET, &call):
         operations.put_or_get(window, GET, &call)
 
 
 cdef object rput(Epochs window, Arguments given):
     cdef Call call = move_call(given)
-    if shortcuts.put_or_get(window, PUT, &call):
+    if mapped.put_or_get(window, PUT, &call):
         return finished_request(window.domain)
     completion = followed(window, &call)
     operations.put_or_get(window, PUT, &call)
@@ -209,7 +209,7 @@ cdef object rput(Epochs window, Arguments given):
 
 cdef object rget(Epochs window, Arguments given):
     cdef Call call = move_call(given)
-    if shortcuts.put_or_get(window, GET, &call):
+    if mapped.put_or_get(window, GET, &call):
         return finished_request(window.domain)
     completion = followed(window, &call)
     operations.put_or_get(window, GET, &call)
@@ -230,13 +230,13 @@ cdef object get_notify(Epochs window, Arguments given):
 
 cdef object accumulate(Epochs window, Arguments given):
     cdef Call call = accumulate_call(given)
-    if not shortcuts.accumulate(window, &call, False):
+    if not mapped.accumulate(window, &call, False):
         operations.accumulate(window, &call)
 
 
 cdef object raccumulate(Epochs window, Arguments given):
     cdef Call call = accumulate_call(given)
-    if shortcuts.accumulate(window, &call, False):
+    if mapped.accumulate(window, &call, False):
         return finished_request(window.domain)
     completion = followed(window, &call)
     operations.accumulate(window, &call)
@@ -245,13 +245,13 @@ cdef object raccumulate(Epochs window, Arguments given):
 
 cdef object get_accumulate(Epochs window, Arguments given):
     cdef Call call = fetch_call(given)
-    if not shortcuts.accumulate(window, &call, False):
+    if not mapped.accumulate(window, &call, False):
         operations.accumulate(window, &call)
 
 
 cdef object rget_accumulate(Epochs window, Arguments given):
     cdef Call call = fetch_call(given)
-    if shortcuts.accumulate(window, &call, False):
+    if mapped.accumulate(window, &call, False):
         return finished_request(window.domain)
     completion = followed(window, &call)
     operations.accumulate(window, &call)
@@ -260,14 +260,14 @@ cdef object rget_accumulate(Epochs window, Arguments given):
 
 cdef object fetch_and_op(Epochs window, Arguments given):
     cdef Call call = fetch_call(given)
-    if not shortcuts.accumulate(window, &call, True):
+    if not mapped.accumulate(window, &call, True):
         operations.single_element(window, &call)
 
 
 cdef object compare_and_swap(Epochs window, Arguments given):
     cdef Call call = Call(origin=given[0], compare=given[1], result=given[2], rank=given[3], target=given[4], op=NULL,
                           notification=NULL, completion=NULL)
-    if not shortcuts.accumulate(window, &call, True):
+    if not mapped.accumulate(window, &call, True):
         operations.single_element(window, &call)
 
 

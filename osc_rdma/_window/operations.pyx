@@ -1,7 +1,7 @@
 """Turn the arguments of a communication call into one checked `Transfer`."""
 
+from osc_rdma._core.protocols.staging cimport bring_to_host
 from osc_rdma._core.spans cimport move_to_copy
-from osc_rdma._core.staging cimport bring_to_host
 from osc_rdma._core.target cimport STARTED, Target
 from osc_rdma._core.transfers cimport perform
 from osc_rdma._datatypes.layout cimport (

@@ -18,9 +18,10 @@ from osc_rdma._system.errors import Error
 from osc_rdma._system.native import NativeWin
 from osc_rdma._system.numba_types import numba_type
 from osc_rdma._system.package_lock import locked_methods
-from osc_rdma._window import creation, handles, hints, methods, requests
+from osc_rdma._window import creation, handles, hints, methods
 from osc_rdma._window.arguments import c_int
 from osc_rdma._window.epochs import Epochs
+from osc_rdma._window.requests import request
 
 if TYPE_CHECKING:
     from mpi4py.typing import Bottom, Buffer, BufSpec, TargetSpec
@@ -238,8 +239,8 @@ class Win(_Base, metaclass=_Kind):
         """The value of an attribute, or None."""
         domain, keyval = self._core.domain, c_int(keyval)
         if keyval in _PREDEFINED_KEYS:
-            memory, terms = domain.memory.view, domain.terms
-            values = memory.address, memory.size, terms.unit, terms.flavor, MPI.WIN_UNIFIED
+            memory, spec = domain.memory.view, domain.spec
+            values = memory.address, memory.size, spec.unit, spec.flavor, MPI.WIN_UNIFIED
             return values[_PREDEFINED_KEYS.index(keyval)]
         return self._holder(keyval).Get_attr(keyval)
 
@@ -400,4 +401,4 @@ def _of_group(win: MPI.Win, ask: Callable[[MPI.Group], int]) -> int:
 
 
 methods.install(Win)
-requests.wrap_waitall()
+request.wrap_waitall()

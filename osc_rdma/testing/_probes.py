@@ -11,12 +11,12 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from osc_rdma._core.words import control_size
+from osc_rdma._core.sync.remote_counters import control_size
 from osc_rdma._memory.heap import Allocation
-from osc_rdma._transports import plugin
-from osc_rdma._transports.adapter import Adapter, check_limits
 from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.interface import Atomics, Capabilities, Memory, Reach, Role, Transport
+from osc_rdma._transports.plugin import base
+from osc_rdma._transports.plugin.adapter import Adapter, check_limits
 from osc_rdma.testing import _endpoints
 from osc_rdma.testing._checks import RANK, SIZE, WORLD, Bytes, Failure
 
@@ -26,12 +26,12 @@ PAGE = mmap.PAGESIZE
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
-class Place(NamedTuple):
+class RemoteBuffer(NamedTuple):
     rank: int
     address: int
     key: int  # what the probe needs to find the registration
 
-    def at(self, offset: int) -> Place:
+    def at(self, offset: int) -> RemoteBuffer:
         return self._replace(address=self.address + offset)
 
 
@@ -52,7 +52,7 @@ class Probe(abc.ABC):
         block = Allocation(size, PAGE) if self.able.maps else mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
         return np.frombuffer(memoryview(block), np.uint8)[PAGE:]
 
-    def expose(self, size: int) -> tuple[Bytes, list[Place]]:
+    def expose(self, size: int) -> tuple[Bytes, list[RemoteBuffer]]:
         """Collective: zeroed memory, and where each rank has its own."""
         memory = self.pages(size)
         return memory, WORLD.allgather(self.register(memory))
@@ -64,19 +64,19 @@ class Probe(abc.ABC):
         return memory
 
     @abc.abstractmethod
-    def register(self, memory: Bytes) -> Place: ...
+    def register(self, memory: Bytes) -> RemoteBuffer: ...
     @abc.abstractmethod
     def register_origin(self, memory: Bytes) -> None: ...
     @abc.abstractmethod
     def deregister_oldest(self) -> None: ...
     @abc.abstractmethod
-    def put(self, source: Bytes, to: Place) -> None: ...
+    def put(self, source: Bytes, to: RemoteBuffer) -> None: ...
     @abc.abstractmethod
-    def get(self, result: Bytes, at: Place) -> None: ...
+    def get(self, result: Bytes, at: RemoteBuffer) -> None: ...
     @abc.abstractmethod
-    def fetch_add(self, word: Place, value: int) -> int: ...
+    def fetch_add(self, word: RemoteBuffer, value: int) -> int: ...
     @abc.abstractmethod
-    def compare_swap(self, word: Place, expected: int, value: int) -> int: ...
+    def compare_swap(self, word: RemoteBuffer, expected: int, value: int) -> int: ...
     @abc.abstractmethod
     def flush(self) -> None: ...
     @abc.abstractmethod
@@ -89,7 +89,7 @@ class _PluginProbe(Probe):
     def __init__(self, transport: Adapter) -> None:
         super().__init__(transport)
         comm = WORLD.Dup()
-        self._plugin: plugin.Transport = transport.kind(comm)
+        self._plugin: base.Transport = transport.kind(comm)
         comm.Free()
         check_limits(self._plugin)
         self.able = Capabilities(
@@ -103,14 +103,14 @@ class _PluginProbe(Probe):
         self._connected: set[int] = set()
         self._registered: list[tuple[int, Bytes]] = []
 
-    def register(self, memory: Bytes) -> Place:
+    def register(self, memory: Bytes) -> RemoteBuffer:
         key = self._plugin.register(memory.ctypes.data, memory.size)
         if not isinstance(key, int) or not 0 <= key < 1 << 63:
             raise Failure(f"register returned {key!r}, which is no integer from 0 to 2**63 - 1")
         if any(bool(other) != bool(key) for other, _ in self._registered):
             raise Failure("register returned 0 for one range and a key for another")
         self._registered.append((key, memory))
-        return Place(RANK, memory.ctypes.data, key)
+        return RemoteBuffer(RANK, memory.ctypes.data, key)
 
     def register_origin(self, memory: Bytes) -> None:
         self.register(memory)
@@ -119,16 +119,16 @@ class _PluginProbe(Probe):
         self._plugin.deregister(self._registered[0][0])
         del self._registered[0]
 
-    def put(self, source: Bytes, to: Place) -> None:
+    def put(self, source: Bytes, to: RemoteBuffer) -> None:
         self._call(to.rank, lambda: self._plugin.put(to.rank, source.data, to.address, to.key))
 
-    def get(self, result: Bytes, at: Place) -> None:
+    def get(self, result: Bytes, at: RemoteBuffer) -> None:
         self._call(at.rank, lambda: self._plugin.get(at.rank, result.data, at.address, at.key))
 
-    def fetch_add(self, word: Place, value: int) -> int:
+    def fetch_add(self, word: RemoteBuffer, value: int) -> int:
         return self._call(word.rank, lambda: self._plugin.fetch_add(*word, value))
 
-    def compare_swap(self, word: Place, expected: int, value: int) -> int:
+    def compare_swap(self, word: RemoteBuffer, expected: int, value: int) -> int:
         return self._call(word.rank, lambda: self._plugin.compare_swap(*word, expected, value))
 
     def flush(self) -> None:
@@ -173,7 +173,7 @@ class _Window:
         self._held.append(memory)
         self._register(Memory(Role.REGION, memory.ctypes.data, memory.size))
 
-    def locate(self, place: Place, role: Role) -> tuple[Endpoint, _Remote, int]:
+    def locate(self, place: RemoteBuffer, role: Role) -> tuple[Endpoint, _Remote, int]:
         remote = self._remotes[place.rank][role]
         return self.endpoints[place.rank], remote, place.address - remote[0]
 
@@ -201,11 +201,11 @@ class _EndpointProbe(Probe):
         super().__init__(transport)
         self._windows: dict[int, _Window] = {}
 
-    def register(self, memory: Bytes) -> Place:
+    def register(self, memory: Bytes) -> RemoteBuffer:
         self.transport.team.windows += 1
         number = self.transport.team.windows
         self._windows[number] = _Window(self.transport, number, memory)
-        return Place(RANK, memory.ctypes.data, number)
+        return RemoteBuffer(RANK, memory.ctypes.data, number)
 
     def register_origin(self, memory: Bytes) -> None:
         for window in self._windows.values():
@@ -214,16 +214,16 @@ class _EndpointProbe(Probe):
     def deregister_oldest(self) -> None:
         self._windows.pop(min(self._windows)).close()
 
-    def put(self, source: Bytes, to: Place) -> None:
+    def put(self, source: Bytes, to: RemoteBuffer) -> None:
         _endpoints.put(*self._windows[to.key].locate(to, Role.DATA), source.data)
 
-    def get(self, result: Bytes, at: Place) -> None:
+    def get(self, result: Bytes, at: RemoteBuffer) -> None:
         _endpoints.get(*self._windows[at.key].locate(at, Role.DATA), result.data)
 
-    def fetch_add(self, word: Place, value: int) -> int:
+    def fetch_add(self, word: RemoteBuffer, value: int) -> int:
         return _endpoints.fetch_add(*self._windows[word.key].locate(word, Role.COUNTERS), value)
 
-    def compare_swap(self, word: Place, expected: int, value: int) -> int:
+    def compare_swap(self, word: RemoteBuffer, expected: int, value: int) -> int:
         return _endpoints.compare_swap(*self._windows[word.key].locate(word, Role.COUNTERS), expected, value)
 
     def flush(self) -> None:

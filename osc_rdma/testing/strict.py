@@ -22,7 +22,7 @@ import osc_rdma
 from osc_rdma._system.errors import Error
 from osc_rdma._team.agreement import agree, gather
 from osc_rdma._transports.interface import Atomics
-from osc_rdma._transports.plugin import Transport
+from osc_rdma._transports.plugin.base import Transport
 from osc_rdma._transports.selection import BUILT_IN
 
 __all__ = ["Strict"]

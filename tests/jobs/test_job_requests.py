@@ -54,8 +54,8 @@ def test_flush_all_is_one_call_of_the_mpi_beneath():
     assert_finished(run_program("overlapping", 3, "flush_all", OSC_RDMA_TRANSPORTS="mpi"))
 
 
-def test_a_postponed_failure_is_the_flushs_and_spares_later_transfers():
-    assert_finished(run_program("overlapping", 2, "postponed_refusal", **ON_MPI))
+def test_a_deferred_failure_is_the_flushs_and_spares_later_transfers():
+    assert_finished(run_program("overlapping", 2, "deferred_refusal", **ON_MPI))
 
 
 def test_a_busy_target_holds_up_no_request_to_another():

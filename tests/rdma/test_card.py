@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from support.interrupt import stopped
 from support.windows import MAIN_FLAVORS, WORLD, expose
 
-from osc_rdma import _info
+from osc_rdma._launcher import info
 
 ORIGIN, TARGET = 0, 1
 LARGE = 1 << 17  # words
@@ -38,7 +38,7 @@ def put_and_get(w, words):
 
 
 def test_info_shows_ofi_over_verbs(capsys):
-    _info.report("")
+    info.report("")
     if WORLD.rank == 0:
         text = capsys.readouterr().out
         assert "to rank 1: shareable memory by ofi; ordinary memory by ofi" in text

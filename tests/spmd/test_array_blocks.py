@@ -1,4 +1,4 @@
-"""GlobalArray's grids, rims, large accesses, and the calls beside indexing."""
+"""GlobalArray's grids, halos, large accesses, and the calls beside indexing."""
 
 import math
 import operator
@@ -51,35 +51,35 @@ def test_a_chosen_grid_cuts_the_longest_axes():
         ({"periodic": "no"}, TypeError, "booleans"),
     ],
 )
-def test_a_bad_grid_or_rim_on_one_rank_fails_on_all(options, error, text):
+def test_a_bad_grid_or_halo_on_one_rank_fails_on_all(options, error, text):
     with pytest.raises(error if WORLD.rank == 0 else MPI.Exception, match=text):
         GlobalArray((4, 4), **(options if WORLD.rank == 0 else {}))
 
 
 @pytest.mark.skipif(WORLD.size < 2, reason="needs ranks that disagree")
-def test_ranks_must_agree_on_the_rim():
+def test_ranks_must_agree_on_the_halo():
     with pytest.raises(ValueError, match="must be the same on all ranks"):
         GlobalArray(8, ghosts=WORLD.rank)
 
 
 @pytest.mark.parametrize("options", [{"ghosts": 1 << 40, "periodic": True}, {"ghosts": 1 << 62}])
-def test_a_rim_that_no_host_can_hold_is_refused_at_once(options):
+def test_a_halo_that_no_host_can_hold_is_refused_at_once(options):
     with fails_with(MPI.ERR_NO_MEM):
         GlobalArray((4, 4), **options)
 
 
-def test_a_rim_that_wraps_too_often_is_refused():
+def test_a_halo_that_wraps_too_often_is_refused():
     with pytest.raises(ValueError, match="200001 periodic images"):
         GlobalArray(1, ghosts=100_000, periodic=True)
 
 
-def test_joined_rows_may_have_a_rim():
+def test_joined_rows_may_have_a_halo():
     with GlobalArray.from_local(np.full(WORLD.rank + 1, WORLD.rank), ghosts=1, periodic=True) as a:
         a.update_ghosts()
         assert a.padded[[0, -1]].tolist() == [(WORLD.rank - 1) % WORLD.size, (WORLD.rank + 1) % WORLD.size]
 
 
-def test_an_update_without_a_rim_does_nothing():
+def test_an_update_without_a_halo_does_nothing():
     with GlobalArray(4) as a:
         a.update_ghosts()
         assert a.update_ghosts_async().test()

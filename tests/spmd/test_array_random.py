@@ -12,7 +12,7 @@ def numbered(shape, dtype):
     return (np.arange(np.prod(shape, dtype=int)) % 100).reshape(shape).astype(dtype)
 
 
-def test_indexing_has_numpys_meaning_and_never_sees_the_rim():
+def test_indexing_has_numpys_meaning_and_never_sees_the_halo():
     for form, indices in examples(with_indices(blocks()), 30):
         expected = form.whole()
         with form.filled(expected) as a:
@@ -75,8 +75,8 @@ def padded_by_numpy(whole, form, outside):
     return whole
 
 
-def test_an_update_fills_the_rim_as_numpy_pads_and_leaves_what_lies_outside():
-    for form in examples(blocks(least_rim=1), 40):
+def test_an_update_fills_the_halo_as_numpy_pads_and_leaves_what_lies_outside():
+    for form in examples(blocks(least_halo=1), 40):
         with naming(form), form.filled(form.whole()) as a:
             window = tuple(slice(s.start, s.stop + 2 * w) for s, w in zip(a.local_slices, form.ghosts, strict=True))
             a.padded[...] = 111

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from support.windows import expose, locked
 
 from osc_rdma import Win
-from osc_rdma._window.replacement import Alloc_mem, Free_mem
+from osc_rdma._launcher.replacement import Alloc_mem, Free_mem
 
 
 class DLPackOnly:

@@ -160,7 +160,7 @@ def test_the_communicators_attributes_are_not_copied():
 
 def test_what_all_ranks_have_in_common_is_stored_once():
     alike, unlike = Win.Allocate(8, comm=WORLD), Win.Allocate(8 * WORLD.rank, WORLD.rank + 1, comm=WORLD)
-    small, large = (sys.getsizeof(win._core.domain.records) for win in (alike, unlike))
+    small, large = (sys.getsizeof(win._core.domain.peers) for win in (alike, unlike))
     assert small + 2 * 8 * WORLD.size * (WORLD.size > 1) <= large
     alike.Free()
     unlike.Free()

@@ -7,9 +7,9 @@ from numpy.testing import assert_array_equal
 from support.windows import WORLD, expose, fails_with, hinted, hints_of, host_comm
 
 from osc_rdma import Win
+from osc_rdma._launcher.replacement import Alloc_mem, Free_mem
 from osc_rdma._system.native import NativeWin
 from osc_rdma._transports.mpi import open_mpi
-from osc_rdma._window.replacement import Alloc_mem, Free_mem
 
 
 @pytest.mark.parametrize("alignment", [None, 256, 1 << 16])

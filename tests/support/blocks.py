@@ -34,15 +34,15 @@ class Blocks(NamedTuple):
 
 
 @st.composite
-def blocks(draw, dtypes=("u1", "i2", "f4", "i8", "c16"), least_rim=0):
-    """Axes are short, so that many blocks are empty or narrower than their rim."""
+def blocks(draw, dtypes=("u1", "i2", "f4", "i8", "c16"), least_halo=0):
+    """Axes are short, so that many blocks are empty or narrower than their halo."""
     shape = draw(npst.array_shapes(max_dims=4, min_side=draw(st.sampled_from([1, 2, 2, 3, 0])), max_side=7))
     grid, left = [], WORLD.size
     for _ in shape[1:]:
         grid.append(draw(st.sampled_from([count for count in range(1, left + 1) if left % count == 0])))
         left //= grid[-1]
     ghosts = [
-        draw(st.integers(least_rim if axis == 0 else 0, 4 if len(shape) < 4 else 2)) for axis in range(len(shape))
+        draw(st.integers(least_halo if axis == 0 else 0, 4 if len(shape) < 4 else 2)) for axis in range(len(shape))
     ]
     periodic = [draw(st.booleans()) for _ in shape]
     dtype, grid = draw(st.sampled_from(dtypes)), draw(st.permutations([*grid, left]))

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from osc_rdma._team.team import Team
-from osc_rdma._transports.messages.proof import proofs
+from osc_rdma._transports.messages.authentication import proofs
 from support.windows import WORLD
 
 LOOPBACK = "127.0.0.1"

@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from mpi4py import MPI
 
-from osc_rdma._core.fragments import Fragments, pool_for
+from osc_rdma._core.protocols.fragments import Fragments, pool_for
 from osc_rdma._system.wait import Progress
 from osc_rdma._transports.interface import UNREGISTERED, Capabilities, Reach, Transport
 from osc_rdma._transports.python_endpoint import PythonEndpoint

@@ -2,7 +2,7 @@
 
 import pytest
 
-from osc_rdma._transports.messages.proof import proofs, siphash
+from osc_rdma._transports.messages.authentication import proofs, siphash
 
 # SipHash-2-4's published vectors, by length: the key and the message are the bytes 0, 1, 2 and so on.
 VECTORS = {

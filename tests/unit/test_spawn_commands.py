@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from osc_rdma._spawn.commands import with_launcher
+from osc_rdma._launcher.spawn_commands import with_launcher
 
 PYTHON = sys.executable
 SHOW = "import sys; print(sys.argv[1:], sys.flags, sys.warnoptions, sys._xoptions, 'osc_rdma' in sys.modules)"

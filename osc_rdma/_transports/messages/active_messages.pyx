@@ -12,10 +12,10 @@ from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, INDEXED, NO_PLACE, RECALLED, REQUEST_ADD, REQUEST_LOOK_UP, REQUEST_NOTIFY, REQUEST_SWAP, STREAMED,
     Pattern, list_size, padded,
 )
+from osc_rdma._transports.messages.layout_cache cimport Directory, CacheEntry, directory_for, find_place, take_place
 from osc_rdma._transports.messages.link cimport (
     CREDITS, Expected, commit_small, send_now, thread_mark, try_ask, try_claim, try_wait_for,
 )
-from osc_rdma._transports.messages.remembered cimport Directory, Place, directory_for, find_place, take_place
 from osc_rdma._transports.messages.stream cimport lend_pages
 from osc_rdma._transports.transfer cimport PUT, Keeper, is_contiguous
 
@@ -225,7 +225,7 @@ cdef class ActiveMessages(Endpoint):
                                i64 extra) except NULL:
         """Claim a request and describe the fragment's blocks in it, unless the target remembers them."""
         cdef Directory *directory = directory_for(&link.state.stream, fragment)
-        cdef Place *place = find_place(directory, fragment) if directory else NULL
+        cdef CacheEntry *place = find_place(directory, fragment) if directory else NULL
         cdef Request *request
         cdef Request head
         head.blocks, head.flags = fragment.blocks, INDEXED if fragment.offsets else 0

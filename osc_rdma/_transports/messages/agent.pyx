@@ -22,13 +22,15 @@ from osc_rdma._system.linux cimport (
 from osc_rdma._system.threads cimport start_thread
 from osc_rdma._system.wait cimport Service, offer
 from osc_rdma._transports.messages.exposures cimport has_exposures, lock_out_servers, stop_serving, try_serving
-from osc_rdma._transports.messages.habit cimport Habit, note_catch, note_miss, note_skip
 from osc_rdma._transports.messages.link cimport Ticker, tick, ticker_state
+from osc_rdma._transports.messages.poll_hook cimport (
+    LONG_WAIT, PollHook, begin_poll, end_poll, excuse_gap, length_of_wait,
+)
 from osc_rdma._transports.messages.port cimport Port, wake
-from osc_rdma._transports.messages.relief cimport LONG_WAIT, Relief, begin_poll, end_poll, excuse_gap, length_of_wait
 from osc_rdma._transports.messages.rings cimport Rings, has_ring_requests, open_port, rings_state, serve_rings
 from osc_rdma._transports.messages.server cimport FOR_LOCK
 from osc_rdma._transports.messages.sockets cimport Sockets, serve_events, serve_sockets, sockets_state
+from osc_rdma._transports.messages.spin_backoff cimport Backoff, note_catch, note_miss, note_skip
 
 from osc_rdma._system.limits import refusal
 
@@ -57,8 +59,8 @@ cdef Ticker *ticker = ticker_state()
 cdef cpu_set_t allowed
 cdef Fabrics fabrics
 cdef i64 has_fabrics = 0
-cdef Relief relief
-cdef Habit habit_in_mpi
+cdef PollHook hook
+cdef Backoff backoff_in_mpi
 cdef i64 runs_in_mpi = 0
 
 
@@ -146,17 +148,17 @@ cdef bint serve_run() noexcept nogil:
     if not serve_all(False):
         return False
     poke(&runs_in_mpi, peek(&runs_in_mpi) + 1)
-    if habit_in_mpi.skips_left:
-        note_skip(&habit_in_mpi)
+    if backoff_in_mpi.skips_left:
+        note_skip(&backoff_in_mpi)
         return True
     cdef i64 time, began = now(), worked = began
     while (time := now()) - began < TURN_IN_MPI:
         count_poll()
         if serve_all(False):
-            note_catch(&habit_in_mpi)
+            note_catch(&backoff_in_mpi)
             worked = now()
         elif time - worked > SPIN_IN_MPI:
-            note_miss(&habit_in_mpi)
+            note_miss(&backoff_in_mpi)
             break
     return True
 
@@ -164,9 +166,9 @@ cdef bint serve_run() noexcept nogil:
 cdef bint serve_in_mpi() noexcept nogil:
     cdef int error = errno
     count_poll()
-    if not begin_poll(&relief):
+    if not begin_poll(&hook):
         return False
-    end_poll(&relief, serve_run())
+    end_poll(&hook, serve_run())
     set_errno(error)
     return True
 
@@ -239,19 +241,19 @@ cdef void *run(void *unused) noexcept nogil:
     cdef i64 waits_seen = 0, counted = 0  # `waits`, and when it was read
     cdef i64 waited  # how long a thread has been polling in the MPI
     cdef bint often = False, is_spinning = False, relieved
-    cdef Habit habit = Habit(0, 0)
+    cdef Backoff backoff = Backoff(0, 0)
     block_signals()
     sched_setaffinity(0, sizeof(allowed), &allowed)
     if schedule(nice, SLICE):
         schedule(getpriority(PRIO_PROCESS, 0), SLICE)
     fetch_add(&port.servers, 1)
     while True:
-        waited = length_of_wait(&relief, time := now())
+        waited = length_of_wait(&hook, time := now())
         if serve_all(True):
             worked = time = now()
-            poke(&relief.requested, time)
+            poke(&hook.requested, time)
             if is_spinning:
-                note_catch(&habit)
+                note_catch(&backoff)
             avoid_origin()
         if time >= next_tick and peek(&ticker.ticking):
             next_tick = time + TICK
@@ -265,22 +267,22 @@ cdef void *run(void *unused) noexcept nogil:
             often = (peek(&waits) - waits_seen) * WAIT_GAP >= time - counted
             waits_seen, counted = peek(&waits), time
         if waited >= LONG_WAIT:
-            excuse_gap(&relief)
+            excuse_gap(&hook)
             stand_back(min(waited // 2, <i64>STAND_BACK))
             continue
         # A waiting thread serves faster than we do, and may need this processor.
         relieved = often or peek(&port.waiters) or (acquire(&has_fabrics) and fabrics.is_in_use())
-        if time - worked < spin and not relieved and not habit.skips_left:
+        if time - worked < spin and not relieved and not backoff.skips_left:
             is_spinning = True
             relax()
             continue
         if is_spinning and not relieved:
-            note_miss(&habit)
+            note_miss(&backoff)
         else:
-            note_skip(&habit)
+            note_skip(&backoff)
         is_spinning = False
         if waited:
-            excuse_gap(&relief)
+            excuse_gap(&hook)
         if sleep(time - worked, relieved):
             worked = now()
 
@@ -325,6 +327,6 @@ cdef int open_pipe() except -1:
     return 0
 
 
-def rouse():
+def wake_agent():
     """After a new listener."""
     interrupt_sleep()

@@ -30,7 +30,7 @@ cdef enum:
     SOCKET_FRAGMENT = 262144
     PULLED_FRAGMENT = 262144
     ONE_OFFER = 65536
-    PLACES = 128  # for lists of blocks, at the target of each link: see remembered.pxd
+    PLACES = 128  # for lists of blocks, at the target of each link: see layout_cache.pxd
     NO_PLACE = -1
     THREAD_MARKS = 64
 

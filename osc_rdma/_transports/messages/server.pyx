@@ -24,7 +24,7 @@ from osc_rdma._transports.messages.format cimport (
     REQUEST_NOTIFY, REQUEST_PUT, REQUEST_SWAP, STREAMED, THREAD_MARKS, Pattern, Reply, Request, Source,
     claim_chunk, described, operator_of, padded,
 )
-from osc_rdma._transports.messages.remembered cimport recall, remember
+from osc_rdma._transports.messages.layout_cache cimport recall, remember
 from osc_rdma._transports.messages.stream cimport (
     consume, fill_sink, has_rings, is_flushed, peek_record, push, reserve_buffered, reserve_in_ring,
 )

@@ -19,8 +19,8 @@ from osc_rdma._system.linux cimport (
     SOCK_CLOEXEC, SOCK_NONBLOCK, accept4, epoll_create1, epoll_ctl, epoll_event, epoll_wait, fill_randomly,
     pthread_atfork, recv, send,
 )
+from osc_rdma._transports.messages.authentication cimport BY_ORIGIN, BY_TARGET, Block, is_same, prove
 from osc_rdma._transports.messages.exposures cimport lock_out_servers, stop_serving
-from osc_rdma._transports.messages.proof cimport BY_ORIGIN, BY_TARGET, Block, is_same, prove
 from osc_rdma._transports.messages.server cimport FOR_LOCK, FOR_ROOM, RUNNING, Session, end_streaming, serve
 from osc_rdma._transports.messages.stream cimport CLOSED, close_stream, describe, open_socket
 

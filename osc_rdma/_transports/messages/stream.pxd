@@ -28,7 +28,7 @@ cdef struct Stream:
     i64 fragment
     Buffer outgoing  # a socket's batch, or the pending list of a full ring
     Buffer incoming
-    void *remembered  # this end's part of remembered.pxd, or null
+    void *remembered  # this end's part of layout_cache.pxd, or null
 
     Ring *writing
     Ring *reading

@@ -21,7 +21,7 @@ from osc_rdma._team.team import Team
 from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.interface import LENT, Atomics, Capabilities, Memory, Reach, Registration, Role
 from osc_rdma._transports.messages.served import Served
-from osc_rdma._transports.ofi import choice, leases, liveness, pinning
+from osc_rdma._transports.ofi import choice, liveness, pinning, region_keys
 from osc_rdma._transports.ofi.fabric import Port
 from osc_rdma._transports.ofi.rdma import Connection, RdmaEndpoint
 
@@ -47,7 +47,7 @@ class Ofi(Served):
         is_wanted = team.spans_hosts and (settings.ofi_provider() or rdma_devices.usable())
         self.priority = 50 if is_wanted else 5
         self.port: Port | None = None
-        self.recall = functools.partial(leases.take_back, team)  # type: ignore[method-assign]
+        self.recall = functools.partial(region_keys.take_back, team)  # type: ignore[method-assign]
         self._searched = self._rounds = 0
         self._suspects: list[int] = []  # the rest of the search's round
 
@@ -92,7 +92,7 @@ class Ofi(Served):
             nonlocal pinned
             exposure.release()
             if memory.role is Role.REGIONS:
-                leases.drop_all(exposure.key)
+                region_keys.drop_all(exposure.key)
             elif pinned:
                 pinned.withdraw()
                 pinned = None

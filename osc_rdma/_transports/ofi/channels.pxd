@@ -1,7 +1,7 @@
 from libc.stdint cimport uint32_t, uint64_t
 
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.messages.proof cimport Block
+from osc_rdma._transports.messages.authentication cimport Block
 from osc_rdma._transports.messages.stream cimport Wire
 from osc_rdma._transports.ofi.posting cimport Fabric, Name, Operation, Peer, Verb
 

@@ -14,7 +14,7 @@ from libc.string cimport memcpy
 
 from osc_rdma._system.atomics cimport now, peek, poke
 from osc_rdma._system.linux cimport fill_randomly
-from osc_rdma._transports.messages.proof cimport BY_ORIGIN, BY_TARGET, is_same, prove
+from osc_rdma._transports.messages.authentication cimport BY_ORIGIN, BY_TARGET, is_same, prove
 from osc_rdma._transports.ofi cimport abi
 from osc_rdma._transports.ofi.inbox cimport WINDOW, store
 from osc_rdma._transports.ofi.liveness cimport has_ended

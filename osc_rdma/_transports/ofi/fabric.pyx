@@ -12,7 +12,7 @@ from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_SHARED, PROT_READ, PROT_W
 from posix.time cimport timespec
 
 from osc_rdma._system.linux cimport POLLIN, pollfd, ppoll
-from osc_rdma._transports.messages.proof cimport Block
+from osc_rdma._transports.messages.authentication cimport Block
 from osc_rdma._transports.ofi cimport abi
 from osc_rdma._transports.ofi.channels cimport fail_all, on_receive, set_secret
 from osc_rdma._transports.ofi.library cimport Library

@@ -19,16 +19,16 @@ from osc_rdma._system.linux cimport POLLIN
 from osc_rdma._system.wait cimport Progress, Waiter, begin, end, pause, stay_awake
 from osc_rdma._transports.endpoint cimport Completion, Part, add_to_statistic, begin_bytes, flush_now
 from osc_rdma._transports.messages.active_messages cimport QUICK, ActiveMessages
+from osc_rdma._transports.messages.authentication cimport Block
 from osc_rdma._transports.messages.format cimport LEND
 from osc_rdma._transports.messages.link cimport Link, link_over_wire
-from osc_rdma._transports.messages.proof cimport Block
 from osc_rdma._transports.ofi cimport abi
 from osc_rdma._transports.ofi.channels cimport (
     BEGUN, NO_ROOM, RECALLED, Channel, Outcome, Rdma, ask, begin_transfer, dial, probe, progress,
 )
 from osc_rdma._transports.ofi.fabric cimport Port
-from osc_rdma._transports.ofi.posting cimport READ, SEGMENT, WRITE, Fabric, Name, lock, unlock
 from osc_rdma._transports.ofi.pinning cimport Pinned, pinned_for
+from osc_rdma._transports.ofi.posting cimport READ, SEGMENT, WRITE, Fabric, Name, lock, unlock
 from osc_rdma._transports.transfer cimport ACCUMULATE, GET, LENT, PUT, Keeper, Kind, Remote, Transfer, is_contiguous
 
 from osc_rdma._system.errors import lost

@@ -16,8 +16,8 @@ from osc_rdma._transports.messages.stream cimport CLOSED, close_stream, open_wir
 from osc_rdma._transports.ofi.channels cimport (
     Channel, close_channel, fail, has_ready, is_owing, mark_ready, progress, take_ready,
 )
-from osc_rdma._transports.ofi.leases cimport lend
 from osc_rdma._transports.ofi.posting cimport UseHooks, lock, unlock, watch_uses
+from osc_rdma._transports.ofi.region_keys cimport lend
 
 cdef extern from "<pthread.h>" nogil:
     i64 pthread_self()

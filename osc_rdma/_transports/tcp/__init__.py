@@ -113,7 +113,7 @@ class Tcp(Served):
 
     def _dialer(self, rank: int) -> dialer.Dialer:
         theirs, ours = self.contacts[rank], self.contacts[self.team.rank]
-        call = dialer.Call(theirs.port, theirs.secret, self._name(self.team.rank))
+        call = dialer.Credentials(theirs.port, theirs.secret, self._name(self.team.rank))
         return dialer.Dialer(interfaces.candidates(theirs.addresses, ours.addresses), call)
 
     def _poll(self, rank: int, lane: int) -> Link | None:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from osc_rdma._system import settings
 from osc_rdma._system.errors import is_shortage
-from osc_rdma._transports.messages.proof import proofs
+from osc_rdma._transports.messages.authentication import proofs
 
 _BLOCK = 16
 _HEAD_START = 0.05  # seconds that an address has before the next is tried too
@@ -24,7 +24,7 @@ _TCP_RTO_MAX_MS = 44  # since Linux 6.15
 _HUNG_UP = (ConnectionResetError, ConnectionAbortedError, BrokenPipeError)
 
 
-class Call(NamedTuple):
+class Credentials(NamedTuple):
     """Whom to call, and who is calling."""
 
     port: int
@@ -67,7 +67,7 @@ def is_silent(connection: socket.socket) -> bool:
 
 
 class _Attempt:
-    def __init__(self, address: str, call: Call) -> None:
+    def __init__(self, address: str, call: Credentials) -> None:
         self.address, self._call = address, call
         self._received = self._expected = b""
         self._deadline = time.monotonic() + settings.timeout()
@@ -112,7 +112,7 @@ class _Attempt:
 class Dialer:
     """One connection in the making. Nothing here blocks, and any time may pass between two polls."""
 
-    def __init__(self, addresses: Sequence[str], call: Call) -> None:
+    def __init__(self, addresses: Sequence[str], call: Credentials) -> None:
         self._waiting, self._call = list(addresses), call
         self._attempts: list[_Attempt] = []
         self._failures = dict.fromkeys(addresses, "no answer")

@@ -12,7 +12,7 @@ from support.reporting import finish
 from support.windows import WORLD, expose, locked
 
 # All is loaded beforehand: an interrupt during an import would come before the rank has joined the call.
-import osc_rdma._store.creation
+import osc_rdma._data.store.creation
 from osc_rdma import GlobalArray, Store, Win, direct, share, tasks
 
 SIZE = MIB

@@ -138,7 +138,7 @@ def flush_all():
         assert w.settled().tolist() == list(range(1, w.size + 1))
 
 
-def postponed_refusal():
+def deferred_refusal():
     """On `mpi`, the first transfer of an epoch finds out late that its region has gone. Those behind it are sound."""
     one, old = np.ones(1, "i8"), np.zeros(1, "i8")
     with two_regions() as w:
@@ -156,7 +156,7 @@ def postponed_refusal():
 
 
 def busy_bystander():
-    """On `mpi`, rank 1 computes while a transfer to it is postponed. A request to rank 2 finishes meanwhile."""
+    """On `mpi`, rank 1 computes while a transfer to it is deferred. A request to rank 2 finishes meanwhile."""
     one, old = np.ones(1, "i8"), np.zeros(1, "i8")
     with expose("create", np.full(1, 7)) as w, w.epoch():
         pid = WORLD.allgather(os.getpid())[1]
@@ -187,4 +187,4 @@ def at_exit():
     word[0] = 0
 
 
-play(stopped, refused, dead, flush_all, postponed_refusal, busy_bystander, at_exit)
+play(stopped, refused, dead, flush_all, deferred_refusal, busy_bystander, at_exit)

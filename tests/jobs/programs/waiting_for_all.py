@@ -18,7 +18,7 @@ from support.regions import GONE, detach_second, two_regions, visit_both
 from support.scenarios import play
 from support.windows import WORLD, expose
 
-from osc_rdma._window import request_thread
+from osc_rdma._window.requests import request_thread
 
 native_waitall = functools.partial(MPI.Request.Waitall.__wrapped__, MPI.Request)
 

@@ -1,6 +1,0 @@
-from osc_rdma._array.selection cimport Selection
-from osc_rdma._owners.access cimport Access
-from osc_rdma._transports.transfer cimport Transfer
-
-
-cdef int start_points(Access access, Selection selection, const Transfer *whole) except -1

@@ -1,1 +1,0 @@
-# Everything here is declared in postponed.pxd, for compiled callers.

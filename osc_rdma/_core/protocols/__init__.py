@@ -1,0 +1,1 @@
+"""The ways in which a transfer is carried out, once its memory has been found."""

@@ -1,0 +1,1 @@
+# Everything here is declared in cma_policy.pxd, for compiled callers.

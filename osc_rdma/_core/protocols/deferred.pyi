@@ -1,0 +1,1 @@
+# Everything here is declared in deferred.pxd, for compiled callers.

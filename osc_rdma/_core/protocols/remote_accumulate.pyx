@@ -1,0 +1,156 @@
+"""Accumulate with puts and gets alone: lock, get a fragment, operate, put back exactly its bytes, unlock.
+
+While one fragment is put back, the next is fetched. The accumulate is complete when this returns, which orders it.
+"""
+
+from cpython.ref cimport PyObject
+
+from osc_rdma._core.protocols.accumulate_lock cimport lock_as, unlock_as
+from osc_rdma._core.protocols.put_get cimport move
+from osc_rdma._core.spans cimport packed_copy, unpack_span
+from osc_rdma._core.target cimport EXCLUSIVE
+from osc_rdma._datatypes.layout cimport (
+    MAX_RUNS, OP_NO_OP, Cursor, Fragment, Run, Shape, Span, advance_compactly, contiguous, cover_fragment, list_blocks,
+    listed_fragment, pack, place, rewind, unpack,
+)
+from osc_rdma._datatypes.reduction cimport Operands, element_budget, operate, operate_block
+from osc_rdma._memory.accumulate_lock cimport DEVICE_STRIPE, stripes_of
+from osc_rdma._system.atomics cimport fence, i64
+from osc_rdma._transports.transfer cimport GET, PUT, Kind
+
+import numpy as np
+
+cdef enum:
+    FRAGMENT = 262144
+    POOLED = 6
+
+cdef list pool = []
+
+
+cdef struct Stage:
+    # One fragment of the target, and the pooled buffer that holds its packed bytes.
+    Run[MAX_RUNS] runs
+    Shape shape
+    Span target, buffer
+
+
+cdef int accumulate_in_fragments(Domain domain, Target target, const Transfer *transfer) except -1:
+    # With a transport's own atomics each stripe would cost a round trip, so one serves for all.
+    # Where none is taken, `fragment_lock` still keeps threads apart.
+    cdef unsigned stripes = 1 if domain.has_own_atomics else stripes_of(transfer.target.low, transfer.target.high)
+    if transfer.on_device:
+        stripes = DEVICE_STRIPE
+    if target.access == EXCLUSIVE and (domain.has_own_atomics or not target.control.mapped):
+        stripes = 0
+    target.fragment_lock.acquire()  # this puts off signal handlers, so it covers the stripes too
+    cdef bint is_nested = target.in_transfer
+    target.in_transfer = domain.defers
+    try:
+        lock_as(target.control, stripes, domain.rank + 1)
+        try:
+            if transfer.target.shape and transfer.target.shape.may_repeat:
+                with_repeats(domain, target, transfer)
+            else:
+                pipeline(domain, target, transfer)
+        except BaseException:
+            target.complete(False)  # no put may land after the unlock
+            raise
+    finally:
+        try:
+            unlock_as(target.control, stripes, domain.rank + 1)
+        finally:
+            target.in_transfer = is_nested
+            target.fragment_lock.release()
+    return 0
+
+
+cdef int exchange(Domain domain, Target target, const Transfer *whole, Kind kind, Span span, Span buffer) except -1:
+    cdef Transfer transfer = whole[0]
+    transfer.kind, transfer.target, transfer.notify = kind, span, 0
+    transfer.compare = NULL
+    transfer.completion = NULL
+    contiguous(&transfer.source, 0, 0, buffer.owner)
+    transfer.result = transfer.source
+    (&transfer.source if kind == PUT else &transfer.result)[0] = buffer
+    return move(domain, target, &transfer)
+
+
+cdef inline int wait(Target target) except -1:
+    target.complete(False)
+    fence()
+    return 0 if target.in_transfer else target.report()  # a deferred transfer's failure is for the flush
+
+
+cdef void next_fragment(Stage *stage, Cursor *cursor, i64 budget) noexcept:
+    cdef Fragment fragment
+    advance_compactly(cursor, budget, &fragment, stage.runs, False)
+    cover_fragment(&stage.target, &stage.shape, &fragment)
+    stage.buffer.bytes = fragment.bytes
+
+
+cdef int pipeline(Domain domain, Target target, const Transfer *transfer) except -1:
+    cdef Stage[2] stages
+    cdef Stage *stage = &stages[0]
+    cdef Cursor blocks, source, result
+    cdef i64 budget = element_budget(transfer.operator, FRAGMENT), size
+    cdef int index
+    # A buffer returns to the pool only after success: an endpoint may still be using it otherwise.
+    cdef list buffers = [pool.pop() if pool else bytearray(FRAGMENT) for _ in range(3)]
+    cdef char *scratch = <bytearray>buffers[2]
+    cdef char *data
+    cdef Operands operands = Operands(NULL, transfer.compare, NULL)
+    rewind(&blocks, &transfer.target)
+    rewind(&source, &transfer.source)
+    rewind(&result, &transfer.result)
+    for index in range(2):
+        stages[index].target = transfer.target
+        contiguous(&stages[index].buffer, <i64><char *><bytearray>buffers[index], 0, <PyObject *>buffers[index])
+
+    next_fragment(stage, &blocks, budget)
+    exchange(domain, target, transfer, GET, stage.target, stage.buffer)
+    while stage:
+        wait(target)
+        data, size = <char *>stage.buffer.address, stage.buffer.bytes
+        if transfer.compare:
+            operands.result = <char *>transfer.result.address
+        elif result.left:
+            unpack(&result, data, size)
+        if transfer.operator.op != OP_NO_OP:
+            operands.source = scratch if source.shape else <char *>source.address
+            pack(&source, scratch if source.shape else NULL, size)
+            operate_block(transfer.operator, data, operands, size)
+            exchange(domain, target, transfer, PUT, stage.target, stage.buffer)
+        stage = &stages[stage == &stages[0]] if blocks.left else NULL
+        if stage:
+            next_fragment(stage, &blocks, budget)
+            exchange(domain, target, transfer, GET, stage.target, stage.buffer)
+    wait(target)
+    pool.extend(buffers[:max(POOLED - len(pool), 0)])
+    return 0
+
+
+cdef int with_repeats(Domain domain, Target target, const Transfer *transfer) except -1:
+    """Blocks at listed offsets may repeat: fetch each once, apply all in order to the copies, and put those back."""
+    cdef const Shape *shape = transfer.target.shape
+    cdef i64 size = transfer.target.bytes, length = shape.length
+    cdef Span span = transfer.target, buffer
+    offsets = np.frombuffer((<char *>shape.offsets)[:8 * shape.blocks], np.int64)
+    distinct, which = np.unique(offsets, return_inverse=True)
+    cdef bytes places = distinct.tobytes(), places_of_copies = (which.astype(np.int64) * length).tobytes()
+    cdef Shape distant
+    list_blocks(&distant, <i64 *><char *>places, len(distinct), length, shape.high)
+    cdef bytearray copies = bytearray(distant.size), result = bytearray(transfer.result.bytes)
+    place(&span, transfer.target.address, &distant, 1)
+    contiguous(&buffer, <i64><char *>copies, distant.size, <PyObject *>copies)
+    exchange(domain, target, transfer, GET, span, buffer)
+    cdef bytearray source = packed_copy(&transfer.source)
+    wait(target)
+    cdef Fragment fragment = listed_fragment(buffer.address, size, <i64 *><char *>places_of_copies, shape.blocks)
+    cdef Operands operands = Operands(source, transfer.compare, NULL)
+    if result:
+        operands.result = result
+    operate(transfer.operator, &fragment, 0, operands)
+    unpack_span(&transfer.result, result)
+    if transfer.operator.op != OP_NO_OP:
+        exchange(domain, target, transfer, PUT, span, buffer)
+    return wait(target)

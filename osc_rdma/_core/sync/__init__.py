@@ -1,0 +1,1 @@
+"""Fences, locks, post and start, and notifications, all by counters in the control blocks."""

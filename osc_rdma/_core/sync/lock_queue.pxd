@@ -1,0 +1,28 @@
+from osc_rdma._core.sync.remote_counters cimport RemoteCounters
+from osc_rdma._system.atomics cimport i64
+
+
+cdef struct Role:
+    # How one kind of caller uses a door.
+    i64 hold       # what it adds to `state` to hold the door
+    i64 conflicts  # the bits of `state` that count the holders who keep it out
+    i64 mark       # what it adds to `state` while it waits
+    i64 yields_to  # the bits of `state` that count the waiters whom it queues behind
+    i64 ticket     # what it adds to `arrivals`, and later to `departures`
+
+
+cdef const Role *reader_role() noexcept
+cdef const Role *writer_role() noexcept
+cdef const Role *gate_writer_role() noexcept
+
+
+cdef class Claim:
+    cdef list places
+    cdef dict met
+    cdef bint hurried
+
+    cdef int add_door(self, RemoteCounters words, i64 door, const Role *role) except -1
+    cdef bint attempt(self) except -1
+    cdef int wait(self) except -1
+    cdef int give_up(self) except -1
+    cdef bint is_clear(self) noexcept

@@ -1,0 +1,241 @@
+"""Window locks: which doors each call takes. lock_queue.pyx takes them, and says how callers queue.
+
+Each rank has a door, its lock. Where the ranks of a host map each other's control blocks, the host has one more, its
+gate, which admits either `Lock_all` holders or holders of exclusive locks on the host's ranks.
+
+                    with gates                                   without
+    shared Lock     the target's lock, as a reader               the same
+    exclusive Lock  the target's lock, then its host's gate      the target's lock
+    Lock_all        every host's gate, as a reader               every rank's lock, as a reader
+
+The gate lies in the control block of the host's first rank, but never needs that rank: its neighbours map it, and each
+of them serves it to other hosts as if it lay in its own block.
+"""
+
+cimport cython
+
+from osc_rdma._core.domain cimport target_of
+from osc_rdma._core.protocols.put_get cimport finish_and_signal
+from osc_rdma._core.sync.lock_queue cimport Role, gate_writer_role, reader_role, writer_role
+from osc_rdma._core.sync.remote_counters cimport layout, offset_of, signal
+from osc_rdma._core.target cimport CLOSED, SHARED, UNLOCKING, is_pending
+from osc_rdma._system cimport atomics
+from osc_rdma._system.atomics cimport i64
+from osc_rdma._system.wait cimport spin_while_set
+
+from mpi4py import MPI
+
+cdef enum:
+    TURNS_BEFORE_QUEUEING = 64  # a microsecond or two: a short hold ends sooner than a queue is joined and left
+
+cdef i64 LOCK = offset_of(&layout().lock), GATE = offset_of(&layout().gate)
+cdef const Role *READER = reader_role()
+cdef const Role *WRITER = writer_role()
+cdef const Role *GATE_WRITER = gate_writer_role()
+
+cdef i64 held = 0  # locks of this process, in all its windows
+
+
+@cython.final
+cdef class Locks:
+    def __init__(self, Domain domain not None):
+        self.domain, self.team, self.gated = domain, domain.team, domain.plan.has_gates
+        self.one_gate = self.gated and not self.team.spans_hosts
+        self.met, self.unreleased, self.far_gates = {}, [], set()
+        domain.locks = self
+
+    cdef int lock(self, Target target, bint exclusive) except -1:
+        global held
+        cdef RemoteCounters control = target.control
+        cdef const Role *role = WRITER if exclusive else READER
+        cdef RemoteCounters gate = gate_of(self, control) if exclusive and self.gated else None
+        cdef Claim claim
+        if self.unreleased:
+            release_leftovers(self)
+        if not (control.mapped and enter_both(control, role, gate)):
+            claim = Claim(self.met, held > 0)
+            claim.add_door(control, LOCK, role)
+            if gate is not None:
+                claim.add_door(gate, GATE, GATE_WRITER)
+            acquire(self, claim, control.mapped != NULL)
+        target.holds_alone, target.holds_gate = exclusive, gate is not None
+        held += 1
+        return 0
+
+    cdef int unlock(self, Target target) except -1:
+        """Complete the peer's transfers and release its lock. After an interrupt, this may be called again."""
+        global held
+        if target.access != UNLOCKING:
+            if target.holds_gate:
+                leave_gate(self, target)
+                target.holds_gate = False
+            finish_and_signal(target, LOCK, -(WRITER if target.holds_alone else READER).hold, False)
+            target.access = UNLOCKING
+            held -= 1
+        if is_pending(target):
+            target.complete(False)
+        target.access = CLOSED
+        return 0
+
+    cdef int lock_all(self) except -1:
+        global held
+        cdef Claim claim = None
+        cdef RemoteCounters words
+        if self.unreleased:
+            release_leftovers(self)
+        if not (self.one_gate and enter(own_gate(self), GATE, READER)):
+            claim = Claim(self.met, held > 0)
+            for words in everyone_of(self):
+                claim.add_door(words, GATE if self.gated else LOCK, READER)
+            acquire(self, claim, self.one_gate)
+        self.all_held, self.holds_all = claim, True
+        held += 1
+        return 0
+
+    cdef int unlock_all(self) except -1:
+        global held
+        cdef Claim claim = self.all_held
+        self.all_held, self.holds_all = None, False
+        held -= 1
+        if claim is None:
+            return signal(self.gate, GATE, -READER.hold)
+        return give_up(self, claim)
+
+    cdef list held_doors(self):
+        """Each as its control block, its offset there, and whether it is held as a reader."""
+        cdef Target target
+        cdef list doors = []
+        if self.holds_all:
+            doors = [(words, GATE if self.gated else LOCK, True) for words in everyone_of(self)]
+        for target in self.domain.touched:
+            if target.access >= SHARED and not target.unchecked:
+                doors.append((target.control, LOCK, not target.holds_alone))
+                if target.holds_gate:
+                    doors.append((gate_of(self, target.control), GATE, False))
+        return doors
+
+    cpdef int wait_for_releases(self) except -1:
+        """Before the window is freed, wait until the gates of other hosts have had all that this rank sent them.
+
+        A late release is harmless at a rank that has freed the window. But the rank that serves a gate may free it
+        later than the rank that owns the gate's memory, and would write there.
+        """
+        cdef RemoteCounters words
+        release_leftovers(self)
+        questions = [(words, words.endpoint.fetch_add(words.remote, GATE, 0)) for words in list(self.far_gates)]
+        for words, _ in questions:
+            words.endpoint.send()
+        for words, question in questions:
+            words.endpoint.finish(question)
+        return 0
+
+
+@cython.final
+cdef class Mutex:
+    """Rank 0's lock, for a client without epochs. It keeps out only those who also take it."""
+
+    cdef Locks locks
+
+    def __init__(self, Locks locks not None):
+        self.locks = locks
+
+    def acquire(self):
+        self.locks.domain.require_open()
+        cdef Target first = target_of(self.locks.domain, 0)
+        if first.access == UNLOCKING:  # an interrupted release
+            self.locks.unlock(first)
+        self.locks.lock(first, True)
+        first.access = SHARED  # others may still accumulate
+
+    def release(self):
+        """Unless it is not held."""
+        cdef Target first = target_of(self.locks.domain, 0)
+        if first.access != CLOSED:
+            self.locks.unlock(first)
+
+
+cdef inline bint enter(RemoteCounters words, i64 door, const Role *role) except -1:
+    """Take a mapped door if nobody contends, as `Claim.attempt` would."""
+    cdef i64 *state = <i64 *>(words.mapped + door)
+    cdef i64 rivals = role.conflicts | role.yields_to
+    if atomics.peek(state) & rivals:
+        spin_while_set(state, rivals, TURNS_BEFORE_QUEUEING)
+    if not atomics.fetch_add(state, role.hold) & rivals:
+        return True
+    signal(words, door, -role.hold)
+    return False
+
+
+cdef inline bint enter_both(RemoteCounters control, const Role *role, RemoteCounters gate) except -1:
+    """Take a mapped lock, and the gate unless that is None; or neither."""
+    if not enter(control, LOCK, role):
+        return False
+    if gate is None or enter(gate, GATE, GATE_WRITER):
+        return True
+    signal(control, LOCK, -role.hold)
+    return False
+
+
+cdef int acquire(Locks self, Claim claim, bint attempted) except -1:
+    try:
+        if attempted or not claim.attempt():
+            claim.wait()
+    except BaseException:
+        try:
+            give_up(self, claim)
+        except MPI.Exception:
+            pass  # the first exception names the cause
+        raise
+    return 0
+
+
+cdef int give_up(Locks self, Claim claim) except -1:
+    try:
+        return claim.give_up()
+    finally:
+        if not claim.is_clear():
+            self.unreleased.append(claim)
+
+
+cdef int release_leftovers(Locks self) except -1:
+    while self.unreleased:
+        give_up(self, self.unreleased.pop())
+    return 0
+
+
+cdef inline int leave_gate(Locks self, Target target) except -1:
+    """Once the peer's transfers are done. A message waits in the batch for the one that releases the peer's lock."""
+    cdef RemoteCounters control = target.control
+    if is_pending(target) and (control.mapped or not target.can_follow()):
+        target.complete(False)
+    if control.mapped:
+        return signal(self.gate, GATE, -GATE_WRITER.hold)
+    return target.endpoint.signal(control.remote, GATE, -GATE_WRITER.hold, is_pending(target))
+
+
+cdef inline RemoteCounters own_gate(Locks self):
+    if self.gate is None:
+        self.gate = target_of(self.domain, self.team.neighbours[0]).control
+    return self.gate
+
+
+cdef inline RemoteCounters gate_of(Locks self, RemoteCounters control):
+    """Where to find the gate of the host that has this control block."""
+    if control.mapped:
+        return own_gate(self)
+    self.far_gates.add(control)
+    return control
+
+
+cdef list everyone_of(Locks self):
+    """In the same order of hosts, or of ranks, at every origin."""
+    cdef int rank
+    if self.everyone is not None:
+        return self.everyone
+    if self.one_gate:
+        self.everyone = [own_gate(self)]
+    elif self.gated:
+        self.everyone = [gate_of(self, target_of(self.domain, rank).control) for rank in self.team.counterparts]
+    else:
+        self.everyone = [target_of(self.domain, rank).control for rank in range(self.domain.size)]
+    return self.everyone

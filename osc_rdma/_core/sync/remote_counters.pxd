@@ -1,0 +1,49 @@
+from osc_rdma._memory.control cimport Control
+from osc_rdma._system cimport atomics
+from osc_rdma._system.atomics cimport Bell, i64, ring
+from osc_rdma._system.wait cimport Progress
+from osc_rdma._transports.endpoint cimport Endpoint
+from osc_rdma._transports.transfer cimport Remote
+
+
+cdef class RemoteCounters:
+    cdef char *mapped  # null: through the endpoint
+    cdef Endpoint endpoint
+    cdef Remote remote
+    cdef Progress progress
+    cdef object owner
+    cdef bint freed    # with its window: nobody will change a word any more
+    cdef i64 wait_until_reaches(self, i64 offset, i64 mask, i64 value, int rank) except? -1
+
+
+cdef inline i64 offset_of(const void *field) noexcept nogil:
+    """For a field of `layout()`."""
+    return <i64>field - 4096
+
+
+cdef inline Control *layout() noexcept nogil:
+    """Not to be read: it only names fields."""
+    return <Control *>4096
+
+
+cdef inline i64 read(RemoteCounters words, i64 offset) except? -1:
+    if words.mapped:
+        return atomics.load(<i64 *>(words.mapped + offset))
+    return words.endpoint.finish(words.endpoint.fetch_add(words.remote, offset, 0))
+
+
+cdef inline i64 fetch_add(RemoteCounters words, i64 offset, i64 value) except? -1:
+    """For a change that nobody waits for."""
+    if words.mapped:
+        return atomics.fetch_add(<i64 *>(words.mapped + offset), value)
+    return words.endpoint.finish(words.endpoint.fetch_add(words.remote, offset, value))
+
+
+cdef inline int signal(RemoteCounters words, i64 offset, i64 value) except -1:
+    """Add to a word and wake its waiters, without waiting for that to happen."""
+    if words.mapped:
+        atomics.fetch_add(<i64 *>(words.mapped + offset), value)
+        ring(<Bell *>words.mapped)
+        return 0
+    words.endpoint.signal(words.remote, offset, value, False)
+    return words.endpoint.send()

@@ -1,1 +1,0 @@
-# Everything here is declared in unaided.pxd, for compiled callers.

@@ -1,0 +1,1 @@
+"""Arrays, stores, shared objects and tasks. Those that are spread reach their owners by an `Access`."""

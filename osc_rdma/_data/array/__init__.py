@@ -1,0 +1,1 @@
+"""`GlobalArray`: NumPy's indexing on blocks that are spread over ranks."""

@@ -1,0 +1,207 @@
+"""Updates of a rank's halo: it sends a notified message to each partner's mailbox, and unpacks those in its own.
+
+No rank asks whether its partner is ready. Partners wait for each other, so one is at most an update ahead, and then
+uses the other half of the mailbox and the other counter. For that, a rank sends an empty message to those that it only
+receives from. halos.py has the plan.
+
+A large message *bypasses* a mapped mailbox, and goes straight into the halo, once its receiver has begun the update.
+The word before a mailbox is the last update that its rank has begun; that before a message, the last that bypassed.
+"""
+
+cimport cython
+from cpython.ref cimport PyObject
+from libc.string cimport memset
+
+from osc_rdma._core.domain cimport Domain, target_of
+from osc_rdma._core.sync.notify cimport Counters
+from osc_rdma._core.target cimport Target, count_mapped, flush
+from osc_rdma._data.array.moves cimport run_moves
+from osc_rdma._data.ranks cimport require_usable
+from osc_rdma._datatypes.layout cimport contiguous
+from osc_rdma._system.atomics cimport acquire, i64, peek, poke, release
+from osc_rdma._system.package_lock cimport package_lock
+from osc_rdma._system.wait cimport Waiter, begin, end, pause, serve_arrived
+from osc_rdma._transports.transfer cimport PUT, Transfer
+
+from osc_rdma._data.array import halos
+
+cdef enum:
+    PUSHED_FROM = 262144  # bytes of a message that may not fit a transport's queue, so that its sender must help it out
+
+
+cdef inline i64 *word_before(i64 address) noexcept:
+    return <i64 *>address - 1
+
+
+@cython.final
+@cython.internal
+cdef class Route:
+    """A message, at its sender or at its receiver."""
+
+    cdef int rank          # of the receiver
+    cdef i64 mailbox       # offsets in the receiver's memory
+    cdef i64[2] places     # of the message, in even and odd updates
+    cdef i64 size
+    cdef list moves        # into the message, or out of it
+    # At the sender:
+    cdef list bypass       # the moves into the receiver's halo, or None
+    cdef bytearray staged  # two messages, if the mailbox is not mapped
+    cdef i64 sent          # the last update
+
+    def __init__(self, int rank, mailbox, message, list moves):
+        self.rank, self.mailbox, self.size, self.moves = rank, mailbox.start, message.size, moves
+        self.places = [mailbox.start + message.offset, mailbox.start + mailbox.half + message.offset]
+
+
+@cython.final
+cdef class Ghosts:
+    """Every rank has two `counters`, and `mailbox` is this rank's."""
+
+    cdef Domain domain
+    cdef Counters counters
+    cdef i64 memory, mailbox  # addresses
+    cdef list outgoing, incoming, wrapped
+    cdef i64 begun, finished  # updates
+    cdef bint is_interrupted  # the last update was, and the next call goes on with it
+
+    def __init__(self, distribution, Counters counters not None, periodic, mailbox):
+        cdef Route route
+        rank = counters.domain.rank
+        self.domain, self.counters, self.memory = counters.domain, counters, counters.domain.memory.view.address
+        self.mailbox = self.memory + mailbox.start
+        self.wrapped = halos.moves_of(distribution, mailbox.own, rank, rank)
+        self.incoming = [
+            Route(rank, mailbox, message, halos.moves_of(distribution, message.boxes, rank, None))
+            for message in mailbox.messages.values()
+        ]
+        self.outgoing = []
+        for partner in sorted(halos.receivers_of(distribution, periodic, rank) | set(mailbox.messages)):
+            theirs = halos.mailbox_of(distribution, periodic, partner)
+            message = theirs.messages.get(rank, halos.Message(0, 0, []))
+            route = Route(partner, theirs, message, halos.moves_of(distribution, message.boxes, None, rank))
+            if halos.is_worth_bypassing(distribution, message):
+                route.bypass = halos.moves_of(distribution, message.boxes, partner, rank)
+            self.outgoing.append(route)
+
+    def update(self):
+        self.open_update()
+        self.send_when_ready()
+        self.finish(self.begun, True)
+        self.is_interrupted = False
+
+    def begin_update(self, holder):
+        cdef Update update = Update.__new__(Update)
+        self.open_update()
+        self.send(False)
+        update.ghosts, update.holder, update.number, self.is_interrupted = self, holder, self.begun, False
+        return update
+
+    cdef int open_update(self) except -1:
+        require_usable(self.domain)
+        if self.is_interrupted:
+            return 0
+        self.finish(self.begun, True)
+        self.begun, self.is_interrupted = self.begun + 1, True
+        release(word_before(self.mailbox), self.begun)  # pairs with the acquire in `send`: we are done with the halo
+        return run_moves(self.wrapped, self.memory, self.memory)  # first, or messages would wake the agent meanwhile
+
+    cdef int send_when_ready(self) except -1:
+        """A blocking update waits for its partners anyway. Each gets its message as soon as it has begun."""
+        cdef Waiter waiter
+        cdef int late
+        begin(&waiter, NULL)
+        try:
+            while (late := self.send(True)) >= 0:
+                pause(&waiter, self.domain.team, late)
+                self.domain.require_open()
+        finally:
+            end(&waiter)
+        return 0
+
+    cdef int send(self, bint is_patient) except -2:
+        """Return a rank whose message is held back, to bypass its mailbox later; or -1."""
+        cdef Route route
+        cdef Target target
+        cdef bint bypasses
+        cdef int late = -1
+        for route in self.outgoing:
+            if route.sent == self.begun:
+                continue
+            target = target_of(self.domain, route.rank)
+            bypasses = route.bypass is not None and target.mapped
+            if bypasses and acquire(word_before(target.shift + route.mailbox)) < self.begun:
+                if is_patient:
+                    late = route.rank
+                    continue
+                bypasses = False
+            self.send_message(route, target, bypasses)
+            route.sent = self.begun
+        return late
+
+    cdef int send_message(self, Route route, Target target, bint bypasses) except -1:
+        cdef i64 parity = self.begun & 1, place = route.places[parity]
+        cdef Transfer transfer
+        cdef char *staged
+        memset(&transfer, 0, sizeof(transfer))
+        transfer.kind = PUT
+        if target.mapped:
+            count_mapped(target, route.size)
+        if bypasses:
+            run_moves(route.bypass, target.shift, self.memory)
+            poke(word_before(target.shift + place), self.begun)  # the notification publishes it
+        elif target.mapped:
+            run_moves(route.moves, target.shift + place, self.memory)
+        elif route.size:
+            # The receiver has this half's last message: it sent the update after that one only then.
+            if route.staged is None:
+                route.staged = bytearray(2 * route.size)
+            staged = <char *>route.staged + parity * route.size
+            run_moves(route.moves, <i64>staged, self.memory)
+            contiguous(&transfer.source, <i64>staged, route.size, <PyObject *>route.staged)
+            contiguous(&transfer.target, place, route.size, NULL)
+        return self.counters.with_notification(target, &transfer, parity)
+
+    cdef bint finish(self, i64 number, bint block) except -1:
+        """Return whether that update has filled the halo."""
+        cdef Route route
+        if number <= self.finished:
+            return True
+        require_usable(self.domain)
+        cdef i64 parity = number & 1, arrivals = (number + 1) // 2 * len(self.outgoing)
+        if block:
+            for route in self.outgoing:
+                if route.size >= PUSHED_FROM:
+                    flush(target_of(self.domain, route.rank), True)
+            self.counters.wait_for(parity, arrivals)
+        else:
+            serve_arrived()
+            if self.counters.value_of(parity) < arrivals:
+                return False
+        if number > self.finished:  # or another thread was quicker
+            for route in self.incoming:
+                if peek(word_before(self.memory + route.places[parity])) != number:
+                    run_moves(route.moves, self.memory, self.memory + route.places[parity])
+            self.finished = number
+        return True
+
+
+@cython.final
+cdef class Update:
+    """What `update_ghosts_async` returns."""
+
+    cdef Ghosts ghosts  # None if there is no halo
+    cdef object holder  # so that the array doesn't count as dropped
+    cdef i64 number
+
+    @cython.binding(True)
+    def test(self):
+        """Whether the halo is filled."""
+        with cython.critical_section(package_lock):
+            return self.ghosts is None or self.ghosts.finish(self.number, False)
+
+    @cython.binding(True)
+    def wait(self):
+        """Return once the halo is filled."""
+        with cython.critical_section(package_lock):
+            if self.ghosts is not None:
+                self.ghosts.finish(self.number, True)

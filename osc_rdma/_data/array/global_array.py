@@ -1,0 +1,331 @@
+"""`GlobalArray`: NumPy's indexing on blocks that are spread over ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from osc_rdma._core import route
+from osc_rdma._core.collective import collective_call, require_equal
+from osc_rdma._core.sync.fence import Fences
+from osc_rdma._core.sync.locks import Locks, Mutex
+from osc_rdma._core.sync.notify import Counters
+from osc_rdma._data import memory
+from osc_rdma._data.array import files, grids, halos
+from osc_rdma._data.array.distribution import Distribution
+from osc_rdma._data.array.ghosts import Ghosts, Update
+from osc_rdma._data.array.indexing import coordinates
+from osc_rdma._data.array.reading import Pending, Readable, Reader, unwrapped
+from osc_rdma._data.array.shortcuts import Shortcuts
+from osc_rdma._data.array.writing import Writer
+from osc_rdma._data.ownership import Borders
+from osc_rdma._data.ranks import RankOwners
+from osc_rdma._data.workers.relay import Holder
+from osc_rdma._diagnosis.sites import polling
+from osc_rdma._system.errors import Error
+from osc_rdma._system.numba_types import numba_type
+from osc_rdma._system.package_lock import locked_methods
+from osc_rdma._system.wait import until
+from osc_rdma._team.agreement import agree, gather_values
+from osc_rdma._team.collectives import together
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_FREED = "the array has been freed"
+_Integers = SupportsIndex | Sequence[SupportsIndex]
+_Flags = bool | Sequence[bool]
+_Op = np.ufunc | MPI.Op
+
+
+@locked_methods
+class GlobalArray(Readable, Shortcuts):
+    """An array that is split into blocks over the ranks of a communicator. Each of them can read and write all of it.
+
+    Making one is collective, and it begins as zeros. Each access is complete, at its targets too, when it returns.
+    `grid` has the number of blocks along each axis, or 0 to have that chosen; by default only the first is split.
+    `ghosts` is the width of a halo around each block, and `periodic` says whether that wraps around the array's ends.
+    """
+
+    __module__ = "osc_rdma"
+    _numba_type_ = numba_type("osc_rdma._numba.arrays")
+
+    def __init__(
+        self,
+        shape: _Integers,
+        dtype: DTypeLike = float,
+        comm: MPI.Intracomm = MPI.COMM_WORLD,
+        grid: Sequence[SupportsIndex] | None = None,
+        ghosts: _Integers = 0,
+        periodic: _Flags = False,
+    ) -> None:
+        def describe() -> tuple[Any, ...]:
+            lengths, kind = grids.checked_form(shape, dtype)
+            parts = grids.chosen_grid(lengths, grid, comm.size)
+            return lengths, kind, parts, grids.checked_halo(len(lengths), ghosts, periodic)
+
+        with collective_call(comm):
+            lengths, kind, parts, halo = form = agree(comm, describe)
+            require_equal("the shape, dtype, grid and halo", gather_values(comm, form))
+            self._open(tuple(map(grids.even_borders, lengths, parts)), kind, halo, comm)
+
+    @classmethod
+    def from_local(
+        cls, array: ArrayLike, comm: MPI.Intracomm = MPI.COMM_WORLD, *, ghosts: _Integers = 0, periodic: _Flags = False
+    ) -> Self:
+        """Collective: join copies of the ranks' arrays, which may have any number of rows, in the order of rank."""
+        part = np.empty(0)
+
+        def describe() -> tuple[Any, ...]:
+            nonlocal part
+            part = np.asarray(array)
+            (rows, *row_shape), kind = grids.checked_form(part.shape, part.dtype)
+            return rows, (tuple(row_shape), kind, grids.checked_halo(part.ndim, ghosts, periodic))
+
+        with collective_call(comm):
+            counts, forms = zip(*gather_values(comm, agree(comm, describe)), strict=True)
+            require_equal("the shape of a row, the dtype and the halo", forms)
+            row_shape, _, halo = forms[0]
+            borders = Borders(np.cumsum([0, *counts])), *(Borders([0, length]) for length in row_shape)
+            self = cls.__new__(cls)
+            self._open(borders, part.dtype, halo, comm)
+            self.local[...] = part
+            self.sync()
+        return self
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        comm: MPI.Intracomm = MPI.COMM_WORLD,
+        grid: Sequence[SupportsIndex] | None = None,
+        ghosts: _Integers = 0,
+        periodic: _Flags = False,
+    ) -> Self:
+        """Collective: a new array with the values of a `.npy` file. Its halo is zeros."""
+        with collective_call(comm):
+            path = files.agreed_path(path, comm)
+            return files.load(path, comm, lambda shape, dtype: cls(shape, dtype, comm, grid, ghosts, periodic))
+
+    def _open(self, borders: tuple[Borders, ...], dtype: np.dtype[Any], halo: grids.Halo, comm: MPI.Intracomm) -> None:
+        def plan_halo() -> halos.Mailbox:
+            halos.require_feasible(distribution, halo.periodic, comm.rank)
+            return halos.mailbox_of(distribution, halo.periodic, comm.rank)
+
+        distribution = Distribution(borders, halo.ghosts, dtype)
+        mailbox = agree(comm, plan_halo) if any(halo.ghosts) else None
+        domain = self._domain = memory.allocate(mailbox.end if mailbox else distribution.padded_bytes(comm.rank), comm)
+        owners = RankOwners(domain)
+        self._connect(distribution, owners)
+        self._fences, self._locks = Fences(domain), Locks(domain)
+        self._mutex = Mutex(self._locks)
+        self._thread_lock, self._lock_depth = threading.RLock(), 0
+        padded: NDArray[Any] = np.ndarray(
+            distribution.padded_shape(comm.rank), self.dtype, memoryview(domain.memory.view)
+        )
+        inside = tuple(slice(width, length - width) for width, length in zip(halo.ghosts, padded.shape, strict=True))
+        self._views: tuple[NDArray[Any], NDArray[Any]] | None = padded, padded[inside]
+        self._holder = Holder(domain, "array", self._locks.wait_for_releases)
+        self._ghosts: Ghosts | None = None
+        if mailbox:
+            counters = Counters(domain)
+            counters.replace(2)
+            self._ghosts = agree(comm, lambda: Ghosts(distribution, counters, halo.periodic, mailbox))
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The number of blocks along each axis. The ranks have them in C order."""
+        return self._distribution.grid
+
+    @property
+    def local(self) -> NDArray[Any]:
+        """A view of this rank's block. Assigning to it fills the block."""
+        return self._own_views()[1]
+
+    @local.setter
+    def local(self, values: ArrayLike) -> None:
+        self.local[...] = values
+
+    @property
+    def padded(self) -> NDArray[Any]:
+        """A view of this rank's block with its halo of ghost cells."""
+        return self._own_views()[0]
+
+    @padded.setter
+    def padded(self, values: ArrayLike) -> None:
+        self.padded[...] = values
+
+    @property
+    def local_slices(self) -> tuple[slice, ...]:
+        """Which block `local` is."""
+        return self._distribution.block_of(self._domain.rank)
+
+    @property
+    def local_slice(self) -> slice:
+        """Which rows `local` holds."""
+        return self.local_slices[0]
+
+    def owner(self, index: Any) -> Any:
+        """The rank that holds an element, or an array of ranks. Axes after the last that is split may be left out."""
+        split = max((axis + 1 for axis, parts in enumerate(self.grid) if parts > 1), default=1)
+        shape, indices = coordinates(self.shape, index, split)
+        ranks = np.broadcast_to(self._distribution.owners_of(indices), shape)
+        return ranks.copy() if shape else int(ranks)
+
+    def put_async(self, index: Any, values: ArrayLike) -> Pending:
+        """Begin `self[index] = values`. The values may change as soon as this returns."""
+        writer = self._writer(overlaps=True)
+        writer.put(index, values)
+        return Pending(writer.access)
+
+    def accumulate_async(self, index: Any, values: ArrayLike, op: _Op = np.add) -> Pending:
+        """Begin `accumulate`. The values may change as soon as this returns."""
+        writer = self._writer(overlaps=True)
+        writer.combine(index, values, op, fetches=False)
+        return Pending(writer.access)
+
+    @polling
+    def wait_until(self, index: Any, condition: Callable[[Any], Any], timeout: float | None = None) -> Any:
+        """Return `self[index]` once `condition` of it is all true. Raise `TimeoutError` after `timeout` seconds."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+
+        def look() -> list[Any]:
+            values = self[index]
+            if np.all(condition(values)):
+                return [values]
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"after {timeout} s, the condition is not true of {values}")
+            return []
+
+        return (look() or until(look, self._domain.team))[0]
+
+    def sync(self) -> None:
+        """Collective: a barrier, after which every rank sees all earlier writes, those to `local` too."""
+        self._domain.require_open()
+        self._domain.team.poll()
+        self._fences.cross()
+
+    def update_ghosts(self) -> None:
+        """Collective: fill the halo of `padded` from the blocks around. It waits only for the ranks that hold those."""
+        if self._ghosts:
+            self._ghosts.update()
+        else:
+            self._domain.require_open()
+
+    def update_ghosts_async(self) -> Update:
+        """Begin `update_ghosts`. `local` may change at once; the halo is filled by the result's `wait` or `test`."""
+        self._domain.require_open()
+        return self._ghosts.begin_update(self._holder) if self._ghosts else Update()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Collective: write a `.npy` file. An older one stays whole until the new one is."""
+        self.sync()
+        comm = self._domain.team.comm
+        with together(comm):
+            files.save(self, files.agreed_path(path, comm), comm)
+
+    def reader(self) -> Reader:
+        """An object that reads this array, and that worker processes can use: after a fork, or pickled."""
+        self._domain.require_open()
+        self._holder.admit_workers()
+        return Reader(self._distribution, self._holder)
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """For each transport, what this rank has sent through it, as `Win.stats` has it."""
+        self._domain.require_open()
+        return route.statistics(self._domain)
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Hold the array's one mutex, which is fair and may be nested. It keeps out only those who also take it."""
+        self._domain.require_open()
+        with self._thread_lock:
+            self._lock_depth += 1
+            try:
+                if self._lock_depth == 1:
+                    self._take_mutex()
+                yield
+            finally:
+                self._lock_depth -= 1
+                if not self._lock_depth:
+                    self._release_mutex()
+
+    def free(self) -> None:
+        """Collective: end the array, unless it has ended. Views of `local` stay valid."""
+        if self._views and not MPI.Is_finalized():
+            self._domain.require_open()
+            self._holder.free(self._check_free)
+        self._views = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:  # the other ranks may not have failed, and waiting for them would hide the error
+            self.free()
+
+    def __repr__(self) -> str:
+        block = [f"{each.start}:{each.stop}" for each in self.local_slices]
+        own = f"rows {block[0]}" if self.grid[0] == self._domain.size else f"block [{', '.join(block)}]"
+        state = f"{own} on rank {self._domain.rank} of {self._domain.size}" if self._views else "freed"
+        return f"<GlobalArray shape={self.shape} dtype={self.dtype}, {state}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a GlobalArray cannot be pickled or copied; its `reader()` can, and `array[:]` has its values")
+
+    def _own_views(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        views = self._views
+        if not views:
+            raise Error(MPI.ERR_WIN, _FREED)
+        if not self._domain.closed:
+            self._domain.team.poll()
+        return views
+
+    def _overlaps_own(self, array: NDArray[Any]) -> bool:
+        return np.may_share_memory(array, self.padded)
+
+    def _take_mutex(self) -> None:
+        self._domain.team.poll()
+        self._mutex.acquire()
+
+    def _release_mutex(self) -> None:
+        """A method, since the body of a generator runs without the package lock."""
+        self._mutex.release()
+
+    def _check_free(self) -> None:
+        if self._lock_depth:
+            raise Error(MPI.ERR_RMA_SYNC, "an epoch is open: the array's lock is held")
+        self._mutex.release()  # after an interrupt
+        self._locks.wait_for_releases()
+
+    def _writer(self, overlaps: bool = False) -> Writer:
+        access = self._owners.begin(overlaps)
+        return Writer(self._distribution, self.padded, access, may_lend=not overlaps)
+
+    # `Shortcuts` calls the rest.
+
+    def _put(self, index: Any, values: ArrayLike) -> None:
+        writer = self._writer()
+        writer.put(index, values)
+        writer.access.wait()
+
+    def _combine(self, index: Any, values: ArrayLike, op: _Op, fetches: bool) -> Any:
+        writer = self._writer()
+        result = writer.combine(index, values, op, fetches)
+        writer.access.wait()
+        return None if result is None else unwrapped(result)
+
+    def _swap(self, index: Any, expected: ArrayLike, values: ArrayLike) -> Any:
+        writer = self._writer()
+        result = writer.swap(index, expected, values)
+        writer.access.wait()
+        return unwrapped(result)

@@ -1,0 +1,94 @@
+"""NumPy's ufuncs and dtypes, and MPI's operators, by the numbers that the kernels know them by."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from osc_rdma._data.array import selection_transfers
+from osc_rdma._data.array.reading import Readable
+from osc_rdma._data.array.slabs import SLAB_BYTES, slabs
+from osc_rdma._datatypes import elements
+
+_UFUNCS = {
+    np.add: "SUM",
+    np.multiply: "PROD",
+    np.minimum: "MIN",
+    np.maximum: "MAX",
+    np.bitwise_and: "BAND",
+    np.bitwise_or: "BOR",
+    np.bitwise_xor: "BXOR",
+    np.logical_and: "LAND",
+    np.logical_or: "LOR",
+    np.logical_xor: "LXOR",
+}
+OPS: tuple[np.ufunc | MPI.Op, ...] = (*_UFUNCS, *elements.OPERATORS)  # all that `op` may be
+_ON_BOOLEANS = {"SUM": "LOR", "MAX": "LOR", "BOR": "LOR", "PROD": "LAND", "MIN": "LAND", "BAND": "LAND", "BXOR": "LXOR"}
+_MODULAR = "SUM", "PROD", "BAND", "BOR", "BXOR"  # give the same bits whether an integer is wrapped before or after
+_OF_TRUTHS = "LAND", "LOR", "LXOR", "REPLACE"  # give the same boolean whether an integer is made one before or after
+
+
+def operator_of(op: np.ufunc | MPI.Op, dtype: np.dtype[Any]) -> tuple[int, int]:
+    return _named(_name_of(op), dtype)
+
+
+def _name_of(op: np.ufunc | MPI.Op) -> str:
+    if isinstance(op, np.ufunc) and op in _UFUNCS:
+        return _UFUNCS[op]
+    if isinstance(op, MPI.Op) and op in elements.OPERATORS:
+        return elements.OPERATOR_NAMES[elements.OPERATORS.index(op)]
+    known = ", ".join(ufunc.__name__ for ufunc in _UFUNCS)
+    raise TypeError(f"op must be a predefined MPI.Op or one of NumPy's {known}, not {op!r}")
+
+
+def misses_nans(op: np.ufunc | MPI.Op, dtype: np.dtype[Any]) -> bool:
+    """Whether the kernels pass over a NaN among the values, where NumPy keeps it."""
+    return (op is np.minimum or op is np.maximum) and is_float(dtype)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or elements.is_bfloat16(dtype)
+
+
+def swap_of(dtype: np.dtype[Any]) -> tuple[int, int]:
+    """Floats are compared by their bits, as unsigned integers."""
+    if not (dtype.kind in "biu" or is_float(dtype)) or dtype.itemsize > 8:
+        raise TypeError(f"compare_swap needs booleans, integers or floats of at most 8 bytes, not {dtype}")
+    return selection_transfers.SWAP_IF_EQUAL, elements.sized_type("u", dtype.itemsize)
+
+
+def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def check_operands(values: Any, dtype: np.dtype[Any], op: np.ufunc | MPI.Op | None) -> None:
+    """The kernels compute in `dtype`. Refuse operands whose conversion would change the result. A swap has no `op`."""
+    given: Any = values if isinstance(values, Readable) else np.asarray(values)
+    is_integer = given.dtype.kind in "iu" or isinstance(values, int)  # which may be too large for any dtype
+    if not given.size or np.can_cast(given.dtype, dtype) or (is_integer and dtype.kind in "fc"):
+        return
+    if not (is_integer and dtype.kind in "biu"):
+        if np.can_cast(given.dtype, dtype, "same_kind"):
+            return
+        raise TypeError(f"cannot cast values from {given.dtype!r} to {dtype!r} according to the rule 'same_kind'")
+    harmless = _OF_TRUTHS if dtype.kind == "b" else _MODULAR if isinstance(values, (np.ndarray, Readable)) else ()
+    if op is not None and _name_of(op) in harmless:
+        return
+    least, most = integer_range(dtype)
+    for slab in slabs(given.shape, SLAB_BYTES // given.dtype.itemsize):
+        part = np.asarray(given[slab])
+        for extreme in (int(part.min()), int(part.max())):
+            if not least <= extreme <= most:
+                raise OverflowError(f"the operand {extreme} is out of bounds for {dtype}")
+
+
+@functools.cache
+def _named(name: str, dtype: np.dtype[Any]) -> tuple[int, int]:
+    op = elements.OPERATOR_NAMES.index(_ON_BOOLEANS.get(name, name) if dtype.kind == "b" else name)
+    number = elements.type_of_dtype(dtype)
+    if not selection_transfers.is_defined(op, number):
+        raise TypeError(f"the operator {name} is not defined on arrays of {dtype}")
+    return op, number

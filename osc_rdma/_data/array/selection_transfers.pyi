@@ -1,0 +1,18 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+from osc_rdma._data.access import Access
+from osc_rdma._data.array.selection import Selection
+
+SWAP_IF_EQUAL: int
+
+def is_defined(op: int, type: int) -> bool: ...
+def start(
+    access: Access,
+    selection: Selection,
+    source: NDArray[Any] | None,
+    result: NDArray[Any] | None,
+    operator: tuple[int, int] | None = ...,
+    compare: NDArray[Any] | None = ...,
+) -> int: ...

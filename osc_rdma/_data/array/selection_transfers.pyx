@@ -1,0 +1,113 @@
+"""Begin the transfers of a selection. A box is one strided transfer for each owner. This module needs no MPI."""
+
+cimport cython
+from cpython.ref cimport PyObject
+from libc.stdlib cimport free, malloc
+from libc.string cimport memset
+
+from osc_rdma._data.array.distribution cimport MOST_AXES, Axis, padded_index, padded_length
+from osc_rdma._data.array.points cimport start_points
+from osc_rdma._data.array.selection cimport Along, Share, first_shares, next_shares
+from osc_rdma._data.array.strides cimport Level, Stride, cover_box
+from osc_rdma._datatypes.layout cimport OP_SWAP_IF_EQUAL, Operator, contiguous
+from osc_rdma._datatypes.reduction cimport allows
+from osc_rdma._system.atomics cimport i64
+from osc_rdma._transports.transfer cimport ACCUMULATE, GET, PUT, Transfer
+
+cnp.import_array()
+
+cdef enum:
+    FEW_LEVELS = 4
+
+SWAP_IF_EQUAL = OP_SWAP_IF_EQUAL
+
+
+def is_defined(int op, int type):
+    return allows(Operator(op, type, 0))
+
+
+@cython.final
+@cython.internal
+@cython.no_gc
+@cython.freelist(4)
+cdef class Shapes:
+    """Those of one owner's transfer. Endpoints hold it, and through it the local arrays."""
+
+    cdef object arrays
+    cdef Level[FEW_LEVELS] few
+    cdef Level *many
+
+    def __dealloc__(self):
+        free(self.many)
+
+
+cpdef int start(Access access, Selection selection, cnp.ndarray source, cnp.ndarray result, tuple operator=None,
+                cnp.ndarray compare=None) except -1:
+    """Begin a put, a get, or with `operator` (its number, and the type's) an accumulate. The arrays are packed."""
+    cdef Transfer transfer
+    cdef Share[MOST_AXES] shares
+    cdef i64 size = selection.nbytes
+    if not size:
+        return 0
+    cdef i64 source_address = address_of(source, selection), result_address = address_of(result, selection)
+    arrays = source, result, compare
+    if selection.picks is not None or compare is not None:  # a swap of several elements needs listed offsets
+        begin(&transfer, source, operator)
+        contiguous(&transfer.source, source_address, size if source_address else 0, <PyObject *>arrays)
+        contiguous(&transfer.result, result_address, size if result_address else 0, <PyObject *>arrays)
+        transfer.compare = <char *>address_of(compare, selection)
+        return start_points(access, selection, &transfer)
+    first_shares(selection, shares)
+    while True:
+        begin(&transfer, source, operator)
+        start_box(access, selection, shares, &transfer, arrays, source_address, result_address)
+        if not next_shares(selection, shares):
+            return 0
+
+
+cdef inline int begin(Transfer *transfer, cnp.ndarray source, tuple operator) except -1:
+    memset(transfer, 0, sizeof(Transfer))
+    transfer.kind = ACCUMULATE if operator else GET if source is None else PUT
+    if operator:
+        transfer.operator = Operator(operator[0], operator[1], 0)
+    return 0
+
+
+cdef inline i64 address_of(cnp.ndarray array, Selection selection) except -1:
+    if array is None:
+        return 0
+    if not cnp.PyArray_IS_C_CONTIGUOUS(array) or cnp.PyArray_NBYTES(array) != selection.nbytes:
+        raise IndexError("a mask has changed during the access")
+    return <i64>cnp.PyArray_DATA(array)
+
+
+cdef int start_box(Access access, Selection selection, const Share *shares, Transfer *transfer, arrays, i64 source,
+                   i64 result) except -1:
+    """The part of the box that lies in one block. The last two are the packed arrays' addresses, or 0."""
+    cdef Stride[MOST_AXES] remote, local
+    cdef int ndim = selection.distribution.ndim, owner = 0, number
+    cdef i64 itemsize = selection.distribution.itemsize, step = itemsize, offset = 0, place = 0
+    cdef const Axis *axis
+    cdef const Along *along
+    cdef Share share
+    for number in range(ndim - 1, -1, -1):
+        axis, along, share = &selection.distribution.axes[number], &selection.along[number], shares[number]
+        remote[number], local[number] = Stride(share.count, along.step * step), Stride(share.count, along.stride)
+        owner += share.part * axis.rank_step
+        offset += padded_index(axis, share.part, along.start + share.first * along.step) * step
+        place += share.first * along.stride
+        step *= padded_length(axis, share.part)
+    cdef Shapes shapes = Shapes.__new__(Shapes)
+    cdef Level *levels = shapes.few
+    shapes.arrays = arrays
+    if 2 * ndim > FEW_LEVELS:
+        levels = shapes.many = <Level *>malloc(2 * ndim * sizeof(Level))
+        if levels == NULL:
+            raise MemoryError("no memory to describe a box")
+    cover_box(&transfer.target, levels, offset, itemsize, remote, ndim)
+    if source:
+        cover_box(&transfer.source, levels + ndim, source + place, itemsize, local, ndim)
+    if result:  # which has the same shapes
+        cover_box(&transfer.result, levels + ndim, result + place, itemsize, local, ndim)
+    transfer.source.owner = transfer.result.owner = transfer.target.owner = <PyObject *>shapes
+    return access.start(owner, transfer)

@@ -1,0 +1,250 @@
+"""The commonest accesses of a `GlobalArray`, without bytecode: an element of mapped memory, or one selection.
+
+Whatever else there is goes on to the Python subclass with nothing done.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
+from libc.stdint cimport INT64_MAX, INT64_MIN
+
+from osc_rdma._core.domain cimport IN_PLACE, Domain, target_of
+from osc_rdma._core.protocols.accumulate cimport try_in_place
+from osc_rdma._core.target cimport Target, allows_shortcuts, count_mapped
+from osc_rdma._data.access cimport Access
+from osc_rdma._data.array.distribution cimport Distribution, Location, descend
+from osc_rdma._data.array.selection cimport Selection, read_integer, select
+from osc_rdma._data.array.selection_transfers cimport start
+from osc_rdma._data.ranks cimport RankOwners, require_usable
+from osc_rdma._datatypes.layout cimport OP_NO_OP, Operator, copy
+from osc_rdma._datatypes.reduction cimport Operands
+from osc_rdma._system.atomics cimport fence, i64
+from osc_rdma._system.package_lock cimport package_lock
+
+import numpy as np
+
+from osc_rdma._data.array import operators, slabs
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_Scalar(void *data, cnp.dtype dtype, void *base)
+    int PyArray_SETITEM(cnp.ndarray array, char *place, value) except -1
+    void PyArray_ScalarAsCtype(scalar, void *place)
+
+cnp.import_array()
+
+cdef object ADD = np.add
+cdef i64 SLAB_BYTES = slabs.SLAB_BYTES
+
+ctypedef long double complex Element  # room for any number
+
+
+cdef class Shortcuts:
+    cdef readonly Distribution _distribution
+    cdef readonly RankOwners _owners
+    cdef Domain domain
+    cdef cnp.ndarray cell     # an array of the dtype, for NumPy's conversions
+    cdef object scalar_type   # None unless the elements are plain numbers
+    cdef bint takes_floats
+    cdef i64 least, most      # of the ints that are stored as they are
+    cdef i64 own_low, own_high
+    cdef object last_op
+    cdef tuple last_operator  # of `last_op`, and of a swap; None until they have been needed
+    cdef tuple swap_operator
+    cdef bint misses_nans     # `last_op` does
+
+    def _connect(self, Distribution distribution not None, RankOwners owners not None):
+        dtype, view = distribution.dtype, owners.domain.memory.view
+        self._distribution, self._owners, self.domain = distribution, owners, owners.domain
+        self.cell, self.takes_floats = np.empty(1, dtype), dtype.kind in "fc"
+        self.scalar_type = dtype.type if cnp.PyArray_ISNUMBER(self.cell) and dtype.isnative else None
+        least, most = operators.integer_range(dtype) if dtype.kind in "biu" else (INT64_MIN, INT64_MAX)
+        self.least, self.most = least, min(most, INT64_MAX)
+        self.own_low, self.own_high = view.address, view.address + view.size
+
+    def __getitem__(self, index):
+        with cython.critical_section(package_lock):
+            return get(self, index)
+
+    def __setitem__(self, index, values):
+        with cython.critical_section(package_lock):
+            put(self, index, values)
+
+    @cython.binding(True)
+    def accumulate(self, index, values, op=ADD):
+        """Do `op.at(self, index, values)`, each element atomically."""
+        with cython.critical_section(package_lock):
+            combine(self, index, values, op, False)
+
+    @cython.binding(True)
+    def fetch_op(self, index, values, op=ADD):
+        """Like `accumulate`, and return what each element held just before its own update."""
+        with cython.critical_section(package_lock):
+            return combine(self, index, values, op, True)
+
+    @cython.binding(True)
+    def compare_swap(self, index, expected, values):
+        """Atomically replace each element that has the bits of `expected`. Return what each held before."""
+        with cython.critical_section(package_lock):
+            return swap(self, index, expected, values)
+
+
+cdef inline object get(Shortcuts self, index):
+    cdef Element element
+    cdef i64 offset
+    cdef Target target = find(self, index, &offset)
+    if target is not None:
+        count_mapped(target, self._distribution.itemsize)
+        copy_number(&element, <char *>(target.shift + offset), self._distribution.itemsize)
+        fence()
+        return PyArray_Scalar(&element, self.cell.descr, NULL)
+    cdef Selection selection = select(self._distribution, index)
+    if selection is None:
+        return self.take(index)
+    return run(self, selection, None, selection.new_result(), None, None)
+
+
+cdef inline object put(Shortcuts self, index, values):
+    cdef Element element
+    cdef i64 offset
+    cdef Target target = find(self, index, &offset) if read_scalar(self, values, &element) else None
+    if target is not None:
+        count_mapped(target, self._distribution.itemsize)
+        copy_number(<char *>(target.shift + offset), &element, self._distribution.itemsize)
+        fence()
+        return
+    cdef Selection selection = select(self._distribution, index)
+    cdef cnp.ndarray source = packed(self, selection, values, False, None)
+    if source is None:
+        self._put(index, values)
+    else:
+        run(self, selection, source, None, None, None)
+
+
+cdef inline object swap(Shortcuts self, index, expected, values):
+    cdef Element source, compare, result
+    if self.swap_operator is None:
+        self.swap_operator = operators.swap_of(self._distribution.dtype)
+    if read_scalar(self, values, &source) and read_scalar(self, expected, &compare):
+        if in_place(self, index, self.swap_operator, Operands(<char *>&source, <char *>&compare, <char *>&result)):
+            return PyArray_Scalar(&result, self.cell.descr, NULL)
+    cdef Selection selection = select(self._distribution, index)
+    cdef cnp.ndarray sources = packed(self, selection, values, True, None)
+    cdef cnp.ndarray compares = packed(self, selection, expected, True, None)
+    if sources is None or compares is None:
+        return self._swap(index, expected, values)
+    return run(self, selection, sources, selection.new_result(), self.swap_operator, compares)
+
+
+cdef object combine(Shortcuts self, index, values, op, bint fetches):
+    cdef Element source, result
+    if op is not self.last_op or self.last_operator is None:
+        dtype = self._distribution.dtype
+        found, misses_nans = operators.operator_of(op, dtype), operators.misses_nans(op, dtype)
+        self.last_op, self.last_operator, self.misses_nans = op, found, misses_nans
+    cdef tuple numbers = self.last_operator
+    if <int>numbers[0] == OP_NO_OP or (self.misses_nans and may_have_nan(self, values)):
+        return self._combine(index, values, op, fetches)
+    if read_scalar(self, values, &source):
+        if in_place(self, index, numbers, Operands(<char *>&source, NULL, <char *>&result)):
+            return PyArray_Scalar(&result, self.cell.descr, NULL) if fetches else None
+    cdef Selection selection = select(self._distribution, index)
+    cdef cnp.ndarray sources = packed(self, selection, values, True, op)
+    if sources is None:
+        return self._combine(index, values, op, fetches)
+    return run(self, selection, sources, selection.new_result() if fetches else None, numbers, None)
+
+
+cdef inline void copy_number(void *to, const void *source, i64 size) noexcept:
+    copy(to, source, min(size, <i64>sizeof(Element)))  # the bound spares the code for long copies
+
+
+cdef inline bint may_have_nan(Shortcuts self, values) except -1:
+    return type(values) not in (int, float, self.scalar_type) or values != values
+
+
+cdef object run(Shortcuts self, Selection selection, cnp.ndarray source, cnp.ndarray result, tuple operator,
+                cnp.ndarray compare):
+    cdef Access access = self._owners.begin()
+    start(access, selection, source, result, operator, compare)
+    access.wait()
+    return result if result is None or cnp.PyArray_NDIM(result) else result[()]
+
+
+cdef inline bint in_place(Shortcuts self, index, tuple operator, Operands operands) except -1:
+    cdef i64 offset
+    cdef Target target = find(self, index, &offset)
+    if target is None or self.domain.accumulates != IN_PLACE:
+        return False
+    cdef Operator numbers = Operator(<int>operator[0], <int>operator[1], 0)
+    if not try_in_place(self.domain, target, numbers, target.shift, offset, self._distribution.itemsize, operands):
+        return False
+    fence()
+    return True
+
+
+cdef inline Target find(Shortcuts self, index, i64 *offset):
+    """The owner of the one number that an index names, if that is mapped; and the number's offset."""
+    cdef Distribution distribution = self._distribution
+    cdef bint is_tuple = type(index) is tuple
+    cdef Location place = Location(0, 0)
+    cdef i64 number
+    cdef int at
+    if self.scalar_type is None or (PyTuple_GET_SIZE(index) if is_tuple else 1) != distribution.ndim:
+        return None
+    for at in range(distribution.ndim):
+        entry = <object>PyTuple_GET_ITEM(index, at) if is_tuple else index
+        number = read_integer(entry, &distribution.axes[at].parts)
+        if number < 0:
+            return None
+        descend(&place, &distribution.axes[at], number)
+    offset[0] = place.element * distribution.itemsize
+    require_usable(self.domain)
+    cdef Target target = target_of(self.domain, place.owner)
+    return target if allows_shortcuts(target) else None
+
+
+cdef inline bint fits(Shortcuts self, integer) except -1:
+    cdef int overflows
+    return self.least <= PyLong_AsLongLongAndOverflow(integer, &overflows) <= self.most and not overflows
+
+
+cdef inline bint read_scalar(Shortcuts self, value, Element *element) except -1:
+    """Only an int that fits, a float for an array of such, or a scalar of the array's own type."""
+    if self.scalar_type is None:
+        return False
+    if (type(value) is int and fits(self, value)) or (type(value) is float and self.takes_floats):
+        PyArray_SETITEM(self.cell, <char *>element, value)
+    elif type(value) is self.scalar_type:
+        PyArray_ScalarAsCtype(value, element)
+    else:
+        return False
+    return True
+
+
+cdef cnp.ndarray packed(Shortcuts self, Selection selection, values, bint is_operand, op):
+    """The values as the selection's packed array; None if that would take more than a slab."""
+    cdef Element element
+    cdef cnp.ndarray array
+    if selection is None:
+        return None
+    for array in selection.picks or ():
+        if is_own(self, array):
+            return None
+    if type(values) is cnp.ndarray:
+        array = values
+        if selection.has_shape_of(array) and cnp.PyArray_IS_C_CONTIGUOUS(array) and not is_own(self, array):
+            if cnp.PyArray_EquivTypes(array.descr, self.cell.descr):
+                return array
+    if selection.nbytes > SLAB_BYTES:
+        return None
+    if is_operand and not read_scalar(self, values, &element):
+        operators.check_operands(values, self._distribution.dtype, op)
+    array = selection.new_result()
+    array[...] = values
+    return array
+
+
+cdef inline bint is_own(Shortcuts self, cnp.ndarray array) noexcept:
+    """Whether a packed array is a view of this rank's memory."""
+    return self.own_low <= <i64>cnp.PyArray_DATA(array) < self.own_high

@@ -1,0 +1,29 @@
+from collections.abc import Hashable
+from typing import Any, NamedTuple, final
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from osc_rdma._data.access import Owners
+from osc_rdma._data.ownership import Borders
+from osc_rdma._data.store.forms import Form
+
+class Joined(NamedTuple):
+    values: NDArray[Any]
+    offsets: NDArray[np.int64]
+
+@final
+class Catalogue:
+    def __init__(self, borders: Borders, form: Form, lengths: dict[Hashable, int | None]) -> None: ...
+    def __reduce__(self) -> tuple[Any, ...]: ...
+    @property
+    def borders(self) -> Borders: ...
+    @property
+    def form(self) -> Form: ...
+
+@final
+class Batch:
+    def __new__(cls, catalogue: Catalogue, owners: Owners, ids: ArrayLike, overlaps: bool) -> Batch: ...
+    def test(self) -> bool: ...
+    def wait(self) -> Any: ...
+    def apart(self) -> list[Any]: ...

@@ -1,0 +1,74 @@
+"""`Store`. A worker process unpickles it without MPI, so this module imports that only to make or free one."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+from osc_rdma._data.store.batches import Batch, Catalogue
+from osc_rdma._system.package_lock import locked_methods
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+    from numpy.typing import ArrayLike
+    from typing_extensions import Self
+
+    from osc_rdma._data.workers.client import Client
+    from osc_rdma._data.workers.relay import Holder
+
+
+@locked_methods
+class Store:
+    """A read-only data set that is spread over ranks. Any of them, and any of their workers, can read any sample.
+
+    A sample is an array, or a tuple or dict of arrays, whose first axes may differ in length from sample to sample.
+    """
+
+    __module__ = "osc_rdma"
+    _catalogue: Catalogue
+    _owners: Holder | Client
+
+    def __init__(self) -> None:
+        raise TypeError("a Store is made by Store.from_local(samples, comm)")
+
+    @classmethod
+    def from_local(cls, samples: Iterable[Any], comm: MPI.Intracomm | None = None) -> Self:
+        """Collective: join copies of the ranks' samples, in the order of rank. The default is `MPI.COMM_WORLD`."""
+        from osc_rdma._data.store.creation import create
+
+        self = cls.__new__(cls)
+        self._catalogue, self._owners = create(samples, comm)
+        return self
+
+    def __len__(self) -> int:
+        return int(self._catalogue.borders.starts[-1])
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        return Batch(self._catalogue, self._owners, [operator.index(index)], False).apart()[0]
+
+    def __getitems__(self, ids: ArrayLike) -> list[Any]:
+        """The samples, read as one batch. PyTorch's `DataLoader` calls this."""
+        return Batch(self._catalogue, self._owners, ids, False).apart()
+
+    def take(self, ids: ArrayLike) -> Any:
+        """Like one sample, with a pair `(values, offsets)` for each array: `values[offsets[i]:offsets[i + 1]]`."""
+        return Batch(self._catalogue, self._owners, ids, False).wait()
+
+    def take_async(self, ids: ArrayLike) -> Batch:
+        """Begin `take(ids)`. The result's `wait()` returns it, and its `test()` says whether that would be at once."""
+        return Batch(self._catalogue, self._owners, ids, True)
+
+    def free(self) -> None:
+        """Collective: end the store, unless it has ended."""
+        self._owners.free()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:  # the other ranks may not have failed, and waiting for them would hide the error
+            self.free()
+
+    def __repr__(self) -> str:
+        return f"<Store of {len(self)} samples {self._catalogue.form}>"

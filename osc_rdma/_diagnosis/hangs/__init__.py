@@ -1,0 +1,1 @@
+"""Reports of deadlocks and of other long waits."""

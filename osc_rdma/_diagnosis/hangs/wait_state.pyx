@@ -1,0 +1,77 @@
+"""Where a waiting rank stands among the others: what it holds, what it awaits, and the words that tell peers so."""
+
+from osc_rdma._core.domain cimport Domain, target_of
+from osc_rdma._core.sync.locks cimport Locks
+from osc_rdma._core.sync.pscw cimport post_bit, post_word
+from osc_rdma._core.sync.remote_counters cimport RemoteCounters, layout, offset_of, read
+from osc_rdma._core.target cimport STARTED, Target
+from osc_rdma._memory.control cimport POSTS_A_WORD, Control
+from osc_rdma._system.atomics cimport i64, peek, poke
+
+cdef i64 LOCK = offset_of(&layout().lock), GATE = offset_of(&layout().gate)
+cdef i64 COMPLETES = offset_of(&layout().completes), POSTS = offset_of(&layout().posts)
+
+cdef dict NOTICES = {
+    "lock": offset_of(&layout().lock.stuck_holder),
+    "gate": offset_of(&layout().gate.stuck_holder),
+    "complete": offset_of(&layout().stuck_origin),
+}
+
+
+cdef inline Control *own_control(Domain domain):
+    return <Control *><i64>domain.memory.control_address
+
+
+cdef dict ranks_by_words(Domain domain):
+    return {(<Target>target).control: target.rank for target in domain.touched}
+
+
+def awaited(Domain domain not None, cause, i64 word):
+    """If a wait is on this domain's words: its kind, whose words they are, and whether it is as a reader."""
+    if type(cause) is not RemoteCounters or (<RemoteCounters>cause).owner is not domain.memory.control:
+        return None
+    rank = ranks_by_words(domain)[cause]
+    if word & ~1 in (LOCK, GATE):
+        return "lock" if word & ~1 == LOCK else "gate", rank, word & 1 == 1
+    return "complete" if word == COMPLETES else "post" if word >= POSTS else "fence", rank, False
+
+
+def held(Domain domain not None):
+    """What others may be waiting for this rank to give up, each in the form of `awaited`."""
+    cdef Target target
+    cdef RemoteCounters words
+    cdef const i64 *posts = own_control(domain).posts
+    cdef int rank
+    ranks = ranks_by_words(domain)
+    found = [("complete", target.rank, False) for target in domain.touched if target.access == STARTED]
+    for first in range(0, domain.size, POSTS_A_WORD):
+        for rank in range(first, min(first + POSTS_A_WORD, domain.size)) if peek(&posts[first // POSTS_A_WORD]) else ():
+            if peek(&posts[(post_word(rank) - POSTS) // 8]) & post_bit(rank):  # a post that has had no `Start` yet
+                found.append(("complete", rank, False))
+    for words, door, is_reader in [] if domain.locks is None else (<Locks>domain.locks).held_doors():
+        found.append(("lock" if door == LOCK else "gate", ranks[words], is_reader))
+    return found
+
+
+def post_notice(Domain domain not None, str kind, int rank):
+    """Say at that rank that this one holds it, and is stuck."""
+    cdef RemoteCounters words = target_of(domain, rank).control
+    cdef i64 offset = NOTICES[kind], old = read(words, offset)
+    if words.mapped:
+        poke(<i64 *>(words.mapped + offset), domain.rank + 1)
+    elif old != domain.rank + 1:
+        words.endpoint.finish(words.endpoint.compare_swap(words.remote, offset, old, domain.rank + 1))
+
+
+def read_notice(Domain domain not None, str kind, int rank):
+    """The rank that has last posted one, or -1. It may be long out of date."""
+    cdef i64 holder = read(target_of(domain, rank).control, NOTICES[kind]) - 1
+    return holder if 0 <= holder < domain.size else -1
+
+
+def show_label(Domain domain not None, i64 label):
+    poke(&own_control(domain).label, label)
+
+
+def read_label(Domain domain not None, int rank):
+    return read(target_of(domain, rank).control, offset_of(&layout().label))

@@ -1,0 +1,1 @@
+"""`--profile`: calls, bytes and waiting time, by line and by peer."""

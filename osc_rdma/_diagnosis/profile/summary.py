@@ -1,0 +1,69 @@
+"""The profile's tables: figures by source line and by peer, summed over the ranks, and hints."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from osc_rdma._diagnosis import output
+from osc_rdma._diagnosis.profile import timing
+
+_MOST_LINES, _MOST_PEERS = 20, 10
+_HINTED_FROM = 100  # calls or transfers
+_SMALL = 256  # bytes of a call
+_FIGURES = "calls", "bytes", "nanoseconds", "unshared", "lone_flushes"
+
+
+class Summary(NamedTuple):
+    lines: dict[tuple[str, str], Counter[str]]  # by place and call
+    peers: dict[int, Counter[str]]
+
+
+def of_this_rank() -> Summary:
+    def figures(tally: timing.Tally) -> Counter[str]:
+        return Counter({name: getattr(tally, name) for name in _FIGURES})
+
+    lines = {(output.place(site.key), name): figures(tally) for (site, name), tally in list(timing.lines.items())}
+    return Summary(lines, {rank: figures(tally) for rank, tally in list(timing.peers.items())})
+
+
+def joined(first: Summary, second: Summary) -> Summary:
+    for line, figures in second.lines.items():
+        first.lines.setdefault(line, Counter()).update(figures)
+    for peer, figures in second.peers.items():
+        first.peers.setdefault(peer, Counter()).update(figures)
+    return first
+
+
+def table(total: Summary) -> list[str]:
+    lines = {f"{place} {call}": figures for (place, call), figures in total.lines.items()}
+    peers = {f"rank {rank}": figures for rank, figures in total.peers.items() if any(figures.values())}
+    hints = [
+        f"hint: {place}: {hint}" for (place, call), figures in total.lines.items() for hint in _hints(call, figures)
+    ]
+    return [*_rows(lines, "line", "calls", _MOST_LINES), *_rows(peers, "peer", "transfers", _MOST_PEERS), *hints]
+
+
+def _rows(rows: dict[str, Counter[str]], title: str, counted: str, most: int) -> Iterator[str]:
+    """Those that have waited longest come first."""
+    ranked = sorted(rows.items(), key=lambda row: -row[1]["nanoseconds"])
+    if len(ranked) > most:
+        ranked[most:] = [(f"{len(ranked) - most} more", sum((figures for _, figures in ranked[most:]), Counter()))]
+    yield f"{counted:>12} {'bytes':>16} {'waiting':>12}  by {title}"
+    for name, figures in ranked:
+        yield f"{figures['calls']:>12,} {figures['bytes']:>16,} {figures['nanoseconds'] / 1e9:>10.4f} s  {name}"
+
+
+def _hints(call: str, figures: Counter[str]) -> Iterator[str]:
+    if figures["unshared"] >= _HINTED_FROM or (figures["unshared"] and figures["bytes"] >> 20):
+        yield (
+            "this reaches ordinary memory of the same host, which is faster if it is shareable: "
+            "use Allocate, osc_rdma.empty or --share-numpy"
+        )
+    if figures["lone_flushes"] < max(_HINTED_FROM, figures["calls"] // 2):
+        return
+    if call.startswith("Win.Flush"):
+        yield "a flush after every put or accumulate costs a round trip each between hosts: flush once for many"
+    elif call.startswith("GlobalArray") and figures["bytes"] <= _SMALL * figures["calls"]:
+        yield "each of these small writes costs a round trip: give many indices to one call"

@@ -1,0 +1,165 @@
+"""What `--profile` measures at one rank: each public call's time, and the bytes and peers of its transfers.
+
+A call's time is shared evenly among the peers that it has sent to, flushed or waited for.
+"""
+
+import functools
+
+cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
+
+from osc_rdma._core.domain cimport Domain
+from osc_rdma._core.target cimport Target
+from osc_rdma._core.transfers cimport perform_unobserved
+from osc_rdma._diagnosis.sites cimport Site, current_site
+from osc_rdma._system.atomics cimport i64, now
+from osc_rdma._system.package_lock cimport package_lock
+from osc_rdma._transports.endpoint cimport Completion, Endpoint
+from osc_rdma._transports.transfer cimport Transfer
+
+from osc_rdma._diagnosis import output
+
+cdef enum:
+    MOST_EVENTS = 100000
+
+cdef dict calls = {}  # that are in progress, by thread
+
+lines = {}   # a `Tally` by site and name of the call
+peers = {}   # a `Tally` by rank in the job
+events = []  # the first calls: each one's name, site, thread, start, nanoseconds and bytes
+
+
+@cython.final
+cdef class Tally:
+    cdef readonly i64 calls, bytes, nanoseconds
+    cdef readonly i64 unshared      # transfers to ordinary memory of this host
+    cdef readonly i64 lone_flushes  # that have completed just one put or accumulate
+
+
+@cython.final
+@cython.internal
+@cython.freelist(4)
+cdef class TimedCall:
+    cdef i64 bytes, unshared, lone_flushes
+    cdef dict peers  # the keys: their tallies
+
+
+cdef inline Tally tally_of(dict tallies, key):
+    tally = tallies.get(key)
+    return <Tally>(tallies.setdefault(key, Tally()) if tally is None else tally)
+
+
+@cython.final
+cdef class Counting(Endpoint):
+    """The observer of one target."""
+
+    cdef Domain domain
+    cdef Target target
+    cdef Endpoint inner  # the checker, or None
+    cdef Tally peer
+    cdef bint is_near
+    cdef i64 unflushed, unflushed_writes
+
+    def __init__(self, Domain domain not None, Target target not None, Endpoint inner):
+        self.domain, self.target, self.inner = domain, target, inner
+        self.peer = tally_of(peers, output.job_rank(domain, target.rank))
+        self.is_near = domain.plan.maps_rank(target.rank) and not (domain.has_own_atomics or target.on_device)
+
+    cdef int start(self, Transfer *transfer) except -1:
+        cdef TimedCall call = self.join_call()
+        if self.inner is None:
+            perform_unobserved(self.domain, self.target, transfer)
+        else:
+            self.inner.start(transfer)
+        self.peer.calls += 1
+        self.peer.bytes += transfer.target.bytes
+        self.unflushed += 1
+        self.unflushed_writes += not transfer.result.bytes
+        if call is not None:
+            call.bytes += transfer.target.bytes
+            call.unshared += self.is_near and self.inner is None and not transfer.mapped
+        return 0
+
+    cdef int flush(self, Completion completion) except -1:
+        self.count_flush()
+        return 0 if self.inner is None else self.inner.flush(completion)
+
+    cdef int count_flush(self) except -1:
+        cdef TimedCall call = self.join_call()
+        if call is not None:
+            call.lone_flushes += self.unflushed == self.unflushed_writes == 1
+        self.unflushed = self.unflushed_writes = 0
+        return 0
+
+    cdef TimedCall join_call(self):
+        cdef TimedCall call = calls.get(PyThread_get_thread_ident())
+        if call is not None:
+            call.peers[self.peer] = None
+        return call
+
+
+cdef Counting counting_for(Domain domain, rank):
+    """None if that is no rank which this origin has reached, or if the domain is not profiled."""
+    target = domain.table[rank] if type(rank) is int and 0 <= rank < domain.size else None
+    observer = None if target is None else (<Target>target).observer
+    return observer if type(observer) is Counting else None
+
+
+def note_peer(Domain domain not None, rank):
+    """The current call has waited for this rank."""
+    cdef Counting peer = counting_for(domain, rank)
+    if peer is not None:
+        peer.join_call()
+
+
+def note_flush(Domain domain not None, rank):
+    """The current call has flushed this rank; or with None, all."""
+    cdef Counting peer
+    for each in [target.rank for target in domain.touched] if rank is None else [rank]:
+        if (peer := counting_for(domain, each)) is not None and peer.unflushed:
+            peer.count_flush()
+
+
+def timed(function, str name, after=None):
+    """The function, made to count as a call of that name. `after` gets its arguments, while it is still the call."""
+
+    @cython.binding(True)
+    def with_timing(*args, **kwargs):
+        with cython.critical_section(package_lock):
+            return run(function, name, after, args, kwargs)
+
+    return functools.update_wrapper(with_timing, function)
+
+
+cdef object run(function, str name, after, tuple args, dict kwargs):
+    thread = PyThread_get_thread_ident()
+    if thread in calls:  # one of our own, within the program's
+        return function(*args, **kwargs)
+    cdef Site site = current_site()
+    cdef TimedCall call = TimedCall.__new__(TimedCall)
+    call.peers = {}
+    calls[thread] = call
+    cdef i64 began = now(), ended = 0
+    try:
+        result = function(*args, **kwargs)
+        ended = now()
+        if after is not None:
+            after(*args, **kwargs)
+        return result
+    finally:
+        del calls[thread]
+        record(call, site, name, thread, began, (ended or now()) - began)
+
+
+cdef int record(TimedCall call, Site site, str name, thread, i64 began, i64 nanoseconds) except -1:
+    cdef Tally line = tally_of(lines, (site, name)), peer
+    line.calls += 1
+    line.bytes += call.bytes
+    line.nanoseconds += nanoseconds
+    line.unshared += call.unshared
+    line.lone_flushes += call.lone_flushes
+    for peer in call.peers:
+        peer.nanoseconds += nanoseconds // len(call.peers)
+    if len(events) < MOST_EVENTS:
+        events.append((name, site, thread, began, nanoseconds, call.bytes))
+    return 0

@@ -1,0 +1,1 @@
+"""`--check`: the search for accesses that conflict."""

@@ -1,0 +1,34 @@
+from osc_rdma._datatypes.layout cimport Span
+from osc_rdma._diagnosis.races.accesses cimport Access
+from osc_rdma._system.atomics cimport i64
+from osc_rdma._transports.endpoint cimport Atomic, Completion
+from osc_rdma._transports.transfer cimport Transfer
+
+
+cdef class Bytes:
+    cdef char *data
+    cdef char[32] few
+
+
+cdef class Operation:
+    cdef Transfer transfer      # its source is the copy, once one has been made
+    cdef object source_owner, result_owner, target_owner
+    cdef Completion completion  # the caller's, or None
+    cdef Access access          # the model of its accesses, with the bounds of all
+    cdef Atomic length          # tells `access.moment`, or None
+    cdef i64 due                # if not zero, the time before which it should not take effect
+    cdef bint is_entered, is_done
+
+    cdef Span origin            # the program's buffer, while that must not change; otherwise of no bytes
+    cdef Bytes source, compare
+    cdef bint is_poisoned
+    cdef Bytes before           # the target's bytes when it began, or None
+
+    cdef int take(self, const Transfer *transfer, bint guards_buffers) except -1
+    cdef bint has_changed_origin(self) noexcept
+    cdef bint has_changed_result(self) noexcept
+    cdef i64 size(self) noexcept
+
+
+cdef Bytes new_bytes(i64 size)
+cdef bint ends_in_poison(const Span *span) noexcept

@@ -1,0 +1,70 @@
+"""The thread that lets operations take effect which `--check` has held back for a second.
+
+It is a thread of Python's only while something is held: a waiter that has such a neighbour serves no requests.
+"""
+
+import contextlib
+import threading
+
+from posix.time cimport nanosleep, timespec
+
+from osc_rdma._diagnosis.races.checker cimport holds_any, release_overdue
+from osc_rdma._system.atomics cimport compare_swap, i64, release
+from osc_rdma._system.linux cimport block_signals
+from osc_rdma._system.threads cimport start_thread
+
+from mpi4py import MPI
+
+from osc_rdma._system import shutdown
+from osc_rdma._system.limits import refusal
+from osc_rdma._system.package_lock import locked
+
+cdef enum:
+    PERIOD = 250_000_000  # nanoseconds
+
+cdef enum:
+    UNSTARTED, IDLE, IN_PYTHON, STOPPED
+
+cdef i64 state = UNSTARTED
+
+
+@locked
+def _release():
+    threading.current_thread().name = "osc_rdma check"
+    with contextlib.suppress(MPI.Exception):  # the program's own flush will meet it too
+        release_overdue()
+
+
+cdef void release_with_gil() noexcept with gil:
+    _release()
+
+
+cdef void *run(void *unused) noexcept nogil:
+    cdef timespec period
+    period.tv_sec, period.tv_nsec = 0, PERIOD
+    block_signals()
+    while True:
+        nanosleep(&period, NULL)
+        if holds_any() and compare_swap(&state, IDLE, IN_PYTHON) == IDLE:
+            release_with_gil()
+            release(&state, IDLE)
+
+
+def _stop():
+    cdef timespec moment
+    moment.tv_sec, moment.tv_nsec = 0, 1_000_000
+    with nogil:
+        for _ in range(1000):  # a lost peer must not hold up the exit
+            if compare_swap(&state, IDLE, STOPPED) == IDLE:
+                break
+            nanosleep(&moment, NULL)
+
+
+def start():
+    """Unless it has been started."""
+    if compare_swap(&state, UNSTARTED, IDLE) != UNSTARTED:
+        return
+    shutdown.register(_stop, at_exit=True)
+    cdef int error = start_thread("osc_rdma check", run, NULL)
+    if error:
+        raise refusal(error, "start the checker's thread")

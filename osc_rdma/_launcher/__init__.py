@@ -1,0 +1,1 @@
+"""Runs unchanged programs: replaces mpi4py's names, in spawned processes too, and answers `--info`."""

@@ -1,1 +1,0 @@
-"""Give osc_rdma to the Python processes that the program spawns."""

@@ -1,0 +1,1 @@
+"""The transports between ranks of one host."""

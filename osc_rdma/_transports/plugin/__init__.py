@@ -1,0 +1,1 @@
+"""Transports that users write in Python."""

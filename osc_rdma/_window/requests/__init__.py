@@ -1,0 +1,1 @@
+"""The requests of `Rput` and its kin."""
