@@ -39,7 +39,7 @@ def collective_call(comm: MPI.Intracomm) -> Iterator[None]:
     """Collective: `together`, for a call that may take memory. What all ranks have dropped is freed first."""
     require_job(comm)
     with together(comm):
-        dropped.reclaim(functools.partial(gather, comm))
+        dropped.Reclaiming(lambda row: functools.partial(gather, comm, row)).finish()
         yield
 
 

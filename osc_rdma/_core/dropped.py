@@ -7,6 +7,7 @@ communicator that has them all, and then free what they have in common.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections import Counter
@@ -15,7 +16,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from mpi4py import MPI
 
-from osc_rdma._system.signals import Deferral
 from osc_rdma._team.collectives import Exchange
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ class Note(NamedTuple):
 
 notes: dict[int, Note] = {}  # by serial number, so that a fence can tell whether there is a new one
 _serials = itertools.count(1)
+_Allgather = Callable[[], Sequence[int]]
 
 
 def watch(holder: object, note: Note) -> weakref.finalize[..., object]:
@@ -39,32 +40,48 @@ def watch(holder: object, note: Note) -> weakref.finalize[..., object]:
     return watcher
 
 
-def reclaim(allgather: Callable[[Sequence[int]], Sequence[int]]) -> None:
-    """Collective, with signals deferred. The notes are taken out meanwhile, so no other thread offers them too."""
-    taken = {serial: note for serial in list(notes) if (note := notes.pop(serial, None)) and not note.domain.closed}
-    offered = {_name_of(note.domain): note for note in taken.values() if not note.is_in_use()}
-    try:
-        if most := max(allgather([len(offered)])):
-            table = allgather([*itertools.chain(*offered), *[0, 0] * (most - len(offered))])
+class Reclaiming:
+    """Collective. `begin(row)` makes an allgather, and calling that gives all rows.
+
+    The notes are taken out meanwhile, so that no other thread offers them too.
+    """
+
+    def __init__(self, begin: Callable[[Sequence[int]], _Allgather]) -> None:
+        taken = {serial: note for serial in list(notes) if (note := notes.pop(serial, None))}
+        self._taken = {serial: note for serial, note in taken.items() if not note.domain.closed}
+        self._offered = {_name_of(note.domain): note for note in self._taken.values() if not note.is_in_use()}
+        self._begin, self._counts = begin, begin([len(self._offered)])
+        self._names: _Allgather | None = None
+
+    @classmethod
+    def among(cls, domain: Domain) -> Reclaiming:
+        """On one domain, beside which other threads may be in collective calls of other domains."""
+
+        def begin(row: Sequence[int]) -> _Allgather:
+            return functools.partial(_rows_of, Exchange(domain.team, domain.number, False, row))
+
+        return cls(begin)
+
+    def finish(self) -> None:
+        """After an interrupt, this goes on where it was, if the allgathers do."""
+        if most := max(self._counts()):
+            row = [*itertools.chain(*self._offered), *[0, 0] * (most - len(self._offered))]
+            self._names = self._names or self._begin(row)
+            table = self._names()
             votes = Counter(zip(table[::2], table[1::2], strict=True))
-            for name, note in sorted(offered.items()):
+            for name, note in sorted(self._offered.items()):
                 if votes[name] == note.domain.size:
                     with contextlib.suppress(MPI.Exception):  # which ranks outside that domain would not share
                         note.free()
-    finally:
-        notes.update({serial: note for serial, note in taken.items() if not note.domain.closed})
+        while self._taken:
+            serial, note = self._taken.popitem()
+            if not note.domain.closed:  # one that was not offered stays new, so that the next fence looks again
+                notes[serial if _name_of(note.domain) in self._offered else next(_serials)] = note
 
 
-def reclaim_among(domain: Domain) -> None:
-    """Collective on one domain, beside which other threads may be in collective calls of other domains."""
-
-    def allgather(row: Sequence[int]) -> Sequence[int]:
-        exchange = Exchange(domain.team, domain.number, False, row)
-        exchange.wait()
-        return exchange.rows()
-
-    with Deferral():
-        reclaim(allgather)
+def _rows_of(exchange: Exchange) -> Sequence[int]:
+    exchange.wait()
+    return exchange.rows()
 
 
 def _name_of(domain: Domain) -> tuple[int, int]:

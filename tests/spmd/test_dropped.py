@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 from mpi4py import MPI
-from support.windows import WORLD
+from support.windows import WORLD, expose
 
 import osc_rdma
 from osc_rdma import GlobalArray, Store
@@ -78,8 +78,23 @@ def test_what_was_taken_from_an_array_or_store_outlives_it():
 
 def test_a_store_lasts_while_a_worker_reads_it():
     store = new_store()
-    worker = copy.deepcopy(store)
+    worker, memory = copy.deepcopy(store), memory_of(store)
     assert worker[0] == 1
     del store
     osc_rdma.share(0)
     assert worker[-1] == WORLD.size
+    with GlobalArray(1) as other:
+        other.sync()
+        del worker
+        while WORLD.allreduce(memory() is not None):  # the relay's thread ends a moment after the link
+            other.sync()
+
+
+def test_a_fence_that_follows_a_put_learns_of_what_one_rank_has_dropped():
+    with expose("create", np.zeros(1)) as w:
+        for _ in range(2):  # the first connects
+            w.win.Fence()
+            memory = memory_of(new_array(MPI.COMM_SELF)) if w.rank == 0 else lambda: None
+            w.win.Put(np.ones(1), w.right)
+            w.win.Fence(MPI.MODE_NOSUCCEED)
+            assert not memory()

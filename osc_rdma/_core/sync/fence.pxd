@@ -10,6 +10,7 @@ cdef class Fences:
     cdef i64 call     # that of this crossing: 0, or a flag of a fence word
     cdef bint meets_free
     cdef bint reclaims   # some rank has dropped a domain since its last crossing
+    cdef object reclaiming
     cdef i64 last_note   # of dropped.py, that this rank has announced
     cdef bint begun, finished, signalled, has_spread_loss
     cdef object error

@@ -68,7 +68,7 @@ cdef class Fences:
         cdef bint alone
         cdef i64 failure = 1 + (<i64>name_of(domain.rank) << COUNT_BITS)
         try:
-            alone = domain.is_alone_dirty(partner)
+            alone = domain.is_alone_dirty(partner) and not self.reclaims  # that signal has no room for a flag
             if alone and partner.can_follow() and self.error is None and not self.signalled:
                 self.signalled = partner.endpoint.signal_outcome(partner.control.remote, offset, failure)
                 atomics.fetch_add(&partner.issued, 1)
@@ -84,12 +84,9 @@ cdef class Fences:
         cdef Domain domain = self.domain
         domain.begin_synchronising()
         try:
-            self.run_rounds(error, 0)
-            if self.reclaims:
-                dropped.reclaim_among(domain)
+            return self.run_rounds(error, 0)
         finally:
             domain.synchronising = False
-        return 0
 
     cdef int run_rounds(self, object error, i64 call) except -1:
         cdef Domain domain = self.domain
@@ -107,7 +104,10 @@ cdef class Fences:
         except Lost as loss:
             self.spread_loss(loss.rank)
             raise
-        self.begun = False
+        if self.reclaims and not (self.failed or self.meets_free):
+            self.reclaiming = self.reclaiming or dropped.Reclaiming.among(domain)
+            self.reclaiming.finish()
+        self.begun, self.reclaiming = False, None
         return self.conclude() if self.failed or self.meets_free else 0
 
     cdef int exchange_signals(self) except -1:

@@ -53,6 +53,8 @@ def late_peer():
         before_rank_1(array.update_ghosts)
         assert array.padded[0] == value * (2 - WORLD.rank)
     before_rank_1(array.sync)
+    GlobalArray(2)  # dropped, so that the next call has more to do
+    before_rank_1(array.sync)
     with array.lock() if WORLD.rank == 1 else contextlib.nullcontext():
         WORLD.Barrier()
         if WORLD.rank == 0:
