@@ -82,6 +82,13 @@ def test_a_masked_array_keeps_its_fill_value(dtype, has_own):
     assert (got.tolist(), got.fill_value, got.hardmask) == (given.tolist(), fill, True)
 
 
+def test_masked_arrays_that_had_one_mask_arrive_apart():
+    given = np.ma.array([1, 2], mask=[0, 0], fill_value=9)
+    first, second = osc_rdma.share([given, np.ma.array([3, 4], mask=given.mask, fill_value=given._fill_value)])
+    first[0], first.fill_value = np.ma.masked, 7
+    assert (second.tolist(), second.fill_value) == ([3, 4], 9)
+
+
 @contextlib.contextmanager
 def pickling_by(dumps, loads):
     MPI.pickle.__init__(dumps, loads)

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -102,6 +103,19 @@ def test_a_named_tuple_keeps_its_names():
         assert (type(store[0]), store[0].x.tolist(), store.take([0]).y.values.tolist()) == (Pair, [1, 2.5], [3])
 
 
+def test_a_named_tuple_that_nobody_can_import_keeps_its_names():
+    with Store.from_local([collections.namedtuple("Row", "a b")(1, 2)]) as store:
+        assert pickle.loads(pickle.dumps(copy.deepcopy(store)[-1]))._asdict() == {"a": 1, "b": 2}
+
+
+def test_a_masked_arrays_settings_survive_a_list_and_a_row():
+    row = np.ma.array([1, -9], mask=[0, 1], fill_value=-9, hard_mask=True)
+    record = np.ma.array([(1, 2.0)], dtype="i4,f8", mask=[(0, 1)])[0]
+    with Store.from_local([([row, row], record)]) as store:
+        rows, got = store[-1]
+    assert (rows.filled().tolist(), rows.hardmask, got.tolist()) == ([[1, -9]] * 2, True, (1, None))
+
+
 class WithUnit(np.ndarray):
     def __array_finalize__(self, other):
         self.unit = "m"
@@ -195,7 +209,8 @@ def broken():
         (lambda: [[1, "a"]], TypeError, "can't hold all of a list's items"),
         (lambda: [[2**53 + 1, 0.5]], TypeError, "can't hold all of a list's items"),
         (lambda: [[2**63 + 1, -1]], TypeError, "can't hold all of a list's items"),
-        (lambda: [collections.namedtuple("Local", "x")(1)], TypeError, "can't import the named tuple Local"),
+        (lambda: [[np.datetime64("3000"), np.datetime64(1, "ns")]], TypeError, "can't hold all of a list's items"),
+        (lambda: [[np.ma.masked_equal([1], 1), np.ma.masked_equal([2], 2)]], TypeError, "differ in their fill value"),
         (lambda: 5, TypeError, "not iterable"),
         (broken, MPI.Exception, "the disk is gone"),
     ],

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -26,11 +28,18 @@ def reducers() -> dict[type, Callable[[Any], Any]]:
 
 
 def _reduce_masked(array: Any) -> Any:
-    return _masked, (array.data, np.ma.getmask(array), array._fill_value, array.hardmask)
+    """Arrays may have one mask or fill value between them, but each arrives with its own."""
+    mask = np.ma.getmask(array)
+    return _masked, (
+        array.data,
+        False if mask is np.ma.nomask else mask.view(),
+        copy.copy(array._fill_value),
+        array.hardmask,
+    )
 
 
-def _masked(data: NDArray[Any], mask: NDArray[Any], fill_value: Any, is_hard: bool) -> NDArray[Any]:
-    array: Any = np.ma.MaskedArray(data, mask, hard_mask=is_hard, shrink=False)
+def _masked(data: NDArray[Any], mask: Any, fill_value: Any, is_hard: bool) -> NDArray[Any]:
+    array: Any = np.ma.MaskedArray(data, np.ma.nomask if mask is False else mask, hard_mask=is_hard, shrink=False)
     array._fill_value = fill_value  # the constructor would cast it, and a default one may not fit the dtype
     return array  # type: ignore[no-any-return]
 
@@ -38,7 +47,8 @@ def _masked(data: NDArray[Any], mask: NDArray[Any], fill_value: Any, is_hard: bo
 def _reduce_tensor(tensor: Any) -> Any:
     torch = sys.modules["torch"]
     is_special = tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided
-    if tensor.device.type != "cpu" or is_special or not tensor.numel():
+    is_placeholder = tensor.numel() <= 1  # which modules resize at their first use; a shared one can't grow
+    if tensor.device.type != "cpu" or is_special or is_placeholder:
         return tensor.__reduce_ex__(_PROTOCOL)
     data = tensor.detach().resolve_conj().resolve_neg().unsqueeze(-1)
     data = data.as_strided(data.shape, (*data.stride()[:-1], 1)).view(torch.uint8).numpy()
@@ -58,8 +68,11 @@ def _tensor(data: NDArray[Any], dtype: Any, shape: tuple[int, ...], requires_gra
 
 def _reduce_compressed(matrix: Any) -> Any:
     """SciPy sorts the indices and sums duplicates in place when it first needs that, which would write every page."""
-    if not matrix.has_canonical_format:
-        attributes, matrix = vars(matrix), matrix.copy()
-        matrix.sum_duplicates()
-        matrix.__dict__ = attributes | vars(matrix)
+    with contextlib.suppress(ValueError):  # SciPy doesn't compute with this dtype
+        if not matrix.has_canonical_format:
+            canonical = matrix.copy()
+            canonical.sum_duplicates()
+            canonical.__dict__ = vars(matrix) | vars(canonical)
+            if canonical.nnz == matrix.nnz or matrix.dtype.kind in "fc" or matrix.dtype.itemsize == 8:  # no sum wraps
+                matrix = canonical
     return matrix.__reduce_ex__(_PROTOCOL)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from osc_rdma._data.store import masks
-from osc_rdma._data.store.samples import require_importable, taken_apart
+from osc_rdma._data.store.samples import taken_apart
 
 
 class Field(NamedTuple):
@@ -93,8 +93,6 @@ def read_shard(samples: Iterable[Any]) -> Shard:
             raise ValueError(f"{rule}: sample 0 is {form}, and sample {size - 1} is {found}")
         for key, array in arrays.items():
             columns.setdefault(key, []).append(array if lasts else array.copy())
-    if form and form.container not in (None, tuple, dict):
-        require_importable(form.container)
     return Shard(form, columns, {key: _lengths_of(column) for key, column in columns.items()}, size)
 
 

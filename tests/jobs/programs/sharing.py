@@ -52,6 +52,9 @@ def scipy_and_pandas():
         assert status_bytes("RssAnon") - before < matrix.data.nbytes / 4
         assert (type(matrix), matrix.label, np.array_equal(given.indices, order)) == (kind, "product", True)
         assert np.isclose(total, given.sum()) and (matrix != given).nnz == 0
+    for dtype, total in (("u1", 400), ("?", 2), ("f8", 400)):
+        twice = sparse.csr_array((np.full(2, 200).astype(dtype), [0, 0], [0, 2]), (1, 1))
+        assert osc_rdma.share(twice) @ np.ones(1) == total
     columns = {"x": np.arange(9.0), "n": np.arange(9), "when": np.arange(9).astype("M8[s]"), "word": list("abcabcabc")}
     frame, own = shared(lambda: pd.DataFrame(columns).astype({"word": "category"}))
     pd.testing.assert_frame_equal(frame, own)
@@ -67,14 +70,15 @@ def tensors():
     def make():
         torch.manual_seed(0)
         grid = torch.arange(12.0).reshape(3, 4)
-        turned = torch.tensor([1 + 2j]).conj()
+        turned = torch.tensor([1 + 2j, 3j]).conj()
         return [grid, grid.T[1:], grid.bfloat16(), grid > 3, grid[1, 1], turned, grid.clone().requires_grad_()]
 
     got, own = shared(make)
     for tensor, expected in zip(got, own, strict=True):
         torch.testing.assert_close(tensor, expected, rtol=0, atol=0)
         assert (tensor.requires_grad, tensor.is_leaf) == (expected.requires_grad, True)
-        assert is_shared(tensor.data_ptr())
+        assert is_shared(tensor.data_ptr()) == (tensor.numel() > 1)
+    assert osc_rdma.share(torch.ones(1)).resize_(5).shape == (5,)
     (model, sparse, empty), _ = shared(lambda: (torch.nn.Linear(3, 2), torch.eye(3).to_sparse(), torch.empty(0, 2)))
     model(torch.ones(3)).sum().backward()
     assert is_shared(model.weight.data_ptr()) and model.weight.grad.tolist() == [[1.0] * 3] * 2
