@@ -1,13 +1,15 @@
 from cpython.ref cimport PyObject
 
 from osc_rdma._core.sync.remote_counters cimport RemoteCounters
-from osc_rdma._core.trials cimport TRIED_BELOW, Trials
 from osc_rdma._datatypes.layout cimport Span
 from osc_rdma._system cimport spin_lock
 from osc_rdma._system.atomics cimport acquire, compare_swap, fence, fence_acq_rel, i64, peek
 from osc_rdma._system.guard cimport Guard
 from osc_rdma._transports.endpoint cimport Completion, Endpoint, add_to_statistic
 from osc_rdma._transports.transfer cimport Remote, Transfer, is_contiguous
+
+cdef enum:
+    MIDDLING_BELOW = 131072  # bytes, from which messages gain little on the copier even where the cores share a cache
 
 cdef enum Access:
     CLOSED
@@ -41,7 +43,6 @@ cdef class Target:
     cdef i64 is_copier_refused       # it has failed, and is used no more
     cdef i64 has_one_queue           # all but `endpoint` are immediate
     cdef i64 last_used, density      # of transfers, for cma_policy.pyx
-    cdef Trials trials
     cdef Endpoint deferred           # transfers that would have to wait for the target, or None: see deferred.pyx
     cdef bint holds_back             # the observer has transfers which it has yet to begin
 
@@ -153,7 +154,7 @@ cdef inline Endpoint way_for(Target target, const Transfer *transfer):
             return each
         if peek(&target.is_copier_refused):
             continue
-        if each is target.copier and transfer.target.bytes < TRIED_BELOW and is_contiguous(transfer):
+        if each is target.copier and transfer.target.bytes < MIDDLING_BELOW and is_contiguous(transfer):
             continue  # cma_policy.pyx has had its choice
         if has_blocks_of(&transfer.target, each.least_block) and each.suits(transfer):
             return each

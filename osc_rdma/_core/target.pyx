@@ -2,7 +2,6 @@
 
 cimport cython
 
-from osc_rdma._core.trials cimport end_trial
 from osc_rdma._system.atomics cimport now, poke
 from osc_rdma._transports.endpoint cimport new_completion
 
@@ -48,7 +47,6 @@ cdef class Target:
         completion.wait()
         if self.copier is not None:  # the wait for a target that had to be woken is no gap in a dense run
             poke(&self.last_used, now())
-            end_trial(&self.trials, peek(&self.last_used))
         if not local:
             raise_completed(self, issued)
         return 0

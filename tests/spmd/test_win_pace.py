@@ -82,8 +82,8 @@ def operations(w, transport):
     return w.win.stats()[transport]["operations"]
 
 
-@pytest.mark.parametrize("words", [512, 3000, 65535])
-def test_middling_transfers_try_both_ways_to_a_target_that_waits(flavor, words):
+@pytest.mark.parametrize("words", [512, 3000, 16383])
+def test_middling_transfers_go_by_messages_to_a_target_that_waits(flavor, words):
     with expose(flavor, np.zeros(1 + words, "i8")) as w:
         if not has_both_ways(w):
             pytest.skip("needs cma and fifo")
@@ -100,7 +100,7 @@ def test_middling_transfers_try_both_ways_to_a_target_that_waits(flavor, words):
         buffer, number = buffer_like(w), 0
         with w.epoch():  # Only through a link can the origin see that the target waits. This one operation opens it.
             w.win.Compare_and_swap(np.zeros(1, "i8"), np.ones(1, "i8"), np.zeros(1, "i8"), w.left, w.at(w.left))
-        while WORLD.bcast(min(operations(w, "fifo") - 1, operations(w, "cma")) < 3):
+        while WORLD.bcast(operations(w, "fifo") < 20):
             number += 1
             buffer[:] = data = np.arange(words) + number
             as_the_target_begins_to_wait(w.win.Put)

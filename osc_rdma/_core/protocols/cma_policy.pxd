@@ -5,7 +5,7 @@ from osc_rdma._transports.transfer cimport Transfer
 cdef enum Way:
     UNAIDED
     BY_ENDPOINT
-    BY_TRIAL  # `goes_unaided` must decide
+    UNDECIDED  # `goes_unaided` must decide
 
 
 cdef bint goes_unaided(Domain domain, Target target, const Transfer *transfer) noexcept

@@ -2,7 +2,7 @@
 
 A small one is cheaper as a message to a target that waits in a window call, or in a dense run that keeps its agent
 awake. Any other takes the target's processor from the program for far longer than the `copier` takes ours.
-One of middling size goes by messages only to a target that waits, and only if trials.pxd finds that quicker.
+One of middling size goes by messages only to a target that waits. They copy twice, but both ends work at once.
 """
 
 from libc.string cimport memcmp, memcpy
@@ -10,8 +10,7 @@ from libc.string cimport memcmp, memcpy
 from osc_rdma._core.domain cimport IN_PLACE
 from osc_rdma._core.protocols.accumulate_lock cimport wait_for_stripes
 from osc_rdma._core.protocols.put_get cimport HOLD_GIL
-from osc_rdma._core.target cimport has_copier, is_pending
-from osc_rdma._core.trials cimport TRIED_BELOW, Costs, are_messages_due, begin_trial, costs_of, end_trial
+from osc_rdma._core.target cimport MIDDLING_BELOW, has_copier, is_pending
 from osc_rdma._datatypes.layout cimport Span, contiguous
 from osc_rdma._datatypes.reduction cimport Operands, operate_block
 from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
@@ -37,15 +36,13 @@ cdef inline i64 count_use(Target target) noexcept nogil:
 
 
 cdef Way choose_way(Domain domain, Target target, const Transfer *transfer, bint has_gil) noexcept nogil:
-    """For a contiguous transfer on memory that is not mapped. The GIL guards the trials."""
+    """For a contiguous transfer on memory that is not mapped."""
     if not has_copier(target):
         return BY_ENDPOINT
-    if has_gil:
-        target.trials.running = NULL
     if transfer.target.bytes >= target.copier.least_block:
         if transfer.kind == ACCUMULATE:
             return BY_ENDPOINT
-        return BY_TRIAL if has_gil else UNAIDED
+        return UNDECIDED if has_gil else UNAIDED
     count_use(target)
     if peek(&target.density) >= DENSE:
         return BY_ENDPOINT
@@ -64,22 +61,11 @@ cdef bint goes_unaided(Domain domain, Target target, const Transfer *transfer) n
     if transfer.target.bytes < target.copier.least_block and is_contiguous(transfer):
         return choose_way(domain, target, transfer, True) == UNAIDED
     cdef i64 gap = count_use(target)
-    target.trials.running = NULL
-    if transfer.target.bytes >= TRIED_BELOW or transfer.kind == ACCUMULATE or not is_contiguous(transfer):
+    if transfer.target.bytes >= MIDDLING_BELOW or transfer.kind == ACCUMULATE or not is_contiguous(transfer):
         return False
-    return is_copier_quicker(target, transfer, gap)
-
-
-cdef inline bint is_copier_quicker(Target target, const Transfer *transfer, i64 gap) noexcept:
     if not target.copier.suits(transfer):
         return False
-    cdef Costs *costs = costs_of(&target.trials, transfer.kind == GET, transfer.target.bytes)
-    cdef bint by_messages = are_messages_due(costs) and (
-        (target.endpoint.has_polled() and gap < RECENT) or target.endpoint.is_attended()
-    )
-    cdef i64 *cost = &costs.by_messages if by_messages else &costs.by_copier
-    begin_trial(&target.trials, cost, transfer.target.bytes, peek(&target.last_used))
-    return not by_messages
+    return not ((target.endpoint.has_polled() and gap < RECENT) or target.endpoint.is_attended())
 
 
 cdef inline unsigned stripes_for(const Transfer *transfer) noexcept nogil:
@@ -108,7 +94,6 @@ cdef bint copy_unaided(Domain domain, Target target, Transfer *transfer) except 
         with nogil:
             is_done = run_copier(target, transfer)
     unlock_stripes(control, stripes)
-    end_trial(&target.trials, peek(&target.last_used))
     return is_done
 
 

@@ -10,7 +10,7 @@ from libc.string cimport memcpy
 from osc_rdma._datatypes.layout cimport MAX_OFFSETS, Fragment
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.messages.format cimport INDEXED, PLACES, Request, list_size
-from osc_rdma._transports.messages.stream cimport Stream
+from osc_rdma._transports.messages.stream cimport Stream, has_rings
 
 cdef enum:
     WORTH_REMEMBERING = 16  # blocks
@@ -35,8 +35,8 @@ cdef struct List:
 
 
 cdef inline Directory *directory_for(Stream *stream, const Fragment *fragment) noexcept:
-    """Null if the fragment's list is not to be remembered."""
-    if not fragment.name or fragment.blocks < WORTH_REMEMBERING:
+    """Null if the fragment's list is not to be remembered. A ring carries one as fast as the target recalls it."""
+    if not fragment.name or fragment.blocks < WORTH_REMEMBERING or has_rings(stream):
         return NULL
     if stream.remembered == NULL:
         stream.remembered = calloc(1, sizeof(Directory))
