@@ -11,7 +11,7 @@ from osc_rdma._compiled.handles cimport (
     known_target, run_mapped, view_of,
 )
 from osc_rdma._core.attempts cimport try_flush, try_perform
-from osc_rdma._core.target cimport Target, flush
+from osc_rdma._core.target cimport Target, flush, mapped_address
 from osc_rdma._data.array.distribution cimport Distribution, Location, descend
 from osc_rdma._data.ownership cimport from_start
 from osc_rdma._datatypes.layout cimport Operator, contiguous
@@ -83,9 +83,10 @@ cdef inline int attempt(Handle handle, const Operation *operation, const i64 *in
     cdef i64 size = operation.count * itemsize
     if target == NULL or not size:
         return DECLINED
-    if not (<Target>target).mapped:
+    cdef char *address = mapped_address(<Target>target, place.element * size, size)
+    if address == NULL:
         return attempt_transfer(handle, <Target>target, operation, operator, place.element * size, size)
-    if not run_mapped(handle, <Target>target, operation, operator, place.element * size, size):
+    if not run_mapped(handle, <Target>target, operation, operator, address, place.element * size, size):
         return DECLINED
     if operation.action == GET:
         fence_acq_rel()  # as in a local flush

@@ -77,14 +77,14 @@ cdef inline bint overwrites_source(const Operation *operation, i64 size) noexcep
     return operation.action >= FETCH and source < result + size and result < source + size
 
 
-cdef inline bint run_mapped(Handle handle, Target target, const Operation *operation, Operator operator, i64 offset,
-                            i64 size) noexcept nogil:
-    """A checked operation on a target that is mapped as a whole. False, with nothing done, if it needs more."""
+cdef inline bint run_mapped(Handle handle, Target target, const Operation *operation, Operator operator, char *address,
+                            i64 offset, i64 size) noexcept nogil:
+    """A checked operation at its `mapped_address`. False, with nothing done, if it needs more."""
     cdef Operands operands = Operands(operation.origin.data, operation.compare.data, operation.result.data)
     cdef i64 turns = 0
     if operation.action >= ACCUMULATE and (size > TURN or handle.domain.accumulates != IN_PLACE):
         return False
-    while not try_mapped(handle.domain, target, kind_of(operation), operator, target.shift, offset, size, operands):
+    while not try_mapped(handle.domain, target, kind_of(operation), operator, address, offset, size, operands):
         if not spin(&turns):
             return False
     return True

@@ -10,15 +10,14 @@ from osc_rdma._compiled.handles cimport (
     overwrites_source, run_mapped, view_of,
 )
 from osc_rdma._core.attempts cimport try_flush, try_flush_all, try_notified, try_perform
-from osc_rdma._core.target cimport SHARED, CounterBlock, Target, counter_offset, counters_of
+from osc_rdma._core.target cimport CounterBlock, Target, counter_offset, counters_of, mapped_address
 from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SWAP_IF_EQUAL, Operator
 from osc_rdma._datatypes.reduction cimport allows
 from osc_rdma._system.atomics cimport add_overflows, exchange, fence, load, multiply_overflows, peek
 from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._system.wait cimport Waiter, begin, end, pause_briefly
 from osc_rdma._transports.transfer cimport Keeper, Transfer
-from osc_rdma._window.epochs cimport LOCKED, Epochs
-from osc_rdma._window.mapped cimport find_offset
+from osc_rdma._window.epochs cimport Epochs, may_access, may_flush
 
 from mpi4py import MPI
 
@@ -104,7 +103,9 @@ cdef inline bint attempt(Handle handle, const Operation *operation, i64 rank, i6
     cdef PyObject *target = known_target(handle, rank)
     cdef const Kernel *kernel = &kernels[0][0]
     cdef i64 size = operation.count, offset, high
-    if target == NULL or size <= 0 or not has_buffers(operation):
+    if target == NULL or not may_access(<Epochs>handle.client, <Target>target):
+        return False
+    if size <= 0 or not has_buffers(operation):
         return False
     if operation.action >= ACCUMULATE:
         if <uint64_t>operation.type >= TYPES or <uint64_t>operation.op >= OPS:
@@ -114,10 +115,11 @@ cdef inline bint attempt(Handle handle, const Operation *operation, i64 rank, i6
             return False
         if multiply_overflows(size, kernel.size, &size) or overwrites_source(operation, size):
             return False
-    if not find_offset(<Epochs>handle.client, <Target>target, disp, &offset) or add_overflows(offset, size, &high):
+    if multiply_overflows(disp, (<Target>target).unit, &offset) or add_overflows(offset, size, &high):
         return False
-    if notification == NOT_NOTIFIED and (<Target>target).mapped and 0 <= offset and high <= (<Target>target).size:
-        return run_mapped(handle, <Target>target, operation, kernel.numbers, offset, size)
+    cdef char *address = mapped_address(<Target>target, offset, size)
+    if address and notification == NOT_NOTIFIED:
+        return run_mapped(handle, <Target>target, operation, kernel.numbers, address, offset, size)
     return attempt_transfer(handle, <Target>target, operation, kernel.numbers, offset, size, notification)
 
 
@@ -196,13 +198,10 @@ cdef inline bint attempt_flush(Handle handle, i64 call, i64 rank) noexcept nogil
     if call == SYNC:
         fence()
         return True
-    cdef bint is_all_locked = (<Epochs>handle.client).all_state == LOCKED
     if call == FLUSH_ALL or call == FLUSH_LOCAL_ALL:
-        if not (is_all_locked or peek(&(<Epochs>handle.client).locked)):
-            return False
-        return try_flush_all(handle.domain, call == FLUSH_LOCAL_ALL)
+        return may_flush(<Epochs>handle.client, None) and try_flush_all(handle.domain, call == FLUSH_LOCAL_ALL)
     cdef PyObject *target = known_target(handle, rank)
-    if target == NULL or not (is_all_locked or (<Target>target).access >= SHARED):
+    if target == NULL or not may_flush(<Epochs>handle.client, <Target>target):
         return False
     return try_flush(<Target>target, call == FLUSH_LOCAL)
 

@@ -1,4 +1,4 @@
-from osc_rdma._core.domain cimport IN_PLACE, Domain
+from osc_rdma._core.domain cimport Domain
 from osc_rdma._core.protocols.accumulate cimport try_in_place
 from osc_rdma._core.target cimport Target, count_mapped, is_pending, order_mapped
 from osc_rdma._datatypes.layout cimport Operator, copy
@@ -13,16 +13,16 @@ cdef bint try_complete(Target target, bint local) noexcept nogil
 cdef bint try_flush_all(Domain domain, bint local) noexcept nogil
 
 
-cdef inline bint try_mapped(Domain domain, Target target, Kind kind, Operator operator, i64 shift, i64 offset, i64 size,
-                            Operands operands) noexcept nogil:
-    """A contiguous transfer on memory that is mapped at `shift`. False, with nothing done, if it would have to wait."""
+cdef inline bint try_mapped(Domain domain, Target target, Kind kind, Operator operator, char *address, i64 offset,
+                            i64 size, Operands operands) noexcept nogil:
+    """A contiguous transfer whose `offset` is mapped at `address`. False, with nothing done, if it would wait."""
     if kind == ACCUMULATE:
-        return domain.accumulates == IN_PLACE and try_in_place(domain, target, operator, shift, offset, size, operands)
+        return try_in_place(domain, target, operator, address, offset, size, operands)
     count_mapped(target, size)
     if kind == PUT:
-        copy(<char *>(shift + offset), operands.source, size)
+        copy(address, operands.source, size)
     else:
-        copy(operands.result, <char *>(shift + offset), size)
+        copy(operands.result, address, size)
     return True
 
 

@@ -9,7 +9,7 @@ A caller without the GIL must hold the domain's table and memory. What it shares
 
 from cpython.ref cimport PyObject
 
-from osc_rdma._core.domain cimport mark_dirty
+from osc_rdma._core.domain cimport IN_PLACE, mark_dirty
 from osc_rdma._core.protocols.cma_policy cimport BY_ENDPOINT, UNAIDED, Way, choose_way, try_unaided
 from osc_rdma._core.regions.region_cache cimport Known, Regions, aim_at_region
 from osc_rdma._core.target cimport (
@@ -28,7 +28,7 @@ cdef bint try_perform(Domain domain, Target target, Transfer *transfer, const Ke
     """Begin a transfer that is contiguous, not empty, between host memories, and without a completion."""
     if target.regions is not None:
         return try_dynamic(domain, target, <Regions>target.regions, transfer, keeper)
-    if not is_in_range(target, transfer) or target.on_device:
+    if not is_in_range(target, transfer.target.low, transfer.target.high) or target.on_device:
         return False
     aim_at_memory(transfer, target)
     cdef Way way = UNAIDED if transfer.mapped else choose_way(domain, target, transfer, keeper == NULL)
@@ -59,9 +59,10 @@ cdef inline bint try_dynamic(Domain domain, Target target, Regions regions, Tran
 cdef inline bint try_from_here(Domain domain, Target target, const Transfer *transfer) noexcept nogil:
     if not transfer.mapped:
         return try_unaided(target, transfer)
+    cdef i64 offset = transfer.target.address
     cdef Operands operands = Operands(
         <char *>transfer.source.address, transfer.compare, <char *>transfer.result.address)
-    return try_mapped(domain, target, transfer.kind, transfer.operator, transfer.shift, transfer.target.address,
+    return try_mapped(domain, target, transfer.kind, transfer.operator, <char *>(transfer.shift + offset), offset,
                       transfer.target.bytes, operands)
 
 

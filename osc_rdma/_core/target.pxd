@@ -3,7 +3,7 @@ from cpython.ref cimport PyObject
 from osc_rdma._core.sync.remote_counters cimport RemoteCounters
 from osc_rdma._datatypes.layout cimport Span
 from osc_rdma._system cimport spin_lock
-from osc_rdma._system.atomics cimport acquire, compare_swap, fence, fence_acq_rel, i64, peek
+from osc_rdma._system.atomics cimport acquire, add_overflows, compare_swap, fence, fence_acq_rel, i64, peek
 from osc_rdma._system.guard cimport Guard
 from osc_rdma._transports.endpoint cimport Completion, Endpoint, add_to_statistic
 from osc_rdma._transports.transfer cimport Remote, Transfer, is_contiguous
@@ -70,14 +70,17 @@ cdef class Target:
     cpdef object refusal(self, i64 low, i64 high)
 
 
-cdef inline bint allows_shortcuts(Target target) noexcept nogil:
-    """Whether a client may load and store the memory itself, with no `Transfer`."""
-    return target.mapped and target.observer is None
-
-
-cdef inline bint is_in_range(Target target, const Transfer *transfer) noexcept nogil:
+cdef inline bint is_in_range(Target target, i64 low, i64 high) noexcept nogil:
     """Unless the window is dynamic."""
-    return transfer.target.low >= 0 and transfer.target.high <= target.size
+    return low >= 0 and high <= target.size
+
+
+cdef inline char *mapped_address(Target target, i64 offset, i64 size) noexcept nogil:
+    """Where a client may load and store these bytes itself. Null if that takes a `Transfer`, as any mistake does."""
+    cdef i64 high
+    if not target.mapped or target.observer is not None or add_overflows(offset, size, &high):
+        return NULL
+    return <char *>(target.shift + offset) if is_in_range(target, offset, high) else NULL
 
 
 cdef inline void aim_at_memory(Transfer *transfer, Target target) noexcept nogil:

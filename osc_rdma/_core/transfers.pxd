@@ -36,7 +36,7 @@ cdef inline int perform_unobserved(Domain domain, Target target, Transfer *trans
     if transfer.target.bytes < HOLD_GIL and is_contiguous(transfer) and not (transfer.completion or domain.defers):
         if not (transfer.source.device or transfer.result.device) and try_perform(domain, target, transfer, NULL):
             return 0
-    if target.regions is None and not is_in_range(target, transfer):
+    if target.regions is None and not is_in_range(target, transfer.target.low, transfer.target.high):
         return out_of_range(target, transfer)
     if domain.defers:
         return perform_or_defer_transfer(domain, target, transfer)

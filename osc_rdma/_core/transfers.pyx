@@ -49,7 +49,7 @@ cdef int check_range(Target target, const Transfer *transfer) except -1:
     cdef Regions regions = <Regions>target.regions
     cdef Transfer aimed
     if regions is None:
-        return 0 if is_in_range(target, transfer) else out_of_range(target, transfer)
+        return 0 if is_in_range(target, transfer.target.low, transfer.target.high) else out_of_range(target, transfer)
     if regions.anchor:
         regions.revalidate(load(&regions.anchor.detaches))
     aimed = transfer[0]

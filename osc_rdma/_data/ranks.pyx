@@ -4,7 +4,7 @@ cimport cython
 from cpython.ref cimport PyObject
 
 from osc_rdma._core.domain cimport target_of
-from osc_rdma._core.target cimport Target, allows_shortcuts, flush, raise_completed
+from osc_rdma._core.target cimport Target, flush, mapped_address, raise_completed
 from osc_rdma._core.transfers cimport perform
 from osc_rdma._system.atomics cimport fence, i64, peek
 from osc_rdma._transports.endpoint cimport Completion, new_completion
@@ -40,7 +40,7 @@ cdef class RankAccess(Access):
     cdef char *memory_of(self, int rank) except? NULL:
         cdef Target target = target_of(self.domain, rank)
         self.mappings = self.domain.memory
-        return <char *>target.shift if allows_shortcuts(target) else NULL
+        return mapped_address(target, 0, target.size)
 
     cdef int start(self, int rank, Transfer *transfer) except -1:
         cdef Target target = target_of(self.domain, rank)

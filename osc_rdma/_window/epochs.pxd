@@ -3,8 +3,8 @@ from osc_rdma._core.regions.attachments cimport Attachments
 from osc_rdma._core.sync.fence cimport Fences
 from osc_rdma._core.sync.locks cimport Locks
 from osc_rdma._core.sync.notify cimport Counters
-from osc_rdma._core.target cimport STARTED, Target
-from osc_rdma._system.atomics cimport i64
+from osc_rdma._core.target cimport SHARED, STARTED, Target
+from osc_rdma._system.atomics cimport i64, peek
 
 cdef enum Fence:
     NO_FENCE
@@ -58,11 +58,17 @@ cdef class Epochs:
     cdef bint test(self, bint block) except -1
 
 
+cdef inline bint may_access(Epochs window, Target target) noexcept nogil:
+    """Whether an epoch is open for operations on the target."""
+    return window.all_state == LOCKED or target.access >= STARTED or window.fence_state == ACTIVE
+
+
+cdef inline bint may_flush(Epochs window, Target target) noexcept nogil:
+    """Whether a passive epoch is open on the target; or on any, if that is None."""
+    return window.all_state == LOCKED or (peek(&window.locked) > 0 if target is None else target.access >= SHARED)
+
+
 cdef inline Target accessible(Epochs window, int rank):
-    """The target, if an epoch allows operations on it."""
-    cdef Target target
-    if 0 <= rank < window.size:
-        target = target_of(window.domain, rank)
-        if window.all_state == LOCKED or target.access >= STARTED:
-            return target
-    return window.fenced_target(rank)
+    """The target, if an epoch is open on it, or a fence lets this operation open one."""
+    cdef Target target = target_of(window.domain, rank) if 0 <= rank < window.size else None
+    return target if target is not None and may_access(window, target) else window.fenced_target(rank)

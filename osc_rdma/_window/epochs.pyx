@@ -184,12 +184,12 @@ cdef class Epochs:
         if rank == PROC_NULL:
             return 0
         cdef Target target = self.domain.checked(rank)
-        if self.all_state != LOCKED and target.access < SHARED:
+        if not may_flush(self, target):
             wrong_epoch(f"no passive epoch is open on rank {rank}: call Lock or Lock_all first")
         return flush(target, local)
 
     cdef int flush_all(self, bint local) except -1:
-        if self.all_state != LOCKED and not self.locked:
+        if not may_flush(self, None):
             wrong_epoch("no passive epoch is open: call Lock or Lock_all first")
         self.domain.complete_all(local)
         return self.domain.report_all()

@@ -8,13 +8,13 @@ from cpython.ref cimport PyObject
 
 from osc_rdma._core.attempts cimport try_mapped
 from osc_rdma._core.protocols.put_get cimport HOLD_GIL
-from osc_rdma._core.target cimport STARTED, Target, allows_shortcuts
+from osc_rdma._core.target cimport Target, mapped_address
 from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SUM, OP_SWAP_IF_EQUAL, Layout, Operator
 from osc_rdma._datatypes.reduction cimport Operands, allows
 from osc_rdma._system.atomics cimport i64, multiply_overflows
 from osc_rdma._transports.transfer cimport ACCUMULATE, PUT, Kind
 from osc_rdma._window.arguments cimport by_number, predefined_op
-from osc_rdma._window.epochs cimport ACTIVE, LOCKED, Epochs
+from osc_rdma._window.epochs cimport Epochs, may_access
 from osc_rdma._window.operations cimport Call
 from osc_rdma._window.plain_arrays cimport is_plain_array, length_of
 
@@ -28,6 +28,7 @@ cdef struct Array:
 cdef struct TargetOffset:
     PyObject *target
     i64 offset
+    char *address
 
 
 cdef inline bint read_array(PyObject *thing, bint writable, Array *array) noexcept:
@@ -46,13 +47,6 @@ cdef inline bint read_alike(PyObject *thing, bint writable, const Array *origin,
     return read_array(thing, writable, array) and array.layout == origin.layout and array.count == origin.count
 
 
-cdef inline bint find_offset(Epochs window, Target target, i64 displacement, i64 *offset) noexcept nogil:
-    """False unless an epoch is open on the target."""
-    if not (window.all_state == LOCKED or target.access >= STARTED or window.fence_state == ACTIVE):
-        return False
-    return not multiply_overflows(displacement, target.unit, offset)
-
-
 cdef inline bint find_place(Epochs window, const Call *call, i64 size, TargetOffset *place) except -1:
     """No target of a dynamic window is mapped as a whole."""
     if type(<object>call.rank) is not int:
@@ -61,16 +55,17 @@ cdef inline bint find_place(Epochs window, const Call *call, i64 size, TargetOff
     if not 0 <= rank < window.size:
         return False
     place.target = PyList_GET_ITEM(window.domain.table, rank)
-    if place.target == <PyObject *>None or not allows_shortcuts(<Target>place.target):
+    if place.target == <PyObject *>None or not may_access(window, <Target>place.target):
         return False
     cdef i64 displacement = 0
     if call.target:
         if type(<object>call.target) is not int:
             return False
         displacement = <object>call.target
-    if not find_offset(window, <Target>place.target, displacement, &place.offset):
+    if multiply_overflows(displacement, (<Target>place.target).unit, &place.offset):
         return False
-    return 0 <= place.offset <= (<Target>place.target).size - size
+    place.address = mapped_address(<Target>place.target, place.offset, size)
+    return place.address != NULL
 
 
 cdef inline bint put_or_get(Epochs window, Kind kind, const Call *call) except -1:
@@ -80,8 +75,8 @@ cdef inline bint put_or_get(Epochs window, Kind kind, const Call *call) except -
         return False
     if not find_place(window, call, local.size, &place):
         return False
-    return try_mapped(window.domain, <Target>place.target, kind, Operator(0, 0, 0), (<Target>place.target).shift,
-                      place.offset, local.size, Operands(local.data, NULL, local.data))
+    return try_mapped(window.domain, <Target>place.target, kind, Operator(0, 0, 0), place.address, place.offset,
+                      local.size, Operands(local.data, NULL, local.data))
 
 
 cdef inline bint accumulate(Epochs window, const Call *call, bint is_single) except -1:
@@ -109,5 +104,5 @@ cdef inline bint accumulate(Epochs window, const Call *call, bint is_single) exc
     element.op = op
     if op < 0 or (op == OP_NO_OP and not call.result) or not allows(element):
         return False
-    return try_mapped(window.domain, <Target>place.target, ACCUMULATE, element, (<Target>place.target).shift,
-                      place.offset, origin.size, Operands(origin.data, compare.data, result.data))
+    return try_mapped(window.domain, <Target>place.target, ACCUMULATE, element, place.address, place.offset,
+                      origin.size, Operands(origin.data, compare.data, result.data))

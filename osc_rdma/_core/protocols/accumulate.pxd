@@ -1,4 +1,4 @@
-from osc_rdma._core.domain cimport FRAGMENTS, Domain
+from osc_rdma._core.domain cimport FRAGMENTS, IN_PLACE, Domain
 from osc_rdma._core.target cimport EXCLUSIVE, Target, count_mapped
 from osc_rdma._datatypes.layout cimport Operator
 from osc_rdma._datatypes.reduction cimport Operands, operate_inline
@@ -26,16 +26,16 @@ cdef inline unsigned stripes_needed(Domain domain, Target target, i64 low, i64 h
     return 0 if not peek(&domain.without_gil) and target.access == EXCLUSIVE else stripes_of(low, high)
 
 
-cdef inline bint try_in_place(Domain domain, Target target, Operator operator, i64 shift, i64 offset, i64 size,
+cdef inline bint try_in_place(Domain domain, Target target, Operator operator, char *address, i64 offset, i64 size,
                               Operands operands) noexcept nogil:
-    """A contiguous accumulate on memory that is mapped at `shift`. False, with nothing done, if it needs turns."""
+    """A contiguous accumulate whose `offset` is mapped at `address`. False, with nothing done, if it needs more."""
     cdef Control *control = <Control *>target.control.mapped
-    if control == NULL or size > TURN:
+    if domain.accumulates != IN_PLACE or control == NULL or size > TURN:
         return False
     cdef unsigned stripes = stripes_needed(domain, target, offset, offset + size)
     cdef unsigned busy = lock_stripes(control, stripes)
     if not busy:
         count_mapped(target, size)
-        operate_inline(operator, <char *>(shift + offset), operands, size)
+        operate_inline(operator, address, operands, size)
     unlock_stripes(control, stripes & ~busy)
     return not busy

@@ -14,7 +14,7 @@ from libc.string cimport memset
 
 from osc_rdma._core.domain cimport Domain, target_of
 from osc_rdma._core.sync.notify cimport Counters
-from osc_rdma._core.target cimport Target, count_mapped, flush
+from osc_rdma._core.target cimport Target, count_mapped, flush, mapped_address
 from osc_rdma._data.array.moves cimport run_moves
 from osc_rdma._data.ranks cimport require_usable
 from osc_rdma._datatypes.layout cimport contiguous
@@ -122,35 +122,38 @@ cdef class Ghosts:
         """Return a rank whose message is held back, to bypass its mailbox later; or -1."""
         cdef Route route
         cdef Target target
+        cdef i64 memory
         cdef bint bypasses
         cdef int late = -1
         for route in self.outgoing:
             if route.sent == self.begun:
                 continue
             target = target_of(self.domain, route.rank)
-            bypasses = route.bypass is not None and target.mapped
-            if bypasses and acquire(word_before(target.shift + route.mailbox)) < self.begun:
+            memory = <i64>mapped_address(target, 0, target.size)
+            bypasses = route.bypass is not None and memory
+            if bypasses and acquire(word_before(memory + route.mailbox)) < self.begun:
                 if is_patient:
                     late = route.rank
                     continue
                 bypasses = False
-            self.send_message(route, target, bypasses)
+            self.send_message(route, target, memory, bypasses)
             route.sent = self.begun
         return late
 
-    cdef int send_message(self, Route route, Target target, bint bypasses) except -1:
+    cdef int send_message(self, Route route, Target target, i64 memory, bint bypasses) except -1:
+        """`memory` is the address of the receiver's, or 0 if it is not mapped."""
         cdef i64 parity = self.begun & 1, place = route.places[parity]
         cdef Transfer transfer
         cdef char *staged
         memset(&transfer, 0, sizeof(transfer))
         transfer.kind = PUT
-        if target.mapped:
+        if memory:
             count_mapped(target, route.size)
         if bypasses:
-            run_moves(route.bypass, target.shift, self.memory)
-            poke(word_before(target.shift + place), self.begun)  # the notification publishes it
-        elif target.mapped:
-            run_moves(route.moves, target.shift + place, self.memory)
+            run_moves(route.bypass, memory, self.memory)
+            poke(word_before(memory + place), self.begun)  # the notification publishes it
+        elif memory:
+            run_moves(route.moves, memory + place, self.memory)
         elif route.size:
             # The receiver has this half's last message: it sent the update after that one only then.
             if route.staged is None:

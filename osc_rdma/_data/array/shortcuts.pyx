@@ -9,9 +9,9 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 from libc.stdint cimport INT64_MAX, INT64_MIN
 
-from osc_rdma._core.domain cimport IN_PLACE, Domain, target_of
+from osc_rdma._core.domain cimport Domain, target_of
 from osc_rdma._core.protocols.accumulate cimport try_in_place
-from osc_rdma._core.target cimport Target, allows_shortcuts, count_mapped
+from osc_rdma._core.target cimport Target, count_mapped, mapped_address
 from osc_rdma._data.access cimport Access
 from osc_rdma._data.array.distribution cimport Distribution, Location, descend
 from osc_rdma._data.array.selection cimport Selection, read_integer, select
@@ -92,10 +92,11 @@ cdef class Shortcuts:
 cdef inline object get(Shortcuts self, index):
     cdef Element element
     cdef i64 offset
-    cdef Target target = find(self, index, &offset)
+    cdef char *address
+    cdef Target target = find(self, index, &offset, &address)
     if target is not None:
         count_mapped(target, self._distribution.itemsize)
-        copy_number(&element, <char *>(target.shift + offset), self._distribution.itemsize)
+        copy_number(&element, address, self._distribution.itemsize)
         fence()
         return PyArray_Scalar(&element, self.cell.descr, NULL)
     cdef Selection selection = select(self._distribution, index)
@@ -107,10 +108,11 @@ cdef inline object get(Shortcuts self, index):
 cdef inline object put(Shortcuts self, index, values):
     cdef Element element
     cdef i64 offset
-    cdef Target target = find(self, index, &offset) if read_scalar(self, values, &element) else None
+    cdef char *address
+    cdef Target target = find(self, index, &offset, &address) if read_scalar(self, values, &element) else None
     if target is not None:
         count_mapped(target, self._distribution.itemsize)
-        copy_number(<char *>(target.shift + offset), &element, self._distribution.itemsize)
+        copy_number(address, &element, self._distribution.itemsize)
         fence()
         return
     cdef Selection selection = select(self._distribution, index)
@@ -173,18 +175,19 @@ cdef object run(Shortcuts self, Selection selection, cnp.ndarray source, cnp.nda
 
 cdef inline bint in_place(Shortcuts self, index, tuple operator, Operands operands) except -1:
     cdef i64 offset
-    cdef Target target = find(self, index, &offset)
-    if target is None or self.domain.accumulates != IN_PLACE:
+    cdef char *address
+    cdef Target target = find(self, index, &offset, &address)
+    if target is None:
         return False
     cdef Operator numbers = Operator(<int>operator[0], <int>operator[1], 0)
-    if not try_in_place(self.domain, target, numbers, target.shift, offset, self._distribution.itemsize, operands):
+    if not try_in_place(self.domain, target, numbers, address, offset, self._distribution.itemsize, operands):
         return False
     fence()
     return True
 
 
-cdef inline Target find(Shortcuts self, index, i64 *offset):
-    """The owner of the one number that an index names, if that is mapped; and the number's offset."""
+cdef inline Target find(Shortcuts self, index, i64 *offset, char **address):
+    """The owner of the one number that an index names, if that is mapped; and where the number lies."""
     cdef Distribution distribution = self._distribution
     cdef bint is_tuple = type(index) is tuple
     cdef Location place = Location(0, 0)
@@ -201,7 +204,8 @@ cdef inline Target find(Shortcuts self, index, i64 *offset):
     offset[0] = place.element * distribution.itemsize
     require_usable(self.domain)
     cdef Target target = target_of(self.domain, place.owner)
-    return target if allows_shortcuts(target) else None
+    address[0] = mapped_address(target, offset[0], distribution.itemsize)
+    return target if address[0] else None
 
 
 cdef inline bint fits(Shortcuts self, integer) except -1:
