@@ -96,7 +96,7 @@ def test_fetch_op_hands_out_each_ticket_once():
 @pytest.mark.parametrize("dtype", ["i1", "u4", "i8", "f8"])
 @pytest.mark.parametrize("index", [np.s_[:], np.s_[[3, -1, 0]], np.s_[2], np.s_[1, 1]], ids=str)
 def test_one_rank_wins_each_compare_swap(dtype, index):
-    initial = np.arange(10, 20).reshape(5, 2).astype(dtype)
+    initial = (WORLD.size + np.arange(10)).reshape(5, 2).astype(dtype)  # no rank's number
     with spread(initial, "even") as a:
         olds = np.array(WORLD.allgather(a.compare_swap(index, initial[index], WORLD.rank)))
         won = olds == initial[index]

@@ -61,12 +61,12 @@ def test_a_descriptor_is_a_small_value(context):
 
 
 def test_a_read_only_buffer_allows_only_gets(context):
-    with context.expose(b"rank %d" % WORLD.rank) as exposure:
-        descriptor, result = of_right(exposure), bytearray(6)
+    with context.expose(b"rank %6d" % WORLD.rank) as exposure:
+        descriptor, result = of_right(exposure), bytearray(11)
         with fails_with(MPI.ERR_ACCESS, "read-only"):
             context.put(descriptor, b"x")
         context.get(descriptor, result)
-        assert result == b"rank %d" % RIGHT
+        assert result == b"rank %6d" % RIGHT
         assert context.memory(exposure.descriptor).readonly
         WORLD.Barrier()
 
