@@ -12,7 +12,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from mpi4py import MPI
@@ -20,14 +20,12 @@ from mpi4py import MPI
 from osc_rdma._core.collective import require_equal
 from osc_rdma._data.array import npy
 from osc_rdma._data.array.grids import checked_form
+from osc_rdma._data.array.reading import Readable
 from osc_rdma._data.array.slabs import slabs
 from osc_rdma._system import limits
 from osc_rdma._system.errors import Error
 from osc_rdma._system.permissions import inherit_access
 from osc_rdma._team.agreement import agree, broadcast, gather_values
-
-if TYPE_CHECKING:
-    from osc_rdma._data.array.global_array import GlobalArray
 
 _T = TypeVar("_T")
 _SLAB_BYTES = 8 << 20
@@ -48,7 +46,7 @@ def agreed_path(path: Any, comm: MPI.Intracomm) -> str:
     return str(paths[0])
 
 
-def save(array: GlobalArray, path: str, comm: MPI.Intracomm) -> None:
+def save(array: Readable, path: str, comm: MPI.Intracomm) -> None:
     """Collective. The values go into a new file beside the old, which takes its name only once it is whole."""
     header, action = npy.encode(array.shape, array.dtype), f"save {path}"
     final = _on_all(comm, action, lambda: os.path.realpath(path))
@@ -73,7 +71,7 @@ def save(array: GlobalArray, path: str, comm: MPI.Intracomm) -> None:
         with open(temporary, "r+b") as file:
             for start, slab in _own_slabs(array.shape, array.dtype, comm):
                 file.seek(len(header) + start)
-                file.write(array[slab].reshape(-1).view(np.uint8))
+                file.write(array.take(slab).reshape(-1).view(np.uint8))
             file.flush()
             os.fsync(file.fileno())
 

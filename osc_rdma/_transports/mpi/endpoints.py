@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpi4py import MPI
 
 from osc_rdma._datatypes.elements import Element
 from osc_rdma._datatypes.runs import Runs
-from osc_rdma._transports.interface import Accumulate
+from osc_rdma._transports.interface import Accumulate, Transport
 from osc_rdma._transports.mpi import datatypes
 from osc_rdma._transports.mpi.atomics import NativeAtomics
-
-if TYPE_CHECKING:
-    from osc_rdma._transports.mpi.windows import NativeWindows
 
 CONTROL = 1  # the place of the control block's window
 
 
+class WindowSet(Transport):
+    """The native windows beneath one of ours, and what their endpoints share. windows.py opens and closes them."""
+
+    data: MPI.Win
+
+    def __init__(self, transport: Transport) -> None:
+        super().__init__(transport.team)
+        self.name, self.priority, self.capabilities = transport.name, transport.priority, transport.capabilities
+        self.swapped = MPI.UINT16_T if self.capabilities.narrow_swap else MPI.INT64_T
+        self.windows: dict[int, MPI.Win] = {}
+        self.types = datatypes.TypeCache()
+        self.about_to_flush: set[NativeEndpoint] = set()
+
+
 class NativeEndpoint(NativeAtomics):
-    def __init__(self, native: NativeWindows, rank: int) -> None:
+    def __init__(self, native: WindowSet, rank: int) -> None:
         super().__init__(native, rank)
         self._native, self._windows, self._types = native, native.windows, native.types
         self._begun = self._flushed = 0

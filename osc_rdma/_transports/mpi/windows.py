@@ -17,8 +17,7 @@ from osc_rdma._system import rdma_devices
 from osc_rdma._system.errors import Error
 from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.interface import UNREGISTERED, Memory, Registration, Role, Transport
-from osc_rdma._transports.mpi import datatypes
-from osc_rdma._transports.mpi.endpoints import CONTROL, NativeEndpoint, OwnEndpoint
+from osc_rdma._transports.mpi.endpoints import CONTROL, NativeEndpoint, OwnEndpoint, WindowSet
 from osc_rdma._transports.mpi.serial import SerialWin
 from osc_rdma._transports.registrations import Range, Registrations
 
@@ -31,17 +30,12 @@ def _widen(address: int, size: int) -> Range:
     return segments.segment_of(address, size) or (address, size)
 
 
-class NativeWindows(Transport):
+class NativeWindows(WindowSet):
     window_class: type[MPI.Win] = SerialWin
     dynamic_class: type[MPI.Win] = SerialWin
 
     def __init__(self, transport: Transport) -> None:
-        super().__init__(transport.team)
-        self.name, self.priority, self.capabilities = transport.name, transport.priority, transport.capabilities
-        self.swapped = MPI.UINT16_T if self.capabilities.narrow_swap else MPI.INT64_T
-        self.windows: dict[int, MPI.Win] = {}
-        self.types = datatypes.TypeCache()
-        self.about_to_flush: set[NativeEndpoint] = set()
+        super().__init__(transport)
         self._ranges = RegionTable()
         self._regions = Registrations(self._attach, _widen, threading.RLock())
 
