@@ -105,7 +105,7 @@ lint: $(READY)
 	cython-lint $(filter %.pyx %.pxd,$(COMPILED))
 	mypy
 	python -m mypy.stubtest --allowlist tools/stubtest-allowlist --ignore-unused-allowlist --mypy-config-file pyproject.toml \
-	  $(subst /,.,$(basename $(filter %.pyx,$(COMPILED))))
+	  $(subst /,.,$(basename $(shell find osc_rdma -name '*.pyi')))
 
 model:
 	models/check

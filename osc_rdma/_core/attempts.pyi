@@ -1,1 +1,0 @@
-# Everything here is declared in attempts.pxd, for compiled callers.

@@ -1,1 +1,0 @@
-# Everything here is declared in accumulate.pxd, for compiled callers.

@@ -1,1 +1,0 @@
-# Everything here is declared in accumulate_lock.pxd, for compiled callers.

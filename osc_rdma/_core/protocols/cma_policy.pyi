@@ -1,1 +1,0 @@
-# Everything here is declared in cma_policy.pxd, for compiled callers.

@@ -1,1 +1,0 @@
-# Everything here is declared in deferred.pxd, for compiled callers.

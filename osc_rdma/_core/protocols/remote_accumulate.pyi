@@ -1,1 +1,0 @@
-# Everything here is declared in remote_accumulate.pxd, for compiled callers.

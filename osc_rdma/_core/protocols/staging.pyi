@@ -1,1 +1,0 @@
-# Everything here is declared in staging.pxd, for compiled callers.

@@ -1,1 +1,0 @@
-# Everything here is declared in pscw.pxd, for compiled callers.

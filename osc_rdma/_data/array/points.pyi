@@ -1,1 +1,0 @@
-# Everything here is declared in points.pxd, for compiled callers.

@@ -1,1 +1,0 @@
-# Everything here is declared in pieces.pxd, for compiled callers.

@@ -1,1 +1,0 @@
-# Everything here is declared in reduction.pxd, for compiled callers.

@@ -1,1 +1,0 @@
-# Everything here is declared in tree.pxd, for compiled callers.

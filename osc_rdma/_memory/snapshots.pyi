@@ -1,1 +1,0 @@
-# Everything here is declared in put_get.pxd, for compiled callers.

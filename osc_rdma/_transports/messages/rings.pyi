@@ -1,1 +1,0 @@
-# Everything here is declared in rings.pxd, for compiled callers.

@@ -1,1 +1,0 @@
-# Everything here is declared in server.pxd, for compiled callers.

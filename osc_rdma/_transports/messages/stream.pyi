@@ -1,1 +1,0 @@
-# Everything here is declared in stream.pxd, for compiled callers.

@@ -1,1 +1,0 @@
-# Everything here is declared in channels.pxd, for compiled callers.

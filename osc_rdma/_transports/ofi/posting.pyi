@@ -1,1 +1,0 @@
-# Everything here is declared in posting.pxd, for compiled callers.

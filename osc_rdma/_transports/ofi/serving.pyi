@@ -1,1 +1,0 @@
-# Everything here is declared in serving.pxd, for compiled callers.

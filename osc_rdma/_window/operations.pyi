@@ -1,1 +1,0 @@
-# Everything here is declared in operations.pxd, for compiled callers.
