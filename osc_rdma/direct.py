@@ -16,6 +16,8 @@ from mpi4py import MPI
 from osc_rdma._core.collective import collective_call
 from osc_rdma._core.regions.attachments import Attachments
 from osc_rdma._core.sync.notify import Counters, Doorbell
+from osc_rdma._core.window_spec import default_spec
+from osc_rdma._diagnosis.domains import create_domain
 from osc_rdma._direct.channel import Channel, Order, Transfer, stale
 from osc_rdma._direct.descriptor import Descriptor, Flag, bytes_of
 from osc_rdma._direct.registry import Callback, Entry, Registry
@@ -25,7 +27,6 @@ from osc_rdma._system.worker import Worker
 from osc_rdma._team.agreement import agree, gather
 from osc_rdma._team.rpc import Rpc
 from osc_rdma._team.team import private_copy
-from osc_rdma._window import creation
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -67,7 +68,7 @@ class Context:
             self._open(comm, allow_allocate)
 
     def _open(self, comm: MPI.Intracomm, allow_allocate: bool) -> None:
-        domain = creation.create_domain(MPI.WIN_FLAVOR_DYNAMIC, 0, comm, drains=True, hides_offsets=True)
+        domain = create_domain(comm, default_spec(MPI.WIN_FLAVOR_DYNAMIC, 0, drains=True), hides_offsets=True)
         self._domain, self._team, counters = domain, domain.team, Counters(domain)
 
         def introduce() -> tuple[int, bool]:

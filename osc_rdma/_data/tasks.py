@@ -16,30 +16,19 @@ import numpy as np
 from mpi4py import MPI
 
 from osc_rdma._core.collective import collective_call, require_equal
+from osc_rdma._data.array.global_array import GlobalArray
 from osc_rdma._system.package_lock import locked, locked_methods
 from osc_rdma._team.agreement import agree, gather_values
-from osc_rdma._window.win import Win
 
 
 class _Counter:
     def __init__(self, comm: MPI.Intracomm) -> None:
-        self.win = Win.Allocate(8, comm=comm)
-        self.win.Lock_all(MPI.MODE_NOCHECK)
+        self.array = GlobalArray(1, np.int64, comm)
         self.user: weakref.ref[_Tasks] | None = None
 
     def is_idle(self) -> bool:
         tasks = self.user() if self.user else None
         return tasks is None or tasks.counter is not self
-
-    def apply(self, value: int, op: MPI.Op) -> int:
-        old = np.empty(1, np.int64)
-        self.win.Fetch_and_op(np.array([value], np.int64), old, 0, 0, op)
-        self.win.Flush(0)
-        return int(old[0])
-
-    def free(self) -> None:
-        self.win.Unlock_all()
-        self.win.Free()
 
 
 @locked_methods
@@ -53,7 +42,7 @@ class _Tasks:
         return self
 
     def __next__(self) -> int:
-        if self.counter and (number := self.counter.apply(1, MPI.SUM)) < self._count:
+        if self.counter and (number := int(self.counter.array.fetch_op(0, 1))) < self._count:
             return number
         self.counter = None
         raise StopIteration
@@ -80,7 +69,7 @@ def _begin(n: SupportsIndex, comm: MPI.Intracomm) -> _Tasks:
     require_equal("the number of tasks", counts)
     if reusable := set.intersection(*idle):
         counter = counters[min(reusable)]
-        agree(comm, lambda: comm.rank or counter.apply(0, MPI.REPLACE))
+        agree(comm, lambda: comm.rank or counter.array.accumulate(0, 0, MPI.REPLACE))
     else:
         counters.append(counter := _Counter(comm))
     return _Tasks(counts[0], counter)
@@ -96,4 +85,4 @@ def _free_counters(comm: MPI.Comm, keyval: int, counters: list[_Counter]) -> Non
     # These two lose their attributes while MPI is being finalised, which is too late for a collective.
     if comm not in (MPI.COMM_WORLD, MPI.COMM_SELF):
         for counter in counters:
-            counter.free()
+            counter.array.free()

@@ -11,6 +11,7 @@ from mpi4py import MPI
 from osc_rdma._system.errors import Error
 
 _T = TypeVar("_T")
+WINDOW_CHOICES = {"accumulate": ("auto", "fragments", "native"), "connect": ("lazy", "eager")}  # the default first
 
 
 def _read(name: str, default: str, parse: Callable[[str], _T], valid: Callable[[_T], bool], expected: str) -> _T:
@@ -53,6 +54,12 @@ def checks_races() -> bool:
 def hang_report() -> float:
     """Seconds after which any wait is reported."""
     return _read("OSC_RDMA_HANG_REPORT", "inf", float, lambda seconds: seconds > 0, "a positive number of seconds")
+
+
+def for_windows(name: str) -> str:
+    """The default of a setting that all ranks of a window must agree on."""
+    choices = WINDOW_CHOICES[name]
+    return _read(f"OSC_RDMA_{name.upper()}", choices[0], str.strip, choices.__contains__, " or ".join(choices))
 
 
 def tcp_ports() -> range:

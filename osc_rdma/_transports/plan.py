@@ -5,8 +5,11 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import os
+import zlib
 from typing import NamedTuple
 
+from osc_rdma._system import settings
 from osc_rdma._team.team import Team
 from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.interface import Atomics, Transport
@@ -19,6 +22,14 @@ class Settings(NamedTuple):
     accumulate: str
     connect: str
     checks_races: bool = False
+
+    @classmethod
+    def from_environment(cls) -> Settings:
+        choices = settings.for_windows("accumulate"), settings.for_windows("connect")
+        return cls(os.environ.get("OSC_RDMA_TRANSPORTS", ""), *choices, settings.checks_races())
+
+    def digest(self) -> int:
+        return zlib.crc32(str(self).encode())
 
     def __str__(self) -> str:
         hints = " ".join(f"osc_rdma_{key}={getattr(self, key)}" for key in ("transports", "accumulate", "connect"))

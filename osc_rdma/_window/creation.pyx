@@ -3,17 +3,14 @@
 from libc.stdlib cimport getenv
 from libc.string cimport strcmp
 
-from osc_rdma._core.domain cimport Domain
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._window.epochs cimport Epochs
 
 from mpi4py import MPI
 
-from osc_rdma._core.collective import require_communicator
 from osc_rdma._core.window_spec import WindowSpec
-from osc_rdma._diagnosis.hangs import long_waits
+from osc_rdma._diagnosis.domains import create_domain
 from osc_rdma._memory.view import View
-from osc_rdma._system import defaults
 from osc_rdma._system.errors import Error
 from osc_rdma._window import hints
 from osc_rdma._window.arguments import view_of
@@ -26,8 +23,6 @@ cdef tuple VARIABLES = hints.VARIABLES
 cdef tuple variables = None       # their values when they were last read
 cdef object default_hints = None  # that those give
 
-long_waits.watch()
-
 
 def create(int flavor, memory, unit, info, comm):
     """Collective. `memory` is a buffer or a size, as the flavor has it."""
@@ -36,43 +31,20 @@ def create(int flavor, memory, unit, info, comm):
         if info is not INFO_NULL and hints.asks_for_native(info):
             raise Error(MPI.ERR_INFO_VALUE, hints.ASKS_FOR_NATIVE)
         given = hints_of(info)
-        spec = spec_of(flavor, memory, unit, given, False)
+        spec = spec_of(flavor, memory, unit, given)
     except Exception as error:  # which the other ranks must hear of
         spec = error
-    return Epochs(new_domain(comm, spec, is_written=True, hides_offsets=False), given)
+    return Epochs(create_domain(comm, spec), given)
 
 
-def create_domain(int flavor, size, comm, *, bint drains=False, bint is_written=True, bint hides_offsets=False):
-    """Collective: a domain for another client than `Win`, with the settings of the environment.
-
-    `drains` is as in `WindowSpec`. The last two are for `--check`: see `observed_domain`.
-    """
-    try:
-        spec = spec_of(flavor, size, 1, hints_of(MPI.INFO_NULL), drains)
-    except Exception as error:
-        spec = error
-    return new_domain(comm, spec, is_written, hides_offsets)
-
-
-cdef object new_domain(comm, spec, bint is_written, bint hides_offsets):
-    require_communicator(comm)
-    if isinstance(spec, Exception) or not (spec.settings.checks_races or defaults.profile is not None):
-        return Domain(comm, spec)
-    try:
-        from osc_rdma._diagnosis.observers import observed_domain
-    except Exception as error:  # which the other ranks must hear of
-        return Domain(comm, error)
-    return observed_domain(comm, spec, is_written, hides_offsets)
-
-
-cdef object spec_of(int flavor, memory, unit, given, bint drains):
+cdef object spec_of(int flavor, memory, unit, given):
     cdef i64 checked_unit = integer(unit)
     view = view_of(memory) if flavor == CREATE else View(0, integer(memory), None)
     if view.size < 0:
         raise Error(MPI.ERR_SIZE, f"the size {memory} is negative")
     if checked_unit <= 0:
         raise Error(MPI.ERR_DISP, f"the displacement unit {unit} is not positive")
-    fields = flavor, view, checked_unit, given.alignment, given.apart, given.settings, given.digest, drains
+    fields = flavor, view, checked_unit, given.alignment, given.apart, given.settings, given.digest, False
     return new_tuple(WindowSpec, fields)
 
 
@@ -80,7 +52,7 @@ cpdef hints_of(info):
     global variables, default_hints
     if variables is None or has_environment_changed():
         values = tuple([variable(name) for name in VARIABLES])
-        default_hints, variables = hints.from_environment(values), values
+        default_hints, variables = hints.from_environment(), values
     return default_hints if info is INFO_NULL else default_hints.updated(hints.given(info))
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import zlib
 from collections.abc import Callable
 
 from mpi4py import MPI
 
 from osc_rdma._core.domain import Domain
+from osc_rdma._core.window_spec import LEAST_ALIGNMENT
 from osc_rdma._system import settings
 from osc_rdma._system.errors import Error, wrong_type
 from osc_rdma._transports.plan import Settings
@@ -17,7 +17,6 @@ from osc_rdma._transports.plan import Settings
 TRANSPORTS, ACCUMULATE, CONNECT = "osc_rdma_transports", "osc_rdma_accumulate", "osc_rdma_connect"
 CHECKS, REQUESTS, NATIVE = "osc_rdma_checks", "osc_rdma_requests", "osc_rdma_native"
 ALIGNMENT, NONCONTIGUOUS = "mpi_minimum_memory_alignment", "alloc_shared_noncontig"
-LEAST_ALIGNMENT = 64
 ASKS_FOR_NATIVE = f"it has the Info key {NATIVE}=true"  # the failure by which a rank tells the others
 
 
@@ -45,16 +44,15 @@ _KEYS: dict[str, tuple[str, Callable[[str], object], str]] = {
     NONCONTIGUOUS: ("false", *_BOOLEAN),
     ALIGNMENT: (str(LEAST_ALIGNMENT), _is_power_of_two, "a power of two"),
     TRANSPORTS: ("", *_ANYTHING),
-    CONNECT: ("lazy", *_one_of("lazy", "eager")),
-    ACCUMULATE: ("auto", *_one_of("auto", "fragments", "native")),
+    CONNECT: ("", *_one_of(*settings.WINDOW_CHOICES["connect"])),
+    ACCUMULATE: ("", *_one_of(*settings.WINDOW_CHOICES["accumulate"])),
     CHECKS: ("strict", *_one_of("strict", "lenient")),
     REQUESTS: ("overlap", *_one_of("overlap", "finished")),
     NATIVE: ("false", *_BOOLEAN),
 }
 _DEFAULTS = {key: default for key, (default, _, _) in _KEYS.items() if default}
 _SHARED = (TRANSPORTS, ACCUMULATE, CONNECT)  # all ranks must agree on these
-_FROM_ENVIRONMENT = (*_SHARED, CHECKS, REQUESTS)
-VARIABLES = (*(key.upper().encode() for key in _FROM_ENVIRONMENT), b"OSC_RDMA_CHECK")  # `Hints` reads the last
+VARIABLES = (*(key.upper().encode() for key in (*_SHARED, CHECKS, REQUESTS)), b"OSC_RDMA_CHECK")
 _FIXED_AT_CREATION = (NONCONTIGUOUS, ALIGNMENT, *_SHARED, NATIVE, "mpi_memory_alloc_kinds")
 
 
@@ -63,10 +61,8 @@ class Hints:
 
     def __init__(self, values: dict[str, str]) -> None:
         self.values, self.alignment, self.apart = values, alignment(values), values[NONCONTIGUOUS] == "true"
-        self.settings = Settings(
-            values.get(TRANSPORTS, ""), values[ACCUMULATE], values[CONNECT], settings.checks_races()
-        )
-        self.digest = zlib.crc32(str(self.settings).encode())
+        self.settings = Settings(values[TRANSPORTS], values[ACCUMULATE], values[CONNECT], settings.checks_races())
+        self.digest = self.settings.digest()
         self.lenient = values[CHECKS] == "lenient"
         self.overlaps = values[REQUESTS] == "overlap"
 
@@ -97,10 +93,11 @@ def asks_for_native(info: object) -> bool:
     return isinstance(info, MPI.Info) and bool(info) and (info.Get(NATIVE) or "").strip() == "true"
 
 
-def from_environment(variables: tuple[bytes, ...]) -> Hints:
-    """`variables` has the values of VARIABLES."""
-    values = {key: os.fsdecode(value) for key, value in zip(_FROM_ENVIRONMENT, variables[:-1], strict=True) if value}
-    return Hints(_DEFAULTS | _checked(values))
+def from_environment() -> Hints:
+    """What the VARIABLES say."""
+    shared = dict(zip(_SHARED, Settings.from_environment()[:-1], strict=True))
+    own = {key: value for key in (CHECKS, REQUESTS) if (value := os.environ.get(key.upper()))}
+    return Hints(_DEFAULTS | shared | _checked(own))
 
 
 def changeable(info: MPI.Info) -> dict[str, str]:
