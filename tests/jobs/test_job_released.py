@@ -23,7 +23,7 @@ for path in sys.argv[1:]:
 
 
 def released_files():
-    command = ["git", "archive", RELEASE, "README.md", "docs/*.md", "examples", "osc_rdma/_data/array/npy.py"]
+    command = ["git", "archive", RELEASE, "README.md", "docs/*.md", "examples", "osc_rdma/_array/npy.py"]
     archive = subprocess.run(command, cwd=TESTS.parent, capture_output=True, check=bool(os.environ.get("CI")))
     if archive.returncode:
         pytest.skip(f"needs a clone that has commit {RELEASE}", allow_module_level=True)
