@@ -43,7 +43,7 @@ cdef class Domain:
     cdef bint drains                # see `WindowSpec`
     cdef bint defers                # transfers that would wait for their target
     cdef i64 epoch                  # counts the epochs that its client has begun
-    cdef i64 requests               # of its client that are unfinished
+    cdef i64 requests               # of its client that are unfinished, or whose failure a flush may have to raise
     cdef bint synchronising         # a thread is in `Fence`, `Start` or `Complete`
     cdef i64 without_gil            # threads that are accumulating on mapped memory, and handles of compiled callers
 

@@ -45,6 +45,10 @@ def test_every_call_that_takes_requests_is_safe_on_the_mpi_beneath():
     assert_finished(run_program("completion_calls", 2, OSC_RDMA_TRANSPORTS="tcp"))
 
 
+def test_first_requests_of_two_threads_start_one_thread():
+    assert_finished(run_program("request_threads", 2, OSC_RDMA_TRANSPORTS="tcp"))
+
+
 def test_requests_to_a_rank_that_dies_fail():
     outcome = run_program("overlapping", 2, "dead", around_rank=HIDE_DEATH, OSC_RDMA_TRANSPORTS="tcp")
     assert outcome.reports("raised:") == ["both"]

@@ -11,7 +11,7 @@ cdef struct Outcome:
     size_t handle
     i64 is_polling
     i64 is_told  # a call of the MPI has reported it to the program
-    int error
+    i64 error    # its release publishes `status` to `query`
     char[128] status
 
 

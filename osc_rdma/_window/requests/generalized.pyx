@@ -11,7 +11,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memcpy
 from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 
-from osc_rdma._system.atomics cimport exchange, fetch_add, peek, poke
+from osc_rdma._system.atomics cimport acquire, exchange, fetch_add, peek, poke, release
 
 from mpi4py import MPI
 
@@ -35,10 +35,11 @@ HANDLE_SIZE = MPI._sizeof(MPI.Request)
 
 
 cdef int query(Outcome *outcome, void *status) noexcept nogil:
+    cdef int error = acquire(&outcome.error)
     memcpy(status, outcome.status, STATUS_SIZE)
     if not peek(&outcome.is_polling):
         poke(&outcome.is_told, True)
-    return outcome.error
+    return error
 
 
 cdef int let_go(Outcome *outcome) noexcept nogil:
@@ -97,8 +98,9 @@ cdef class Generalized:
         status = EMPTY_STATUS
         if error is not None:
             status = MPI.Status()
-            status.error = self.outcome.error = error.Get_error_class()
+            status.error = error.Get_error_class()
         memcpy(self.outcome.status, <char *><PyObject *>status + STATUS_OFFSET, STATUS_SIZE)
+        release(&self.outcome.error, 0 if error is None else status.error)
         with nogil:
             code = complete(self.outcome.handle)
         if code:

@@ -2,7 +2,7 @@ cimport cython
 
 from osc_rdma._core.domain cimport Domain
 from osc_rdma._core.target cimport Target
-from osc_rdma._system.atomics cimport i64
+from osc_rdma._system.atomics cimport i64, poke
 from osc_rdma._transports.endpoint cimport Completion
 from osc_rdma._window.requests.generalized cimport Generalized
 
@@ -42,3 +42,7 @@ cdef class Pending:
 cdef list all_polled()
 cdef Py_ssize_t complete_finished(list candidates) except -1
 cdef int raise_failures(Domain domain, int rank) except -1
+
+
+cdef inline void count_requests(Domain domain, i64 change) noexcept:
+    poke(&domain.requests, domain.requests + change)  # a compiled caller's flush reads it without the GIL

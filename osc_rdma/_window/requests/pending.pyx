@@ -3,7 +3,7 @@
 cimport cython
 from libc.string cimport memcpy
 
-from osc_rdma._system.atomics cimport peek
+from osc_rdma._system.atomics cimport peek, poke
 from osc_rdma._transports.endpoint cimport Part
 from osc_rdma._window.requests.generalized cimport HANDLE_SIZE, handle_of
 
@@ -40,9 +40,9 @@ cdef class Pending:
             waited_in.remove(self.domain)
 
     cdef int leave_to_thread(self) except -1:
-        global polled, unpushed
+        global polled
         polled += not self.is_polled
-        unpushed += not self.needs_push
+        poke(&unpushed, unpushed + (not self.needs_push))
         self.is_polled = self.needs_push = True
         return 0
 
@@ -52,8 +52,7 @@ cdef class Pending:
         self.is_polled = False
 
     cdef void count_as_pushed(self) noexcept:
-        global unpushed
-        unpushed -= self.needs_push
+        poke(&unpushed, unpushed - self.needs_push)
         self.needs_push = False
 
     cdef int push(self) except -1:
@@ -85,13 +84,13 @@ cdef class Pending:
         cdef Generalized generalized = self.withdraw()
         if self.completion.error is not None:
             failed[self] = generalized
-            self.domain.requests += 1
+            count_requests(self.domain, 1)
         completing += 1
         try:
             generalized.complete(self.completion.error)
         finally:
             completing -= 1
-            self.domain.requests -= 1
+            count_requests(self.domain, -1)
         return 0
 
     cdef bint can_recycle(self, request) noexcept:
@@ -103,7 +102,7 @@ cdef class Pending:
         """Make `request` null, as a wait would. To tell the MPI and start anew costs as much as a small transfer."""
         cdef Generalized generalized = self.withdraw()
         memcpy(handle_of(request), handle_of(NULL_REQUEST), HANDLE_SIZE)
-        self.domain.requests -= 1
+        count_requests(self.domain, -1)
         spares.append(generalized)
         return 0
 
@@ -114,7 +113,7 @@ cdef int raise_failures(Domain domain, int rank) except -1:
     error = None
     for pending in list(failed) if failed else ():
         if pending.domain is domain and (rank < 0 or pending.target.rank == rank):
-            domain.requests -= 1
+            count_requests(domain, -1)
             if not peek(&(<Generalized>failed.pop(pending)).outcome.is_told):
                 error = pending.completion.error if error is None else error
     if error is not None:

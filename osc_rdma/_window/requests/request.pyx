@@ -17,7 +17,8 @@ from osc_rdma._system.atomics cimport fence_acq_rel
 from osc_rdma._transports.endpoint cimport Part
 from osc_rdma._window.requests.generalized cimport HANDLE_SIZE, Generalized, handle_of
 from osc_rdma._window.requests.pending cimport (
-    Pending, all_polled, complete_finished, completing, pendings, polled, raise_failures, spares, waited_in,
+    Pending, all_polled, complete_finished, completing, count_requests, pendings, polled, raise_failures, spares,
+    waited_in,
 )
 from osc_rdma._window.requests.request_thread cimport is_running, note_self_served, wake_thread
 
@@ -89,7 +90,7 @@ cdef object request_for(Domain domain, int rank, Completion completion, bint ove
     pending.generalized = spares.pop() if spares else Generalized()
     request = copy_of(OurRequest, pending.generalized.handle)
     request._pending = pending
-    domain.requests += 1
+    count_requests(domain, 1)
     pendings[pending] = None
     try:
         if completion.may_block():  # in the MPI beneath, or in a plug-in
@@ -97,7 +98,7 @@ cdef object request_for(Domain domain, int rank, Completion completion, bint ove
         else:
             pending.leave_to_thread()
             wake_thread()
-    except RuntimeError:  # the job may start no more threads
+    except (RuntimeError, OSError):  # the job may start no more threads, or open no more files
         pending.wait()
     return request
 

@@ -16,7 +16,7 @@ from posix.resource cimport PRIO_PROCESS, getpriority
 from posix.time cimport timespec
 from posix.unistd cimport read, write
 
-from osc_rdma._system.atomics cimport acquire, now
+from osc_rdma._system.atomics cimport acquire, now, poke
 from osc_rdma._system.linux cimport POLLIN, pollfd, ppoll, schedule
 from osc_rdma._transports.endpoint cimport Part
 from osc_rdma._window.requests.generalized cimport Generalized
@@ -58,27 +58,35 @@ cdef bint is_running() noexcept:
 
 
 cdef void note_self_served(i64 count) noexcept:
-    global self_served, last_batch
-    self_served += 1
-    last_batch = count
+    poke(&self_served, self_served + 1)
+    poke(&last_batch, count)
 
 
 cdef int wake_thread() except -1:
-    global thread, bell, wants_bell
+    global wants_bell
     cdef i64 one = 1
     if thread is None:
-        if bell < 0:
-            bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        shutdown.register(stop, at_exit=True)
-        thread = threading.Thread(target=run, name="osc_rdma requests", daemon=True)
-        try:
-            thread.start()
-        except RuntimeError:
-            thread = None
-            raise
+        start_thread()
     elif wants_bell:
         wants_bell = False
         write(bell, &one, sizeof(one))
+    return 0
+
+
+cdef int start_thread() except -1:
+    global thread, bell
+    shutdown.register(stop, at_exit=True)
+    new = threading.Thread(target=run, name="osc_rdma requests", daemon=True)
+    if thread is not None:  # another thread has started one while that bytecode ran
+        return 0
+    thread = new
+    try:
+        if bell < 0:
+            bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        new.start()
+    except (RuntimeError, OSError):
+        thread = None
+        raise
     return 0
 
 
