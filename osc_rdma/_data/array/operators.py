@@ -67,22 +67,29 @@ def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
 def check_operands(values: Any, dtype: np.dtype[Any], op: np.ufunc | MPI.Op | None) -> None:
     """The kernels compute in `dtype`. Refuse operands whose conversion would change the result. A swap has no `op`."""
     given: Any = values if isinstance(values, Readable) else np.asarray(values)
-    is_integer = given.dtype.kind in "iu" or isinstance(values, int)  # which may be too large for any dtype
-    if not given.size or np.can_cast(given.dtype, dtype) or (is_integer and dtype.kind in "fc"):
+    if not given.size:
         return
-    if not (is_integer and dtype.kind in "biu"):
-        if np.can_cast(given.dtype, dtype, "same_kind"):
-            return
-        raise TypeError(f"cannot cast values from {given.dtype!r} to {dtype!r} according to the rule 'same_kind'")
-    harmless = _OF_TRUTHS if dtype.kind == "b" else _MODULAR if isinstance(values, (np.ndarray, Readable)) else ()
-    if op is not None and _name_of(op) in harmless:
+    given_dtype = np.dtype(int) if given.dtype.hasobject and isinstance(values, int) else given.dtype  # of any size
+    is_array = isinstance(values, (np.ndarray, Readable))
+    bounds = _bounds(given_dtype, dtype, "" if op is None else _name_of(op), is_array)
+    if bounds is None:
         return
-    least, most = integer_range(dtype)
-    for slab in slabs(given.shape, SLAB_BYTES // given.dtype.itemsize):
-        part = np.asarray(given[slab])
+    slabs_of_other = (given[slab] for slab in slabs(given.shape, SLAB_BYTES // given.dtype.itemsize))
+    for part in slabs_of_other if isinstance(given, Readable) else [given]:
         for extreme in (int(part.min()), int(part.max())):
-            if not least <= extreme <= most:
+            if not bounds[0] <= extreme <= bounds[1]:
                 raise OverflowError(f"the operand {extreme} is out of bounds for {dtype}")
+
+
+@functools.cache
+def _bounds(given: np.dtype[Any], dtype: np.dtype[Any], name: str, is_array: bool) -> tuple[int, int] | None:
+    """Within which the operands must lie, or None if any will do."""
+    if not (given.kind in "iu" and dtype.kind in "biu"):
+        if np.can_cast(given, dtype, "same_kind"):
+            return None
+        raise TypeError(f"cannot cast values from {given!r} to {dtype!r} according to the rule 'same_kind'")
+    harmless = _OF_TRUTHS if dtype.kind == "b" else _MODULAR if is_array else ()
+    return None if name in harmless or (is_array and np.can_cast(given, dtype)) else integer_range(dtype)
 
 
 @functools.cache

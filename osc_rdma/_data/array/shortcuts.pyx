@@ -33,7 +33,7 @@ cdef extern from "numpy/arrayobject.h":
 
 cnp.import_array()
 
-cdef object ADD = np.add
+cdef object ADD = np.add, INT64 = np.int64
 cdef i64 SLAB_BYTES = slabs.SLAB_BYTES
 
 ctypedef long double complex Element  # room for any number
@@ -213,14 +213,16 @@ cdef inline bint fits(Shortcuts self, integer) except -1:
     return self.least <= PyLong_AsLongLongAndOverflow(integer, &overflows) <= self.most and not overflows
 
 
-cdef inline bint read_scalar(Shortcuts self, value, Element *element) except -1:
-    """Only an int that fits, a float for an array of such, or a scalar of the array's own type."""
+cdef bint read_scalar(Shortcuts self, value, Element *element) except -1:
+    """Only an integer that fits, a float for an array of such, or a scalar of the array's own type."""
     if self.scalar_type is None:
         return False
     if (type(value) is int and fits(self, value)) or (type(value) is float and self.takes_floats):
         PyArray_SETITEM(self.cell, <char *>element, value)
     elif type(value) is self.scalar_type:
         PyArray_ScalarAsCtype(value, element)
+    elif type(value) is INT64 and not self.takes_floats:
+        return read_scalar(self, int(value), element)
     else:
         return False
     return True

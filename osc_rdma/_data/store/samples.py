@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from osc_rdma._data.store.masks import is_masked, stacked, without_default_fill
 
-_NUMBERS = bool, int, float, complex
+_NUMBERS = {bool, int, float, complex}
 _ONLY_VALUES = *_NUMBERS, np.generic, np.memmap, np.matrix, range, bytearray, memoryview, stdlib_array.array
 
 
@@ -58,6 +58,8 @@ def _portable(kind: Any) -> Any:
 def _array_of(value: Any) -> NDArray[Any]:
     if type(value) is np.ndarray:
         array = value
+    elif type(value) in _NUMBERS:
+        array = np.asarray(value)
     elif isinstance(value, (list, tuple)) and not hasattr(value, "_fields"):
         array = _stacked(value)
     elif (
@@ -89,7 +91,7 @@ def _is_only_values(value: Any) -> bool:
 
 def _stacked(items: Sequence[Any]) -> NDArray[Any]:
     kinds = set(map(type, items))
-    if len(kinds) <= 1 and kinds <= set(_NUMBERS):
+    if len(kinds) <= 1 and kinds <= _NUMBERS:
         array = np.asarray(items)
         if kinds != {int} or array.dtype.kind != "f":
             return array
