@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from mpi4py import MPI
 
+from osc_rdma._system.package_lock import locked
 from osc_rdma._team.collectives import Exchange
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ _Allgather = Callable[[], Sequence[int]]
 
 def watch(holder: object, note: Note) -> weakref.finalize[..., object]:
     """`note` must not refer to `holder`."""
-    watcher = weakref.finalize(holder, lambda: notes.__setitem__(next(_serials), note))
+    watcher = weakref.finalize(holder, locked(lambda: notes.__setitem__(next(_serials), note)))
     watcher.atexit = False
     return watcher
 
