@@ -6,7 +6,7 @@ from libc.stdlib cimport realloc
 
 from osc_rdma._datatypes.layout cimport copy, unpack
 from osc_rdma._system.atomics cimport i64, poke, release
-from osc_rdma._transports.messages.format cimport FOLLOWED, PULLED, REJECTED, REQUEST_ACCUMULATE, Reply, Request, padded
+from osc_rdma._transports.messages.format cimport FOLLOWED, PULLED, REJECTED, Reply, Request, padded
 from osc_rdma._transports.messages.link cimport CREDITS, OFFERS, Expected, LinkState
 from osc_rdma._transports.messages.stream cimport Stream, consume, fill_sink, peek_record
 
@@ -26,7 +26,7 @@ cdef inline Request *rejection_of(LinkState *link, i64 key) noexcept nogil:
 
 
 cdef inline void remember_rejection(LinkState *link, const Request *request, i64 number) noexcept nogil:
-    cdef i64 key = OFFERS if request.flags & PULLED and request.kind != REQUEST_ACCUMULATE else request.key
+    cdef i64 key = OFFERS if request.flags & PULLED else request.key
     if request.flags & FOLLOWED:
         key = OFFERS - number
     elif rejection_of(link, key):
