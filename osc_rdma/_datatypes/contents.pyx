@@ -4,11 +4,10 @@ mpi4py's `Get_contents` alone costs as much as a small transfer, so this calls t
 A handle is an int or a pointer, depending on the MPI; either is passed in one register.
 """
 
-import os
-
 cimport cython
 from libc.stdlib cimport free, malloc
-from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
+
+from osc_rdma._system.mpi_library cimport optional, required
 
 from mpi4py import MPI
 
@@ -27,9 +26,8 @@ cdef struct Envelope:
     int combiner
 
 
-cdef void *library = dlopen(os.fsencode(MPI.__file__), RTLD_LAZY)
 # Where they exist, only the calls of MPI 4 can decode what its constructors made.
-cdef GetLargeEnvelope get_large_envelope = <GetLargeEnvelope>dlsym(library, "MPI_Type_get_envelope_c")
+cdef GetLargeEnvelope get_large_envelope = <GetLargeEnvelope>optional("MPI_Type_get_envelope_c")
 cdef GetLargeContents get_large_contents = NULL
 if get_large_envelope:
     get_large_contents = <GetLargeContents>required(b"MPI_Type_get_contents_c")
@@ -46,13 +44,6 @@ cdef i64 handle_offset = MPI._addressof(MPI.BYTE) - id(MPI.BYTE)  # in each of m
 cdef int NAMED = MPI.COMBINER_NAMED, VALUE_INDEX = MPI.COMBINER_VALUE_INDEX
 cdef int F90_INTEGER = MPI.COMBINER_F90_INTEGER, F90_REAL = MPI.COMBINER_F90_REAL
 cdef int F90_COMPLEX = MPI.COMBINER_F90_COMPLEX
-
-
-cdef void *required(bytes name) except NULL:
-    cdef void *function = dlsym(library, name)
-    if function == NULL:
-        raise ImportError(f"the MPI library beneath {MPI.__file__} doesn't export {name.decode()}")
-    return function
 
 
 cdef inline int check(int code) except -1:

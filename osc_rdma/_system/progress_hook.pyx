@@ -6,12 +6,11 @@ been idle, and the window calls renew it.
 """
 
 import atexit
-import os
 
-from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 
 from osc_rdma._system.atomics cimport exchange, i64, peek, poke
+from osc_rdma._system.mpi_library cimport optional
 
 from mpi4py import MPI
 
@@ -53,13 +52,12 @@ cdef int in_mpich(void *unused) noexcept nogil:
 cdef int install(Hook offered) except -1:
     """Once."""
     global hook, add_to_mpich
-    cdef void *library = dlopen(os.fsencode(MPI.__file__), RTLD_LAZY)
-    cdef AddToOpenMpi add_to_open_mpi = <AddToOpenMpi>dlsym(library, "opal_progress_register")
+    cdef AddToOpenMpi add_to_open_mpi = <AddToOpenMpi>optional("opal_progress_register")
     hook = offered
     if add_to_open_mpi:
         add_to_open_mpi(in_open_mpi)
     elif MPI._sizeof(MPI.Comm) == sizeof(int):  # the standard's ABI has another null stream
-        add_to_mpich = <AddToMpich>dlsym(library, "MPIX_Async_start")
+        add_to_mpich = <AddToMpich>optional("MPIX_Async_start")
         poke(&has_ended, add_to_mpich != NULL)
         renew()
     return 0

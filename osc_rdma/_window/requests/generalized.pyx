@@ -4,14 +4,12 @@ MPICH 5.0 aborts in a `Waitall` that has a null request beside an unfinished gen
 to wait with. mpi4py can't give one, so requests are started here by MPICH's extension, wherever the MPI has that.
 """
 
-import os
-
 cimport cython
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memcpy
-from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
 
 from osc_rdma._system.atomics cimport acquire, exchange, fetch_add, peek, poke, release
+from osc_rdma._system.mpi_library cimport optional, required
 
 from mpi4py import MPI
 
@@ -22,11 +20,10 @@ ctypedef int (*StartExtended)(void *query, void *free, void *cancel, void *poll,
 ctypedef int (*Complete)(size_t handle) noexcept nogil
 ctypedef int (*GetStatus)(size_t handle, int *flag, void *status) noexcept nogil
 
-cdef void *library = dlopen(os.fsencode(MPI.__file__), RTLD_LAZY)
-cdef Start start = <Start>dlsym(library, "MPI_Grequest_start")
-cdef StartExtended start_extended = <StartExtended>dlsym(library, "MPIX_Grequest_start")
-cdef Complete complete = <Complete>dlsym(library, "MPI_Grequest_complete")
-cdef GetStatus get_status = <GetStatus>dlsym(library, "MPI_Request_get_status")
+cdef Start start = <Start>required("MPI_Grequest_start")
+cdef StartExtended start_extended = <StartExtended>optional("MPIX_Grequest_start")
+cdef Complete complete = <Complete>required("MPI_Grequest_complete")
+cdef GetStatus get_status = <GetStatus>required("MPI_Request_get_status")
 cdef object EMPTY_STATUS = MPI.Status()
 cdef Py_ssize_t STATUS_OFFSET = MPI._addressof(EMPTY_STATUS) - id(EMPTY_STATUS), STATUS_SIZE = MPI._sizeof(MPI.Status)
 
