@@ -3,21 +3,23 @@
 cimport cython
 cimport numpy as cnp
 from cpython.ref cimport PyObject
-from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
 from osc_rdma._compiled.handles cimport (
-    ACCUMULATE, FETCH, GET, PUT, Buffer, Handle, Operation, make_progress, describe, is_time_to_make_progress,
-    known_target, run_mapped, view_of,
+    ACCUMULATE, FETCH, GET, PUT, Buffer, Handle, Operation, adopt, describe, is_time_to_make_progress, known_target,
+    make_progress, run_mapped, view_of,
 )
-from osc_rdma._core.attempts cimport try_flush, try_perform
-from osc_rdma._core.target cimport Target, flush, mapped_address
+from osc_rdma._core.flush cimport flush, order_mapped
+from osc_rdma._core.submit cimport start_transfer, submit_waiting
+from osc_rdma._core.target cimport Peer, Target
 from osc_rdma._data.array.distribution cimport Distribution, Location, descend
 from osc_rdma._data.ownership cimport from_start
+from osc_rdma._data.ranks cimport require_usable
 from osc_rdma._datatypes.layout cimport Operator, contiguous
-from osc_rdma._system.atomics cimport fence, fence_acq_rel, fetch_add, i64
+from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.package_lock cimport package_lock
-from osc_rdma._transports.transfer cimport Keeper, Transfer
+from osc_rdma._transports.keeper cimport Kept, let_go, new_block
+from osc_rdma._transports.transfer cimport MAPPED, Transfer
 
 from osc_rdma._compiled import handles as _handles
 from osc_rdma._data.array import operators
@@ -29,12 +31,6 @@ cdef enum:
     IS_ROW = 128
 
 cdef tuple ops = operators.OPS, dtypes = _handles.DTYPES
-
-
-cdef struct Reply:
-    # Precedes the bytes that a transfer fetches. They may arrive after an interrupt, when the caller's buffer has gone.
-    i64 references
-    i64 padding
 
 
 def handle_of(array):
@@ -55,7 +51,7 @@ cdef int access(Handle handle, const Operation *operation, const i64 *index, i64
     memset(&numbers, 0, sizeof(numbers))
     numbers.op, numbers.type = kernel & 255, kernel >> 8
     if not status:
-        status = attempt(handle, operation, index, named, numbers) if kernel >= 0 else DECLINED
+        status = locate_and_run(handle, operation, index, named, numbers) if kernel >= 0 else DECLINED
     return access_with_gil(handle, operation, index, named) if status == DECLINED else status
 
 
@@ -66,8 +62,8 @@ cdef int access_with_gil(Handle handle, const Operation *operation, const i64 *i
         return handle.fail(error)
 
 
-cdef inline int attempt(Handle handle, const Operation *operation, const i64 *index, i64 named,
-                        Operator operator) noexcept nogil:
+cdef inline int locate_and_run(Handle handle, const Operation *operation, const i64 *index, i64 named,
+                               Operator operator) noexcept nogil:
     """Return a status. The elements must lie in a row in one owner's memory."""
     cdef Location place = Location(0, 0)
     cdef i64 axis, number, itemsize = (<Distribution>handle.client).itemsize
@@ -79,55 +75,43 @@ cdef inline int attempt(Handle handle, const Operation *operation, const i64 *in
     for axis in range(named, (<Distribution>handle.client).ndim):
         if not (<Distribution>handle.client).axes[axis].is_whole:
             return DECLINED
-    cdef PyObject *target = known_target(handle, place.owner)
+    cdef Target *target = known_target(handle, place.owner)
     cdef i64 size = operation.count * itemsize
     if target == NULL or not size:
         return DECLINED
-    cdef char *address = mapped_address(<Target>target, place.element * size, size)
-    if address == NULL:
-        return attempt_transfer(handle, <Target>target, operation, operator, place.element * size, size)
-    if not run_mapped(handle, <Target>target, operation, operator, address, place.element * size, size):
-        return DECLINED
-    if operation.action == GET:
-        fence_acq_rel()  # as in a local flush
-    else:
-        fence()  # as in a flush
+    if not run_mapped(target, operation, operator, place.element * size, size):
+        return run_transfer(handle, target, operation, operator, place.element * size, size)
+    order_mapped(operation.action == GET)
     return 0
 
 
-cdef void hold_reply(void *reply) noexcept nogil:
-    fetch_add(&(<Reply *>reply).references, 1)
-
-
-cdef void let_go_of_reply(void *reply) noexcept nogil:
-    if fetch_add(&(<Reply *>reply).references, -1) == 1:
-        free(reply)
-
-
-cdef int attempt_transfer(Handle handle, Target target, const Operation *operation, Operator operator, i64 offset,
-                          i64 size) noexcept nogil:
+cdef int run_transfer(Handle handle, Target *target, const Operation *operation, Operator operator, i64 offset,
+                      i64 size) noexcept nogil:
     cdef Transfer transfer
+    cdef Kept reply = Kept(NULL, NULL)
+    cdef int status = 0
     describe(&transfer, operation, operator, offset, size)
-    cdef Reply *reply = <Reply *>malloc(sizeof(Reply) + transfer.result.bytes)
-    if reply == NULL:
-        return DECLINED
-    reply.references = 1
-    cdef Keeper keeper = Keeper(reply, hold_reply, let_go_of_reply)
-    if transfer.result.bytes:
-        contiguous(&transfer.result, <i64>(reply + 1), size, NULL)
-    cdef int status = DECLINED
-    if try_perform(handle.domain, target, &transfer, &keeper):
-        status = 0 if try_flush(target, False) else flush_with_gil(handle, target)
-    if status == 0 and transfer.result.bytes:
-        memcpy(operation.result.data, reply + 1, size)
-    let_go_of_reply(reply)
+    if transfer.result.bytes and target.memory != MAPPED:  # the caller's buffer may have gone when the bytes arrive
+        reply = new_block(size)
+        if reply.owner == NULL:
+            return DECLINED
+        transfer.keeper, transfer.source.owner = reply.keeper, NULL  # the source of a fetch is copied at once
+        contiguous(&transfer.result, <i64>reply.owner, size, <PyObject *>reply.owner)
+    if submit_waiting(target, &transfer) or flush(target, False, False):
+        status = go_on_with_gil(handle, <Peer>target.peer, &transfer)
+    if status == 0 and reply.owner:
+        memcpy(operation.result.data, reply.owner, size)
+    let_go(reply, False)
     return status
 
 
-cdef int flush_with_gil(Handle handle, Target target) noexcept with gil:
+cdef int go_on_with_gil(Handle handle, Peer peer, Transfer *transfer) noexcept with gil:
     try:
         with cython.critical_section(package_lock):
-            return flush(target, False)
+            _owners = adopt(transfer)
+            require_usable(handle.domain)
+            start_transfer(peer, transfer)
+            return flush(&peer.target, False, True)
     except BaseException as error:
         return handle.fail(error)
 

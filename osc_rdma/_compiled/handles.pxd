@@ -1,15 +1,14 @@
 cimport numpy as cnp
 from cpython.ref cimport PyObject
 
-from osc_rdma._core.attempts cimport try_mapped
-from osc_rdma._core.domain cimport IN_PLACE, Domain
-from osc_rdma._core.protocols.accumulate cimport TURN
-from osc_rdma._core.target cimport Target
+from osc_rdma._core.domain cimport Domain
+from osc_rdma._core.protocols.mapped cimport access_mapped
+from osc_rdma._core.target cimport Peer, Target, mapped_address
 from osc_rdma._datatypes.layout cimport OP_NO_OP, Operator, contiguous
 from osc_rdma._datatypes.reduction cimport Operands
 from osc_rdma._system.atomics cimport acquire, i64
 from osc_rdma._transports cimport transfer as transfers
-from osc_rdma._transports.transfer cimport Keeper, Kind, Transfer
+from osc_rdma._transports.transfer cimport Keeper, Kind, Transfer, begin_transfer
 
 cdef extern from "Python.h" nogil:
     PyObject *Py_None
@@ -21,7 +20,7 @@ cdef enum Action:
 
 cdef struct Buffer:
     char *data
-    void *keeper  # Numba's record of the array, or null where the caller sees that the memory lasts
+    void *owner  # Numba's record of the array, or null where the caller sees that the memory lasts
 
 
 cdef struct Operation:
@@ -35,7 +34,7 @@ cdef class Handle:
     cdef readonly object owner   # a `Win` or a `GlobalArray`
     cdef Domain domain           # None for a native or null window
     cdef object client           # the window's `Epochs`, or the array's `Distribution`
-    cdef PyObject **targets      # the items of the domain's table
+    cdef PyObject **peers        # the items of the domain's table
     cdef object held
     cdef public bint throws      # its errors, as Numba's do
     cdef object error            # or else the first, for `check`
@@ -44,9 +43,10 @@ cdef class Handle:
     cdef int fail(self, error) noexcept
 
 
+cdef Keeper numba_keeper
+
 cdef int make_progress(Handle handle) noexcept nogil
-cdef bint spin(i64 *turns) noexcept nogil
-cdef Keeper keeper_of(Buffer buffer) noexcept nogil
+cdef tuple adopt(Transfer *transfer)
 cdef cnp.ndarray view_of(Buffer buffer, i64 count, cnp.dtype dtype)
 
 
@@ -59,12 +59,12 @@ cdef extern from * nogil:
     bint is_time_to_make_progress "osc_is_time_to_make_progress"()
 
 
-cdef inline PyObject *known_target(Handle handle, i64 rank) noexcept nogil:
+cdef inline Target *known_target(Handle handle, i64 rank) noexcept nogil:
     """Null unless the domain is open, and this origin has connected to the rank."""
-    if handle.targets == NULL or handle.domain.closed is not None or not 0 <= rank < handle.domain.size:
+    if handle.peers == NULL or handle.domain.closed is not None or not 0 <= rank < handle.domain.size:
         return NULL
-    cdef PyObject *target = <PyObject *>acquire(<i64 *>&handle.targets[rank])  # pairs with the fence in `Domain.add`
-    return NULL if target == Py_None else target
+    cdef PyObject *peer = <PyObject *>acquire(<i64 *>&handle.peers[rank])  # pairs with the fence in `Domain.add`
+    return NULL if peer == Py_None else &(<Peer>peer).target
 
 
 cdef inline Kind kind_of(const Operation *operation) noexcept nogil:
@@ -77,26 +77,20 @@ cdef inline bint overwrites_source(const Operation *operation, i64 size) noexcep
     return operation.action >= FETCH and source < result + size and result < source + size
 
 
-cdef inline bint run_mapped(Handle handle, Target target, const Operation *operation, Operator operator, char *address,
-                            i64 offset, i64 size) noexcept nogil:
-    """A checked operation at its `mapped_address`. False, with nothing done, if it needs more."""
+cdef inline bint run_mapped(Target *target, const Operation *operation, Operator operator, i64 offset,
+                            i64 size) noexcept nogil:
+    """A checked operation. False, with nothing done, if it needs a `Transfer`."""
     cdef Operands operands = Operands(operation.origin.data, operation.compare.data, operation.result.data)
-    cdef i64 turns = 0
-    if operation.action >= ACCUMULATE and (size > TURN or handle.domain.accumulates != IN_PLACE):
-        return False
-    while not try_mapped(handle.domain, target, kind_of(operation), operator, address, offset, size, operands):
-        if not spin(&turns):
-            return False
-    return True
+    cdef char *address = mapped_address(target, offset, size)
+    return address and access_mapped(target, kind_of(operation), operator, address, offset, size, operands)
 
 
 cdef inline void describe(Transfer *transfer, const Operation *operation, Operator operator, i64 offset,
                           i64 size) noexcept nogil:
-    cdef bint has_source = operation.action != GET and (operation.action == PUT or operator.op != OP_NO_OP)
-    cdef bint has_result = operation.action == GET or operation.action >= FETCH
-    transfer.kind, transfer.operator, transfer.notify = kind_of(operation), operator, 0
-    transfer.compare = operation.compare.data
-    transfer.completion = NULL
-    contiguous(&transfer.source, <i64>operation.origin.data * has_source, size * has_source, NULL)
-    contiguous(&transfer.result, <i64>operation.result.data * has_result, size * has_result, NULL)
+    begin_transfer(transfer, kind_of(operation), NULL)
+    transfer.operator, transfer.compare, transfer.keeper = operator, operation.compare.data, &numba_keeper
     contiguous(&transfer.target, offset, size, NULL)
+    if operation.action == PUT or (operation.action != GET and operator.op != OP_NO_OP):
+        contiguous(&transfer.source, <i64>operation.origin.data, size, <PyObject *>operation.origin.owner)
+    if operation.action == GET or operation.action >= FETCH:
+        contiguous(&transfer.result, <i64>operation.result.data, size, <PyObject *>operation.result.owner)

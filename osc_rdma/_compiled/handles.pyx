@@ -1,8 +1,8 @@
 """What a compiled caller holds of a window or an array, from the start of its work to the end.
 
-The core's attempts run without the GIL. They read the domain's table, its targets and the window's epochs while Python
+Transfers and flushes run without the GIL. They read the domain's table, its targets and the window's epochs while Python
 threads may be changing those; so the handle holds all of them, the mappings and the counters, even past a `Free`. A
-call whose attempt fails, as every faulty one does, takes the GIL and goes to the owner's method.
+call that can't be made a transfer, as no faulty one can, takes the GIL and goes to the owner's method.
 """
 
 cimport cython
@@ -10,12 +10,14 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.stdlib cimport calloc
 
 from osc_rdma._memory.new_array cimport new_array
-from osc_rdma._system.atomics cimport fetch_add, now, relax
-from osc_rdma._system.linux cimport sched_yield
+from osc_rdma._system.atomics cimport fetch_add, now
 from osc_rdma._system.numba_errors cimport is_abandoned, leave_if_abandoned, throw
 from osc_rdma._system.package_lock cimport package_lock
-from osc_rdma._system.wait cimport look_at_clock
+from osc_rdma._system.wait cimport drive_without_gil, look_at_clock
+from osc_rdma._transports.keeper cimport as_object
 from osc_rdma._transports.transfer cimport Counting
+
+import threading
 
 import numpy as np
 
@@ -23,16 +25,19 @@ from osc_rdma._system.errors import as_error
 
 cdef extern from * nogil:
     """
-    static __thread int64_t osc_attention_due;
+    static __thread int64_t osc_progress_due, osc_handlers_due;
     """
-    i64 attention_due "osc_attention_due"
+    i64 progress_due "osc_progress_due"
+    i64 handlers_due "osc_handlers_due"
+
+cdef extern from "Python.h" nogil:
+    unsigned long PyThread_get_thread_ident()
 
 cnp.import_array()
 
-cdef enum:
-    ATTEND_EVERY = 2_000_000  # nanoseconds
-    SPINS = 200               # at a busy accumulate lock
-    YIELDS = 20               # after those, and before the wait that needs the GIL
+cdef enum:  # nanoseconds
+    PROGRESS_EVERY = 2_000_000
+    HANDLERS_EVERY = 50_000_000
 
 # In the order of osc_rdma.h.
 DTYPES = tuple([np.dtype(name) for name in "i1 i2 i4 i8 u1 u2 u4 u8 f4 f8 c8 c16 ?".split()])
@@ -45,7 +50,7 @@ cdef struct Ticket:
 
 
 cdef Ticket *free_tickets = NULL
-cdef Counting keep = NULL, let_go = NULL
+cdef unsigned long main_thread = threading.main_thread().ident
 
 
 @cython.final
@@ -61,8 +66,8 @@ cdef class Handle:
         if domain is not None and domain.closed is None:
             self.domain, self.held = domain, (domain.table, domain.memory, domain.held)
             if domain.observer is None:
-                self.targets = PySequence_Fast_ITEMS(<PyObject *>domain.table)
-            fetch_add(&domain.without_gil, 1)
+                self.peers = PySequence_Fast_ITEMS(<PyObject *>domain.table)
+            fetch_add(&domain.origin.without_gil, 1)
 
     def __dealloc__(self):
         global free_tickets
@@ -72,7 +77,7 @@ cdef class Handle:
                 ticket[0] = Ticket(ticket.uses + 1, free_tickets)
                 free_tickets = ticket
         if self.domain is not None:
-            fetch_add(&self.domain.without_gil, -1)
+            fetch_add(&self.domain.origin.without_gil, -1)
 
     def check(self):
         """Raise the first error, once."""
@@ -94,14 +99,22 @@ cdef class Handle:
 
 cdef int make_progress(Handle handle) noexcept nogil:
     """A loop that polls mapped memory must let MPI deliver, and Ctrl-C end it. Return a status."""
+    global progress_due
     cdef i64 time = now()
-    return make_progress_with_gil(handle, time) if (time >= attention_due and handle.targets) or is_abandoned() else 0
+    if is_abandoned():
+        return make_progress_with_gil(handle, time)
+    if time < progress_due or handle.peers == NULL:
+        return 0
+    progress_due = time + PROGRESS_EVERY
+    cdef bint has_handlers = time >= handlers_due and PyThread_get_thread_ident() == main_thread
+    return 0 if not has_handlers and drive_without_gil(handle.domain.team) else make_progress_with_gil(handle, time)
 
 
 cdef int make_progress_with_gil(Handle handle, i64 asked) noexcept with gil:
-    global attention_due
+    global progress_due, handlers_due
     # Another thread may have kept the GIL for milliseconds, which must stay a small part of this one's time.
-    attention_due = now() + max(<i64>ATTEND_EVERY, 16 * (now() - asked))
+    progress_due = now() + max(<i64>PROGRESS_EVERY, 16 * (now() - asked))
+    handlers_due = progress_due + HANDLERS_EVERY
     try:
         leave_if_abandoned()
         PyErr_CheckSignals()
@@ -111,47 +124,23 @@ cdef int make_progress_with_gil(Handle handle, i64 asked) noexcept with gil:
         return handle.fail(error)
 
 
-cdef bint spin(i64 *turns) noexcept nogil:
-    """Pause, and return whether to try again."""
-    turns[0] += 1
-    if turns[0] <= SPINS:
-        relax()
-    else:
-        sched_yield()  # the holder may be a thread on this processor
-    return turns[0] <= SPINS + YIELDS
-
-
-cdef Keeper keeper_of(Buffer buffer) noexcept nogil:
-    return Keeper(buffer.keeper, keep, let_go)
-
-
-@cython.final
-@cython.internal
-@cython.freelist(8)
-cdef class Kept:
-    """A reference to an array of Numba's, which a transport holds until its transfer is complete."""
-
-    cdef void *keeper
-
-    def __dealloc__(self):
-        let_go(self.keeper)
+cdef tuple adopt(Transfer *transfer):
+    """Make a transfer that of a caller with the GIL. Return its new owners, which that must hold."""
+    source, result = as_object(transfer.source.owner, transfer.keeper), as_object(transfer.result.owner, transfer.keeper)
+    transfer.source.owner, transfer.result.owner, transfer.keeper = <PyObject *>source, <PyObject *>result, NULL
+    return source, result
 
 
 cdef cnp.ndarray view_of(Buffer buffer, i64 count, cnp.dtype dtype):
     cdef cnp.npy_intp length = count
-    cdef Kept kept
     if buffer.data == NULL and count > 0:
         raise ValueError("a buffer is null")
     cdef cnp.ndarray view = new_array(dtype, 1, &length, buffer.data)
-    if buffer.keeper:
-        keep(buffer.keeper)
-        kept = Kept.__new__(Kept)
-        kept.keeper = buffer.keeper
-        cnp.set_array_base(view, kept)
+    if buffer.owner:
+        cnp.set_array_base(view, as_object(buffer.owner, &numba_keeper))
     return view
 
 
 def use_keepers(size_t acquire, size_t release):
     """The addresses of the functions that count the references to Numba's arrays."""
-    global keep, let_go
-    keep, let_go = <Counting>acquire, <Counting>release
+    numba_keeper.hold, numba_keeper.let_go = <Counting>acquire, <Counting>release

@@ -2,21 +2,23 @@
 
 cimport cython
 cimport numpy as cnp
-from cpython.ref cimport PyObject
 from libc.stdint cimport uint64_t
 
 from osc_rdma._compiled.handles cimport (
-    ACCUMULATE, FETCH, GET, PUT, SWAP, make_progress, describe, is_time_to_make_progress, keeper_of, known_target,
+    ACCUMULATE, FETCH, GET, PUT, SWAP, adopt, describe, is_time_to_make_progress, known_target, make_progress,
     overwrites_source, run_mapped, view_of,
 )
-from osc_rdma._core.attempts cimport try_flush, try_flush_all, try_notified, try_perform
-from osc_rdma._core.target cimport CounterBlock, Target, counter_offset, counters_of, mapped_address
+from osc_rdma._core.domain cimport keep_mpi_going
+from osc_rdma._core.flush cimport COMPLETE, REPORT, flush, flush_all
+from osc_rdma._core.submit cimport start_transfer, submit_waiting
+from osc_rdma._core.sync.notify cimport count_mapped
+from osc_rdma._core.target cimport CounterBlock, Peer, Target, counter_offset, counters_of
 from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_SWAP_IF_EQUAL, Operator
 from osc_rdma._datatypes.reduction cimport allows
-from osc_rdma._system.atomics cimport add_overflows, exchange, fence, load, multiply_overflows, peek
+from osc_rdma._system.atomics cimport Bell, add_overflows, exchange, fence, load, multiply_overflows, peek
 from osc_rdma._system.package_lock cimport package_lock
-from osc_rdma._system.wait cimport Waiter, begin, end, pause_briefly
-from osc_rdma._transports.transfer cimport Keeper, Transfer
+from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause
+from osc_rdma._transports.transfer cimport DONE, Transfer
 from osc_rdma._window.epochs cimport Epochs, may_access, may_flush
 
 from mpi4py import MPI
@@ -44,12 +46,14 @@ CALLS = (
     ("Wait_notify", {"notification_idx": 0, "value": 1}),
 )
 
+cdef tuple METHODS = ("Put", "Get", "Accumulate", "Fetch_and_op", "Compare_and_swap")  # by action
 cdef tuple dtypes = _handles.DTYPES, ops = tuple([getattr(MPI, name) for name in _handles.OP_NAMES])
 cdef cnp.dtype BYTE = dtypes[4]
 
 cdef enum:
     TYPES = 13  # as in osc_rdma.h
     OPS = 12
+    DECLINED = -1  # in place of a status: nothing is done
 
 
 cdef struct Kernel:
@@ -83,9 +87,8 @@ cpdef Handle handle_of(win):
 
 cdef int operate(Handle handle, const Operation *operation, i64 rank, i64 disp, i64 notification) noexcept nogil:
     cdef int status = make_progress(handle) if is_time_to_make_progress() else 0
-    if status or attempt(handle, operation, rank, disp, notification):
-        return status
-    return operate_with_gil(handle, operation, rank, disp, notification)
+    status = status or check_and_run(handle, operation, rank, disp, notification)
+    return operate_with_gil(handle, operation, rank, disp, notification) if status == DECLINED else status
 
 
 cdef int operate_with_gil(Handle handle, const Operation *operation, i64 rank, i64 disp,
@@ -97,40 +100,63 @@ cdef int operate_with_gil(Handle handle, const Operation *operation, i64 rank, i
         return handle.fail(error)
 
 
-cdef inline bint attempt(Handle handle, const Operation *operation, i64 rank, i64 disp, i64 notification
-                         ) noexcept nogil:
-    """False for an operation that needs the GIL, and for any mistake."""
-    cdef PyObject *target = known_target(handle, rank)
+cdef inline int check_and_run(Handle handle, const Operation *operation, i64 rank, i64 disp,
+                              i64 notification) noexcept nogil:
+    """Return a status. DECLINED: the first operation on a rank, or in a fence; and any mistake in the arguments."""
+    cdef Target *target = known_target(handle, rank)
     cdef const Kernel *kernel = &kernels[0][0]
     cdef i64 size = operation.count, offset, high
-    if target == NULL or not may_access(<Epochs>handle.client, <Target>target):
-        return False
-    if size <= 0 or not has_buffers(operation):
-        return False
+    if target == NULL or not may_access(<Epochs>handle.client, target) or size <= 0 or not has_buffers(operation):
+        return DECLINED
     if operation.action >= ACCUMULATE:
         if <uint64_t>operation.type >= TYPES or <uint64_t>operation.op >= OPS:
-            return False
+            return DECLINED
         kernel = &kernels[operation.type][OPS if operation.action == SWAP else operation.op]
         if not kernel.size or (kernel.numbers.op == OP_NO_OP and operation.action == ACCUMULATE):
-            return False
+            return DECLINED
         if multiply_overflows(size, kernel.size, &size) or overwrites_source(operation, size):
-            return False
-    if multiply_overflows(disp, (<Target>target).unit, &offset) or add_overflows(offset, size, &high):
-        return False
-    cdef char *address = mapped_address(<Target>target, offset, size)
-    if address and notification == NOT_NOTIFIED:
-        return run_mapped(handle, <Target>target, operation, kernel.numbers, address, offset, size)
-    return attempt_transfer(handle, <Target>target, operation, kernel.numbers, offset, size, notification)
+            return DECLINED
+    if multiply_overflows(disp, target.unit, &offset) or add_overflows(offset, size, &high):
+        return DECLINED
+    if notification == NOT_NOTIFIED and run_mapped(target, operation, kernel.numbers, offset, size):
+        return 0
+    return run_transfer(handle, target, operation, kernel.numbers, offset, size, notification)
 
 
-cdef bint attempt_transfer(Handle handle, Target target, const Operation *operation, Operator operator, i64 offset,
-                           i64 size, i64 notification) noexcept nogil:
+cdef int run_transfer(Handle handle, Target *target, const Operation *operation, Operator operator, i64 offset,
+                      i64 size, i64 notification) noexcept nogil:
     cdef Transfer transfer
-    cdef Keeper keeper = keeper_of(operation.result)
+    cdef CounterBlock counters
     describe(&transfer, operation, operator, offset, size)
-    if notification == NOT_NOTIFIED:
-        return try_perform(handle.domain, target, &transfer, &keeper)
-    return try_notified(handle.domain, target, &transfer, &keeper, notification)
+    counters.mapped = NULL
+    if notification != NOT_NOTIFIED:
+        counters = counters_of(target)
+        if not 0 <= notification < counters.count:  # or they have yet to be found
+            return DECLINED
+        transfer.notify, transfer.counters = counter_offset(notification), counters.remote
+    if submit_waiting(target, &transfer) == DONE and count_mapped(target, &transfer, counters.mapped) == DONE:
+        return 0
+    return go_on_with_gil(handle, <Peer>target.peer, &transfer, operation.action, notification)
+
+
+cdef int go_on_with_gil(Handle handle, Peer peer, Transfer *transfer, i64 action, i64 notification) noexcept with gil:
+    try:
+        with cython.critical_section(package_lock):
+            return go_on(handle, peer, transfer, action, notification)
+    except BaseException as error:
+        return handle.fail(error)
+
+
+cdef int go_on(Handle handle, Peer peer, Transfer *transfer, i64 action, i64 notification) except -1:
+    _owners = adopt(transfer)
+    try:
+        keep_mpi_going(handle.domain)
+        handle.domain.require_open()
+        if notification == NOT_NOTIFIED:
+            return start_transfer(peer, transfer)
+        return (<Epochs>handle.client).counters().with_notification(peer, transfer, notification)
+    except MPI.Exception as error:
+        return handle.owner._failed(METHODS[action] + "_notify" * (notification != NOT_NOTIFIED), error)
 
 
 cdef inline bint has_buffers(const Operation *operation) noexcept nogil:
@@ -174,9 +200,9 @@ cdef int synchronise(Handle handle, i64 call, i64 first, i64 second, i64 third, 
     """One of `CALLS`, with as many arguments as it takes. If it has a result, that goes to `found`."""
     cdef bint may_poll = call == SYNC or call >= GET_NOTIFY_VALUE
     cdef int status = make_progress(handle) if may_poll and is_time_to_make_progress() else 0
-    if status or (call <= SYNC and attempt_flush(handle, call, first)):
+    if status or (call <= SYNC and has_flushed(handle, call, first)):
         return status
-    if call >= GET_NOTIFY_VALUE and attempt_count(handle, call, first, second, found):
+    if call >= GET_NOTIFY_VALUE and has_counted(handle, call, first, second, found):
         return 0
     return synchronise_with_gil(handle, call, first, second, third, found)
 
@@ -192,35 +218,39 @@ cdef int synchronise_with_gil(Handle handle, i64 call, i64 first, i64 second, i6
     return 0
 
 
-cdef inline bint attempt_flush(Handle handle, i64 call, i64 rank) noexcept nogil:
-    if handle.targets == NULL or handle.domain.closed is not None or peek(&handle.domain.requests):
+cdef inline bint has_flushed(Handle handle, i64 call, i64 rank) noexcept nogil:
+    """False if the call needs the GIL, as any mistake does."""
+    cdef Target *target = known_target(handle, rank) if call <= FLUSH_LOCAL else NULL
+    if handle.peers == NULL or handle.domain.closed is not None or peek(&handle.domain.requests):
         return False
     if call == SYNC:
         fence()
         return True
-    if call == FLUSH_ALL or call == FLUSH_LOCAL_ALL:
-        return may_flush(<Epochs>handle.client, None) and try_flush_all(handle.domain, call == FLUSH_LOCAL_ALL)
-    cdef PyObject *target = known_target(handle, rank)
-    if target == NULL or not may_flush(<Epochs>handle.client, <Target>target):
+    if (call <= FLUSH_LOCAL and target == NULL) or not may_flush(<Epochs>handle.client, target):
         return False
-    return try_flush(<Target>target, call == FLUSH_LOCAL)
+    if target:
+        return flush(target, call == FLUSH_LOCAL, False) == DONE
+    return flush_all(&handle.domain.origin, call == FLUSH_LOCAL_ALL, COMPLETE | REPORT, False) == DONE
 
 
-cdef bint attempt_count(Handle handle, i64 call, i64 index, i64 value, i64 *found) noexcept nogil:
-    """A call on a notification counter of this rank's."""
-    cdef PyObject *own = known_target(handle, handle.domain.rank) if handle.targets else NULL
+cdef bint has_counted(Handle handle, i64 call, i64 index, i64 value, i64 *found) noexcept nogil:
+    """Likewise, for a call on a notification counter of this rank's."""
+    cdef Target *own = known_target(handle, handle.domain.rank) if handle.peers else NULL
     cdef Waiter waiter
     if own == NULL:
         return False
-    cdef CounterBlock counters = counters_of(<Target>own)
+    cdef CounterBlock counters = counters_of(own)
     if counters.mapped == NULL or not 0 <= index < counters.count:
         return False
     cdef i64 *counter = <i64 *>(counters.mapped + counter_offset(index))
     found[0] = exchange(counter, 0) if call == RESET_NOTIFY_VALUE else load(counter)
     if call != WAIT_NOTIFY:
         return True
-    begin(&waiter, NULL)
-    while found[0] < value and pause_briefly(&waiter, handle.domain.team.oversubscribed):
+    begin(&waiter, <Bell *>counters.mapped)
+    waiter.has_gil = False
+    while found[0] < value and not pause(&waiter, handle.domain.team, ANYONE):
+        if counters_of(own).mapped != counters.mapped:  # they have been replaced
+            break
         found[0] = load(counter)
     end(&waiter)
     return found[0] >= value

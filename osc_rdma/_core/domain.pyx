@@ -7,30 +7,22 @@ import atexit
 import os
 
 cimport cython
-from cpython.ref cimport Py_INCREF
+from cpython.ref cimport Py_INCREF, PyObject
 
 from osc_rdma._core.create cimport Creation, create
-from osc_rdma._core.target cimport raise_completed
+from osc_rdma._core.flush cimport COMPLETE, flush_all
 from osc_rdma._system cimport progress_hook
-from osc_rdma._system.atomics cimport acquire, exchange, fence, fence_release, peek
+from osc_rdma._system.atomics cimport fence_release
 from osc_rdma._team.collectives cimport vote_on_window
-from osc_rdma._transports.endpoint cimport Completion, new_completion
 
 from mpi4py import MPI
 
-from osc_rdma._core import route
+from osc_rdma._core.connect import connect
 from osc_rdma._core.protocols.fragments import pool_for
 from osc_rdma._system.errors import Error
-from osc_rdma._transports import plan
 
 # Peers may use a domain that this rank has dropped, so only `close` ends it. Garbage collection starts no collective.
 live = set()
-
-cdef dict ACCUMULATES = {  # by identity, since an enum's hash is bytecode
-    id(plan.Accumulates.IN_PLACE): IN_PLACE,
-    id(plan.Accumulates.FRAGMENTS): FRAGMENTS,
-    id(plan.Accumulates.NATIVE): NATIVE,
-}
 
 
 class FenceAwaited(BaseException):
@@ -48,35 +40,37 @@ cdef class Domain:
         self.rank, self.size, self.seat = made.team.rank, made.team.size, made.seat
         self.guard, self.held = Guard(self.team, reentrant=True), []
         self.table, self.touched = [None] * self.size, []
-        self.accumulates = ACCUMULATES[id(self.plan.accumulates)]
-        self.drains = self.spec.drains
+        self.origin.progress = <PyObject *>self.team
         atomic_domain = self.plan.atomic_domain
         if atomic_domain is not None:
             self.has_own_atomics = True
-            self.defers = atomic_domain.capabilities.needs_target and made.team.threaded and not self.drains
+            self.defers = atomic_domain.capabilities.needs_target and made.team.threaded and not self.spec.drains
             self.pool = pool_for(atomic_domain)
         live.add(self)
         progress_hook.renew()
 
-    cdef Target add(self, int rank):
+    cdef Peer add(self, int rank):
         self.require_open()
-        cdef Target target
+        cdef Peer peer
         try:
-            target = route.connect(self, rank)
+            peer = connect(self, rank)
         finally:
             self.require_open()  # another thread may have freed the domain meanwhile
+        peer.domain, peer.target.origin = self, &self.origin
         if self.observer is not None:
-            target.observer = self.observer.for_target(target)
+            peer.observer = self.observer.for_peer(peer)
+        peer.target.is_observed = peer.observer is not None
+        peer.target.has_other_queues = peer.target.is_observed or self.defers
         if self.table[rank] is None:  # or another thread was quicker
             fence_release()  # pairs with the acquire in `known_target`, for callers without the GIL
-            self.table[rank] = target
-            self.touched.append(target)
+            self.table[rank] = peer
+            self.touched.append(peer)
         return self.table[rank]
 
-    cdef Target checked(self, int rank):
+    cdef Peer checked(self, int rank):
         if not 0 <= rank < self.size:
             raise Error(MPI.ERR_RANK, f"rank {rank} is not among the window's ranks 0..{self.size - 1}")
-        return target_of(self, rank)
+        return peer_of(self, rank)
 
     cpdef int require_open(self) except -1:
         if self.closed is not None:
@@ -99,69 +93,14 @@ cdef class Domain:
 
     def explain(self, int rank, i64 low, i64 high):
         """For a `Completion`."""
-        return target_of(self, rank).refusal(low, high)
+        return peer_of(self, rank).refusal(low, high)
 
-    cdef list dirty(self):
-        """The targets that were in the list at this moment."""
-        cdef list targets = []
-        if self.is_freed:  # the table has gone
-            return targets
-        spin_lock.lock(&self.dirty_lock)
-        cdef PyObject *target = self.first_dirty
-        try:
-            while target:
-                targets.append(<object>target)
-                target = (<Target>target).next_dirty
-        finally:
-            spin_lock.unlock(&self.dirty_lock)
-        return targets
-
-    cdef bint is_alone_dirty(self, Target target) noexcept:
-        if peek(<i64 *>&self.first_dirty) != <i64><PyObject *>target:
-            return False
-        return not peek(<i64 *>&target.next_dirty)
-
-    cdef void drop_completed(self) noexcept nogil:
-        """One that another thread has completed stays until that thread has looked for its errors."""
-        cdef PyObject **place = &self.first_dirty
-        spin_lock.lock(&self.dirty_lock)
-        while place[0]:
-            exchange(&(<Target>place[0]).is_dirty, 0)
-            if load(&(<Target>place[0]).issued) == load(&(<Target>place[0]).reported):
-                poke(<i64 *>place, <i64>(<Target>place[0]).next_dirty)
-            else:
-                release(&(<Target>place[0]).is_dirty, 1)
-                place = &(<Target>place[0]).next_dirty
-        spin_lock.unlock(&self.dirty_lock)
+    cdef int flush_all(self, bint local, int steps) except -1:
+        _peers = self.table  # another thread may free the domain during the wait
+        return 0 if self.is_freed else flush_all(&self.origin, local, steps, True)
 
     cpdef int complete_all(self, bint local) except -1:
-        """One completion waits for all targets, so their round trips overlap."""
-        cdef list dirty = self.dirty() if peek(<i64 *>&self.first_dirty) else None
-        cdef Completion completion
-        cdef Target target
-        if dirty and len(dirty) == 1:
-            (<Target>dirty[0]).complete(local)
-        elif dirty:
-            completion = new_completion(local, None)
-            begun = [(target, target.begin_flush(completion)) for target in dirty]
-            completion.wait()
-            for target, issued in [] if local else begun:
-                raise_completed(target, issued)
-        fence()
-        return 0
-
-    cpdef int report_all(self) except -1:
-        """After an error the list stays as it is, so that the next call reports the other targets' errors."""
-        cdef Target target
-        cdef i64 completed
-        if peek(<i64 *>&self.first_dirty):
-            for target in self.dirty():
-                completed = acquire(&target.completed)
-                target.report()
-                release(&target.reported, completed)
-            if not self.is_freed:
-                self.drop_completed()
-        return 0
+        return self.flush_all(local, COMPLETE)
 
     cpdef int agree_to_close(self, check) except -1:
         """Collective: return when no rank uses the domain any more; or raise on all, if `check()` raises on one.
@@ -213,11 +152,11 @@ cdef class Domain:
 
 
 cdef int let_go(Domain self, str reason) except -1:
-    cdef Target target
+    cdef Peer peer
     self.closed, self.is_freed = reason, True
-    for target in self.touched:
-        target.control.freed = True
-        target.deferred = target.observer = None
+    for peer in self.touched:
+        peer.control.freed = True
+        peer.deferred = peer.observer = None
     self.memory.close(self.plan.atomic_domain, self.opened_devices)
     if self.seat is not None:
         self.seat.vacate()

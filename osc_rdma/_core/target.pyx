@@ -1,9 +1,9 @@
-"""One rank of a domain as this origin sees it: its memory, the route to it, and its unfinished transfers."""
+"""One rank of a domain as this origin sees it: a `Target`, which needs no GIL, within the `Peer` that keeps it alive."""
 
 cimport cython
 
-from osc_rdma._system.atomics cimport now, poke
-from osc_rdma._transports.endpoint cimport new_completion
+from osc_rdma._core.route cimport route_for
+from osc_rdma._transports.transfer cimport ON_DEVICE, ORDINARY
 
 from mpi4py import MPI
 
@@ -11,74 +11,31 @@ from osc_rdma._system.errors import Error
 
 
 @cython.final
-cdef class Target:
-    """`record` is the rank's own, and `mapped_at` the address of its memory here, or None."""
+cdef class Peer:
+    """`record` is the rank's own, and `mapped_at` the address of its memory here, or None. route.pyx lists `features`."""
 
-    def __init__(self, int rank, record, mapped_at, RemoteCounters control not None, list route not None, regions):
-        self.rank, self.control, self.regions = rank, control, regions
-        self.size, self.unit, self.on_device = record.size, record.unit, record.on_device
-        self.remote = Remote(record.address, record.key, record.rdma_key)
-        self.mapped, self.shift = mapped_at is not None, mapped_at or 0
-        self.route, self.endpoint = route, control.endpoint
-        if len(route) > 1 and (<Endpoint>route[0]).immediate and control.mapped:
-            self.copier = route[0]
-        others = [each for each in route if each is not self.endpoint]
-        self.has_one_queue = self.endpoint is not None and all([(<Endpoint>each).immediate for each in others])
+    def __init__(self, int rank, record, mapped_at, RemoteCounters control not None, Endpoint endpoint, regions,
+                 frozenset features):
+        cdef Target *target = &self.target
+        self.rank, self.control, self.endpoint, self.regions = rank, control, endpoint, regions
         self.fragment_lock = Guard(control.progress, reentrant=True)
+        target.rank, target.size, target.unit, target.shift = rank, record.size, record.unit, mapped_at or 0
+        target.memory = ON_DEVICE if record.on_device else ORDINARY if mapped_at is None else MAPPED
+        target.remote = Remote(record.address, record.key, record.rdma_key)
+        target.route, target.control, target.peer = route_for(features), <Control *>control.mapped, <PyObject *>self
+        target.endpoint = NULL if endpoint is None else <PyObject *>endpoint
+        target.regions = NULL if regions is None else <PyObject *>regions
 
-    cdef i64 begin_flush(self, Completion completion) except -1:
-        """Return what `completed` may be raised to once the completion is finished, unless that is local."""
-        cdef Endpoint each
-        if self.observer is not None:
-            self.observer.flush(completion)
-        if self.deferred is not None:
-            self.deferred.send()
-        # Other threads may add to `issued` during the wait. A transfer's own flush leaves out those that are deferred.
-        cdef i64 issued = acquire(&self.completed if self.in_transfer or self.holds_back else &self.issued)
-        for each in self.route:
-            each.flush(completion)
-        return issued
-
-    cdef int complete(self, bint local) except -1:
-        if not is_pending(self):
-            return 0
-        cdef Completion completion = new_completion(local, None)
-        cdef i64 issued = self.begin_flush(completion)
-        completion.wait()
-        if self.copier is not None:  # the wait for a target that had to be woken is no gap in a dense run
-            poke(&self.last_used, now())
-        if not local:
-            raise_completed(self, issued)
-        return 0
-
-    cdef int push(self, bint local) except -1:
-        """Send what is batched, with whatever `complete` will wait for."""
-        if not is_pending(self):
-            return 0
-        cdef Completion completion = new_completion(local, None)
-        self.begin_flush(completion)
-        completion.push()
-        return 0 if self.endpoint is None else self.endpoint.send()
+    def statistics(self, str mapped_by):
+        """As an endpoint's, with a row of that name for mapped memory."""
+        rows = [(mapped_by, self.target.counts.operations, self.target.counts.bytes, 0)]
+        return rows + [row for each in (self.endpoint, self.device) if each is not None for row in each.statistics()]
 
     cdef bint can_follow(self) noexcept:
         """Whether a signal can travel behind all unfinished transfers."""
-        cdef Endpoint each
-        for each in self.route:
-            if not (each.applies or each.immediate):
-                return False
-        return self.endpoint is not None and not self.holds_back
+        return self.endpoint is not None and self.endpoint.applies and self.device is None and not self.holds_back
 
-    cdef int report(self) except -1:
-        """Raise, once, if a transfer that is now complete has failed, and had no completion of its own to tell."""
-        cdef i64 low, high
-        if self.late_error is not None:
-            error, self.late_error = self.late_error, None
-            raise error
-        if self.endpoint is not None and self.endpoint.take_rejection(&low, &high):
-            raise self.refusal(low, high)
-        return 0
-
-    cpdef object refusal(self, i64 low, i64 high):
+    cdef object refusal(self, i64 low, i64 high):
         if self.regions is None:
             return Error(MPI.ERR_WIN, f"rank {self.rank} has freed the window")
         self.regions.forget()

@@ -3,12 +3,13 @@
 cimport cython
 from cpython.ref cimport PyObject
 
-from osc_rdma._core.domain cimport target_of
-from osc_rdma._core.target cimport Target, flush, mapped_address, raise_completed
-from osc_rdma._core.transfers cimport perform
+from osc_rdma._core.domain cimport peer_of
+from osc_rdma._core.flush cimport Flush, begin_flush, finish_flush, flush, push_flush, report
+from osc_rdma._core.submit cimport start_transfer
+from osc_rdma._core.target cimport Peer, mapped_address
 from osc_rdma._system.atomics cimport fence, i64, peek
 from osc_rdma._transports.endpoint cimport Completion, new_completion
-from osc_rdma._transports.transfer cimport GET, Transfer
+from osc_rdma._transports.transfer cimport GET, MAPPED, NO_CREDIT, Transfer
 
 
 @cython.final
@@ -33,57 +34,65 @@ cdef class RankAccess(Access):
     cdef Domain domain
     cdef object mappings     # of the domain, while the caller may be copying without the GIL; or None
     cdef bint overlaps
-    cdef dict targets        # those to flush, or None. Once the flush has begun, each has what it will have completed
+    cdef dict peers          # the keys: those to flush; or None
     cdef Completion gets     # or None
-    cdef Completion flushes  # None until they have begun
+    cdef bytearray flushes   # one for each of those peers; None until they have begun
 
     cdef char *memory_of(self, int rank) except? NULL:
-        cdef Target target = target_of(self.domain, rank)
+        cdef Peer peer = peer_of(self.domain, rank)
         self.mappings = self.domain.memory
-        return mapped_address(target, 0, target.size)
+        return mapped_address(&peer.target, 0, peer.target.size)
 
     cdef int start(self, int rank, Transfer *transfer) except -1:
-        cdef Target target = target_of(self.domain, rank)
-        cdef i64 issued = peek(&target.issued)
-        if self.overlaps and transfer.kind == GET and not target.mapped:
+        cdef Peer peer = peer_of(self.domain, rank)
+        cdef i64 issued = peek(&peer.target.issued)
+        if self.overlaps and transfer.kind == GET and peer.target.memory != MAPPED:
             if self.gets is None:
                 self.gets = new_completion(True, self.domain)
             transfer.completion = <PyObject *>self.gets
-            return perform(self.domain, target, transfer)
-        perform(self.domain, target, transfer)
-        if peek(&target.issued) != issued:
-            if self.targets is None:
-                self.targets = {}
-            self.targets[target] = 0
+            return start_transfer(peer, transfer)
+        start_transfer(peer, transfer)
+        if peek(&peer.target.issued) != issued:
+            if self.peers is None:
+                self.peers = {}
+            self.peers[peer] = None
         return 0
 
     cdef int order(self, int rank) except -1:
-        cdef Target target = target_of(self.domain, rank)
-        return flush(target, False) if self.targets is not None and target in self.targets else 0
+        cdef Peer peer = peer_of(self.domain, rank)
+        return flush(&peer.target, False, True) if self.peers is not None and peer in self.peers else 0
 
-    cdef int begin_flushes(self) except -1:
-        cdef Completion flushes = new_completion(False, None)
-        cdef Target target
-        self.domain.require_open()
-        self.targets = {target: target.begin_flush(flushes) for target in self.targets}
-        self.flushes = flushes
-        return 0
+    cdef bint push_flushes(self) except -1:
+        """Begin them, unless that has been done. Return whether none is known to be under way."""
+        cdef bytearray flushes = self.flushes
+        cdef Py_ssize_t index
+        cdef bint are_over = True
+        peers = self.peers  # held, since another thread may finish the access
+        if flushes is None:
+            self.domain.require_open()
+            flushes = bytearray(len(peers) * sizeof(Flush))
+            for index, peer in enumerate(peers):
+                begin_flush(<Flush *><char *>flushes + index, &(<Peer>peer).target, False, True)
+            self.flushes = flushes
+        for index in range(len(peers) if self.overlaps or len(peers) > 1 else 0):
+            are_over &= push_flush(<Flush *><char *>flushes + index, True) != NO_CREDIT
+        return are_over
 
     cdef int drain(self) except -1:
-        cdef Target target
-        cdef Completion flushes
+        cdef Py_ssize_t index
+        cdef bytearray flushes
         self.end_copies()
         if self.gets is not None:
             self.gets.wait()
-        if self.targets is not None and not self.domain.is_freed:  # `free` has completed all
-            if self.flushes is None:
-                self.begin_flushes()
-            targets, flushes = self.targets, self.flushes
-            flushes.wait()
-            self.targets = self.flushes = None
-            for target, issued in targets.items():
-                raise_completed(target, issued)
-                target.report()
+        if self.peers is not None and self.flushes is None and not self.domain.is_freed:
+            self.push_flushes()
+        if self.peers is not None and not self.domain.is_freed:  # `free` has completed all
+            peers, flushes = self.peers, self.flushes
+            for index in range(len(peers)):
+                finish_flush(<Flush *><char *>flushes + index, True)
+            self.peers = self.flushes = None
+            for peer in peers:
+                report(&(<Peer>peer).target, True)
         fence()  # stores on mapped memory are visible before anything that this rank loads next
         return 0
 
@@ -99,20 +108,15 @@ cdef class RankAccess(Access):
         self.end_copies()
         if self.gets is not None:
             self.gets.push()
-        if self.targets is not None:
-            self.begin_flushes()
-            self.flushes.push()
+        if self.peers is not None:
+            self.push_flushes()
         fence()
         return 0
 
     cpdef bint test(self) except -1:
         if not self.domain.is_freed:
             require_usable(self.domain)
-            if not (is_finished(self.gets) and is_finished(self.flushes)):
+            if not (self.gets is None or self.gets.test()) or not (self.peers is None or self.push_flushes()):
                 return False
         self.drain()
         return True
-
-
-cdef inline bint is_finished(Completion completion) except -1:
-    return completion is None or completion.test()

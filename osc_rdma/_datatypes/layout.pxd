@@ -43,7 +43,6 @@ cdef struct Shape:
     i64 low, high       # the bytes touched
     i64 name            # of a leaf's first entry, and counting up from there; never used again. 0 if it has none
     bint dense          # items in a row are one block
-    bint may_repeat     # an accumulate may name a block twice, which no MPI datatype does
     Operator element    # its `op` is unused; its `type` is TYPE_NONE if the basic types differ
 
 
@@ -61,7 +60,8 @@ cdef struct Span:
     i64 low, high
     const Shape *shape
     bint device      # the processor must not touch it
-    PyObject *owner  # borrowed: whoever keeps the span past the call holds this, for the memory and the shape
+    i64 stream       # if so, the one whose work on it comes first; or 0
+    PyObject *owner  # borrowed: whoever keeps the span past the call keeps this, for the memory and the shape
 
 
 cdef struct Cursor:
@@ -154,7 +154,7 @@ cdef inline void list_blocks(Shape *shape, const i64 *offsets, i64 count, i64 le
     """Make `shape` blocks of `length` bytes at `offsets`, which may repeat. All lie within `reach` bytes."""
     memset(shape, 0, sizeof(Shape))
     shape.offsets, shape.blocks, shape.length = offsets, count, length
-    shape.size, shape.high, shape.may_repeat = count * length, reach, True
+    shape.size, shape.high = count * length, reach
 
 
 cdef inline void cover_fragment(Span *span, Shape *shape, const Fragment *fragment) noexcept nogil:

@@ -7,7 +7,7 @@ import threading
 from mpi4py import MPI
 
 from osc_rdma._core.domain import Domain
-from osc_rdma._core.target import Target
+from osc_rdma._core.target import Peer
 from osc_rdma._core.window_spec import WindowSpec
 from osc_rdma._diagnosis.profile.timing import Counting
 from osc_rdma._diagnosis.races import ledger, overdue
@@ -29,12 +29,12 @@ _thread = _Thread()
 class Observers:
     """Of one domain. It has a `scope` if races are checked."""
 
-    def __init__(self, domain: Domain, scope: Scope | None, is_profiled: bool) -> None:
-        self._domain, self._scope, self._is_profiled = domain, scope, is_profiled
+    def __init__(self, scope: Scope | None, is_profiled: bool) -> None:
+        self._scope, self._is_profiled = scope, is_profiled
 
-    def for_target(self, target: Target) -> Endpoint | None:
-        checker = None if self._scope is None else self._scope.for_target(target)
-        return Counting(self._domain, target, checker) if self._is_profiled else checker
+    def for_peer(self, peer: Peer) -> Endpoint | None:
+        checker = None if self._scope is None else self._scope.for_peer(peer)
+        return Counting(peer, checker) if self._is_profiled else checker
 
     def epoch_checks(self) -> EpochChecks | None:
         return None if self._scope is None else EpochChecks(self._scope)
@@ -60,7 +60,7 @@ def observed_domain(comm: MPI.Intracomm, spec: WindowSpec, is_written: bool, hid
         _thread.is_creating = False
     is_profiled = defaults.profile is not None
     if scope is not None or is_profiled:
-        domain.observer = Observers(domain, scope, is_profiled)
+        domain.observer = Observers(scope, is_profiled)
     return domain
 
 

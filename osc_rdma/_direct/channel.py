@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
-from osc_rdma._core import transfers
+from osc_rdma._core import submit
 from osc_rdma._core.domain import Domain
 from osc_rdma._direct.descriptor import Descriptor, Flag
 from osc_rdma._memory.view import View
@@ -104,7 +104,7 @@ class Channel:
         is_put, descriptor, offset, buffer = transfer._order
         try:
             at = descriptor._base + offset
-            transfer._completion = transfers.put_or_get(self._domain, is_put, self._rank, at, buffer)
+            transfer._completion = submit.put_or_get(self._domain, is_put, self._rank, at, buffer)
         except MPI.Exception as error:
             raise _explained(error, descriptor) from None
 

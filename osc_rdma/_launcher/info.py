@@ -69,9 +69,10 @@ def _route(team: Team, shareable: Plan, ordinary: Plan, rank: int) -> str:
             return f"{plan.local.name}, with atomics by {name}" if mapped else name
         if mapped:
             return plan.local.name
-        found = [each.transport for each in reversed(plan.endpoints(rank, wants_immediate=True))]
-        text = " and ".join(each.name for each in found) or "nothing"
-        if plan.immediate and team.is_near(rank) and plan.immediate not in found:
+        endpoint = plan.endpoint(rank, wants_immediate=True)
+        found = [row[0] for row in endpoint.statistics()] if endpoint else []
+        text = " and ".join(found) or "nothing"
+        if plan.immediate and team.is_near(rank) and plan.immediate.name not in found:
             return f"{text} (this peer denies {plan.immediate.name})"
         return text
 

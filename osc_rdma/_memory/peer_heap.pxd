@@ -9,10 +9,10 @@ cdef class PeerSegment(Mapping):
     cdef const i64 *listed   # the inode in its place of the directory
     cdef PeerSegment first   # which maps the directory
 
-    cdef inline bint is_current(self) noexcept:
+    cdef inline bint is_current(self) noexcept nogil:
         return acquire(self.listed) == self.inode
 
-    cdef inline bint holds(self, i64 address) noexcept:
+    cdef inline bint holds(self, i64 address) noexcept nogil:
         return 0 <= address + self.shift - self.address < self.size and self.is_current()
 
 

@@ -45,12 +45,18 @@ cdef class RegionTable:
     cdef Anchor own_anchor
     cdef Table *table
     cdef object make
-    cdef list blocks, spare_leaves
+    cdef list blocks
     cdef i64 used_leaves, size
-    cdef int grow(self) except -1
-    cdef int insert(self, const Region *region) except -1
-    cdef int remove(self, i64 base) except -1
-    cdef Region *overlapping(self, i64 base, i64 size) noexcept
+    cdef i64 spare  # an emptied leaf plus one, or 0. Its first `base` has the next likewise
+
+    cdef i64 capacity_needed(self) noexcept nogil
+    cdef void move_to(self, Table *table, i64 capacity, i64 key) noexcept nogil
+    cdef int publish(self, const Region *region) except -1
+    cdef void remember(self, const Region *region) noexcept nogil
+    cdef void forget(self) noexcept nogil
+    cdef void insert(self, const Region *region) noexcept nogil
+    cdef void remove(self, i64 base) noexcept nogil
+    cdef Region *overlapping(self, i64 base, i64 size) noexcept nogil
 
 
 ctypedef bytearray (*Fetch)(object source, i64 address, i64 key, i64 offset, i64 size)

@@ -1,11 +1,13 @@
 """A table of disjoint regions, sorted by displacement: a directory over leaves, both searched by bisection.
 
-One thread writes, under the GIL, and other processes read meanwhile, under a sequence lock. A reader may see anything
+One thread at a time writes, and other processes read meanwhile, under a sequence lock. A reader may see anything
 before it checks the generation, so it clamps every index. Blocks that the table has outgrown stay for late readers.
 A reader that maps the table uses `search`, and one that has only gets uses `fetch_leaf`.
+A cache of another rank's regions is such a table too, but has no readers beside its writer, and needs no GIL.
 """
 
 cimport cython
+from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memmove
 
 from osc_rdma._system.atomics cimport acquire, fence_acquire, fence_release, peek, poke, release
@@ -13,6 +15,7 @@ from osc_rdma._system.buffers cimport writable_address
 
 cdef enum:
     ENTRIES_A_GET = 256
+    MOST_CACHED = 262144
 
 
 cdef i64 bisect(const Entry *entries, i64 count, i64 address) noexcept nogil:
@@ -106,37 +109,35 @@ cdef bint fetch_leaf(Fetch fetch, source, i64 anchor, i64 key, i64 address, Leaf
     return fetch_generation(fetch, source, anchor, key) == generation and 0 <= leaf.count <= LEAF
 
 
-cdef inline void begin_change(Anchor *anchor) noexcept:
+cdef inline void begin_change(Anchor *anchor) noexcept nogil:
     poke(&anchor.generation, anchor.generation + 1)
     fence_release()
 
 
-cdef inline void end_change(Anchor *anchor) noexcept:
+cdef inline void end_change(Anchor *anchor) noexcept nogil:
     release(&anchor.generation, anchor.generation + 1)
-
-
-def private_block(size):
-    return bytearray(size), 0
 
 
 @cython.final
 cdef class RegionTable:
-    """`make(size)` gives a zeroed buffer and its key. Readers find the table through the anchor at `anchor`."""
+    """`make(size)` gives a zeroed buffer and its key, and readers find the table through `anchor`. A cache has neither."""
 
-    def __init__(self, i64 anchor=0, make=private_block):
+    def __init__(self, i64 anchor=0, make=None):
         self.anchor = <Anchor *>anchor if anchor else &self.own_anchor
-        self.make, self.blocks, self.spare_leaves = make, [], []
+        self.make, self.blocks = make, []
 
-    cdef int grow(self) except -1:
-        """Make sure of one spare leaf. Nothing that can fail happens while the table is in flux."""
+    def __dealloc__(self):
+        if self.anchor == &self.own_anchor:
+            free(self.table)
+
+    cdef i64 capacity_needed(self) noexcept nogil:
+        """Zero if there is a spare leaf. Nothing that can fail may happen while the table is in flux."""
+        if self.table == NULL:
+            return 1
+        return 0 if self.spare or self.used_leaves < self.table.capacity else 2 * self.table.capacity
+
+    cdef void move_to(self, Table *table, i64 capacity, i64 key) noexcept nogil:
         cdef Table *old = self.table
-        if self.spare_leaves or (old and self.used_leaves < old.capacity):
-            return 0
-        cdef i64 capacity = 2 * old.capacity if old else 1
-        block, key = self.make(leaf_offset(capacity, capacity))
-        self.blocks.append(block)
-        cdef i64 number = key
-        cdef Table *table = <Table *>writable_address(block)
         table.capacity = capacity
         if old:
             table.count = old.count
@@ -144,17 +145,48 @@ cdef class RegionTable:
             memcpy(<char *>table + leaf_offset(capacity, 0), <char *>old + leaf_offset(old.capacity, 0),
                    old.capacity * sizeof(Leaf))
         begin_change(self.anchor)
-        self.table, self.anchor.key = table, number
+        self.table, self.anchor.key = table, key
         release(&self.anchor.table, <i64>table)  # a reader that acquires this may trust `capacity`
         end_change(self.anchor)
+
+    cdef int publish(self, const Region *region) except -1:
+        """Add a region that overlaps no other."""
+        cdef i64 capacity = self.capacity_needed()
+        if capacity:
+            block, key = self.make(leaf_offset(capacity, capacity))
+            self.blocks.append(block)
+            self.move_to(<Table *>writable_address(block), capacity, key)
+        self.insert(region)
         return 0
 
-    cdef Region *overlapping(self, i64 base, i64 size) noexcept:
+    cdef void remember(self, const Region *region) noexcept nogil:
+        """Add a region to a cache, in place of those that it overlaps; unless there is no memory."""
+        cdef const Region *stale
+        if self.size >= MOST_CACHED:
+            self.forget()
+        while (stale := self.overlapping(region.base, region.size)) != NULL:
+            self.remove(stale.base)
+        cdef Table *old = self.table
+        cdef Table *grown
+        cdef i64 capacity = self.capacity_needed()
+        if capacity:
+            if (grown := <Table *>calloc(1, leaf_offset(capacity, capacity))) == NULL:
+                return
+            self.move_to(grown, capacity, 0)
+            free(old)
+        self.insert(region)
+
+    cdef void forget(self) noexcept nogil:
+        """Empty a cache."""
+        free(self.table)
+        self.table = NULL
+        self.anchor.table = self.used_leaves = self.size = self.spare = 0
+
+    cdef Region *overlapping(self, i64 base, i64 size) noexcept nogil:
         cdef Region *region = floor(self.table, base + size - 1)
         return region if region and region.base + region.size > base else NULL
 
-    cdef int insert(self, const Region *region) except -1:
-        """Add a region that overlaps no other."""
+    cdef void insert(self, const Region *region) noexcept nogil:
         cdef i64 position = 0, spare = -1, rank, moved
         cdef Leaf *leaf = NULL
         cdef Leaf *upper
@@ -162,8 +194,8 @@ cdef class RegionTable:
             position = bisect(entries_of(self.table), self.table.count, region.base)
             leaf = leaf_at(self.table, position)
         if leaf == NULL or leaf.count == LEAF:
-            self.grow()
-            spare = self.spare_leaves.pop() if self.spare_leaves else self.used_leaves
+            spare = self.spare - 1 if self.spare else self.used_leaves
+            self.spare = (<Leaf *>(<char *>self.table + leaf_offset(self.table.capacity, spare))).regions[0].base
             self.used_leaves = max(self.used_leaves, spare + 1)
         cdef Table *table = self.table
         cdef Entry *entries = entries_of(table)
@@ -189,16 +221,13 @@ cdef class RegionTable:
         entries[position].first = leaf.regions[0].base
         end_change(self.anchor)
         self.size += 1
-        return 0
 
-    cdef int remove(self, i64 base) except -1:
+    cdef void remove(self, i64 base) noexcept nogil:
         """Take out the region that begins at `base`, which must exist."""
         cdef Entry *entries = entries_of(self.table)
         cdef i64 position = bisect(entries, self.table.count, base)
         cdef Leaf *leaf = leaf_at(self.table, position)
         cdef i64 rank = rank_in(leaf, base)
-        if leaf.count == 1:
-            self.spare_leaves.append(entries[position].leaf)
 
         begin_change(self.anchor)
         memmove(&leaf.regions[rank - 1], &leaf.regions[rank - 1] + 1, (leaf.count - rank) * sizeof(Region))
@@ -206,21 +235,27 @@ cdef class RegionTable:
         if leaf.count:
             entries[position].first = leaf.regions[0].base
         else:
+            leaf.regions[0].base, self.spare = self.spare, entries[position].leaf + 1
             self.table.count -= 1
             memmove(entries + position, entries + position + 1, (self.table.count - position) * sizeof(Entry))
         end_change(self.anchor)
         self.size -= 1
-        return 0
 
     def add(self, i64 base, i64 size):
         """Insert a plain range, unless it overlaps one; say whether it went in."""
         cdef Region region = Region(base, size, base, 0, 0)
-        return self.overlapping(base, size) == NULL and self.insert(&region) == 0
+        if self.overlapping(base, size):
+            return False
+        self.remember(&region)
+        return True
 
     def discard(self, i64 base):
         """Remove the range that begins at `base`, if there is one; say whether there was."""
         cdef const Region *region = self.overlapping(base, 1)
-        return region != NULL and region.base == base and self.remove(base) == 0
+        if region == NULL or region.base != base:
+            return False
+        self.remove(base)
+        return True
 
     def find(self, i64 address):
         """The base and size of the range at `address`, as a reader finds it."""

@@ -50,10 +50,6 @@ class Lost(Error):
     rank: int
 
 
-class Denied(Error):
-    """The system has come to forbid a transport what another may still do."""
-
-
 def as_error(error: BaseException) -> Error:
     """What other ranks are told about a failure here."""
     if isinstance(error, Error):

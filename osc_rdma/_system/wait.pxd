@@ -9,6 +9,7 @@ cdef enum:
 cdef class Progress:
     cdef public bint oversubscribed
     cdef public int native_windows
+    cdef public bint probes_world
     cdef int countdown   # calls until `look_at_clock`
     cdef int stride      # what `countdown` began at
     cdef int calls       # since `look_at_clock` last gave progress
@@ -22,6 +23,8 @@ cdef struct Waiter:
     Bell *bell      # sleep on this, or else
     int fd          # on this descriptor, or else just for a time
     short events
+    bint has_gil
+    i64 *watchers   # counts this waiter, unless it is null
     bint serving    # counted among those who serve this process's requests
     bint sleeping   # counted among the bell's sleepers
     PyObject *cause  # if the wait is for another rank's call: the lock, the words or the collective. Otherwise null
@@ -41,9 +44,10 @@ cdef struct Service:
 
 
 cdef void offer(Service service) noexcept
-cdef int pause(Waiter *waiter, Progress progress, int rank) except -1
-cdef bint pause_briefly(Waiter *waiter, bint oversubscribed) noexcept nogil
+cdef int pause(Waiter *waiter, Progress progress, int rank) except -1 nogil
+cdef void watch(Waiter *waiter, Bell *bell, int fd, i64 *watchers) noexcept nogil
 cdef void end(Waiter *waiter) noexcept nogil
+cdef bint drive_without_gil(Progress progress) noexcept nogil
 cdef void spin_while_set(const i64 *word, i64 mask, int turns) noexcept nogil
 cdef void serve_arrived() noexcept nogil
 cdef int refuse_handler() except -1
@@ -58,7 +62,7 @@ cdef inline bint is_time_to_look(Progress progress) noexcept:
 
 cdef inline void begin(Waiter *waiter, Bell *bell) noexcept nogil:
     waiter.bell = bell
-    waiter.cause = NULL
+    waiter.cause, waiter.watchers, waiter.has_gil = NULL, NULL, True
     waiter.fd = -1
     waiter.serving = waiter.sleeping = False
     waiter.turns = waiter.began = 0

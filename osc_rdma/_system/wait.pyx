@@ -3,6 +3,7 @@
 A wait is `begin`, then `pause` until a condition holds, then `end` in a `finally`. A pause first spins and serves this
 process's own requests; later it releases the GIL, gives MPI progress, answers signals, and looks for dead peers. MPI
 moves messages only while it is called, so a waiter sleeps only where its processor is wanted.
+A waiter without the GIL does all but the last two, for which it is told to take the GIL once they are due.
 
 Any bytecode may run a signal handler, for any time. So a waiter never counts as a server while bytecode runs.
 """
@@ -10,23 +11,28 @@ Any bytecode may run a signal handler, for any time. So a waiter never counts as
 import threading
 
 from cpython.exc cimport PyErr_CheckSignals
-from cpython.pystate cimport (
-    PyInterpreterState, PyInterpreterState_ThreadHead, PyThreadState, PyThreadState_Get, PyThreadState_Next,
-)
 from cpython.pythread cimport PyThread_get_thread_ident
 from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 
 from osc_rdma._system cimport signals
 from osc_rdma._system.atomics cimport acquire, fence, fetch_add, futex_wait, now, peek, relax, release
+from osc_rdma._system.gil cimport release_gil, take_gil_back
 from osc_rdma._system.linux cimport pollfd, ppoll, sched_yield
+from osc_rdma._system.mpi_library cimport required
 from osc_rdma._system.numba_errors cimport leave_if_abandoned
 
 from mpi4py import MPI
 
 from osc_rdma._system.errors import Error
 
-cdef extern from "Python.h":
-    PyInterpreterState *PyInterpreterState_Get()
+cdef extern from "Python.h" nogil:  # for callers that have the GIL
+    void *PyInterpreterState_Get()
+    void *PyInterpreterState_ThreadHead(void *interpreter)
+    void *PyThreadState_Get()
+    void *PyThreadState_Next(void *thread)
+
+ctypedef int (*Finalized)(int *flag) noexcept nogil
+ctypedef int (*Iprobe)(int source, int tag, size_t comm, int *flag, void *status) noexcept nogil
 
 cdef enum:  # nanoseconds
     SPIN_WITH_GIL = 30_000
@@ -53,6 +59,10 @@ cdef enum:  # calls
     POLL_EVERY = 4096
     POLL_EVERY_EAGER = 32
 
+cdef Finalized finalized = <Finalized>required("MPI_Finalized")
+cdef Iprobe iprobe = <Iprobe>required("MPI_Iprobe")
+cdef size_t WORLD = MPI.COMM_WORLD.handle
+cdef int UNUSUAL_TAG = 32749  # a probe that finds a message gives no progress
 cdef i64 NEVER = <i64>1 << 62
 cdef i64 poll_due = 0  # by the coarse clock
 cdef Service service
@@ -65,6 +75,7 @@ cdef class Progress:
 
     `oversubscribed`: they outnumber the processors.
     `native_windows`: how many windows of the MPI beneath a transport has open among them.
+    `probes_world`: any thread may give progress by a probe of COMM_WORLD.
     """
 
     def drive(self):
@@ -88,53 +99,38 @@ cdef void offer(Service offered) noexcept:
     release(<i64 *>&service.enter, <i64>offered.enter)  # last: a thread without the GIL may be in `start_serving`
 
 
-cdef int pause(Waiter *waiter, Progress progress, int rank) except -1:
+cdef int pause(Waiter *waiter, Progress progress, int rank) except -1 nogil:
+    """Return whether a waiter without the GIL must now take it."""
+    cdef int needs_gil = False
     waiter.turns += 1
     if not waiter.began:
         waiter.began = waiter.active = waiter.progressed = waiter.checked = waiter.watched = now()
         waiter.flowed = waiter.shy_until = 0
-        if waiter.bell or is_only_thread():
+        if waiter.bell or may_serve(waiter):
             start_serving(waiter)
-    elif not has_plain_condition(waiter) and is_only_thread():
+    elif not has_plain_condition(waiter) and may_serve(waiter):
         start_serving(waiter)
     if waiter.serving and service.serve():
         stay_awake(waiter)
     if waiter.turns < 256 and waiter.turns & 15 and waiter.fd < 0:
         relax()
     else:
-        spin_or_rest(waiter, progress, rank)
+        needs_gil = spin_or_rest(waiter, progress, rank)
     if not has_plain_condition(waiter):
         stop_serving(waiter)
-    return 0
+    return needs_gil
 
 
-cdef bint pause_briefly(Waiter *waiter, bint oversubscribed) noexcept nogil:
-    """The first moments of a wait, for a thread without the GIL. False once it must go on with `pause`."""
-    cdef i64 time = now()
-    waiter.turns += 1
-    if not waiter.began:
-        waiter.began = time
-        start_serving(waiter)
-    if waiter.serving:
-        service.serve()
-    if time - waiter.began < (SPIN_OVERSUBSCRIBED if oversubscribed else SPIN_WITH_GIL):
-        relax()
-        return True
-    stop_serving(waiter)
-    sched_yield()
-    return time - waiter.began < (YIELD_OVERSUBSCRIBED if oversubscribed else SPIN)
-
-
-cdef inline bint has_plain_condition(const Waiter *waiter) noexcept:
+cdef inline bint has_plain_condition(const Waiter *waiter) noexcept nogil:
     """Otherwise the caller may run bytecode, or another wait, between two pauses."""
     return waiter.bell != NULL or waiter.fd >= 0
 
 
-cdef int spin_or_rest(Waiter *waiter, Progress progress, int rank) except -1:
+cdef int spin_or_rest(Waiter *waiter, Progress progress, int rank) except -1 nogil:
     cdef i64 time = now()
     if not waiter.active:
         waiter.active = time
-        if is_only_thread():
+        if may_serve(waiter):
             start_serving(waiter)
     if time - waiter.began < (SPIN_OVERSUBSCRIBED if progress.oversubscribed else SPIN_WITH_GIL):
         relax()
@@ -144,22 +140,33 @@ cdef int spin_or_rest(Waiter *waiter, Progress progress, int rank) except -1:
     cdef bint shy = progress.oversubscribed or time < waiter.shy_until
     cdef bint sleepy = shy and idle >= (SPIN_NATIVE if progress.native_windows else YIELD_OVERSUBSCRIBED)
     cdef i64 nap = min(max(idle // 8, <i64>SHORTEST_SLEEP), <i64>LONGEST_SLEEP)
-    cdef bint yields = progress.oversubscribed or time - waiter.active >= SPIN
-    if time - waiter.active >= SPIN or not is_only_thread():
+    cdef int patience
+    cdef bint yields = progress.oversubscribed or not waiter.has_gil or time - waiter.active >= SPIN
+    if time - waiter.active >= SPIN or not may_serve(waiter):
         stop_serving(waiter)
     if time - waiter.progressed >= PROGRESS_EVERY or progress.native_windows or idle >= SPIN or waiter.flowed:
-        make_progress(waiter, progress, rank, 1 + nap // SLEEP_A_CALL if sleepy and waiter.shy_until != NEVER else 1)
+        if waiter.has_gil:
+            patience = 1 + nap // SLEEP_A_CALL if sleepy and waiter.shy_until != NEVER else 1
+            make_progress(waiter, progress, rank, patience)
+        elif time - waiter.began >= (CHECK_EVERY if drive_without_gil(progress) else SPIN):
+            return True
+        else:
+            waiter.progressed = time
     time = now()
-    with nogil:
-        if sleepy:
-            sleep(waiter, nap)
-        elif yields:
-            sched_yield()
+    cdef void *thread = release_gil(waiter.has_gil)
+    if sleepy:
+        sleep(waiter, nap)
+    elif yields:
+        sched_yield()
+    take_gil_back(thread)
     if not sleepy and now() - time >= DISPLACED:  # a yield alone leaves some schedulers sharing the processor evenly
         waiter.shy_until = max(waiter.shy_until, now() + SHY)
-    if not waiter.serving and signals.may_run_python():
-        PyErr_CheckSignals()  # now, or else a call that then succeeds would seem to have been interrupted
-    return 0
+    return waiter.has_gil and not waiter.serving and run_handlers()
+
+
+cdef int run_handlers() except -1 with gil:
+    """Now, or else a call that then succeeds would seem to have been interrupted."""
+    return PyErr_CheckSignals() if signals.may_run_python() else 0
 
 
 cdef struct Duty:
@@ -169,7 +176,7 @@ cdef struct Duty:
     i64 time
 
 
-cdef int make_progress(Waiter *waiter, Progress progress, int rank, int patience) except -1:
+cdef int make_progress(Waiter *waiter, Progress progress, int rank, int patience) except -1 with gil:
     """All that a pause does in Python."""
     cdef bint was_serving = waiter.serving
     cdef i64 time = now()
@@ -224,6 +231,15 @@ cdef int refuse_handler() except -1:
 cpdef bint is_background_thread() except -1:
     """Whether this thread is one of the package's own."""
     return threading.current_thread().name.startswith("osc_rdma ")
+
+
+cdef bint drive_without_gil(Progress progress) noexcept nogil:
+    """`Progress.drive`, for any thread. False if the MPI doesn't allow that."""
+    cdef i64[16] status
+    cdef int flag = False
+    if progress.probes_world and finalized(&flag) == 0 and not flag:
+        iprobe(0, UNUSUAL_TAG, WORLD, &flag, status)
+    return progress.probes_world
 
 
 cdef bint give_progress(Progress progress, int patience) except -1:
@@ -289,10 +305,25 @@ cdef int look_at_clock(Progress progress, bint eager) except -1:
     return 0
 
 
-cdef void end(Waiter *waiter) noexcept nogil:
-    stop_serving(waiter)
+cdef void watch(Waiter *waiter, Bell *bell, int fd, i64 *watchers) noexcept nogil:
+    """From now on sleep on this bell or this descriptor, and count among those `watchers`."""
+    if waiter.watchers != watchers:
+        stop_watching(waiter)
+        fetch_add(watchers, 1)
+        waiter.bell, waiter.fd, waiter.watchers = bell, fd, watchers
+
+
+cdef inline void stop_watching(Waiter *waiter) noexcept nogil:
+    if waiter.watchers:
+        fetch_add(waiter.watchers, -1)
     if waiter.sleeping:
         fetch_add(&waiter.bell.sleepers, -1)
+    waiter.watchers, waiter.sleeping = NULL, False
+
+
+cdef void end(Waiter *waiter) noexcept nogil:
+    stop_watching(waiter)
+    stop_serving(waiter)
 
 
 cdef void spin_while_set(const i64 *word, i64 mask, int turns) noexcept nogil:
@@ -313,10 +344,14 @@ cdef void serve_arrived() noexcept nogil:
         service.catch_up()
 
 
-cdef inline bint is_only_thread() noexcept:
+cdef inline bint is_only_thread() noexcept nogil:
     """Otherwise a waiter that lets go of the GIL may not get it back for long, and must not count as a server."""
-    cdef PyThreadState *thread = PyThreadState_Get()
+    cdef void *thread = PyThreadState_Get()
     return PyInterpreterState_ThreadHead(PyInterpreterState_Get()) == thread and PyThreadState_Next(thread) == NULL
+
+
+cdef inline bint may_serve(const Waiter *waiter) noexcept nogil:
+    return not waiter.has_gil or is_only_thread()
 
 
 cdef inline void start_serving(Waiter *waiter) noexcept nogil:

@@ -89,6 +89,7 @@ class Team(wait.Progress):
         self.may_get_board = not self.spans_hosts
         level = MPI.Query_thread()
         self.threaded = level == MPI.THREAD_MULTIPLE
+        self.probes_world = self.threaded and MPI.Is_initialized() and (self.size == 1 or MPI.COMM_WORLD.size > 1)
         self._is_funneled = level < MPI.THREAD_SERIALIZED and MPI.Is_initialized()
         self._processes: dict[int, Process] = {}
         self._replaced: list[MPI.Intracomm] = []

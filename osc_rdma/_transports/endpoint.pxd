@@ -1,10 +1,14 @@
 from cpython.ref cimport PyObject
-from libc.string cimport memset
 
-from osc_rdma._datatypes.layout cimport Operator, Span, contiguous
+from osc_rdma._datatypes.layout cimport Operator, Span
 from osc_rdma._memory.region_table cimport Region
-from osc_rdma._system.atomics cimport i64, peek, poke
-from osc_rdma._transports.transfer cimport PUT, Keeper, Kind, Remote, Transfer
+from osc_rdma._system.atomics cimport compare_swap, i64, peek, poke
+from osc_rdma._system.wait cimport Progress, Waiter
+from osc_rdma._transports.transfer cimport Kind, Mark, Remote, Status, Transfer
+
+
+cdef struct Counts:
+    i64 operations, bytes, waits
 
 
 cdef class Atomic:
@@ -19,11 +23,10 @@ cdef class Completion
 cdef class Part:
     cdef Endpoint endpoint
     cdef Part next
+    cdef Mark mark
+    cdef i64 first       # the number of its transfer's first request, under which a refusal is filed; or 0
     cdef bint may_block  # it finishes only in a call that waits for the target
-    # The endpoint's own:
-    cdef int lane
-    cdef i64 first, last
-    cdef object request
+    cdef object request  # the endpoint's own
 
 
 cdef class Completion:
@@ -44,21 +47,25 @@ cdef class Completion:
 cdef class Endpoint:
     cdef readonly object transport
     cdef readonly int rank
-    cdef readonly i64 operations, bytes, waits
-    cdef bint applies, immediate, devices  # copies of its transport's capabilities
-    cdef i64 least_block
+    cdef Progress progress
+    cdef Counts counts
+    cdef bint applies  # as its transport does
+    cdef i64 error     # the number behind its last LOST or FAILED
 
+    cdef Status submit(self, Transfer *transfer) noexcept nogil
+    cdef void mark(self, Mark *mark) noexcept nogil
+    cdef Status flush(self, const Mark *mark, bint has_gil, Waiter *waiter) noexcept nogil
+    cdef int connect(self, Transfer *transfer) except -1 nogil
+
+    # What stands in for those, where they need Python:
     cdef int start(self, Transfer *transfer) except -1
-    cdef int flush(self, Completion completion) except -1
-    cdef int push(self, Part part, bint local) except -1
+    cdef int expect_complete(self) except -1
+    cdef int complete_all(self, bint local) except -1
+    cdef bint accumulates(self, Operator operator) except -1
+
     cdef bint drive(self, Part part, Completion completion, bint block) except -1
     cdef int descriptor(self, Part part) noexcept
     cdef int send(self) except -1
-    cdef bint suits(self, const Transfer *transfer) noexcept
-    cdef bint accumulates(self, Operator operator) except -1
-
-    cdef bint try_start(self, const Transfer *transfer, const Keeper *keeper) noexcept nogil
-    cdef bint try_flush(self, bint local, bint waits) noexcept nogil
 
     cdef Atomic fetch_add(self, Remote remote, i64 offset, i64 value)
     cdef Atomic compare_swap(self, Remote remote, i64 offset, i64 expected, i64 value)
@@ -66,16 +73,22 @@ cdef class Endpoint:
     cdef int signal(self, Remote remote, i64 offset, i64 value, bint ordered) except -1
 
     # Only where it `applies`:
-    cdef bint is_attended(self) noexcept nogil
-    cdef bint has_polled(self) noexcept
-    cdef int share(self, Endpoint immediate, Transfer *transfer) except -1
-    cdef bint take_rejection(self, i64 *low, i64 *high) noexcept
+    cdef bint has_rejections(self) noexcept nogil
+    cdef bint take_rejection(self, Part part, i64 *low, i64 *high) noexcept
     cdef bint signal_outcome(self, Remote remote, i64 offset, i64 failure) except -1
-    cdef bint look_up(self, Remote remote, i64 offset, Region *region) except -1
+    cdef int look_up(self, Remote remote, i64 offset, Region *region, bint has_gil) except -1 nogil
 
 
-cdef int begin_bytes(Endpoint endpoint, Kind kind, Remote remote, i64 offset, Span local, Completion completion
-                     ) except -1
+# These return 0; or to a caller without the GIL, NEEDS_PYTHON: it must take the GIL, and call again.
+cdef int wait_for(Endpoint endpoint, const Mark *mark, bint has_gil) except -1 nogil
+cdef int remove_reason(Endpoint endpoint, Transfer *transfer, int status) except -1 nogil
+cdef int fail(int status, int rank, i64 number, const Span *span, bint has_gil) except -1 nogil
+
+cdef int push(Endpoint endpoint, const Mark *mark, bint has_gil) except -1 nogil
+cdef int follow(Endpoint endpoint, const Transfer *transfer) except -1 with gil
+cdef int flush_now(Endpoint endpoint, bint local) except -1
+cdef int start_bytes(Endpoint endpoint, Kind kind, Remote remote, i64 offset, i64 address, i64 size,
+                     PyObject *owner, Completion completion=*) except -1
 
 
 cdef inline void add_to_statistic(i64 *statistic, i64 count) noexcept nogil:
@@ -83,29 +96,29 @@ cdef inline void add_to_statistic(i64 *statistic, i64 count) noexcept nogil:
     poke(statistic, peek(statistic) + count)
 
 
-cdef inline void count_transfer(Endpoint endpoint, i64 size) noexcept nogil:
-    add_to_statistic(&endpoint.operations, 1)
-    add_to_statistic(&endpoint.bytes, size)
+cdef inline void count_bytes(Counts *counts, i64 size) noexcept nogil:
+    add_to_statistic(&counts.operations, 1)
+    add_to_statistic(&counts.bytes, size)
 
 
-cdef inline void describe_bytes(Transfer *transfer, Kind kind, i64 offset, Span local,
-                                Completion completion) noexcept nogil:
-    """A put or a get of contiguous bytes, whose `remote` is yet to be found. `completion` may be None."""
-    memset(transfer, 0, sizeof(Transfer))
-    transfer.kind = kind
-    transfer.source.owner = transfer.result.owner = local.owner
-    (&transfer.source if kind == PUT else &transfer.result)[0] = local
-    contiguous(&transfer.target, offset, local.bytes, NULL)
-    transfer.completion = NULL if completion is None else <PyObject *>completion
+cdef inline void count_transfer(Counts *counts, const Transfer *transfer) noexcept nogil:
+    if not transfer.is_uncounted:
+        count_bytes(counts, transfer.target.bytes)
+
+
+cdef inline void raise_to(i64 *word, i64 value) noexcept nogil:
+    cdef i64 seen = peek(word)
+    while seen < value and compare_swap(word, seen, value) != seen:
+        seen = peek(word)
+
+
+cdef inline Mark *empty_mark(Mark *mark, int lane, bint local=False) noexcept nogil:
+    mark.numbers[0] = mark.numbers[1] = mark.numbers[2] = mark.room = 0
+    mark.lane, mark.local = lane, local
+    return mark
 
 
 cdef inline Completion new_completion(bint local, object domain):
     cdef Completion completion = Completion.__new__(Completion)
     completion.local, completion.domain = local, domain
     return completion
-
-
-cdef inline int flush_now(Endpoint endpoint, bint local) except -1:
-    cdef Completion completion = new_completion(local, None)
-    endpoint.flush(completion)
-    return completion.wait()

@@ -1,15 +1,26 @@
 """The calls that move bytes: an endpoint for each window, target and transport, and the completions that follow them.
 
-An endpoint starts a transfer or a flush, and adds to a completion the parts that have yet to finish. Whoever waits on
-the completion drives those. So a start waits for no target; only for room, when a bounded queue is full.
+An endpoint's `submit` and `flush` never wait, and need no GIL. They say what they lack, and the functions at the end of
+this module wait for that. Where they lack Python, `start` and `complete_all` do their work.
 """
+
+import errno
+import os
 
 cimport cython
 
 from osc_rdma._system.atomics cimport fence_acq_rel
+from osc_rdma._system.wait cimport begin, end, pause
+from osc_rdma._transports.transfer cimport (
+    DONE, LOCK_BUSY, LOST, NEEDS_PYTHON, NO_CREDIT, NOT_CONNECTED, ORDINARY, OUT_OF_RANGE, QUEUED, UNREACHABLE, aim_at,
+    describe_bytes, has_gil as caller_has_gil,
+)
 
 from mpi4py import MPI
 
+from osc_rdma._system.errors import Error, lost
+
+cdef dict LOSSES = {-1: "it closed the connection", errno.ESRCH: "its process has ended"}
 cdef object REFUSED = MPI.Exception(MPI.ERR_RMA_RANGE)
 
 
@@ -29,7 +40,7 @@ cdef class Part:
 @cython.final
 @cython.freelist(16)
 cdef class Completion:
-    """What a flush, a request or a transfer waits for: its unfinished parts, and its own error.
+    """What a request or a transfer waits for: its unfinished parts, and its own error.
 
     `domain.explain(rank, low, high)` gives the error for bytes that their target has refused. Endpoints hold the
     buffers. Any thread may wait, and a wait that is interrupted goes on when it is called again.
@@ -40,6 +51,7 @@ cdef class Completion:
 
     cdef Part add(self, Endpoint endpoint):
         cdef Part part = Part.__new__(Part)
+        part.mark.local = self.local
         part.endpoint, part.next, self.parts = endpoint, self.parts, part
         return part
 
@@ -60,7 +72,8 @@ cdef class Completion:
         """Send all that the parts need, so that they finish side by side."""
         cdef Part part = self.parts
         while part is not None:
-            part.endpoint.push(part, self.local)
+            if part.request is None:
+                push(part.endpoint, &part.mark, True)
             part = part.next
         return 0
 
@@ -97,28 +110,60 @@ cdef class Completion:
 
 cdef class Endpoint:
     def __init__(self, transport, int rank):
-        able = transport.capabilities
-        self.transport, self.rank = transport, rank
-        self.applies, self.immediate, self.devices = able.applies, able.immediate, able.devices
-        self.least_block = able.least_block
+        self.transport, self.rank, self.progress = transport, rank, transport.team
+        self.applies = transport.capabilities.applies
+
+    def statistics(self):
+        """For each transport that it uses: the name, and the operations, bytes and waits so far."""
+        return [(self.transport.name, self.counts.operations, self.counts.bytes, self.counts.waits)]
+
+    cdef Status submit(self, Transfer *transfer) noexcept nogil:
+        """Take as much of an aimed transfer as there is room for, and keep its buffers while they are needed."""
+        return NEEDS_PYTHON
+
+    cdef void mark(self, Mark *mark) noexcept nogil:
+        """Make an empty mark that of all transfers so far."""
+
+    cdef Status flush(self, const Mark *mark, bint has_gil, Waiter *waiter) noexcept nogil:
+        """Send what the mark needs, and say whether it is reached. If not, tell `waiter`, unless null, what to watch."""
+        return NEEDS_PYTHON
+
+    cdef int connect(self, Transfer *transfer) except -1 nogil:
+        """Remove the reason for a NOT_CONNECTED."""
+        return DONE
 
     cdef int start(self, Transfer *transfer) except -1:
-        """Begin a transfer, and hold the owners of its buffers until it is complete.
+        """Begin a transfer, waiting only for room. If it has a completion, add parts to that for its outcome."""
+        cdef Waiter waiter
+        cdef int status
+        begin(&waiter, NULL)
+        while (status := self.submit(transfer)) > QUEUED:
+            if status == LOCK_BUSY:
+                pause(&waiter, self.progress, self.rank)
+            else:
+                remove_reason(self, transfer, status)
+        return follow(self, transfer) if transfer.completion else 0
 
-        If it has a completion, add parts to that, and report a failure there alone.
-        """
-        raise NotImplementedError
-
-    cdef int flush(self, Completion completion) except -1:
-        """Add parts that finish when all transfers begun so far have."""
+    cdef int expect_complete(self) except -1:
+        """A `complete_all` will follow, and perhaps those of other targets."""
         return 0
 
-    cdef int push(self, Part part, bint local) except -1:
-        """Send what the part waits for, without waiting."""
+    cdef int complete_all(self, bint local) except -1:
+        """Wait for all that `start` has begun."""
         return 0
+
+    cdef bint accumulates(self, Operator operator) except -1:
+        """Whether `start` takes accumulates of this type."""
+        return False
 
     cdef bint drive(self, Part part, Completion completion, bint block) except -1:
-        """Move a pushed part along, or with `block` push and finish it. Return whether it is finished."""
+        """Move a part along, or with `block` finish it. Return whether it is finished."""
+        cdef i64 low, high
+        if not block and self.flush(&part.mark, True, NULL) == NO_CREDIT:
+            return False
+        wait_for(self, &part.mark, True)
+        if part.first and self.take_rejection(part, &low, &high):
+            completion.refuse(self.rank, low, high)
         return True
 
     cdef int descriptor(self, Part part) noexcept:
@@ -128,25 +173,6 @@ cdef class Endpoint:
     cdef int send(self) except -1:
         """Let what is batched leave now."""
         return 0
-
-    cdef bint suits(self, const Transfer *transfer) noexcept:
-        """False to leave a transfer with blocks of `least_block` bytes or more to the next endpoint after all."""
-        return True
-
-    cdef bint accumulates(self, Operator operator) except -1:
-        """Whether `start` takes accumulates of this type."""
-        return self.applies
-
-    cdef bint try_start(self, const Transfer *transfer, const Keeper *keeper) noexcept nogil:
-        """`start`, of a contiguous transfer without a completion. False if that needs the GIL, would wait, or fails.
-
-        A put or a get may then have moved data all the same, but has notified nobody.
-        """
-        return False
-
-    cdef bint try_flush(self, bint local, bint waits) noexcept nogil:
-        """Push all transfers. If it `waits`, return whether they have finished within a moment, and well."""
-        return False
 
     cdef Atomic fetch_add(self, Remote remote, i64 offset, i64 value):
         """Atomics on one endpoint take effect in the order of the calls."""
@@ -163,35 +189,104 @@ cdef class Endpoint:
         self.fetch_add(remote, offset, value)
         return 0
 
-    cdef bint is_attended(self) noexcept nogil:
-        """Whether a thread of the target waits in a window call, and so would serve a request at no cost."""
+    cdef bint has_rejections(self) noexcept nogil:
+        """Whether `take_rejection` may find any."""
         return False
 
-    cdef bint has_polled(self) noexcept:
-        """Whether a thread of the target that waits in the MPI may have offered to serve since the last call."""
-        return False
-
-    cdef int share(self, Endpoint immediate, Transfer *transfer) except -1:
-        """Do a large contiguous put or get by `immediate`, with the target's help if it has a processor to spare."""
-        return immediate.start(transfer)
-
-    cdef bint take_rejection(self, i64 *low, i64 *high) noexcept:
-        """Report, once, a flushed transfer without a completion that the target refused as no longer exposed."""
+    cdef bint take_rejection(self, Part part, i64 *low, i64 *high) noexcept:
+        """Report, once, bytes that the target has refused: of this part, or with None, of a transfer that had none."""
         return False
 
     cdef bint signal_outcome(self, Remote remote, i64 offset, i64 failure) except -1:
         """An ordered signal of 1, or of `failure` if the target has refused a transfer. False if that can't be done."""
         return False
 
-    cdef bint look_up(self, Remote remote, i64 offset, Region *region) except -1:
-        """Ask the target for its region at `offset`."""
-        raise NotImplementedError
+    cdef int look_up(self, Remote remote, i64 offset, Region *region, bint has_gil) except -1 nogil:
+        """Ask the target for its region at `offset`, which has no size if there is none."""
+        return fail(UNREACHABLE, self.rank, 0, NULL, has_gil)
 
 
-cdef int begin_bytes(Endpoint endpoint, Kind kind, Remote remote, i64 offset, Span local, Completion completion
-                     ) except -1:
-    """Start a put or a get of contiguous bytes. `completion` may be None."""
+cdef int push(Endpoint endpoint, const Mark *mark, bint has_gil) except -1 nogil:
+    """Let a mark be reached while the caller does something else. Return the flush's status."""
+    cdef int status = endpoint.flush(mark, has_gil, NULL)
+    if status == NEEDS_PYTHON and has_gil and not mark.local:
+        flush_in_python(endpoint, mark, False)
+    return status
+
+
+cdef int wait_for(Endpoint endpoint, const Mark *mark, bint has_gil) except -1 nogil:
+    cdef Waiter waiter
+    cdef int status = DONE
+    begin(&waiter, NULL)
+    waiter.has_gil = has_gil
+    try:
+        while (status := endpoint.flush(mark, has_gil, &waiter)) == NO_CREDIT:
+            if pause(&waiter, endpoint.progress, endpoint.rank):
+                break
+    finally:
+        end(&waiter)
+    if status == NEEDS_PYTHON and has_gil:
+        return flush_in_python(endpoint, mark, True)
+    return DONE if status == DONE else fail(status, endpoint.rank, peek(&endpoint.error), NULL, has_gil)
+
+
+cdef int flush_in_python(Endpoint endpoint, const Mark *mark, bint block) except -1 with gil:
+    if block:
+        endpoint.complete_all(mark.local)
+    else:
+        endpoint.expect_complete()
+    return DONE
+
+
+cdef int remove_reason(Endpoint endpoint, Transfer *transfer, int status) except -1 nogil:
+    """For a status of the endpoint's `submit`."""
+    if status == NO_CREDIT:
+        return wait_for(endpoint, &transfer.awaited, caller_has_gil(transfer))
+    if status == NOT_CONNECTED:
+        return endpoint.connect(transfer)
+    return fail(status, endpoint.rank, peek(&endpoint.error), NULL, caller_has_gil(transfer))
+
+
+cdef int fail(int status, int rank, i64 number, const Span *span, bint has_gil) except -1 nogil:
+    """Raise the error of a status. `number` is the system's; or for a `span` that is out of range, the window's size."""
+    return raise_error(status, rank, number, span) if has_gil else NEEDS_PYTHON
+
+
+cdef int raise_error(int status, int rank, i64 number, const Span *span) except -1 with gil:
+    if status == OUT_OF_RANGE:
+        cause = f"bytes {span.low}..{span.high} lie outside rank {rank}'s window of {number} bytes"
+        raise Error(MPI.ERR_RMA_RANGE, cause)
+    if status == UNREACHABLE:
+        raise Error(MPI.ERR_UNSUPPORTED_OPERATION, f"no allowed transport reaches ordinary memory of rank {rank}")
+    if status == LOST:
+        raise lost(rank, LOSSES.get(number) or os.strerror(number))
+    kind = MPI.ERR_NO_MEM if number == errno.ENOMEM else MPI.ERR_OTHER
+    raise Error(kind, f"the access to rank {rank} failed: {os.strerror(number)}")
+
+
+cdef int follow(Endpoint endpoint, const Transfer *transfer) except -1 with gil:
+    """Make the completion of a transfer that has been submitted wait for it."""
+    cdef Part part
+    if transfer.advance.last:
+        part = (<Completion>transfer.completion).add(endpoint)
+        part.first, part.mark.lane = transfer.advance.first, transfer.awaited.lane
+        part.mark.numbers[part.mark.lane] = transfer.advance.last
+    return DONE
+
+
+cdef int flush_now(Endpoint endpoint, bint local) except -1:
+    cdef Mark mark
+    endpoint.mark(empty_mark(&mark, 0, local))
+    wait_for(endpoint, &mark, True)
+    fence_acq_rel()  # as in `Completion.wait`
+    return 0
+
+
+cdef int start_bytes(Endpoint endpoint, Kind kind, Remote remote, i64 offset, i64 address, i64 size,
+                     PyObject *owner, Completion completion=None) except -1:
+    """A put or a get of contiguous bytes, past the core."""
     cdef Transfer transfer
-    describe_bytes(&transfer, kind, offset, local, completion)
-    transfer.remote = remote
+    describe_bytes(&transfer, kind, offset, address, size, owner)
+    aim_at(&transfer, ORDINARY, remote, 0, NULL)
+    transfer.completion = NULL if completion is None else <PyObject *>completion
     return endpoint.start(&transfer)

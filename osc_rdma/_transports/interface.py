@@ -43,9 +43,6 @@ class Capabilities:
     applies: bool = False
     #: It has accumulates of its own, with only MPI's promises. They are used only where they are asked for.
     accumulates: bool = False
-    #: A transfer is complete when it has been started. It is worth that for blocks of `least_block` bytes or more.
-    immediate: bool = False
-    least_block: int = 0
     #: Nothing may complete until the target calls MPI.
     needs_target: bool = False
     #: It takes transfers of any layout. If not, the core cuts them into fragments that obey the four limits below.
@@ -137,7 +134,7 @@ class Transport:
         raise NotImplementedError
 
     def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
-        """Raises OSError if this one rank is out of reach. `beside` is an immediate endpoint to the same rank."""
+        """Raises OSError if this one rank is out of reach. Without atomics, it takes in the endpoint `beside`."""
         raise NotImplementedError
 
     def connect(self, rank: int) -> None:

@@ -113,13 +113,14 @@ class Plan:
             return self.atomic_domain
         return self.near if self.team.is_near(rank) else self.far
 
-    def endpoints(self, rank: int, wants_immediate: bool) -> list[Endpoint]:
-        """Best first."""
-        general, found = self.general(rank), []
+    def endpoint(self, rank: int, wants_immediate: bool) -> Endpoint | None:
+        """The one for a rank's host memory."""
+        general = self.general(rank)
+        endpoint = general.endpoint(rank) if general else None
         if self.immediate and wants_immediate and rank != self.team.rank and self.team.is_near(rank):
             try:
-                found.append(self.immediate.endpoint(rank))
+                return self.immediate.endpoint(rank, endpoint)
             except OSError as error:
                 if not general:
                     raise self.team.unreachable(rank, error) from None
-        return [*found, general.endpoint(rank, *found)] if general else found
+        return endpoint

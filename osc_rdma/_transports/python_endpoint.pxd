@@ -10,4 +10,3 @@ cdef class PythonEndpoint(Endpoint):
 
     cdef object in_fragments(self, const Transfer *transfer, bint tracked)
     cdef object packed(self, Cursor *cursor, i64 size, bint is_source)
-    cdef int complete_all(self, bint local) except -1

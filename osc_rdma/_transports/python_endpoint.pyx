@@ -19,7 +19,7 @@ from osc_rdma._datatypes.reduction cimport element_budget
 from osc_rdma._system.atomics cimport fence
 from osc_rdma._system.buffers cimport writable_address
 from osc_rdma._transports.endpoint cimport Atomic, Completion, Part
-from osc_rdma._transports.transfer cimport ACCUMULATE, GET, PUT, Remote, is_contiguous
+from osc_rdma._transports.transfer cimport ACCUMULATE, APPLY, GET, PUT, Remote, is_contiguous, local_span
 
 import numpy as np
 
@@ -62,24 +62,24 @@ cdef class PythonEndpoint(Endpoint):
         return self.takes((operator.type, operator.index))
 
     cdef int start(self, Transfer *transfer) except -1:
-        cdef const Span *local = &transfer.source if transfer.kind == PUT else &transfer.result
+        cdef const Span *local = local_span(transfer)
         cdef bint tracked = transfer.completion and (transfer.kind == GET or (<Completion>transfer.completion).local)
         if self.weight >= MOST_HELD:
             self.complete_all(True)
-        if transfer.kind == ACCUMULATE or not is_contiguous(transfer) or local.bytes > LARGEST:
+        if transfer.kind >= ACCUMULATE or not is_contiguous(transfer) or local.bytes > LARGEST:
             request = self.in_fragments(transfer, tracked)
         else:
             try:
                 request = (self.write if transfer.kind == PUT else self.read)(
-                    view_of(local.address, local.bytes), transfer.remote.address + transfer.target.address,
-                    transfer.remote.key, None, tracked)
+                    view_of(local.address, local.bytes), transfer.aim.remote.address + transfer.target.address,
+                    transfer.aim.remote.key, None, tracked)
             finally:
                 self.held.append(<object>local.owner)
                 self.weight += 1
         if request is not None:
             (<Completion>transfer.completion).add(self).request = request
         elif transfer.completion:
-            self.flush(<Completion>transfer.completion)
+            (<Completion>transfer.completion).add(self).may_block = True
         return 0
 
     cdef object in_fragments(self, const Transfer *transfer, bint tracked):
@@ -89,9 +89,8 @@ cdef class PythonEndpoint(Endpoint):
         cdef i64 size, low, high, address, done = 0
         cdef i64 budget = LARGEST_STAGED if transfer.source.shape or transfer.result.shape else LARGEST
         cdef i64 most_runs = room_for_runs(&transfer.target)
-        cdef bint may_repeat = transfer.target.shape and transfer.target.shape.may_repeat
         cdef Staged staged
-        if transfer.kind == ACCUMULATE:
+        if transfer.kind >= ACCUMULATE:
             budget = element_budget(transfer.operator, LARGEST_STAGED)
         cdef bytearray room = bytearray(most_runs * sizeof(Run))
         rewind(&target, &transfer.target)
@@ -103,7 +102,7 @@ cdef class PythonEndpoint(Endpoint):
                 self.complete_all(True)
             advance(&target, budget, &fragment, <Run *><char *>room, most_runs)
             bounds(&fragment, &low, &high)
-            size, address = fragment.bytes, transfer.remote.address + low
+            size, address = fragment.bytes, transfer.aim.remote.address + low
             runs = runs_of(&fragment, low)
             tracked &= size == transfer.target.bytes and not result.shape
             staged = None
@@ -114,14 +113,14 @@ cdef class PythonEndpoint(Endpoint):
             fetched = self.packed(&result, size, False) if transfer.result.bytes else None
             compare = memoryview(bytearray(transfer.compare[done:done + size])) if transfer.compare else None
             try:
-                if transfer.kind == ACCUMULATE:
+                if transfer.kind >= ACCUMULATE:
                     element = transfer.operator.type, transfer.operator.index
-                    action = Accumulate(transfer.operator.op, element, sent, compare, fetched, may_repeat)
-                    request = self.combine(action, address, transfer.remote.key, runs, tracked)
+                    action = Accumulate(transfer.operator.op, element, sent, compare, fetched, transfer.kind == APPLY)
+                    request = self.combine(action, address, transfer.aim.remote.key, runs, tracked)
                 elif transfer.kind == PUT:
-                    request = self.write(sent, address, transfer.remote.key, runs, tracked)
+                    request = self.write(sent, address, transfer.aim.remote.key, runs, tracked)
                 else:
-                    request = self.read(fetched, address, transfer.remote.key, runs, tracked)
+                    request = self.read(fetched, address, transfer.aim.remote.key, runs, tracked)
             finally:
                 self.held.append((sent, compare, fetched, <object>transfer.source.owner, <object>transfer.result.owner))
                 self.weight += 1 + (size // STAGED_UNIT if source.shape or result.shape else 0)
@@ -139,13 +138,8 @@ cdef class PythonEndpoint(Endpoint):
         pack(cursor, <char *>data if is_source else NULL, size)
         return memoryview(data)
 
-    cdef int flush(self, Completion completion) except -1:
-        completion.add(self).may_block = True
-        return 0
-
-    cdef int push(self, Part part, bint local) except -1:
-        if part.request is None and not local:
-            self.expect_flush()
+    cdef int expect_complete(self) except -1:
+        self.expect_flush()
         return 0
 
     cdef bint drive(self, Part part, Completion completion, bint block) except -1:
@@ -153,14 +147,14 @@ cdef class PythonEndpoint(Endpoint):
             self.complete_all(completion.local)
             return True
         if block:
-            return until(functools.partial(has_finished, part), self.transport.team, self.rank)
+            return until(functools.partial(has_finished, part), self.progress, self.rank)
         return has_finished(part)
 
     cdef int complete_all(self, bint local) except -1:
         cdef Py_ssize_t count = len(self.held)  # other threads' transfers may begin during the flush
         cdef list held = self.held
         cdef Staged staged
-        self.waits += 1
+        self.counts.waits += 1
         self.complete(local)
         for entry in held[:count]:
             if type(entry) is tuple and type((<tuple>entry)[0]) is Staged:

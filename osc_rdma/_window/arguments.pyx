@@ -82,7 +82,10 @@ cdef object hold(object thing, bint writable, i64 *address, i64 *size, list form
 
 
 cdef object hold_memory(object thing, i64 *address, i64 *size):
-    return hold(thing, True, address, size, None)
+    owner = hold(thing, True, address, size, None)
+    if type(owner) is DeviceBuffer:
+        arrays.wait_for_stream(owner.address, owner.stream)
+    return owner
 
 
 def view_of(thing):
@@ -175,6 +178,7 @@ cdef object parse_parts(window, thing, count, displacement, datatype, int use, S
     if span.bytes and (span.low < start or span.high > start + size):
         buffers.check_reach(thing, span.low, span.high)
     span.device = span.bytes and type(owner) is DeviceBuffer
+    span.stream = owner.stream if span.device else 0
     owner = owner, layout
     typed.layout, span.owner = <PyObject *>layout, <PyObject *>owner
     return owner

@@ -38,10 +38,10 @@ def foreign_buffer(thing: Any, writable: bool, formats: list[str | Unnamed] | No
         if formats is not None:
             formats.append(BFLOAT16 if elements.is_bfloat16(thing.dtype) else Unnamed(thing.dtype.name))
         return MPI.buffer.frombuffer(thing, not writable)  # which asks for no format
-    buffer, on_device, described = arrays.acquire(thing, writable)
+    buffer, described = arrays.acquire(thing, writable)
     if formats is not None:
         formats.append(_interface_code(described) if isinstance(described, str) else _dlpack_code(described))
-    return arrays.DeviceBuffer(buffer) if on_device else buffer
+    return buffer
 
 
 @functools.cache

@@ -1,9 +1,9 @@
-from osc_rdma._core.domain cimport Domain, target_of
+from osc_rdma._core.domain cimport Domain, peer_of
 from osc_rdma._core.regions.attachments cimport Attachments
 from osc_rdma._core.sync.fence cimport Fences
 from osc_rdma._core.sync.locks cimport Locks
 from osc_rdma._core.sync.notify cimport Counters
-from osc_rdma._core.target cimport SHARED, STARTED, Target
+from osc_rdma._core.target cimport SHARED, STARTED, Peer, Target
 from osc_rdma._system.atomics cimport i64, peek
 
 cdef enum Fence:
@@ -42,13 +42,13 @@ cdef class Epochs:
 
     cpdef set_hints(self, hints)
     cpdef Counters counters(self)
-    cdef Target fenced_target(self, int rank)
+    cdef Peer fenced_peer(self, int rank)
     cdef int require_no_access(self) except -1
     cdef int lock(self, int rank, int kind, int assertion) except -1
     cdef int unlock(self, int rank) except -1
     cdef int lock_all(self, int assertion) except -1
     cdef int unlock_all(self) except -1
-    cdef int flush_target(self, int rank, bint local) except -1
+    cdef int flush_peer(self, int rank, bint local) except -1
     cdef int flush_all(self, bint local) except -1
     cdef int fence(self, int assertion) except -1
     cdef tuple ranks_of(self, group)
@@ -58,17 +58,17 @@ cdef class Epochs:
     cdef bint test(self, bint block) except -1
 
 
-cdef inline bint may_access(Epochs window, Target target) noexcept nogil:
+cdef inline bint may_access(Epochs window, const Target *target) noexcept nogil:
     """Whether an epoch is open for operations on the target."""
     return window.all_state == LOCKED or target.access >= STARTED or window.fence_state == ACTIVE
 
 
-cdef inline bint may_flush(Epochs window, Target target) noexcept nogil:
-    """Whether a passive epoch is open on the target; or on any, if that is None."""
-    return window.all_state == LOCKED or (peek(&window.locked) > 0 if target is None else target.access >= SHARED)
+cdef inline bint may_flush(Epochs window, const Target *target) noexcept nogil:
+    """Whether a passive epoch is open on the target; or on any, if that is null."""
+    return window.all_state == LOCKED or (peek(&window.locked) > 0 if target == NULL else target.access >= SHARED)
 
 
-cdef inline Target accessible(Epochs window, int rank):
-    """The target, if an epoch is open on it, or a fence lets this operation open one."""
-    cdef Target target = target_of(window.domain, rank) if 0 <= rank < window.size else None
-    return target if target is not None and may_access(window, target) else window.fenced_target(rank)
+cdef inline Peer accessible(Epochs window, int rank):
+    """The rank's peer, if an epoch is open on it, or a fence lets this operation open one."""
+    cdef Peer peer = peer_of(window.domain, rank) if 0 <= rank < window.size else None
+    return peer if peer is not None and may_access(window, &peer.target) else window.fenced_peer(rank)

@@ -2,8 +2,9 @@
 
 cimport cython
 
+from osc_rdma._core.flush cimport COMPLETE, REPORT, complete, flush, order_mapped, report
 from osc_rdma._core.sync cimport pscw
-from osc_rdma._core.target cimport CLOSED, EXCLUSIVE, LOCKING, SHARED, UNLOCKING, flush
+from osc_rdma._core.target cimport CLOSED, EXCLUSIVE, LOCKING, SHARED, UNLOCKING
 from osc_rdma._system.atomics cimport fence_acq_rel, peek
 from osc_rdma._system.wait cimport ANYONE
 from osc_rdma._window.requests.request cimport complete_flushed, wait_for_workers
@@ -85,11 +86,11 @@ cdef class Epochs:
         self.domain.close("the window has been freed")
         self.locks = self.fences = self.attachments = self.made_counters = self.checks = None
 
-    cdef Target fenced_target(self, int rank):
-        cdef Target target = self.domain.checked(rank)
+    cdef Peer fenced_peer(self, int rank):
+        cdef Peer peer = self.domain.checked(rank)
         if self.fence_state == NO_FENCE or self.locked or self.all_state != UNLOCKED or self.started is not None:
             wrong_epoch(f"no epoch is open on rank {rank}: call Lock, Lock_all, Start or Fence first")
-        return target
+        return peer
 
     cdef int require_no_access(self) except -1:
         if self.locked or self.all_state != UNLOCKED:
@@ -106,28 +107,28 @@ cdef class Epochs:
         check_assertion(assertion)
         if rank == PROC_NULL:
             return 0
-        cdef Target target = self.domain.checked(rank)
+        cdef Peer peer = self.domain.checked(rank)
         if self.all_state != UNLOCKED or self.started is not None or self.fence_state == ACTIVE:
             self.require_no_access()
-        if target.access != CLOSED:
+        if peer.target.access != CLOSED:
             wrong_epoch(f"rank {rank} is locked already: its epoch is open")
-        target.access, target.unchecked = LOCKING, assertion & NOCHECK
+        peer.target.access, peer.unchecked = LOCKING, assertion & NOCHECK
         self.locked += 1
         try:
-            if target.unchecked:
+            if peer.unchecked:
                 order_unchecked()
             else:
-                self.locks.lock(target, kind == LOCK_EXCLUSIVE)
+                self.locks.lock(peer, kind == LOCK_EXCLUSIVE)
         except BaseException:
-            target.access = CLOSED
+            peer.target.access = CLOSED
             self.locked -= 1
             raise
         # MODE_NOCHECK is a promise that nothing checks, so the accumulate lock is kept in use.
-        target.access = EXCLUSIVE if kind == LOCK_EXCLUSIVE and not target.unchecked else SHARED
-        self.domain.epoch += 1
+        peer.target.access = EXCLUSIVE if kind == LOCK_EXCLUSIVE and not peer.unchecked else SHARED
+        self.domain.origin.epoch += 1
         if self.checks is not None:
             try:
-                self.checks.locked(target, kind == LOCK_EXCLUSIVE, assertion)  # it may wait for the target
+                self.checks.locked(peer, kind == LOCK_EXCLUSIVE, assertion)  # it may wait for the target
             except BaseException:
                 self.unlock(rank)
                 raise
@@ -136,20 +137,20 @@ cdef class Epochs:
     cdef int unlock(self, int rank) except -1:
         if rank == PROC_NULL:
             return 0
-        cdef Target target = self.domain.checked(rank)
-        if target.access < SHARED and target.access != UNLOCKING:
+        cdef Peer peer = self.domain.checked(rank)
+        if peer.target.access < SHARED and peer.target.access != UNLOCKING:
             wrong_epoch(f"rank {rank} is not locked by Lock: no such epoch is open")
         if self.checks is not None:
-            self.checks.unlocking(target)
-        if target.unchecked:
-            target.complete(False)
-            target.access = CLOSED
+            self.checks.unlocking(peer)
+        if peer.unchecked:
+            complete(&peer.target, False, True)
+            peer.target.access = CLOSED
         else:
-            self.locks.unlock(target)
+            self.locks.unlock(peer)
         self.locked -= 1
-        if target.unchecked:
-            flush(target, False)
-        return target.report() if peek(&target.issued) != peek(&target.reported) else 0
+        if peer.unchecked:
+            flush(&peer.target, False, True)
+        return report(&peer.target, True) if peek(&peer.target.issued) != peek(&peer.target.reported) else 0
 
     cdef int lock_all(self, int assertion) except -1:
         check_assertion(assertion)
@@ -164,7 +165,7 @@ cdef class Epochs:
             self.all_state = UNLOCKED
             raise
         self.all_state = LOCKED
-        self.domain.epoch += 1
+        self.domain.origin.epoch += 1
         if self.checks is not None:
             self.checks.locked_all(assertion)
         return 0
@@ -178,21 +179,23 @@ cdef class Epochs:
         self.all_state = UNLOCKED
         if not self.all_unchecked:
             self.locks.unlock_all()
-        return self.domain.report_all()
+        return self.domain.flush_all(False, REPORT)
 
-    cdef int flush_target(self, int rank, bint local) except -1:
+    cdef int flush_peer(self, int rank, bint local) except -1:
         if rank == PROC_NULL:
             return 0
-        cdef Target target = self.domain.checked(rank)
-        if not may_flush(self, target):
+        if self.all_state == LOCKED and 0 <= rank < self.size and self.domain.table[rank] is None:
+            order_mapped(local)  # the program may have stored to a shared window without any operation
+            return 0
+        cdef Peer peer = self.domain.checked(rank)
+        if not may_flush(self, &peer.target):
             wrong_epoch(f"no passive epoch is open on rank {rank}: call Lock or Lock_all first")
-        return flush(target, local)
+        return flush(&peer.target, local, True)
 
     cdef int flush_all(self, bint local) except -1:
-        if not may_flush(self, None):
+        if not may_flush(self, NULL):
             wrong_epoch("no passive epoch is open: call Lock or Lock_all first")
-        self.domain.complete_all(local)
-        return self.domain.report_all()
+        return self.domain.flush_all(local, COMPLETE | REPORT)
 
     cdef int fence(self, int assertion) except -1:
         refusal = None
@@ -213,7 +216,7 @@ cdef class Epochs:
                 refusal = error
         self.fences.cross(refusal)
         self.fence_state = NO_FENCE if assertion & NOSUCCEED else FENCED
-        self.domain.epoch += 1
+        self.domain.origin.epoch += 1
         if self.checks is not None:
             self.checks.fenced(self.fences.count, assertion)
         return 0
@@ -261,8 +264,8 @@ cdef class Epochs:
             pscw.start(self.domain, targets)
         self.started = targets
         for rank in targets:
-            target_of(self.domain, rank).access = STARTED
-        self.domain.epoch += 1
+            peer_of(self.domain, rank).target.access = STARTED
+        self.domain.origin.epoch += 1
         return 0
 
     cdef int complete(self) except -1:
@@ -270,7 +273,7 @@ cdef class Epochs:
             wrong_epoch("no access epoch is open: call Start first")
         pscw.complete(self.domain, self.started)
         self.started = None
-        return self.domain.report_all()
+        return self.domain.flush_all(False, REPORT)
 
     cdef bint test(self, bint block) except -1:
         if self.posted is None:

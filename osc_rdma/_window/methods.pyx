@@ -10,16 +10,17 @@ from cpython.buffer cimport PyObject_GetBuffer
 from cpython.object cimport PyTypeObject
 from cpython.ref cimport PyObject
 
-from osc_rdma._core.target cimport Target, flush, order_mapped
+from osc_rdma._core.flush cimport flush
+from osc_rdma._core.target cimport Peer
 from osc_rdma._system.atomics cimport fence, i64
 from osc_rdma._system.package_lock cimport FREE_THREADED, package_lock
 from osc_rdma._system.wait cimport is_time_to_look, look_at_clock
 from osc_rdma._transports.endpoint cimport Completion, new_completion
 from osc_rdma._transports.transfer cimport GET, PUT
-from osc_rdma._window cimport mapped, operations
+from osc_rdma._window cimport operations
 from osc_rdma._window.arguments cimport hold_memory
-from osc_rdma._window.epochs cimport LOCKED, Epochs
-from osc_rdma._window.operations cimport Call
+from osc_rdma._window.epochs cimport Epochs, may_flush
+from osc_rdma._window.operations cimport Call, accumulate_mapped, move_mapped
 from osc_rdma._window.requests.request cimport complete_flushed, finished_request, request_for
 
 from mpi4py import MPI
@@ -188,19 +189,19 @@ cdef inline object request(Epochs window, const Call *call, Completion completio
 
 cdef object put(Epochs window, Arguments given):
     cdef Call call = move_call(given)
-    if not mapped.put_or_get(window, PUT, &call):
+    if not move_mapped(window, PUT, &call):
         operations.put_or_get(window, PUT, &call)
 
 
 cdef object get(Epochs window, Arguments given):
     cdef Call call = move_call(given)
-    if not mapped.put_or_get(window, GET, &call):
+    if not move_mapped(window, GET, &call):
         operations.put_or_get(window, GET, &call)
 
 
 cdef object rput(Epochs window, Arguments given):
     cdef Call call = move_call(given)
-    if mapped.put_or_get(window, PUT, &call):
+    if move_mapped(window, PUT, &call):
         return finished_request(window.domain)
     completion = followed(window, &call)
     operations.put_or_get(window, PUT, &call)
@@ -209,7 +210,7 @@ cdef object rput(Epochs window, Arguments given):
 
 cdef object rget(Epochs window, Arguments given):
     cdef Call call = move_call(given)
-    if mapped.put_or_get(window, GET, &call):
+    if move_mapped(window, GET, &call):
         return finished_request(window.domain)
     completion = followed(window, &call)
     operations.put_or_get(window, GET, &call)
@@ -230,13 +231,13 @@ cdef object get_notify(Epochs window, Arguments given):
 
 cdef object accumulate(Epochs window, Arguments given):
     cdef Call call = accumulate_call(given)
-    if not mapped.accumulate(window, &call, False):
+    if not accumulate_mapped(window, &call, False):
         operations.accumulate(window, &call)
 
 
 cdef object raccumulate(Epochs window, Arguments given):
     cdef Call call = accumulate_call(given)
-    if mapped.accumulate(window, &call, False):
+    if accumulate_mapped(window, &call, False):
         return finished_request(window.domain)
     completion = followed(window, &call)
     operations.accumulate(window, &call)
@@ -245,13 +246,13 @@ cdef object raccumulate(Epochs window, Arguments given):
 
 cdef object get_accumulate(Epochs window, Arguments given):
     cdef Call call = fetch_call(given)
-    if not mapped.accumulate(window, &call, False):
+    if not accumulate_mapped(window, &call, False):
         operations.accumulate(window, &call)
 
 
 cdef object rget_accumulate(Epochs window, Arguments given):
     cdef Call call = fetch_call(given)
-    if mapped.accumulate(window, &call, False):
+    if accumulate_mapped(window, &call, False):
         return finished_request(window.domain)
     completion = followed(window, &call)
     operations.accumulate(window, &call)
@@ -260,14 +261,14 @@ cdef object rget_accumulate(Epochs window, Arguments given):
 
 cdef object fetch_and_op(Epochs window, Arguments given):
     cdef Call call = fetch_call(given)
-    if not mapped.accumulate(window, &call, True):
+    if not accumulate_mapped(window, &call, True):
         operations.single_element(window, &call)
 
 
 cdef object compare_and_swap(Epochs window, Arguments given):
     cdef Call call = Call(origin=given[0], compare=given[1], result=given[2], rank=given[3], target=given[4], op=NULL,
                           notification=NULL, completion=NULL)
-    if not mapped.accumulate(window, &call, True):
+    if not accumulate_mapped(window, &call, True):
         operations.single_element(window, &call)
 
 
@@ -276,12 +277,11 @@ cdef inline int after_flush(Epochs window, int rank=-1) except -1:
 
 
 cdef inline int flush_one(Epochs window, int rank, bint local) except -1:
-    if window.all_state != LOCKED or not 0 <= rank < window.size:
-        window.flush_target(rank, local)
-    elif (target := window.domain.table[rank]) is not None:
-        flush(<Target>target, local)
+    peer = window.domain.table[rank] if 0 <= rank < window.size else None
+    if peer is not None and may_flush(window, &(<Peer>peer).target):
+        flush(&(<Peer>peer).target, local, True)
     else:
-        order_mapped(local)  # the program may have stored to a shared window without any operation
+        window.flush_peer(rank, local)
     return after_flush(window, rank)
 
 

@@ -2,15 +2,13 @@
 
 from osc_rdma._core.protocols.staging cimport bring_to_host
 from osc_rdma._core.spans cimport move_to_copy
-from osc_rdma._core.target cimport STARTED, Target
-from osc_rdma._core.transfers cimport perform
-from osc_rdma._datatypes.layout cimport (
-    OP_NO_OP, OP_REPLACE, OP_SUM, OP_SWAP_IF_EQUAL, TYPE_NONE, Layout, Operator, Shape, Span, contiguous, place,
-)
-from osc_rdma._datatypes.reduction cimport allows, element_size
+from osc_rdma._core.submit cimport start_transfer
+from osc_rdma._core.target cimport STARTED
+from osc_rdma._datatypes.layout cimport OP_REPLACE, TYPE_NONE, Shape, Span, contiguous, place
+from osc_rdma._datatypes.reduction cimport element_size
 from osc_rdma._datatypes.tree cimport signatures_match
-from osc_rdma._system.atomics cimport i64, multiply_overflows, peek
-from osc_rdma._transports.transfer cimport ACCUMULATE, PUT, Transfer
+from osc_rdma._system.atomics cimport peek
+from osc_rdma._transports.transfer cimport Transfer, begin_transfer, local_span
 from osc_rdma._window.arguments cimport (
     COMPUTED, READ, SINGLE, WRITTEN, Typed, parse_buffer, parse_op, parse_target, shape_of,
 )
@@ -29,10 +27,8 @@ cdef str LENIENT = "osc_rdma_checks=lenient"
 
 
 cdef inline void prepare(Transfer *transfer, Kind kind, const Call *call) noexcept:
-    transfer.kind, transfer.compare, transfer.notify = kind, NULL, 0
+    begin_transfer(transfer, kind, <PyObject *>None)
     transfer.completion = call.completion
-    contiguous(&transfer.source, 0, 0, <PyObject *>None)
-    contiguous(&transfer.result, 0, 0, <PyObject *>None)
 
 
 cdef inline void inherit(Typed *typed, const Typed *origin) noexcept:
@@ -50,7 +46,7 @@ cdef inline object read_target(Epochs window, PyObject *spec, i64 *displacement,
     return parse_target(window, <object>spec, displacement, typed)
 
 
-cdef inline int aim(Transfer *transfer, Target target, i64 displacement, const Typed *typed) except -1:
+cdef inline int place_target(Transfer *transfer, const Target *target, i64 displacement, const Typed *typed) except -1:
     cdef i64 offset
     if (
         multiply_overflows(displacement, target.unit, &offset)
@@ -62,12 +58,12 @@ cdef inline int aim(Transfer *transfer, Target target, i64 displacement, const T
     return 0
 
 
-cdef inline int run(Epochs window, Target target, Transfer *transfer, const Call *call) except -1:
+cdef inline int run(Epochs window, Peer peer, Transfer *transfer, const Call *call) except -1:
     if call.notification:
-        window.counters().with_notification(target, transfer, <object>call.notification)
+        window.counters().with_notification(peer, transfer, <object>call.notification)
     else:
-        perform(window.domain, target, transfer)
-    if window.all_state == UNLOCKED and target.access < STARTED:
+        start_transfer(peer, transfer)
+    if window.all_state == UNLOCKED and peer.target.access < STARTED:
         window.fence_state = ACTIVE
     return 0
 
@@ -125,18 +121,18 @@ cdef int put_or_get(Epochs window, Kind kind, const Call *call) except -1:
     if rank == PROC_NULL:
         return 0
     prepare(&transfer, kind, call)
-    cdef Span *local = &transfer.source if kind == PUT else &transfer.result
+    cdef Span *local = local_span(&transfer)
     _origin = parse_buffer(window, <object>call.origin, READ if kind == PUT else WRITTEN, local, &local_type)
     inherit(&target_type, &local_type)
     _layout = read_target(window, call.target, &displacement, &target_type)
-    cdef Target target = accessible(window, rank)
-    aim(&transfer, target, displacement, &target_type)
+    cdef Peer peer = accessible(window, rank)
+    place_target(&transfer, &peer.target, displacement, &target_type)
     if target_type.layout != local_type.layout or target_type.count != local_type.count:
         if kind == PUT:
             match(window, local, &local_type, &transfer.target, &target_type)
         else:
             match(window, &transfer.target, &target_type, local, &local_type)
-    return run(window, target, &transfer, call)
+    return run(window, peer, &transfer, call)
 
 
 cdef inline int read_op(const Call *call) except -2:
@@ -200,8 +196,8 @@ cdef int accumulate(Epochs window, const Call *call) except -1:
     _layout = read_target(window, call.target, &displacement, &target_type)
     if call.result:
         _result = parse_buffer(window, <object>call.result, use | WRITTEN, &transfer.result, &result_type)
-    cdef Target target = accessible(window, rank)
-    aim(&transfer, target, displacement, &target_type)
+    cdef Peer peer = accessible(window, rank)
+    place_target(&transfer, &peer.target, displacement, &target_type)
     cdef const Shape *shape = shape_of(&target_type)
     if transfer.target.bytes or op < 0:
         set_operator(window, &transfer, op, shape.element)
@@ -223,7 +219,7 @@ cdef int accumulate(Epochs window, const Call *call) except -1:
                 require_lenient(window, shape.element, shape_of(&result_type).element)
         fit(&transfer.target, &transfer.result)
         _copy = keep_apart(&transfer)
-    return run(window, target, &transfer, call)
+    return run(window, peer, &transfer, call)
 
 
 cdef int single_element(Epochs window, const Call *call) except -1:
@@ -253,12 +249,12 @@ cdef int single_element(Epochs window, const Call *call) except -1:
     if origin_type.layout != compare_type.layout or origin_type.layout != result_type.layout:
         name = "compare" if origin_type.layout != compare_type.layout else "result"
         raise ValueError(f"mismatch in origin and {name} MPI datatypes")
-    cdef Target target = accessible(window, rank)
+    cdef Peer peer = accessible(window, rank)
     set_operator(window, &transfer, op, shape_of(&origin_type).element)
     if transfer.source.bytes != element_size(transfer.operator):
         raise Error(MPI.ERR_TYPE, "the datatype must be a predefined one")
-    aim(&transfer, target, displacement, &origin_type)
+    place_target(&transfer, &peer.target, displacement, &origin_type)
     if op == OP_NO_OP:
         contiguous(&transfer.source, 0, 0, <PyObject *>None)
     _copy = keep_apart(&transfer)
-    return run(window, target, &transfer, call)
+    return run(window, peer, &transfer, call)

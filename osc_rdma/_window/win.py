@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 import mpi4py
 from mpi4py import MPI
 
-from osc_rdma._core import route
+from osc_rdma._core import connect
 from osc_rdma._system import roll_call
 from osc_rdma._system.errors import Error
 from osc_rdma._system.native import NativeWin
@@ -184,7 +184,7 @@ class Win(_Base, metaclass=_Kind):
     @_method
     def Shared_query(self, rank: int) -> tuple[MPI.buffer, int]:
         """A rank's memory and displacement unit. The buffer is empty if that memory is not mapped here."""
-        view, unit = route.view_of(self._core.domain, c_int(rank))
+        view, unit = connect.view_of(self._core.domain, c_int(rank))
         return MPI.buffer.frombuffer(view), unit
 
     def _export(self) -> MPI.buffer:
@@ -217,7 +217,7 @@ class Win(_Base, metaclass=_Kind):
     @_method
     def stats(self) -> dict[str, dict[str, int]]:
         """For each transport, the `operations` and `bytes` that this rank has sent through it, and its `waits`."""
-        return route.statistics(self._core.domain)
+        return connect.statistics(self._core.domain)
 
     @_method
     def Set_info(self, info: MPI.Info) -> None:

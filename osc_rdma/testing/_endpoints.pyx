@@ -6,10 +6,10 @@
 cimport cython
 from cpython.ref cimport PyObject
 
-from osc_rdma._datatypes.layout cimport Span, contiguous, copy_span
+from osc_rdma._datatypes.layout cimport copy_span
 from osc_rdma._system cimport atomics
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.endpoint cimport Atomic, Endpoint, begin_bytes, flush_now
+from osc_rdma._transports.endpoint cimport Atomic, Endpoint, flush_now, start_bytes
 from osc_rdma._transports.transfer cimport GET, PUT, Kind, Remote, Transfer
 
 from mpi4py import MPI
@@ -40,9 +40,7 @@ cdef Remote remote_of(remote) except *:
 
 
 cdef int begin(Endpoint endpoint, Kind kind, Remote remote, i64 offset, local) except -1:
-    cdef Span span
-    contiguous(&span, MPI.Get_address(local), len(local), <PyObject *>local)
-    return begin_bytes(endpoint, kind, remote, offset, span, None)
+    return start_bytes(endpoint, kind, remote, offset, MPI.Get_address(local), len(local), <PyObject *>local)
 
 
 @cython.final
@@ -59,7 +57,7 @@ cdef class MappedEndpoint(Endpoint):
             self.shift = self.segment.shift
 
     cdef int start(self, Transfer *transfer) except -1:
-        cdef i64 shift = transfer.remote.address + self.shift
+        cdef i64 shift = transfer.aim.remote.address + self.shift
         if transfer.kind == PUT:
             copy_span(&transfer.target, shift, &transfer.source, 0)
         else:

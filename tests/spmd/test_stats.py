@@ -32,8 +32,7 @@ def test_an_accumulate_in_fragments_counts_as_a_get_and_a_put(flavor):
     with expose(flavor, np.zeros(4)) as w:
         with w.epoch():
             w.win.Accumulate(np.ones(4), w.right, w.at(w.right))
-        by_cma = w.transports == {"shm", "cma"} and w.size > 1  # which has only puts and gets
-        trips = 2 if by_cma or hints_of(w.win)["osc_rdma_accumulate"] == "fragments" else 1
+        trips = 2 if hints_of(w.win)["osc_rdma_accumulate"] == "fragments" else 1
         assert (total(w.win, "operations"), total(w.win, "bytes")) == (trips, trips * 32)
 
 

@@ -14,7 +14,7 @@ from support.samples import KINDS, assert_joined, assert_same, graph
 from support.windows import WORLD, fails_with
 
 from osc_rdma import Store
-from osc_rdma._core import route
+from osc_rdma._core import connect
 
 COUNT = 120
 OWNERS = {"all": range(WORLD.size), "last": [WORLD.size - 1], "even": range(0, WORLD.size, 2)}
@@ -45,7 +45,7 @@ def test_every_way_to_read_gives_the_samples(kind, owners):
 def test_a_batch_is_one_transfer_or_two_for_each_owner(kind, transfers):
     with spread(KINDS[kind]) as store:
         store.take([number for number in range(COUNT) if number % 50 != 49])
-        sent = sum(each["operations"] for each in route.statistics(store._owners._relay._domain).values())
+        sent = sum(each["operations"] for each in connect.statistics(store._owners._relay._domain).values())
         assert sent in {transfers * owners for owners in range(WORLD.size + 1)}  # those that are not mapped
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from osc_rdma._core import domain
 from osc_rdma._transports.interface import Role
 
-PUT, GET, ACCUMULATE, ADD, SWAP, NOTIFY, LOOK_UP, NOTHING = range(8)
+PUT, GET, ACCUMULATE, APPLY, ADD, SWAP, NOTIFY, LOOK_UP, NOTHING = range(9)
 ACKNOWLEDGE, FETCH, INDEXED, STREAMED, RECALLED = 1, 2, 4, 8, 128
 NO_PLACE, PLACES = -1, 128
 NO_OP, SWAP_IF_EQUAL, OPERATIONS, TYPES = 13, 14, 15, 26
@@ -123,10 +123,10 @@ class Generator:
 
     def _transfer(self):
         random = self._random
-        kind, exposure = random.choice([PUT, GET, ACCUMULATE]), random.choice(self._memories)
+        kind, exposure = random.choice([PUT, GET, ACCUMULATE, APPLY]), random.choice(self._memories)
         flags, blocks, description, size, low, high = self._repeated_layout()
         operator = random.randrange(OPERATIONS), random.randrange(1, TYPES), random.choice([0, 0, 0, 3, 4])
-        copies = {NO_OP: 0, SWAP_IF_EQUAL: 2}.get(operator[0], 1) if kind == ACCUMULATE else kind == PUT
+        copies = {NO_OP: 0, SWAP_IF_EQUAL: 2}.get(operator[0], 1) if kind >= ACCUMULATE else kind == PUT
         offset = self._place(exposure, low, high)
         head = request(kind, exposure.key, offset, size, flags | random.randrange(4), blocks, operator)
         padding = 0 if flags & STREAMED else -copies * size % 8

@@ -32,7 +32,8 @@ HEIGHTS = {name: height for height, layer in enumerate(LAYERS) for name in layer
 IMPORT = re.compile(r"^\s*(?:from|import|cimport) osc_rdma\b(?:\.(\w+))?", re.MULTILINE)
 SOURCES = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".pyi", ".pyx", ".pxd")]
 
-INTERFACE = {"interface", "endpoint", "transfer", "python_endpoint", "plan", "selection", "plugin", "adapter"}
+INTERFACE = {"interface", "endpoint", "transfer", "keeper", "handlers", "python_endpoint", "plan", "selection"}
+INTERFACE |= {"plugin", "adapter"}
 TRANSPORT_MODULES = re.compile(r"\b_transports(?:\.(\w+)| c?import (\([^)]*|.*))")
 TRANSPORT_NAME = re.compile(rf"\b({'|'.join(f'{kind.name}|{kind.__name__}' for kind in BUILT_IN)})\b")
 MEMORY_KINDS = '"mpi,system"'  # the MPI standard's words for a hint, which name no transport

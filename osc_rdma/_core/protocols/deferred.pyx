@@ -11,9 +11,12 @@ from collections import deque
 cimport cython
 from cpython.ref cimport PyObject
 
-from osc_rdma._core.domain cimport mark_dirty
+from osc_rdma._core.regions.region_cache cimport Regions
+from osc_rdma._core.route cimport CONTIGUOUS, NATIVE_ACCUMULATE, Protocol
 from osc_rdma._core.spans cimport move_to_copy, owner_of
+from osc_rdma._core.target cimport mark_dirty
 from osc_rdma._transports.endpoint cimport Completion, Endpoint, Part, new_completion
+from osc_rdma._transports.transfer cimport ACCUMULATE, ON_DEVICE, ORDINARY
 
 from osc_rdma._system import worker
 from osc_rdma._system.errors import as_error
@@ -36,8 +39,7 @@ cdef class Queued:
 @cython.final
 @cython.internal
 cdef class Queue(Endpoint):
-    cdef Domain domain
-    cdef Target target
+    cdef Peer peer
     cdef Step step
     cdef object queued
     cdef bint is_scheduled
@@ -45,8 +47,8 @@ cdef class Queue(Endpoint):
     cdef int send(self) except -1:
         if not self.queued:
             return 0
-        with self.target.fragment_lock:
-            if self.target.in_transfer:  # this very thread is, and its transfer has come to a flush
+        with self.peer.fragment_lock:
+            if self.peer.in_transfer:  # this very thread is, and its transfer has come to a flush
                 return 0
             while self.queued:
                 with Deferral() as deferral:  # a flush that is interrupted can be repeated; half of an accumulate can't
@@ -57,12 +59,12 @@ cdef class Queue(Endpoint):
     cdef int run(self, Queued queued) except -1:
         cdef Completion own = None
         if queued.completion is not None:
-            own = new_completion(queued.completion.local, self.domain)
+            own = new_completion(queued.completion.local, self.peer.domain)
         queued.transfer.completion = NULL if own is None else <PyObject *>own
-        self.target.in_transfer = True
-        failure, self.target.late_error = self.target.late_error, None  # an earlier transfer's is not this one's
+        self.peer.in_transfer = True
+        failure, self.peer.late_error = self.peer.late_error, None  # an earlier transfer's is not this one's
         try:
-            self.step(self.domain, self.target, &queued.transfer)
+            self.step(self.peer, &queued.transfer)
             if own is not None:
                 own.wait()
         except Exception as error:
@@ -71,8 +73,8 @@ cdef class Queue(Endpoint):
             else:
                 queued.completion.error = as_error(error)
         finally:
-            self.target.late_error = failure
-            self.target.in_transfer = False
+            self.peer.late_error = failure
+            self.peer.in_transfer = False
             self.queued.popleft()
             queued.is_done = True
         return 0
@@ -88,19 +90,41 @@ cdef class Queue(Endpoint):
         self.send()
 
 
-cdef bint has_deferred(Target target) noexcept:
-    return target.deferred is not None and len((<Queue>target.deferred).queued) > 0
+cdef bint may_defer(Peer peer, const Transfer *transfer) except -1:
+    """Whether the transfer would wait, and can be queued. If it would and can't, run what it must not overtake."""
+    cdef Regions regions = <Regions>peer.regions
+    cdef Queue queue = <Queue>peer.deferred
+    cdef bint must_wait = regions is not None and not regions.is_checked_in(&peer.target)
+    if transfer.kind >= ACCUMULATE:
+        must_wait |= (queue is not None and len(queue.queued) > 0) or not is_handed_down(peer, transfer)
+    if not must_wait or peer.rank == peer.domain.rank:
+        return False
+    # A notification must need no flush, a range error must come from the call, and devices have their own waits.
+    cdef bint on_device = peer.target.memory == ON_DEVICE or transfer.source.device or transfer.result.device
+    if (regions is None or regions.knows(transfer.target.low, transfer.target.high)) and not (
+        transfer.notify or on_device
+    ):
+        return True
+    if queue is not None:
+        queue.send()
+    return False
 
 
-cdef int defer_transfer(Domain domain, Target target, Transfer *transfer, Step step) except -1:
+cdef inline bint is_handed_down(Peer peer, const Transfer *transfer) except -1:
+    cdef Protocol protocol = peer.target.route.choices[<int>transfer.kind][CONTIGUOUS][<int>ORDINARY][0][0].protocol
+    return protocol == NATIVE_ACCUMULATE and peer.endpoint.accumulates(transfer.operator)
+
+
+cdef int defer_transfer(Peer peer, Transfer *transfer, Step step) except -1:
     """Queue a transfer, for which `step` will be called."""
-    cdef Queue queue = queue_of(domain, target, step)
+    cdef Queue queue = queue_of(peer, step)
     cdef Queued queued = Queued.__new__(Queued)
     cdef Part part
     cdef bytearray source = None, compare = None
     if len(queue.queued) >= MOST_QUEUED:
         queue.send()
     queued.transfer = transfer[0]
+    queued.transfer.aim.is_known = False
     if 0 < transfer.source.bytes <= COPIED:
         source = move_to_copy(&queued.transfer.source)
     if transfer.compare:
@@ -113,19 +137,18 @@ cdef int defer_transfer(Domain domain, Target target, Transfer *transfer, Step s
         part = queued.completion.add(queue)
         part.request, part.may_block = queued, True
     queue.queued.append(queued)
-    mark_dirty(domain, target)
+    mark_dirty(&peer.target)
     if not (queue.is_scheduled or transfer.completion):  # whoever has a completion waits for it
         queue.is_scheduled = True
         with contextlib.suppress(RuntimeError):  # the job may start no more threads, so it is left to the flush
-            worker.for_target(target.rank).submit(queue.run_soon)
+            worker.for_target(peer.rank).submit(queue.run_soon)
     return 0
 
 
-cdef Queue queue_of(Domain domain, Target target, Step step):
+cdef Queue queue_of(Peer peer, Step step):
     cdef Queue queue
-    if target.deferred is None:
+    if peer.deferred is None:
         queue = Queue.__new__(Queue)
-        queue.domain, queue.target, queue.step = domain, target, step
-        queue.queued = deque()
-        target.deferred = queue
-    return <Queue>target.deferred
+        queue.peer, queue.step, queue.queued = peer, step, deque()
+        peer.deferred = queue
+    return <Queue>peer.deferred

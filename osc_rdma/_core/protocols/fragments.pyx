@@ -9,11 +9,11 @@ import mmap
 cimport cython
 from cpython.ref cimport PyObject
 
-from osc_rdma._datatypes.layout cimport Cursor, Fragment, Run, Span, advance, contiguous, pack, rewind, unpack
+from osc_rdma._datatypes.layout cimport Cursor, Fragment, Run, Span, advance, pack, rewind, unpack
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.guard cimport Guard
-from osc_rdma._transports.endpoint cimport Atomic, Completion, Endpoint, Part, begin_bytes, flush_now
-from osc_rdma._transports.transfer cimport GET, PUT, Kind, Remote, Transfer
+from osc_rdma._transports.endpoint cimport Atomic, Completion, Endpoint, flush_now, start_bytes
+from osc_rdma._transports.transfer cimport GET, PUT, Kind, Remote, Transfer, local_span
 
 from mpi4py import MPI
 
@@ -99,7 +99,7 @@ cdef class Fragments(Endpoint):
         self.inner, self.pool, self.arrivals = inner, pool, []
 
     cdef int start(self, Transfer *transfer) except -1:
-        cdef const Span *span = &transfer.source if transfer.kind == PUT else &transfer.result
+        cdef const Span *span = local_span(transfer)
         cdef Cursor blocks, local
         cdef Fragment fragment
         cdef Run run
@@ -113,10 +113,12 @@ cdef class Fragments(Endpoint):
                 for block in range(run.count):
                     offset = fragment.address + run.offset + block * run.stride
                     if transfer.kind == PUT:
-                        self.put_block(transfer.remote, offset, run.length, &local, span.owner)
+                        self.put_block(transfer.aim.remote, offset, run.length, &local, span.owner)
                     else:
-                        self.get_block(transfer.remote, offset, run.length, &local, span.owner)
-        return self.flush(<Completion>transfer.completion) if transfer.completion else 0
+                        self.get_block(transfer.aim.remote, offset, run.length, &local, span.owner)
+        if transfer.completion:
+            (<Completion>transfer.completion).add(self).may_block = True
+        return 0
 
     cdef int put_block(self, Remote remote, i64 offset, i64 size, Cursor *source, PyObject *owner) except -1:
         cdef i64 alignment = self.pool.put_alignment, start = remote.address + offset, end = start + size
@@ -170,11 +172,9 @@ cdef class Fragments(Endpoint):
         return 0
 
     cdef int begin(self, Kind kind, Remote remote, i64 address, i64 local, i64 size, PyObject *owner) except -1:
-        cdef Span span
-        contiguous(&span, local, size, owner)
         if self not in self.pool.unflushed:
             self.pool.unflushed.append(self)
-        return begin_bytes(self.inner, kind, remote, address - remote.address, span, None)
+        return start_bytes(self.inner, kind, remote, address - remote.address, local, size, owner)
 
     cdef int complete(self) except -1:
         cdef Arrival arrival
@@ -187,15 +187,10 @@ cdef class Fragments(Endpoint):
             unpack(&arrival.place, <char *>arrival.address, arrival.size)
         return 0
 
-    cdef int flush(self, Completion completion) except -1:
-        completion.add(self).may_block = True
-        return 0
-
-    cdef bint drive(self, Part part, Completion completion, bint block) except -1:
-        self.waits += 1
+    cdef int complete_all(self, bint local) except -1:
+        self.counts.waits += 1
         with self.pool.guard:
-            self.complete()
-        return True
+            return self.complete()
 
     cdef Atomic fetch_add(self, Remote remote, i64 offset, i64 value):
         return self.inner.fetch_add(remote, offset, value)

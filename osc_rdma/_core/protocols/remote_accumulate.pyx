@@ -5,18 +5,20 @@ While one fragment is put back, the next is fetched. The accumulate is complete 
 
 from cpython.ref cimport PyObject
 
-from osc_rdma._core.protocols.accumulate_lock cimport lock_as, unlock_as
-from osc_rdma._core.protocols.put_get cimport move
+from osc_rdma._core.domain cimport Domain
+from osc_rdma._core.flush cimport complete, report
 from osc_rdma._core.spans cimport packed_copy, unpack_span
+from osc_rdma._core.sync.remote_counters cimport RemoteCounters, layout, offset_of
 from osc_rdma._core.target cimport EXCLUSIVE
 from osc_rdma._datatypes.layout cimport (
     MAX_RUNS, OP_NO_OP, Cursor, Fragment, Run, Shape, Span, advance_compactly, contiguous, cover_fragment, list_blocks,
     listed_fragment, pack, place, rewind, unpack,
 )
 from osc_rdma._datatypes.reduction cimport Operands, element_budget, operate, operate_block
-from osc_rdma._memory.accumulate_lock cimport DEVICE_STRIPE, stripes_of
-from osc_rdma._system.atomics cimport fence, i64
-from osc_rdma._transports.transfer cimport GET, PUT, Kind
+from osc_rdma._memory.accumulate_lock cimport DEVICE_STRIPE, HELD_HERE, stripes_of, trailing_zeros
+from osc_rdma._system.atomics cimport compare_swap, fence, i64
+from osc_rdma._system.wait cimport ANYONE, Waiter, begin, pause
+from osc_rdma._transports.transfer cimport APPLY, GET, ON_DEVICE, PUT, Kind, local_span, restart
 
 import numpy as np
 
@@ -34,51 +36,86 @@ cdef struct Stage:
     Span target, buffer
 
 
-cdef int accumulate_in_fragments(Domain domain, Target target, const Transfer *transfer) except -1:
+cdef int accumulate_in_fragments(Peer peer, const Transfer *transfer, Step step) except -1:
+    cdef Domain domain = <Domain>peer.domain
     # With a transport's own atomics each stripe would cost a round trip, so one serves for all.
     # Where none is taken, `fragment_lock` still keeps threads apart.
     cdef unsigned stripes = 1 if domain.has_own_atomics else stripes_of(transfer.target.low, transfer.target.high)
-    if transfer.on_device:
+    if transfer.aim.memory == ON_DEVICE:
         stripes = DEVICE_STRIPE
-    if target.access == EXCLUSIVE and (domain.has_own_atomics or not target.control.mapped):
+    if peer.target.access == EXCLUSIVE and (domain.has_own_atomics or not peer.control.mapped):
         stripes = 0
-    target.fragment_lock.acquire()  # this puts off signal handlers, so it covers the stripes too
-    cdef bint is_nested = target.in_transfer
-    target.in_transfer = domain.defers
+    peer.fragment_lock.acquire()  # this puts off signal handlers, so it covers the stripes too
+    cdef bint is_nested = peer.in_transfer
+    peer.in_transfer = domain.defers
     try:
-        lock_as(target.control, stripes, domain.rank + 1)
+        lock_as(peer.control, stripes, domain.rank + 1)
         try:
-            if transfer.target.shape and transfer.target.shape.may_repeat:
-                with_repeats(domain, target, transfer)
+            if transfer.kind == APPLY:
+                with_repeats(peer, transfer, step)
             else:
-                pipeline(domain, target, transfer)
+                pipeline(peer, transfer, step)
         except BaseException:
-            target.complete(False)  # no put may land after the unlock
+            complete(&peer.target, False, True)  # no put may land after the unlock
             raise
     finally:
         try:
-            unlock_as(target.control, stripes, domain.rank + 1)
+            unlock_as(peer.control, stripes, domain.rank + 1)
         finally:
-            target.in_transfer = is_nested
-            target.fragment_lock.release()
+            peer.in_transfer = is_nested
+            peer.fragment_lock.release()
     return 0
 
 
-cdef int exchange(Domain domain, Target target, const Transfer *whole, Kind kind, Span span, Span buffer) except -1:
+cdef inline i64 stripe_offset(unsigned stripes) noexcept:
+    return offset_of(&layout().stripes[trailing_zeros(stripes)][0])
+
+
+cdef int lock_as(RemoteCounters control, unsigned stripes, i64 holder) except -1:
+    """For a holder that keeps the stripes over round trips. After an exception, `unlock_as` must follow."""
+    cdef Waiter waiter
+    cdef i64 old
+    begin(&waiter, NULL)
+    while stripes:
+        if control.mapped:
+            old = compare_swap(<i64 *>(control.mapped + stripe_offset(stripes)), 0, holder)
+        else:
+            old = control.endpoint.finish(
+                control.endpoint.compare_swap(control.remote, stripe_offset(stripes), 0, holder))
+        if old:
+            pause(&waiter, control.progress, ANYONE if old == HELD_HERE else old - 1)
+        else:
+            stripes &= stripes - 1
+    return 0
+
+
+cdef int unlock_as(RemoteCounters control, unsigned stripes, i64 holder) except -1:
+    """Release those of the stripes that `holder` has: after an interrupt, it can't know which."""
+    while stripes:
+        if control.mapped:
+            compare_swap(<i64 *>(control.mapped + stripe_offset(stripes)), holder, 0)
+        else:
+            control.endpoint.compare_swap(control.remote, stripe_offset(stripes), holder, 0)
+        stripes &= stripes - 1
+    return 0 if control.mapped else control.endpoint.send()
+
+
+cdef int exchange(Peer peer, Step step, const Transfer *whole, Kind kind, Span span, Span buffer) except -1:
     cdef Transfer transfer = whole[0]
     transfer.kind, transfer.target, transfer.notify = kind, span, 0
     transfer.compare = NULL
     transfer.completion = NULL
     contiguous(&transfer.source, 0, 0, buffer.owner)
     transfer.result = transfer.source
-    (&transfer.source if kind == PUT else &transfer.result)[0] = buffer
-    return move(domain, target, &transfer)
+    local_span(&transfer)[0] = buffer
+    restart(&transfer)
+    return step(peer, &transfer)
 
 
-cdef inline int wait(Target target) except -1:
-    target.complete(False)
+cdef inline int wait(Peer peer) except -1:
+    complete(&peer.target, False, True)
     fence()
-    return 0 if target.in_transfer else target.report()  # a deferred transfer's failure is for the flush
+    return 0 if peer.in_transfer else report(&peer.target, True)  # a deferred transfer's failure is for the flush
 
 
 cdef void next_fragment(Stage *stage, Cursor *cursor, i64 budget) noexcept:
@@ -88,7 +125,7 @@ cdef void next_fragment(Stage *stage, Cursor *cursor, i64 budget) noexcept:
     stage.buffer.bytes = fragment.bytes
 
 
-cdef int pipeline(Domain domain, Target target, const Transfer *transfer) except -1:
+cdef int pipeline(Peer peer, const Transfer *transfer, Step step) except -1:
     cdef Stage[2] stages
     cdef Stage *stage = &stages[0]
     cdef Cursor blocks, source, result
@@ -107,9 +144,9 @@ cdef int pipeline(Domain domain, Target target, const Transfer *transfer) except
         contiguous(&stages[index].buffer, <i64><char *><bytearray>buffers[index], 0, <PyObject *>buffers[index])
 
     next_fragment(stage, &blocks, budget)
-    exchange(domain, target, transfer, GET, stage.target, stage.buffer)
+    exchange(peer, step, transfer, GET, stage.target, stage.buffer)
     while stage:
-        wait(target)
+        wait(peer)
         data, size = <char *>stage.buffer.address, stage.buffer.bytes
         if transfer.compare:
             operands.result = <char *>transfer.result.address
@@ -119,17 +156,17 @@ cdef int pipeline(Domain domain, Target target, const Transfer *transfer) except
             operands.source = scratch if source.shape else <char *>source.address
             pack(&source, scratch if source.shape else NULL, size)
             operate_block(transfer.operator, data, operands, size)
-            exchange(domain, target, transfer, PUT, stage.target, stage.buffer)
+            exchange(peer, step, transfer, PUT, stage.target, stage.buffer)
         stage = &stages[stage == &stages[0]] if blocks.left else NULL
         if stage:
             next_fragment(stage, &blocks, budget)
-            exchange(domain, target, transfer, GET, stage.target, stage.buffer)
-    wait(target)
+            exchange(peer, step, transfer, GET, stage.target, stage.buffer)
+    wait(peer)
     pool.extend(buffers[:max(POOLED - len(pool), 0)])
     return 0
 
 
-cdef int with_repeats(Domain domain, Target target, const Transfer *transfer) except -1:
+cdef int with_repeats(Peer peer, const Transfer *transfer, Step step) except -1:
     """Blocks at listed offsets may repeat: fetch each once, apply all in order to the copies, and put those back."""
     cdef const Shape *shape = transfer.target.shape
     cdef i64 size = transfer.target.bytes, length = shape.length
@@ -142,9 +179,9 @@ cdef int with_repeats(Domain domain, Target target, const Transfer *transfer) ex
     cdef bytearray copies = bytearray(distant.size), result = bytearray(transfer.result.bytes)
     place(&span, transfer.target.address, &distant, 1)
     contiguous(&buffer, <i64><char *>copies, distant.size, <PyObject *>copies)
-    exchange(domain, target, transfer, GET, span, buffer)
+    exchange(peer, step, transfer, GET, span, buffer)
     cdef bytearray source = packed_copy(&transfer.source)
-    wait(target)
+    wait(peer)
     cdef Fragment fragment = listed_fragment(buffer.address, size, <i64 *><char *>places_of_copies, shape.blocks)
     cdef Operands operands = Operands(source, transfer.compare, NULL)
     if result:
@@ -152,5 +189,5 @@ cdef int with_repeats(Domain domain, Target target, const Transfer *transfer) ex
     operate(transfer.operator, &fragment, 0, operands)
     unpack_span(&transfer.result, result)
     if transfer.operator.op != OP_NO_OP:
-        exchange(domain, target, transfer, PUT, span, buffer)
-    return wait(target)
+        exchange(peer, step, transfer, PUT, span, buffer)
+    return wait(peer)

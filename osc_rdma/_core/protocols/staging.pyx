@@ -1,14 +1,14 @@
 """Stand pinned host memory in for an origin's device buffers, wherever the processor would have to touch them."""
 
 from cpython.ref cimport PyObject
-from libc.string cimport memset
 
+from osc_rdma._core.flush cimport flush
 from osc_rdma._datatypes.layout cimport contiguous
-from osc_rdma._transports.endpoint cimport Endpoint, flush_now
+from osc_rdma._transports.endpoint cimport Endpoint
 from osc_rdma._transports.python_endpoint cimport PythonEndpoint
-from osc_rdma._transports.transfer cimport GET, PUT, Kind
+from osc_rdma._transports.transfer cimport GET, ORDINARY, PUT, Kind, Remote, aim_at, describe_bytes
 
-from osc_rdma._memory.device import copies
+from osc_rdma._memory.device import arrays, copies
 
 
 class _OwnDevice(PythonEndpoint):
@@ -29,12 +29,17 @@ cdef Endpoint own_device = _OwnDevice.__new__(_OwnDevice)  # it belongs to no tr
 
 cdef int copy_between(Kind kind, const Span *device, const Span *host) except -1:
     cdef Transfer transfer
-    memset(&transfer, 0, sizeof(transfer))
-    transfer.kind, transfer.target = kind, device[0]
-    transfer.source.owner = transfer.result.owner = host.owner
-    (&transfer.source if kind == PUT else &transfer.result)[0] = host[0]
+    describe_bytes(&transfer, kind, 0, host.address, host.bytes, host.owner)
+    transfer.target = device[0]
+    aim_at(&transfer, ORDINARY, Remote(0, 0, 0), 0, NULL)
     own_device.start(&transfer)
-    return flush_now(own_device, True)
+    return own_device.complete_all(True)
+
+
+cdef int wait_for_stream(const Span *span) except -1:
+    if span.device:
+        arrays.wait_for_stream(span.low, span.stream)
+    return 0
 
 
 cdef object bring_to_host(Span *span, bint copy):
@@ -42,6 +47,7 @@ cdef object bring_to_host(Span *span, bint copy):
     if not span.device:
         return None
     cdef Span device = span[0]
+    wait_for_stream(span)
     pinned = copies.pinned(span.low, span.bytes)
     contiguous(span, pinned.address, span.bytes, <PyObject *>pinned)
     if copy:
@@ -49,15 +55,14 @@ cdef object bring_to_host(Span *span, bint copy):
     return pinned
 
 
-cdef int with_host_operands(Domain domain, Target target, Transfer *transfer, Step step) except -1:
+cdef int with_host_operands(Peer peer, Transfer *transfer, Step step) except -1:
     """A result on a device is complete when this returns."""
     cdef Span result = transfer.result
     _source, _result = bring_to_host(&transfer.source, True), bring_to_host(&transfer.result, False)
     if result.device:
         transfer.completion = NULL
-    step(domain, target, transfer)
+    step(peer, transfer)
     if result.device:
-        target.complete(True)
-        target.report()
+        flush(&peer.target, True, True)
         copy_between(PUT, &result, &transfer.result)
     return 0

@@ -5,7 +5,7 @@ Attach registers first and publishes last. Detach unpublishes, lets transfers in
 
 cimport cython
 
-from osc_rdma._core.domain cimport target_of
+from osc_rdma._core.domain cimport peer_of
 from osc_rdma._core.sync.remote_counters cimport RemoteCounters, fetch_add, layout, offset_of, read
 from osc_rdma._memory cimport segments
 from osc_rdma._memory.region_table cimport DEVICE, SHAREABLE, Region
@@ -77,7 +77,7 @@ cdef class Attachments:
                     held.registration = transport.register(Memory(Role.REGION, address, size))
                     region.key = held.registration.key
                 self.held[base] = held
-                self.table.insert(&region)
+                self.table.publish(&region)
             except (MemoryError, MPI.Exception) as error:
                 self.held.pop(base, None)
                 if held.registration is not None:
@@ -146,7 +146,7 @@ cdef class Attachments:
         a side, and it is raised again only once that side is empty.
         """
         self.domain.require_open()
-        cdef RemoteCounters control = target_of(self.domain, self.domain.rank).control
+        cdef RemoteCounters control = peer_of(self.domain, self.domain.rank).control
         while self.drained < detaches:
             if load(&self.table.anchor.detaches) == self.drained:
                 fetch_add(control, offset_of(&layout().anchor.detaches), 1)

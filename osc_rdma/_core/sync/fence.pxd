@@ -1,5 +1,5 @@
 from osc_rdma._core.domain cimport Domain
-from osc_rdma._core.target cimport Target
+from osc_rdma._core.target cimport Peer
 from osc_rdma._system.atomics cimport i64
 
 
@@ -20,4 +20,4 @@ cdef class Fences:
     cdef int exchange_signals(self) except -1
     cdef void hear(self, i64 word, int source) noexcept
     cdef int conclude(self) except -1
-    cdef int finish_transfers(self, Target partner, i64 offset) except -1
+    cdef int finish_transfers(self, Peer partner, i64 offset) except -1

@@ -8,7 +8,8 @@ A rank that learns of a lost one tells all its partners, since those wait only f
 
 cimport cython
 
-from osc_rdma._core.domain cimport target_of
+from osc_rdma._core.domain cimport peer_of
+from osc_rdma._core.flush cimport COMPLETE, REPORT
 from osc_rdma._core.sync.remote_counters cimport RemoteCounters, fetch_add, layout, offset_of, read, signal
 from osc_rdma._system cimport atomics
 
@@ -48,7 +49,7 @@ cdef class Fences:
 
     def is_awaited(self):
         """Whether another rank has begun a fence that this one has not."""
-        cdef RemoteCounters own = target_of(self.domain, self.domain.rank).control
+        cdef RemoteCounters own = peer_of(self.domain, self.domain.rank).control
         cdef int round = 0
         while not self.begun and <i64>1 << round < self.domain.size:
             if read(own, fence_word(self.count + 1, round)) & COUNT_MASK >= (self.count + 2) // 2:
@@ -62,18 +63,18 @@ cdef class Fences:
     cpdef int cross_for_counters(self) except -1:
         return self.run_rounds(None, FOR_COUNTERS)
 
-    cdef int finish_transfers(self, Target partner, i64 offset) except -1:
+    cdef int finish_transfers(self, Peer partner, i64 offset) except -1:
         """The first round's signal travels with the transfers to that round's partner, if nothing else is pending."""
         cdef Domain domain = self.domain
         cdef bint alone
         cdef i64 failure = 1 + (<i64>name_of(domain.rank) << COUNT_BITS)
         try:
-            alone = domain.is_alone_dirty(partner) and not self.reclaims  # that signal has no room for a flag
-            if alone and partner.can_follow() and self.error is None and not self.signalled:
+            alone = atomics.peek(&domain.origin.dirty_count) == 1 and atomics.peek(&partner.target.is_dirty)
+            # That signal has no room for a flag.
+            if alone and not self.reclaims and partner.can_follow() and self.error is None and not self.signalled:
                 self.signalled = partner.endpoint.signal_outcome(partner.control.remote, offset, failure)
-                atomics.fetch_add(&partner.issued, 1)
-            domain.complete_all(False)
-            domain.report_all()
+                atomics.fetch_add(&partner.target.issued, 1)
+            domain.flush_all(False, COMPLETE | REPORT)
         except MPI.Exception as error:
             self.error = self.error or error
         self.finished, self.failed = True, 0 if self.error is None else name_of(domain.rank)
@@ -98,7 +99,7 @@ cdef class Fences:
             if self.reclaims:
                 self.last_note = max(notes)
         if not self.finished:
-            self.finish_transfers(target_of(domain, (domain.rank + 1) % domain.size), fence_word(self.count, 0))
+            self.finish_transfers(peer_of(domain, (domain.rank + 1) % domain.size), fence_word(self.count, 0))
         try:
             self.exchange_signals()
         except Lost as loss:
@@ -112,7 +113,7 @@ cdef class Fences:
 
     cdef int exchange_signals(self) except -1:
         cdef Domain domain = self.domain
-        cdef RemoteCounters own = target_of(domain, domain.rank).control
+        cdef RemoteCounters own = peer_of(domain, domain.rank).control
         cdef i64 offset, word, distance, excess, due = (self.count + 1) // 2
         cdef int source
         while (distance := <i64>1 << self.round) < domain.size:
@@ -120,7 +121,7 @@ cdef class Fences:
             if not self.signalled:
                 word = 1 + (<i64>self.failed << COUNT_BITS) | self.call | FOR_FREE * self.meets_free
                 word |= RECLAIMS * self.reclaims
-                signal(target_of(domain, (domain.rank + distance) % domain.size).control, offset, word)
+                signal(peer_of(domain, (domain.rank + distance) % domain.size).control, offset, word)
                 self.signalled = True
             source = (domain.rank + domain.size - distance) % domain.size
             word = own.wait_until_reaches(offset, COUNT_MASK, due, rank=source)
@@ -146,7 +147,7 @@ cdef class Fences:
                 continue
             with contextlib.suppress(MPI.Exception):  # that one is lost too
                 for count in (self.count, self.count + 1):
-                    signal(target_of(domain, partner).control, fence_word(count, round), LOSS_STEP * (<i64>rank + 1))
+                    signal(peer_of(domain, partner).control, fence_word(count, round), LOSS_STEP * (<i64>rank + 1))
 
     cdef void hear(self, i64 word, int source) noexcept:
         self.meets_free |= word & FOR_FREE != 0

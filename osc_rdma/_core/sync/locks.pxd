@@ -1,7 +1,7 @@
 from osc_rdma._core.domain cimport Domain
 from osc_rdma._core.sync.lock_queue cimport Claim
 from osc_rdma._core.sync.remote_counters cimport RemoteCounters
-from osc_rdma._core.target cimport Target
+from osc_rdma._core.target cimport Peer
 
 
 cdef class Locks:
@@ -16,8 +16,8 @@ cdef class Locks:
     cdef list unreleased   # claims that an interrupt has kept from leaving their doors
     cdef set far_gates    # control blocks through which this rank has used the gates of other hosts
 
-    cdef int lock(self, Target target, bint exclusive) except -1
-    cdef int unlock(self, Target target) except -1
+    cdef int lock(self, Peer peer, bint exclusive) except -1
+    cdef int unlock(self, Peer peer) except -1
     cdef int lock_all(self) except -1
     cdef int unlock_all(self) except -1
     cdef list held_doors(self)

@@ -14,9 +14,10 @@ of them serves it to other hosts as if it lay in its own block.
 
 cimport cython
 
-from osc_rdma._core.domain cimport target_of
-from osc_rdma._core.protocols.put_get cimport finish_and_signal
+from osc_rdma._core.domain cimport peer_of
+from osc_rdma._core.flush cimport complete
 from osc_rdma._core.sync.lock_queue cimport Role, gate_writer_role, reader_role, writer_role
+from osc_rdma._core.sync.pscw cimport finish_and_signal
 from osc_rdma._core.sync.remote_counters cimport layout, offset_of, signal
 from osc_rdma._core.target cimport CLOSED, SHARED, UNLOCKING, is_pending
 from osc_rdma._system cimport atomics
@@ -44,9 +45,9 @@ cdef class Locks:
         self.met, self.unreleased, self.far_gates = {}, [], set()
         domain.locks = self
 
-    cdef int lock(self, Target target, bint exclusive) except -1:
+    cdef int lock(self, Peer peer, bint exclusive) except -1:
         global held
-        cdef RemoteCounters control = target.control
+        cdef RemoteCounters control = peer.control
         cdef const Role *role = WRITER if exclusive else READER
         cdef RemoteCounters gate = gate_of(self, control) if exclusive and self.gated else None
         cdef Claim claim
@@ -58,23 +59,22 @@ cdef class Locks:
             if gate is not None:
                 claim.add_door(gate, GATE, GATE_WRITER)
             acquire(self, claim, control.mapped != NULL)
-        target.holds_alone, target.holds_gate = exclusive, gate is not None
+        peer.holds_alone, peer.holds_gate = exclusive, gate is not None
         held += 1
         return 0
 
-    cdef int unlock(self, Target target) except -1:
+    cdef int unlock(self, Peer peer) except -1:
         """Complete the peer's transfers and release its lock. After an interrupt, this may be called again."""
         global held
-        if target.access != UNLOCKING:
-            if target.holds_gate:
-                leave_gate(self, target)
-                target.holds_gate = False
-            finish_and_signal(target, LOCK, -(WRITER if target.holds_alone else READER).hold, False)
-            target.access = UNLOCKING
+        if peer.target.access != UNLOCKING:
+            if peer.holds_gate:
+                leave_gate(self, peer)
+                peer.holds_gate = False
+            finish_and_signal(peer, LOCK, -(WRITER if peer.holds_alone else READER).hold, False)
+            peer.target.access = UNLOCKING
             held -= 1
-        if is_pending(target):
-            target.complete(False)
-        target.access = CLOSED
+        complete(&peer.target, False, True)
+        peer.target.access = CLOSED
         return 0
 
     cdef int lock_all(self) except -1:
@@ -103,15 +103,15 @@ cdef class Locks:
 
     cdef list held_doors(self):
         """Each as its control block, its offset there, and whether it is held as a reader."""
-        cdef Target target
+        cdef Peer peer
         cdef list doors = []
         if self.holds_all:
             doors = [(words, GATE if self.gated else LOCK, True) for words in everyone_of(self)]
-        for target in self.domain.touched:
-            if target.access >= SHARED and not target.unchecked:
-                doors.append((target.control, LOCK, not target.holds_alone))
-                if target.holds_gate:
-                    doors.append((gate_of(self, target.control), GATE, False))
+        for peer in self.domain.touched:
+            if peer.target.access >= SHARED and not peer.unchecked:
+                doors.append((peer.control, LOCK, not peer.holds_alone))
+                if peer.holds_gate:
+                    doors.append((gate_of(self, peer.control), GATE, False))
         return doors
 
     cpdef int wait_for_releases(self) except -1:
@@ -141,16 +141,16 @@ cdef class Mutex:
 
     def acquire(self):
         self.locks.domain.require_open()
-        cdef Target first = target_of(self.locks.domain, 0)
-        if first.access == UNLOCKING:  # an interrupted release
+        cdef Peer first = peer_of(self.locks.domain, 0)
+        if first.target.access == UNLOCKING:  # an interrupted release
             self.locks.unlock(first)
         self.locks.lock(first, True)
-        first.access = SHARED  # others may still accumulate
+        first.target.access = SHARED  # others may still accumulate
 
     def release(self):
         """Unless it is not held."""
-        cdef Target first = target_of(self.locks.domain, 0)
-        if first.access != CLOSED:
+        cdef Peer first = peer_of(self.locks.domain, 0)
+        if first.target.access != CLOSED:
             self.locks.unlock(first)
 
 
@@ -203,19 +203,19 @@ cdef int release_leftovers(Locks self) except -1:
     return 0
 
 
-cdef inline int leave_gate(Locks self, Target target) except -1:
+cdef inline int leave_gate(Locks self, Peer peer) except -1:
     """Once the peer's transfers are done. A message waits in the batch for the one that releases the peer's lock."""
-    cdef RemoteCounters control = target.control
-    if is_pending(target) and (control.mapped or not target.can_follow()):
-        target.complete(False)
+    cdef RemoteCounters control = peer.control
+    if is_pending(&peer.target) and (control.mapped or not peer.can_follow()):
+        complete(&peer.target, False, True)
     if control.mapped:
         return signal(self.gate, GATE, -GATE_WRITER.hold)
-    return target.endpoint.signal(control.remote, GATE, -GATE_WRITER.hold, is_pending(target))
+    return peer.endpoint.signal(control.remote, GATE, -GATE_WRITER.hold, is_pending(&peer.target))
 
 
 cdef inline RemoteCounters own_gate(Locks self):
     if self.gate is None:
-        self.gate = target_of(self.domain, self.team.neighbours[0]).control
+        self.gate = peer_of(self.domain, self.team.neighbours[0]).control
     return self.gate
 
 
@@ -235,7 +235,7 @@ cdef list everyone_of(Locks self):
     if self.one_gate:
         self.everyone = [own_gate(self)]
     elif self.gated:
-        self.everyone = [gate_of(self, target_of(self.domain, rank).control) for rank in self.team.counterparts]
+        self.everyone = [gate_of(self, peer_of(self.domain, rank).control) for rank in self.team.counterparts]
     else:
-        self.everyone = [target_of(self.domain, rank).control for rank in range(self.domain.size)]
+        self.everyone = [peer_of(self.domain, rank).control for rank in range(self.domain.size)]
     return self.everyone

@@ -1,8 +1,9 @@
 from osc_rdma._core.domain cimport Domain
+from osc_rdma._core.flush cimport flush
 from osc_rdma._core.sync.remote_counters cimport RemoteCounters
-from osc_rdma._core.target cimport Target
-from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.transfer cimport Transfer
+from osc_rdma._core.target cimport Peer, Target
+from osc_rdma._system.atomics cimport Bell, fetch_add as add_to_word, i64, ring
+from osc_rdma._transports.transfer cimport DONE, NEEDS_PYTHON, Transfer, has_gil
 
 
 cdef class Counters:
@@ -15,6 +16,17 @@ cdef class Counters:
 
     cdef RemoteCounters words_of(self, int rank)
     cdef i64 offset(self, int rank, i64 index) except -1
-    cdef int with_notification(self, Target target, Transfer *transfer, i64 index) except -1
+    cdef int with_notification(self, Peer peer, Transfer *transfer, i64 index) except -1
     cpdef i64 value_of(self, i64 index, bint reset=*) except? -1
     cpdef i64 wait_for(self, i64 index, i64 value) except? -1
+
+
+cdef inline int count_mapped(Target *target, const Transfer *transfer, char *counters) except -1 nogil:
+    """Count a submitted transfer, unless its notification has travelled with it. NEEDS_PYTHON: that is yet to be done."""
+    if not transfer.notify:
+        return DONE
+    if flush(target, False, has_gil(transfer)) or counters == NULL:
+        return NEEDS_PYTHON
+    add_to_word(<i64 *>(counters + transfer.notify), 1)
+    ring(<Bell *>counters)
+    return DONE

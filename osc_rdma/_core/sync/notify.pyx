@@ -8,19 +8,19 @@ import operator
 
 cimport cython
 
-from osc_rdma._core.domain cimport mark_dirty, target_of
+from osc_rdma._core.domain cimport peer_of
+from osc_rdma._core.submit cimport start_transfer
 from osc_rdma._core.sync.fence cimport Fences
 from osc_rdma._core.sync.remote_counters cimport fetch_add, read, signal
-from osc_rdma._core.target cimport CounterBlock, counter_offset, flush, set_counters
-from osc_rdma._core.transfers cimport perform
+from osc_rdma._core.target cimport CounterBlock, counter_offset, mark_dirty, set_counters
 from osc_rdma._system cimport atomics
 from osc_rdma._system.atomics cimport Bell, acquire, fence, futex_wait
 from osc_rdma._system.wait cimport ANYONE, Progress, Waiter, begin, end, pause
-from osc_rdma._transports.transfer cimport Remote
+from osc_rdma._transports.transfer cimport DONE, Remote
 
 from mpi4py import MPI
 
-from osc_rdma._core import route
+from osc_rdma._core.connect import map_words
 from osc_rdma._memory import capacity
 from osc_rdma._system.errors import Error
 from osc_rdma._system.signals import Deferral
@@ -45,6 +45,7 @@ cdef class Counters:
 
         With `fences`, it fails on all ranks if some are in another collective call.
         """
+        cdef Peer peer
         domain = self.domain
         if self.replacing is None:
             self.replacing, self.must_cross = offer(domain, count), fences is not None
@@ -64,9 +65,9 @@ cdef class Counters:
                 registration.release()
                 raise_together(domain.team.comm, failure)
             domain.memory.registrations.pop(Role.COUNTERS, UNREGISTERED).release()
-            for target in domain.touched:
-                set_counters(target, CounterBlock(0, NULL, Remote(0, 0, 0)))
-            if atomics.peek(&domain.without_gil):  # a compiled caller may still be at the old ones
+            for peer in domain.touched:
+                set_counters(&peer.target, CounterBlock(0, NULL, Remote(0, 0, 0)))
+            if atomics.peek(&domain.origin.without_gil):  # a compiled caller may still be at the old ones
                 domain.held.append(self.block)
             self.block, self.rows, self.words = None, (), {}
             rows = exchange.rows()
@@ -86,30 +87,29 @@ cdef class Counters:
         """After `offset` has found that the rank has counters."""
         cdef dict known = self.words
         cdef RemoteCounters words = known.get(rank)
-        cdef Target target
+        cdef Peer peer
         if words is None:
             address, key, block = self.rows[3 * rank + 1], self.rows[3 * rank + 2], self.block
-            mapped = route.map_words(self.domain, rank, address)
-            target = target_of(self.domain, rank)
-            words = known[rank] = RemoteCounters(mapped, target.endpoint, address, key, self.domain.team, block)
+            mapped = map_words(self.domain, rank, address)
+            peer = peer_of(self.domain, rank)
+            words = known[rank] = RemoteCounters(mapped, peer.endpoint, address, key, self.domain.team, block)
             if known is self.words:
-                set_counters(target, CounterBlock(self.rows[3 * rank], words.mapped, words.remote))
+                set_counters(&peer.target, CounterBlock(self.rows[3 * rank], words.mapped, words.remote))
         return words
 
-    cdef int with_notification(self, Target target, Transfer *transfer, i64 index) except -1:
+    cdef int with_notification(self, Peer peer, Transfer *transfer, i64 index) except -1:
         """Begin a transfer that counts."""
-        cdef i64 offset = self.offset(target.rank, index)
-        cdef RemoteCounters words = self.words_of(target.rank)
+        cdef i64 offset = self.offset(peer.rank, index)
+        cdef RemoteCounters words = self.words_of(peer.rank)
         transfer.notify, transfer.counters = offset, words.remote
-        perform(self.domain, target, transfer)
-        if not transfer.notify:  # it has travelled with the data
+        start_transfer(peer, transfer)
+        if count_mapped(&peer.target, transfer, words.mapped) == DONE:
             return 0
-        flush(target, False)
-        if words.mapped or not target.endpoint.applies:
+        if not peer.endpoint.applies:
             return signal(words, offset, 1)
-        target.endpoint.signal(words.remote, offset, 1, True)
-        mark_dirty(self.domain, target)
-        return target.endpoint.send()
+        peer.endpoint.signal(words.remote, offset, 1, True)
+        mark_dirty(&peer.target)
+        return peer.endpoint.send()
 
     cpdef i64 value_of(self, i64 index, bint reset=False) except? -1:
         if not self.domain.has_own_atomics:  # the GIL keeps mapped counters in place

@@ -10,18 +10,18 @@ The word before a mailbox is the last update that its rank has begun; that befor
 
 cimport cython
 from cpython.ref cimport PyObject
-from libc.string cimport memset
 
-from osc_rdma._core.domain cimport Domain, target_of
+from osc_rdma._core.domain cimport Domain, peer_of
+from osc_rdma._core.flush cimport flush
 from osc_rdma._core.sync.notify cimport Counters
-from osc_rdma._core.target cimport Target, count_mapped, flush, mapped_address
+from osc_rdma._core.target cimport Peer, mapped_address
 from osc_rdma._data.array.moves cimport run_moves
 from osc_rdma._data.ranks cimport require_usable
-from osc_rdma._datatypes.layout cimport contiguous
 from osc_rdma._system.atomics cimport acquire, i64, peek, poke, release
 from osc_rdma._system.package_lock cimport package_lock
 from osc_rdma._system.wait cimport Waiter, begin, end, pause, serve_arrived
-from osc_rdma._transports.transfer cimport PUT, Transfer
+from osc_rdma._transports.endpoint cimport count_bytes
+from osc_rdma._transports.transfer cimport PUT, Transfer, describe_bytes
 
 from osc_rdma._data.array import halos
 
@@ -121,34 +121,33 @@ cdef class Ghosts:
     cdef int send(self, bint is_patient) except -2:
         """Return a rank whose message is held back, to bypass its mailbox later; or -1."""
         cdef Route route
-        cdef Target target
+        cdef Peer peer
         cdef i64 memory
         cdef bint bypasses
         cdef int late = -1
         for route in self.outgoing:
             if route.sent == self.begun:
                 continue
-            target = target_of(self.domain, route.rank)
-            memory = <i64>mapped_address(target, 0, target.size)
+            peer = peer_of(self.domain, route.rank)
+            memory = <i64>mapped_address(&peer.target, 0, peer.target.size)
             bypasses = route.bypass is not None and memory
             if bypasses and acquire(word_before(memory + route.mailbox)) < self.begun:
                 if is_patient:
                     late = route.rank
                     continue
                 bypasses = False
-            self.send_message(route, target, memory, bypasses)
+            self.send_message(route, peer, memory, bypasses)
             route.sent = self.begun
         return late
 
-    cdef int send_message(self, Route route, Target target, i64 memory, bint bypasses) except -1:
+    cdef int send_message(self, Route route, Peer peer, i64 memory, bint bypasses) except -1:
         """`memory` is the address of the receiver's, or 0 if it is not mapped."""
         cdef i64 parity = self.begun & 1, place = route.places[parity]
         cdef Transfer transfer
         cdef char *staged
-        memset(&transfer, 0, sizeof(transfer))
-        transfer.kind = PUT
+        describe_bytes(&transfer, PUT, 0, 0, 0, NULL)
         if memory:
-            count_mapped(target, route.size)
+            count_bytes(&peer.target.counts, route.size)
         if bypasses:
             run_moves(route.bypass, memory, self.memory)
             poke(word_before(memory + place), self.begun)  # the notification publishes it
@@ -160,13 +159,13 @@ cdef class Ghosts:
                 route.staged = bytearray(2 * route.size)
             staged = <char *>route.staged + parity * route.size
             run_moves(route.moves, <i64>staged, self.memory)
-            contiguous(&transfer.source, <i64>staged, route.size, <PyObject *>route.staged)
-            contiguous(&transfer.target, place, route.size, NULL)
-        return self.counters.with_notification(target, &transfer, parity)
+            describe_bytes(&transfer, PUT, place, <i64>staged, route.size, <PyObject *>route.staged)
+        return self.counters.with_notification(peer, &transfer, parity)
 
     cdef bint finish(self, i64 number, bint block) except -1:
         """Return whether that update has filled the halo."""
         cdef Route route
+        cdef Peer peer
         if number <= self.finished:
             return True
         require_usable(self.domain)
@@ -174,7 +173,8 @@ cdef class Ghosts:
         if block:
             for route in self.outgoing:
                 if route.size >= PUSHED_FROM:
-                    flush(target_of(self.domain, route.rank), True)
+                    peer = peer_of(self.domain, route.rank)
+                    flush(&peer.target, True, True)
             self.counters.wait_for(parity, arrivals)
         else:
             serve_arrived()

@@ -14,7 +14,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from osc_rdma._core import route
+from osc_rdma._core import connect
 from osc_rdma._core.collective import collective_call, require_equal
 from osc_rdma._core.sync.fence import Fences
 from osc_rdma._core.sync.locks import Locks, Mutex
@@ -242,7 +242,7 @@ class GlobalArray(Readable, Shortcuts):
     def stats(self) -> dict[str, dict[str, int]]:
         """For each transport, what this rank has sent through it, as `Win.stats` has it."""
         self._domain.require_open()
-        return route.statistics(self._domain)
+        return connect.statistics(self._domain)
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from osc_rdma._data.array.selection cimport Along, Share, first_shares, next_sha
 from osc_rdma._data.ownership cimport Group, Tally, from_start, part_of, take_turn
 from osc_rdma._datatypes.layout cimport Fragment, Shape, contiguous, copy, gather, list_blocks, listed_fragment, place
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.transfer cimport ACCUMULATE, PUT
+from osc_rdma._transports.transfer cimport APPLY, PUT
 
 cdef enum:
     CHUNK = 16384        # blocks
@@ -200,7 +200,7 @@ cdef inline bint fill(Entry *entries, i64 count, i64 first_offset, int first_own
 
 cdef inline bint carries_values(const Transfer *whole, i64 length) noexcept:
     """Values no larger than their places are sorted instead of those, which saves a pass."""
-    return whole.kind == ACCUMULATE and not whole.result.bytes and length <= <i64>sizeof(i64)
+    return whole.kind == APPLY and not whole.result.bytes and length <= <i64>sizeof(i64)
 
 
 cdef inline i64 sort_offset(const Entry *entry, const i64 *firsts, i64 *offsets) noexcept:

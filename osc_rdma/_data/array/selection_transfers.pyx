@@ -12,7 +12,8 @@ from osc_rdma._data.array.strides cimport Level, Stride, cover_box
 from osc_rdma._datatypes.layout cimport OP_SWAP_IF_EQUAL, Operator, contiguous
 from osc_rdma._datatypes.reduction cimport allows
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.transfer cimport ACCUMULATE, GET, PUT, Transfer
+from osc_rdma._transports.handlers cimport SCATTERED_ACCUMULATE
+from osc_rdma._transports.transfer cimport ACCUMULATE, APPLY, GET, PUT, Transfer
 
 cnp.import_array()
 
@@ -56,6 +57,8 @@ cpdef int start(Access access, Selection selection, cnp.ndarray source, cnp.ndar
         contiguous(&transfer.source, source_address, size if source_address else 0, <PyObject *>arrays)
         contiguous(&transfer.result, result_address, size if result_address else 0, <PyObject *>arrays)
         transfer.compare = <char *>address_of(compare, selection)
+        if operator:
+            transfer.kind, transfer.handler = APPLY, SCATTERED_ACCUMULATE
         return start_points(access, selection, &transfer)
     first_shares(selection, shares)
     while True:

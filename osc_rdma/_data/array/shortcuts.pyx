@@ -9,18 +9,19 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 from libc.stdint cimport INT64_MAX, INT64_MIN
 
-from osc_rdma._core.domain cimport Domain, target_of
-from osc_rdma._core.protocols.accumulate cimport try_in_place
-from osc_rdma._core.target cimport Target, count_mapped, mapped_address
+from osc_rdma._core.domain cimport Domain, peer_of
+from osc_rdma._core.protocols.mapped cimport access_mapped
+from osc_rdma._core.target cimport Peer, mapped_address
 from osc_rdma._data.access cimport Access
 from osc_rdma._data.array.distribution cimport Distribution, Location, descend
 from osc_rdma._data.array.selection cimport Selection, read_integer, select
 from osc_rdma._data.array.selection_transfers cimport start
 from osc_rdma._data.ranks cimport RankOwners, require_usable
-from osc_rdma._datatypes.layout cimport OP_NO_OP, Operator, copy
+from osc_rdma._datatypes.layout cimport OP_NO_OP, Operator
 from osc_rdma._datatypes.reduction cimport Operands
 from osc_rdma._system.atomics cimport fence, i64
 from osc_rdma._system.package_lock cimport package_lock
+from osc_rdma._transports.transfer cimport ACCUMULATE, GET, PUT, Kind
 
 import numpy as np
 
@@ -91,13 +92,7 @@ cdef class Shortcuts:
 
 cdef inline object get(Shortcuts self, index):
     cdef Element element
-    cdef i64 offset
-    cdef char *address
-    cdef Target target = find(self, index, &offset, &address)
-    if target is not None:
-        count_mapped(target, self._distribution.itemsize)
-        copy_number(&element, address, self._distribution.itemsize)
-        fence()
+    if in_place(self, index, GET, None, Operands(NULL, NULL, <char *>&element)):
         return PyArray_Scalar(&element, self.cell.descr, NULL)
     cdef Selection selection = select(self._distribution, index)
     if selection is None:
@@ -107,13 +102,7 @@ cdef inline object get(Shortcuts self, index):
 
 cdef inline object put(Shortcuts self, index, values):
     cdef Element element
-    cdef i64 offset
-    cdef char *address
-    cdef Target target = find(self, index, &offset, &address) if read_scalar(self, values, &element) else None
-    if target is not None:
-        count_mapped(target, self._distribution.itemsize)
-        copy_number(address, &element, self._distribution.itemsize)
-        fence()
+    if read_scalar(self, values, &element) and in_place(self, index, PUT, None, Operands(<char *>&element, NULL, NULL)):
         return
     cdef Selection selection = select(self._distribution, index)
     cdef cnp.ndarray source = packed(self, selection, values, False, None)
@@ -125,10 +114,12 @@ cdef inline object put(Shortcuts self, index, values):
 
 cdef inline object swap(Shortcuts self, index, expected, values):
     cdef Element source, compare, result
+    cdef Operands operands
     if self.swap_operator is None:
         self.swap_operator = operators.swap_of(self._distribution.dtype)
     if read_scalar(self, values, &source) and read_scalar(self, expected, &compare):
-        if in_place(self, index, self.swap_operator, Operands(<char *>&source, <char *>&compare, <char *>&result)):
+        operands = Operands(<char *>&source, <char *>&compare, <char *>&result)
+        if in_place(self, index, ACCUMULATE, self.swap_operator, operands):
             return PyArray_Scalar(&result, self.cell.descr, NULL)
     cdef Selection selection = select(self._distribution, index)
     cdef cnp.ndarray sources = packed(self, selection, values, True, None)
@@ -148,17 +139,13 @@ cdef object combine(Shortcuts self, index, values, op, bint fetches):
     if <int>numbers[0] == OP_NO_OP or (self.misses_nans and may_have_nan(self, values)):
         return self._combine(index, values, op, fetches)
     if read_scalar(self, values, &source):
-        if in_place(self, index, numbers, Operands(<char *>&source, NULL, <char *>&result)):
+        if in_place(self, index, ACCUMULATE, numbers, Operands(<char *>&source, NULL, <char *>&result)):
             return PyArray_Scalar(&result, self.cell.descr, NULL) if fetches else None
     cdef Selection selection = select(self._distribution, index)
     cdef cnp.ndarray sources = packed(self, selection, values, True, op)
     if sources is None:
         return self._combine(index, values, op, fetches)
     return run(self, selection, sources, selection.new_result() if fetches else None, numbers, None)
-
-
-cdef inline void copy_number(void *to, const void *source, i64 size) noexcept:
-    copy(to, source, min(size, <i64>sizeof(Element)))  # the bound spares the code for long copies
 
 
 cdef inline bint may_have_nan(Shortcuts self, values) except -1:
@@ -173,39 +160,31 @@ cdef object run(Shortcuts self, Selection selection, cnp.ndarray source, cnp.nda
     return result if result is None or cnp.PyArray_NDIM(result) else result[()]
 
 
-cdef inline bint in_place(Shortcuts self, index, tuple operator, Operands operands) except -1:
-    cdef i64 offset
-    cdef char *address
-    cdef Target target = find(self, index, &offset, &address)
-    if target is None:
-        return False
-    cdef Operator numbers = Operator(<int>operator[0], <int>operator[1], 0)
-    if not try_in_place(self.domain, target, numbers, address, offset, self._distribution.itemsize, operands):
-        return False
-    fence()
-    return True
-
-
-cdef inline Target find(Shortcuts self, index, i64 *offset, char **address):
-    """The owner of the one number that an index names, if that is mapped; and where the number lies."""
+cdef inline bint in_place(Shortcuts self, index, Kind kind, tuple operator, Operands operands) except -1:
+    """Access the one number that an index names, if that is mapped."""
     cdef Distribution distribution = self._distribution
     cdef bint is_tuple = type(index) is tuple
     cdef Location place = Location(0, 0)
     cdef i64 number
     cdef int at
     if self.scalar_type is None or (PyTuple_GET_SIZE(index) if is_tuple else 1) != distribution.ndim:
-        return None
+        return False
     for at in range(distribution.ndim):
         entry = <object>PyTuple_GET_ITEM(index, at) if is_tuple else index
         number = read_integer(entry, &distribution.axes[at].parts)
         if number < 0:
-            return None
+            return False
         descend(&place, &distribution.axes[at], number)
-    offset[0] = place.element * distribution.itemsize
+    cdef i64 size = min(distribution.itemsize, <i64>sizeof(Element))  # the bound spares the code for long copies
+    cdef i64 offset = place.element * size
+    cdef Operator numbers = Operator(<int>operator[0], <int>operator[1], 0) if kind == ACCUMULATE else Operator(0, 0, 0)
     require_usable(self.domain)
-    cdef Target target = target_of(self.domain, place.owner)
-    address[0] = mapped_address(target, offset[0], distribution.itemsize)
-    return target if address[0] else None
+    cdef Peer peer = peer_of(self.domain, place.owner)
+    cdef char *address = mapped_address(&peer.target, offset, size)
+    if not (address and access_mapped(&peer.target, kind, numbers, address, offset, size, operands)):
+        return False
+    fence()
+    return True
 
 
 cdef inline bint fits(Shortcuts self, integer) except -1:

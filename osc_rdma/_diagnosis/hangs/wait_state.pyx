@@ -1,10 +1,10 @@
 """Where a waiting rank stands among the others: what it holds, what it awaits, and the words that tell peers so."""
 
-from osc_rdma._core.domain cimport Domain, target_of
+from osc_rdma._core.domain cimport Domain, peer_of
 from osc_rdma._core.sync.locks cimport Locks
 from osc_rdma._core.sync.pscw cimport post_bit, post_word
 from osc_rdma._core.sync.remote_counters cimport RemoteCounters, layout, offset_of, read
-from osc_rdma._core.target cimport STARTED, Target
+from osc_rdma._core.target cimport STARTED, Peer
 from osc_rdma._memory.control cimport POSTS_A_WORD, Control
 from osc_rdma._system.atomics cimport i64, peek, poke
 
@@ -23,7 +23,7 @@ cdef inline Control *own_control(Domain domain):
 
 
 cdef dict ranks_by_words(Domain domain):
-    return {(<Target>target).control: target.rank for target in domain.touched}
+    return {(<Peer>peer).control: peer.rank for peer in domain.touched}
 
 
 def awaited(Domain domain not None, cause, i64 word):
@@ -38,12 +38,12 @@ def awaited(Domain domain not None, cause, i64 word):
 
 def held(Domain domain not None):
     """What others may be waiting for this rank to give up, each in the form of `awaited`."""
-    cdef Target target
+    cdef Peer peer
     cdef RemoteCounters words
     cdef const i64 *posts = own_control(domain).posts
     cdef int rank
     ranks = ranks_by_words(domain)
-    found = [("complete", target.rank, False) for target in domain.touched if target.access == STARTED]
+    found = [("complete", peer.rank, False) for peer in domain.touched if peer.target.access == STARTED]
     for first in range(0, domain.size, POSTS_A_WORD):
         for rank in range(first, min(first + POSTS_A_WORD, domain.size)) if peek(&posts[first // POSTS_A_WORD]) else ():
             if peek(&posts[(post_word(rank) - POSTS) // 8]) & post_bit(rank):  # a post that has had no `Start` yet
@@ -55,7 +55,7 @@ def held(Domain domain not None):
 
 def post_notice(Domain domain not None, str kind, int rank):
     """Say at that rank that this one holds it, and is stuck."""
-    cdef RemoteCounters words = target_of(domain, rank).control
+    cdef RemoteCounters words = peer_of(domain, rank).control
     cdef i64 offset = NOTICES[kind], old = read(words, offset)
     if words.mapped:
         poke(<i64 *>(words.mapped + offset), domain.rank + 1)
@@ -65,7 +65,7 @@ def post_notice(Domain domain not None, str kind, int rank):
 
 def read_notice(Domain domain not None, str kind, int rank):
     """The rank that has last posted one, or -1. It may be long out of date."""
-    cdef i64 holder = read(target_of(domain, rank).control, NOTICES[kind]) - 1
+    cdef i64 holder = read(peer_of(domain, rank).control, NOTICES[kind]) - 1
     return holder if 0 <= holder < domain.size else -1
 
 
@@ -74,4 +74,4 @@ def show_label(Domain domain not None, i64 label):
 
 
 def read_label(Domain domain not None, int rank):
-    return read(target_of(domain, rank).control, offset_of(&layout().label))
+    return read(peer_of(domain, rank).control, offset_of(&layout().label))

@@ -2,7 +2,7 @@ from collections.abc import Callable
 from typing import Any, final
 
 from osc_rdma._core.domain import Domain
-from osc_rdma._core.target import Target
+from osc_rdma._core.target import Peer
 from osc_rdma._diagnosis.sites import Site
 from osc_rdma._transports.endpoint import Endpoint
 
@@ -25,7 +25,7 @@ class Tally:
 
 @final
 class Counting(Endpoint):
-    def __init__(self, domain: Domain, target: Target, inner: Endpoint | None) -> None: ...
+    def __init__(self, peer: Peer, inner: Endpoint | None) -> None: ...
 
 def note_peer(domain: Domain, rank: object) -> None: ...
 def note_flush(domain: Domain, rank: object) -> None: ...

@@ -9,13 +9,13 @@ cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 
 from osc_rdma._core.domain cimport Domain
-from osc_rdma._core.target cimport Target
-from osc_rdma._core.transfers cimport perform_unobserved
+from osc_rdma._core.submit cimport start_unobserved
+from osc_rdma._core.target cimport Peer
 from osc_rdma._diagnosis.sites cimport Site, current_site
 from osc_rdma._system.atomics cimport i64, now
 from osc_rdma._system.package_lock cimport package_lock
-from osc_rdma._transports.endpoint cimport Completion, Endpoint
-from osc_rdma._transports.transfer cimport Transfer
+from osc_rdma._transports.endpoint cimport Endpoint
+from osc_rdma._transports.transfer cimport ORDINARY, Transfer
 
 from osc_rdma._diagnosis import output
 
@@ -53,36 +53,35 @@ cdef inline Tally tally_of(dict tallies, key):
 cdef class Counting(Endpoint):
     """The observer of one target."""
 
-    cdef Domain domain
-    cdef Target target
+    cdef Peer peer
     cdef Endpoint inner  # the checker, or None
-    cdef Tally peer
+    cdef Tally tally
     cdef bint is_near
     cdef i64 unflushed, unflushed_writes
 
-    def __init__(self, Domain domain not None, Target target not None, Endpoint inner):
-        self.domain, self.target, self.inner = domain, target, inner
-        self.peer = tally_of(peers, output.job_rank(domain, target.rank))
-        self.is_near = domain.plan.maps_rank(target.rank) and not (domain.has_own_atomics or target.on_device)
+    def __init__(self, Peer peer not None, Endpoint inner):
+        cdef Domain domain = peer.domain
+        self.peer, self.inner, self.tally = peer, inner, tally_of(peers, output.job_rank(domain, peer.rank))
+        self.is_near = domain.plan.maps_rank(peer.rank) and not domain.has_own_atomics
 
     cdef int start(self, Transfer *transfer) except -1:
         cdef TimedCall call = self.join_call()
         if self.inner is None:
-            perform_unobserved(self.domain, self.target, transfer)
+            start_unobserved(self.peer, transfer)
         else:
             self.inner.start(transfer)
-        self.peer.calls += 1
-        self.peer.bytes += transfer.target.bytes
+        self.tally.calls += 1
+        self.tally.bytes += transfer.target.bytes
         self.unflushed += 1
         self.unflushed_writes += not transfer.result.bytes
         if call is not None:
             call.bytes += transfer.target.bytes
-            call.unshared += self.is_near and self.inner is None and not transfer.mapped
+            call.unshared += self.is_near and self.inner is None and transfer.aim.memory == ORDINARY
         return 0
 
-    cdef int flush(self, Completion completion) except -1:
+    cdef int complete_all(self, bint local) except -1:
         self.count_flush()
-        return 0 if self.inner is None else self.inner.flush(completion)
+        return 0 if self.inner is None else self.inner.complete_all(local)
 
     cdef int count_flush(self) except -1:
         cdef TimedCall call = self.join_call()
@@ -94,14 +93,14 @@ cdef class Counting(Endpoint):
     cdef TimedCall join_call(self):
         cdef TimedCall call = calls.get(PyThread_get_thread_ident())
         if call is not None:
-            call.peers[self.peer] = None
+            call.peers[self.tally] = None
         return call
 
 
 cdef Counting counting_for(Domain domain, rank):
     """None if that is no rank which this origin has reached, or if the domain is not profiled."""
-    target = domain.table[rank] if type(rank) is int and 0 <= rank < domain.size else None
-    observer = None if target is None else (<Target>target).observer
+    peer = domain.table[rank] if type(rank) is int and 0 <= rank < domain.size else None
+    observer = None if peer is None else (<Peer>peer).observer
     return observer if type(observer) is Counting else None
 
 
@@ -115,7 +114,7 @@ def note_peer(Domain domain not None, rank):
 def note_flush(Domain domain not None, rank):
     """The current call has flushed this rank; or with None, all."""
     cdef Counting peer
-    for each in [target.rank for target in domain.touched] if rank is None else [rank]:
+    for each in [touched.rank for touched in domain.touched] if rank is None else [rank]:
         if (peer := counting_for(domain, each)) is not None and peer.unflushed:
             peer.count_flush()
 

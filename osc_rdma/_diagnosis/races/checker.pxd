@@ -1,5 +1,5 @@
 from osc_rdma._core.domain cimport Domain
-from osc_rdma._core.target cimport Target
+from osc_rdma._core.target cimport Peer
 from osc_rdma._datatypes.layout cimport Span
 from osc_rdma._diagnosis.races.accesses cimport Accesses
 from osc_rdma._diagnosis.races.ledger cimport Ledger
@@ -27,7 +27,7 @@ cdef class Scope:
 
 cdef class Checker(Endpoint):
     cdef Scope scope
-    cdef Target target
+    cdef Peer peer
     cdef Ledger ledger
     cdef Guard guard
     cdef bint is_busy      # the guard's holder is moving bytes, and the flushes that come are its own

@@ -1,16 +1,16 @@
 from typing import final
 
 from osc_rdma._core.domain import Domain
-from osc_rdma._core.target import Target
+from osc_rdma._core.target import Peer
 from osc_rdma._diagnosis.races.reports import Races
 from osc_rdma._transports.endpoint import Endpoint
 
 @final
 class Scope:
     def __init__(self, domain: Domain, ledgers: Domain, races: Races) -> None: ...
-    def for_target(self, target: Target) -> Checker: ...
+    def for_peer(self, peer: Peer) -> Checker: ...
     def close(self) -> None: ...
 
 @final
 class Checker(Endpoint):
-    def __init__(self, scope: Scope, target: Target) -> None: ...
+    def __init__(self, scope: Scope, peer: Peer) -> None: ...

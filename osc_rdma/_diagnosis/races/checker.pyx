@@ -12,11 +12,11 @@ cimport cython
 from cpython.ref cimport PyObject
 from libc.string cimport memcmp
 
-from osc_rdma._core.domain cimport mark_dirty
+from osc_rdma._core.flush cimport complete
 from osc_rdma._core.spans cimport pack_span
-from osc_rdma._core.target cimport STARTED
-from osc_rdma._core.transfers cimport check_range, perform_unobserved
-from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_REPLACE, contiguous
+from osc_rdma._core.submit cimport check_range, start_unobserved
+from osc_rdma._core.target cimport STARTED, mark_dirty
+from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_REPLACE
 from osc_rdma._datatypes.reduction cimport element_size
 from osc_rdma._diagnosis.races.accesses cimport (
     ATOMIC_READ, ATOMIC_WRITE, EXCLUSIVE_HOLD, EXPOSED, PASSIVE, READ, SHARED_HOLD, UNSEEN_WRITE, WRITE, Access, writes,
@@ -25,8 +25,8 @@ from osc_rdma._diagnosis.races.ledger cimport CAPACITY
 from osc_rdma._diagnosis.races.operation cimport Bytes, ends_in_poison, new_bytes
 from osc_rdma._diagnosis.sites cimport current_site, delay_for, find_site
 from osc_rdma._system.atomics cimport now, peek, poke
-from osc_rdma._transports.endpoint cimport Completion, Part, describe_bytes, new_completion
-from osc_rdma._transports.transfer cimport GET, PUT, Transfer
+from osc_rdma._transports.endpoint cimport Completion, Part, new_completion
+from osc_rdma._transports.transfer cimport GET, MAPPED, ON_DEVICE, PUT, Transfer, describe_bytes
 
 import functools
 
@@ -56,8 +56,8 @@ cdef class Scope:
         self.checkers, self.under_all = {}, []
         domain.defers = False  # its thread would take a target's locks in the other order than a checker does
 
-    def for_target(self, Target target not None):
-        return self.checkers.get(target.rank) or self.checkers.setdefault(target.rank, Checker(self, target))
+    def for_peer(self, Peer peer not None):
+        return self.checkers.get(peer.rank) or self.checkers.setdefault(peer.rank, Checker(self, peer))
 
     def close(self):
         holding.difference_update(self.checkers.values())
@@ -67,27 +67,27 @@ cdef class Scope:
 
 @cython.final
 cdef class Checker(Endpoint):
-    def __init__(self, Scope scope not None, Target target not None):
-        self.scope, self.target, self.rank, self.ledger = scope, target, target.rank, Ledger(scope.ledgers, target.rank)
+    def __init__(self, Scope scope not None, Peer peer not None):
+        self.scope, self.peer, self.rank, self.ledger = scope, peer, peer.rank, Ledger(scope.ledgers, peer.rank)
         self.guard = Guard(scope.domain.team, reentrant=True, compiled=not scope.domain.has_own_atomics)
         self.held, self.accesses = [], Accesses()
 
     cdef int start(self, Transfer *transfer) except -1:
         cdef bint polls = False
         cdef Site site = find_site(&polls)
-        check_range(self.target, transfer)
+        check_range(self.peer, transfer)
         if polls and transfer.kind == GET:
-            return perform_unobserved(self.scope.domain, self.target, transfer)
+            return start_unobserved(self.peer, transfer)
         self.guard.acquire()
         try:
             if self.is_busy:  # this is a signal handler
-                return perform_unobserved(self.scope.domain, self.target, transfer)
+                return start_unobserved(self.peer, transfer)
             return hold_back(self, transfer, site)
         finally:
             self.guard.release()
 
-    cdef int flush(self, Completion completion) except -1:
-        return finish(self, completion.local) if self.target.holds_back else 0
+    cdef int complete_all(self, bint local) except -1:
+        return finish(self, local) if self.peer.holds_back else 0
 
     cdef bint drive(self, Part part, Completion completion, bint block) except -1:
         cdef Operation operation = <Operation>part.request
@@ -119,6 +119,10 @@ cdef class Checker(Endpoint):
         return 0
 
 
+cdef inline bint is_mapped(Checker self) noexcept:
+    return self.peer.target.memory == MAPPED
+
+
 cdef Operation new_operation(Checker self, Site site, int use, i64 low, i64 high):
     global operations
     cdef Operation operation = Operation.__new__(Operation)
@@ -146,7 +150,7 @@ cdef inline int use_of(const Transfer *transfer) noexcept:
 
 
 cdef int hold_back(Checker self, const Transfer *transfer, Site site) except -1:
-    cdef bint on_host = not (self.target.on_device or transfer.source.device or transfer.result.device)
+    cdef bint on_host = not (self.peer.target.memory == ON_DEVICE or transfer.source.device or transfer.result.device)
     cdef bint is_guarded = on_host and transfer.target.bytes <= MOST_GUARDED
     cdef i64 delay = delay_for(site)
     cdef Operation operation = new_operation(self, site, use_of(transfer), transfer.target.low, transfer.target.high)
@@ -172,7 +176,7 @@ cdef int hold_back(Checker self, const Transfer *transfer, Site site) except -1:
     keep(self, operation)
     if not is_guarded or len(self.held) >= MOST_HELD or held_bytes > MOST_HELD_BYTES:
         take_effect(self, False)
-    elif operation.completion is not None and self.target.mapped and not delay:
+    elif operation.completion is not None and is_mapped(self) and not delay:
         take_effect(self, operation.completion.local)
     elif operation.completion is not None:
         operation.completion.add(self).request = operation
@@ -180,7 +184,7 @@ cdef int hold_back(Checker self, const Transfer *transfer, Site site) except -1:
 
 
 cdef inline bint is_cheap_to_watch(Checker self, const Transfer *transfer) noexcept:
-    if not (self.target.mapped and self.ledger.words.mapped):
+    if not (is_mapped(self) and self.ledger.words.mapped):
         return False
     return transfer.target.shape == NULL and transfer.target.bytes <= MOST_WATCHED
 
@@ -192,9 +196,9 @@ cdef i64 enter_epoch(Checker self, Site site, const Transfer *transfer) except -
     if scope.lock_all is not None and self.hold is None:
         self.begin_hold(scope.lock_all, False, scope.is_all_unchecked)
         scope.under_all.append(self)
-    if scope.lock_all is not None or self.target.access > STARTED:
+    if scope.lock_all is not None or self.peer.target.access > STARTED:
         return PASSIVE
-    if self.target.access == STARTED:
+    if self.peer.target.access == STARTED:
         return PASSIVE if has_own_completion else EXPOSED
     scope.fenced = site
     if scope.lock is not None:
@@ -210,8 +214,8 @@ cdef int keep(Checker self, Operation operation) except -1:
         holding.add(self)
     self.held.append(operation)
     poke(&held_bytes, held_bytes + operation.size())
-    self.target.holds_back = True
-    mark_dirty(self.scope.domain, self.target)
+    self.peer.holds_back = True
+    mark_dirty(&self.peer.target)
     return 0
 
 
@@ -241,45 +245,32 @@ cdef int report_buffer(Checker self, Operation operation, str fault, str verb, S
 
 cdef int complete_applied(Checker self) except -1:
     """Complete what this checker has handed down. The target's counts stay, as it `holds_back`."""
-    cdef Completion completion
-    if not self.target.mapped or self.scope.domain.has_own_atomics:
-        completion = new_completion(False, None)
-        self.target.begin_flush(completion)
-        completion.wait()
-    return 0
+    return complete(&self.peer.target, False, True) if not is_mapped(self) or self.scope.domain.has_own_atomics else 0
 
 
 cdef Bytes read_target(Checker self, const Span *span):
     cdef Bytes found = new_bytes(span.bytes)
     cdef Transfer transfer
-    cdef Span local
-    if self.target.mapped:
-        pack_span(span, self.target.shift, found.data)
+    if is_mapped(self):
+        pack_span(span, self.peer.target.shift, found.data)
         return found
-    contiguous(&local, <i64>found.data, span.bytes, <PyObject *>found)
     cdef Completion completion = new_completion(True, self.scope.domain)  # which also raises a refusal
-    describe_bytes(&transfer, GET, 0, local, completion)
-    transfer.target = span[0]
+    describe_bytes(&transfer, GET, 0, <i64>found.data, span.bytes, <PyObject *>found)
+    transfer.target, transfer.completion, transfer.is_uncounted = span[0], <PyObject *>completion, True
     cdef bint was_busy = self.is_busy
-    cdef Endpoint each
-    counts = [(each, each.operations, each.bytes) for each in self.target.route]  # `stats` are of the program's own
-    cdef i64 mapped_operations = self.target.mapped_operations, mapped_bytes = self.target.mapped_bytes
     self.is_busy = True
     try:
-        perform_unobserved(self.scope.domain, self.target, &transfer)
+        start_unobserved(self.peer, &transfer)
         completion.wait()
     finally:
         self.is_busy = was_busy
-        self.target.mapped_operations, self.target.mapped_bytes = mapped_operations, mapped_bytes
-        for each, transfers, size in counts:
-            each.operations, each.bytes = transfers, size
     return found
 
 
 cdef bint has_target_changed(Checker self, Operation operation) except -1:
     cdef const Span *span = &operation.transfer.target
-    if self.target.mapped and span.shape == NULL:
-        return memcmp(<char *>(span.address + self.target.shift), operation.before.data, span.bytes) != 0
+    if is_mapped(self) and span.shape == NULL:
+        return memcmp(<char *>(span.address + self.peer.target.shift), operation.before.data, span.bytes) != 0
     cdef Bytes current
     try:
         current = read_target(self, span)
@@ -344,7 +335,7 @@ cdef inline int drop_done(Checker self) except -1:
             poke(&held_bytes, held_bytes - operation.size())
         else:
             left.append(operation)
-    self.target.holds_back = len(left) > 0
+    self.peer.holds_back = len(left) > 0
     self.held = left  # last: to drop an operation may run the program's code
     return 0
 
@@ -414,17 +405,17 @@ cdef int apply(Checker self, Operation operation) except -1:
     operation.is_done = True
     if not operation.transfer.target.bytes:  # a hold
         return 0
-    if operation.completion is not None and self.target.regions is not None:  # whose refusal is for that alone
+    if operation.completion is not None and self.peer.regions is not None:  # whose refusal is for that alone
         own = new_completion(False, self.scope.domain)
         operation.transfer.completion = <PyObject *>own
     try:
-        perform_unobserved(self.scope.domain, self.target, &operation.transfer)
+        start_unobserved(self.peer, &operation.transfer)
         return 0 if own is None else own.wait()
     except MPI.Exception as error:
         if operation.completion is not None:
             operation.completion.error = error
-        elif self.target.late_error is None:
-            self.target.late_error = error
+        elif self.peer.late_error is None:
+            self.peer.late_error = error
     return 0
 
 

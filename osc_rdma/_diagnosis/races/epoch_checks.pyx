@@ -7,10 +7,10 @@ import functools
 
 cimport cython
 
-from osc_rdma._core.domain cimport Domain, target_of
+from osc_rdma._core.domain cimport Domain, peer_of
 from osc_rdma._core.sync cimport pscw
 from osc_rdma._core.sync.remote_counters cimport read
-from osc_rdma._core.target cimport Target
+from osc_rdma._core.target cimport Peer
 from osc_rdma._diagnosis.races.accesses cimport EXPOSED, Access, Accesses, writes
 from osc_rdma._diagnosis.races.checker cimport Checker, Scope, wait_until
 from osc_rdma._diagnosis.races.ledger cimport Ledger
@@ -45,13 +45,13 @@ cdef class EpochChecks:
     def __init__(self, Scope scope not None):
         self.scope, self.own, scope.is_window = scope, Ledger(scope.ledgers, scope.domain.rank), True
 
-    def locked(self, Target target not None, bint is_exclusive, int assertion):
-        cdef Checker checker = self.scope.checkers[target.rank]
+    def locked(self, Peer peer not None, bint is_exclusive, int assertion):
+        cdef Checker checker = self.scope.checkers[peer.rank]
         self.scope.lock = current_site()
         checker.begin_hold(self.scope.lock, is_exclusive, assertion & NOCHECK)
 
-    def unlocking(self, Target target not None):
-        (<Checker>self.scope.checkers[target.rank]).end_hold()
+    def unlocking(self, Peer peer not None):
+        (<Checker>self.scope.checkers[peer.rank]).end_hold()
 
     def locked_all(self, int assertion):
         """Each target's hold begins with the first operation on it."""
@@ -98,7 +98,7 @@ cdef class EpochChecks:
             wait_until(domain, now() + delay)  # for a `Start` that doesn't truly wait for this
         pscw.post(domain, origins)
         for rank in origins if assertion & NOCHECK else ():
-            read(target_of(domain, rank).control, pscw.post_word(domain.rank))
+            read(peer_of(domain, rank).control, pscw.post_word(domain.rank))
         if delay:
             wait_until(domain, now() + delay // 2)  # so that this rank's stores follow the start of operations
 
@@ -107,11 +107,11 @@ cdef class EpochChecks:
         cdef Site site = current_site()
         cdef Checker checker
         cdef int rank
-        own = target_of(domain, domain.rank).control
+        own = peer_of(domain, domain.rank).control
         early = [rank for rank in targets if not read(own, pscw.post_word(rank)) & pscw.post_bit(rank)]
         pscw.start(domain, targets)
         for rank in targets:
-            checker = self.scope.for_target(target_of(domain, rank))
+            checker = self.scope.for_peer(peer_of(domain, rank))
             post = checker.ledger.unchecked_post()
             if bool(post) != bool(assertion & NOCHECK):
                 heading = "MODE_NOCHECK is false: only one of a Post and its Start has it"

@@ -1,6 +1,6 @@
 from osc_rdma._core.domain cimport Domain
 from osc_rdma._core.sync.remote_counters cimport RemoteCounters
-from osc_rdma._core.target cimport Target
+from osc_rdma._core.target cimport Peer
 from osc_rdma._diagnosis.races.accesses cimport Accesses
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.endpoint cimport Atomic
@@ -11,7 +11,7 @@ cdef enum:
 
 cdef class Ledger:
     cdef Domain domain
-    cdef Target target
+    cdef Peer peer
     cdef RemoteCounters words
 
     cdef i64 length(self) except -1

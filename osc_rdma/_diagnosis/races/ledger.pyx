@@ -13,17 +13,16 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
-from osc_rdma._core.domain cimport target_of
+from osc_rdma._core.domain cimport peer_of
+from osc_rdma._core.flush cimport flush
+from osc_rdma._core.submit cimport start_transfer
 from osc_rdma._core.sync.remote_counters cimport fetch_add, layout, offset_of, read, signal
-from osc_rdma._core.target cimport flush
-from osc_rdma._core.transfers cimport perform
-from osc_rdma._datatypes.layout cimport OP_SWAP_IF_EQUAL, TYPE_i8, Operator, Span, contiguous
+from osc_rdma._datatypes.layout cimport OP_SWAP_IF_EQUAL, TYPE_i8, Operator, contiguous
 from osc_rdma._diagnosis.races.accesses cimport Access
 from osc_rdma._system cimport atomics
 from osc_rdma._system.atomics cimport now
 from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end as end_wait, pause
-from osc_rdma._transports.endpoint cimport describe_bytes
-from osc_rdma._transports.transfer cimport ACCUMULATE, GET, PUT, Kind, Transfer
+from osc_rdma._transports.transfer cimport ACCUMULATE, GET, MAPPED, PUT, Kind, Transfer, describe_bytes
 
 cdef enum:
     NAMES = 512  # words after the ring, for the races that have been reported
@@ -50,8 +49,8 @@ cdef inline i64 seal_of(const Access *access, i64 position) noexcept:
 @cython.final
 cdef class Ledger:
     def __init__(self, Domain ledgers not None, int rank):
-        self.domain, self.target = ledgers, target_of(ledgers, rank)
-        self.words = self.target.control
+        self.domain, self.peer = ledgers, peer_of(ledgers, rank)
+        self.words = self.peer.control
 
     cdef i64 length(self) except -1:
         return read(self.words, ENTERED)
@@ -74,11 +73,11 @@ cdef class Ledger:
         cdef i64 position = fetch_add(self.words, ENTERED, accesses.count), index
         cdef bytearray packed = None
         cdef Access *entry
-        if not self.target.mapped:
+        if self.peer.target.memory != MAPPED:
             packed = bytearray(accesses.count * sizeof(Access))
         for index in range(accesses.count):
             if packed is None:
-                entry = <Access *>self.target.shift + (position + index) % CAPACITY
+                entry = <Access *>self.peer.target.shift + (position + index) % CAPACITY
             else:
                 entry = <Access *><char *>packed + index
             entry[0] = accesses.items[index]
@@ -88,7 +87,7 @@ cdef class Ledger:
         return position
 
     cdef int confirm(self, i64 count) except -1:
-        flush(self.target, False)  # the entries, which have travelled beside the operations
+        flush(&self.peer.target, False, True)  # the entries, which have travelled beside the operations
         return signal(self.words, APPLIED, count)
 
     cdef bint add_entries(self, i64 first, i64 end, Accesses accesses, bint is_patient) except -1:
@@ -118,14 +117,13 @@ cdef class Ledger:
 
 cdef int move_entries(Ledger self, Kind kind, i64 position, i64 count, bytearray packed) except -1:
     cdef Transfer transfer
-    cdef Span local
     cdef i64 done = 0, place, part
     while done < count:
         place = (position + done) % CAPACITY
         part = min(count - done, CAPACITY - place)
-        contiguous(&local, <i64><char *>packed + done * sizeof(Access), part * sizeof(Access), <PyObject *>packed)
-        describe_bytes(&transfer, kind, place * sizeof(Access), local, None)
-        perform(self.domain, self.target, &transfer)
+        describe_bytes(&transfer, kind, place * sizeof(Access), <i64><char *>packed + done * sizeof(Access),
+                       part * sizeof(Access), <PyObject *>packed)
+        start_transfer(self.peer, &transfer)
         done += part
     return 0
 
@@ -135,13 +133,13 @@ cdef i64 read_sealed(Ledger self, i64 first, i64 end, Accesses accesses, bint sk
     cdef bytearray packed = None
     cdef Access entry
     cdef i64 position
-    if first < end and not self.target.mapped:
+    if first < end and self.peer.target.memory != MAPPED:
         packed = bytearray((end - first) * sizeof(Access))
         move_entries(self, GET, first, end - first, packed)
-        flush(self.target, False)
+        flush(&self.peer.target, False, True)
     for position in range(first, end):
         if packed is None:
-            entry = (<Access *>self.target.shift)[position % CAPACITY]
+            entry = (<Access *>self.peer.target.shift)[position % CAPACITY]
         else:
             entry = (<Access *><char *>packed)[position - first]
         if entry.moment == seal_of(&entry, position):
@@ -154,21 +152,20 @@ cdef i64 read_sealed(Ledger self, i64 first, i64 end, Accesses accesses, bint sk
 
 def is_first_to_report(Domain ledgers not None, i64 name):
     """Ranks that find the same race agree at rank 0 on who reports it. `name` is positive."""
-    cdef Target first = target_of(ledgers, 0)
+    cdef Peer first = peer_of(ledgers, 0)
     cdef bytearray held = bytearray(3 * sizeof(i64))
     cdef i64 *words = <i64 *><char *>held  # the name, the zero that it replaces, and what was there
     cdef Transfer transfer
-    cdef Span old
     cdef i64 step
     words[0] = name
-    contiguous(&old, <i64>&words[2], sizeof(i64), <PyObject *>held)
     for step in range(NAMES):
-        describe_bytes(&transfer, GET, CAPACITY * sizeof(Access) + (name + step) % NAMES * sizeof(i64), old, None)
+        describe_bytes(&transfer, GET, CAPACITY * sizeof(Access) + (name + step) % NAMES * sizeof(i64),
+                       <i64>&words[2], sizeof(i64), <PyObject *>held)
         contiguous(&transfer.source, <i64>&words[0], sizeof(i64), <PyObject *>held)
         transfer.kind, transfer.operator = ACCUMULATE, Operator(OP_SWAP_IF_EQUAL, TYPE_i8, 0)
         transfer.compare = <char *>&words[1]
-        perform(ledgers, first, &transfer)
-        flush(first, False)
+        start_transfer(first, &transfer)
+        flush(&first.target, False, True)
         if words[2] == 0 or words[2] == name:
             return words[2] == 0
     return True

@@ -1,4 +1,4 @@
-"""Recognise arrays that offer DLPack or `__cuda_array_interface__`, and wait for their producer's stream."""
+"""Recognise arrays that offer DLPack or `__cuda_array_interface__`, and their producer's stream."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ class DLPackType(NamedTuple):
 class DeviceBuffer:
     """Holds an array on a device. It has no buffer protocol, so that the processor never follows its address."""
 
-    def __init__(self, buffer: MPI.buffer) -> None:
-        self.address, self.nbytes, self._buffer = buffer.address, buffer.nbytes, buffer
+    def __init__(self, buffer: MPI.buffer, stream: int) -> None:
+        self.address, self.nbytes, self.stream, self._buffer = buffer.address, buffer.nbytes, stream, buffer
 
 
 class _Producer:
@@ -59,32 +59,33 @@ def may_be_on_device(array: Any) -> bool:
     return hasattr(array, "__cuda_array_interface__")
 
 
-def acquire(array: Any, writable: bool) -> tuple[MPI.buffer, bool, DLPackType | str]:
-    """The array's memory, ready to use; whether it is on a device; and its DLPack type or its `typestr`."""
+def acquire(array: Any, writable: bool) -> tuple[MPI.buffer | DeviceBuffer, DLPackType | str]:
+    """The array's memory, which is ready unless it is on a device; and its DLPack type or its `typestr`."""
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
         kind = int(array.__dlpack_device__()[0])
         if kind not in _HOST_KINDS + _CUDA_KINDS:
             raise BufferError(f"DLPack device type {kind} is neither host memory nor CUDA's")
         producer = _Producer(array, kind in _CUDA_KINDS)
         buffer = MPI.buffer.frombuffer(producer, not writable)
-        return buffer, kind in _CUDA_KINDS and _make_ready(buffer, driver.LEGACY_STREAM), producer.element
+        return _placed(buffer, driver.LEGACY_STREAM) if kind in _CUDA_KINDS else buffer, producer.element
     buffer = MPI.buffer.frombuffer(array, not writable)
     interface = array.__cuda_array_interface__
     if interface.get("stream") == 0:
         raise BufferError("cuda_array_interface: stream 0 is ambiguous, and not allowed")
-    return buffer, _make_ready(buffer, interface.get("stream")), interface["typestr"]
+    return _placed(buffer, interface.get("stream") or 0), interface["typestr"]
 
 
-def _make_ready(buffer: MPI.buffer, stream: int | None) -> bool:
-    """Wait for the stream, whose kernels may write host memory too. Return whether the memory is on a device."""
+def _placed(buffer: MPI.buffer, stream: int) -> MPI.buffer | DeviceBuffer:
     if not buffer.nbytes:
-        return False
-    on_device = driver.is_device_pointer(buffer.address)
-    if stream is not None:
-        # Host memory serves every device, so its producer is more likely in this thread's context than in its own.
-        context = 0 if on_device else driver.current_context()
-        if not context and driver.knows(buffer.address):
-            context = copies.context_of(buffer.address)
-        if context:
-            driver.wait_for_stream(context, stream)
-    return on_device
+        return buffer
+    if driver.is_device_pointer(buffer.address):
+        return DeviceBuffer(buffer, stream)
+    # Kernels may write host memory too. It serves every device, so they are most likely in this thread's context.
+    wait_for_stream(buffer.address, stream, stream and driver.current_context())
+    return buffer
+
+
+def wait_for_stream(address: int, stream: int, context: int = 0) -> None:
+    """Until the kernels that make or use the memory at `address` have run. A stream of 0 is none."""
+    if stream and (context or driver.knows(address)):
+        driver.wait_for_stream(context or copies.context_of(address), stream)

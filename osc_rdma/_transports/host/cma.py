@@ -8,6 +8,7 @@ from osc_rdma._system import settings
 from osc_rdma._team.agreement import agree
 from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.host import cross_memory
+from osc_rdma._transports.host.neighbour import NeighbourEndpoint
 from osc_rdma._transports.interface import Capabilities, Reach, Transport
 
 _PR_SET_PTRACER, _ANY_PROCESS = 0x59616D61, ctypes.c_ulong(-1)
@@ -16,8 +17,7 @@ _PR_SET_PTRACER, _ANY_PROCESS = 0x59616D61, ctypes.c_ulong(-1)
 class Cma(Transport):
     name = "cma"
     priority = 80
-    # Measured: a ring beats a system call on small blocks, which it batches, and loses once its two copies tell.
-    capabilities = Capabilities(Reach.HOST, immediate=True, least_block=4096)
+    capabilities = Capabilities(Reach.HOST)
 
     def set_up(self) -> str | None:
         agree(self.team.comm, _allow_ptrace_if_asked)
@@ -29,7 +29,7 @@ class Cma(Transport):
         if address.pid_namespace != self.team.addresses[self.team.rank].pid_namespace:
             raise ProcessLookupError("it is in another PID namespace")
         cross_memory.probe(address.pid, address.nonce_address, address.nonce)
-        return cross_memory.CrossMemoryEndpoint(self, rank, address.pid)
+        return NeighbourEndpoint(self, rank, address.pid, beside)
 
 
 def _allow_ptrace_if_asked() -> None:

@@ -1,27 +1,17 @@
-"""The endpoint of `cma`: single-copy puts and gets by system call. They are complete when they return."""
+"""Single-copy puts and gets by system call. They are complete when they return: 0, or an error number."""
 
 import os
 
-cimport cython
-from libc.errno cimport EFAULT, EINTR, ESRCH, errno
+from libc.errno cimport EFAULT, EINTR, errno
 from posix.uio cimport iovec
 
-from osc_rdma._datatypes.layout cimport (
-    MAX_RUNS, Cursor, Fragment, Run, advance, pack, rewind, string_copy_is_slow, unpack,
-)
-from osc_rdma._system.atomics cimport i64
+from osc_rdma._datatypes.layout cimport MAX_RUNS, Cursor, Fragment, Run, advance, pack, rewind, unpack
 from osc_rdma._system.linux cimport process_vm_readv, process_vm_writev
-from osc_rdma._transports.endpoint cimport Endpoint
-from osc_rdma._transports.transfer cimport PUT, Keeper, Transfer, is_contiguous
-
-from mpi4py import MPI
-
-from osc_rdma._system.errors import Denied, Error, lost
+from osc_rdma._transports.transfer cimport PUT
 
 cdef enum:
     MOST_BLOCKS = 1024  # IOV_MAX
     BOUNCE = 65536
-    HOLD_GIL = 65536
 
 
 cdef struct Batch:
@@ -95,7 +85,7 @@ cdef int move(int pid, const Transfer *transfer) noexcept nogil:
     batch.pid, batch.writing = pid, transfer.kind == PUT
     rewind(&local, &transfer.source if batch.writing else &transfer.result)
     rewind(&target, &transfer.target)
-    target.address += transfer.remote.address
+    target.address += transfer.aim.remote.address
     if local.shape == NULL:
         return move_packed(&batch, &target, <char *>local.address, target.left)
     while target.left and not error:
@@ -108,51 +98,19 @@ cdef int move(int pid, const Transfer *transfer) noexcept nogil:
     return error
 
 
+cdef int move_bytes(int pid, bint writing, char *local, i64 remote, i64 size) noexcept nogil:
+    cdef Batch batch
+    batch.pid, batch.writing, batch.local, batch.size, batch.count = pid, writing, local, 0, 0
+    return add(&batch, remote, size) or submit(&batch)
+
+
 def probe(int pid, i64 address, i64 nonce):
     """Raise unless this process can read and write the other's memory, which has `nonce` at `address`."""
     cdef i64 word = 0
-    cdef Batch batch
     cdef int error
     for writing in (False, True):  # a filter may refuse either call; the write puts back the same constant
-        batch.pid, batch.writing, batch.local, batch.size, batch.count = pid, writing, <char *>&word, 0, 0
-        add(&batch, address, sizeof(word))
-        error = submit(&batch)
+        error = move_bytes(pid, writing, <char *>&word, address, sizeof(word))
         if error:
             raise OSError(error, f"process_vm_{'write' if writing else 'read'}v: {os.strerror(error)}")
         if word != nonce:
             raise ProcessLookupError(f"process {pid} is not the peer")
-
-
-@cython.final
-cdef class CrossMemoryEndpoint(Endpoint):
-    cdef int pid
-
-    def __init__(self, transport, int rank, int pid):
-        Endpoint.__init__(self, transport, rank)
-        self.pid = pid
-
-    cdef bint suits(self, const Transfer *transfer) noexcept:
-        """The kernel copies with a string instruction, which is slow for some pairs of addresses."""
-        cdef i64 address = transfer.remote.address + transfer.target.address
-        if not is_contiguous(transfer):
-            return True
-        if transfer.kind == PUT:
-            return not string_copy_is_slow(address, transfer.source.address)
-        return not string_copy_is_slow(transfer.result.address, address)
-
-    cdef bint try_start(self, const Transfer *transfer, const Keeper *keeper) noexcept nogil:
-        return move(self.pid, transfer) == 0
-
-    cdef int start(self, Transfer *transfer) except -1:
-        cdef int error
-        if transfer.target.bytes < HOLD_GIL:
-            error = move(self.pid, transfer)
-        else:
-            with nogil:
-                error = move(self.pid, transfer)
-        if error == ESRCH:
-            raise lost(self.rank, "its process has ended")
-        if error:
-            kind = Error if error == EFAULT else Denied  # a bad page would crash whoever else touched it
-            raise kind(MPI.ERR_OTHER, f"cross-memory access to rank {self.rank} failed: {os.strerror(error)}")
-        return 0

@@ -7,7 +7,6 @@ import functools
 from osc_rdma._system import wait
 from osc_rdma._team.agreement import agree, gather
 from osc_rdma._transports.endpoint import Endpoint
-from osc_rdma._transports.host.rendezvous import PullingMessages
 from osc_rdma._transports.interface import Atomics, Capabilities, Reach
 from osc_rdma._transports.messages.active_messages import ActiveMessages
 from osc_rdma._transports.messages.link import Link
@@ -29,8 +28,7 @@ class Fifo(Served):
         return reason
 
     def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
-        kind = PullingMessages if beside else ActiveMessages
-        return kind(self, rank, functools.partial(self._link, rank), 1)
+        return ActiveMessages(self, rank, functools.partial(self._link, rank), 1)
 
     def _link(self, rank: int, lane: int) -> Link:
         team = self.team

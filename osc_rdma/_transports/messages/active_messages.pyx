@@ -1,23 +1,33 @@
-"""The endpoint of `fifo` and `tcp`, and the base of `ofi`'s: it turns transfers into requests.
+"""The endpoint of `fifo` and `tcp`, and the base of the host's and of `ofi`'s: it turns transfers into requests.
 
 Over a network there are two lanes, each a link, so that small operations don't queue behind bulk data.
 """
 
+from cpython.ref cimport PyObject
+from libc.errno cimport ENOMEM
+from libc.stdint cimport INT64_MAX, INT64_MIN
 from libc.string cimport memcpy
 
-from osc_rdma._datatypes.layout cimport MAX_RUNS, OP_SWAP_IF_EQUAL, Run, advance_compactly, copy, pack, rewind
+from osc_rdma._datatypes.layout cimport MAX_RUNS, Cursor, Fragment, Run, copy, pack
 from osc_rdma._datatypes.reduction cimport element_budget
-from osc_rdma._transports.endpoint cimport Part, add_to_statistic
+from osc_rdma._system.atomics cimport peek, poke, release
+from osc_rdma._system.wait cimport Waiter
+from osc_rdma._transports.endpoint cimport Completion, Part, add_to_statistic, count_transfer, empty_mark, fail, wait_for
+from osc_rdma._transports.keeper cimport Kept, keep, let_go, new_block
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, INDEXED, NO_PLACE, RECALLED, REQUEST_ADD, REQUEST_LOOK_UP, REQUEST_NOTIFY, REQUEST_SWAP, STREAMED,
-    Pattern, list_size, padded,
+    ACKNOWLEDGE, FETCH, INDEXED, NO_PLACE, RECALLED, REQUEST_ADD, REQUEST_LOOK_UP, REQUEST_NOTIFY, REQUEST_SWAP,
+    STREAMED, Pattern, described, list_size, padded,
 )
-from osc_rdma._transports.messages.layout_cache cimport Directory, CacheEntry, directory_for, find_place, take_place
+from osc_rdma._transports.messages.layout_cache cimport CacheEntry, Directory, directory_for, find_place, take_place
 from osc_rdma._transports.messages.link cimport (
-    CREDITS, Expected, commit_small, send_now, thread_mark, try_ask, try_claim, try_wait_for,
+    Expected, Link, claim, commit, expect, lock_for_request, poll, send_now, take_rejection, thread_mark,
 )
+from osc_rdma._transports.messages.replies cimport rejection_of
 from osc_rdma._transports.messages.stream cimport lend_pages
-from osc_rdma._transports.transfer cimport PUT, Keeper, is_contiguous
+from osc_rdma._transports.transfer cimport (
+    ACCUMULATE, APPLY, DONE, FAILED, NEEDS_PYTHON, NO_CREDIT, NOT_CONNECTED, QUEUED, Mark, has_gil, is_contiguous,
+    next_fragment, pass_fragment,
+)
 
 from mpi4py import MPI
 
@@ -30,270 +40,172 @@ cdef enum:
 
 
 cdef class ActiveMessages(Endpoint):
-    """`connect(lane)` gives the link of a lane, of which there are `lanes`."""
+    """`dial(lane)` gives the link of a lane, of which there are `lanes`."""
 
-    def __init__(self, transport, int rank, connect, int lanes):
+    def __init__(self, transport, int rank, dial, int lanes):
         Endpoint.__init__(self, transport, rank)
-        self.progress, self.connect, self.has_bulk = transport.team, connect, lanes > 1
+        self.dial, self.links, self.has_bulk = dial, [], lanes > 1
 
-    cdef Link link(self, int lane):
-        cdef Link link = self.bulk if lane else self.quick
-        if link is not None:
-            return link
-        link = self.connect(lane)
-        if lane == QUICK:
-            self.quick = link
-        else:
-            self.bulk = link
+    cdef int connect(self, Transfer *transfer) except -1 nogil:
+        return self.connect_lane(transfer.awaited.lane) if has_gil(transfer) else NEEDS_PYTHON
+
+    cdef int connect_lane(self, int lane) except -1 with gil:
+        cdef Link link = self.dial(lane)
+        self.links.append(link)
+        if lane == BULK:
             lend_pages(&link.state.stream)
         release(<i64 *>&self.lanes[lane].link, <i64>link.state)
-        return link
+        return DONE
 
-    cdef int wait_for(self, int lane, i64 number) except -1:
-        if number:
-            add_to_statistic(&self.waits, self.is_pending(lane, number))
-            self.link(lane).wait_for(number, self.progress, self.rank)
-        return 0
-
-    cdef bint try_start(self, const Transfer *transfer, const Keeper *keeper) noexcept nogil:
-        """A transfer that fits in one request."""
-        cdef LinkState *link = self.state_of(QUICK)
-        cdef i64 size = transfer.target.bytes
-        cdef i64 carried = transfer.source.bytes + (size if transfer.compare else 0)
-        if link == NULL or size >= FROM_ITS_PLACE or max(size, carried) > link.stream.fragment:
-            return False
-        if self.is_pending(BULK, self.accumulate_to_follow(QUICK, transfer)):
-            return False
-        cdef Request *request = self.claim_soon(link, sizeof(Request) + padded(carried), keeper == NULL)
-        if request == NULL:
-            return False
-        poke(&self.key, transfer.remote.key)
-        request.kind, request.key = transfer.kind, transfer.remote.key
-        request.offset, request.size = transfer.target.address, size
-        if transfer.kind == ACCUMULATE:
-            set_operator(request, transfer.operator)
-        if transfer.notify:
-            request.thread = thread_mark()
-        if transfer.source.bytes:
-            copy(request + 1, <char *>transfer.source.address, size)
-        if transfer.compare:
-            memcpy(<char *>(request + 1) + size, transfer.compare, size)
-        if transfer.result.bytes:
-            request.flags = FETCH
-            rewind(&expect(link, transfer.result.owner, keeper, size).result, &transfer.result)
-        count_in(&self.lanes[QUICK], link, transfer, uses_buffer=transfer.result.bytes > 0)
-        cdef i64 before = link.sent
-        commit_small(link, request)
-        if not transfer.notify:
-            return True
-        request = self.claim_soon(link, sizeof(Request), keeper == NULL)
-        if request:
-            self.commit_notification(QUICK, request, transfer, before)
-        return request != NULL
-
-    cdef Request *claim_soon(self, LinkState *link, i64 size, bint has_gil) noexcept nogil:
-        """Null if the link stays full. A caller that has the GIL does its waiting in `Link.claim`."""
-        cdef Request *request = try_claim(link, size, has_gil)
-        if request or has_gil:
-            return request
-        cdef i64 sent = peek(&link.sent), oldest = peek(&link.acknowledged) + 1
-        if try_wait_for(link, min(max(oldest, sent - CREDITS // 2), sent), self.progress.oversubscribed):
-            return try_claim(link, size, has_gil)
-        return NULL
-
-    cdef void commit_notification(self, int lane, Request *request, const Transfer *transfer,
-                                  i64 before) noexcept nogil:
-        """`before` is the number of a request that precedes all of the transfer's."""
-        cdef LinkState *link = self.state_of(lane)
-        request.kind, request.key, request.offset = REQUEST_NOTIFY, transfer.counters.key, transfer.notify
-        request.blocks = min(link.sent - before, 0xffff)
-        request.thread = thread_mark()
-        count_in(&self.lanes[lane], link, NULL, uses_buffer=False)
-        commit_small(link, request)
-        send_now(link)
-
-    cdef bint try_flush(self, bint local, bint waits) noexcept nogil:
-        cdef LinkState *link
-        cdef i64 number
-        cdef int lane
-        for lane in range(2):
-            number = self.newest(lane, local)
-            link = self.state_of(lane)
-            if waits and link:
-                add_to_statistic(&self.waits, self.is_pending(lane, number))
-                if not try_wait_for(link, number, self.progress.oversubscribed) or peek(&link.rejection_count):
-                    return False
-            elif self.is_pending(lane, number) and try_ask(link, number, False):
-                send_now(link)
-        return waits
-
-    cdef int start(self, Transfer *transfer) except -1:
+    cdef Status submit(self, Transfer *transfer) noexcept nogil:
         cdef int lane = self.has_bulk and transfer.target.bytes >= BULK_BYTES
-        cdef Link link = self.link(lane)
-        poke(&self.key, transfer.remote.key)
-        self.wait_for(1 - lane, self.accumulate_to_follow(lane, transfer))
-        cdef i64 before = peek(&link.state.sent)
-        if lane == BULK and transfer.kind != ACCUMULATE and is_contiguous(transfer):
-            self.stream(link, transfer)
-        else:
-            self.fragments(link, &self.lanes[lane], transfer)
-        if transfer.notify:
-            self.commit_notification(lane, link.claim(sizeof(Request), self.progress, self.rank), transfer, before)
-        return 0
+        cdef const Lane *other = &self.lanes[1 - lane]
+        empty_mark(&transfer.awaited, lane)
+        if self.link_of(lane) == NULL:
+            return NOT_CONNECTED
+        # Two accumulates on the same bytes must not pass each other.
+        if transfer.kind >= ACCUMULATE and not transfer.advance.done:
+            if transfer.target.low < peek(&other.high) and peek(&other.low) < transfer.target.high:
+                transfer.awaited.numbers[1 - lane] = acquire(&other.accumulate)
+                if self.is_pending(1 - lane, transfer.awaited.numbers[1 - lane]):
+                    return NO_CREDIT
+        poke(&self.key, transfer.aim.remote.key)
+        cdef Status status = self.submit_fragments(transfer, lane)
+        if status == QUEUED and transfer.notify:
+            status = self.submit_notification(transfer, lane)
+        if status == QUEUED:
+            count_transfer(&self.counts, transfer)
+        return status
 
-    cdef int follow(self, const Transfer *transfer, int lane, i64 number) except -1:
-        """A part stands for requests with consecutive numbers."""
-        cdef Completion completion = <Completion>transfer.completion
-        cdef Part part = completion.parts
-        if part is None or part.endpoint is not self or part.lane != lane or part.last != number - 1:
-            part = completion.add(self)
-            part.lane, part.first = lane, number
-        part.last = number
-        return 0
-
-    cdef int stream(self, Link link, const Transfer *transfer) except -1:
-        cdef i64 size = transfer.target.bytes
-        cdef Request *request = self.claim(link, transfer.kind, transfer.remote, transfer.target.address, size, 0)
-        cdef Expected *expected
-        if transfer.kind == PUT:
-            request.flags = STREAMED if transfer.notify else STREAMED | ACKNOWLEDGE  # a notified one needs no flush
-            expect(link.state, transfer.source.owner, NULL, 0)
-            link.state.stream.body, link.state.stream.body_left = <char *>transfer.source.address, size
-        else:
-            request.flags = STREAMED | FETCH
-            expected = expect(link.state, transfer.result.owner, NULL, size)
-            expected.streamed, expected.result.address = True, transfer.result.address
-        count_in(&self.lanes[BULK], link.state, transfer, uses_buffer=True)
-        self.commit_fragment(link, request, transfer, size, uses_buffer=True)
-        if transfer.kind != PUT:
-            send_now(link.state)
-        return 0
-
-    cdef int fragments(self, Link link, Lane *lane, const Transfer *transfer) except -1:
+    cdef Status submit_fragments(self, Transfer *transfer, int lane) noexcept nogil:
+        cdef LinkState *link = self.link_of(lane)
         cdef Run[MAX_RUNS] runs
         cdef Fragment fragment
-        cdef Cursor target, source, result
+        cdef Cursor after
         cdef Request *request
-        cdef char *data
-        cdef const char *compare = transfer.compare
-        cdef bint fetches = transfer.result.bytes > 0, in_place, awaits_flush
-        cdef i64 copies = transfer.source.bytes > 0, budget = link.state.stream.fragment, size
-        if link.state.slot and (transfer.target.shape or transfer.source.shape or transfer.result.shape):
-            budget = min(budget, <i64>STRIDED_IN_RING)
-        rewind(&target, &transfer.target)
-        rewind(&source, &transfer.source)
-        rewind(&result, &transfer.result)
-        if transfer.kind == ACCUMULATE:
-            copies += transfer.operator.op == OP_SWAP_IF_EQUAL
-            if target.left > 16 or target.shape:
-                budget = element_budget(transfer.operator, budget // max(copies, 1))
-        while target.left:
-            advance_compactly(&target, budget, &fragment, runs, True)
-            size = fragment.bytes
+        cdef bint fetches = transfer.result.bytes > 0, in_place, is_last
+        cdef bint streams = lane == BULK and transfer.kind < ACCUMULATE and is_contiguous(transfer)
+        cdef i64 copies = (transfer.source.bytes > 0) + (transfer.compare != NULL)
+        cdef i64 budget = transfer.target.bytes if streams else fragment_budget(link, transfer, copies)
+        while transfer.advance.done < transfer.target.bytes:
+            next_fragment(transfer, &after, budget, &fragment, runs, True)
+            is_last = transfer.advance.done + fragment.bytes == transfer.target.bytes
             in_place = (
-                self.has_bulk and copies == 1 and not fetches and not source.shape and size >= FROM_ITS_PLACE
-                and size % 8 == 0
+                self.has_bulk and copies == 1 and not fetches and not transfer.source.shape
+                and (streams or (fragment.bytes >= FROM_ITS_PLACE and fragment.bytes % 8 == 0))
             )
-            request = self.claim_fragment(link, transfer, &fragment, 0 if in_place else padded(copies * size))
-            request.flags |= FETCH * fetches
-            awaits_flush = not (fetches or target.left or transfer.notify)
-            if self.has_bulk and awaits_flush and transfer.target.bytes >= FROM_ITS_PLACE:
+            request = claim_fragment(link, transfer, &fragment, 0 if in_place else padded(copies * fragment.bytes))
+            if request == NULL:
+                return NO_CREDIT
+            request.flags |= FETCH * fetches | STREAMED * streams
+            if self.has_bulk and is_last and transfer.target.bytes >= FROM_ITS_PLACE and not transfer.notify:
                 request.flags |= ACKNOWLEDGE  # it leaves at once, too soon for a flush to ride
-            link.state.more_follows = target.left > 0
-            data = data_of(request)
-            if in_place:
-                expect(link.state, transfer.source.owner, NULL, 0)
-                link.state.stream.body, link.state.stream.body_left = <char *>source.address, size
-                source.address += size
-            elif copies and source.shape:
-                pack(&source, data, size)
-            elif copies:
-                copy(data, <char *>source.address, size)
-                source.address += size
-            if copies == 2:
-                memcpy(data + size, compare, size)
-                compare += size
-            if fetches:
-                expect(link.state, transfer.result.owner, NULL, size).result = result
-                if target.left:
-                    pack(&result, NULL, size)
-            count_in(lane, link.state, transfer, uses_buffer=fetches or in_place)
-            self.commit_fragment(link, request, transfer, size, uses_buffer=fetches or in_place)
-        return 0
+            link.more_follows = not is_last
+            add_operands(link, request, transfer, in_place)
+            count_in(&self.lanes[lane], link, transfer, uses_buffer=fetches or in_place)
+            pass_fragment(transfer, &after, &fragment)
+            commit(link, request, has_gil(transfer))
+        if streams and fetches:
+            send_now(link)
+        return QUEUED
 
-    cdef Request *claim_blocks(self, Link link, const Transfer *transfer, const Fragment *fragment,
-                               i64 extra) except NULL:
-        """Claim a request and describe the fragment's blocks in it, unless the target remembers them."""
-        cdef Directory *directory = directory_for(&link.state.stream, fragment)
-        cdef CacheEntry *place = find_place(directory, fragment) if directory else NULL
-        cdef Request *request
-        cdef Request head
-        head.blocks, head.flags = fragment.blocks, INDEXED if fragment.offsets else 0
-        if place:
-            head.flags |= RECALLED
-            place.users += 1
-        try:
-            request = self.claim(
-                link, transfer.kind, transfer.remote, fragment.address, fragment.bytes, described(&head) + extra)
-        finally:
-            if place:
-                place.users -= 1
-        request.blocks, request.flags = head.blocks, head.flags
-        cdef Pattern *pattern = <Pattern *>(request + 1)
-        if not place:
-            memcpy(pattern + 1, <void *>fragment.offsets if fragment.offsets else <void *>fragment.runs,
-                   list_size(request))
-            place = take_place(directory, fragment) if directory else NULL
-        pattern[0] = Pattern(fragment.repeats, fragment.step, place - &directory.places[0] if place else NO_PLACE)
-        return request
+    cdef Status submit_notification(self, Transfer *transfer, int lane) noexcept nogil:
+        """Behind the transfer's requests, of which the target must have refused none."""
+        cdef LinkState *link = self.link_of(lane)
+        lock_for_request(link, has_gil(transfer))
+        cdef Request *request = claim(link, sizeof(Request))
+        if request == NULL:
+            transfer.awaited.room = sizeof(Request)
+            return NO_CREDIT
+        request.kind, request.key, request.offset = REQUEST_NOTIFY, transfer.counters.key, transfer.notify
+        request.blocks = min(link.sent + 1 - transfer.advance.first, 0xffff) if transfer.advance.first else 0
+        request.thread = thread_mark()
+        count_in(&self.lanes[lane], link, NULL, uses_buffer=False)
+        commit(link, request, False)
+        send_now(link)
+        transfer.notify = 0
+        return QUEUED
 
-    cdef int flush(self, Completion completion) except -1:
-        cdef Part part
-        cdef i64 number
+    cdef void mark(self, Mark *mark) noexcept nogil:
+        mark.numbers[QUICK], mark.numbers[BULK] = self.newest(QUICK, mark.local), self.newest(BULK, mark.local)
+
+    cdef Status flush(self, const Mark *mark, bint has_gil, Waiter *waiter) noexcept nogil:
+        cdef Status status = DONE, found
+        cdef LinkState *link
+        cdef i64 number, room
         cdef int lane
         for lane in range(2):
-            number = self.newest(lane, completion.local)
-            if self.is_pending(lane, number):
-                part = completion.add(self)
-                part.lane, part.last = lane, number
-            else:
-                self.wait_for(lane, number)  # which only lets go of the buffers
-        return 0
-
-    cdef int push(self, Part part, bint local) except -1:
-        if self.is_pending(part.lane, part.last):
-            self.link(part.lane).request_acknowledgement(part.last, self.progress, self.rank)
-            send_now(self.state_of(part.lane))
-        return 0
-
-    cdef bint drive(self, Part part, Completion completion, bint block) except -1:
-        cdef Request refused
-        if block:
-            self.wait_for(part.lane, part.last)
-        elif not self.link(part.lane).has_served(part.last, self.rank):
-            return False
-        if part.first and self.link(part.lane).take_followed(part.first, part.last, &refused):
-            completion.refuse(self.rank, refused.offset, refused.offset + refused.size)
-        return True
+            number, room, link = mark.numbers[lane], mark.room * (lane == mark.lane), self.link_of(lane)
+            if not (number or room):
+                continue
+            if waiter and not waiter.turns:
+                add_to_statistic(&self.counts.waits, self.is_pending(lane, number))
+            found = poll(link, number, room, has_gil, waiter if status == DONE else NULL, self.progress.oversubscribed)
+            if found > NO_CREDIT:
+                poke(&self.error, peek(&link.stream.error))
+            status = max(status, found)
+        return status
 
     cdef int descriptor(self, Part part) noexcept:
-        return (self.bulk if part.lane else self.quick).state.stream.fd
+        return self.link_of(part.mark.lane).stream.fd
 
-    cdef bint take_rejection(self, i64 *low, i64 *high) noexcept:
+    cdef bint has_rejections(self) noexcept nogil:
+        cdef LinkState *quick = self.link_of(QUICK)
+        cdef LinkState *bulk = self.link_of(BULK)
+        return (quick and peek(&quick.rejection_count)) or (bulk and peek(&bulk.rejection_count))
+
+    cdef bint take_rejection(self, Part part, i64 *low, i64 *high) noexcept:
         cdef Request request
-        cdef bint found = self.quick is not None and self.quick.take_rejection(peek(&self.key), &request)
-        found |= self.bulk is not None and self.bulk.take_rejection(peek(&self.key), &request)
+        cdef bint found = False
+        cdef int lane
+        for lane in range(2):
+            if part is None or lane == part.mark.lane:
+                found |= take_rejection(self.link_of(lane), peek(&self.key) if part is None else -part.first, &request)
         if found:
             low[0], high[0] = request.offset, request.offset + request.size
         return found
 
+    cdef int send(self) except -1:
+        if self.link_of(QUICK):
+            send_now(self.link_of(QUICK))
+        if self.is_busy(BULK):
+            send_now(self.link_of(BULK))
+        return 0
+
+    # Single requests, for callers that wait.
+
+    cdef int wait_until(self, int lane, i64 number, bint has_gil) except -1 nogil:
+        cdef Mark mark
+        empty_mark(&mark, lane).numbers[lane] = number
+        return wait_for(self, &mark, has_gil)
+
+    cdef int claim_waiting(self, int lane, int kind, Remote remote, i64 offset, i64 size, Request **request,
+                           bint has_gil) except -1 nogil:
+        cdef Mark mark
+        if self.link_of(lane) == NULL and (not has_gil or self.connect_lane(lane)):
+            return NEEDS_PYTHON
+        empty_mark(&mark, lane).room = sizeof(Request) + sizeof(i64) * (kind == REQUEST_SWAP)
+        while True:
+            lock_for_request(self.link_of(lane), has_gil)
+            request[0] = claim(self.link_of(lane), mark.room)
+            if request[0]:
+                request[0].kind, request[0].key, request[0].offset, request[0].size = kind, remote.key, offset, size
+                return DONE
+            if wait_for(self, &mark, has_gil):
+                return NEEDS_PYTHON
+
+    cdef Request *claim_word(self, int lane, int kind, Remote remote, i64 offset, i64 value) except NULL:
+        cdef Request *request = NULL
+        self.claim_waiting(lane, kind, remote, offset, value, &request, True)
+        return request
+
     cdef Atomic atomic(self, int kind, Remote remote, i64 offset, i64 value, i64 expected):
-        cdef Link link = self.link(QUICK)
         cdef Atomic atomic = Atomic.__new__(Atomic)
-        cdef Request *request = self.claim(link, kind, remote, offset, value, sizeof(i64) * (kind == REQUEST_SWAP))
+        cdef Request *request = self.claim_word(QUICK, kind, remote, offset, value)
         if kind == REQUEST_SWAP:
             (<i64 *>(request + 1))[0] = expected
-        atomic.key, atomic.number = remote.key, self.commit_question(link, request, atomic, &atomic.old, sizeof(i64))
+        atomic.key = remote.key
+        atomic.number = commit_question(self.link_of(QUICK), request, keep(<PyObject *>atomic, NULL), &atomic.old, 8)
         return atomic
 
     cdef Atomic fetch_add(self, Remote remote, i64 offset, i64 value):
@@ -304,56 +216,145 @@ cdef class ActiveMessages(Endpoint):
 
     cdef i64 finish(self, Atomic atomic) except? -1:
         cdef Request request
-        self.wait_for(QUICK, atomic.number)
-        if self.quick.take_rejection(atomic.key, &request):
+        self.wait_until(QUICK, atomic.number, True)
+        if take_rejection(self.link_of(QUICK), atomic.key, &request):
             raise Error(MPI.ERR_WIN, f"rank {self.rank} has freed the window")
         return atomic.old
 
     cdef int signal(self, Remote remote, i64 offset, i64 value, bint ordered) except -1:
-        cdef int lane = ordered and self.is_pending(BULK, self.newest(BULK, False))
+        cdef int lane = ordered and self.is_busy(BULK)
         if lane == BULK:
-            self.wait_for(QUICK, self.newest(QUICK, False))
-        cdef Link link = self.link(lane)
-        cdef Request *request = self.claim(link, REQUEST_ADD, remote, offset, value, 0)
+            self.wait_until(QUICK, self.newest(QUICK, False), True)
+        cdef Request *request = self.claim_word(lane, REQUEST_ADD, remote, offset, value)
         if ordered:
-            count_in(&self.lanes[lane], link.state, NULL, uses_buffer=False)
-        link.commit(request, 0)
+            count_in(&self.lanes[lane], self.link_of(lane), NULL, uses_buffer=False)
+        commit(self.link_of(lane), request, True)
         return 0
 
     cdef bint signal_outcome(self, Remote remote, i64 offset, i64 failure) except -1:
+        cdef LinkState *link = self.link_of(QUICK)
+        if link == NULL or self.is_busy(BULK) or (self.link_of(BULK) and peek(&self.link_of(BULK).rejection_count)):
+            return False
         if self.is_pending(QUICK, self.newest(QUICK, True)):  # a result may be bound for memory that peers read next
             return False
-        if self.bulk is not None and (
-            self.is_pending(BULK, self.newest(BULK, False)) or peek(&self.bulk.state.rejection_count)
-        ):
-            return False
-        cdef Link link = self.link(QUICK)
-        if link.state.data_key != self.key or self.is_pending(QUICK, link.state.other_data):
+        if link.data_key != self.key or self.is_pending(QUICK, link.other_data):
             return False  # a refusal in another window would count too
-        cdef Request *request = self.claim(link, REQUEST_NOTIFY, remote, offset, failure, 0)
-        request.blocks = link.state.sent - link.state.acknowledged
-        if link.has_rejection(self.key):
+        cdef Request *request = self.claim_word(QUICK, REQUEST_NOTIFY, remote, offset, failure)
+        request.blocks = link.sent - link.acknowledged
+        if rejection_of(link, self.key):
             request.kind = REQUEST_ADD
-        count_in(&self.lanes[QUICK], link.state, NULL, uses_buffer=False)
-        link.commit(request, 0)
+        count_in(&self.lanes[QUICK], link, NULL, uses_buffer=False)
+        commit(link, request, True)
         return True
 
-    cdef int send(self) except -1:
-        if self.quick is not None:
-            send_now(self.quick.state)
-        if self.is_pending(BULK, self.newest(BULK, False)):
-            send_now(self.bulk.state)
-        return 0
+    cdef int look_up(self, Remote remote, i64 offset, Region *region, bint has_gil) except -1 nogil:
+        return self.ask_for_region(remote, offset, 0, region, has_gil)
 
-    cdef bint look_up(self, Remote remote, i64 offset, Region *region) except -1:
-        return self.ask_for_region(remote, offset, 0, region)
-
-    cdef bint ask_for_region(self, Remote remote, i64 offset, int flags, Region *region) except -1:
-        cdef bytearray answer = bytearray(sizeof(Region))  # outlives an interrupted wait
-        cdef Link link = self.link(QUICK)
+    cdef int ask_for_region(self, Remote remote, i64 offset, int flags, Region *region, bint has_gil) except -1 nogil:
+        cdef Request *request
+        cdef i64 number
+        cdef Kept answer = new_block(sizeof(Region))
+        if answer.owner == NULL:
+            return fail(FAILED, self.rank, ENOMEM, NULL, has_gil)
+        (<Region *>answer.owner)[0] = Region(0, 0, 0, 0, 0)  # stands if the request is refused
         poke(&self.key, remote.key)
-        cdef Request *request = self.claim(link, REQUEST_LOOK_UP, remote, offset, 0, 0)
-        request.flags = flags
-        self.wait_for(QUICK, self.commit_question(link, request, answer, <char *>answer, sizeof(Region)))
-        memcpy(region, <char *>answer, sizeof(Region))
-        return region.size > 0
+        try:
+            if self.claim_waiting(QUICK, REQUEST_LOOK_UP, remote, offset, 0, &request, has_gil):
+                return NEEDS_PYTHON
+            request.flags = flags
+            number = commit_question(
+                self.link_of(QUICK), request, keep(answer.owner, answer.keeper), answer.owner, sizeof(Region))
+            if self.wait_until(QUICK, number, has_gil):
+                return NEEDS_PYTHON
+            region[0] = (<Region *>answer.owner)[0]
+        finally:
+            let_go(answer, has_gil)
+        return DONE
+
+
+cdef inline i64 commit_question(LinkState *link, Request *request, Kept kept, void *answer, i64 size) noexcept nogil:
+    request.flags |= FETCH
+    cdef Cursor *result = &expect(link, kept, size, 0).result
+    result.shape, result.address = NULL, <i64>answer
+    return commit(link, request, False)
+
+
+cdef inline i64 fragment_budget(const LinkState *link, const Transfer *transfer, i64 copies) noexcept nogil:
+    cdef i64 budget = link.stream.fragment
+    if link.slot and not is_contiguous(transfer):
+        budget = min(budget, <i64>STRIDED_IN_RING)
+    if transfer.kind < ACCUMULATE or 2 * transfer.target.bytes <= budget:
+        return budget
+    return element_budget(transfer.operator, budget // max(copies, 1))
+
+
+cdef inline Request *claim_fragment(LinkState *link, Transfer *transfer, const Fragment *fragment,
+                                    i64 extra) noexcept nogil:
+    """Claim a request and describe the fragment's blocks in it, unless the target remembers them."""
+    lock_for_request(link, has_gil(transfer))
+    cdef Directory *directory = directory_for(&link.stream, fragment)
+    cdef CacheEntry *place = find_place(directory, fragment) if directory else NULL
+    cdef Request head = Request(
+        transfer.kind, INDEXED * (fragment.offsets != NULL) | RECALLED * (place != NULL), fragment.blocks, 0, 0, 0,
+        thread_mark() if transfer.notify else 0, transfer.aim.remote.key, fragment.address, fragment.bytes)
+    cdef i64 size = sizeof(Request) + described(&head) + extra
+    cdef Request *request = claim(link, size)
+    if request == NULL:
+        transfer.awaited.room = size
+        return NULL
+    request[0] = head
+    transfer.advance.first = transfer.advance.first or link.sent + 1
+    if transfer.kind >= ACCUMULATE:
+        request.op, request.type = transfer.operator.op, transfer.operator.type
+        request.index = transfer.handler if transfer.kind == APPLY else transfer.operator.index
+    if not fragment.blocks:
+        return request
+    cdef Pattern *pattern = <Pattern *>(request + 1)
+    if not place:
+        memcpy(pattern + 1, <void *>fragment.offsets if fragment.offsets else <void *>fragment.runs, list_size(request))
+        place = take_place(directory, fragment) if directory else NULL
+    pattern[0] = Pattern(fragment.repeats, fragment.step, place - &directory.places[0] if place else NO_PLACE)
+    return request
+
+
+cdef inline void add_operands(LinkState *link, Request *request, Transfer *transfer, bint in_place) noexcept nogil:
+    """Give the claimed request its data, and say where its answer goes."""
+    cdef char *data = <char *>(request + 1) + described(request)
+    cdef i64 done = transfer.advance.done, size = request.size
+    cdef bint fetches = transfer.result.bytes > 0
+    if in_place:
+        link.stream.body, link.stream.body_left = <char *>transfer.source.address + done, size
+    elif transfer.source.shape:
+        pack(&transfer.cursors.source, data, size)
+    elif transfer.source.bytes:
+        copy(data, <char *>transfer.source.address + done, size)
+    if transfer.compare:
+        memcpy(data + size, transfer.compare + done, size)
+    cdef bint is_followed = transfer.completion and (fetches or in_place or not (<Completion>transfer.completion).local)
+    if not (fetches or in_place or is_followed):
+        return
+    cdef PyObject *owner = transfer.result.owner if fetches else transfer.source.owner if in_place else NULL
+    cdef Expected *expected = expect(
+        link, keep(owner, transfer.keeper), size * fetches, transfer.advance.first * is_followed)
+    if is_followed:
+        transfer.advance.last = expected.number
+    if transfer.result.shape:
+        expected.result = transfer.cursors.result
+        if done + size < transfer.target.bytes:
+            pack(&transfer.cursors.result, NULL, size)
+    elif fetches:
+        expected.result.shape, expected.result.address = NULL, transfer.result.address + done
+        expected.streamed = request.flags & STREAMED
+
+
+cdef inline void count_in(Lane *lane, LinkState *link, const Transfer *transfer, bint uses_buffer) noexcept nogil:
+    """Make the claimed request one that flushes wait for. `transfer` is null for a signal."""
+    cdef i64 number = link.sent + 1
+    cdef bint is_first = lane.accumulate <= link.acknowledged
+    release(&lane.transfer, number)
+    if uses_buffer:
+        release(&lane.buffer, number)
+    if transfer and transfer.kind >= ACCUMULATE:
+        poke(&lane.low, min(INT64_MAX if is_first else lane.low, transfer.target.low))
+        poke(&lane.high, max(INT64_MIN if is_first else lane.high, transfer.target.high))
+        release(&lane.accumulate, number)

@@ -6,14 +6,14 @@ from libc.stdint cimport uint8_t, uint16_t
 from osc_rdma._datatypes.layout cimport MAX_RUNS, Operator, Run
 from osc_rdma._system.atomics cimport Bell, compare_swap, i64, load
 
-cdef enum:  # kinds of request; the first three are those of `Kind`
+cdef enum:  # kinds of request; the first four are those of `Kind`
     REQUEST_PUT, REQUEST_GET, REQUEST_ACCUMULATE
+    REQUEST_APPLY    # `index` is the handler
     REQUEST_ADD      # `size` is the value
     REQUEST_SWAP     # `size` is the value, and the expected one follows
     REQUEST_NOTIFY   # add `size` if one of the last `blocks` requests of `thread` (0: any) was rejected, or else 1
     REQUEST_LOOK_UP
     REQUEST_NOTHING
-    REQUEST_CAN_PULL  # a `Source` follows; reply whether its first word can be read, and is `size`
 
 cdef enum:  # flags
     ACKNOWLEDGE = 1
@@ -22,7 +22,6 @@ cdef enum:  # flags
     STREAMED = 8  # contiguous data of any size, which a socket moves from and to its place
     PULLED = 16   # of a put or get on a host: a `Source` stands for the data, which lies in the origin's memory
     GOODBYE = 32  # the origin will close the connection after this request, and that is no failure
-    FOLLOWED = 64  # for the origin alone: a refusal belongs to this request's own completion
     LEND = 128    # of a look-up on a fabric: give the region's key for RDMA in place of its own
     RECALLED = 128  # of a transfer: its runs or offsets are left out, since the target remembers them
 
@@ -85,11 +84,7 @@ cdef inline i64 padded(i64 size) noexcept nogil:
 
 
 cdef inline Operator operator_of(const Request *request) noexcept nogil:
-    return Operator(request.op, request.type, request.index)
-
-
-cdef inline void set_operator(Request *request, Operator operator) noexcept nogil:
-    request.op, request.type, request.index = operator.op, operator.type, operator.index
+    return Operator(request.op, request.type, 0 if request.kind == REQUEST_APPLY else request.index)
 
 
 cdef inline i64 list_size(const Request *request) noexcept nogil:

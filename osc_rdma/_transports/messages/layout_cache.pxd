@@ -1,8 +1,8 @@
 # Lists of blocks that a target remembers for one link, so that an irregular datatype is described only once.
 #
-# The origin alone decides which place holds which list, and says so in the requests that use them. Requests are served
-# in order, so both ends always agree; both forget everything with the link. A list holds offsets, and nothing about
-# any memory: the target checks a recalled one against its exposures as it checks one that has just come.
+# The origin alone decides, under the link's lock, which place holds which list, and says so in the requests that use
+# them. Those are served in order, so both ends always agree; both forget everything with the link. A list holds
+# offsets, and nothing about any memory: the target checks a recalled one like one that has just come.
 
 from libc.stdlib cimport calloc
 from libc.string cimport memcpy
@@ -19,7 +19,6 @@ cdef enum:
 cdef struct CacheEntry:
     # What the origin knows of one of the target's places.
     i64 name, blocks
-    i64 users  # threads that have decided to recall it, and may be waiting for room on the link
 
 
 cdef struct Directory:
@@ -34,7 +33,7 @@ cdef struct List:
     i64[MAX_OFFSETS] words
 
 
-cdef inline Directory *directory_for(Stream *stream, const Fragment *fragment) noexcept:
+cdef inline Directory *directory_for(Stream *stream, const Fragment *fragment) noexcept nogil:
     """Null if the fragment's list is not to be remembered. A ring carries one as fast as the target recalls it."""
     if not fragment.name or fragment.blocks < WORTH_REMEMBERING or has_rings(stream):
         return NULL
@@ -43,7 +42,7 @@ cdef inline Directory *directory_for(Stream *stream, const Fragment *fragment) n
     return <Directory *>stream.remembered
 
 
-cdef inline CacheEntry *find_place(Directory *directory, const Fragment *fragment) noexcept:
+cdef inline CacheEntry *find_place(Directory *directory, const Fragment *fragment) noexcept nogil:
     cdef int index
     for index in range(PLACES):
         if directory.places[index].name == fragment.name and directory.places[index].blocks == fragment.blocks:
@@ -51,12 +50,10 @@ cdef inline CacheEntry *find_place(Directory *directory, const Fragment *fragmen
     return NULL
 
 
-cdef inline CacheEntry *take_place(Directory *directory, const Fragment *fragment) noexcept:
-    """Give the oldest place to the fragment, whose request has been claimed. Null if that place is in use."""
+cdef inline CacheEntry *take_place(Directory *directory, const Fragment *fragment) noexcept nogil:
+    """Give the oldest place to the fragment, whose request has been claimed."""
     cdef CacheEntry *place = &directory.places[directory.oldest]
     directory.oldest = (directory.oldest + 1) % PLACES
-    if place.users:
-        return NULL
     place.name, place.blocks = fragment.name, fragment.blocks
     return place
 

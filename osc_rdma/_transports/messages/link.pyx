@@ -1,7 +1,7 @@
 """The origin's end of a link: one ordered stream of requests to another process. replies.pxd reads the answers.
 
 Requests are batched. A batch leaves when it is large, when someone waits, or at the agent's next tick. The thread
-that waits reads the replies itself, so a round trip involves no thread of this process but that one.
+that waits reads the replies itself, by `poll`, so a round trip involves no thread of this process but that one.
 """
 
 cimport cython
@@ -12,23 +12,20 @@ from posix.unistd cimport write
 from osc_rdma._memory.segments cimport forked_flag
 from osc_rdma._system cimport spin_lock
 from osc_rdma._system.atomics cimport acquire, exchange, fetch_add, load, peek, poke
+from osc_rdma._system.gil cimport release_gil, take_gil_back
 from osc_rdma._system.linux cimport POLLIN, POLLOUT, sched_getcpu
-from osc_rdma._system.wait cimport Waiter, begin, end, pause, pause_briefly, stay_awake
+from osc_rdma._system.wait cimport stay_awake, watch
+from osc_rdma._transports.keeper cimport collect_orphans, let_go
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, FETCH, GOODBYE, REQUEST_ACCUMULATE, REQUEST_NOTHING, THREAD_MARKS, replies_of, requests_of,
+    ACKNOWLEDGE, FETCH, GOODBYE, REQUEST_APPLY, REQUEST_NOTHING, THREAD_MARKS, replies_of, requests_of,
 )
 from osc_rdma._transports.messages.port cimport wake
-from osc_rdma._transports.messages.replies cimport read_replies, rejection_of
+from osc_rdma._transports.messages.replies cimport expected_for, read_replies, rejection_of
 from osc_rdma._transports.messages.stream cimport (
     close_stream, describe, has_rings, is_flushed, open_rings, open_socket, open_wire, push, reserve_buffered,
-    reserve_in_ring,
+    reserve_in_ring, retract,
 )
-
-from osc_rdma._system.errors import lost
-
-cdef extern from "Python.h" nogil:  # for callers that have the GIL
-    void Py_XINCREF(PyObject *thing)
-    void Py_DECREF(PyObject *thing)
+from osc_rdma._transports.transfer cimport DONE, LOST, NO_CREDIT
 
 cdef extern from * nogil:
     """
@@ -195,94 +192,6 @@ cdef class Link:
         self.state.stream.error = self.state.stream.error or error
         unlock(self.state)
 
-    cdef Request *claim(self, i64 size, Progress progress, int rank) except NULL:
-        """Wait for a credit and for room. The link is then locked until `commit`."""
-        cdef LinkState *link = self.state
-        cdef Waiter waiter
-        cdef Request *request = try_claim(link, size, True)
-        if request:
-            return request
-        start_waiting(link, &waiter)
-        try:
-            while request == NULL:
-                step(self, &waiter, progress, rank, -1)
-                request = try_claim(link, size, True)
-        finally:
-            stop_waiting(link, &waiter)
-        return request
-
-    cdef i64 commit(self, Request *request, i64 size) noexcept:
-        """Finish the claimed request, and return its number."""
-        cdef LinkState *link = self.state
-        cdef bint is_due = enter_request(link, request)
-        cdef i64 number = link.sent
-        cdef bint is_large = size >= SOCKET_BATCH or link.stream.outgoing.end >= UNFINISHED_BATCH
-        if not (is_due and is_large) or has_rings(&link.stream):
-            leave_request(link, is_due)
-            return number
-        with nogil:
-            leave_request(link, is_due)
-        return number
-
-    cdef int request_acknowledgement(self, i64 number, Progress progress, int rank) except -1:
-        """See that the request of this number will be acknowledged."""
-        if not try_ask(self.state, number, True):
-            ask(self.state, self.claim(sizeof(Request), progress, rank))
-        return 0
-
-    cdef int wait_for(self, i64 number, Progress progress, int rank) except -1:
-        """Wait until the target has served the request of this number."""
-        cdef LinkState *link = self.state
-        cdef Waiter waiter
-        if acquire(&link.acknowledged) < number:
-            self.request_acknowledgement(number, progress, rank)
-            start_waiting(link, &waiter)
-            try:
-                while not step(self, &waiter, progress, rank, number):
-                    pass
-            finally:
-                stop_waiting(link, &waiter)
-        release_owners(link, True)
-        return 0
-
-    cdef bint has_served(self, i64 number, int rank) except -1:
-        """One turn of `wait_for`, for a request whose acknowledgement has been asked for."""
-        cdef LinkState *link = self.state
-        cdef int error = take_turn(link).error if acquire(&link.acknowledged) < number else 0
-        if acquire(&link.acknowledged) >= number:
-            release_owners(link, True)
-            return True
-        if error:
-            raise lost(rank, self.failure())
-        if link.port:
-            send_now(link)
-        return False
-
-    cdef bint take_followed(self, i64 first, i64 last, Request *request) noexcept:
-        """Whether any of the followed requests with these numbers was refused."""
-        cdef bint found = False
-        while peek(&self.state.rejection_count) and first <= last:
-            found |= self.take_rejection(OFFERS - last, request)
-            last -= 1
-        return found
-
-    cdef bint has_rejection(self, i64 key) noexcept:
-        """While a request is claimed."""
-        return rejection_of(self.state, key) != NULL
-
-    cdef bint take_rejection(self, i64 key, Request *request) noexcept:
-        cdef LinkState *link = self.state
-        if not peek(&link.rejection_count):
-            return False
-        lock(link)
-        cdef Request *found = rejection_of(link, key)
-        if found:
-            poke(&link.rejection_count, link.rejection_count - 1)
-            request[0] = found[0]
-            found[0] = link.rejections[link.rejection_count]
-        unlock(link)
-        return found != NULL
-
 
 cdef Link link_over_wire(Wire *wire):
     """The link closes the wire."""
@@ -328,33 +237,29 @@ cdef inline void keep_ticking() noexcept nogil:
         write(ticker.pipe, b"t", 1)
 
 
-cdef inline bint release_owners(LinkState *link, bint has_gil) noexcept nogil:
-    """Let go of the buffers that are done with. False if one of them is left, since that takes the GIL."""
-    cdef void *owner
-    cdef Counting let_go
+cdef inline void release_owners(LinkState *link, bint has_gil) noexcept nogil:
+    """Let go of the buffers that are done with."""
+    cdef Kept kept
     while peek(&link.released) < acquire(&link.answered):
-        owner = NULL
+        kept.owner = NULL
         lock(link)
         if link.released < link.answered:  # or another thread was quicker
-            owner, let_go = link.expected[link.released % CREDITS].owner, link.expected[link.released % CREDITS].let_go
-            if owner and not (let_go or has_gil):
-                unlock(link)
-                return False
+            kept = link.expected[link.released % CREDITS].kept
             poke(&link.released, link.released + 1)
         unlock(link)  # first: dropping a reference may run code that comes back here
-        if owner and let_go:
-            let_go(owner)
-        elif owner:
-            Py_DECREF(<PyObject *>owner)
-    return True
+        let_go(kept, has_gil)
 
 
-cdef Request *try_claim(LinkState *link, i64 size, bint has_gil) noexcept nogil:
-    """Null if there is no credit or no room. Otherwise the link is locked until the request is committed."""
-    cdef Stream *stream = &link.stream
-    cdef char *record = NULL
+cdef void lock_for_request(LinkState *link, bint has_gil) noexcept nogil:
+    """`claim` must follow."""
     release_owners(link, has_gil)
     lock(link)
+
+
+cdef Request *claim(LinkState *link, i64 size) noexcept nogil:
+    """The link stays locked until `commit`. Null, with the link unlocked, if there is no credit or no room."""
+    cdef Stream *stream = &link.stream
+    cdef char *record = NULL
     if link.sent - link.acknowledged < CREDITS and link.added - link.released < CREDITS and not stream.error:
         if has_rings(stream) and stream.outgoing.start == stream.outgoing.end:
             record = reserve_in_ring(stream, size)
@@ -368,20 +273,25 @@ cdef Request *try_claim(LinkState *link, i64 size, bint has_gil) noexcept nogil:
     return <Request *>record
 
 
-cdef Expected *expect(LinkState *link, PyObject *owner, const Keeper *keeper, i64 size) noexcept nogil:
-    """Hold the buffer of `keeper`, or else `owner`, until the claimed request's reply of `size` bytes has come."""
+cdef Expected *expect(LinkState *link, Kept kept, i64 size, i64 first) noexcept nogil:
+    """Take over a reference, until the claimed request's reply of `size` bytes has come."""
     cdef Expected *expected = &link.expected[link.added % CREDITS]
-    expected.number, expected.size, expected.streamed = link.sent + 1, size, False
-    if keeper == NULL:
-        expected.owner, expected.let_go = owner, NULL
-        Py_XINCREF(owner)
-    else:
-        expected.owner, expected.let_go = keeper.buffer, keeper.let_go
-        if keeper.buffer:
-            keeper.hold(keeper.buffer)
+    expected.number, expected.size, expected.first = link.sent + 1, size, first
+    expected.streamed, expected.kept = False, kept
     link.added += 1
     link.asked_for += size
     return expected
+
+
+cdef void keep_until(LinkState *link, i64 number, Kept kept, bint has_gil) noexcept nogil:
+    """Take over a reference for an earlier request, which was expected without one."""
+    lock(link)
+    cdef Expected *expected = expected_for(link, number)
+    if expected:
+        expected.kept = kept
+    unlock(link)
+    if expected == NULL:
+        let_go(kept, has_gil)
 
 
 cdef inline bint enter_request(LinkState *link, Request *request) noexcept nogil:
@@ -394,7 +304,7 @@ cdef inline bint enter_request(LinkState *link, Request *request) noexcept nogil
     if request.flags & (ACKNOWLEDGE | FETCH):
         poke(&link.asked, number)
     link.last = request
-    if request.kind <= REQUEST_ACCUMULATE:
+    if request.kind <= REQUEST_APPLY:
         if request.key != link.data_key:
             link.data_key, link.other_data = request.key, link.newest_data
         link.newest_data = number
@@ -405,16 +315,20 @@ cdef inline bint enter_request(LinkState *link, Request *request) noexcept nogil
     return stream.body_left or stream.outgoing.end >= batch
 
 
-cdef inline void leave_request(LinkState *link, bint is_due) noexcept nogil:
+cdef i64 commit(LinkState *link, Request *request, bint has_gil) noexcept nogil:
+    """Finish the claimed request, and return its number."""
+    cdef bint is_due = enter_request(link, request)
+    cdef i64 number = link.sent
+    cdef void *thread = NULL
     if is_due:
+        if has_gil and not has_rings(&link.stream):
+            thread = release_gil(link.stream.body_left or link.stream.outgoing.end >= UNFINISHED_BATCH)
         send_batch(link)
         wake_target(link)
     unlock(link)
+    take_gil_back(thread)
     keep_ticking()
-
-
-cdef void commit_small(LinkState *link, Request *request) noexcept nogil:
-    leave_request(link, enter_request(link, request))
+    return number
 
 
 cdef void send_now(LinkState *link) noexcept nogil:
@@ -424,81 +338,68 @@ cdef void send_now(LinkState *link) noexcept nogil:
     unlock(link)
 
 
-cdef inline void ask(LinkState *link, Request *request) noexcept nogil:
-    request.kind, request.flags = REQUEST_NOTHING, ACKNOWLEDGE
-    commit_small(link, request)
-
-
-cdef bint try_ask(LinkState *link, i64 number, bint has_gil) noexcept nogil:
-    """Ask that the request of this number be acknowledged: on the batch, if possible. False if there is no room."""
-    if peek(&link.asked) < number:
-        lock(link)
-        if link.last:
-            link.last.flags |= ACKNOWLEDGE
-            poke(&link.asked, link.sent)
-        unlock(link)
+cdef inline void ask(LinkState *link, i64 number, bint has_gil) noexcept nogil:
+    """Ask that the request of this number be acknowledged: on the batch, or else by a request, if there is room."""
+    cdef Request *request
     if peek(&link.asked) >= number:
+        return
+    lock_for_request(link, has_gil)
+    if link.last:
+        link.last.flags |= ACKNOWLEDGE
+        poke(&link.asked, link.sent)
+        unlock(link)
+    elif (request := claim(link, sizeof(Request))) != NULL:
+        request.kind, request.flags = REQUEST_NOTHING, ACKNOWLEDGE
+        commit(link, request, False)
+
+
+cdef inline bint is_reached(LinkState *link, i64 number, i64 room, bint has_gil) noexcept nogil:
+    if acquire(&link.acknowledged) < number:
+        return False
+    if has_gil:
+        collect_orphans()
+    if not room:
+        release_owners(link, has_gil)
         return True
-    cdef Request *request = try_claim(link, sizeof(Request), has_gil)
+    lock_for_request(link, has_gil)
+    cdef Request *request = claim(link, room)
     if request:
-        ask(link, request)
+        retract(&link.stream, <char *>request, room)
+        unlock(link)
     return request != NULL
 
 
-cdef inline void start_waiting(LinkState *link, Waiter *waiter) noexcept nogil:
-    begin(waiter, &link.slot.bell if link.slot else NULL)
-    waiter.fd = link.stream.wire.fd if link.stream.wire else link.stream.fd
-    fetch_add(&link.waiters, 1)
-
-
-cdef inline void stop_waiting(LinkState *link, Waiter *waiter) noexcept nogil:
-    fetch_add(&link.waiters, -1)
-    end(waiter)
-
-
-cdef inline void wake_if_due(LinkState *link, const Waiter *waiter, bint oversubscribed) noexcept nogil:
-    if link.port and (waiter.turns >= TURNS_BEFORE_WAKING or oversubscribed):
-        lock(link)
-        wake_target(link)
-        unlock(link)
-
-
-cdef inline Turn take_turn(LinkState *link) noexcept:
+cdef Status poll(LinkState *link, i64 number, i64 room, bint has_gil, Waiter *waiter, bint is_urgent) noexcept nogil:
+    """One turn of a wait until request `number` is served, and one of `room` bytes could be claimed."""
+    if not room and is_reached(link, number, 0, has_gil):
+        return DONE
+    ask(link, number, has_gil)
+    if waiter:
+        watch(waiter, &link.slot.bell if link.slot else NULL,
+              link.stream.wire.fd if link.stream.wire else link.stream.fd, &link.waiters)
     lock(link)
-    if not (link.stream.sink_left or link.stream.body_left):
-        return move_along(link)
-    with nogil:
-        return move_along(link)
-
-
-cdef int step(Link self, Waiter *waiter, Progress progress, int rank, i64 number) except -1:
-    """One turn of a wait. Return whether request `number` is served; with no number, return after any progress."""
-    cdef LinkState *link = self.state
-    cdef Turn turn = take_turn(link)
-    if 0 <= number <= acquire(&link.acknowledged):
-        return True
-    if turn.error:
-        raise lost(rank, self.failure())
-    wake_if_due(link, waiter, progress.oversubscribed)
-    if turn.moved:
-        stay_awake(waiter)
-    if not turn.moved or number >= 0:
+    cdef void *thread = release_gil(has_gil and (link.stream.sink_left or link.stream.body_left))
+    cdef Turn turn = move_along(link)
+    take_gil_back(thread)
+    if is_reached(link, number, room, has_gil):
+        return DONE
+    if link.port and (waiter == NULL or waiter.turns >= TURNS_BEFORE_WAKING or is_urgent):
+        send_now(link)
+    if waiter:
         waiter.events = POLLIN if link.stream.wire or turn.is_flushed else POLLIN | POLLOUT
-        pause(waiter, progress, rank)
-    return False
+        if turn.moved:
+            stay_awake(waiter)
+    return LOST if turn.error else NO_CREDIT
 
 
-cdef bint try_wait_for(LinkState *link, i64 number, bint oversubscribed) noexcept nogil:
-    """The first moments of `Link.wait_for`, without the GIL. False if the request is not yet served and done with."""
-    cdef Waiter waiter
-    if acquire(&link.acknowledged) < number and try_ask(link, number, False):
-        start_waiting(link, &waiter)
-        while True:
-            lock(link)
-            if move_along(link).error or acquire(&link.acknowledged) >= number:
-                break
-            wake_if_due(link, &waiter, oversubscribed)
-            if not pause_briefly(&waiter, oversubscribed):
-                break
-        stop_waiting(link, &waiter)
-    return acquire(&link.acknowledged) >= number and release_owners(link, False)
+cdef bint take_rejection(LinkState *link, i64 key, Request *request) noexcept nogil:
+    if link == NULL or not peek(&link.rejection_count):
+        return False
+    lock(link)
+    cdef Request *found = rejection_of(link, key)
+    if found:
+        poke(&link.rejection_count, link.rejection_count - 1)
+        request[0] = found[0]
+        found[0] = link.rejections[link.rejection_count]
+    unlock(link)
+    return found != NULL

@@ -6,8 +6,8 @@ from libc.stdlib cimport realloc
 
 from osc_rdma._datatypes.layout cimport copy, unpack
 from osc_rdma._system.atomics cimport i64, poke, release
-from osc_rdma._transports.messages.format cimport FOLLOWED, PULLED, REJECTED, Reply, Request, padded
-from osc_rdma._transports.messages.link cimport CREDITS, OFFERS, Expected, LinkState
+from osc_rdma._transports.messages.format cimport REJECTED, Reply, Request, padded
+from osc_rdma._transports.messages.link cimport CREDITS, Expected, LinkState
 from osc_rdma._transports.messages.stream cimport Stream, consume, fill_sink, peek_record
 
 
@@ -15,6 +15,15 @@ cdef inline void acknowledge(LinkState *link, i64 number) noexcept nogil:
     while link.answered < link.added and link.expected[link.answered % CREDITS].number <= number:
         release(&link.answered, link.answered + 1)  # pairs with the acquire in `release_owners`
     release(&link.acknowledged, number)  # pairs with the acquire in `wait_for`, when the agent has read the reply
+
+
+cdef inline Expected *expected_for(LinkState *link, i64 number) noexcept nogil:
+    """Null unless the request of this number has an entry, and is unanswered."""
+    cdef i64 index
+    for index in range(link.answered, link.added):
+        if link.expected[index % CREDITS].number >= number:
+            return &link.expected[index % CREDITS] if link.expected[index % CREDITS].number == number else NULL
+    return NULL
 
 
 cdef inline Request *rejection_of(LinkState *link, i64 key) noexcept nogil:
@@ -26,10 +35,9 @@ cdef inline Request *rejection_of(LinkState *link, i64 key) noexcept nogil:
 
 
 cdef inline void remember_rejection(LinkState *link, const Request *request, i64 number) noexcept nogil:
-    cdef i64 key = OFFERS if request.flags & PULLED else request.key
-    if request.flags & FOLLOWED:
-        key = OFFERS - number
-    elif rejection_of(link, key):
+    cdef const Expected *expected = expected_for(link, number)
+    cdef i64 key = -expected.first if expected and expected.first else request.key
+    if rejection_of(link, key):
         return
     cdef Request *grown = <Request *>realloc(link.rejections, (link.rejection_count + 1) * sizeof(Request))
     if grown == NULL:
@@ -39,17 +47,6 @@ cdef inline void remember_rejection(LinkState *link, const Request *request, i64
     grown[link.rejection_count] = request[0]
     grown[link.rejection_count].key = key
     poke(&link.rejection_count, link.rejection_count + 1)
-
-
-cdef inline Expected *expected_for(LinkState *link, const Reply *reply) noexcept nogil:
-    """The request that waits for this reply's data; null if none does."""
-    cdef i64 index
-    cdef Expected *expected
-    for index in range(link.answered, link.added):
-        expected = &link.expected[index % CREDITS]
-        if expected.number >= reply.number:
-            return expected if expected.number == reply.number and expected.size == reply.size else NULL
-    return NULL
 
 
 cdef inline bint read_replies(LinkState *link) noexcept nogil:
@@ -70,7 +67,9 @@ cdef inline bint read_replies(LinkState *link) noexcept nogil:
         if record == NULL:
             break
         reply = (<const Reply *>record)[0]
-        expected = expected_for(link, &reply) if reply.size > 0 else NULL
+        expected = expected_for(link, reply.number) if reply.size > 0 else NULL
+        if expected and expected.size != reply.size:
+            expected = NULL
         if not link.acknowledged <= reply.number <= link.sent or not (expected or REJECTED <= reply.size <= 0):
             stream.error = EPROTO
             break

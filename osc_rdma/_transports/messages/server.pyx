@@ -11,23 +11,25 @@ from posix.uio cimport iovec
 from osc_rdma._datatypes.layout cimport (
     MAX_OFFSETS, MAX_RUNS, OP_NO_OP, OP_SWAP_IF_EQUAL, Fragment, Run, bounds, gather, listed_fragment, scatter,
 )
-from osc_rdma._datatypes.reduction cimport Operands, allows, element_size, operate
-from osc_rdma._memory.accumulate_lock cimport lock_stripes, stripes_of, unlock_stripes
+from osc_rdma._datatypes.reduction cimport Operands, allows, element_size
+from osc_rdma._memory.accumulate_lock cimport operate_locked, stripes_of
 from osc_rdma._memory.control cimport Door
 from osc_rdma._memory.region_table cimport ABSENT, DEVICE, FOUND, Anchor, Region, Search, enter, leave, search
 from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, load, poke, ring
 from osc_rdma._system.linux cimport process_vm_readv, process_vm_writev
+from osc_rdma._transports.handlers cimport HANDLERS, Records, apply
 from osc_rdma._transports.messages.exposures cimport MEMORY, REGIONS, WORDS, Exposure, exposure_of
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, FETCH, GOODBYE, INDEXED, LEND, NO_PLACE, PLACES, PULLED, PULLED_FRAGMENT, RECALLED,
-    REJECTED, REQUEST_ACCUMULATE, REQUEST_ADD, REQUEST_CAN_PULL, REQUEST_GET, REQUEST_LOOK_UP, REQUEST_NOTHING,
+    REJECTED, REQUEST_ACCUMULATE, REQUEST_ADD, REQUEST_APPLY, REQUEST_GET, REQUEST_LOOK_UP, REQUEST_NOTHING,
     REQUEST_NOTIFY, REQUEST_PUT, REQUEST_SWAP, STREAMED, THREAD_MARKS, Pattern, Reply, Request, Source,
     claim_chunk, described, operator_of, padded,
 )
 from osc_rdma._transports.messages.layout_cache cimport recall, remember
 from osc_rdma._transports.messages.stream cimport (
-    consume, fill_sink, has_rings, is_flushed, peek_record, push, reserve_buffered, reserve_in_ring,
+    consume, fill_sink, has_rings, is_flushed, peek_record, push, reserve_buffered, reserve_in_ring, retract,
 )
+from osc_rdma._transports.transfer cimport DONE, LOCK_BUSY, Status
 
 cdef enum:
     TURN = 1048576  # bytes' worth of work for one link, before the others have theirs
@@ -68,7 +70,7 @@ cdef bint serve(Session *session) noexcept nogil:
             break
         consume(stream, size)
         session.served += 1
-        work += OVERHEAD + (min(request.size, <i64>TURN) if request.kind <= REQUEST_ACCUMULATE else 0)
+        work += OVERHEAD + (min(request.size, <i64>TURN) if request.kind <= REQUEST_APPLY else 0)
         if has_rings(stream) and stream.written - stream.published >= REPLY_BATCH:
             push(stream)
     if not is_flushed(stream) and not (stream.body_left and moved):
@@ -84,17 +86,17 @@ cdef bint serve(Session *session) noexcept nogil:
 cdef i64 record_size(const Request *request, const Stream *stream) noexcept nogil:
     """Negative if the request is malformed."""
     cdef i64 copies = request.kind == REQUEST_PUT
-    if request.kind == REQUEST_CAN_PULL and has_rings(stream):
-        return sizeof(Request) + sizeof(Source)
-    if request.kind > REQUEST_ACCUMULATE:
+    if request.kind > REQUEST_APPLY:
         return -1 if request.kind > REQUEST_NOTHING else sizeof(Request) + sizeof(i64) * (request.kind == REQUEST_SWAP)
     if request.size <= 0 or request.blocks > (MAX_OFFSETS if request.flags & INDEXED else MAX_RUNS):
         return -1
     if request.flags & (STREAMED if has_rings(stream) else PULLED):
         return -1
     if request.flags & STREAMED:
-        return -1 if request.blocks or request.kind == REQUEST_ACCUMULATE else sizeof(Request)
-    if request.kind == REQUEST_ACCUMULATE:
+        return -1 if request.blocks or request.kind >= REQUEST_ACCUMULATE else sizeof(Request)
+    if request.kind == REQUEST_APPLY and request.index >= HANDLERS:
+        return -1
+    if request.kind >= REQUEST_ACCUMULATE:
         if not allows(operator_of(request)) or request.size % element_size(operator_of(request)):
             return -1
         if request.flags & INDEXED and request.size // max(request.blocks, 1) % element_size(operator_of(request)):
@@ -105,7 +107,7 @@ cdef i64 record_size(const Request *request, const Stream *stream) noexcept nogi
     if request.flags & PULLED:
         if request.flags & FETCH or request.size > PULLED_FRAGMENT or request.blocks:
             return -1
-        return -1 if request.kind == REQUEST_ACCUMULATE else sizeof(Request) + sizeof(Source)
+        return -1 if request.kind >= REQUEST_ACCUMULATE else sizeof(Request) + sizeof(Source)
     if request.size > stream.fragment or copies * request.size > stream.fragment:
         return -1
     return sizeof(Request) + described(request) + padded(copies * request.size)
@@ -161,13 +163,11 @@ cdef bint execute(Session *session, const Request *request, const char *rest) no
     """False if the request must be tried again."""
     cdef const Exposure *exposure = exposure_of(request.key)
     cdef bint done = True
-    if request.kind <= REQUEST_ACCUMULATE:
+    if request.kind <= REQUEST_APPLY:
         if is_ours(session, request, rest):
             done = transfer(session, request, exposure, rest)
     elif request.kind == REQUEST_LOOK_UP:
         done = look_up(session, request, exposure)
-    elif request.kind == REQUEST_CAN_PULL:
-        done = can_pull(session, request, <const Source *>rest)
     elif request.kind == REQUEST_NOTHING:
         session.said_goodbye = request.flags & GOODBYE != 0
     else:
@@ -227,20 +227,12 @@ cdef bint atomic(Session *session, const Request *request, const Exposure *expos
     return True
 
 
-cdef bint pull(const Source *source, void *local, i64 size, bint outward=False) noexcept nogil:
+cdef bint pull(const Source *source, void *local, i64 size, bint outward) noexcept nogil:
     cdef iovec here, there
     here.iov_base, there.iov_base, here.iov_len, there.iov_len = local, <void *>source.address, size, size
     if outward:
         return process_vm_writev(source.pid, &here, 1, &there, 1, 0) == size
     return process_vm_readv(source.pid, &here, 1, &there, 1, 0) == size
-
-
-cdef bint can_pull(Session *session, const Request *request, const Source *source) noexcept nogil:
-    cdef i64 *answer = <i64 *>reply(session, session.served + 1, 8, 8)
-    cdef i64 word
-    if answer:
-        answer[0] = pull(source, &word, 8) and word == request.size
-    return answer != NULL
 
 
 cdef inline Search find(const Anchor *anchor, i64 offset, Region *region) noexcept nogil:
@@ -340,14 +332,16 @@ cdef bint transfer(Session *session, const Request *request, const Exposure *exp
     cdef i64 low, high, shift = 0, detaches
     if request.blocks and not read_blocks(&session.stream, request, rest, &fragment):
         return False
-    if exposure == NULL or exposure.role == WORDS or not bounds(&fragment, &low, &high):
-        return reject(session, request)
     rest += described(request)
+    if exposure and exposure.role == MEMORY and request.kind == REQUEST_APPLY:
+        return update(session, request, exposure, &fragment, 0, 0, rest)
+    if exposure == NULL or exposure.role == WORDS or request.kind == REQUEST_APPLY or not bounds(&fragment, &low, &high):
+        return reject(session, request)
     if exposure.role == MEMORY:
         if low < 0 or high > exposure.size:
             return reject(session, request)
         session.detaches = -1
-        return apply(session, request, exposure, &fragment, exposure.address, stripes_of(low, high), rest)
+        return access(session, request, exposure, &fragment, exposure.address, stripes_of(low, high), rest)
 
     cdef Anchor *anchor = &exposure.control.anchor
     detaches = enter_now(anchor)
@@ -357,7 +351,7 @@ cdef bint transfer(Session *session, const Request *request, const Exposure *exp
     cdef bint done = False
     session.detaches = detaches
     if outcome == FOUND:
-        done = apply(session, request, exposure, &fragment, shift, stripes_of(low, high), rest)
+        done = access(session, request, exposure, &fragment, shift, stripes_of(low, high), rest)
     elif outcome == ABSENT:
         done = reject(session, request)
     else:
@@ -367,11 +361,10 @@ cdef bint transfer(Session *session, const Request *request, const Exposure *exp
     return done
 
 
-cdef bint apply(Session *session, const Request *request, const Exposure *exposure, const Fragment *fragment, i64 shift,
-                unsigned stripes, const char *data) noexcept nogil:
+cdef bint access(Session *session, const Request *request, const Exposure *exposure, const Fragment *fragment,
+                 i64 shift, unsigned stripes, const char *data) noexcept nogil:
     cdef Stream *stream = &session.stream
-    cdef char *answer = NULL
-    cdef unsigned busy
+    cdef char *answer
     if request.flags & STREAMED:
         if request.kind == REQUEST_PUT:
             stream.sink, stream.sink_left = <char *>(fragment.address + shift), request.size
@@ -392,16 +385,28 @@ cdef bint apply(Session *session, const Request *request, const Exposure *exposu
         if answer:
             gather(fragment, shift, answer)
         return answer != NULL
+    return update(session, request, exposure, fragment, shift, stripes, data)
 
-    busy = lock_stripes(exposure.control, stripes)
-    if busy:
+
+cdef bint update(Session *session, const Request *request, const Exposure *exposure, const Fragment *fragment,
+                 i64 shift, unsigned stripes, const char *data) noexcept nogil:
+    """An accumulate, or a handler."""
+    cdef Records records = Records(fragment, operator_of(request), Operands(data, data + request.size, NULL))
+    cdef Status status = LOCK_BUSY
+    if request.flags & FETCH:
+        records.operands.result = reply(session, session.served + 1, request.size, request.size)
+        if records.operands.result == NULL:
+            return False
+    if request.kind == REQUEST_APPLY:
+        status = apply(request.index, <char *>exposure.address, exposure.size, exposure.control, &records)
+    elif operate_locked(exposure.control, stripes, records.operator, fragment, shift, records.operands):
+        status = DONE
+    if status != DONE and records.operands.result:
+        retract(&session.stream, records.operands.result - sizeof(Reply), sizeof(Reply) + padded(request.size))
+    if status == LOCK_BUSY:
         poke(&session.stall, FOR_LOCK)
-    elif request.flags & FETCH:
-        answer = reply(session, session.served + 1, request.size, request.size)
-    if session.stall == RUNNING:
-        operate(operator_of(request), fragment, shift, Operands(data, data + request.size, answer))
-    unlock_stripes(exposure.control, stripes & ~busy)
-    return session.stall == RUNNING
+        return False
+    return status == DONE or reject(session, request)
 
 
 cdef bint go_on_streaming(Session *session) noexcept nogil:

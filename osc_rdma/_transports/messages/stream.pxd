@@ -117,3 +117,11 @@ cdef inline void consume(Stream *stream, i64 size) noexcept nogil:
     if stream.read - stream.returned >= stream.fragment:
         stream.returned = stream.read
         release(&stream.reading.head, stream.read)
+
+
+cdef inline void retract(Stream *stream, const char *record, i64 size) noexcept nogil:
+    """Give back the room that was taken last."""
+    if stream.outgoing.start == stream.outgoing.end:
+        stream.written -= stride(stream, record - place_in(stream, stream.writing, 0), size)
+    else:
+        stream.outgoing.end -= size + sizeof(i64) * has_rings(stream)

@@ -6,45 +6,55 @@ either way, and small ones are messages too, since those are batched.
 
 import errno
 import os
-from collections import deque
 
 cimport cython
 from cpython.ref cimport PyObject
+from libc.errno cimport ECONNABORTED
 from libc.string cimport memcpy
 
-from osc_rdma._datatypes.layout cimport Span, contiguous
+from osc_rdma._datatypes.layout cimport Span
 from osc_rdma._memory.region_table cimport Region, RegionTable, contains
+from osc_rdma._system cimport spin_lock
 from osc_rdma._system.atomics cimport acquire, i64, peek, poke, release
+from osc_rdma._system.gil cimport HOLD_GIL, release_gil, take_gil_back
 from osc_rdma._system.linux cimport POLLIN
-from osc_rdma._system.wait cimport Progress, Waiter, begin, end, pause, stay_awake
-from osc_rdma._transports.endpoint cimport Completion, Part, add_to_statistic, begin_bytes, flush_now
+from osc_rdma._system.wait cimport Progress, Waiter, stay_awake, watch
+from osc_rdma._transports.endpoint cimport (
+    Completion, Part, add_to_statistic, count_transfer, empty_mark, flush_now, raise_to, start_bytes,
+)
+from osc_rdma._transports.keeper cimport Kept, keep, let_go
 from osc_rdma._transports.messages.active_messages cimport QUICK, ActiveMessages
 from osc_rdma._transports.messages.authentication cimport Block
 from osc_rdma._transports.messages.format cimport LEND
 from osc_rdma._transports.messages.link cimport Link, link_over_wire
 from osc_rdma._transports.ofi cimport abi
 from osc_rdma._transports.ofi.channels cimport (
-    BEGUN, NO_ROOM, RECALLED, Channel, Outcome, Rdma, ask, begin_transfer, dial, probe, progress,
+    BEGUN, MOST_TRANSFERS, NO_ROOM, RECALLED, Channel, Outcome, Rdma, ask, begin_transfer, dial, probe, progress,
 )
 from osc_rdma._transports.ofi.fabric cimport Port
 from osc_rdma._transports.ofi.pinning cimport Pinned, pinned_for
-from osc_rdma._transports.ofi.posting cimport READ, SEGMENT, WRITE, Fabric, Name, lock, unlock
-from osc_rdma._transports.transfer cimport ACCUMULATE, GET, LENT, PUT, Keeper, Kind, Remote, Transfer, is_contiguous
-
-from osc_rdma._system.errors import lost
+from osc_rdma._transports.ofi.posting cimport READ, SEGMENT, SMALL, WRITE, Fabric, Name, lock, unlock
+from osc_rdma._transports.transfer cimport (
+    ACCUMULATE, DONE, GET, LENT, LOCK_BUSY, LOST, NO_CREDIT, NOT_CONNECTED, PUT, QUEUED, Kind, Mark, Remote, Status,
+    Transfer, has_gil, is_contiguous, local_span, restart,
+)
 
 cdef enum:
     RDMA = 2  # a lane, beside those of the messages
 
+cdef enum Way:
+    UNDECIDED
+    BY_RDMA
+    BY_MESSAGES
+
 cdef enum:  # bytes
     LEAST_IN_SOFTWARE = 32768
     LEAST_NOTIFIED = 65536  # a smaller transfer travels in one message with its notification
-    HOLD_GIL = 65536
 
-cdef enum:
-    MOST_KEYS = 65536
 
-cdef list abandoned = []  # buffers that a provider may yet touch, though their connection is gone
+cdef struct Held:
+    # For an unfinished write or read.
+    Kept buffer, pinned
 
 
 @cython.final
@@ -57,11 +67,14 @@ cdef class Connection:
     cdef Block secret
     cdef dict links
     cdef Channel *channel  # that of the quick link, which owns it
-    cdef object held       # of unfinished transfers, oldest first: the number, the buffer's owner and its registration
-    cdef i64 last_large    # the number of one that may take long to copy
+    cdef i64 last_large    # the number of a transfer that may take long to copy
+    cdef i64 watchers
+    cdef Held[MOST_TRANSFERS] held  # by number
+    cdef i64 released      # all transfers up to this number have finished, and hold nothing
+    cdef i64 releasing     # a lock on that
 
     def __init__(self, Port port not None, i64 identity, bytes address, bytes secret):
-        self.fabric, self.links, self.held = port.fabric, {}, deque()
+        self.fabric, self.links = port.fabric, {}
         self.name.identity = identity
         memcpy(self.name.address, <char *>address, min(len(address), sizeof(self.name.address)))
         memcpy(&self.secret, <char *>secret, sizeof(Block))
@@ -69,8 +82,8 @@ cdef class Connection:
         self.channel = <Channel *>quick.state.stream.wire
 
     def __dealloc__(self):
-        if self.held and self.channel.finished < self.channel.begun:
-            abandoned.append(self.held)
+        if self.channel:  # a provider may yet touch the buffers of unfinished transfers, so those stay
+            self.release_up_to(self.channel.finished, True)
 
     def link(self, int lane):
         cdef Channel *channel = NULL
@@ -102,216 +115,230 @@ cdef class Connection:
             unlock()
         return ended
 
-    cdef Outcome try_to_begin(self, const Rdma *rdma, i64 *number) noexcept nogil:
+    cdef Outcome begin(self, const Rdma *rdma, Held held, i64 *number, bint has_gil) noexcept nogil:
+        """Take over `held`. `number` becomes that of the newest transfer."""
         cdef Outcome outcome = NO_ROOM
+        cdef i64 finished = 0
+        cdef void *thread = release_gil(has_gil and rdma.size >= HOLD_GIL)
         if lock():
-            outcome = begin_transfer(self.channel, rdma)
+            if self.channel.begun - acquire(&self.released) < MOST_TRANSFERS:  # pairs with `release_up_to`
+                outcome = begin_transfer(self.channel, rdma)
             number[0] = self.channel.begun
+            finished = 0 if self.channel.peer.error else self.channel.finished  # those that fail finish too
+            if outcome == BEGUN:
+                self.held[number[0] % MOST_TRANSFERS] = held
             unlock()
+        take_gil_back(thread)
+        if rdma.size >= HOLD_GIL:
+            poke(&self.last_large, number[0])
+        if outcome != BEGUN:
+            let_go_of(held, has_gil)
+        self.release_up_to(finished, has_gil)  # the agent may have finished them, and this program may never wait
         return outcome
 
-    cdef i64 look(self) noexcept nogil:
-        """Return the number up to which all transfers have finished, or -1 if the peer is lost."""
-        cdef i64 finished = -1
+    cdef int look(self, bint has_gil) noexcept nogil:
+        """Give progress, and let go of the buffers that are done with. Return an error number if the peer is lost."""
+        cdef i64 finished = 0
+        cdef int error = ECONNABORTED
+        cdef bint may_copy = self.fabric.is_software and peek(&self.last_large) > peek(&self.released)
+        cdef void *thread = release_gil(has_gil and may_copy)
         if lock():
             progress(self.fabric)
-            finished = -1 if self.channel.peer.error else self.channel.finished
+            error, finished = self.channel.peer.error, self.channel.finished
             unlock()
-        return finished
+        take_gil_back(thread)
+        if not error:
+            self.release_up_to(finished, has_gil)
+        return error
 
-    cdef bint holds_finished(self) except -1:
-        """Only a hint, as it takes no lock."""
-        return self.held and <i64>self.held[0][0] <= peek(&self.channel.finished)
+    cdef void release_up_to(self, i64 finished, bint has_gil) noexcept nogil:
+        cdef Held held, nothing = Held(Kept(NULL, NULL), Kept(NULL, NULL))
+        cdef i64 place
+        while peek(&self.released) < finished:
+            held = nothing
+            spin_lock.lock(&self.releasing)
+            if self.released < finished:  # or another thread was quicker
+                place = (self.released + 1) % MOST_TRANSFERS
+                held, self.held[place] = self.held[place], nothing
+                release(&self.released, self.released + 1)
+            spin_lock.unlock(&self.releasing)
+            let_go_of(held, has_gil)
 
-    cdef i64 finished(self, int rank) except -1:
-        """Give progress, and let go of the buffers that are done with."""
-        cdef i64 finished
-        if self.fabric.is_software and self.last_large > peek(&self.channel.finished):
-            with nogil:
-                finished = self.look()
-        else:
-            finished = self.look()
-        if finished < 0:
-            raise lost(rank, os.strerror(self.channel.peer.error or errno.ECONNABORTED))
-        while self.held and <i64>self.held[0][0] <= finished:
-            self.held.popleft()
-        return finished
+
+cdef inline void let_go_of(Held held, bint has_gil) noexcept nogil:
+    let_go(held.pinned, has_gil)
+    let_go(held.buffer, has_gil)
+
+
+cdef Kept pin(Fabric *fabric, Transfer *transfer) noexcept with gil:
+    """The buffer's `Pinned`; or nothing, if it is to go through the pool."""
+    cdef const Span *local = local_span(transfer)
+    try:
+        pinned = pinned_for(fabric, local.address, local.bytes, <object>local.owner, transfer.kind == GET)
+    except MemoryError:
+        pinned = None
+    return keep(NULL if pinned is None else <PyObject *>pinned, NULL)
 
 
 @cython.final
 cdef class RdmaEndpoint(ActiveMessages):
     cdef Connection connection
-    cdef i64 least                # bytes of a write or a read
-    cdef i64 last, last_buffer    # the numbers of the newest transfer, and of the newest that uses its buffer
-    cdef i64 done                 # all up to this number are known to have finished; `try_flush` acquires it
-    cdef RegionTable keys         # that the target has lent; one of 0 says that it has none for the region
-    cdef i64 recalls              # of the channel, from before they were asked for
+    cdef i64 least              # bytes of a write or a read
+    cdef i64 last, last_buffer  # the numbers of the newest transfer, and of the newest that uses its buffer
+    cdef RegionTable keys       # that the target has lent; one of 0 says that it has none for the region
+    cdef i64 recalls            # of the channel, from before they were asked for
+    cdef i64 keys_lock          # of those two
 
     def __init__(self, transport, int rank, Connection connection not None):
         ActiveMessages.__init__(self, transport, rank, connection.link, 2)
-        self.connection = connection
+        self.connection, self.keys = connection, RegionTable()
         self.least = LEAST_IN_SOFTWARE if connection.fabric.is_software else 0
+        self.connect_lane(QUICK)
 
-    cdef inline bint suits_rdma(self, const Transfer *transfer) noexcept nogil:
-        cdef i64 least = LEAST_NOTIFIED if transfer.notify else self.least
-        return transfer.kind != ACCUMULATE and transfer.target.bytes >= least and is_contiguous(transfer)
-
-    cdef bint try_start(self, const Transfer *transfer, const Keeper *keeper) noexcept nogil:
-        """Registrations and keys are Python objects. So a caller without the GIL sends small ones as messages."""
-        return (keeper or not self.suits_rdma(transfer)) and ActiveMessages.try_start(self, transfer, keeper)
-
-    cdef bint try_flush(self, bint local, bint waits) noexcept nogil:
-        return peek(&self.last) <= acquire(&self.done) and ActiveMessages.try_flush(self, local, waits)
-
-    cdef int start(self, Transfer *transfer) except -1:
+    cdef Status submit(self, Transfer *transfer) noexcept nogil:
         cdef Rdma rdma
-        if self.suits_rdma(transfer):
-            while self.aim(transfer, &rdma):
-                if self.move(transfer, &rdma):
-                    return self.notify(transfer) if transfer.notify else 0
-        return ActiveMessages.start(self, transfer)
+        cdef Status status = DONE
+        if transfer.advance.way == UNDECIDED:
+            transfer.advance.way = BY_MESSAGES
+            if transfer.kind < ACCUMULATE and is_contiguous(transfer):
+                if transfer.target.bytes >= (LEAST_NOTIFIED if transfer.notify else self.least):
+                    transfer.advance.way = BY_RDMA
+        empty_mark(&transfer.awaited, RDMA)
+        while transfer.advance.way == BY_RDMA and transfer.advance.done < transfer.target.bytes:
+            if not self.aim(transfer, &rdma):
+                return NOT_CONNECTED
+            if transfer.advance.way == BY_RDMA and (status := self.submit_pieces(transfer, &rdma)) != DONE:
+                return status
+        if transfer.advance.way == BY_MESSAGES:
+            return ActiveMessages.submit(self, transfer)
+        if transfer.notify:  # a message may overtake a write
+            transfer.awaited.numbers[RDMA] = transfer.advance.first or peek(&self.last)
+            if acquire(&self.connection.released) < transfer.awaited.numbers[RDMA]:
+                return NO_CREDIT
+            transfer.advance.last = transfer.advance.first = 0
+            transfer.awaited.lane = QUICK
+            if self.submit_notification(transfer, QUICK) != QUEUED:
+                return NO_CREDIT
+        transfer.advance.first = 0  # nothing is refused
+        count_transfer(&self.counts, transfer)
+        return QUEUED
 
-    cdef bint aim(self, const Transfer *transfer, Rdma *rdma) except -1:
-        """Fill in the target's side. False if it has no key."""
-        cdef bint is_virtual = self.connection.fabric.modes & abi.FI_MR_VIRT_ADDR
-        cdef Region region
-        if transfer.remote.rdma_key != LENT:
-            rdma.remote = transfer.target.address + (transfer.remote.address if is_virtual else 0)
-            rdma.key, rdma.recalls = transfer.remote.rdma_key - 1, -1
-            return transfer.remote.rdma_key != 0
-        if not self.borrow(transfer, &region, &rdma.recalls):
-            return False
-        rdma.remote = transfer.target.address - region.base + (region.address if is_virtual else 0)
-        rdma.key = region.key - 1
-        return region.key and contains(&region, transfer.target.low, transfer.target.high)
-
-    cdef bint borrow(self, const Transfer *transfer, Region *region, i64 *recalls) except -1:
-        """Find the region at the transfer's start with its key, and the count of recalls at which that is good."""
+    cdef bint aim(self, Transfer *transfer, Rdma *rdma) noexcept nogil:
+        """Fill in the target's side, or turn the transfer to messages. False if a key must be borrowed first."""
+        cdef const Remote *remote = &transfer.aim.remote
+        cdef Region region = Region(0, transfer.target.high, remote.address, remote.rdma_key, 0)
         cdef const Region *known
-        recalls[0] = peek(&self.connection.channel.recalls)
-        if self.keys is None or self.recalls != recalls[0] or self.keys.size >= MOST_KEYS:
-            self.keys, self.recalls = RegionTable(), recalls[0]
-        cdef RegionTable keys = self.keys  # another thread may replace it during the wait
-        known = keys.overlapping(transfer.target.low, 1)
-        if known:
-            region[0] = known[0]
-            return True
-        if not self.ask_for_region(transfer.remote, transfer.target.low, LEND, region):
-            return False
-        while (known := keys.overlapping(region.base, region.size)) != NULL:
-            keys.remove(known.base)
-        keys.insert(region)
-        return True
-
-    cdef bint move(self, const Transfer *transfer, Rdma *rdma) except -1:
-        """False if the key has been recalled, and the transfer must be begun again."""
-        cdef Fabric *fabric = self.connection.fabric
-        cdef const Span *local = &transfer.source if transfer.kind == PUT else &transfer.result
-        cdef i64 left = local.bytes, number = 0
-        cdef bint is_injected = transfer.kind == PUT and left <= fabric.inject_size, uses_buffer = False
-        cdef Outcome outcome
-        cdef Pinned pinned = None
-        rdma.verb, rdma.local = WRITE if transfer.kind == PUT else READ, <char *>local.address
-        rdma.is_staged = False
-        if self.connection.holds_finished():  # the agent has finished them, and this program may never wait
-            self.connection.finished(self.rank)
-        if fabric.registers_origin and not is_injected:
-            pinned = pinned_for(fabric, local.address, left, <object>local.owner, transfer.kind == GET)
-            rdma.is_staged = pinned is None
-        rdma.descriptor = NULL if pinned is None else pinned.registered.descriptor
-        while left:
-            rdma.size = min(left, min(<i64>SEGMENT, fabric.largest) if rdma.is_staged else fabric.largest)
-            outcome = self.begin_piece(rdma, &number)
-            if outcome == RECALLED:
+        rdma.recalls = -1
+        if remote.rdma_key == LENT:
+            spin_lock.lock(&self.keys_lock)
+            known, rdma.recalls = self.keys.overlapping(transfer.target.low, 1), self.recalls
+            if known:
+                region = known[0]
+            spin_lock.unlock(&self.keys_lock)
+            if known == NULL or rdma.recalls != peek(&self.connection.channel.recalls):
                 return False
-            poke(&self.last, max(self.last, number))
-            if outcome == BEGUN:
-                self.connection.held.append((number, <object>local.owner, pinned))
-                self.last_buffer, uses_buffer = max(self.last_buffer, number), True
-            left -= rdma.size
-            rdma.local += rdma.size
-            rdma.remote += rdma.size
-        if transfer.completion and (uses_buffer or not (<Completion>transfer.completion).local):
-            self.add_part(<Completion>transfer.completion, self.last)
+        rdma.key, rdma.remote = region.key - 1, transfer.target.address - region.base
+        if self.connection.fabric.modes & abi.FI_MR_VIRT_ADDR:
+            rdma.remote += region.address
+        if not (region.key and contains(&region, transfer.target.low, transfer.target.high)):
+            restart(transfer)
+            transfer.advance.way = BY_MESSAGES
         return True
 
-    cdef Outcome begin_piece(self, const Rdma *rdma, i64 *number) except NO_ROOM:
-        cdef Connection connection = self.connection
-        cdef Waiter waiter
-        cdef Outcome outcome
-        begin(&waiter, NULL)
-        waiter.fd, waiter.events = connection.fabric.fd, POLLIN
-        try:
-            while True:
-                if rdma.size < HOLD_GIL:
-                    outcome = connection.try_to_begin(rdma, number)
-                else:
-                    with nogil:
-                        outcome = connection.try_to_begin(rdma, number)
-                    connection.last_large = number[0]
-                if outcome != NO_ROOM:
-                    return outcome
-                self.step(&waiter)
-        finally:
-            end(&waiter)
+    cdef int connect(self, Transfer *transfer) except -1 nogil:
+        """Borrow the key of the region at the transfer's start."""
+        cdef Region region
+        if transfer.awaited.lane != RDMA:
+            return ActiveMessages.connect(self, transfer)
+        cdef i64 recalls = peek(&self.connection.channel.recalls)
+        cdef int status = self.ask_for_region(transfer.aim.remote, transfer.target.low, LEND, &region, has_gil(transfer))
+        if status:
+            return status
+        spin_lock.lock(&self.keys_lock)
+        if self.recalls < recalls:
+            self.keys.forget()
+            self.recalls = recalls
+        if self.recalls == recalls and region.size:
+            self.keys.remember(&region)
+        if self.keys.overlapping(transfer.target.low, 1) == NULL:
+            transfer.aim.remote.rdma_key = 0
+        spin_lock.unlock(&self.keys_lock)
+        return DONE
 
-    cdef int step(self, Waiter *waiter) except -1:
-        cdef i64 finished = self.connection.finished(self.rank)
-        if finished <= self.done:
-            return pause(waiter, self.progress, self.rank)
-        release(&self.done, finished)
-        stay_awake(waiter)
-        return 0
+    cdef Status submit_pieces(self, Transfer *transfer, Rdma *rdma) noexcept nogil:
+        """DONE also if the key has been recalled, and the rest must be aimed again."""
+        cdef Fabric *fabric = self.connection.fabric
+        cdef const Span *local = local_span(transfer)
+        cdef i64 remote = rdma.remote, number = 0, done
+        cdef Outcome outcome = BEGUN
+        cdef Kept pinned = Kept(NULL, NULL)
+        rdma.verb, rdma.is_staged, rdma.descriptor = WRITE if transfer.kind == PUT else READ, False, NULL
+        if transfer.kind == PUT and local.bytes <= (SMALL if local.owner == NULL else fabric.inject_size):
+            rdma.is_staged = local.owner == NULL  # it may lie on a stack, and a provider may put off even an injection
+        elif fabric.registers_origin:
+            if has_gil(transfer) and transfer.advance.done % fabric.largest == 0:  # or else it has been staged so far
+                pinned = pin(fabric, transfer)
+            rdma.is_staged = pinned.owner == NULL
+            rdma.descriptor = NULL if rdma.is_staged else (<Pinned>pinned.owner).registered.descriptor
+        while (done := transfer.advance.done) < local.bytes:
+            rdma.local, rdma.remote = <char *>local.address + done, remote + done
+            rdma.size = min(local.bytes - done, min(<i64>SEGMENT, fabric.largest) if rdma.is_staged else fabric.largest)
+            outcome = self.connection.begin(
+                rdma, Held(keep(local.owner, transfer.keeper), keep(pinned.owner, NULL)), &number, has_gil(transfer))
+            if outcome == RECALLED or outcome == NO_ROOM:
+                break
+            raise_to(&self.last, number)
+            if outcome == BEGUN:
+                raise_to(&self.last_buffer, number)
+            if transfer.completion and (outcome == BEGUN or not (<Completion>transfer.completion).local):
+                transfer.advance.last = number
+            transfer.advance.done, transfer.advance.first = done + rdma.size, number
+        let_go(pinned, True)
+        if outcome != NO_ROOM:
+            return DONE
+        transfer.awaited.numbers[RDMA] = min(peek(&self.connection.released) + 1, number)
+        if peek(&self.connection.released) < number:
+            return NO_CREDIT
+        return LOST if self.is_lost(has_gil(transfer)) else LOCK_BUSY  # other channels have the whole pool
 
-    cdef int wait_until_done(self, i64 number) except -1:
-        cdef Waiter waiter
-        add_to_statistic(&self.waits, self.done < number)
-        begin(&waiter, NULL)
-        waiter.fd, waiter.events = self.connection.fabric.fd, POLLIN
-        try:
-            while self.done < number:
-                self.step(&waiter)
-        finally:
-            end(&waiter)
-        return 0
+    cdef bint is_lost(self, bint has_gil) noexcept nogil:
+        cdef int error = self.connection.look(has_gil)
+        if error:
+            poke(&self.error, error)
+        return error
 
-    cdef int notify(self, const Transfer *transfer) except -1:
-        self.signal(transfer.counters, transfer.notify, 1, True)
-        return self.send()
+    cdef void mark(self, Mark *mark) noexcept nogil:
+        ActiveMessages.mark(self, mark)
+        mark.numbers[RDMA] = peek(&self.last_buffer if mark.local else &self.last)
 
-    cdef int add_part(self, Completion completion, i64 number) except -1:
-        cdef Part part = completion.add(self)
-        part.lane, part.last = RDMA, number
-        return 0
-
-    cdef int flush(self, Completion completion) except -1:
-        cdef i64 number = self.last_buffer if completion.local else self.last
-        if number > self.done:
-            self.add_part(completion, number)
-        return ActiveMessages.flush(self, completion)
-
-    cdef int push(self, Part part, bint local) except -1:
-        return 0 if part.lane == RDMA else ActiveMessages.push(self, part, local)
-
-    cdef bint drive(self, Part part, Completion completion, bint block) except -1:
-        if part.lane != RDMA:
-            return ActiveMessages.drive(self, part, completion, block)
-        if block:
-            self.wait_until_done(part.last)
-        elif self.done < part.last:
-            release(&self.done, max(self.connection.finished(self.rank), self.done))
-        return self.done >= part.last
+    cdef Status flush(self, const Mark *mark, bint has_gil, Waiter *waiter) noexcept nogil:
+        cdef Status status = ActiveMessages.flush(self, mark, has_gil, waiter)
+        cdef i64 before = acquire(&self.connection.released)  # pairs with the release in `release_up_to`
+        if status != DONE or before >= mark.numbers[RDMA]:
+            return status
+        if waiter and not waiter.turns:
+            add_to_statistic(&self.counts.waits, 1)
+        if self.is_lost(has_gil):
+            return LOST
+        if waiter:
+            watch(waiter, NULL, self.connection.fabric.fd, &self.connection.watchers)
+            waiter.events = POLLIN
+            if peek(&self.connection.released) > before:
+                stay_awake(waiter)
+        return DONE if acquire(&self.connection.released) >= mark.numbers[RDMA] else NO_CREDIT
 
     cdef int descriptor(self, Part part) noexcept:
         return -1  # the fabric's is good only after a call that readies it, which is the agent's
 
     cdef int signal(self, Remote remote, i64 offset, i64 value, bint ordered) except -1:
         if ordered:  # a message may overtake a write
-            self.wait_until_done(self.last)
+            self.wait_until(RDMA, peek(&self.last), True)
         return ActiveMessages.signal(self, remote, offset, value, ordered)
 
     cdef bint signal_outcome(self, Remote remote, i64 offset, i64 failure) except -1:
-        return self.done >= self.last and ActiveMessages.signal_outcome(self, remote, offset, failure)
+        if acquire(&self.connection.released) < peek(&self.last):
+            return False
+        return ActiveMessages.signal_outcome(self, remote, offset, failure)
 
     def try_out(self, Progress patience not None, i64 address, i64 key, i64 rdma_key):
         """Read the first of the target's two words, write it to the second, and return both as a message finds them."""
@@ -323,7 +350,5 @@ cdef class RdmaEndpoint(ActiveMessages):
         return bytes(words)
 
     cdef int exchange(self, Kind kind, Remote remote, i64 offset, bytearray buffer, i64 size) except -1:
-        cdef Span local
-        contiguous(&local, <i64><char *>buffer, size, <PyObject *>buffer)
-        begin_bytes(self, kind, remote, offset, local, None)
+        start_bytes(self, kind, remote, offset, <i64><char *>buffer, size, <PyObject *>buffer)
         return flush_now(self, False)

@@ -1,7 +1,7 @@
 cimport cython
 
 from osc_rdma._core.domain cimport Domain
-from osc_rdma._core.target cimport Target
+from osc_rdma._core.target cimport Peer
 from osc_rdma._system.atomics cimport i64, poke
 from osc_rdma._transports.endpoint cimport Completion
 from osc_rdma._window.requests.generalized cimport Generalized
@@ -20,7 +20,7 @@ cdef list spares
 @cython.final
 cdef class Pending:
     cdef Domain domain
-    cdef Target target
+    cdef Peer peer
     cdef Completion completion
     cdef Generalized generalized  # None once the transfer is over
     cdef bint is_polled           # it counts in `polled`

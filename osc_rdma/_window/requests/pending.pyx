@@ -112,7 +112,7 @@ cdef int raise_failures(Domain domain, int rank) except -1:
     cdef Pending pending
     error = None
     for pending in list(failed) if failed else ():
-        if pending.domain is domain and (rank < 0 or pending.target.rank == rank):
+        if pending.domain is domain and (rank < 0 or pending.peer.rank == rank):
             count_requests(domain, -1)
             if not peek(&(<Generalized>failed.pop(pending)).outcome.is_told):
                 error = pending.completion.error if error is None else error
@@ -134,11 +134,11 @@ cdef Py_ssize_t complete_finished(list candidates) except -1:
     cdef Py_ssize_t count = 0
     for pending in candidates:
         part = pending.completion.parts
-        if stalled and part is not None and (part.endpoint, part.lane) in stalled:
+        if stalled and part is not None and (part.endpoint, part.mark.lane) in stalled:
             continue
         if pending.completion.test():
             pending.complete()
             count += 1
         elif (part := pending.completion.parts) is not None:
-            stalled.add((part.endpoint, part.lane))
+            stalled.add((part.endpoint, part.mark.lane))
     return count

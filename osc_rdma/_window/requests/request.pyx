@@ -11,8 +11,8 @@ cimport cython
 from cpython.object cimport PyObject, PyTypeObject
 from libc.string cimport memcpy
 
-from osc_rdma._core.domain cimport target_of
-from osc_rdma._core.target cimport Target, is_pending
+from osc_rdma._core.domain cimport peer_of
+from osc_rdma._core.target cimport Peer, is_pending
 from osc_rdma._system.atomics cimport fence_acq_rel
 from osc_rdma._transports.endpoint cimport Part
 from osc_rdma._window.requests.generalized cimport HANDLE_SIZE, Generalized, handle_of
@@ -86,7 +86,7 @@ cdef object request_for(Domain domain, int rank, Completion completion, bint ove
     if part.next is None and part.request is not None and isinstance(part.request, NativeRequest):
         return part.request
     cdef Pending pending = Pending.__new__(Pending)
-    pending.domain, pending.target, pending.completion = domain, target_of(domain, rank), completion
+    pending.domain, pending.peer, pending.completion = domain, peer_of(domain, rank), completion
     pending.generalized = spares.pop() if spares else Generalized()
     request = copy_of(OurRequest, pending.generalized.handle)
     request._pending = pending
@@ -166,13 +166,13 @@ cdef list ours_among(tuple requests):
 cdef int wait_for_transfers(list taken) except -1:
     """Like any wait of ours, this gives MPI progress."""
     cdef Pending pending
-    cdef Target pushed = None
+    cdef Peer pushed = None
     try:
         for pending in reversed(taken):  # the newest first, whose acknowledgement covers the others
-            if pending.target is pushed:
+            if pending.peer is pushed:
                 pending.count_as_pushed()  # its wait sends whatever is left
             else:
-                pushed = pending.target
+                pushed = pending.peer
                 pending.push()
         for pending in taken:
             if pending.generalized is not None:
@@ -191,7 +191,7 @@ cdef int complete_flushed(Domain domain, int rank) except -1:
     cdef Pending pending
     complete_finished([pending for pending in all_polled() if pending.domain is domain])
     for pending in list(pendings):
-        if pending.domain is domain and not pending.is_polled and not is_pending(pending.target):
+        if pending.domain is domain and not pending.is_polled and not is_pending(&pending.peer.target):
             pending.wait()
     if completing:  # other threads have yet to tell the MPI of what they have found finished
         until(lambda: not completing, domain.team)

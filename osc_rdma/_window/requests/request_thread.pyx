@@ -155,9 +155,9 @@ cdef int look_for_lost_targets() except -1:
     cdef set alive = set()
     for pending in all_polled():
         try:
-            if pending.target not in alive:
-                pending.domain.team.check(pending.target.rank, 0)
-                alive.add(pending.target)
+            if pending.peer not in alive:
+                pending.domain.team.check(pending.peer.rank, 0)
+                alive.add(pending.peer)
         except MPI.Exception as error:
             pending.fail(error)
     return 0

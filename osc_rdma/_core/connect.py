@@ -1,4 +1,4 @@
-"""How a domain reaches each rank: what it maps, and which endpoints it has."""
+"""How a domain reaches each rank: what it maps, and which endpoint it has."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from osc_rdma._core.peer_table import Home
 from osc_rdma._core.protocols.fragments import Fragments
 from osc_rdma._core.regions.region_cache import Regions
 from osc_rdma._core.sync import remote_counters
-from osc_rdma._core.target import Target
+from osc_rdma._core.target import Peer
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
+from osc_rdma._transports.plan import Accumulates
 
 if TYPE_CHECKING:
     from osc_rdma._core.domain import Domain
@@ -23,23 +24,30 @@ _ANCHOR, _PINS = remote_counters.anchor_offset(), remote_counters.pins_offset()
 _NOTHING = View(0, 0, None)
 
 
-def connect(domain: Domain, rank: int) -> Target:
-    record, dynamic = domain.peers.of(rank), domain.spec.flavor == MPI.WIN_FLAVOR_DYNAMIC
+def connect(domain: Domain, rank: int) -> Peer:
+    plan, record, dynamic = domain.plan, domain.peers.of(rank), domain.spec.flavor == MPI.WIN_FLAVOR_DYNAMIC
     control = map_words(domain, rank, record.control)
     mapped_at = None if dynamic else _map_memory(domain, rank, record)
     # Nothing would keep a region attached during an immediate copy, unless its table is mapped.
-    route = domain.plan.endpoints(rank, wants_immediate=mapped_at is None and (control != 0 or not dynamic))
-    if domain.pool:
-        route = [Fragments(each, domain.pool) for each in route]
-    general = route[-1] if domain.plan.general(rank) else None
-    control_words = remote_counters.RemoteCounters(
-        control, general, record.control, record.control_key, domain.team, domain.memory.control
+    endpoint = plan.endpoint(rank, wants_immediate=mapped_at is None and (control != 0 or not dynamic))
+    if endpoint and domain.pool:
+        endpoint = Fragments(endpoint, domain.pool)
+    general, in_place = plan.general(rank), plan.accumulates is Accumulates.IN_PLACE
+    words = remote_counters.RemoteCounters(
+        control, endpoint, record.control, record.control_key, domain.team, domain.memory.control
     )
     regions = None
     if dynamic:
         heap = domain.team.process(rank).heap if control and rank != domain.rank else None
-        regions = Regions(control and control + _ANCHOR, heap)
-    return Target(rank, record, mapped_at, control_words, route, regions)
+        regions = Regions(control and control + _ANCHOR, heap, bool(plan.atomic_domain), domain.spec.drains)
+    features = {
+        "endpoint": endpoint,
+        "applies": general and in_place,
+        "copies": endpoint and not general,
+        "native": plan.accumulates is Accumulates.NATIVE,
+        "mapped lock": control and in_place,
+    }
+    return Peer(rank, record, mapped_at, words, endpoint, regions, frozenset(filter(features.get, features)))
 
 
 def map_words(domain: Domain, rank: int, address: int) -> int:
@@ -95,9 +103,8 @@ def view_of(domain: Domain, rank: int) -> tuple[View, int]:
 def statistics(domain: Domain) -> dict[str, dict[str, int]]:
     """For each transport, what this rank has sent through it."""
     totals = {name: [0, 0, 0] for name in domain.plan.names}
-    for target in domain.touched:
-        rows = [(each.transport.name, each.operations, each.bytes, each.waits) for each in target.route]
-        for name, *counts in [*rows, (domain.plan.local.name, target.mapped_operations, target.mapped_bytes, 0)]:
+    for peer in domain.touched:
+        for name, *counts in peer.statistics(domain.plan.local.name):
             if any(counts):
                 totals[name] = list(map(operator.add, totals.get(name, (0, 0, 0)), counts))
     return {name: dict(zip(("operations", "bytes", "waits"), row, strict=True)) for name, row in totals.items()}

@@ -1,6 +1,0 @@
-from typing import final
-
-from osc_rdma._transports.messages.active_messages import ActiveMessages
-
-@final
-class PullingMessages(ActiveMessages): ...
