@@ -1,4 +1,4 @@
-"""These tests need a CUDA driver. tests/jobs/test_job_gpu.py runs them on the stand-in, and on a real one."""
+"""These tests need a CUDA driver. tests/jobs/gpu/test_job_gpu.py runs them on the stand-in, and on a real one."""
 
 import pytest
 from support.gpu import use_device

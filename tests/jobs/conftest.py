@@ -1,28 +1,5 @@
-import shutil
+"""Tests that start MPI jobs of their own.
 
-import pytest
-from support.launch import PROGRAMS
-from support.libfabric import stand_in_settings
-from support.plugins import search_path
-
-
-@pytest.fixture
-def card(tmp_path_factory):
-    """The settings with which one job can use `support.limited`."""
-    return stand_in_settings(tmp_path_factory)
-
-
-@pytest.fixture
-def install(tmp_path):
-    """Make a distribution of `odd_transports` with these entry points, and return the path that has it."""
-
-    def make(**entry_points):
-        metadata = tmp_path / "odd_transports-1.0.dist-info"
-        metadata.mkdir()
-        (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: odd_transports\nVersion: 1.0\n")
-        lines = [f"{name} = odd_transports:{value}" for name, value in entry_points.items()]
-        (metadata / "entry_points.txt").write_text("\n".join(["[osc_rdma.transports]", *lines]))
-        shutil.copy(PROGRAMS / "odd_transports.py", tmp_path)
-        return search_path(tmp_path)
-
-    return make
+Each folder is one subject. It has the tests, `test_job_*.py`, and beside them the programs that they start.
+The programs that several subjects start are in `common`.
+"""

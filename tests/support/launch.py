@@ -2,11 +2,13 @@
 
 import contextlib
 import importlib.util
+import inspect
 import os
 import resource
 import signal
 import subprocess
 import sys
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +18,8 @@ from support.process import descendants
 from support.reporting import FINISHED
 
 TESTS = Path(__file__).resolve().parents[1]
-PROGRAMS = TESTS / "jobs" / "programs"
+JOBS = TESTS / "jobs"
+COMMON = JOBS / "common"  # the programs that tests of several subjects start
 TIME_LIMIT = 60  # below the limit of a test, which would end pytest and leave the job running
 NO_TEST_HOSTS = 77  # the status of `tools/two-hosts`
 # Outlives a killed rank for a while, so that the launcher does not notice the death before the survivor does.
@@ -49,11 +52,26 @@ class Outcome:
         return [line.partition(label)[2].strip() for line in self.output.splitlines() if label in line]
 
 
+def _subject():
+    """The folder of the test file that has called, directly or through helpers."""
+    files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next(file.resolve().parent for file in files if file.name.startswith("test_job_"))
+
+
+def program(name):
+    """The file of that program: beside the calling test, or else in `jobs/common`."""
+    paths = [folder / f"{name}.py" for folder in (_subject(), COMMON)]
+    for path in paths:
+        if path.exists():
+            return path
+    raise FileNotFoundError(f"there is neither {paths[0]} nor {paths[1]}")
+
+
 def _environment(settings):
     """The caller's settings of osc_rdma are left out: each test names those that it is about."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("OSC_RDMA_")}
     inherited.pop("PYTHONOPTIMIZE", None)  # it would strip the programs' assertions
-    path = os.pathsep.join(filter(None, [str(TESTS), str(PROGRAMS), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(TESTS), str(_subject()), os.environ.get("PYTHONPATH")]))
     python = {"PYTHONPATH": path, "PYTHONFAULTHANDLER": "1", "OPENBLAS_NUM_THREADS": "1"}
     return OPEN_MPI_SETTINGS | inherited | python | settings
 
@@ -111,8 +129,8 @@ def run_python(ranks, *arguments, around_job=(), around_rank=(), two_hosts=None,
 
 
 def run_program(name, ranks, *arguments, runner=("-m", "mpi4py"), **options):
-    """Run a file of `jobs/programs`. Under the default runner, an exception on one rank ends all."""
-    return run_python(ranks, *runner, PROGRAMS / f"{name}.py", *arguments, **options)
+    """Run `program(name)`. Under the default runner, an exception on one rank ends all."""
+    return run_python(ranks, *runner, program(name), *arguments, **options)
 
 
 def spmd_tests(*names):

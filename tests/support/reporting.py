@@ -1,4 +1,4 @@
-"""How the programs of `jobs/programs` speak to the test that started them."""
+"""How the programs in `jobs` speak to the test that started them."""
 
 import os
 import time

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from support.launch import PROGRAMS
+from support.launch import program
 
 
 def reports_in(output, kind):
@@ -11,13 +11,13 @@ def reports_in(output, kind):
     return re.findall(rf"^osc_rdma: {kind}.*\n(?:  .*\n)*", output, re.MULTILINE)
 
 
-def lines_named(report, program):
-    return {int(line) for line in re.findall(rf"{program}\.py:(\d+)", report)}
+def lines_named(report, name):
+    return {int(line) for line in re.findall(rf"{name}\.py:(\d+)", report)}
 
 
-def marked_lines(program):
-    """For each function that has any, the numbers of its lines that end in `# !`."""
-    text = (PROGRAMS / f"{program}.py").read_text()
+def marked_lines(name):
+    """For each function of that program that has any, the numbers of its lines that end in `# !`."""
+    text = program(name).read_text()
     marked = {number for number, line in enumerate(text.splitlines(), 1) if line.endswith("# !")}
     functions = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
     return {node.name: own for node in functions if (own := marked & set(range(node.lineno, node.end_lineno + 1)))}

@@ -16,3 +16,11 @@ def test_memory_returns_with_the_last_view_on_the_host():
 
 def test_no_communicator_is_left_behind():
     assert_finished(run_program("sharing", 1, "no_communicator_leaks"))
+
+
+def test_an_object_over_2_gib_is_shared_across_hosts_with_no_private_copy():
+    assert_finished(run_program("sharing", 2, "over_2_gib", two_hosts=()))
+
+
+def test_a_shortage_on_one_host_raises_on_all():
+    assert_finished(run_program("sharing", 2, "shortage", two_hosts=()))

@@ -1,13 +1,13 @@
 """`ofi` under the rules of each card's provider, which `support/limited_fabric.c` imposes and enforces."""
 
 import pytest
-from support.launch import PROGRAMS, PYTEST, assert_finished, assert_passed, run_program, run_python, spmd_tests
+from support.launch import PYTEST, assert_finished, assert_passed, program, run_program, run_python, spmd_tests
 
 WINDOW_TESTS = ("win_operations", "win_regions", "win_random_programs", "win_completion", "notify")
 
 
 def run_on_card(card, profile, *arguments):
-    return run_python(2, PROGRAMS / "on_card.py", profile, *arguments, OSC_RDMA_TRANSPORTS="ofi", **card)
+    return run_python(2, program("on_card"), profile, *arguments, OSC_RDMA_TRANSPORTS="ofi", **card)
 
 
 @pytest.mark.parametrize("profile", ["verbs", "undelivered", "cxi", "efa", "opx"])
@@ -22,7 +22,7 @@ def test_each_operation_takes_the_least_work(card, profile):
 
 
 def test_a_target_that_holds_the_gil_serves_without_a_descriptor_to_sleep_on(card):
-    assert_finished(run_on_card(card, "efa", "mpi4py", PROGRAMS / "busy_target.py"))
+    assert_finished(run_on_card(card, "efa", "mpi4py", program("busy_target")))
 
 
 @pytest.mark.parametrize("wait", ["CANNOT_TRY", "ALWAYS_READY"])

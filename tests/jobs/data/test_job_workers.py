@@ -41,3 +41,8 @@ def test_the_relay_checks_the_key_and_the_orders():
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_data_loader_reads_every_sample_once(method):
     assert_finished(run_program("workers", 2, "data_loader", method, OSC_RDMA_TRANSPORTS="tcp"))
+
+
+@pytest.mark.parametrize("scenario", ["reading fork spawn", "killed"])
+def test_workers_read_across_hosts(scenario):
+    assert_finished(run_program("workers", 2, *scenario.split(), two_hosts=()))

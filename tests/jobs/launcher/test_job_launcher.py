@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support.launch import LAUNCHER, PROGRAMS, assert_finished, run, run_program, run_python
+from support.launch import LAUNCHER, assert_finished, program, run, run_program, run_python
 
 import osc_rdma
 
@@ -12,7 +12,7 @@ RUNNERS = {
     "inside mpi4py": ("-m", "mpi4py", *LAUNCHER),
     "around mpi4py": (*LAUNCHER, "-m", "mpi4py"),
 }
-SURROUNDINGS = PROGRAMS / "surroundings.py"
+SURROUNDINGS = program("surroundings")
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
@@ -61,8 +61,8 @@ def test_a_program_may_initialise_mpi_itself(runner):
 
 @pytest.mark.parametrize("runners", [(LAUNCHER, ()), ((), LAUNCHER, LAUNCHER)], ids=["first", "last two"])
 def test_a_window_is_native_if_a_command_of_the_mpiexec_line_is(runners):
-    program = [PROGRAMS / "mixes.py", "commands"]
-    words = [word for runner in runners for word in (":", "-n", 1 + (not runner), sys.executable, *runner, *program)]
+    mixes = [program("mixes"), "commands"]
+    words = [word for runner in runners for word in (":", "-n", 1 + (not runner), sys.executable, *runner, *mixes)]
     assert_finished(run(["mpiexec", *words[1:]]))
 
 

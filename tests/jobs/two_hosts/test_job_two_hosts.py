@@ -86,19 +86,6 @@ def test_arrays_stores_and_sharing_work_over_two_hosts_with_two_ranks_each():
     assert_passed(run_python(4, *PYTEST, *tests, two_hosts=(), OSC_RDMA_TEST_EXAMPLES="10"))
 
 
-@pytest.mark.parametrize("scenario", ["reading fork spawn", "killed"])
-def test_workers_read_across_hosts(scenario):
-    finished((), "workers", *scenario.split())
-
-
-def test_an_object_over_2_gib_is_shared_across_hosts_with_no_private_copy():
-    finished((), "sharing", "over_2_gib")
-
-
-def test_a_shortage_on_one_host_raises_on_all():
-    finished((), "sharing", "shortage")
-
-
 @pytest.mark.parametrize("program", ["neighbour_floods", "attach_while_read"])
 def test_the_faults_of_the_mpi_beneath_are_avoided(program):
     finished((), program, ranks=4, OSC_RDMA_TRANSPORTS="^tcp", **YIELDING)

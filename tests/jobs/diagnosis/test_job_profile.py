@@ -4,10 +4,10 @@ import json
 import re
 
 import pytest
-from support.launch import PROGRAMS, run_program
+from support.launch import program, run_program
 from support.reports import reports_in
 
-SOURCE = (PROGRAMS / "profiled.py").read_text().splitlines()
+SOURCE = program("profiled").read_text().splitlines()
 
 
 def profiled(*options, ending=()):

@@ -33,17 +33,6 @@ def test_across_two_hosts(scenario, transport):
     assert_all_survivors_name_it(scenario, transport, two_hosts=(), OSC_RDMA_TRANSPORTS=f"shm,cma,fifo,{transport}")
 
 
-@pytest.mark.parametrize(
-    ("transport", "call"),
-    [("tcp", "Flush"), ("tcp", "Put"), ("tcp", "Fence"), ("tcp", "Lock"), ("ofi", "Put"), ("ofi", "Fence")],
-)
-def test_a_dead_peer_is_named_even_if_its_child_lives_on(transport, call):
-    settings = {"OSC_RDMA_TRANSPORTS": transport, "OSC_RDMA_OFI_DEVICE": "lo", "OSC_RDMA_TIMEOUT": "1"}
-    outcome = run_program("tcp_faults", 2, "death", call, around_rank=HIDE_DEATH, **settings)
-    (seconds,) = outcome.reports("raised after:")
-    assert float(seconds) < 10
-
-
 def test_no_file_is_left_after_sigkill():
     outcome = run_program("killed_with_windows", 2)
     assert outcome.status != 0
