@@ -24,6 +24,7 @@ TIME_LIMIT = 60  # below the limit of a test, which would end pytest and leave t
 NO_TEST_HOSTS = 77  # the status of `tools/two-hosts`
 # Outlives a killed rank for a while, so that the launcher does not notice the death before the survivor does.
 HIDE_DEATH = ("sh", "-c", '"$@"; status=$?; if [ $status = 137 ]; then sleep 20; echo outlived; fi; exit $status', "sh")
+UNDER_MPI4PY = ("-m", "mpi4py")
 LAUNCHER = ("-m", "osc_rdma")
 INFO = (*LAUNCHER, "--info")
 CHECKING = (*LAUNCHER, "--check")
@@ -92,9 +93,9 @@ def _stop(job):
     return job.communicate()[0]
 
 
-def run(command, **settings):
-    """Run a command to its end, with these environment variables added."""
-    job = subprocess.Popen(
+def start(command, **settings):
+    """Start a command, with these environment variables added."""
+    return subprocess.Popen(
         [str(word) for word in command],
         env=_environment(settings),
         stdin=subprocess.DEVNULL,
@@ -103,15 +104,29 @@ def run(command, **settings):
         text=True,
         errors="replace",
     )
+
+
+@contextlib.contextmanager
+def stopped_if_overdue(job):
     try:
-        output, _ = job.communicate(timeout=TIME_LIMIT)
+        yield
     except subprocess.TimeoutExpired:
         pytest.fail(f"still running after {TIME_LIMIT} s: {job.args}\n{_stop(job)}", pytrace=False)
     except KeyboardInterrupt:
         _stop(job)
         raise
+
+
+def wait_for(job):
+    with stopped_if_overdue(job):
+        output, _ = job.communicate(timeout=TIME_LIMIT)
     print(output)  # shown if the test fails
     return Outcome(job.returncode, output)
+
+
+def run(command, **settings):
+    """Run a command to its end."""
+    return wait_for(start(command, **settings))
 
 
 def run_python(ranks, *arguments, around_job=(), around_rank=(), two_hosts=None, **settings):
@@ -128,7 +143,7 @@ def run_python(ranks, *arguments, around_job=(), around_rank=(), two_hosts=None,
     return outcome
 
 
-def run_program(name, ranks, *arguments, runner=("-m", "mpi4py"), **options):
+def run_program(name, ranks, *arguments, runner=UNDER_MPI4PY, **options):
     """Run `program(name)`. Under the default runner, an exception on one rank ends all."""
     return run_python(ranks, *runner, program(name), *arguments, **options)
 

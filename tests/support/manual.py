@@ -1,6 +1,10 @@
 """The Python blocks of the manual."""
 
 import re
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def samples_in(pages):
@@ -10,3 +14,7 @@ def samples_in(pages):
         for name, text in pages.items()
         for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
     }
+
+
+def current_samples():
+    return samples_in({page.name: page.read_text() for page in PAGES})

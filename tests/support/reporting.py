@@ -4,6 +4,7 @@ import os
 import time
 
 FINISHED = "all ranks finished"
+READY = "a rank is ready for another program"  # in a shared job
 
 
 def report(label, text=""):

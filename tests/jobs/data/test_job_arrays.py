@@ -19,8 +19,8 @@ def test_temporaries_stay_under_64_mib(transports):
 
 
 @pytest.mark.parametrize("kind", ["store", "read", "accumulate"])
-def test_a_free_under_a_thread_that_copies_is_an_error_there(kind):
-    assert_finished(run_program("large_arrays", 2, "freed_under_a_thread", kind))
+def test_a_free_under_a_thread_that_copies_is_an_error_there(shared, kind):
+    assert_finished(shared.run_program("large_arrays", 2, "freed_under_a_thread", kind))
 
 
 @pytest.fixture

@@ -109,6 +109,6 @@ def test_a_setting_that_is_bad_on_one_rank_fails_on_all(setting, text):
 
 
 @pytest.mark.parametrize("example", sorted(path.name for path in EXAMPLES.glob("*.py")))
-def test_an_example_has_no_race(example):
-    outcome = run_python(3, *CHECKING, EXAMPLES / example)
+def test_an_example_has_no_race(shared, example):
+    outcome = shared.run_file(EXAMPLES / example, 3, runner=CHECKING)
     assert (outcome.status, outcome.reports("osc_rdma:")) == (0, [])

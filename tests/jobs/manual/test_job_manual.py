@@ -3,13 +3,11 @@
 import re
 
 import pytest
-from support.launch import TESTS, run_python
-from support.manual import samples_in
+from support.launch import run_python
+from support.manual import PAGES, ROOT, current_samples
 
-ROOT = TESTS.parent
 EXAMPLES = sorted(path.name for path in (ROOT / "examples").glob("*.py"))
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCKS = samples_in({page.name: page.read_text() for page in PAGES})
+BLOCKS = current_samples()
 
 
 def prose_of(page):

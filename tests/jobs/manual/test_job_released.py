@@ -9,7 +9,7 @@ import tarfile
 import numpy as np
 import pytest
 from support.launch import TESTS, run_python
-from support.manual import samples_in
+from support.manual import current_samples, samples_in
 from support.plugins import installed
 
 RELEASE = "60808fa"
@@ -34,6 +34,8 @@ def released_files():
 FILES = released_files()
 SAMPLES = samples_in({name: text for name, text in FILES.items() if name.endswith(".md")})
 EXAMPLES = [name for name in FILES if os.path.dirname(name) == "examples"]
+# `test_job_manual.py` gives each of these texts a fresh job, so here they may share one.
+CURRENT = {*current_samples().values(), *(path.read_text() for path in TESTS.parent.glob("examples/*.py"))}
 
 
 @pytest.fixture(scope="module")
@@ -45,14 +47,20 @@ def release(tmp_path_factory):
     return folder
 
 
+def assert_runs(shared, path):
+    outcome = shared.run_file(path, 2) if path.read_text() in CURRENT else run_python(2, "-m", "mpi4py", path)
+    assert outcome.status == 0
+
+
 @pytest.mark.parametrize("sample", SAMPLES)
-def test_a_released_sample_runs(sample):
-    assert run_python(2, "-m", "mpi4py", "-c", SAMPLES[sample]).status == 0
+def test_a_released_sample_runs(shared, sample, tmp_path):
+    (tmp_path / "sample.py").write_text(SAMPLES[sample])
+    assert_runs(shared, tmp_path / "sample.py")
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
-def test_a_released_example_runs(release, example):
-    assert run_python(2, "-m", "mpi4py", release / example).status == 0
+def test_a_released_example_runs(shared, release, example):
+    assert_runs(shared, release / example)
 
 
 def test_the_released_plugin_carries_a_released_example(release, tmp_path):

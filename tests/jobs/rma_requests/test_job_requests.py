@@ -24,25 +24,26 @@ def test_requests_overlap_if_the_thread_level_allows(arguments, options, expecte
 
 
 @pytest.mark.parametrize("transport", ["tcp", "fifo", "mpi"])
-def test_our_waitall_has_the_results_and_statuses_of_mpi4pys(transport):
-    assert_finished(run_program("waiting_for_all", 2, "results", OSC_RDMA_TRANSPORTS=transport))
+def test_our_waitall_has_the_results_and_statuses_of_mpi4pys(shared, transport):
+    assert_finished(shared.run_program("waiting_for_all", 2, "results", OSC_RDMA_TRANSPORTS=transport))
 
 
 @pytest.mark.parametrize("scenario", ["without_the_thread", "refused", "interrupted", "bad_arguments", "beside_null"])
-def test_our_waitall_finishes_our_requests_itself(scenario):
-    assert_finished(run_program("waiting_for_all", 2, scenario, OSC_RDMA_TRANSPORTS="tcp"))
+def test_our_waitall_finishes_our_requests_itself(shared, scenario):
+    run = run_program if scenario == "without_the_thread" else shared.run_program  # which must not have started yet
+    assert_finished(run("waiting_for_all", 2, scenario, OSC_RDMA_TRANSPORTS="tcp"))
 
 
 def test_a_wait_moves_a_message_that_our_request_depends_on_in_the_mpi_beneath():
     assert_finished(run_program("waiting_for_all", 3, "behind_a_message", OSC_RDMA_TRANSPORTS="tcp"))
 
 
-def test_a_refusal_fails_its_own_request_and_no_other_on_the_mpi_beneath():
-    assert_finished(run_program("overlapping", 2, "refused", OSC_RDMA_TRANSPORTS="tcp"))
+def test_a_refusal_fails_its_own_request_and_no_other_on_the_mpi_beneath(shared):
+    assert_finished(shared.run_program("overlapping", 2, "refused", OSC_RDMA_TRANSPORTS="tcp"))
 
 
-def test_every_call_that_takes_requests_is_safe_on_the_mpi_beneath():
-    assert_finished(run_program("completion_calls", 2, OSC_RDMA_TRANSPORTS="tcp"))
+def test_every_call_that_takes_requests_is_safe_on_the_mpi_beneath(shared):
+    assert_finished(shared.run_program("completion_calls", 2, OSC_RDMA_TRANSPORTS="tcp"))
 
 
 def test_first_requests_of_two_threads_start_one_thread():
@@ -58,8 +59,8 @@ def test_flush_all_is_one_call_of_the_mpi_beneath():
     assert_finished(run_program("overlapping", 3, "flush_all", OSC_RDMA_TRANSPORTS="mpi"))
 
 
-def test_a_deferred_failure_is_the_flushs_and_spares_later_transfers():
-    assert_finished(run_program("overlapping", 2, "deferred_refusal", **ON_MPI))
+def test_a_deferred_failure_is_the_flushs_and_spares_later_transfers(shared):
+    assert_finished(shared.run_program("overlapping", 2, "deferred_refusal", **ON_MPI))
 
 
 def test_a_busy_target_holds_up_no_request_to_another():

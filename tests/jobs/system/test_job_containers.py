@@ -40,10 +40,11 @@ SETTINGS = {
 def run_in(container, *arguments):
     if container and (not shutil.which(container[0]) or run([*container, "true"]).status != 0):
         pytest.skip("this kind of container is not allowed here")
+    outcome = run_program("in_containers", 2, *arguments, around_rank=container, **SETTINGS)
     barrier = "from mpi4py import MPI; MPI.COMM_WORLD.Barrier()"
-    if run_python(2, "-c", barrier, around_rank=container, **SETTINGS).status != 0:
+    if outcome.status and run_python(2, "-c", barrier, around_rank=container, **SETTINGS).status:
         pytest.skip("the MPI itself does not work there")
-    assert_finished_or_skip(run_program("in_containers", 2, *arguments, around_rank=container, **SETTINGS))
+    assert_finished_or_skip(outcome)
 
 
 @pytest.mark.parametrize("kind", CONTAINERS)
