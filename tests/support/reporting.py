@@ -1,9 +1,10 @@
-"""How the programs of `jobs/programs` speak to the test that started them."""
+"""How the programs in `jobs` speak to the test that started them."""
 
 import os
 import time
 
 FINISHED = "all ranks finished"
+READY = "a rank is ready for another program"  # in a shared job
 
 
 def report(label, text=""):
