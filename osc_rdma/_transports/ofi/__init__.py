@@ -73,14 +73,14 @@ class Ofi(Served):
         for neighbour in self.team.addresses.values():
             if neighbour.secret:
                 liveness.watch(neighbour.nonce, neighbour.socket_name())
-        contact = choice.secret() + port.name + bytes(-len(port.name) % 8)
+        contact = choice.SECRET + port.name + bytes(-len(port.name) % 8)
         self._contacts = np.frombuffer(gather(comm, array("q", contact)), np.uint8).reshape(comm.size, -1)
         failure = self._try_out()
         return failure[1] if failure else None
 
     def remark(self) -> str | None:
         if self.port:
-            return str(self.port)
+            return choice.describe(self.port)
         return None if rdma_devices.usable() else rdma_devices.why_none()
 
     def register(self, memory: Memory) -> Registration:
@@ -180,7 +180,7 @@ class Ofi(Served):
             try:
                 found = RdmaEndpoint(self, partner, self._connection(partner)).try_out(_Trial(), address, key, rdma_key)
             except Error as error:
-                return f"from rank {team.rank}, with {self.port}: {error}"
+                return f"from rank {team.rank}, with {self.remark()}: {error}"
             is_right = list(array("q", found)) == 2 * [team.nonces[partner]]
             return None if is_right else f"from rank {team.rank} to rank {partner}, a write or a read gave wrong bytes"
 

@@ -3,7 +3,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.messages.authentication cimport Block
 from osc_rdma._transports.messages.stream cimport Wire
-from osc_rdma._transports.ofi.posting cimport Fabric, Name, Operation, Peer, Verb
+from osc_rdma._transports.ofi.posting cimport Fabric, Name, Operation, FabricPeer, Verb
 
 cdef enum:
     MOST_TRANSFERS = 128  # unfinished writes and reads of one channel
@@ -23,7 +23,7 @@ cdef struct Early:
 
 cdef struct Channel:
     Wire wire  # first, so that its functions find the channel
-    Peer *peer
+    FabricPeer *peer
     uint32_t number, far_number  # in the table here, and in the peer's
     uint64_t token               # which each message must show
     Block[2] proofs              # the origin's and the target's

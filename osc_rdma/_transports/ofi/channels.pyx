@@ -81,7 +81,7 @@ cdef void prove_both(Block secret, const Name *origin, uint64_t token, i64 numbe
     proofs[BY_TARGET] = prove(secret, digest, Block(token, number), BY_TARGET)
 
 
-cdef Channel *new_channel(Peer *peer, uint64_t token) noexcept nogil:
+cdef Channel *new_channel(FabricPeer *peer, uint64_t token) noexcept nogil:
     global table, table_size, lowest_free
     cdef Channel **grown
     while lowest_free < table_size and table[lowest_free]:

@@ -15,12 +15,12 @@ from mpi4py import MPI
 
 from osc_rdma._system import rdma_devices, settings
 from osc_rdma._team.team import Team
-from osc_rdma._transports.ofi import hooks, pinning
+from osc_rdma._transports.ofi import hooks, library, pinning
 from osc_rdma._transports.ofi.fabric import Port
-from osc_rdma._transports.ofi.library import Library, Offer
-from osc_rdma._transports.ofi.small_cards import with_shorter_queues
+from osc_rdma._transports.ofi.library import Offer
 
 LIBRARY = "libfabric.so.1"
+SECRET = os.urandom(16)  # that origins must know
 _FOR_CARDS = ("cxi", "efa", "opx", "psm2", "verbs")  # best first: the cards of the others have a verbs interface too
 _IN_SOFTWARE = ("tcp", "net", "sockets")
 _WITH_FEW_CONTEXTS = ("cxi", "opx", "psm2")
@@ -29,11 +29,7 @@ _COPIES_PINNED_PAGES = (5, 12)  # from this Linux on, a fork leaves registered p
 
 _ports: dict[bool, Port] = {}  # by whether other hosts can reach it
 _teams: Counter[Port] = Counter()  # that use a port, or are trying to; one that has none left is closed
-
-
-@functools.cache
-def secret() -> bytes:
-    return os.urandom(16)
+_load = functools.cache(library.load)
 
 
 def port_for(team: Team) -> Port:
@@ -62,6 +58,10 @@ def give_back(port: Port) -> None:
         port.close()
 
 
+def describe(port: Port) -> str:
+    return f"provider {port.offer.provider} on {port.offer.device}, from {_load(LIBRARY)}"
+
+
 def may_be_overtaken(port: Port) -> bool:
     """Whether a signal from elsewhere can reach this process before the data of a write that has completed.
 
@@ -77,22 +77,14 @@ def _job_size(team: Team) -> int:
 
 def _open(team: Team, offer: Offer, is_fork_safe: bool) -> Port:
     is_software = _core(offer.provider) in _IN_SOFTWARE
-    open_port = functools.partial(
-        Port,
-        offer,
-        team.nonces[team.rank],
-        secret(),
-        patience=settings.timeout(),
-        is_software=is_software,
-        pins_private=is_software or is_fork_safe,
-    )
+    identity, pins_private = team.nonces[team.rank], is_software or is_fork_safe
+    open_port = functools.partial(Port, offer, identity, SECRET, settings.timeout(), is_software, pins_private)
     try:
         return open_port()
     except OSError as error:
-        if error.errno == errno.EINVAL and offer.provider.endswith("ofi_rxm"):
-            for core in _library().connected_offers(_core(offer.provider)):
-                if core.device == offer.device:
-                    return with_shorter_queues(core, open_port)
+        may_be_small = error.errno == errno.EINVAL and offer.provider.endswith("ofi_rxm")
+        if may_be_small and (port := offer.with_shorter_queues(open_port)):
+            return port
         raise
 
 
@@ -114,7 +106,7 @@ def _core(provider: str) -> str:
 
 
 def _choose(team: Team) -> Offer:
-    library, asked, devices = _library(), settings.ofi_provider(), settings.ofi_devices()
+    loaded, asked, devices = _load(LIBRARY), settings.ofi_provider(), settings.ofi_devices()
     has_card = team.spans_hosts and rdma_devices.usable()
     providers = [asked] if asked else _FOR_CARDS if has_card else ["tcp"]
     for provider in providers:
@@ -134,7 +126,7 @@ def _choose(team: Team) -> Offer:
         if found:
             return by_device[found[team.neighbours.index(team.rank) % len(found)]]
     on = f" on {', '.join(devices or rdma_devices.usable())}" if devices or has_card else ""
-    raise OSError(f"{library} has no provider {' or '.join(providers)}{on}")
+    raise OSError(f"{loaded} has no provider {' or '.join(providers)}{on}")
 
 
 def _can_serve(offer: Offer) -> bool:
@@ -156,11 +148,6 @@ def _best(domains: list[str]) -> list[str]:
     """A host's other cards are slower, or on another network, such as its Ethernet beside InfiniBand."""
     merits = {domain: rdma_devices.merit(_card(domain)) for domain in domains}
     return [domain for domain in domains if merits[domain] == max(merits.values())]
-
-
-@functools.cache
-def _library() -> Library:
-    return Library(LIBRARY)
 
 
 def _kernel() -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from osc_rdma._system.linux cimport POLLIN, pollfd, ppoll
 from osc_rdma._transports.messages.authentication cimport Block
 from osc_rdma._transports.ofi cimport abi
 from osc_rdma._transports.ofi.channels cimport fail_all, on_receive, set_secret
-from osc_rdma._transports.ofi.library cimport Library
+from osc_rdma._transports.ofi.library cimport check
 from osc_rdma._transports.ofi.posting cimport (
     LONGEST_NAME, OPERATIONS, READ, RECEIVE, RECEIVES, SEGMENT, SEGMENTS, SEND, SMALL, WRITE, Operation,
     deregister, lock, new_operation, pump, recycle, register, submit, unlock,
@@ -40,7 +40,7 @@ cdef class Port:
     The last three arguments are the fields of `Fabric`; `patience` is in seconds.
     """
 
-    def __init__(self, Offer offer not None, i64 identity, bytes secret, *, double patience, bint is_software,
+    def __init__(self, Offer offer not None, i64 identity, bytes secret, double patience, bint is_software,
                  bint pins_private):
         cdef Block block
         cdef Fabric *fabric = <Fabric *>calloc(1, sizeof(Fabric))
@@ -53,16 +53,13 @@ cdef class Port:
         set_secret(block)
         try:
             self.name = open_endpoint(fabric, offer)
-            make_pool(fabric, offer.library)
+            make_pool(fabric)
         except BaseException:
             close_all(fabric)
             free(fabric)
             raise
         self.fabric, self.offer = fabric, offer
         serve_too(fabric)
-
-    def __str__(self):
-        return f"provider {self.offer.provider} on {self.offer.device}, from {self.offer.library}"
 
     @property
     def terms(self):
@@ -107,7 +104,6 @@ cdef void note_limits(Fabric *fabric, Offer offer):
 
 cdef bytes open_endpoint(Fabric *fabric, Offer offer):
     """Return its address."""
-    cdef Library library = offer.library
     cdef abi.fi_av_attr table
     cdef size_t size = LONGEST_NAME
     # On cxi this sizes the card's queue of unexpected messages too, which sites set by FI_CXI_DEFAULT_CQ_SIZE.
@@ -116,19 +112,17 @@ cdef bytes open_endpoint(Fabric *fabric, Offer offer):
         raise OSError(f"its largest message is {fabric.largest} bytes")
     memset(&table, 0, sizeof(table))
     table.type = offer.info.domain_attr.av_type
-    library.check(library.open_fabric(offer.info.fabric_attr, &fabric.fabric, NULL), "fi_fabric")
-    library.check(fabric.fabric.ops.domain(fabric.fabric, offer.info, &fabric.domain, NULL), "fi_domain")
-    library.check(fabric.domain.ops.av_open(fabric.domain, &table, &fabric.addresses, NULL), "fi_av_open")
-    library.check(open_queue(fabric, entries, abi.FI_WAIT_FD) and open_queue(fabric, entries, abi.FI_WAIT_NONE),
-                  "fi_cq_open")
-    library.check(fabric.domain.ops.endpoint(fabric.domain, offer.info, &fabric.endpoint, NULL), "fi_endpoint")
+    offer.open_domain(&fabric.fabric, &fabric.domain)
+    check(fabric.domain.ops.av_open(fabric.domain, &table, &fabric.addresses, NULL), "fi_av_open")
+    check(open_queue(fabric, entries, abi.FI_WAIT_FD) and open_queue(fabric, entries, abi.FI_WAIT_NONE), "fi_cq_open")
+    check(fabric.domain.ops.endpoint(fabric.domain, offer.info, &fabric.endpoint, NULL), "fi_endpoint")
     cdef abi.fid_ep *endpoint = fabric.endpoint
-    library.check(endpoint.fid.ops.bind(endpoint, fabric.addresses, 0), "fi_ep_bind")
-    library.check(endpoint.fid.ops.bind(endpoint, fabric.completions, abi.FI_SEND | abi.FI_RECV), "fi_ep_bind")
-    library.check(endpoint.fid.ops.control(endpoint, abi.FI_ENABLE, NULL), "fi_enable")
+    check(endpoint.fid.ops.bind(endpoint, fabric.addresses, 0), "fi_ep_bind")
+    check(endpoint.fid.ops.bind(endpoint, fabric.completions, abi.FI_SEND | abi.FI_RECV), "fi_ep_bind")
+    check(endpoint.fid.ops.control(endpoint, abi.FI_ENABLE, NULL), "fi_enable")
     if fabric.fd >= 0 and not can_sleep(fabric):
         fabric.fd = -1
-    library.check(endpoint.cm.getname(endpoint, fabric.name.address, &size), "fi_getname")
+    check(endpoint.cm.getname(endpoint, fabric.name.address, &size), "fi_getname")
     return fabric.name.address[:size]
 
 
@@ -157,7 +151,7 @@ cdef int open_queue(Fabric *fabric, size_t entries, int wait) noexcept:
     return status
 
 
-cdef int make_pool(Fabric *fabric, Library library) except -1:
+cdef int make_pool(Fabric *fabric) except -1:
     """Shared pages stay where they are at a fork."""
     cdef char *pool = <char *>mmap(NULL, POOL, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)
     cdef Operation *operations = <Operation *>(pool + SEGMENTS * SEGMENT)
@@ -169,7 +163,7 @@ cdef int make_pool(Fabric *fabric, Library library) except -1:
         status = register(fabric, <i64>pool, POOL, abi.FI_SEND | abi.FI_RECV | abi.FI_READ | abi.FI_WRITE, &fabric.pool)
     if status:
         munmap(pool, POOL)
-        library.check(status, f"registering a pool of {POOL >> 10} KiB")
+        check(status, f"registering a pool of {POOL >> 10} KiB")
     for index in range(OPERATIONS):
         operations[index].segment = pool + index * SEGMENT if index < SEGMENTS else NULL
         recycle(fabric, &operations[index])

@@ -1,10 +1,11 @@
-"""Open libfabric at run time, and ask what it offers. It is never closed."""
+"""Open libfabric at run time, and ask what it offers. It is never closed. Failures are OSError."""
 
 import os
 
 cimport cython
-from libc.errno cimport ENODATA, ENOMEM
-from libc.string cimport strdup
+from libc.errno cimport EINVAL, ENODATA, ENOMEM
+from libc.stdint cimport uint32_t, uint64_t
+from libc.string cimport memcpy, strdup
 from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen
 
 from osc_rdma._transports.ofi cimport abi
@@ -19,56 +20,60 @@ cdef enum:
     MAJOR = 1
     MINOR = 17
     BEST_MINOR = 18  # to a program that asks for less, efa gives no RDMA on its older cards
+    FEWEST_ENTRIES = 8192  # of rxm's queue: for its 4,096 receives, and all that we send at once
+
+cdef uint32_t (*get_version)() noexcept nogil
+cdef const char *(*str_error)(int error) noexcept nogil
+cdef int (*get_info)(uint32_t version, const char *node, const char *service, uint64_t flags, const fi_info *hints,
+                     fi_info **found) noexcept nogil
+cdef fi_info *(*dup_info)(const fi_info *info) noexcept nogil
+cdef void (*free_info)(fi_info *info) noexcept nogil
+cdef int (*open_fabric)(abi.fi_fabric_attr *options, void *made, void *context) noexcept nogil
+cdef abi.fi_ops_domain unpatched  # see `with_shorter_queues`
 
 
-@cython.final
-cdef class Library:
-    """A bare file name gives the copy that the process has loaded already, if it has one. Failures are OSError."""
+def load(name):
+    """Return its version and its path, as text. A bare file name gives the copy that is loaded already, if one is."""
+    cdef Dl_info place
+    cdef void *handle = dlopen(os.fsencode(name), RTLD_NOW)
+    if handle == NULL:
+        raise OSError(os.fsdecode(dlerror()))
+    bind(<void **>&get_version, handle, "fi_version", "FABRIC_1.0")
+    bind(<void **>&str_error, handle, "fi_strerror", "FABRIC_1.0")
+    dladdr(<void *>str_error, &place)
+    path = os.path.normpath(os.fsdecode(place.dli_fname))
+    description = f"libfabric {get_version() >> 16}.{get_version() & 0xffff} ({path})"
+    if get_version() < MAJOR << 16 | MINOR:
+        raise OSError(f"{description} is older than {MAJOR:d}.{MINOR:d}")
+    # These versions of the symbols take the structures of abi.pxd.
+    bind(<void **>&get_info, handle, "fi_getinfo", "FABRIC_1.3")
+    bind(<void **>&dup_info, handle, "fi_dupinfo", "FABRIC_1.3")
+    bind(<void **>&free_info, handle, "fi_freeinfo", "FABRIC_1.3")
+    bind(<void **>&open_fabric, handle, "fi_fabric", "FABRIC_1.1")
+    return description
 
-    def __init__(self, name):
-        cdef Dl_info place
-        self.handle = dlopen(os.fsencode(name), RTLD_NOW)
-        if self.handle == NULL:
-            raise OSError(os.fsdecode(dlerror()))
-        cdef uint32_t version = (<Version>self.symbol("fi_version", "FABRIC_1.0"))()
-        self.version = version >> 16, version & 0xffff
-        self.str_error = <StrError>self.symbol("fi_strerror", "FABRIC_1.0")
-        dladdr(<void *>self.str_error, &place)
-        self.path = os.path.normpath(os.fsdecode(place.dli_fname))
-        if self.version < (MAJOR, MINOR):
-            raise OSError(f"{self} is older than {MAJOR:d}.{MINOR:d}")
-        # These versions of the symbols take the structures of abi.pxd.
-        self.get_info = <GetInfo>self.symbol("fi_getinfo", "FABRIC_1.3")
-        self.dup_info = <DupInfo>self.symbol("fi_dupinfo", "FABRIC_1.3")
-        self.free_info = <FreeInfo>self.symbol("fi_freeinfo", "FABRIC_1.3")
-        self.open_fabric = <OpenFabric>self.symbol("fi_fabric", "FABRIC_1.1")
 
-    def __str__(self):
-        return f"libfabric {self.version[0]}.{self.version[1]} ({self.path})"
+cdef int bind(void **function, void *handle, const char *name, const char *version) except -1:
+    cdef void *found = dlvsym(handle, name, version)
+    if found == NULL:
+        raise OSError(os.fsdecode(dlerror()))
+    memcpy(function, &found, sizeof(found))
+    return 0
 
-    cdef void *symbol(self, const char *name, const char *version) except NULL:
-        cdef void *found = dlvsym(self.handle, name, version)
-        if found == NULL:
-            raise OSError(os.fsdecode(dlerror()))
-        return found
 
-    cdef int check(self, long result, str call) except -1:
-        if result < 0:
-            advice = " (see ulimit -l)" if result == -ENOMEM else ""
-            raise OSError(-result, f"{call} failed: {os.fsdecode(self.str_error(-result))}{advice}")
-        return 0
+cdef int check(long result, str call) except -1:
+    if result < 0:
+        advice = " (see ulimit -l)" if result == -ENOMEM else ""
+        raise OSError(-result, f"{call} failed: {os.fsdecode(str_error(-result))}{advice}")
+    return 0
 
-    def offers(self, str provider, str source=None):
-        """What the provider has that can serve, best first. With `source`, an endpoint listens only on that address.
 
-        A write must be known to have arrived: the provider says so, or else orders a read behind it.
-        """
-        cdef int kind = abi.FI_EP_RDM
-        return query(self, provider, kind, source, True) or query(self, provider, kind, source, False)
+def offers(str provider, str source):
+    """What the provider has that can serve, best first. With `source`, an endpoint listens only on that address.
 
-    def connected_offers(self, str provider):
-        """Those of the kind that rxm builds on."""
-        return query(self, provider, abi.FI_EP_MSG, None, False)
+    A write must be known to have arrived: the provider says so, or else orders a read behind it.
+    """
+    return query(provider, abi.FI_EP_RDM, source, True) or query(provider, abi.FI_EP_RDM, source, False)
 
 
 @cython.final
@@ -77,26 +82,61 @@ cdef class Offer:
 
     def __dealloc__(self):
         if self.info:
-            self.library.free_info(self.info)
+            free_info(self.info)
+
+    cdef int open_domain(self, fid_fabric **fabric, fid_domain **domain) except -1:
+        """The caller closes those of the two that are no longer null, after a failure too."""
+        check(open_fabric(self.info.fabric_attr, fabric, NULL), "fi_fabric")
+        return check(fabric[0].ops.domain(fabric[0], self.info, domain, NULL), "fi_domain")
 
     def with_domain(self, step):
         """Return `step()`, during which a domain is open."""
-        cdef abi.fid_fabric *fabric
-        self.library.check(self.library.open_fabric(self.info.fabric_attr, &fabric, NULL), "fi_fabric")
+        cdef fid_fabric *fabric = NULL
         try:
-            self.library.check(fabric.ops.domain(fabric, self.info, &self.domain, NULL), "fi_domain")
+            self.open_domain(&fabric, &self.domain)
             try:
                 return step()
             finally:
                 self.domain.fid.ops.close(self.domain)
         finally:
-            fabric.fid.ops.close(fabric)
+            if fabric:
+                fabric.fid.ops.close(fabric)
+
+    def with_shorter_queues(self, step):
+        """Return `step()`, during which rxm can open on a small card; or None, if no provider lies beneath it there.
+
+        rxm asks the card for 128 entries for each of 1,024 peers, and fails without them; a small card has 32,767. It
+        reads a lower FI_UNIVERSE_SIZE only at the library's first use, which may have been the MPI's. So the function
+        with which it opens that queue is replaced, in the one table that all domains of the provider beneath share.
+        """
+        cdef Offer core
+
+        def patched_step():
+            unpatched.cq_open = core.domain.ops.cq_open
+            core.domain.ops.cq_open = open_shorter_queue
+            try:
+                return step()
+            finally:
+                core.domain.ops.cq_open = unpatched.cq_open
+
+        for core in query(self.provider.partition(";")[0], abi.FI_EP_MSG, None, False):
+            if core.device == self.device:
+                return core.with_domain(patched_step)
 
 
-cdef list query(Library library, str provider, int kind, str source, bint delivers):
+cdef int open_shorter_queue(void *domain, abi.fi_cq_attr *asked, void *made, void *context) noexcept nogil:
+    cdef abi.fi_cq_attr options = asked[0]
+    cdef int status = unpatched.cq_open(domain, &options, made, context)
+    while status == -EINVAL and options.size >= 2 * FEWEST_ENTRIES:
+        options.size //= 2
+        status = unpatched.cq_open(domain, &options, made, context)
+    return status
+
+
+cdef list query(str provider, int kind, str source, bint delivers):
     cdef bytes name = os.fsencode(provider), node = (source or "").encode()
     cdef fi_info *found = NULL
-    cdef fi_info *hints = library.dup_info(NULL)
+    cdef fi_info *hints = dup_info(NULL)
     if hints == NULL:
         raise MemoryError("no memory to query libfabric")
     hints.caps = abi.FI_MSG | abi.FI_RMA
@@ -116,34 +156,34 @@ cdef list query(Library library, str provider, int kind, str source, bint delive
         hints.tx_attr.op_flags = abi.FI_DELIVERY_COMPLETE
     else:
         hints.tx_attr.msg_order = abi.FI_ORDER_RAW
-    cdef int minor = BEST_MINOR if library.version >= (MAJOR, BEST_MINOR) else MINOR
-    cdef int result = library.get_info(MAJOR << 16 | minor, <char *>node if node else NULL, NULL,
-                                       <uint64_t>bool(node) << abi.FI_SOURCE_BIT, hints, &found)
-    library.free_info(hints)
+    cdef uint32_t version = min(get_version(), <uint32_t>(MAJOR << 16 | BEST_MINOR))
+    cdef int result = get_info(version, <char *>node if node else NULL, NULL, <uint64_t>bool(node) << abi.FI_SOURCE_BIT,
+                               hints, &found)
+    free_info(hints)
     if result == -ENODATA:
         return []
-    library.check(result, "fi_getinfo")
+    check(result, "fi_getinfo")
     try:
-        return offers_in(library, found, delivers)
+        return offers_in(found, delivers)
     finally:
-        library.free_info(found)
+        free_info(found)
 
 
-cdef list offers_in(Library library, const fi_info *info, bint delivers):
-    cdef list offers = []
+cdef list offers_in(const fi_info *info, bint delivers):
+    cdef list usable = []
     cdef Offer offer
     while info:
         offer = Offer.__new__(Offer)
-        offer.library, offer.delivers = library, delivers
+        offer.delivers = delivers
         offer.provider = os.fsdecode(info.fabric_attr.prov_name)
         offer.fabric = os.fsdecode(info.fabric_attr.name)
         offer.device = os.fsdecode(info.domain_attr.name)
-        offer.info = library.dup_info(info)
+        offer.info = dup_info(info)
         if offer.info == NULL:
             raise MemoryError("no memory to query libfabric")
         if offer.provider == "efa":  # it adds these to each operation's own flags, and would have every send answered
             offer.info.tx_attr.op_flags = 0
         if info.domain_attr.mr_key_size <= sizeof(uint64_t):
-            offers.append(offer)
+            usable.append(offer)
         info = info.next
-    return offers
+    return usable

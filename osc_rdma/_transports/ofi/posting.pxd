@@ -36,7 +36,7 @@ cdef struct Registered:
 cdef struct Operation:
     fi_context2 context  # the provider's; first, so that a completion names the operation
     Operation *next
-    Peer *peer
+    FabricPeer *peer
     void (*finish)(Operation *operation, int error) noexcept nogil
     Verb verb
     uint64_t flags
@@ -52,7 +52,7 @@ cdef struct Operation:
     char[SMALL] data
 
 
-cdef struct Peer:
+cdef struct FabricPeer:
     Fabric *fabric
     Name name
     uint64_t address
@@ -63,8 +63,8 @@ cdef struct Peer:
     Operation *last
     i64 refused_for, refused_at  # nanoseconds
     bint is_waiting    # it is in the fabric's list
-    Peer *next_waiting
-    Peer *next_in_bucket
+    FabricPeer *next_waiting
+    FabricPeer *next_in_bucket
 
 
 cdef struct Fabric:
@@ -90,25 +90,22 @@ cdef struct Fabric:
     Registered pool
     Operation *spare_operations
     char *spare_segments  # each opens with the address of the next
-    Peer self             # holds the receives
-    Peer *waiting         # peers with operations that are not posted yet
-    (Peer *)[BUCKETS] peers
+    FabricPeer self       # holds the receives
+    FabricPeer *waiting   # peers with operations that are not posted yet
+    (FabricPeer *)[BUCKETS] peers
     i64[4] counts         # of posted operations, by verb
     i64 staged, registrations
 
 
-cdef struct UseHooks:
-    void (*before_unlock)() noexcept nogil
-    void (*after_unlock)() noexcept nogil
-
+ctypedef void (*Hook)() noexcept nogil
 
 cdef bint lock() noexcept nogil
 cdef void unlock() noexcept nogil
-cdef void watch_uses(UseHooks hooks) noexcept nogil
+cdef void watch_uses(Hook before, Hook after) noexcept nogil
 cdef bint has_room(const Fabric *fabric, i64 size) noexcept nogil
 cdef int register(Fabric *fabric, i64 address, i64 size, uint64_t access, Registered *made) noexcept nogil
 cdef void deregister(Registered *registered) noexcept nogil
-cdef Peer *peer_named(Fabric *fabric, const Name *name) noexcept nogil
+cdef FabricPeer *peer_named(Fabric *fabric, const Name *name) noexcept nogil
 cdef Operation *new_operation(Fabric *fabric, i64 room) noexcept nogil
 cdef void recycle(Fabric *fabric, Operation *operation) noexcept nogil
 cdef bint submit(Operation *operation) noexcept nogil

@@ -28,7 +28,7 @@ cdef uint64_t ANY_SOURCE = <uint64_t>-1
 
 cdef mutex.Mutex ofi_lock
 cdef bint is_over = False
-cdef UseHooks hooks
+cdef Hook before_unlock = NULL, after_unlock = NULL
 
 
 cdef bint lock() noexcept nogil:
@@ -43,11 +43,11 @@ cdef bint lock() noexcept nogil:
 
 
 cdef void unlock() noexcept nogil:
-    if hooks.before_unlock:
-        hooks.before_unlock()
+    if before_unlock:
+        before_unlock()
     mutex.unlock(&ofi_lock)
-    if hooks.after_unlock:
-        hooks.after_unlock()
+    if after_unlock:
+        after_unlock()
 
 
 cdef void end_in_child() noexcept nogil:
@@ -62,10 +62,10 @@ cdef void end_at_exit() noexcept nogil:
         mutex.unlock(&ofi_lock)
 
 
-cdef void watch_uses(UseHooks given) noexcept nogil:
+cdef void watch_uses(Hook before, Hook after) noexcept nogil:
     """Once, when the first fabric is open."""
-    global hooks
-    hooks = given
+    global before_unlock, after_unlock
+    before_unlock, after_unlock = before, after
     pthread_atfork(NULL, NULL, end_in_child)
     atexit(end_at_exit)
 
@@ -108,15 +108,15 @@ cdef void deregister(Registered *registered) noexcept nogil:
         registered.fabric.room += registered.locked
 
 
-cdef Peer *peer_named(Fabric *fabric, const Name *name) noexcept nogil:
+cdef FabricPeer *peer_named(Fabric *fabric, const Name *name) noexcept nogil:
     """Null if there is no memory for it. A peer is kept for good."""
-    cdef Peer **bucket = &fabric.peers[<uint64_t>name.identity % BUCKETS]
-    cdef Peer *peer = bucket[0]
+    cdef FabricPeer **bucket = &fabric.peers[<uint64_t>name.identity % BUCKETS]
+    cdef FabricPeer *peer = bucket[0]
     while peer and memcmp(&peer.name, name, sizeof(Name)):
         peer = peer.next_in_bucket
     if peer:
         return peer
-    peer = <Peer *>calloc(1, sizeof(Peer))
+    peer = <FabricPeer *>calloc(1, sizeof(FabricPeer))
     if peer == NULL:
         return NULL
     peer.fabric, peer.name = fabric, name[0]
@@ -149,7 +149,7 @@ cdef void recycle(Fabric *fabric, Operation *operation) noexcept nogil:
 
 
 cdef ssize_t post(Operation *operation) noexcept nogil:
-    cdef Peer *peer = operation.peer
+    cdef FabricPeer *peer = operation.peer
     cdef fid_ep *endpoint = peer.fabric.endpoint
     cdef uint64_t flags = operation.flags | abi.FI_COMPLETION
     cdef iovec local
@@ -178,7 +178,7 @@ cdef ssize_t post(Operation *operation) noexcept nogil:
 
 cdef bint submit(Operation *operation) noexcept nogil:
     """Return whether the provider has taken it now. If not, `pump` tries again. Either way, `pump` finishes it."""
-    cdef Peer *peer = operation.peer
+    cdef FabricPeer *peer = operation.peer
     if peer.first == NULL and post(operation) == 0:
         return True
     operation.next = NULL
@@ -193,7 +193,7 @@ cdef bint submit(Operation *operation) noexcept nogil:
     return False
 
 
-cdef bint is_out_of_reach(Peer *peer) noexcept nogil:
+cdef bint is_out_of_reach(FabricPeer *peer) noexcept nogil:
     """Providers that connect by themselves only ever say "try again" of a peer that has gone."""
     cdef i64 time = now(), patience = peer.fabric.patience
     if not peer.posted and peer != &peer.fabric.self:
@@ -206,7 +206,7 @@ cdef inline int as_errno(ssize_t error) noexcept nogil:
     return error if 0 < error < abi.FI_ERRNO_OFFSET else EIO
 
 
-cdef bint retry(Peer *peer) noexcept nogil:
+cdef bint retry(FabricPeer *peer) noexcept nogil:
     cdef Operation *operation
     cdef ssize_t status
     cdef bint moved = False
@@ -251,8 +251,8 @@ cdef bint pump(Fabric *fabric) noexcept nogil:
         if moved and failure[0].op_context:
             complete(<Operation *>failure[0].op_context, as_errno(abs(failure[0].err)))
 
-    cdef Peer *peer = fabric.waiting
-    cdef Peer *following
+    cdef FabricPeer *peer = fabric.waiting
+    cdef FabricPeer *following
     fabric.waiting = NULL
     while peer:
         following = peer.next_waiting

@@ -16,7 +16,7 @@ from osc_rdma._transports.messages.stream cimport CLOSED, close_stream, open_wir
 from osc_rdma._transports.ofi.channels cimport (
     Channel, close_channel, fail, has_ready, is_owing, mark_ready, progress, take_ready,
 )
-from osc_rdma._transports.ofi.posting cimport UseHooks, lock, unlock, watch_uses
+from osc_rdma._transports.ofi.posting cimport lock, unlock, watch_uses
 from osc_rdma._transports.ofi.region_keys cimport lend
 
 cdef extern from "<pthread.h>" nogil:
@@ -146,7 +146,7 @@ cdef int serve_too(Fabric *fabric) except -1:
     global count
     assert count < MOST_FABRICS
     if not count:
-        watch_uses(UseHooks(note_use, after_use))
+        watch_uses(note_use, after_use)
     if lock():
         fabrics[count] = fabric
         count += 1
