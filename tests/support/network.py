@@ -24,14 +24,18 @@ def pretend_hosts(ranks_per_host):
     os.environ["OSC_RDMA_TCP_INTERFACE"] = "lo"
 
 
+def _tcp():
+    return Team.existing(WORLD).transports.transports["tcp"]
+
+
 def contacts():
     """Each rank's port and secret, once a window uses `tcp`."""
-    return Team.existing(WORLD).transports.transports["tcp"].contacts
+    return [_tcp().contact(rank) for rank in range(WORLD.size)]
 
 
 def redirect(rank, port):
     """From now on this process dials that port of loopback in place of the rank's."""
-    contacts()._rows[3 * rank] = port
+    _tcp()._rows[3 * rank] = port
 
 
 def wait_until(condition):

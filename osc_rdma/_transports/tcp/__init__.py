@@ -12,8 +12,6 @@ import threading
 import time
 from array import array
 
-from mpi4py import MPI
-
 from osc_rdma._system import wait
 from osc_rdma._system.errors import is_shortage, lost
 from osc_rdma._team.agreement import first_objection, gather, gather_values
@@ -24,26 +22,12 @@ from osc_rdma._transports.messages.active_messages import ActiveMessages
 from osc_rdma._transports.messages.link import Link
 from osc_rdma._transports.messages.served import Served
 from osc_rdma._transports.tcp import dialer, interfaces, listener
-from osc_rdma._transports.tcp.listener import Contact
-from osc_rdma._transports.tcp.route import Route
+from osc_rdma._transports.tcp.lanes import Lanes
 from osc_rdma._transports.tcp.search import Search
 
 LANES = 2
 _PROBED_HOSTS, _PROBE_SECONDS = 3, 3.0
 _lock = threading.RLock()
-
-
-class Contacts:
-    """Those of a team, packed. The ranks of a host share one list of addresses."""
-
-    def __init__(self, comm: MPI.Intracomm, own: Contact) -> None:
-        """Collective."""
-        self._addresses = gather_values(comm, own.addresses)
-        self._rows = gather(comm, [own.port, *array("q", own.secret)])
-
-    def __getitem__(self, rank: int) -> Contact:
-        addresses, row = self._addresses[rank], self._rows[3 * rank : 3 * rank + 3]
-        return Contact(addresses, row[0], row[1:].tobytes())
 
 
 class Tcp(Served):
@@ -55,7 +39,9 @@ class Tcp(Served):
         team = self.team
         if refusal := first_objection(team.comm, self._listen):
             return f"rank {refusal[0]} cannot listen: {refusal[1]}"
-        self.contacts = Contacts(team.comm, listener.open_port(team.spans_hosts))
+        own = listener.open_port(team.spans_hosts)
+        self._addresses = gather_values(team.comm, own.addresses)  # the ranks of a host share one list
+        self._rows = gather(team.comm, [own.port, *array("q", own.secret)])
         self._search = Search(team.rank, team.size, self._suspect)
         failure = first_objection(team.comm, self._probe)
         return failure[1] if failure else None
@@ -79,10 +65,14 @@ class Tcp(Served):
         with _lock:
             self._search.step()
 
+    def contact(self, rank: int) -> listener.Contact:
+        row = self._rows[3 * rank : 3 * rank + 3]
+        return listener.Contact(self._addresses[rank], row[0], row[1:].tobytes())
+
     def _suspect(self, rank: int) -> dialer.Dialer | None:
         if self.team.is_near(rank):
             return None
-        if self.team.has_met(rank) and (self._route(rank).links or self._route(rank).failure):
+        if self.team.has_met(rank) and (self._lanes(rank).links or self._lanes(rank).failure):
             self._check_connections(rank)
             return None
         if reason := sockets.failure_from(self._name(rank)):
@@ -90,11 +80,11 @@ class Tcp(Served):
         return self._dialer(rank)
 
     def _check_connections(self, rank: int) -> None:
-        route = self._route(rank)
-        if not route.failure and (reason := route.find_break() or sockets.failure_from(self._name(rank))):
-            route.give_up(reason)
-        if route.failure:
-            raise lost(rank, route.failure)
+        lanes = self._lanes(rank)
+        if not lanes.failure and (reason := lanes.find_break() or sockets.failure_from(self._name(rank))):
+            lanes.give_up(reason)
+        if lanes.failure:
+            raise lost(rank, lanes.failure)
 
     def _link(self, rank: int, lane: int) -> Link:
         try:
@@ -102,29 +92,28 @@ class Tcp(Served):
         except (OSError, MemoryError) as error:  # a shortage at either end, which may pass
             raise self.team.unreachable(rank, error) from None
 
-    def _route(self, rank: int) -> Route:
-        connections = self.team.process(rank).connections
-        route: Route = connections.get(self.name) or connections.setdefault(self.name, Route())
-        return route
+    def _lanes(self, rank: int) -> Lanes:
+        connections: dict[object, Lanes] = self.team.process(rank).connections
+        return connections.get(self.name) or connections.setdefault(self.name, Lanes())
 
     def _name(self, rank: int) -> int:
         """What a process calls itself when it dials."""
         return self.team.nonces[rank] % (1 << 64)
 
     def _dialer(self, rank: int) -> dialer.Dialer:
-        theirs, ours = self.contacts[rank], self.contacts[self.team.rank]
-        call = dialer.Credentials(theirs.port, theirs.secret, self._name(self.team.rank))
-        return dialer.Dialer(interfaces.candidates(theirs.addresses, ours.addresses), call)
+        addresses, port, secret = self.contact(rank)
+        candidates = interfaces.candidates(addresses, self._addresses[self.team.rank])
+        return dialer.Dialer(candidates, port, secret, self._name(self.team.rank))
 
     def _poll(self, rank: int, lane: int) -> Link | None:
         with _lock:
-            route = self._route(rank)
-            if not route.failure:
+            lanes = self._lanes(rank)
+            if not lanes.failure:
                 try:
-                    return route.dial(lane, functools.partial(self._dialer, rank))
+                    return lanes.dial(lane, functools.partial(self._dialer, rank))
                 except ConnectionError as error:
-                    route.give_up(str(error))
-            raise lost(rank, str(route.failure))
+                    lanes.give_up(str(error))
+            raise lost(rank, str(lanes.failure))
 
     def _probe(self) -> str | None:
         """The first rank of each host connects to the first ranks of a few other hosts."""
@@ -137,22 +126,20 @@ class Tcp(Served):
 
         def reaches(rank: int) -> bool:
             with _lock:
-                route = self._route(rank)
+                lanes = self._lanes(rank)
                 try:
-                    if route.dial(0, functools.partial(self._dialer, rank)):
-                        return True
-                    if time.monotonic() > deadline:
-                        raise ConnectionError(route.dialers[0].account())
+                    link = lanes.dial(0, functools.partial(self._dialer, rank))
+                    if not link and time.monotonic() > deadline:
+                        raise ConnectionError(lanes.dialers[0].account())
                 except ConnectionError as error:
+                    for other in others:
+                        self._lanes(other).stop_dialing()
                     raise ConnectionError(f"from rank {own}, rank {rank} is out of reach: {error}") from None
-            return False
+            return link is not None
 
         try:
             wait.until(lambda: sum(map(reaches, others)) == len(others), wait.Progress())
         except ConnectionError as error:
-            with _lock:
-                for rank in others:
-                    self._route(rank).stop_dialing()
             return str(error)
         return None
 

@@ -10,8 +10,7 @@ import select
 import socket
 import struct
 import time
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Generator, Iterator, Sequence
 
 from osc_rdma._system import settings
 from osc_rdma._system.errors import is_shortage
@@ -22,14 +21,6 @@ _HEAD_START = 0.05  # seconds that an address has before the next is tried too
 _REDIALS = 2  # at least: a target drops callers that are slow to answer, and the oldest when there are many
 _TCP_RTO_MAX_MS = 44  # since Linux 6.15
 _HUNG_UP = (ConnectionResetError, ConnectionAbortedError, BrokenPipeError)
-
-
-class Credentials(NamedTuple):
-    """Whom to call, and who is calling."""
-
-    port: int
-    secret: bytes
-    origin: int
 
 
 def configure(connection: socket.socket) -> None:
@@ -66,55 +57,50 @@ def is_silent(connection: socket.socket) -> bool:
     return bool(unanswered and since_acknowledged > 1000 * settings.timeout())
 
 
-class _Attempt:
-    def __init__(self, address: str, call: Credentials) -> None:
-        self.address, self._call = address, call
-        self._received = self._expected = b""
-        self._deadline = time.monotonic() + settings.timeout()
-        self.socket = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
-        configure(self.socket)
-        self._error = self.socket.connect_ex((address, call.port))
-
-    def advance(self) -> bool:
-        """Say whether the peer has proved itself. Raise OSError if it won't."""
-        if self._error not in (0, errno.EINPROGRESS):
-            raise OSError(self._error, os.strerror(self._error))
-        ready = select.poll()
-        ready.register(self.socket, select.POLLIN | select.POLLOUT)
+def _receive_block(connection: socket.socket, deadline: float) -> Generator[None, None, bytes]:
+    block, ready = b"", select.poll()
+    ready.register(connection, select.POLLIN | select.POLLOUT)
+    while len(block) < _BLOCK:
         events = sum(mask for _, mask in ready.poll(0))
         if events & ~select.POLLOUT:
-            return self._receive()
+            if not (data := connection.recv(_BLOCK - len(block))):
+                raise ConnectionAbortedError("it closed the connection")
+            block += data
         # Once the peer's kernel has answered, the peer itself may take any time: it may be stopped.
-        if time.monotonic() > self._deadline and (not events or is_silent(self.socket)):
+        elif time.monotonic() > deadline and (not events or is_silent(connection)):
             raise TimeoutError("no answer")
-        return False
+        else:
+            yield
+    return block
 
-    def _receive(self) -> bool:
-        data = self.socket.recv(_BLOCK - len(self._received))
-        if not data:
-            raise ConnectionAbortedError("it closed the connection")
-        self._received += data
-        if len(self._received) < _BLOCK:
-            return False
-        if self._expected:
-            if not hmac.compare_digest(self._received, self._expected):
-                raise PermissionError("it does not know the secret")
-            return True
-        if not any(self._received):
+
+def _attempt(address: str, port: int, secret: bytes, origin: int) -> Generator[socket.socket | None, None, None]:
+    """Yield None until the peer has proved itself, and then the connection. Raise OSError if it won't."""
+    deadline = time.monotonic() + settings.timeout()
+    with contextlib.ExitStack() as undo:
+        connection = undo.enter_context(socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET))
+        configure(connection)
+        if (error := connection.connect_ex((address, port))) not in (0, errno.EINPROGRESS):
+            raise OSError(error, os.strerror(error))
+        challenge = yield from _receive_block(connection, deadline)
+        if not any(challenge):
             raise OSError(errno.EMFILE, "it has too many open files")
-        nonce = struct.pack("Q", self._call.origin) + os.urandom(_BLOCK // 2)
-        ours, self._expected = proofs(self._call.secret, self._received, nonce)
-        self.socket.send(nonce + ours, socket.MSG_NOSIGNAL)
-        self._received = b""
-        return False
+        nonce = struct.pack("Q", origin) + os.urandom(_BLOCK // 2)
+        ours, expected = proofs(secret, challenge, nonce)
+        connection.send(nonce + ours, socket.MSG_NOSIGNAL)
+        if not hmac.compare_digest((yield from _receive_block(connection, deadline)), expected):
+            raise PermissionError("it does not know the secret")
+        undo.pop_all()
+    yield connection
 
 
 class Dialer:
     """One connection in the making. Nothing here blocks, and any time may pass between two polls."""
 
-    def __init__(self, addresses: Sequence[str], call: Credentials) -> None:
-        self._waiting, self._call = list(addresses), call
-        self._attempts: list[_Attempt] = []
+    def __init__(self, addresses: Sequence[str], port: int, secret: bytes, origin: int) -> None:
+        """`origin` is what the caller calls itself."""
+        self._waiting, self._port, self._secret, self._origin = list(addresses), port, secret, origin
+        self._attempts: dict[Generator[socket.socket | None, None, None], str] = {}  # and the address of each
         self._failures = dict.fromkeys(addresses, "no answer")
         self._hang_ups, self._first_hang_up, self._next = 0, 0.0, 0.0
         self._shortage: OSError | None = None
@@ -124,31 +110,25 @@ class Dialer:
         if self._waiting and time.monotonic() >= self._next:
             self._next = time.monotonic() + _HEAD_START
             address = self._waiting.pop(0)
-            try:
-                self._attempts.append(_Attempt(address, self._call))
-            except OSError as error:
-                self._note(address, error)
+            self._attempts[_attempt(address, self._port, self._secret, self._origin)] = address
         for attempt in list(self._attempts):
             try:
-                if attempt.advance():
-                    self._attempts.remove(attempt)
+                if connection := next(attempt, None):
                     self.close()
-                    return attempt.socket
+                    return connection
             except OSError as error:
-                self._attempts.remove(attempt)
-                attempt.socket.close()
-                self._note(attempt.address, error)
+                self._note(self._attempts.pop(attempt), error)
         if not self._attempts and not self._waiting:
             raise self._shortage or ConnectionError(self.account())
         return None
 
     def account(self) -> str:
         reasons = "; ".join(f"{address}: {reason}" for address, reason in self._failures.items())
-        return f"no connection to port {self._call.port} ({reasons or 'it has no address'})"
+        return f"no connection to port {self._port} ({reasons or 'it has no address'})"
 
     def close(self) -> None:
         while self._attempts:
-            self._attempts.pop().socket.close()
+            self._attempts.popitem()[0].close()
 
     def _note(self, address: str, error: OSError) -> None:
         self._failures[address] = error.strerror or str(error)

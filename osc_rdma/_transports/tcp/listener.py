@@ -20,6 +20,8 @@ from osc_rdma._transports.tcp import dialer, interfaces
 _LOOPBACK = ipaddress.ip_interface("127.0.0.1/8")
 _ANY_PORT = range(1)
 _DRAWS = 100  # the kernel draws a port that is free on the first address, and it may be in use on another
+# Each process has its own, so a proof also shows that the connection reached the process that was meant.
+_SECRET = os.urandom(16)
 
 
 class Contact(NamedTuple):
@@ -49,14 +51,14 @@ def open_port(public: bool) -> Contact:
                     opened.append(stack.enter_context(_bind(host, port)))
                     port = opened[0].getsockname()[1]
                 for listener in opened:
-                    sockets.listen(listener.fileno(), _secret())
+                    sockets.listen(listener.fileno(), _SECRET)
                     listener.detach()
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
         else:
             agent.wake_agent()
-            return Contact(addresses, port, _secret())
+            return Contact(addresses, port, _SECRET)
     tried = f"{_DRAWS} ports of the kernel's choice" if ports == _ANY_PORT else f"ports {ports[0]} to {ports[-1]}"
     raise OSError(errno.EADDRINUSE, f"{tried} are all in use")
 
@@ -67,9 +69,3 @@ def _bind(host: str, port: int) -> socket.socket:
     listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
     dialer.configure(listener)
     return listener
-
-
-@functools.cache
-def _secret() -> bytes:
-    """Each process has its own, so a proof also shows that the connection reached the process that was meant."""
-    return os.urandom(16)

@@ -15,7 +15,7 @@ from support.windows import FLAVORS, WORLD, expose, fails_with
 
 import osc_rdma
 from osc_rdma import Win
-from osc_rdma._transports.tcp import route
+from osc_rdma._transports.tcp import lanes
 
 
 def exchange(comm, flavor):
@@ -110,7 +110,7 @@ def held():
     time.sleep(0.1)
     mappings = Path("/proc/self/maps").read_text().count("memfd:osc_rdma")
     links = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
-    return mappings, sum("pipe:" in link for link in links), len(route._routes)
+    return mappings, sum("pipe:" in link for link in links), len(lanes._all)
 
 
 play(leak_communicators, forget_in_different_orders, replace_pickle, spawn_workers, worker)

@@ -1,4 +1,4 @@
-"""The connections from this process to one other."""
+"""The connections from this process to one other, one a lane."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from osc_rdma._transports.messages.link import Link
 from osc_rdma._transports.tcp import dialer
 
 
-class Route:
-    """The lanes to one process, for all windows. If one breaks, the process is lost for good."""
+class Lanes:
+    """One for each process, which all windows share. If a lane breaks, the process is lost for good."""
 
     def __init__(self) -> None:
         self.dialers: dict[int, dialer.Dialer] = {}
         self.links: dict[int, Link] = {}
         self.failure: str | None = None
-        _routes.add(self)
+        _all.add(self)
 
     def dial(self, lane: int, call: Callable[[], dialer.Dialer]) -> Link | None:
         """Move the lane's connection along, and return its link once there is one."""
@@ -62,15 +62,15 @@ class Route:
                 connection.shutdown(socket.SHUT_RDWR)
 
 
-_routes: weakref.WeakSet[Route] = weakref.WeakSet()
+_all: weakref.WeakSet[Lanes] = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
     """Peers learn of this process's death from its sockets, so a child must not keep them open."""
-    while _routes:
-        route = _routes.pop()
-        route.stop_dialing()
-        for each in route.links.values():
+    while _all:
+        lanes = _all.pop()
+        lanes.stop_dialing()
+        for each in lanes.links.values():
             os.close(each.descriptor)
 
 
