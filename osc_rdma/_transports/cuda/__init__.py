@@ -15,7 +15,7 @@ from mpi4py import MPI
 from osc_rdma._system.errors import Error
 from osc_rdma._team.rpc import Rpc
 from osc_rdma._team.team import Team
-from osc_rdma._transports.cuda.route import DeviceRoute
+from osc_rdma._transports.cuda.device_window import DeviceWindow
 from osc_rdma._transports.interface import Capabilities, Reach, Transport
 
 
@@ -28,7 +28,7 @@ class Cuda(Transport):
 
     def __init__(self, team: Team) -> None:
         super().__init__(team)
-        self._routes: dict[int, DeviceRoute] = {}
+        self._windows: dict[int, DeviceWindow] = {}
         self._rpc: Rpc | None = None
         self._lock = threading.RLock()
 
@@ -42,20 +42,20 @@ class Cuda(Transport):
             raise Error(MPI.ERR_UNSUPPORTED_OPERATION, "windows on device memory need MPI.THREAD_MULTIPLE")
         with self._lock:
             rpc = self._rpc = self._rpc or Rpc(self.team, self.team.comm, self._answer)
-            route = DeviceRoute(self, rpc, window, self.name not in ruled_out, lambda: self._leave(window))
-            self._routes[window] = route
+            opened = DeviceWindow(self, rpc, window, self.name not in ruled_out, lambda: self._leave(window))
+            self._windows[window] = opened
             if self.team.size > 1:
                 rpc.listen()
-        return route
+        return opened
 
     def _leave(self, window: int) -> None:
         with self._lock:
-            del self._routes[window]
-            if self._rpc and not self._routes:
+            del self._windows[window]
+            if self._rpc and not self._windows:
                 self._rpc.stop()
                 self._rpc = None
 
     def _answer(self, rank: int, window: int, *question: Any) -> object:
-        if not (route := self._routes.get(window)):
+        if not (opened := self._windows.get(window)):
             raise Error(MPI.ERR_RMA_RANGE, "the target exposes no device memory in this window")
-        return route.answer(rank, *question)
+        return opened.answer(rank, *question)

@@ -10,7 +10,6 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,12 +30,6 @@ _TRIES, _BETWEEN_TRIES = 5, 0.01
 _STAGED = 4 << 20  # bytes in a message, unless the target is not contiguous
 
 
-@dataclass
-class _Exposure:
-    size: int
-    askers: set[int] = field(default_factory=set)
-
-
 class _Mapping(NamedTuple):
     context: int
     shift: int
@@ -48,35 +41,35 @@ def _is_on_device(local: int) -> bool:
 
 
 class _Endpoint(PythonEndpoint):
-    def __init__(self, route: DeviceRoute, rank: int) -> None:
-        super().__init__(route, rank)
-        self._route = route
+    def __init__(self, window: DeviceWindow, rank: int) -> None:
+        super().__init__(window, rank)
+        self._window = window
 
     def write(self, source: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> None:
-        self._route.move(self.rank, MPI.buffer(source), address, key, runs, True)
+        self._window.move(self.rank, MPI.buffer(source), address, key, runs, True)
 
     def read(self, result: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> None:
-        self._route.move(self.rank, MPI.buffer(result), address, key, runs, False)
+        self._window.move(self.rank, MPI.buffer(result), address, key, runs, False)
 
     def complete(self, local: bool) -> None:
-        self._route.finish_copies()
+        self._window.finish_copies()
 
 
-class DeviceRoute(Transport):
+class DeviceWindow(Transport):
     """The transport's instance for one window. A key is the address of the target's region."""
 
     def __init__(self, cuda: Transport, rpc: Rpc, window: int, allows_ipc: bool, leave: Callable[[], None]) -> None:
         super().__init__(cuda.team)
         self.name, self.priority, self.capabilities = cuda.name, cuda.priority, cuda.capabilities
         self._rpc, self._window, self._allows_ipc, self._leave = rpc, window, allows_ipc, leave
-        self._exposed: dict[int, _Exposure] = {}
+        self._exposed: dict[int, tuple[int, set[int]]] = {}  # by key: the size, and the ranks that have asked for it
         self._mappings: dict[tuple[int, int], _Mapping | None] = {}  # by rank and key; None: staged
         self._unfinished: set[int] = set()  # contexts
         self._lock = threading.RLock()  # never held while asking
         self._handshake = threading.Lock()
 
     def register(self, memory: Memory) -> Registration:
-        self._exposed[memory.address] = _Exposure(memory.size)
+        self._exposed[memory.address] = memory.size, set()
         # A window's fixed memory goes only after all peers have let go of it.
         release = functools.partial(self._withdraw, memory.address)
         return Registration(memory.address, release if memory.role is Role.REGION else UNREGISTERED.release)
@@ -100,9 +93,9 @@ class DeviceRoute(Transport):
     def _withdraw(self, address: int) -> None:
         """Return only once no peer has the region mapped or is copying to it."""
         with self._lock:
-            exposure = self._exposed.pop(address)
+            _, askers = self._exposed.pop(address)
         self._let_go(self.team.rank, address)
-        for rank in exposure.askers:
+        for rank in askers:
             self._ask(rank, "let go", address)
 
     def _ask(self, rank: int, *question: object, **options: Any) -> Any:
@@ -114,14 +107,12 @@ class DeviceRoute(Transport):
         with self._lock:
             if mapping := self._mappings.get((rank, key)):
                 self._unfinished.add(mapping.context)
-                return copies.begin(
-                    mapping.context, local.address, local.nbytes, address + mapping.shift, runs, writing
-                )
+                mapped = address + mapping.shift
+                return copies.begin(mapping.context, local.address, local.nbytes, mapped, runs, writing)
         step = _STAGED if runs is None else local.nbytes
         for done in range(0, local.nbytes, step):
-            self._stage(
-                rank, local.address + done, min(step, local.nbytes - done), (key, address + done, runs), writing
-            )
+            size = min(step, local.nbytes - done)
+            self._stage(rank, local.address + done, size, (key, address + done, runs), writing)
 
     def _connect(self, rank: int, key: int, local: int) -> None:
         if rank == self.team.rank:
@@ -176,7 +167,7 @@ class DeviceRoute(Transport):
             return self._open_for(rank, key) if question == "open" else self._move_for(key, *words)
 
     def _open_for(self, rank: int, key: int) -> tuple[str, driver.Allocation | None]:
-        self._exposed[key].askers.add(rank)
+        self._exposed[key][1].add(rank)
         try:
             return _ACCEPT, driver.export(key)
         except driver.NoContext:
@@ -186,7 +177,7 @@ class DeviceRoute(Transport):
 
     def _move_for(self, key: int, address: int, runs: Runs | None, size: int, data: bytes | None) -> bytes | None:
         end = address + (size if runs is None else int(np.add(*blocks(runs)).max()))
-        if address < key or end > key + self._exposed[key].size:
+        if address < key or end > key + self._exposed[key][0]:
             raise Error(MPI.ERR_RMA_RANGE, f"bytes {address:#x}..{end:#x} are not attached on rank {self.team.rank}")
         host = copies.pinned(key, size)
         if data is None:
