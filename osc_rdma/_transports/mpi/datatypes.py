@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -22,19 +23,12 @@ _Types = dict[tuple[int, bytes], tuple[MPI.Datatype, MPI.Datatype]]
 
 class TypeCache:
     def __init__(self) -> None:
-        self._local = threading.local()  # so that no thread frees a datatype that another is about to use
-        self._caches: list[_Types] = []
-
-    def target(self, at: int, runs: Runs, basic: MPI.Datatype) -> tuple[int, int, MPI.Datatype]:
-        """A target specification for `runs` at displacement `at`. Their lengths are multiples of `basic`'s size."""
-        return at, 1, self.describe(runs, basic)[1]
+        # By thread, so that none frees a datatype that another is about to use.
+        self._caches: defaultdict[int, _Types] = defaultdict(dict)
 
     def describe(self, runs: Runs, basic: MPI.Datatype | None = None) -> tuple[MPI.Datatype, MPI.Datatype]:
         """The basic type, by default the widest integer that fits, and a datatype for `runs` that is made of it."""
-        if not hasattr(self._local, "types"):
-            self._local.types = {}
-            self._caches.append(self._local.types)
-        types: _Types = self._local.types
+        types = self._caches[threading.get_ident()]
         key = (basic.handle if basic else 0, runs.tobytes())
         if (found := types.get(key)) is None:
             if len(types) == _CACHED:
@@ -44,7 +38,7 @@ class TypeCache:
         return found
 
     def clear(self) -> None:
-        for types in self._caches:
+        for types in self._caches.values():
             while types:
                 types.popitem()[1][1].Free()
 
@@ -80,55 +74,40 @@ def can_accumulate(element: elements.Element) -> bool:
     return bool(basic) and basic.size == basic.extent
 
 
-class NativeAccumulate:
-    def __init__(self, action: Accumulate, window: MPI.Win, rank: int, types: TypeCache) -> None:
-        self._action, self._window, self._rank, self._types = action, window, rank, types
-        self._basic = elements.datatype_of(action.element)
+def accumulate(
+    action: Accumulate, window: MPI.Win, rank: int, at: int, runs: Runs | None, types: TypeCache, tracked: bool
+) -> MPI.Request | None:
+    """If it is `tracked`, and is one native call that has a request form, return the request."""
+    basic = elements.datatype_of(action.element)
 
-    def begin(self, at: int, runs: Runs | None, tracked: bool) -> MPI.Request | None:
-        """If it is `tracked`, and is one native call that has a request form, return the request."""
-        action, basic = self._action, self._basic
-        count = max(len(action.source or b""), len(action.result or b"")) // basic.size
-        if runs is None or not action.may_repeat:
-            target = (at, count, basic) if runs is None else self._types.target(at, runs, basic)
-            return self._hand_down(target, action.source, action.compare, action.result, tracked)
-        self._in_rounds(at, _element_offsets(runs, count, basic.size))
-        return None
-
-    def _in_rounds(self, at: int, starts: NDArray[np.int64]) -> None:
-        action, basic = self._action, self._basic
-        dtype = np.dtype((np.void, basic.size))
-        source, compare, result = (
-            None if data is None else np.frombuffer(data, dtype)
-            for data in (action.source, action.compare, action.result)
-        )
-        for chosen in _rounds(starts, compare is not None):
-            first = int(starts[chosen].min())
-            if len(chosen) == 1:
-                target = at + first, 1, basic
-            else:
-                single = np.broadcast_to(np.array([0, basic.size, 1, 0]), (len(chosen), 4)).copy()
-                single[:, OFFSET] = starts[chosen] - first
-                target = self._types.target(at + first, single, basic)
-            operands = [None if data is None else data[chosen] for data in (source, compare)]
-            fetched = None if result is None else np.empty(len(chosen), dtype)
-            self._hand_down(target, operands[0], operands[1], fetched, False)
-            self._window.Flush_local(self._rank)
-            if result is not None:
-                result[chosen] = fetched
-
-    def _hand_down(
-        self, target: tuple[int, int, MPI.Datatype], source: Any, compare: Any, result: Any, tracked: bool
-    ) -> MPI.Request | None:
-        window, basic = self._window, self._basic
+    def hand_down(target: tuple[int, int, MPI.Datatype], source: Any, compare: Any, result: Any) -> MPI.Request | None:
         if compare is not None:
-            window.Compare_and_swap([source, basic], [compare, basic], [result, basic], self._rank, target[0])
+            window.Compare_and_swap([source, basic], [compare, basic], [result, basic], rank, target[0])
             return None
-        op = elements.OPERATORS[self._action.operator]
+        op = elements.OPERATORS[action.operator]
         if result is None:
-            return (window.Raccumulate if tracked else window.Accumulate)([source, basic], self._rank, target, op)
+            return (window.Raccumulate if tracked else window.Accumulate)([source, basic], rank, target, op)
         fetch = window.Rget_accumulate if tracked else window.Get_accumulate
-        return fetch([source, basic], [result, basic], self._rank, target, op)
+        return fetch([source, basic], [result, basic], rank, target, op)
+
+    buffers = action.source, action.compare, action.result
+    count = max(len(action.source or b""), len(action.result or b"")) // basic.size
+    if runs is None or not action.may_repeat:
+        return hand_down((at, count, basic) if runs is None else (at, 1, types.describe(runs, basic)[1]), *buffers)
+    tracked, dtype, starts = False, np.dtype((np.void, basic.size)), _element_offsets(runs, count, basic.size)
+    source, compare, result = (None if data is None else np.frombuffer(data, dtype) for data in buffers)
+    for chosen in _rounds(starts, compare is not None):
+        first, datatype = int(starts[chosen].min()), basic
+        if len(chosen) > 1:
+            single = np.broadcast_to(np.array([0, basic.size, 1, 0]), (len(chosen), 4)).copy()
+            single[:, OFFSET] = starts[chosen] - first
+            datatype = types.describe(single, basic)[1]
+        operands = [None if data is None else data[chosen] for data in (source, compare, result)]
+        hand_down((at + first, 1, datatype), *operands)
+        window.Flush_local(rank)
+        if result is not None:
+            result[chosen] = operands[2]
+    return None
 
 
 def _element_offsets(runs: Runs, count: int, size: int) -> NDArray[np.int64]:

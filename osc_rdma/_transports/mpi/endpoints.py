@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 from mpi4py import MPI
 
 from osc_rdma._datatypes.elements import Element
@@ -14,6 +11,7 @@ from osc_rdma._transports.mpi import datatypes
 from osc_rdma._transports.mpi.atomics import NativeAtomics
 
 CONTROL = 1  # the place of the control block's window
+Begun = MPI.Request | None  # the request of a call that is tracked
 
 
 class WindowSet(Transport):
@@ -36,26 +34,19 @@ class NativeEndpoint(NativeAtomics):
         self._native, self._windows, self._types = native, native.windows, native.types
         self._begun = self._flushed = 0
 
-    def write(self, source: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> MPI.Request | None:
-        window = self._windows[key & 3]
-        return self._move(window.Rput if tracked else window.Put, source, address - (key >> 2), runs)
+    def write(self, source: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> Begun:
+        return self._move(True, source, address, key, runs, tracked)
 
-    def read(self, result: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> MPI.Request | None:
-        window = self._windows[key & 3]
-        request = self._move(window.Rget if tracked else window.Get, result, address - (key >> 2), runs)
-        if key & 3 == CONTROL and not tracked:  # `complete` is for data
-            window.Flush_local(self.rank)
-        return request
+    def read(self, result: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> Begun:
+        return self._move(False, result, address, key, runs, tracked)
 
     def takes(self, element: Element) -> bool:
         return datatypes.can_accumulate(element)
 
-    def combine(
-        self, action: Accumulate, address: int, key: int, runs: Runs | None, tracked: bool
-    ) -> MPI.Request | None:
-        native = datatypes.NativeAccumulate(action, self._native.data, self.rank, self._types)
+    def combine(self, action: Accumulate, address: int, key: int, runs: Runs | None, tracked: bool) -> Begun:
         try:
-            return native.begin(address - (key >> 2), runs, tracked)
+            window, at = self._native.data, address - (key >> 2)
+            return datatypes.accumulate(action, window, self.rank, at, runs, self._types, tracked)
         finally:
             self._begun += 1
 
@@ -76,38 +67,31 @@ class NativeEndpoint(NativeAtomics):
             for each, count in counts.items():
                 each._flushed = count
 
-    def _move(self, move: Callable[..., Any], local: memoryview, at: int, runs: Runs | None) -> MPI.Request | None:
+    def _move(self, is_put: bool, local: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> Begun:
+        window, at = self._windows[key & 3], address - (key >> 2)
+        move = (window.Rput if tracked else window.Put) if is_put else (window.Rget if tracked else window.Get)
         try:
             if runs is None:
-                request: MPI.Request | None = move(local, self.rank, at)
+                request = move(local, self.rank, at)
             else:
                 basic, datatype = self._types.describe(runs)
                 request = move((local, basic), self.rank, (at, 1, datatype))
         finally:
             self._begun += 1  # afterwards: another thread's flush must not count what it has not covered
+        if key & 3 == CONTROL and not (is_put or tracked):  # `complete` is for data
+            window.Flush_local(self.rank)
         return request
 
 
 class OwnEndpoint(NativeEndpoint):
     """To this rank itself, where an MPI may abort the job if a transfer's two sides overlap."""
 
-    def write(self, source: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> MPI.Request | None:
-        if not _may_overlap(source, address, runs):
-            return super().write(source, address, key, runs, tracked)
-        super().write(copy := memoryview(bytearray(source)), address, key, runs, False)
+    def _move(self, is_put: bool, local: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> Begun:
+        start = MPI.Get_address(local)
+        if start + len(local) <= address or (runs is None and start >= address + len(local)):
+            return super()._move(is_put, local, address, key, runs, tracked)
+        super()._move(is_put, copy := memoryview(bytearray(local)), address, key, runs, False)
         self._windows[key & 3].Flush_local(self.rank)
-        del copy
+        if not is_put:
+            local[:] = copy
         return None
-
-    def read(self, result: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> MPI.Request | None:
-        if not _may_overlap(result, address, runs):
-            return super().read(result, address, key, runs, tracked)
-        super().read(copy := memoryview(bytearray(len(result))), address, key, runs, False)
-        self._windows[key & 3].Flush_local(self.rank)
-        result[:] = copy
-        return None
-
-
-def _may_overlap(local: memoryview, address: int, runs: Runs | None) -> bool:
-    start = MPI.Get_address(local)
-    return start + len(local) > address and (runs is not None or start < address + len(local))

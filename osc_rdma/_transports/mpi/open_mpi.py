@@ -24,7 +24,6 @@ _TRIES = 200
 _BUFFERS = 384  # for a process's own requests and its replies to all neighbours; the others are left to the program
 _ONE_PACKET = 512  # bytes that fit beside the headers of `rxd` in 1,024, which is RoCE's packet on plain Ethernet
 _OWN_PROVIDERS = ("cxi", "efa", "hfi")  # drivers of cards that libfabric does not drive through verbs
-_Move = Callable[[memoryview, int, int, Runs | None, bool], object]
 
 
 def is_beneath() -> bool:
@@ -41,11 +40,6 @@ def may_use_rxd() -> bool:
     if "rxd" in providers:
         return not providers.startswith("^")
     return any(not rdma_devices.driver(device).startswith(_OWN_PROVIDERS) for device in rdma_devices.usable())
-
-
-def _ucx_regions() -> int:
-    """How many a window of the `ucx` component holds. No variable changes this."""
-    return 48 if MPI.get_vendor()[1] >= (5,) else 32
 
 
 def _insisting(operation: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,7 +85,8 @@ class Windows(NativeWindows):
 
     def _attach(self, address: int, size: int) -> Registration:
         """Open MPI keeps a lock after it refuses a region, so its limit must be respected and never probed."""
-        limit, advice = _ucx_regions(), "attach shareable memory (osc_rdma.empty), which counts by the segment"
+        limit = 48 if MPI.get_vendor()[1] >= (5,) else 32  # of the `ucx` component; no variable changes that
+        advice = "attach shareable memory (osc_rdma.empty), which counts by the segment"
         if self._component != "ucx":
             limit, advice = int(os.environ.get(_MOST_REGIONS, 64)), f"raise {_MOST_REGIONS}, or {advice}"
         if len(self._regions) >= limit:
@@ -134,19 +129,13 @@ class _PacedEndpoint(NativeEndpoint):
     atomic, and hangs. So the blocks in flight to neighbours are bounded, over all windows of the process.
     """
 
-    def write(self, source: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> None:
-        self._pace(super().write, source, address, key, runs)
-
-    def read(self, result: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> None:
-        self._pace(super().read, result, address, key, runs)
-
-    def _pace(self, move: _Move, local: memoryview, address: int, key: int, runs: Runs | None) -> None:
+    def _move(self, is_put: bool, local: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> None:
         most, window = max(_BUFFERS // len(self._native.team.neighbours), 1), self._windows[key & 3]
         with _in_flight.lock:
             if runs is None:
                 _in_flight.add(window, self.rank, 1, most)
-                move(local, address, key, None, False)
+                super()._move(is_put, local, address, key, None, False)
                 return
             for piece in split(runs, most):
                 _in_flight.add(window, self.rank, piece.blocks, most)
-                move(local[piece.packed], address + piece.offset, key, piece.runs, False)
+                super()._move(is_put, local[piece.packed], address + piece.offset, key, piece.runs, False)
