@@ -6,9 +6,6 @@ a transport that is served by Python threads.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike, NDArray
@@ -21,10 +18,6 @@ LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
 
 class Failure(Exception):
     """The transport gave a wrong answer."""
-
-
-def title(check: Callable[[Any], None]) -> str:
-    return check.__name__.replace("_", " ")
 
 
 def require_equal(found: ArrayLike, expected: ArrayLike, what: str) -> None:

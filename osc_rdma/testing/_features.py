@@ -29,12 +29,6 @@ _BYTES = 1 << 19
 _ONE = np.ones(1, np.int64)
 
 
-def _allowed(transport: Transport) -> str:
-    """The transport, and for one without atomics the one that maps the locks."""
-    companions = [each.name for each in BUILT_IN if each.capabilities.maps and _lacks_atomics(transport)]
-    return ",".join([*companions, transport.name])
-
-
 def _lacks_atomics(transport: Transport) -> bool:
     return transport.capabilities.atomics is Atomics.NONE and not transport.capabilities.devices
 
@@ -46,7 +40,9 @@ class Subject:
         able = transport.capabilities
         self.zeros: Callable[[int, str], Bytes] = osc_rdma.zeros if able.maps else np.zeros
         self.rounds = 4 if able.needs_target else 40  # where ranks outnumber cores, each then takes a time slice
-        info = MPI.Info.Create({"osc_rdma_transports": _allowed(transport)})
+        # One without atomics needs the one that maps the locks beside it.
+        companions = [each.name for each in BUILT_IN if each.capabilities.maps and _lacks_atomics(transport)]
+        info = MPI.Info.Create({"osc_rdma_transports": ",".join([*companions, transport.name])})
         if flavor in ("allocated", "shared"):
             self.win = (Win.Allocate if flavor == "allocated" else Win.Allocate_shared)(_BYTES, 1, info, WORLD)
             self.local: Bytes = np.asarray(self.win.tomemory(), np.uint8)

@@ -13,7 +13,7 @@ from mpi4py import MPI
 
 from osc_rdma._transports.interface import Atomics, Capabilities, Transport
 from osc_rdma.testing._checks import LEFT, RANK, RIGHT, SIZE, WORLD, noise, require_equal, require_permutation
-from osc_rdma.testing._probes import PAGE, Probe, probe_of
+from osc_rdma.testing._probes import PAGE, Probe
 
 _LARGEST = 3 << 20  # more than the buffers of sockets and pipes hold
 _HIGHEST, _LOWEST = (1 << 63) - 1, -(1 << 63)
@@ -213,7 +213,7 @@ def any_thread_may_call(probe: Probe) -> None:
 def instances_are_independent(probe: Probe) -> None:
     memory, places = probe.expose(8)
     probe.fetch_add(places[RIGHT], 1)
-    other = probe_of(probe.transport)
+    other = Probe(probe.transport)
     other.fetch_add(WORLD.allgather(other.register(memory))[RIGHT], 10)
     other.close()
     require_equal(probe.fetch_add(places[RIGHT], 0), 11, "a word that two instances added to")
@@ -243,6 +243,6 @@ def checks(able: Capabilities) -> list[Check]:
 
 
 def run(check: Check, transport: Transport) -> None:
-    probe = probe_of(transport)
+    probe = Probe(transport)
     check(probe)
     probe.close()

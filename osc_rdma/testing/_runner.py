@@ -14,7 +14,7 @@ from osc_rdma._team.team import Team
 from osc_rdma._transports.interface import Reach, Transport
 from osc_rdma._transports.selection import Selection
 from osc_rdma.testing import _features, _primitives
-from osc_rdma.testing._checks import RANK, WORLD, Failure, title
+from osc_rdma.testing._checks import RANK, WORLD, Failure
 
 _STDOUT, _STDERR = 1, 2
 _GRACE = 5  # seconds more for a check that hangs with the GIL held, and so keeps the timer from running
@@ -29,11 +29,13 @@ def run(name: str, seconds: float) -> int:
     if team.size < 2:
         verdict = "a job of one rank uses no transport"
     if not isinstance(verdict, str):
-        verdict = _obstacle(selection, selection.transports[name]) or verdict
+        transport = selection.transports[name]
+        is_confined = transport.capabilities.reach is Reach.HOST and team.spans_hosts
+        verdict = "it reaches no other host" if is_confined else selection.failure_of(transport) or verdict
     if isinstance(verdict, str):
         _announce(f"FAIL {name} cannot be checked: {verdict}")
         return 1
-    checks = list(_checks(selection.transports[name]))
+    checks = [(label.replace("_", " "), check) for label, check in _checks(transport)]
     for label, check in checks:
         _run_check(label, check, seconds)
         _announce(f"pass {label}")
@@ -41,18 +43,12 @@ def run(name: str, seconds: float) -> int:
     return 0
 
 
-def _obstacle(selection: Selection, transport: Transport) -> str | None:
-    if transport.capabilities.reach is Reach.HOST and transport.team.spans_hosts:
-        return "it reaches no other host"
-    return selection.failure_of(transport)
-
-
 def _checks(transport: Transport) -> Iterator[tuple[str, Callable[[], None]]]:
     for primitive in _primitives.checks(transport.capabilities):
-        yield f"primitives: {title(primitive)}", functools.partial(_primitives.run, primitive, transport)
+        yield f"primitives: {primitive.__name__}", functools.partial(_primitives.run, primitive, transport)
     for flavor in _features.flavors(transport):
         for feature in _features.checks(flavor):
-            yield f"{flavor} window: {title(feature)}", functools.partial(_features.run, feature, transport, flavor)
+            yield f"{flavor} window: {feature.__name__}", functools.partial(_features.run, feature, transport, flavor)
 
 
 def _run_check(label: str, check: Callable[[], None], seconds: float) -> None:

@@ -79,7 +79,6 @@ class Strict(Transport):
         self._free_slots: list[int] = []
         self._attempts = 0
         self._pending: dict[int, list[_Move]] = {}  # has the ranks that are connected
-        self._queued = 0
 
         info = MPI.Info.Create(_INNER_HINTS)
         try:
@@ -144,20 +143,20 @@ class Strict(Transport):
                 self._check_origin(move.local)
                 _check_target(rank, ranges[move.key], move.address, len(move.local))
         except OSError:
-            self._drop(moves)
+            moves.clear()
             raise
         self._random.shuffle(moves)
         for move in moves:
             (self._inner.Put if move.is_put else self._inner.Get)(move.local, rank, move.address)
         self._inner.Flush(rank)
-        self._drop(moves)
+        moves.clear()
 
     def close(self) -> None:
         self._inner.Unlock_all()
         self._inner.Free()
         del self._table
-        if self._ranges or self._queued:
-            raise OSError(errno.EBUSY, f"closed with {len(self._ranges)} registrations and {self._queued} operations")
+        if self._ranges or self._queued():
+            raise OSError(errno.EBUSY, f"closed with {len(self._ranges)} registrations and {self._queued()} operations")
 
     def _queue(self, rank: int) -> list[_Move]:
         if rank not in self._pending:
@@ -172,14 +171,12 @@ class Strict(Transport):
             raise OSError(
                 errno.EINVAL, f"{size} bytes at {origin:#x} and {move.address:#x} are not aligned to {alignment}"
             )
-        if self._queued == self._settings.depth:
-            raise BlockingIOError(errno.EAGAIN, f"{self._queued} operations are pending")
+        if self._queued() == self._settings.depth:
+            raise BlockingIOError(errno.EAGAIN, f"{self._settings.depth} operations are pending")
         queue.append(move)
-        self._queued += 1
 
-    def _drop(self, moves: list[_Move]) -> None:
-        self._queued -= len(moves)
-        moves.clear()
+    def _queued(self) -> int:
+        return sum(map(len, self._pending.values()))
 
     def _check_origin(self, local: memoryview) -> int:
         """Return the buffer's address."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection
 from typing import TypeVar
@@ -29,6 +30,7 @@ from osc_rdma._transports.registrations import Registrations, whole_pages
 
 _T = TypeVar("_T")
 _LARGEST_ALIGNMENT = 4096
+_LIMITS = "get_alignment", "put_alignment", "max_fragment", "registers_origin"
 
 
 def check_limits(instance: base.Transport) -> None:
@@ -38,6 +40,10 @@ def check_limits(instance: base.Transport) -> None:
         if alignment.bit_count() != 1 or not 0 < alignment <= min(_LARGEST_ALIGNMENT, largest):
             allowed = f"a power of two up to {_LARGEST_ALIGNMENT}, and up to its largest fragment of {largest} bytes"
             raise Error(MPI.ERR_OTHER, f"transport {instance.name} declares the alignment {alignment}, not {allowed}")
+
+
+def capabilities_of(instance: base.Transport) -> Capabilities:
+    return dataclasses.replace(Adapter.capabilities, **{name: getattr(instance, name) for name in _LIMITS})
 
 
 class Adapter(Transport):
@@ -59,16 +65,8 @@ class _Instance(Adapter):
 
     def __init__(self, team: Team, kind: type[base.Transport]) -> None:
         super().__init__(team, kind)
-        self.plugin = instance = kind(team.comm)
-        self.capabilities = Capabilities(
-            Reach.ANY,
-            Atomics.OWN,
-            strides=False,
-            get_alignment=instance.get_alignment,
-            put_alignment=instance.put_alignment,
-            max_fragment=instance.max_fragment,
-            registers_origin=instance.registers_origin,
-        )
+        self.plugin = kind(team.comm)
+        self.capabilities = capabilities_of(self.plugin)
         self._guard = Guard(team, reentrant=True)
         self._registrations = Registrations(self._register, whole_pages, self._guard)
         self._connected: set[int] = set()
