@@ -93,12 +93,10 @@ def _run(arguments: list[str]) -> None:
         _search_first(path)
         return runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined,no-any-return]
     _search_first(os.path.dirname(os.path.realpath(path)))
-    if path.endswith(".pyc"):
-        compiled = SourcelessFileLoader("__main__", path)
-        vars(program).update(__file__=path, __cached__=None, __loader__=compiled)
-        return compiled.exec_module(program)
-    loader = SourceFileLoader("__main__", path)
+    loader = (SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader)("__main__", path)
     vars(program).update(__file__=path, __cached__=None, __loader__=loader)
+    if isinstance(loader, SourcelessFileLoader):
+        return loader.exec_module(program)
     exec(loader.source_to_code(loader.get_data(path), path), vars(program))
 
 

@@ -41,16 +41,11 @@ def report(version: str) -> None:
     print()
     for name in selection.verdicts:
         if name not in used:
-            reason = plans[1].ruled_out.get(name) or _first_remark(all_remarks, name) or _NOT_NEEDED
+            # One host without a card keeps all from using theirs.
+            remarked = ((rank, each[name]) for rank, each in enumerate(all_remarks) if each.get(name))
+            rank, remark = next(remarked, (0, ""))
+            reason = plans[1].ruled_out.get(name) or (f"on rank {rank}, {remark}" if rank else remark) or _NOT_NEEDED
             print(f"{name}: ruled out: {reason}")
-
-
-def _first_remark(all_remarks: list[dict[str, str | None]], name: str) -> str | None:
-    """One host without a card keeps all from using theirs."""
-    for rank, remarks in enumerate(all_remarks):
-        if remark := remarks.get(name):
-            return f"on rank {rank}, {remark}" if rank else remark
-    return None
 
 
 def _routes(team: Team, shareable: Plan, ordinary: Plan) -> list[str]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import importlib.abc
-import importlib.machinery
 import importlib.util
 import sys
 from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from osc_rdma._system import defaults
@@ -59,13 +59,10 @@ def _begin_profile() -> None:
 class _OnImport(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Waits for the program's own import of mpi4py.MPI, before which it may set `mpi4py.rc`."""
 
-    def __init__(self) -> None:
-        self._loader: importlib.abc.Loader | None = None
-        self._searching = False
+    _loader: importlib.abc.Loader  # the one that it stands in front of
+    _searching = False
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != _MPI or self._searching:
             return None
         self._searching = True
@@ -74,16 +71,15 @@ class _OnImport(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 spec = importlib.util.find_spec(name)
         finally:
             self._searching = False
-        if spec:
+        if spec and spec.loader:
             self._loader, spec.loader = spec.loader, self
         return spec
 
-    def create_module(self, spec: importlib.machinery.ModuleSpec) -> ModuleType | None:
-        assert self._loader
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
         return self._loader.create_module(spec)
 
     def exec_module(self, module: ModuleType) -> None:
-        assert self._loader and module.__spec__
+        assert module.__spec__
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         sys.meta_path.remove(self)

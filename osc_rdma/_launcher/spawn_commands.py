@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -33,24 +34,10 @@ class _Python(NamedTuple):
     program: list[str]  # a script, `-m` or `-c`, and all that follows
 
 
-class _Place(NamedTuple):
-    """Where a command is looked for."""
-
-    cwd: str
-    folders: list[str]
-
-    def find(self, command: str) -> str | None:
-        for folder in [""] if os.sep in command else self.folders:
-            path = os.path.join(self.cwd, folder, command)
-            if os.path.isfile(path) and os.access(path, os.X_OK):
-                return path
-        return None
-
-
 def with_launcher(words: list[str], info: Mapping[str, str], options: Sequence[str]) -> list[str] | None:
     """What to spawn with this `info` in place of `words`; None if that is no Python. `options` are for the launcher."""
     path_key = info["path"].split(os.pathsep) if "path" in info else []
-    python = _parse(words, _Place(os.path.abspath(info.get("wdir", "")), [*path_key, *os.get_exec_path(), ""]))
+    python = _parse(words, os.path.abspath(info.get("wdir", "")), [*path_key, *os.get_exec_path(), ""], True)
     if python is None:
         return None
     if python.program[:2] == ["-m", "osc_rdma"]:
@@ -69,33 +56,35 @@ def _shebang(path: str) -> list[str]:
     return os.fsdecode(line[2:]).strip(" \t\n").split(maxsplit=1) if line.startswith(b"#!") else []
 
 
-def _runs_python(script: str, place: _Place) -> bool:
+def _runs_python(script: str, cwd: str) -> bool:
     """Whether it passes its arguments on to an interpreter, as pyenv's `python` does."""
     command = [script, "-c", "print('osc'+'_rdma')"]
     try:
         output = subprocess.check_output(
-            command, cwd=place.cwd, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=_PROBE_SECONDS
+            command, cwd=cwd, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=_PROBE_SECONDS
         )
     except (OSError, subprocess.SubprocessError):
         return False
     return b"osc_rdma" in output
 
 
-def _parse(words: list[str], place: _Place, may_be_script: bool = True) -> _Python | None:
+def _parse(words: list[str], cwd: str, folders: list[str], may_be_script: bool) -> _Python | None:
+    """`folders` are where the command is looked for."""
     command, name = words[0], os.path.basename(words[0])
     if name == "env":
-        return _parse_env(words, place, may_be_script)
-    path = place.find(command)
+        return _parse_env(words, cwd, may_be_script)
+    candidates = [os.path.join(cwd, folder, command) for folder in ([""] if os.sep in command else folders)]
+    path = next(filter(shutil.which, candidates), None)
     if _PYTHON.fullmatch(name) or command == sys.executable:
-        return None if path and _shebang(path) and not _runs_python(path, place) else _parse_python(words)
+        return None if path and _shebang(path) and not _runs_python(path, cwd) else _parse_python(words)
     if path is None:
         return None
     if interpreter := _shebang(path):
-        return _parse([*interpreter, path, *words[1:]], place, False) if may_be_script else None
+        return _parse([*interpreter, path, *words[1:]], cwd, folders, False) if may_be_script else None
     return _parse_python(words) if _PYTHON.fullmatch(os.path.basename(os.path.realpath(path))) else None
 
 
-def _parse_env(words: list[str], place: _Place, may_be_script: bool) -> _Python | None:
+def _parse_env(words: list[str], cwd: str, may_be_script: bool) -> _Python | None:
     prefix, rest = words[:1], words[1:]
     folders = os.get_exec_path()
     while rest and (rest[0].startswith("-") or "=" in rest[0]):
@@ -113,7 +102,7 @@ def _parse_env(words: list[str], place: _Place, may_be_script: bool) -> _Python 
             prefix.append(word)
             if word.startswith("PATH="):
                 folders = word.removeprefix("PATH=").split(os.pathsep)
-    python = _parse(rest, _Place(place.cwd, folders), may_be_script) if rest else None
+    python = _parse(rest, cwd, folders, may_be_script) if rest else None
     return python and python._replace(interpreter=prefix + python.interpreter)
 
 
