@@ -18,18 +18,14 @@ def plain(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def short_path(file: str) -> str:
-    with contextlib.suppress(OSError):  # the working directory may have gone
-        file = file.removeprefix(os.getcwd() + os.sep)
-    return file
-
-
 def place(site_key: int) -> str:
     """As `app.py:12`."""
     file, line = place_of(site_key)
     if file is None:
         return f"line {line} of a file that this rank has not loaded"
-    return plain(f"{short_path(file)}:{line}" if line else file)
+    with contextlib.suppress(OSError):  # the working directory may have gone
+        file = file.removeprefix(os.getcwd() + os.sep)
+    return plain(f"{file}:{line}" if line else file)
 
 
 def source(site_key: int) -> str:

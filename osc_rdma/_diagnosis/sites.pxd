@@ -2,8 +2,6 @@ from osc_rdma._system.atomics cimport i64
 
 
 cdef class Site:
-    cdef readonly str file
-    cdef readonly int line
     cdef readonly i64 key  # names it to other ranks
     cdef i64 uses
 

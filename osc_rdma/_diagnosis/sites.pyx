@@ -49,7 +49,7 @@ cdef tuple OUR_FILES = (PACKAGE + os.sep, contextlib.__file__, threading.__file_
 @cython.final
 cdef class Site:
     def __init__(self, str file, int line):
-        self.file, self.line, self.key = file, line, number_of(file) << 32 | line
+        self.key = number_of(file) << 32 | line
         files[self.key >> 32] = file
 
 

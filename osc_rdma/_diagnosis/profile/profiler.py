@@ -48,15 +48,11 @@ def _time_methods(cls: type) -> None:
         for name, member in vars(base).items()
         if (name in _SPECIAL or not name.startswith("_")) and inspect.isroutine(member)
     }
-    timed = {name: _timed(member, _title(cls, name)) for name, member in members.items()}
+    timed = {name: _timed(member, cls.__name__ + _SPECIAL.get(name, f".{name}")) for name, member in members.items()}
     if cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
         return immutable.set_attributes(cls, timed)
     for name, member in timed.items():
         setattr(cls, name, member)
-
-
-def _title(cls: type, name: str) -> str:
-    return cls.__name__ + _SPECIAL.get(name, f".{name}")
 
 
 def _timed(member: Any, title: str) -> Any:
@@ -89,7 +85,7 @@ def _finish() -> None:
         return
     comm = private_copy(MPI.COMM_WORLD)
     total = comm.reduce(summary.of_this_rank(), summary.joined)
-    if total:
+    if total is not None:
         output.say(f"profile of {comm.size} rank{'s' * (comm.size > 1)}", *summary.table(total))
     try:
         if path:

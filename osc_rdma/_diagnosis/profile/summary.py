@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from osc_rdma._diagnosis import output
 from osc_rdma._diagnosis.profile import timing
@@ -13,35 +12,26 @@ _MOST_LINES, _MOST_PEERS = 20, 10
 _HINTED_FROM = 100  # calls or transfers
 _SMALL = 256  # bytes of a call
 _FIGURES = "calls", "bytes", "nanoseconds", "unshared", "lone_flushes"
-
-
-class Summary(NamedTuple):
-    lines: dict[tuple[str, str], Counter[str]]  # by place and call
-    peers: dict[int, Counter[str]]
+Summary = dict[tuple[str, str] | int, Counter[str]]  # figures by place and call, and by peer
 
 
 def of_this_rank() -> Summary:
-    def figures(tally: timing.Tally) -> Counter[str]:
-        return Counter({name: getattr(tally, name) for name in _FIGURES})
-
-    lines = {(output.place(site.key), name): figures(tally) for (site, name), tally in list(timing.lines.items())}
-    return Summary(lines, {rank: figures(tally) for rank, tally in list(timing.peers.items())})
+    lines = [((output.place(site.key), name), tally) for (site, name), tally in list(timing.lines.items())]
+    tallies: list[tuple[tuple[str, str] | int, timing.Tally]] = [*lines, *timing.peers.items()]
+    return {key: Counter({name: getattr(tally, name) for name in _FIGURES}) for key, tally in tallies}
 
 
 def joined(first: Summary, second: Summary) -> Summary:
-    for line, figures in second.lines.items():
-        first.lines.setdefault(line, Counter()).update(figures)
-    for peer, figures in second.peers.items():
-        first.peers.setdefault(peer, Counter()).update(figures)
+    for key, figures in second.items():
+        first.setdefault(key, Counter()).update(figures)
     return first
 
 
 def table(total: Summary) -> list[str]:
-    lines = {f"{place} {call}": figures for (place, call), figures in total.lines.items()}
-    peers = {f"rank {rank}": figures for rank, figures in total.peers.items() if any(figures.values())}
-    hints = [
-        f"hint: {place}: {hint}" for (place, call), figures in total.lines.items() for hint in _hints(call, figures)
-    ]
+    calls = {key: figures for key, figures in total.items() if isinstance(key, tuple)}
+    lines = {f"{place} {call}": figures for (place, call), figures in calls.items()}
+    peers = {f"rank {key}": figures for key, figures in total.items() if key not in calls and any(figures.values())}
+    hints = [f"hint: {place}: {hint}" for (place, call), figures in calls.items() for hint in _hints(call, figures)]
     return [*_rows(lines, "line", "calls", _MOST_LINES), *_rows(peers, "peer", "transfers", _MOST_PEERS), *hints]
 
 

@@ -16,8 +16,9 @@ from osc_rdma._diagnosis.profile import timing
 
 def write(path: str, comm: MPI.Intracomm) -> None:
     """Collective. Rank 0 writes, and holds one rank's events at a time."""
-    start = comm.allreduce(_wall_time(timing.events[0][3]) if timing.events else time.time_ns(), MPI.MIN)
-    own = ",\n".join(map(json.dumps, _events(comm.rank, start)))
+    to_wall_time = time.time_ns() - time.monotonic_ns()  # on which hosts agree as well as their clocks do
+    start = comm.allreduce(timing.events[0][3] + to_wall_time if timing.events else time.time_ns(), MPI.MIN)
+    own = ",\n".join(map(json.dumps, _events(comm.rank, start - to_wall_time)))
     if comm.rank:
         return comm.ssend(own, 0)
     others = (comm.recv(source=rank) for rank in range(1, comm.size))
@@ -30,16 +31,6 @@ def write(path: str, comm: MPI.Intracomm) -> None:
         file.write("\n]}\n")
 
 
-@functools.cache
-def _clock_offset() -> int:
-    return time.time_ns() - time.monotonic_ns()
-
-
-def _wall_time(monotonic: int) -> int:
-    """Hosts agree on it as well as their clocks do."""
-    return monotonic + _clock_offset()
-
-
 def _events(rank: int, start: int) -> Iterator[dict[str, object]]:
     yield {"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": f"rank {rank}"}}
     threads: dict[int, int] = {}
@@ -50,7 +41,7 @@ def _events(rank: int, start: int) -> Iterator[dict[str, object]]:
             "name": name,
             "pid": rank + 1,  # Perfetto takes 0 for the kernel's idle task
             "tid": threads.setdefault(thread, (rank + 1) * 1000 + len(threads)),
-            "ts": (_wall_time(began) - start) / 1000,
+            "ts": (began - start) / 1000,
             "dur": nanoseconds / 1000,
             "args": {"line": place(site.key), "bytes": size},
         }

@@ -1,7 +1,7 @@
 """The bytes of one target that operations touch, and the search for those that conflict."""
 
 cimport cython
-from libc.stdlib cimport free, malloc, realloc
+from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy
 
 from osc_rdma._datatypes.layout cimport MAX_RUNS, Cursor, Fragment, Run, advance, rewind
@@ -60,17 +60,13 @@ cdef class Accesses:
         """Call `report(first, second, low, high)` with pairs that conflict. It sweeps them by their lowest bytes."""
         if self.count < 2 or are_all_alike(self.items, self.count):
             return 0
-        cdef Access **order = <Access **>malloc(2 * self.count * sizeof(Access *))
+        cdef bytearray room = bytearray(2 * self.count * sizeof(Access *))
+        cdef Access **order = <Access **><char *>room
         cdef i64 index
-        if order == NULL:
-            raise MemoryError("no memory to check accesses")
         for index in range(self.count):
             order[index] = &self.items[index]
-        try:
-            sort(order, order + self.count, self.count)
-            return sweep(order, order + self.count, self.count, report)
-        finally:
-            free(order)
+        sort(order, order + self.count, self.count)
+        return sweep(order, order + self.count, self.count, report)
 
 
 cdef inline void cover(Access *access, const Access *model, i64 address, Run run) noexcept:

@@ -6,7 +6,7 @@ It is a thread of Python's only while something is held: a waiter that has such 
 import contextlib
 import threading
 
-from posix.time cimport nanosleep, timespec
+from posix.unistd cimport usleep
 
 from osc_rdma._diagnosis.races.checker cimport holds_any, release_overdue
 from osc_rdma._system.atomics cimport compare_swap, i64, release
@@ -20,7 +20,7 @@ from osc_rdma._system.limits import refusal
 from osc_rdma._system.package_lock import locked
 
 cdef enum:
-    PERIOD = 250_000_000  # nanoseconds
+    PERIOD = 250_000  # microseconds
 
 cdef enum:
     UNSTARTED, IDLE, IN_PYTHON, STOPPED
@@ -40,24 +40,20 @@ cdef void release_with_gil() noexcept with gil:
 
 
 cdef void *run(void *unused) noexcept nogil:
-    cdef timespec period
-    period.tv_sec, period.tv_nsec = 0, PERIOD
     block_signals()
     while True:
-        nanosleep(&period, NULL)
+        usleep(PERIOD)
         if holds_any() and compare_swap(&state, IDLE, IN_PYTHON) == IDLE:
             release_with_gil()
             release(&state, IDLE)
 
 
 def _stop():
-    cdef timespec moment
-    moment.tv_sec, moment.tv_nsec = 0, 1_000_000
     with nogil:
         for _ in range(1000):  # a lost peer must not hold up the exit
             if compare_swap(&state, IDLE, STOPPED) == IDLE:
                 break
-            nanosleep(&moment, NULL)
+            usleep(1000)
 
 
 def start():
