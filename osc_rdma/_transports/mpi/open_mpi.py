@@ -16,8 +16,7 @@ from osc_rdma._system.errors import Error
 from osc_rdma._system.native import OPERATIONS, NativeWin
 from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.interface import Registration, Transport
-from osc_rdma._transports.mpi.endpoints import NativeEndpoint
-from osc_rdma._transports.mpi.windows import NativeWindows
+from osc_rdma._transports.mpi.windows import NativeEndpoint, NativeWindows
 
 _MOST_REGIONS = "OMPI_MCA_osc_rdma_max_attach"
 _TRIES = 200

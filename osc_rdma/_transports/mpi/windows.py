@@ -1,4 +1,4 @@
-"""The native windows beneath one of ours, each in one long `Lock_all` epoch.
+"""The native windows beneath one of ours, each in one long `Lock_all` epoch, and the transfers on them.
 
 A key is the base address of a native window, times four, plus its place in `windows`. For regions both are zero.
 """
@@ -11,18 +11,22 @@ import threading
 
 from mpi4py import MPI
 
+from osc_rdma._datatypes.elements import Element
+from osc_rdma._datatypes.runs import Runs
 from osc_rdma._memory import segments
 from osc_rdma._memory.region_table import RegionTable
 from osc_rdma._system import rdma_devices
 from osc_rdma._system.errors import Error
 from osc_rdma._transports.endpoint import Endpoint
-from osc_rdma._transports.interface import UNREGISTERED, Memory, Registration, Role, Transport
-from osc_rdma._transports.mpi.endpoints import CONTROL, NativeEndpoint, OwnEndpoint, WindowSet
+from osc_rdma._transports.interface import UNREGISTERED, Accumulate, Memory, Registration, Role, Transport
+from osc_rdma._transports.mpi import datatypes
+from osc_rdma._transports.mpi.atomics import NativeAtomics
 from osc_rdma._transports.mpi.serial import SerialWin
 from osc_rdma._transports.registrations import Range, Registrations
 
-_PLACES = {Role.REGIONS: 0, Role.CONTROL: CONTROL, Role.DATA: 2, Role.COUNTERS: 3}
-_REGIONS = _PLACES[Role.REGIONS]
+_PLACES = {Role.REGIONS: 0, Role.CONTROL: 1, Role.DATA: 2, Role.COUNTERS: 3}
+_REGIONS, _CONTROL = _PLACES[Role.REGIONS], _PLACES[Role.CONTROL]
+Begun = MPI.Request | None  # the request of a call that is tracked
 
 
 def _widen(address: int, size: int) -> Range:
@@ -30,12 +34,18 @@ def _widen(address: int, size: int) -> Range:
     return segments.segment_of(address, size) or (address, size)
 
 
-class NativeWindows(WindowSet):
+class NativeWindows(Transport):
     window_class: type[MPI.Win] = SerialWin
     dynamic_class: type[MPI.Win] = SerialWin
+    data: MPI.Win
 
     def __init__(self, transport: Transport) -> None:
-        super().__init__(transport)
+        super().__init__(transport.team)
+        self.name, self.priority, self.capabilities = transport.name, transport.priority, transport.capabilities
+        self.swapped = MPI.UINT16_T if self.capabilities.narrow_swap else MPI.INT64_T
+        self.windows: dict[int, MPI.Win] = {}
+        self.types = datatypes.TypeCache()
+        self.about_to_flush: set[NativeEndpoint] = set()
         self._ranges = RegionTable()
         self._regions = Registrations(self._attach, _widen, threading.RLock())
 
@@ -100,3 +110,72 @@ class NativeWindows(WindowSet):
         self.windows[_REGIONS].Detach(memory)
         if rdma_devices.any_listed():
             segments.keep_pages(memory.address, -1)
+
+
+class NativeEndpoint(NativeAtomics):
+    def __init__(self, native: NativeWindows, rank: int) -> None:
+        super().__init__(native, rank)
+        self._native, self._windows, self._types = native, native.windows, native.types
+        self._begun = self._flushed = 0
+
+    def write(self, source: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> Begun:
+        return self._move(True, source, address, key, runs, tracked)
+
+    def read(self, result: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> Begun:
+        return self._move(False, result, address, key, runs, tracked)
+
+    def takes(self, element: Element) -> bool:
+        return datatypes.can_accumulate(element)
+
+    def combine(self, action: Accumulate, address: int, key: int, runs: Runs | None, tracked: bool) -> Begun:
+        try:
+            window, at = self._native.data, address - (key >> 2)
+            return datatypes.accumulate(action, window, self.rank, at, runs, self._types, tracked)
+        finally:
+            self._begun += 1
+
+    def expect_flush(self) -> None:
+        self._native.about_to_flush.add(self)
+
+    def complete(self, local: bool) -> None:
+        """Where several targets are about to be flushed, one call does it for all, so that they overlap."""
+        native = self._native
+        flushed, native.about_to_flush = native.about_to_flush, set()
+        if self._flushed == self._begun:
+            native.about_to_flush = flushed - {self}
+        elif local:
+            native.data.Flush_local(self.rank)
+        else:
+            counts = {each: each._begun for each in (flushed if self in flushed else {self})}
+            native.data.Flush_all() if len(counts) > 1 else native.data.Flush(self.rank)
+            for each, count in counts.items():
+                each._flushed = count
+
+    def _move(self, is_put: bool, local: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> Begun:
+        window, at = self._windows[key & 3], address - (key >> 2)
+        move = (window.Rput if tracked else window.Put) if is_put else (window.Rget if tracked else window.Get)
+        try:
+            if runs is None:
+                request = move(local, self.rank, at)
+            else:
+                basic, datatype = self._types.describe(runs)
+                request = move((local, basic), self.rank, (at, 1, datatype))
+        finally:
+            self._begun += 1  # afterwards: another thread's flush must not count what it has not covered
+        if key & 3 == _CONTROL and not (is_put or tracked):  # `complete` is for data
+            window.Flush_local(self.rank)
+        return request
+
+
+class OwnEndpoint(NativeEndpoint):
+    """To this rank itself, where an MPI may abort the job if a transfer's two sides overlap."""
+
+    def _move(self, is_put: bool, local: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> Begun:
+        start = MPI.Get_address(local)
+        if start + len(local) <= address or (runs is None and start >= address + len(local)):
+            return super()._move(is_put, local, address, key, runs, tracked)
+        super()._move(is_put, copy := memoryview(bytearray(local)), address, key, runs, False)
+        self._windows[key & 3].Flush_local(self.rank)
+        if not is_put:
+            local[:] = copy
+        return None
