@@ -35,11 +35,6 @@ def source(site_key: int) -> str:
     return f"{place(site_key)}: {plain(text)}" if text else place(site_key)
 
 
-def own_rank(otherwise: int) -> int:
-    """A program that uses only sessions has no `COMM_WORLD`."""
-    return MPI.COMM_WORLD.rank if MPI.Is_initialized() else otherwise
-
-
 def job_rank(domain: Domain, rank: int) -> int:
     """Reports name ranks as `COMM_WORLD` does, if it has them."""
     if not MPI.Is_initialized():

@@ -92,18 +92,15 @@ class Selection:
 
     def _assess(self) -> dict[str, int | str]:
         """The priority of each transport that this process can use, and for the others the reason."""
-        broken = {name: kind for name, kind in _plugins().items() if isinstance(kind, str)}
-        for name, kind in _plugins().items():
-            if not isinstance(kind, str):
-                self.transports[name] = Adapter(self._team, kind)
-
-        def assess(transport: Transport) -> int | str:
+        plugins = _plugins().items()
+        self.transports |= {name: Adapter(self._team, kind) for name, kind in plugins if not isinstance(kind, str)}
+        verdicts: dict[str, int | str] = {}
+        for name, transport in self.transports.items():
             try:
-                return transport.refusal() or transport.priority
+                verdicts[name] = transport.refusal() or transport.priority
             except Exception as error:
-                return f"its check failed: {type(error).__name__}: {error}"
-
-        return {name: assess(transport) for name, transport in self.transports.items()} | broken
+                verdicts[name] = f"its check failed: {type(error).__name__}: {error}"
+        return verdicts | {name: kind for name, kind in plugins if isinstance(kind, str)}
 
     def _compare(self, own: dict[str, int | str]) -> dict[str, int | str]:
         """The same for all ranks together."""

@@ -88,6 +88,7 @@ def _want_of(domains: list[Domain], rank: int, cause: Any, word: int) -> Want | 
 
 
 def _report_long_wait(progress: wait.Progress, want: Want | None, seconds: float) -> None:
-    rank = output.own_rank(progress.rank if isinstance(progress, Team) else 0)
+    team_rank = progress.rank if isinstance(progress, Team) else 0
+    rank = MPI.COMM_WORLD.rank if MPI.Is_initialized() else team_rank  # a program may use only sessions
     lines = [f"at {output.source(current_site().key)}", *([want.describe()] if want else [])]
     output.say(f"long wait: rank {rank} has waited for {seconds:.1f} s", *lines)

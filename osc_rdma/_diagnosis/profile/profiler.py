@@ -18,8 +18,6 @@ from osc_rdma._system.package_lock import locked
 from osc_rdma._team.team import private_copy
 
 _SPECIAL = {"__getitem__": "[]", "__getitems__": "[]", "__setitem__": "[] =", "__init__": ""}
-_HEAP_TYPE = 1 << 9
-_IMMUTABLE_TYPE = 1 << 8
 
 
 @functools.cache
@@ -49,10 +47,11 @@ def _time_methods(cls: type) -> None:
         if (name in _SPECIAL or not name.startswith("_")) and inspect.isroutine(member)
     }
     timed = {name: _timed(member, cls.__name__ + _SPECIAL.get(name, f".{name}")) for name, member in members.items()}
-    if cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
-        return immutable.set_attributes(cls, timed)
-    for name, member in timed.items():
-        setattr(cls, name, member)
+    try:
+        for name, member in timed.items():
+            setattr(cls, name, member)
+    except TypeError:  # a compiled class
+        immutable.set_attributes(cls, timed)
 
 
 def _timed(member: Any, title: str) -> Any:

@@ -4,7 +4,7 @@ Serving needs the server lock. The port lasts as long as the process.
 """
 
 from cpython.ref cimport Py_INCREF
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
 from osc_rdma._memory.files cimport Mapping, map_file
@@ -26,8 +26,8 @@ cdef enum:  # bytes
 
 cdef Rings state = Rings(-1, RUNNING, 0)
 cdef Port *port = NULL
-cdef Session *sessions = NULL  # by slot; one that has been mapped stays so, for the next origin
-cdef i64 opened = 0            # slots, up to the last that has ever been mapped
+cdef Session[MAX_LINKS] sessions  # by slot; one that has been mapped stays so, for the next origin
+cdef i64 opened = 0               # slots, up to the last that has ever been mapped
 cdef i64 changes_seen = 0
 
 
@@ -40,7 +40,7 @@ cdef Port *open_port(int host_ranks) except NULL:
 
     The rings shrink as the host's ranks grow, so a rank that all of them reach has about 16 MiB of rings.
     """
-    global port, sessions
+    global port
     cdef Mapping memory
     if state.file < 0:
         state.file = files.create()[0]
@@ -49,10 +49,6 @@ cdef Port *open_port(int host_ranks) except NULL:
         memory = Mapping(state.file, sizeof(Port))
         Py_INCREF(memory)  # the agent outlives the interpreter
         port = <Port *>memory.address
-    if sessions == NULL:
-        sessions = <Session *>calloc(MAX_LINKS, sizeof(Session))
-        if sessions == NULL:
-            raise MemoryError("no memory for the agent")
     port.capacity = LARGEST_RING
     while port.capacity > SMALLEST_RING and port.capacity * host_ranks > ALL_RINGS:
         port.capacity //= 2

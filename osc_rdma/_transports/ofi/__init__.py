@@ -157,16 +157,12 @@ class Ofi(Served):
                 return error.strerror or str(error)
         return None
 
-    @functools.cached_property
-    def _partner(self) -> int:
-        """A rank of the next host: the one after this rank's counterpart, and so on another card if there is one."""
-        team = self.team
-        ranks = hosts.one_rank_of_each(team.hosts, team.position + 1)
-        return ranks[(int(team.hosts.numbers[team.rank]) + 1) % len(ranks)]
-
     def _try_out(self) -> tuple[int, str] | None:
         """Collective: a read, a write and a message from each rank to its partner. Return the first failure."""
-        team, partner = self.team, self._partner
+        team = self.team
+        # A rank of the next host: the one after this rank's counterpart, and so on another card if there is one.
+        ranks = hosts.one_rank_of_each(team.hosts, team.position + 1)
+        partner = ranks[(int(team.hosts.numbers[team.rank]) + 1) % len(ranks)]
 
         def offer() -> tuple[Allocation, Registration]:
             words = Allocation(16)
