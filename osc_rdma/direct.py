@@ -8,30 +8,149 @@ from __future__ import annotations
 import functools
 import operator
 import secrets
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from mpi4py import MPI
 
+from osc_rdma._core import transfers
 from osc_rdma._core.collective import collective_call
 from osc_rdma._core.regions.attachments import Attachments
 from osc_rdma._core.sync.notify import Counters, Doorbell
 from osc_rdma._core.window_spec import default_spec
 from osc_rdma._diagnosis.domains import create_domain
-from osc_rdma._direct.channel import Channel, Order, Transfer, stale
-from osc_rdma._direct.descriptor import Descriptor, Flag, bytes_of
+from osc_rdma._direct.descriptor import Descriptor, Flag, bytes_of, stale
 from osc_rdma._direct.registry import Callback, Entry, Registry
 from osc_rdma._system.errors import Error
+from osc_rdma._system.guard import Guard
 from osc_rdma._system.package_lock import locked_methods, unlocked
 from osc_rdma._system.worker import Worker
 from osc_rdma._team.agreement import agree, gather
 from osc_rdma._team.rpc import Rpc
 from osc_rdma._team.team import private_copy
+from osc_rdma._transports.endpoint import Completion
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 __all__ = ["Context", "Descriptor", "Exposure", "Transfer"]
+
+_MOST_UNFINISHED = 1024  # transfers to one peer
+_OnDone = Callable[["Transfer"], object] | None
+
+
+@locked_methods
+class Transfer:
+    """A put or a get that has been asked for.
+
+    Those to one peer wait in a list, and are finished in its order. Puts have no order of their own, so one that
+    follows a fence is held back until all that precede the fence are finished.
+    """
+
+    def __init__(
+        self, context: Context, is_put: bool, descriptor: Descriptor, buffer: Any, offset: int, on_done: _OnDone = None
+    ) -> None:
+        context._check(descriptor)
+        if on_done is not None:
+            context._require_callable("on_done", on_done)
+        memory, offset = bytes_of(buffer, not is_put)[0], operator.index(offset)
+        if not 0 <= offset <= descriptor.nbytes - memory.size:
+            asked = f"bytes {offset}..{offset + memory.size}"
+            raise Error(MPI.ERR_RMA_RANGE, f"{asked} lie outside rank {descriptor.rank}'s {descriptor.nbytes} bytes")
+        if is_put and descriptor._flags & Flag.READONLY:
+            raise Error(MPI.ERR_ACCESS, f"the buffer that rank {descriptor.rank} has exposed is read-only")
+        self._context, self._descriptor, self._on_done = context, descriptor, on_done
+        self._order: tuple[Any, ...] = is_put, descriptor.rank, descriptor._base + offset, memory  # until it has begun
+        is_watched = descriptor._flags & (Flag.ON_FILLED if is_put else Flag.ON_READ)
+        self._news = ("filled" if is_put else "read", descriptor, offset, memory.size) if is_watched else ()
+        self._completion: Completion | None = None  # while it is under way
+        self._error: MPI.Exception | None = None
+        self._queue, self._fences = context._unfinished[descriptor.rank], context._fences
+        self._guard, self._is_finished = Guard(context._team), False
+        is_held = self._finish_arrived() < self._fences
+        with self._guard:
+            if not is_held:
+                self._begin()
+            if self._error is not None:
+                raise self._error
+            self._queue.append(self)
+
+    def wait(self) -> None:
+        """Return once the data has arrived, or raise the reason why it never will."""
+        self._complete()
+        if self._error is not None:
+            self._context._failed[self._descriptor.rank].pop(self, None)
+            raise self._error
+
+    def _leave(self) -> Transfer:
+        """See that the transfer, and whatever awaits it, goes on without the caller."""
+        if self._queue[:1] == [self]:
+            self._finish_arrived()
+        if not self._is_finished and (self._order or self._news or self._on_done is not None):
+            if self._context._team.threaded:
+                self._context._worker.submit(self._complete)
+            else:
+                self._complete()
+        return self
+
+    def _begin(self) -> None:
+        try:
+            self._completion = transfers.put_or_get(self._context._domain, *self._order)
+            self._completion.push()
+        except MPI.Exception as error:
+            self._fail(error)
+        self._order = ()
+
+    def _fail(self, error: MPI.Exception) -> None:
+        self._error = stale(self._descriptor) if error.Get_error_class() == MPI.ERR_RMA_RANGE else error
+
+    def _finish_arrived(self) -> int:
+        """Wait only if the list is full. Return how many fences precede the oldest transfer that is left."""
+        while oldest := self._queue[:1]:
+            completion = oldest[0]._completion
+            if len(self._queue) >= _MOST_UNFINISHED:
+                _complete_all(self._queue)
+            elif completion and completion.test():
+                oldest[0]._finish()
+            else:
+                return oldest[0]._fences
+        return self._fences
+
+    def _complete(self) -> None:
+        """With all earlier transfers to its peer."""
+        while not self._is_finished:
+            for oldest in self._queue[:1]:
+                oldest._finish()
+
+    def _finish(self) -> None:
+        """Of the oldest in the list. If it was held back, it begins with all others that follow the same fence."""
+        for held in self._queue[:] if self._order else ():
+            if held._order and held._fences <= self._fences:
+                with held._guard:
+                    if held._order:
+                        held._begin()
+        with self._guard:
+            if self._is_finished:
+                return
+            try:
+                if self._completion and self._error is None:
+                    self._completion.wait()
+                    if self._news:
+                        self._context._rpc.tell(self._descriptor.rank, *self._news)
+            except MPI.Exception as error:
+                self._fail(error)
+            if self._error is not None:
+                self._context._failed[self._descriptor.rank][self] = None
+            if self._on_done is not None:  # queued first, so that whoever sees it finished can wait for its callback
+                self._context._worker.submit(functools.partial(unlocked(self._on_done), self))
+            self._completion, self._on_done, self._is_finished = None, None, True
+            self._queue.remove(self)
+
+
+def _complete_all(queue: list[Transfer]) -> None:
+    for newest in queue[-1:]:
+        newest._complete()
 
 
 @locked_methods
@@ -86,7 +205,9 @@ class Context:
         self._registry = Registry(Attachments(domain), comm.rank, self._name)
         self._worker = Worker(self._team, "callbacks")
         self._rpc = Rpc(self._team, self._comm, self._answer, Doorbell(counters))
-        self._channels: dict[int, Channel] = {}
+        self._unfinished: dict[int, list[Transfer]] = defaultdict(list)  # by peer
+        self._failed: dict[int, dict[Transfer, None]] = defaultdict(dict)  # those whose errors nobody has seen
+        self._fences = 0
         if allow_allocate:
             self._rpc.listen()
 
@@ -105,39 +226,24 @@ class Context:
 
     def put(self, descriptor: Descriptor, source: Any, offset: int = 0) -> None:
         """Write all of `source` at byte `offset` of the exposed buffer. On return, it is there."""
-        self._add(True, descriptor, source, offset, None)[0].wait()
+        Transfer(self, True, descriptor, source, offset).wait()
 
     def get(self, descriptor: Descriptor, result: Any, offset: int = 0) -> None:
         """Fill `result` from byte `offset` of the exposed buffer on."""
-        self._add(False, descriptor, result, offset, None)[0].wait()
+        Transfer(self, False, descriptor, result, offset).wait()
 
-    def put_async(
-        self,
-        descriptor: Descriptor,
-        source: Any,
-        offset: int = 0,
-        *,
-        on_done: Callable[[Transfer], object] | None = None,
-    ) -> Transfer:
+    def put_async(self, descriptor: Descriptor, source: Any, offset: int = 0, *, on_done: _OnDone = None) -> Transfer:
         """Begin a `put`. Leave `source` alone until the transfer is complete, or `on_done(transfer)` is called."""
-        return self._leave(*self._add(True, descriptor, source, offset, on_done))
+        return Transfer(self, True, descriptor, source, offset, on_done)._leave()
 
-    def get_async(
-        self,
-        descriptor: Descriptor,
-        result: Any,
-        offset: int = 0,
-        *,
-        on_done: Callable[[Transfer], object] | None = None,
-    ) -> Transfer:
+    def get_async(self, descriptor: Descriptor, result: Any, offset: int = 0, *, on_done: _OnDone = None) -> Transfer:
         """Begin a `get`. `result` is filled once the transfer is complete, or `on_done(transfer)` is called."""
-        return self._leave(*self._add(False, descriptor, result, offset, on_done))
+        return Transfer(self, False, descriptor, result, offset, on_done)._leave()
 
     def fence(self) -> None:
         """Make later transfers to each peer take effect after the earlier ones to that peer. This does not wait."""
         self._require_open()
-        for channel in list(self._channels.values()):
-            channel.fence()
+        self._fences += 1
 
     def quiet(self) -> None:
         """Complete this rank's transfers, and wait for the callbacks that are due here.
@@ -164,7 +270,7 @@ class Context:
         self._check(descriptor)
         if not descriptor._flags & Flag.ALLOCATED:
             raise Error(MPI.ERR_ARG, f"the memory is not from `allocate`: only rank {descriptor.rank} can close it")
-        self._channel(descriptor.rank).complete()
+        _complete_all(self._unfinished[descriptor.rank])
         self._ask(descriptor.rank, "free", descriptor)
 
     def memory(self, descriptor: Descriptor) -> memoryview:
@@ -224,45 +330,6 @@ class Context:
         if descriptor._context != self._name:
             raise Error(MPI.ERR_RMA_RANGE, "the descriptor belongs to another context")
 
-    def _channel(self, rank: int) -> Channel:
-        channels = self._channels
-        return channels.get(rank) or channels.setdefault(
-            rank, Channel(self._domain, rank, self._announce, self._worker.submit)
-        )
-
-    def _add(
-        self, is_put: bool, descriptor: Descriptor, buffer: Any, offset: int, on_done: Callable[[Transfer], Any] | None
-    ) -> tuple[Transfer, bool]:
-        """Return the transfer, and whether something is due once it is complete or has begun."""
-        self._check(descriptor)
-        if on_done is not None:
-            self._require_callable("on_done", on_done)
-        memory, offset = bytes_of(buffer, not is_put)[0], operator.index(offset)
-        if not 0 <= offset <= descriptor.nbytes - memory.size:
-            asked = f"bytes {offset}..{offset + memory.size}"
-            raise Error(MPI.ERR_RMA_RANGE, f"{asked} lie outside rank {descriptor.rank}'s {descriptor.nbytes} bytes")
-        if is_put and descriptor._flags & Flag.READONLY:
-            raise Error(MPI.ERR_ACCESS, f"the buffer that rank {descriptor.rank} has exposed is read-only")
-        channel, order = self._channel(descriptor.rank), Order(is_put, descriptor, offset, memory)
-        transfer = Transfer(channel, order, on_done)
-        return transfer, not channel.add(transfer) or on_done is not None or order.is_watched()
-
-    def _leave(self, transfer: Transfer, is_awaited: bool) -> Transfer:
-        """See that the transfer, and whatever awaits it, goes on without the caller."""
-        channel = transfer._channel
-        channel.push()
-        if is_awaited and transfer._order:
-            if self._team.threaded:
-                self._worker.submit(functools.partial(channel.complete, transfer))
-            else:
-                channel.complete(transfer)
-        return transfer
-
-    def _announce(self, order: Order) -> None:
-        if order.is_watched():
-            news = "filled" if order.is_put else "read"
-            self._rpc.tell(order.descriptor.rank, news, order.descriptor, order.offset, order.buffer.size)
-
     def _ask(self, rank: int, *content: Any) -> Any:
         if rank == self._team.rank:
             try:
@@ -296,8 +363,8 @@ class Context:
                 self._worker.drain()
 
     def _wait(self) -> None:
-        for channel in list(self._channels.values()):
-            channel.complete()
+        for queue in list(self._unfinished.values()):
+            _complete_all(queue)
         self._rpc.drain()
         self._worker.drain()
 
@@ -315,7 +382,7 @@ class Context:
 
     def _report(self) -> None:
         self._worker.report()
-        for channel in list(self._channels.values()):
-            if failed := list(channel.failed):
-                channel.failed.clear()
+        for unseen in list(self._failed.values()):
+            if failed := list(unseen):
+                unseen.clear()
                 failed[0].wait()

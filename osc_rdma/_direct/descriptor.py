@@ -10,6 +10,7 @@ from mpi4py import MPI
 
 from osc_rdma._memory.device.arrays import may_be_on_device
 from osc_rdma._memory.view import View
+from osc_rdma._system.errors import Error
 from osc_rdma._window import arguments
 
 
@@ -34,6 +35,11 @@ class Descriptor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Descriptor, (self.rank, self.nbytes, self._context, self._base, self._flags)
+
+
+def stale(descriptor: Descriptor) -> Error:
+    cause = f"rank {descriptor.rank} no longer exposes its {descriptor.nbytes} bytes"
+    return Error(MPI.ERR_RMA_RANGE, f"the descriptor is stale: {cause}")
 
 
 def bytes_of(buffer: Any, writable: bool) -> tuple[View, bool]:

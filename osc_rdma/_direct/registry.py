@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from osc_rdma._core.regions.attachments import Attachments
-from osc_rdma._direct.channel import stale
-from osc_rdma._direct.descriptor import Descriptor, Flag
+from osc_rdma._direct.descriptor import Descriptor, Flag, stale
 from osc_rdma._memory import capacity
 from osc_rdma._memory.view import View
 

@@ -72,14 +72,6 @@ cdef class Guard:
             signals.resume()
         return 0
 
-    def call_if_free(self, step):
-        """Call `step` with the lock, unless that would mean waiting. Compiled, so that Ctrl-C can't leave it held."""
-        if self.attempt(False):
-            try:
-                step()
-            finally:
-                self.release()
-
     def __enter__(self):
         self.acquire()
 

@@ -10,7 +10,7 @@ import itertools
 import pickle
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from mpi4py import MPI
 
@@ -33,12 +33,6 @@ class Doorbell(Protocol):
     def ring(self, rank: int) -> None: ...
     def rings(self) -> int: ...
     def wait(self, heard: int) -> None: ...
-
-
-class _Message(NamedTuple):
-    is_answer: bool
-    number: int
-    content: Any
 
 
 class Rpc:
@@ -101,12 +95,12 @@ class Rpc:
             if self._doorbell:
                 self._doorbell.ring(rank)
         finally:  # after an interrupt too, since the peer now expects a call
-            request = self._send(rank, _Message(False, number, arguments))
+            request = self._send(rank, False, number, arguments)
         return request
 
-    def _send(self, rank: int, message: _Message) -> MPI.Request:
+    def _send(self, rank: int, is_answer: bool, number: int, content: object) -> MPI.Request:
         with self._guard:
-            self._sends.append(self._comm.Isend(pickle.dumps(message), rank, RPC_TAG))
+            self._sends.append(self._comm.Isend(pickle.dumps((is_answer, number, content)), rank, RPC_TAG))
             return self._sends[-1]
 
     def _serve_until(self, condition: Callable[[], bool], rank: int = -1) -> None:
@@ -152,14 +146,14 @@ class Rpc:
         matched = self._comm.Mprobe(tag=RPC_TAG, status=status)
         data = bytearray(status.Get_count(MPI.UNSIGNED_CHAR))
         matched.Recv(data)
-        message: _Message = pickle.loads(data)
-        if message.is_answer:
-            return self._awaited.pop(message.number)(message.content)
-        answer = _outcome(self._handle, status.source, *message.content)
+        is_answer, number, content = pickle.loads(data)
+        if is_answer:
+            return self._awaited.pop(number)(content)
+        answer = _outcome(self._handle, status.source, *content)
         if isinstance(answer, Error):
             answer = Error(answer.Get_error_class(), f"rank {self._team.rank} failed: {answer}")
-        if message.number != _UNANSWERED:
-            self._send(status.source, _Message(True, message.number, answer))
+        if number != _UNANSWERED:
+            self._send(status.source, True, number, answer)
         self.handled += 1
 
 

@@ -171,6 +171,35 @@ def test_a_flag_after_a_fence_arrives_after_the_data(context, zeros):
             WORLD.Barrier()
 
 
+def test_of_puts_between_fences_the_last_wins_and_callbacks_keep_their_order(context, zeros):
+    count, memory, done = 20 if is_slow() else 1500, zeros(1, int), []
+    with context.expose(memory) as exposure:
+        descriptor, begun = of_right(exposure), []
+        for turn in range(count):
+            begun.append(context.put_async(descriptor, np.array([turn]), on_done=done.append))
+            context.fence()
+        context.get(descriptor, result := np.empty(1, int))
+        context.quiet()
+        assert (result[0], done) == (count - 1, begun)
+        WORLD.Barrier()
+
+
+def test_a_stale_transfer_behind_a_fence_fails_alone(context):
+    kept = np.zeros(500_000)
+    with context.expose(np.zeros(1)) as brief:
+        stale = of_right(brief)
+    with context.expose(kept) as lasting:
+        good = of_right(lasting)
+        context.put_async(good, np.ones(len(kept)))
+        context.fence()
+        with fails_with(MPI.ERR_RMA_RANGE, "stale"):
+            context.put_async(stale, np.ones(1)).wait()
+        context.put_async(good, np.array([2.0]))
+        context.quiet()
+        WORLD.Barrier()
+        assert kept[:2].tolist() == [2, 1]
+
+
 def test_callbacks_run_unprompted_in_one_other_thread(context, zeros):
     events, memory, result = queue.SimpleQueue(), zeros(3), np.zeros(1)
 

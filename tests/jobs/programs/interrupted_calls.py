@@ -124,6 +124,8 @@ def direct_waits():
             interrupt(transfer.wait)
             interrupt(context.quiet)
             interrupt(context.allocate, 1, 8)
+            context.fence()
+            context.put_async(descriptor, 2 * one)  # neither waits
         transfer.wait()
         assert result[0] == 1
         assert context.allocate(1, 16).nbytes == 16
