@@ -1,4 +1,8 @@
-"""A thread for jobs that must not hold up their caller: callbacks, and transfers that nobody waits for."""
+"""A thread for jobs that must not hold up their caller: callbacks, and transfers that nobody waits for.
+
+It is a daemon, since a job may be stuck in the MPI, a plug-in or a callback. Python joins the threads of a
+`ThreadPoolExecutor` before mpi4py can abort the job for an uncaught exception.
+"""
 
 from __future__ import annotations
 

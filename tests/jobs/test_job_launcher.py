@@ -47,6 +47,22 @@ def test_an_uncaught_exception_ends_the_ranks_that_wait(runner):
     assert "rank 1 gives up" in outcome.output
 
 
+def test_a_stuck_callback_does_not_hold_up_the_abort():
+    code = (
+        "import threading\n"
+        "from osc_rdma import direct\n"
+        "context, begun = direct.Context(), threading.Event()\n"
+        "descriptor = context.expose(bytearray(1)).descriptor\n"
+        "if descriptor.rank: context.close()\n"
+        "context.put_async(descriptor, b'x', on_done=lambda _: begun.set() or threading.Event().wait())\n"
+        "begun.wait()\n"
+        "raise RuntimeError('rank 0 gives up')\n"
+    )
+    outcome = run_python(2, "-m", "mpi4py", "-c", code)
+    assert outcome.status != 0
+    assert "rank 0 gives up" in outcome.output
+
+
 @pytest.mark.parametrize("arguments", [[], ["--no-such-option"], ["-m"], ["-c"]], ids=" ".join)
 def test_a_bad_command_line_prints_the_usage(arguments):
     outcome = run([sys.executable, *LAUNCHER, *arguments])
