@@ -12,8 +12,7 @@ from osc_rdma._compiled.handles cimport (
 )
 from osc_rdma._core.attempts cimport try_flush, try_perform
 from osc_rdma._core.target cimport Target, flush, mapped_address
-from osc_rdma._data.array.distribution cimport Distribution, Location, descend
-from osc_rdma._data.ownership cimport from_start
+from osc_rdma._data.array.distribution cimport Distribution, Location, descend, from_start
 from osc_rdma._datatypes.layout cimport Operator, contiguous
 from osc_rdma._system.atomics cimport fence, fence_acq_rel, fetch_add, i64
 from osc_rdma._system.package_lock cimport package_lock

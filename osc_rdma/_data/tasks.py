@@ -20,29 +20,20 @@ from osc_rdma._data.array.global_array import GlobalArray
 from osc_rdma._system.package_lock import locked, locked_methods
 from osc_rdma._team.agreement import agree, gather_values
 
-
-class _Counter:
-    def __init__(self, comm: MPI.Intracomm) -> None:
-        self.array = GlobalArray(1, np.int64, comm)
-        self.user: weakref.ref[_Tasks] | None = None
-
-    def is_idle(self) -> bool:
-        tasks = self.user() if self.user else None
-        return tasks is None or tasks.counter is not self
+_Users = dict[GlobalArray, "weakref.ref[_Tasks]"]  # a communicator's counters, each with its latest user
 
 
 @locked_methods
 class _Tasks:
-    def __init__(self, count: int, counter: _Counter) -> None:
+    def __init__(self, count: int, counter: GlobalArray) -> None:
         self._count = count
-        self.counter: _Counter | None = counter
-        counter.user = weakref.ref(self)
+        self.counter: GlobalArray | None = counter
 
     def __iter__(self) -> _Tasks:
         return self
 
     def __next__(self) -> int:
-        if self.counter and (number := int(self.counter.array.fetch_op(0, 1))) < self._count:
+        if self.counter is not None and (number := int(self.counter.fetch_op(0, 1))) < self._count:
             return number
         self.counter = None
         raise StopIteration
@@ -51,28 +42,26 @@ class _Tasks:
 @locked
 def tasks(n: SupportsIndex, comm: MPI.Intracomm = MPI.COMM_WORLD) -> Iterator[int]:
     """Collective: an iterator that hands each number of `range(n)` to one rank, whichever asks next."""
-    with collective_call(comm):
-        return _begin(n, comm)
-
-
-def _begin(n: SupportsIndex, comm: MPI.Intracomm) -> _Tasks:
-    if comm.Get_attr(_keyval()) is None:
-        comm.Set_attr(_keyval(), [])
-    counters = cast("list[_Counter]", comm.Get_attr(_keyval()))
 
     def prepare() -> tuple[int, set[int]]:
         if operator.index(n) < 0:
             raise ValueError(f"the number of tasks {n} is negative")
-        return operator.index(n), {number for number, counter in enumerate(counters) if counter.is_idle()}
+        held = [getattr(user(), "counter", None) for user in users.values()]
+        return operator.index(n), {number for number, counter in enumerate(held) if counter is None}
 
-    counts, idle = zip(*gather_values(comm, agree(comm, prepare)), strict=True)
-    require_equal("the number of tasks", counts)
-    if reusable := set.intersection(*idle):
-        counter = counters[min(reusable)]
-        agree(comm, lambda: comm.rank or counter.array.accumulate(0, 0, MPI.REPLACE))
-    else:
-        counters.append(counter := _Counter(comm))
-    return _Tasks(counts[0], counter)
+    with collective_call(comm):
+        if comm.Get_attr(_keyval()) is None:
+            comm.Set_attr(_keyval(), {})
+        users = cast("_Users", comm.Get_attr(_keyval()))
+        counts, idle = zip(*gather_values(comm, agree(comm, prepare)), strict=True)
+        require_equal("the number of tasks", counts)
+        if reusable := set.intersection(*idle):
+            counter = list(users)[min(reusable)]
+            agree(comm, lambda: comm.rank or counter.accumulate(0, 0, MPI.REPLACE))
+        else:
+            counter = GlobalArray(1, np.int64, comm)
+        users[counter] = weakref.ref(iterator := _Tasks(counts[0], counter))
+        return iterator
 
 
 @functools.cache
@@ -81,8 +70,8 @@ def _keyval() -> int:
 
 
 @locked
-def _free_counters(comm: MPI.Comm, keyval: int, counters: list[_Counter]) -> None:
+def _free_counters(comm: MPI.Comm, keyval: int, users: _Users) -> None:
     # These two lose their attributes while MPI is being finalised, which is too late for a collective.
     if comm not in (MPI.COMM_WORLD, MPI.COMM_SELF):
-        for counter in counters:
-            counter.array.free()
+        for counter in users:
+            counter.free()

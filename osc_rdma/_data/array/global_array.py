@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, cast
 
 import numpy as np
 from mpi4py import MPI
@@ -24,10 +24,9 @@ from osc_rdma._data.array import files, grids, halos
 from osc_rdma._data.array.distribution import Distribution
 from osc_rdma._data.array.ghosts import Ghosts, Update
 from osc_rdma._data.array.indexing import coordinates
-from osc_rdma._data.array.reading import Pending, Readable, Reader, unwrapped
+from osc_rdma._data.array.reading import Pending, Reader
 from osc_rdma._data.array.shortcuts import Shortcuts
-from osc_rdma._data.array.writing import Writer
-from osc_rdma._data.ownership import Borders
+from osc_rdma._data.array.writing import Op, Writable
 from osc_rdma._data.ranks import RankOwners
 from osc_rdma._data.workers.relay import Holder
 from osc_rdma._diagnosis.sites import polling
@@ -44,11 +43,10 @@ if TYPE_CHECKING:
 _FREED = "the array has been freed"
 _Integers = SupportsIndex | Sequence[SupportsIndex]
 _Flags = bool | Sequence[bool]
-_Op = np.ufunc | MPI.Op
 
 
 @locked_methods
-class GlobalArray(Readable, Shortcuts):
+class GlobalArray(Writable, Shortcuts):
     """An array that is split into blocks over the ranks of a communicator. Each of them can read and write all of it.
 
     Making one is collective, and it begins as zeros. Each access is complete, at its targets too, when it returns.
@@ -76,7 +74,7 @@ class GlobalArray(Readable, Shortcuts):
         with collective_call(comm):
             lengths, kind, parts, halo = form = agree(comm, describe)
             require_equal("the shape, dtype, grid and halo", gather_values(comm, form))
-            self._open(tuple(map(grids.even_borders, lengths, parts)), kind, halo, comm)
+            self._open(list(map(grids.even_starts, lengths, parts)), kind, halo, comm)
 
     @classmethod
     def from_local(
@@ -95,9 +93,8 @@ class GlobalArray(Readable, Shortcuts):
             counts, forms = zip(*gather_values(comm, agree(comm, describe)), strict=True)
             require_equal("the shape of a row, the dtype and the halo", forms)
             row_shape, _, halo = forms[0]
-            borders = Borders(np.cumsum([0, *counts])), *(Borders([0, length]) for length in row_shape)
             self = cls.__new__(cls)
-            self._open(borders, part.dtype, halo, comm)
+            self._open([np.cumsum([0, *counts]), *([0, length] for length in row_shape)], part.dtype, halo, comm)
             self.local[...] = part
             self.sync()
         return self
@@ -116,12 +113,12 @@ class GlobalArray(Readable, Shortcuts):
             path = files.agreed_path(path, comm)
             return files.load(path, comm, lambda shape, dtype: cls(shape, dtype, comm, grid, ghosts, periodic))
 
-    def _open(self, borders: tuple[Borders, ...], dtype: np.dtype[Any], halo: grids.Halo, comm: MPI.Intracomm) -> None:
+    def _open(self, starts: Sequence[ArrayLike], dtype: np.dtype[Any], halo: grids.Halo, comm: MPI.Intracomm) -> None:
         def plan_halo() -> halos.Mailbox:
             halos.require_feasible(distribution, halo.periodic, comm.rank)
             return halos.mailbox_of(distribution, halo.periodic, comm.rank)
 
-        distribution = Distribution(borders, halo.ghosts, dtype)
+        distribution = Distribution(starts, halo.ghosts, dtype)
         mailbox = agree(comm, plan_halo) if any(halo.ghosts) else None
         domain = self._domain = memory.allocate(mailbox.end if mailbox else distribution.padded_bytes(comm.rank), comm)
         owners = RankOwners(domain)
@@ -178,20 +175,18 @@ class GlobalArray(Readable, Shortcuts):
         """The rank that holds an element, or an array of ranks. Axes after the last that is split may be left out."""
         split = max((axis + 1 for axis, parts in enumerate(self.grid) if parts > 1), default=1)
         shape, indices = coordinates(self.shape, index, split)
-        ranks = np.broadcast_to(self._distribution.owners_of(indices), shape)
+        pairs = zip(self._distribution.starts, indices, strict=False)
+        parts = [np.searchsorted(starts, each, "right") - 1 for starts, each in pairs]
+        ranks = np.broadcast_to(self._distribution.rank_at(parts), shape)
         return ranks.copy() if shape else int(ranks)
 
     def put_async(self, index: Any, values: ArrayLike) -> Pending:
         """Begin `self[index] = values`. The values may change as soon as this returns."""
-        writer = self._writer(overlaps=True)
-        writer.put(index, values)
-        return Pending(writer.access)
+        return cast("Pending", self._put(index, values, overlaps=True))
 
-    def accumulate_async(self, index: Any, values: ArrayLike, op: _Op = np.add) -> Pending:
+    def accumulate_async(self, index: Any, values: ArrayLike, op: Op = np.add) -> Pending:
         """Begin `accumulate`. The values may change as soon as this returns."""
-        writer = self._writer(overlaps=True)
-        writer.combine(index, values, op, fetches=False)
-        return Pending(writer.access)
+        return cast("Pending", self._combine(index, values, op, fetches=False, overlaps=True))
 
     @polling
     def wait_until(self, index: Any, condition: Callable[[Any], Any], timeout: float | None = None) -> Any:
@@ -306,26 +301,3 @@ class GlobalArray(Readable, Shortcuts):
             raise Error(MPI.ERR_RMA_SYNC, "an epoch is open: the array's lock is held")
         self._mutex.release()  # after an interrupt
         self._locks.wait_for_releases()
-
-    def _writer(self, overlaps: bool = False) -> Writer:
-        access = self._owners.begin(overlaps)
-        return Writer(self._distribution, self.padded, access, may_lend=not overlaps)
-
-    # `Shortcuts` calls the rest.
-
-    def _put(self, index: Any, values: ArrayLike) -> None:
-        writer = self._writer()
-        writer.put(index, values)
-        writer.access.wait()
-
-    def _combine(self, index: Any, values: ArrayLike, op: _Op, fetches: bool) -> Any:
-        writer = self._writer()
-        result = writer.combine(index, values, op, fetches)
-        writer.access.wait()
-        return None if result is None else unwrapped(result)
-
-    def _swap(self, index: Any, expected: ArrayLike, values: ArrayLike) -> Any:
-        writer = self._writer()
-        result = writer.swap(index, expected, values)
-        writer.access.wait()
-        return unwrapped(result)

@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike
-
-from osc_rdma._data.ownership import Borders
+from numpy.typing import DTypeLike, NDArray
 
 _T = TypeVar("_T")
 
@@ -54,10 +52,10 @@ def chosen_grid(shape: tuple[int, ...], grid: Any, ranks: int) -> tuple[int, ...
     return tuple(parts)
 
 
-def even_borders(length: int, parts: int) -> Borders:
+def even_starts(length: int, parts: int) -> NDArray[np.int64]:
     """As `np.array_split` cuts."""
     numbers = np.arange(parts + 1)
-    return Borders(numbers * (length // parts) + np.minimum(numbers, length % parts))
+    return numbers * (length // parts) + np.minimum(numbers, length % parts)
 
 
 def _for_each_axis(name: str, given: Any, ndim: int, convert: Callable[[Any], _T]) -> tuple[_T, ...]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -107,25 +106,20 @@ def _size_of(distribution: Distribution, boxes: list[Box]) -> int:
 def _sources(distribution: Distribution, axis: int, part: int, is_periodic: bool) -> dict[int, list[Stretch]]:
     """The stretches of a part with its halo, by the part that holds them."""
     found: dict[int, list[Stretch]] = {}
-    for source, stretch in _stretches(distribution, axis, part, is_periodic):
-        found.setdefault(source, []).append(stretch)
-    return found
-
-
-def _stretches(distribution: Distribution, axis: int, part: int, is_periodic: bool) -> Iterator[tuple[int, Stretch]]:
-    starts, length, width = distribution.borders[axis].starts, distribution.shape[axis], distribution.ghosts[axis]
+    starts, length, width = distribution.starts[axis], distribution.shape[axis], distribution.ghosts[axis]
     first, end = int(starts[part]) - width, int(starts[part + 1]) + width
     index, end = (first, end) if is_periodic and length else (max(first, 0), min(end, length))
     while index < end:
         wrapped = index % length
         source = int(np.searchsorted(starts, wrapped, "right")) - 1
         count = min(end - index, int(starts[source + 1]) - wrapped)
-        yield source, Stretch(wrapped - int(starts[source]) + width, index - first, count)
+        found.setdefault(source, []).append(Stretch(wrapped - int(starts[source]) + width, index - first, count))
         index += count
+    return found
 
 
 def _receivers(distribution: Distribution, axis: int, part: int, is_periodic: bool) -> list[int]:
-    starts, length, width = distribution.borders[axis].starts, distribution.shape[axis], distribution.ghosts[axis]
+    starts, length, width = distribution.starts[axis], distribution.shape[axis], distribution.ghosts[axis]
     own_first, own_length = starts[part], starts[part + 1] - starts[part]
     if not own_length:
         return []

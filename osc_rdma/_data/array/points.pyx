@@ -1,17 +1,17 @@
 """Transfers of picked points, with one batch of equal blocks for each owner. This module needs no MPI.
 
 The blocks are taken in chunks that fit the cache. Each is sorted by owner, stably, so that repeated points keep their
-order.
+order. The first half of a batch's `places` has the sorted blocks' places in the local arrays; or the source itself,
+packed, if `carries_values`. Its entries come in *passes* over the points that have the same indices on the other axes,
+and the second half has the place of each pass's first entry.
 """
 
-cimport cython
 from cpython.ref cimport PyObject
 from libc.stdint cimport int32_t, uint64_t
-from libc.stdlib cimport free, malloc
 
-from osc_rdma._data.array.distribution cimport MOST_AXES, Axis, padded_index, padded_length
+from osc_rdma._data.array.distribution cimport MOST_AXES, Axis, from_start, padded_index, padded_length, part_of
 from osc_rdma._data.array.selection cimport Along, Share, first_shares, next_shares
-from osc_rdma._data.ownership cimport Group, Tally, from_start, part_of, take_turn
+from osc_rdma._data.batch cimport Batch, Entry, enter, sort_entry
 from osc_rdma._datatypes.layout cimport Fragment, Shape, contiguous, copy, gather, list_blocks, listed_fragment, place
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.transfer cimport ACCUMULATE, PUT
@@ -21,12 +21,6 @@ cdef enum:
     LEAST_A_PEER = 1024  # in a chunk, on average
     LARGEST_CHUNK = 262144
     BYTES_A_BLOCK = 40   # in a batch
-
-
-cdef struct Entry:
-    # A block: the `turn`-th of its chunk that goes to `owner`.
-    i64 offset
-    int32_t owner, turn
 
 
 cdef struct Walk:
@@ -41,38 +35,10 @@ cdef struct Walk:
     int ndim, inner
 
 
-@cython.final
-@cython.internal
-cdef class Batch:
-    """One chunk, sorted. Endpoints hold it, and through it the local arrays, until its transfers are complete."""
-
-    cdef object arrays
-    cdef Group *groups
-    cdef Shape *shapes   # of each group: the target's, and the local one
-    cdef i64 *offsets    # in the owner's memory
-    cdef i64 *places     # in the local arrays; or the source itself, packed, if `carries_values`
-    cdef Entry *entries  # unsorted, in *passes* over the points that have the same indices on the other axes
-    cdef i64 *passes     # the place of each one's first entry
-
-    def __cinit__(self, i64 count, i64 owners, arrays):
-        self.arrays = arrays
-        self.groups = <Group *>malloc(owners * (sizeof(Group) + 2 * sizeof(Shape)) + count * BYTES_A_BLOCK)
-        if self.groups == NULL:
-            raise MemoryError(f"no memory to sort {count} indices")
-        self.shapes = <Shape *>(self.groups + owners)
-        self.offsets = <i64 *>(self.shapes + 2 * owners)
-        self.places = self.offsets + count
-        self.passes = self.places + count
-        self.entries = <Entry *>(self.passes + count)
-
-    def __dealloc__(self):
-        free(self.groups)
-
-
 cdef int start_points(Access access, Selection selection, const Transfer *whole) except -1:
     """`whole` has the packed arrays, and the selection is not empty."""
-    cdef Tally tally = selection.distribution.tally
-    cdef i64 chunk = min(max(<i64>CHUNK, <i64>LEAST_A_PEER * tally.ranks), <i64>LARGEST_CHUNK), count
+    cdef int ranks = selection.distribution.ranks, number
+    cdef i64 chunk = min(max(<i64>CHUNK, <i64>LEAST_A_PEER * ranks), <i64>LARGEST_CHUNK), count
     cdef Batch batch
     cdef Walk walk
     walk.axes, walk.along, walk.ndim = selection.distribution.axes, selection.along, selection.distribution.ndim
@@ -82,8 +48,10 @@ cdef int start_points(Access access, Selection selection, const Transfer *whole)
         while walk.left:
             count = min(chunk, walk.left)
             access.hold(count * BYTES_A_BLOCK)
-            batch = Batch.__new__(Batch, count, min(count, tally.ranks), <object>whole.source.owner)
-            send_all(access, selection, batch, sort(batch, count, &walk, selection, whole), whole, walk.length)
+            batch = Batch.__new__(Batch, count, 2, ranks, <object>whole.source.owner)
+            sort(batch, count, &walk, selection, whole, access.rank)
+            for number in range(batch.owners):
+                send(access, selection, batch, number, whole, walk.length)
         if not next_shares(selection, walk.shares):
             return 0
 
@@ -105,29 +73,27 @@ cdef void begin_walk(Walk *walk, Selection selection) noexcept:
             walk.left *= walk.shares[axis].count
 
 
-cdef int sort(Batch batch, i64 count, Walk *walk, Selection selection, const Transfer *whole) except -1:
-    """Fill the batch with the walk's next blocks. Return the number of its groups."""
-    cdef Tally tally = selection.distribution.tally
+cdef int sort(Batch batch, i64 count, Walk *walk, Selection selection, const Transfer *whole, int rank) except -1:
+    """Fill the batch with the walk's next blocks."""
+    cdef i64 *passes = batch.places + count
     cdef i64 first_pass = selection.points - walk.point, done = 0, number = 0, taken
     while done < count:
         taken = min(count - done, selection.points - walk.point)
-        if not locate(batch.entries + done, taken, walk, selection, &batch.passes[number]):
-            tally.clear()
+        if not locate(batch, batch.entries + done, taken, walk, selection, &passes[number]):
             raise IndexError("an index array has changed during the access, and is now out of bounds")
         step_on(walk, taken, selection.points)
         done, number = done + taken, number + 1
-    cdef int groups = tally.list_groups(batch.groups)
+    batch.list_groups(rank)
     done = number = 0
     while done < count:
         taken = min(count - done, selection.points if number else first_pass)
         if carries_values(whole, walk.length):
-            sort_values(batch, batch.entries + done, taken, tally.counts,
-                        <char *>whole.source.address + batch.passes[number], selection.point_stride, walk.length)
+            sort_values(batch, batch.entries + done, taken, <char *>whole.source.address + passes[number],
+                        selection.point_stride, walk.length)
         else:
-            sort_places(batch, batch.entries + done, taken, tally.counts, batch.passes[number], selection.point_stride)
+            sort_places(batch, batch.entries + done, taken, batch.counts, passes[number], selection.point_stride)
         done, number = done + taken, number + 1
-    tally.clear()
-    return groups
+    return 0
 
 
 cdef inline void step_on(Walk *walk, i64 count, i64 points) noexcept:
@@ -150,9 +116,8 @@ cdef struct Term:
     i64 scale, shift
 
 
-cdef bint locate(Entry *entries, i64 count, const Walk *walk, Selection selection, i64 *first) noexcept:
+cdef bint locate(Batch batch, Entry *entries, i64 count, const Walk *walk, Selection selection, i64 *first) noexcept:
     """Fill the entries of the next pass, and the place of its `first`. False if a pick is out of bounds."""
-    cdef Tally tally = selection.distribution.tally
     cdef Term[MOST_AXES + 1] terms  # the first is for the ranges before any pick
     cdef Term *term = terms
     cdef i64 index, length
@@ -173,12 +138,12 @@ cdef bint locate(Entry *entries, i64 count, const Walk *walk, Selection selectio
     term.scale *= selection.distribution.itemsize
     term.shift *= selection.distribution.itemsize
     if term == terms + 1 and not terms[0].shift:  # the same loop, which the compiler makes anew for rows
-        return fill(entries, count, 0, owner, terms, 1, tally)
-    return fill(entries, count, terms[0].shift, owner, terms, term - terms, tally)
+        return fill(entries, count, 0, owner, terms, 1, batch)
+    return fill(entries, count, terms[0].shift, owner, terms, term - terms, batch)
 
 
 cdef inline bint fill(Entry *entries, i64 count, i64 first_offset, int first_owner, const Term *terms, int picked,
-                      Tally tally) noexcept:
+                      Batch batch) noexcept:
     cdef Term term = terms[1 if picked else 0]
     cdef i64 at, index, offset
     cdef int number, part, owner
@@ -194,7 +159,7 @@ cdef inline bint fill(Entry *entries, i64 count, i64 first_offset, int first_own
             index = offset * padded_length(&term.axis, part) + padded_index(&term.axis, part, index)
             offset = index * term.scale + term.shift
             owner += part * term.axis.rank_step
-        entries[at] = Entry(offset, owner, take_turn(tally, owner))
+        entries[at] = enter(batch, owner, offset)
     return True
 
 
@@ -203,38 +168,19 @@ cdef inline bint carries_values(const Transfer *whole, i64 length) noexcept:
     return whole.kind == ACCUMULATE and not whole.result.bytes and length <= <i64>sizeof(i64)
 
 
-cdef inline i64 sort_offset(const Entry *entry, const i64 *firsts, i64 *offsets) noexcept:
-    # No step depends on a store of the one before, as it would with a running count for each owner.
-    cdef i64 to = firsts[entry.owner] + entry.turn
-    offsets[to] = entry.offset
-    return to
-
-
 cdef void sort_places(Batch batch, const Entry *entries, i64 count, const i64 *firsts, i64 first, i64 step) noexcept:
     cdef i64 at
     for at in range(count):
-        batch.places[sort_offset(&entries[at], firsts, batch.offsets)] = first + at * step
+        batch.places[sort_entry(&entries[at], firsts, batch.offsets)] = first + at * step
 
 
-cdef void sort_values(Batch batch, const Entry *entries, i64 count, const i64 *firsts, const char *values, i64 step,
-                      i64 length) noexcept:
+cdef void sort_values(Batch batch, const Entry *entries, i64 count, const char *values, i64 step, i64 length) noexcept:
     cdef i64 *offsets = batch.offsets  # in registers: a copy of bytes could change any field
+    cdef const i64 *counts = batch.counts
     cdef char *packed = <char *>batch.places
     cdef i64 at
     for at in range(count):
-        copy(packed + sort_offset(&entries[at], firsts, offsets) * length, values + at * step, length)
-
-
-cdef int send_all(Access access, Selection selection, Batch batch, int groups, const Transfer *whole,
-                  i64 length) except -1:
-    """This rank copies its own part last, while the others are under way."""
-    cdef int number, own = -1
-    for number in range(groups):
-        if batch.groups[number].owner == access.rank:
-            own = number
-        else:
-            send(access, selection, batch, number, whole, length)
-    return 0 if own < 0 else send(access, selection, batch, own, whole, length)
+        copy(packed + sort_entry(&entries[at], counts, offsets) * length, values + at * step, length)
 
 
 cdef int send(Access access, Selection selection, Batch batch, int number, const Transfer *whole, i64 length) except -1:

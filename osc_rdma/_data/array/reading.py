@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import datetime
 import math
-from typing import TYPE_CHECKING, Any
+import numbers
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from osc_rdma._data.access import Access
-from osc_rdma._data.array.comparisons import equality, refuse_comparison
 from osc_rdma._data.array.distribution import Distribution
 from osc_rdma._data.array.indexing import resolve
 from osc_rdma._data.array.selection_transfers import start
@@ -17,6 +19,8 @@ from osc_rdma._system.package_lock import locked_methods
 
 if TYPE_CHECKING:
     from osc_rdma._data.access import Owners
+
+_VALUES = numbers.Number, Sequence, datetime.date, datetime.timedelta
 
 
 @locked_methods
@@ -35,6 +39,19 @@ class Pending:
         """Return once it is complete, with the values if it reads."""
         self._access.wait()
         return None if self._result is None else unwrapped(self._result)
+
+
+class Equality:
+    """Of two spread arrays. Its truth is whether they are one object; as an array or an index, it is NumPy's result."""
+
+    def __init__(self, ufunc: np.ufunc, left: Readable, right: Readable) -> None:
+        self._ufunc, self._left, self._right = ufunc, left, right
+
+    def __bool__(self) -> bool:
+        return (self._left is self._right) == (self._ufunc is np.equal)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self._ufunc(self._left.take(...), self._right.take(...)), dtype)
 
 
 @locked_methods
@@ -78,13 +95,19 @@ class Readable:
             raise ValueError("a GlobalArray can only be copied; `local` is a view of this rank's block")
         return np.asarray(self.take(...), dtype)
 
-    def __eq__(self, other: object) -> Any:
-        return equality(np.equal, self, other, isinstance(other, Readable))
+    def __eq__(self, other: object, ufunc: np.ufunc = np.equal) -> Any:
+        """Comparing with values would read all, so it is refused. But lists and weak containers find arrays by `==`."""
+        if isinstance(other, Readable):
+            return Equality(ufunc, self, other)
+        return self.__lt__(other) if isinstance(other, _VALUES) or hasattr(other, "__array__") else NotImplemented
 
     def __ne__(self, other: object) -> Any:
-        return equality(np.not_equal, self, other, isinstance(other, Readable))
+        return self.__eq__(other, np.not_equal)
 
-    __lt__ = __le__ = __gt__ = __ge__ = refuse_comparison
+    def __lt__(self, other: object) -> NoReturn:
+        raise TypeError("a GlobalArray cannot be compared: compare `a.local`, or `a[:]`, which reads all of it")
+
+    __le__ = __gt__ = __ge__ = __lt__
     __hash__ = object.__hash__
 
     def _overlaps_own(self, array: NDArray[Any]) -> bool:
@@ -98,7 +121,8 @@ class Readable:
         shape, parts = resolve(self._distribution, index, whole=is_packed)
         if out is not None:
             _require_fit(out, shape, self.dtype)
-            if self._overlaps_own(out) or any(np.may_share_memory(out, each) for each in arrays_in(index)):
+            arrays = (each for each in (index if isinstance(index, tuple) else [index]) if isinstance(each, np.ndarray))
+            if self._overlaps_own(out) or any(np.may_share_memory(out, each) for each in arrays):
                 out[...] = self.take(index)
                 return out
         result = np.empty(shape, self.dtype) if out is None else np.asarray(out)
@@ -127,10 +151,6 @@ class Reader(Readable):
 
     def __repr__(self) -> str:
         return f"<reader of a GlobalArray shape={self.shape} dtype={self.dtype}>"
-
-
-def arrays_in(index: Any) -> list[NDArray[Any]]:
-    return [each for each in (index if isinstance(index, tuple) else (index,)) if isinstance(each, np.ndarray)]
 
 
 def unwrapped(result: NDArray[Any]) -> Any:

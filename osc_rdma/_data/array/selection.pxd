@@ -1,7 +1,6 @@
 cimport numpy as cnp
 
-from osc_rdma._data.array.distribution cimport MOST_AXES, Axis, Distribution
-from osc_rdma._data.ownership cimport Parts, part_of
+from osc_rdma._data.array.distribution cimport MOST_AXES, Axis, Distribution, Parts, part_of
 from osc_rdma._system.atomics cimport i64
 
 

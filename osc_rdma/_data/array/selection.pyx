@@ -10,7 +10,7 @@ from cpython.slice cimport PySlice_AdjustIndices, PySlice_Unpack
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 from libc.stdint cimport uint64_t
 
-from osc_rdma._data.ownership cimport from_start
+from osc_rdma._data.array.distribution cimport from_start
 from osc_rdma._memory.new_array cimport new_array
 from osc_rdma._system.atomics cimport multiply_overflows
 

@@ -1,8 +1,8 @@
 """Begin the transfers of a selection. A box is one strided transfer for each owner. This module needs no MPI."""
 
 cimport cython
+from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from cpython.ref cimport PyObject
-from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
 from osc_rdma._data.array.distribution cimport MOST_AXES, Axis, padded_index, padded_length
@@ -35,10 +35,7 @@ cdef class Shapes:
 
     cdef object arrays
     cdef Level[FEW_LEVELS] few
-    cdef Level *many
-
-    def __dealloc__(self):
-        free(self.many)
+    cdef object many  # levels, if those are too few
 
 
 cpdef int start(Access access, Selection selection, cnp.ndarray source, cnp.ndarray result, tuple operator=None,
@@ -101,9 +98,8 @@ cdef int start_box(Access access, Selection selection, const Share *shares, Tran
     cdef Level *levels = shapes.few
     shapes.arrays = arrays
     if 2 * ndim > FEW_LEVELS:
-        levels = shapes.many = <Level *>malloc(2 * ndim * sizeof(Level))
-        if levels == NULL:
-            raise MemoryError("no memory to describe a box")
+        shapes.many = PyByteArray_FromStringAndSize(NULL, 2 * ndim * sizeof(Level))
+        levels = <Level *><char *>shapes.many
     cover_box(&transfer.target, levels, offset, itemsize, remote, ndim)
     if source:
         cover_box(&transfer.source, levels + ndim, source + place, itemsize, local, ndim)

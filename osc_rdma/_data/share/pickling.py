@@ -10,7 +10,6 @@ import copyreg
 import gc
 import io
 import pickle
-from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -24,16 +23,9 @@ _ALIGNMENT = 64
 _REDUCERS = "__reduce__", "__reduce_ex__", "__setstate__"
 
 
-class Extent(NamedTuple):
-    """Where one out-of-band buffer lies in the block."""
-
-    offset: int
-    size: int
-
-
 class Pickled(NamedTuple):
     stream: memoryview
-    extents: list[Extent]
+    extents: list[slice]  # where each out-of-band buffer lies in the block
     arrays: list[NDArray[Any]]  # for each extent, to be written there in C order
     size: int  # of the block
 
@@ -65,13 +57,13 @@ def dump(obj: object) -> Pickled:
     stream, arrays = _dump(obj) if is_standard else _dump_by_mpi4py(obj)
     extents, end = [], 0
     for array in arrays:
-        extents.append(Extent(end, array.nbytes))
+        extents.append(slice(end, end + array.nbytes))
         end += array.nbytes + -array.nbytes % _ALIGNMENT
     return Pickled(stream, extents, arrays, end)
 
 
-def load(stream: memoryview, extents: Sequence[Extent], block: memoryview) -> Any:
-    buffers = [block[offset : offset + size] for offset, size in extents]
+def load(stream: memoryview, extents: list[slice], block: memoryview) -> Any:
+    buffers = [block[extent] for extent in extents]
     return MPI.pickle.loads_oob(stream, buffers) if buffers else MPI.pickle.loads(stream)
 
 

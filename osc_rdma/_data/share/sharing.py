@@ -34,7 +34,8 @@ def share(obj: _T | None, comm: MPI.Intracomm = MPI.COMM_WORLD, root: SupportsIn
     """Collective: `comm.bcast`, but a page of the arrays in `obj` exists once a host, until a rank writes it."""
 
     def prepare() -> tuple[int, pickling.Pickled | None]:
-        sender = _checked_root(root, team.size)
+        if not 0 <= (sender := operator.index(root)) < team.size:
+            raise Error(MPI.ERR_ROOT, f"the root {sender} is not among the ranks 0..{team.size - 1}")
         return sender, pickling.dump(obj) if team.rank == sender else None
 
     with _team_of(comm) as team:
@@ -73,22 +74,16 @@ def _team_of(comm: MPI.Intracomm) -> Iterator[Team]:
         yield team
 
 
-def _checked_root(root: SupportsIndex, ranks: int) -> int:
-    if not 0 <= (rank := operator.index(root)) < ranks:
-        raise Error(MPI.ERR_ROOT, f"the root {rank} is not among the ranks 0..{ranks - 1}")
-    return rank
-
-
 def _write(pickled: pickling.Pickled, block: Block) -> memoryview:
     """Return what is left to send."""
-    for array, (offset, size) in zip(pickled.arrays, pickled.extents, strict=True):
+    for array, extent in zip(pickled.arrays, pickled.extents, strict=True):
         if not array.flags.c_contiguous:
-            np.ndarray(array.shape, array.dtype, block.memory, offset)[...] = array
+            np.ndarray(array.shape, array.dtype, block.memory, extent.start)[...] = array
             continue
         # Through the file: where the pages are small, a store would take a fault for each.
         data, done = array.reshape(-1).view(np.uint8), 0
-        while done < size:
-            done += os.pwrite(block.descriptor, data[done:].data, offset + done)
+        while done < array.nbytes:
+            done += os.pwrite(block.descriptor, data[done:].data, extent.start + done)
     return pickled.stream
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from osc_rdma._data.access import Owners
-from osc_rdma._data.ownership import Borders
+from osc_rdma._data.array.distribution import Distribution
 from osc_rdma._data.store.forms import Form
 
 class Joined(NamedTuple):
@@ -14,10 +14,10 @@ class Joined(NamedTuple):
 
 @final
 class Catalogue:
-    def __init__(self, borders: Borders, form: Form, lengths: dict[Hashable, int | None]) -> None: ...
+    def __init__(self, ids: Distribution, form: Form, lengths: dict[Hashable, int | None]) -> None: ...
     def __reduce__(self) -> tuple[Any, ...]: ...
     @property
-    def borders(self) -> Borders: ...
+    def ids(self) -> Distribution: ...
     @property
     def form(self) -> Form: ...
 

@@ -5,14 +5,14 @@ forms.py has the owners' layout. This module needs no MPI.
 
 cimport cython
 cimport numpy as cnp
+from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from cpython.number cimport PyNumber_Index
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
-from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 from osc_rdma._data.access cimport Access
-from osc_rdma._data.ownership cimport Borders, Tally, from_start, part_of
+from osc_rdma._data.array.distribution cimport MOST_AXES, Distribution, Location, descend, from_start
 from osc_rdma._data.store.pieces cimport Piece, get_pieces
 from osc_rdma._memory.new_array cimport new_array
 from osc_rdma._system.atomics cimport i64, now
@@ -22,12 +22,12 @@ from collections import namedtuple
 
 import numpy as np
 
+from osc_rdma._data.store import masks
 from osc_rdma._datatypes.dtypes import canonical
 
 cnp.import_array()
 
 cdef enum:
-    MOST_AXES = 64
     VARIES = -1
     PATIENCE = 1_000_000  # nanoseconds that `take_async` waits for the index, so that the bytes can overlap
 
@@ -44,12 +44,15 @@ cdef inline i64 *words_of(array) noexcept:
     return <i64 *>cnp.PyArray_DATA(<cnp.ndarray>array)
 
 
+cdef inline bytearray new_pieces(i64 count):
+    return PyByteArray_FromStringAndSize(NULL, count * sizeof(Piece))
+
+
 @cython.final
 @cython.internal
 cdef class Column:
     """One field of all samples."""
 
-    cdef object key
     cdef cnp.dtype dtype
     cdef int ndim                         # of a sample's array
     cdef cnp.npy_intp[MOST_AXES] shape    # from its second axis on
@@ -57,8 +60,8 @@ cdef class Column:
     cdef i64 length                       # in all samples, or VARIES
     cdef int place                        # of a length that varies, in a row of the index
 
-    def __init__(self, key, field, length, int place):
-        self.key, self.dtype, self.row_bytes, self.place = key, canonical(field.dtype), field.row_bytes, place
+    def __init__(self, field, length, int place):
+        self.dtype, self.row_bytes, self.place = canonical(field.dtype), field.row_bytes, place
         self.length = VARIES if length is None else length
         self.ndim = 0 if field.row_shape is None else 1 + len(field.row_shape)
         for axis in range(1, self.ndim):
@@ -73,39 +76,39 @@ cdef class Column:
 
 @cython.final
 cdef class Catalogue:
-    """What every reader knows: the owners' borders, the samples' `Form`, and the fields' fixed `lengths`."""
+    """What every reader knows: who holds which `ids`, the samples' `Form`, and the fields' fixed `lengths`."""
 
-    cdef readonly Borders borders
+    cdef readonly Distribution ids
     cdef readonly object form
     cdef object lengths, container
-    cdef bint is_plain
-    cdef list columns
-    cdef i64 width         # words in a row of the index
-    cdef i64 sample_bytes  # if there is no index
-    cdef Tally tally
+    cdef bint has_masks
+    cdef list keys, columns  # the hidden fields come last
+    cdef i64 width           # words in a row of the index
+    cdef i64 sample_bytes    # if there is no index
 
-    def __init__(self, Borders borders not None, form, lengths):
-        self.borders, self.form, self.lengths, self.container = borders, form, lengths, form.container
-        self.tally, self.columns, self.is_plain = Tally(len(borders.starts) - 1), [], form.is_plain()
+    def __init__(self, Distribution ids not None, form, lengths):
+        self.ids, self.form, self.lengths, self.container = ids, form, lengths, form.container
+        self.keys, self.columns, self.has_masks = list(form.fields), [], masks.Hidden in map(type, form.fields)
         for key, field in form.fields.items():
             if lengths[key] is None:
                 self.width = max(self.width, 1) + 1
             else:
                 self.sample_bytes += lengths[key] * field.row_bytes
-            self.columns.append(Column(key, field, lengths[key], self.width - 1))
+            self.columns.append(Column(field, lengths[key], self.width - 1))
 
     def __reduce__(self):
-        return Catalogue, (self.borders, self.form, self.lengths)
+        return Catalogue, (self.ids, self.form, self.lengths)
 
     cdef object contain(self, tuple fields):
+        """A sample or a batch, of a value for each field."""
         cdef Py_ssize_t index
-        if not self.is_plain:
-            return self.form.assemble(fields)
+        if self.has_masks:
+            fields = tuple(masks.joined(dict(zip(self.keys, fields))).values())
         if self.container is None:
             return fields[0]
-        if self.container is tuple:
-            return fields
-        return {(<Column>self.columns[index]).key: fields[index] for index in range(len(fields))}
+        if self.container is dict:
+            return {self.keys[index]: fields[index] for index in range(len(fields))}
+        return fields if self.container is tuple else new_tuple(self.container, fields)
 
 
 @cython.final
@@ -117,46 +120,35 @@ cdef class Batch:
     cdef bint overlaps
     cdef Access access         # of the current step. Waiters hold it, since another thread may replace it
     cdef i64 count
-    cdef Piece *samples        # each one's row of the index; without an index, its bytes
+    cdef bytearray samples     # a `Piece` for each: its row of the index; without an index, its bytes
     cdef cnp.ndarray rows
     cdef list values, offsets  # for each field; None during the first step
 
     def __cinit__(self, Catalogue catalogue not None, owners, ids, bint overlaps):
         self.catalogue, self.owners, self.overlaps = catalogue, owners, overlaps
-        cdef cnp.ndarray numbers = numbers_of(ids, catalogue.borders.parts.count)
+        cdef cnp.ndarray numbers = numbers_of(ids, catalogue.ids.axes[0].parts.count)
         self.count = cnp.PyArray_SIZE(numbers)
         self.rows = new_words(self.count * catalogue.width)
         self.samples = new_pieces(self.count)
         self.locate(words_of(numbers))
         cdef i64 deadline = now() + PATIENCE if overlaps else 0
-        self.access = self.get_rows()
-        if not overlaps:
-            self.finish()
-        while self.values is None and not self.test() and now() < deadline:
+        self.access = self.get(<Piece *><char *>self.samples, self.count if catalogue.width else 0, self.rows)
+        while self.values is None and not self.advance(not overlaps) and now() < deadline:
             pass
 
-    def __dealloc__(self):
-        free(self.samples)
-
     cdef int locate(self, const i64 *ids) except -1:
-        cdef Borders borders = self.catalogue.borders
-        cdef i64 size = 8 * self.catalogue.width or self.catalogue.sample_bytes, index, item
-        cdef int owner
+        cdef Distribution distribution = self.catalogue.ids
+        cdef i64 width = self.catalogue.width, size = 8 * width or self.catalogue.sample_bytes, index, item
+        cdef Piece *samples = <Piece *><char *>self.samples
+        cdef i64 *rows = words_of(self.rows)
+        cdef Location place
         for index in range(self.count):
-            item = from_start(&borders.parts, ids[index])
+            item, place = from_start(&distribution.axes[0].parts, ids[index]), Location(0, 0)
             if item < 0:
-                refuse(ids[index], borders.parts.count)
-            owner = part_of(&borders.parts, item)
-            self.samples[index] = Piece((item - borders.parts.starts[owner]) * size, size, NULL, owner, 0)
+                refuse(ids[index], distribution.shape[0])
+            descend(&place, &distribution.axes[0], item)
+            samples[index] = Piece(place.element * size, size, <char *>(rows + index * width), place.owner, NULL)
         return 0
-
-    cdef Access get_rows(self):
-        cdef i64 count = self.count if self.catalogue.width else 0, index
-        cdef Piece *pieces = new_pieces(count)
-        for index in range(count):
-            pieces[index] = self.samples[index]
-            pieces[index].to = <char *>(words_of(self.rows) + index * self.catalogue.width)
-        return self.get(pieces, count, self.rows)
 
     cdef int get_values(self) except -1:
         """Once the rows are here."""
@@ -171,7 +163,9 @@ cdef class Batch:
         for field in range(fields):
             column = columns[field]
             values.append(column.array(max(column.ndim, 1), words_of(offsets[field])[self.count], NULL))
-        cdef Piece *pieces = new_pieces(self.count * fields)
+        cdef bytearray room = new_pieces(self.count * fields)
+        cdef Piece *pieces = <Piece *><char *>room
+        cdef const Piece *samples = <Piece *><char *>self.samples
         for field in range(fields):
             column, starts, data = columns[field], words_of(offsets[field]), <char *>words_of(values[field])
             for index in range(self.count):
@@ -179,8 +173,8 @@ cdef class Batch:
                 if field:
                     offset = (piece - 1).offset + (piece - 1).size
                 else:
-                    offset = words_of(self.rows)[index * width] if width else self.samples[index].offset
-                piece.offset, piece.owner = offset, self.samples[index].owner
+                    offset = words_of(self.rows)[index * width] if width else samples[index].offset
+                piece.offset, piece.owner = offset, samples[index].owner
                 piece.size = (starts[index + 1] - starts[index]) * column.row_bytes
                 piece.to = data + starts[index] * column.row_bytes
         access = self.get(pieces, self.count * fields, values)
@@ -202,43 +196,33 @@ cdef class Batch:
         return offsets
 
     cdef Access get(self, Piece *pieces, i64 count, held):
-        """This frees the pieces."""
-        cdef Access access
-        try:
-            access = self.owners.begin(self.overlaps)
-            get_pieces(access, self.catalogue.tally, pieces, count, held)
-        finally:
-            free(pieces)
+        cdef Access access = self.owners.begin(self.overlaps)
+        get_pieces(access, self.catalogue.ids.ranks, pieces, count, held)
         if self.overlaps:
             access.push()
         return access
 
-    cdef int finish(self) except -1:
-        cdef Access access = self.access
-        if self.values is None:
-            access.wait()
-            self.get_values()
-            access = self.access
-        return access.wait()
-
-    @cython.binding(True)
-    cpdef bint test(self) except -1:
-        """Whether `wait` would return at once."""
+    cdef bint advance(self, bint block) except -1:
+        """Return whether all has arrived."""
         cdef Access access
         with cython.critical_section(package_lock):
             access = self.access
             if self.values is None:
-                if not access.test():
+                if not has_ended(access, block):
                     return False
                 self.get_values()
                 access = self.access
-            return access.test()
+            return has_ended(access, block)
+
+    @cython.binding(True)
+    def test(self):
+        """Whether `wait` would return at once."""
+        return self.advance(False)
 
     @cython.binding(True)
     def wait(self):
         """Each field's values joined, with their offsets, once they are here."""
-        with cython.critical_section(package_lock):
-            self.finish()
+        self.advance(True)
         return self.catalogue.contain(tuple([new_tuple(Joined, pair) for pair in zip(self.values, self.offsets)]))
 
     @cython.binding(True)
@@ -248,8 +232,7 @@ cdef class Batch:
         cdef i64 fields = len(columns), index, field
         cdef const i64 *starts
         cdef Column column
-        with cython.critical_section(package_lock):
-            self.finish()
+        self.advance(True)
         for index in range(self.count):
             sample = PyTuple_New(fields)
             for field in range(fields):
@@ -263,11 +246,10 @@ cdef class Batch:
         return samples
 
 
-cdef Piece *new_pieces(i64 count) except NULL:
-    cdef Piece *pieces = <Piece *>malloc((count + 1) * sizeof(Piece))
-    if pieces == NULL:
-        raise MemoryError(f"no memory for {count} pieces of samples")
-    return pieces
+cdef inline bint has_ended(Access access, bint block) except -1:
+    if block:
+        access.wait()
+    return block or access.test()
 
 
 cdef cnp.ndarray numbers_of(ids, i64 samples):

@@ -1,5 +1,4 @@
 from osc_rdma._data.access cimport Access
-from osc_rdma._data.ownership cimport Tally
 from osc_rdma._system.atomics cimport i64
 
 
@@ -8,7 +7,7 @@ cdef struct Piece:
     i64 offset, size
     char *to
     int owner
-    i64 turn  # for `get_pieces`
+    const char *mapped  # their address, where `get_pieces` has found one
 
 
-cdef int get_pieces(Access access, Tally tally, Piece *pieces, i64 count, object held) except -1
+cdef int get_pieces(Access access, int ranks, Piece *pieces, i64 count, object held) except -1

@@ -1,12 +1,10 @@
 """Get many contiguous pieces of any size: by copies from mapped owners, and by one transfer from each other."""
 
-cimport cython
 from cpython.ref cimport PyObject
 from libc.stdint cimport INT64_MAX
-from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
-from osc_rdma._data.ownership cimport Group, take_turn
+from osc_rdma._data.batch cimport Batch, Group, enter, sort_entry
 from osc_rdma._datatypes.layout cimport Run, Shape, Span, contiguous, copy, place
 from osc_rdma._system.atomics cimport prefetch
 from osc_rdma._transports.transfer cimport GET, Transfer
@@ -18,50 +16,30 @@ cdef enum:
     PREFETCHED = 256     # bytes of each; the processor foresees the rest
 
 
-@cython.final
-@cython.internal
-cdef class Lists:
-    """The runs of all owners' transfers. Endpoints hold it, and through it the local arrays."""
-
-    cdef object held
-    cdef Group *groups
-    cdef Shape *shapes  # two for each owner
-    cdef Run *remote
-    cdef Run *local
-
-    def __cinit__(self, i64 count, i64 owners, held):
-        self.held = held
-        self.groups = <Group *>malloc(owners * (sizeof(Group) + 2 * sizeof(Shape)) + 2 * count * sizeof(Run))
-        if self.groups == NULL:
-            raise MemoryError(f"no memory to sort {count} pieces")
-        self.shapes = <Shape *>(self.groups + owners)
-        self.remote = <Run *>(self.shapes + 2 * owners)
-        self.local = self.remote + count
-
-    def __dealloc__(self):
-        free(self.groups)
-
-
-cdef int get_pieces(Access access, Tally tally, Piece *pieces, i64 count, object held) except -1:
-    """`held` keeps their destinations. This changes the pieces: those of mapped owners get addresses and no owner."""
+cdef int get_pieces(Access access, int ranks, Piece *pieces, i64 count, object held) except -1:
+    """`held` keeps their destinations."""
     cdef i64 index, listed = 0, copied = 0
     cdef int owner = -1
     cdef char *memory = NULL
     cdef Piece *piece
+    cdef Batch batch = None  # its entries' offsets are the numbers of pieces, and it has two runs for each
     for index in range(count):
         piece = &pieces[index]
+        piece.mapped = NULL
         if piece.size and piece.owner != owner:
             owner, memory = piece.owner, access.memory_of(piece.owner)
         if piece.size and memory:
-            piece.offset, piece.owner = piece.offset + <i64>memory, -1
+            piece.mapped = memory + piece.offset
             copied += piece.size
         elif piece.size >= ALONE_FROM:
             get_alone(access, piece, held)
-            piece.size = 0
-        else:
-            listed += piece.size > 0
+        elif piece.size:
+            if batch is None:
+                batch = Batch.__new__(Batch, count - index, 2 * sizeof(Run) // sizeof(i64), ranks, held)
+            batch.entries[listed] = enter(batch, owner, index)
+            listed += 1
     if listed:
-        get_listed(access, tally, pieces, count, Lists(listed, min(listed, tally.ranks), held))
+        get_listed(access, pieces, batch, listed)
     if copied > HOLD_GIL:
         with nogil:
             copy_mapped(pieces, count)
@@ -75,11 +53,11 @@ cdef void copy_mapped(const Piece *pieces, i64 count) noexcept nogil:
     cdef const Piece *coming
     for index in range(-AHEAD, count):
         coming = &pieces[min(index + AHEAD, count - 1)]
-        if coming.owner < 0:
+        if coming.mapped:
             for line in range(0, min(coming.size, <i64>PREFETCHED), 64):
-                prefetch(<char *>coming.offset + line)
-        if index >= 0 and pieces[index].owner < 0:
-            copy(pieces[index].to, <char *>pieces[index].offset, pieces[index].size)
+                prefetch(coming.mapped + line)
+        if index >= 0 and pieces[index].mapped:
+            copy(pieces[index].to, pieces[index].mapped, pieces[index].size)
 
 
 cdef inline void begin_get(Transfer *transfer) noexcept:
@@ -96,26 +74,24 @@ cdef int get_alone(Access access, const Piece *piece, object held) except -1:
     return access.start(piece.owner, &transfer)
 
 
-cdef int get_listed(Access access, Tally tally, Piece *pieces, i64 count, Lists lists) except -1:
+cdef int get_listed(Access access, const Piece *pieces, Batch batch, i64 count) except -1:
+    cdef Run *remote = <Run *>batch.places
+    cdef Run *local = remote + count
     cdef i64 index, to
+    cdef const Piece *piece
     cdef const Group *group
     cdef Transfer transfer
+    batch.list_groups(access.rank)
     for index in range(count):
-        if pieces[index].size and pieces[index].owner >= 0:
-            pieces[index].turn = take_turn(tally, pieces[index].owner)
-    cdef int owners = tally.list_groups(lists.groups)
-    for index in range(count):
-        if pieces[index].size and pieces[index].owner >= 0:
-            to = tally.counts[pieces[index].owner] + pieces[index].turn
-            lists.remote[to] = Run(pieces[index].offset, pieces[index].size, 1, 0)
-            lists.local[to] = Run(<i64>pieces[index].to, pieces[index].size, 1, 0)
-    tally.clear()
-    for index in range(owners):
-        group = &lists.groups[index]
+        piece, to = &pieces[batch.entries[index].offset], sort_entry(&batch.entries[index], batch.counts, batch.offsets)
+        remote[to] = Run(piece.offset, piece.size, 1, 0)
+        local[to] = Run(<i64>piece.to, piece.size, 1, 0)
+    for index in range(batch.owners):
+        group = &batch.groups[index]
         begin_get(&transfer)
-        cover_runs(&transfer.target, &lists.shapes[2 * index], lists.remote + group.first, group.count)
-        cover_runs(&transfer.result, &lists.shapes[2 * index + 1], lists.local + group.first, group.count)
-        transfer.source.owner = transfer.result.owner = transfer.target.owner = <PyObject *>lists
+        cover_runs(&transfer.target, &batch.shapes[2 * index], remote + group.first, group.count)
+        cover_runs(&transfer.result, &batch.shapes[2 * index + 1], local + group.first, group.count)
+        transfer.source.owner = transfer.result.owner = transfer.target.owner = <PyObject *>batch
         access.start(group.owner, &transfer)
     return 0
 

@@ -42,7 +42,7 @@ class Store:
         return self
 
     def __len__(self) -> int:
-        return int(self._catalogue.borders.starts[-1])
+        return self._catalogue.ids.shape[0]
 
     def __getitem__(self, index: SupportsIndex) -> Any:
         return Batch(self._catalogue, self._owners, [operator.index(index)], False).apart()[0]
