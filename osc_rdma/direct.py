@@ -10,7 +10,8 @@ import operator
 import secrets
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any
 
 from mpi4py import MPI
 
@@ -30,9 +31,6 @@ from osc_rdma._team.agreement import agree, gather
 from osc_rdma._team.rpc import Rpc
 from osc_rdma._team.team import private_copy
 from osc_rdma._transports.endpoint import Completion
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 __all__ = ["Context", "Descriptor", "Exposure", "Transfer"]
 
@@ -154,7 +152,7 @@ def _complete_all(queue: list[Transfer]) -> None:
 
 
 @locked_methods
-class Exposure:
+class Exposure(AbstractContextManager["Exposure"]):
     """A buffer that the holders of `descriptor` can reach, until `close`."""
 
     def __init__(self, context: Context, descriptor: Descriptor) -> None:
@@ -168,15 +166,12 @@ class Exposure:
         """Make the descriptor stale. On return no transfer touches the buffer, and its callbacks have run."""
         self._context._withdraw(self._descriptor)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *details: object) -> None:
         self.close()
 
 
 @locked_methods
-class Context:
+class Context(AbstractContextManager["Context"]):
     """The ranks that exchange descriptors. Making one is collective.
 
     With `allow_allocate`, this rank runs a thread that serves its peers' `allocate` and `free`.
@@ -298,9 +293,6 @@ class Context:
             agree(self._comm, self._report)
         finally:
             self._comm.Free()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is None:  # the other ranks may not have failed, and waiting for them would hide the error
