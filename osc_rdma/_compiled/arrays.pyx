@@ -12,8 +12,7 @@ from osc_rdma._compiled.handles cimport (
 from osc_rdma._core.flush cimport flush, order_mapped
 from osc_rdma._core.submit cimport start_transfer, submit_waiting
 from osc_rdma._core.target cimport Peer, Target
-from osc_rdma._data.array.distribution cimport Distribution, Location, descend
-from osc_rdma._data.ownership cimport from_start
+from osc_rdma._data.array.distribution cimport Distribution, Location, descend, from_start
 from osc_rdma._data.ranks cimport require_usable
 from osc_rdma._datatypes.layout cimport Operator, contiguous
 from osc_rdma._system.atomics cimport i64
