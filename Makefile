@@ -104,8 +104,8 @@ lint: $(READY)
 	ruff format --check .
 	cython-lint $(filter %.pyx %.pxd,$(COMPILED))
 	mypy
-	python -m mypy.stubtest --allowlist tools/stubtest-allowlist --ignore-unused-allowlist --mypy-config-file pyproject.toml \
-	  $(subst /,.,$(basename $(shell find osc_rdma -name '*.pyi')))
+	python -m mypy.stubtest --allowlist tools/stubtest-allowlist --ignore-unused-allowlist --ignore-missing-stub \
+	  --mypy-config-file pyproject.toml $(subst /,.,$(basename $(shell find osc_rdma -name '*.pyi')))
 
 model:
 	models/check

@@ -9,10 +9,15 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from osc_rdma._system.missing import naming_missing_library, naming_missing_mpi
+from osc_rdma._system.missing import naming_missing_mpi
 
-with naming_missing_library():
+try:
     importlib.import_module("osc_rdma._library")  # which lets `import` find the compiled modules
+except ModuleNotFoundError:
+    raise ImportError(
+        f"the osc_rdma in {os.path.dirname(__path__[0])} has not been built for this Python: "
+        "leave that folder to use an installed package, or build there with `pip install --editable .`"
+    ) from None
 
 if TYPE_CHECKING:
     from osc_rdma import direct

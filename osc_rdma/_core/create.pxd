@@ -11,10 +11,11 @@ cdef class Creation:
     cdef public WindowMemory memory
     cdef readonly PeerTable peers
     cdef public object plan
-    cdef readonly object registered    # the transport whose keys the records have, or None
+    cdef public object registered      # the transport whose keys the records have, or None
     cdef public object devices         # the window's transport for device memory, if it has been opened
+    cdef public i64 device_key
     cdef public tuple offered_file     # its descriptor and inode, while rank 0 makes a shared window
-    cdef readonly BarrierSlot seat     # on the team's board; after an exchange, None on all ranks or on none
+    cdef readonly BarrierSlot slot     # for barriers without MPI; after an exchange, None on all ranks or on none
     cdef bint announced                # peers have been sent this rank's record
 
     cpdef exchange(self)

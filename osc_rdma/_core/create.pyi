@@ -1,4 +1,4 @@
-from typing import final
+from typing import Final, final
 
 from mpi4py import MPI
 
@@ -16,19 +16,13 @@ class Creation:
     failure: Exception | None
     memory: WindowMemory
     plan: Plan
+    registered: Transport | None
+    device_key: int
     devices: Transport | None
     offered_file: tuple[int, int] | None
-    def __init__(self, comm: MPI.Intracomm, team: Team, spec: WindowSpec | Exception) -> None: ...
+    comm: Final[MPI.Intracomm]
+    team: Final[Team]
+    number: Final[int]
+    peers: Final[PeerTable]
+    slot: Final[BarrierSlot | None]
     def exchange(self) -> None: ...
-    @property
-    def comm(self) -> MPI.Intracomm: ...
-    @property
-    def team(self) -> Team: ...
-    @property
-    def number(self) -> int: ...
-    @property
-    def peers(self) -> PeerTable: ...
-    @property
-    def registered(self) -> Transport | None: ...
-    @property
-    def seat(self) -> BarrierSlot | None: ...

@@ -1,6 +1,5 @@
 """Make a domain. In the usual case that is one all-gather, which also tells every rank if one of them has failed."""
 
-import atexit
 import os
 
 cimport cython
@@ -9,7 +8,6 @@ from cpython.ref cimport Py_INCREF
 from osc_rdma._core.peer_table cimport DEVICE, FAILED, PRIVATE, Record, read_peer_table
 from osc_rdma._core.window_memory cimport drop_unpinned
 from osc_rdma._memory cimport segments
-from osc_rdma._team.collectives cimport Exchange, finish
 from osc_rdma._team.shm_collectives cimport ROW, ShmCollectives
 
 from mpi4py import MPI
@@ -27,6 +25,7 @@ cdef int CREATE = MPI.WIN_FLAVOR_CREATE, ALLOCATE = MPI.WIN_FLAVOR_ALLOCATE
 cdef int SHARED = MPI.WIN_FLAVOR_SHARED, DYNAMIC = MPI.WIN_FLAVOR_DYNAMIC
 cdef object IN_PLACE = MPI.IN_PLACE, CONTROL = Role.CONTROL, DATA = Role.DATA
 cdef list abandoned = []  # creations that were interrupted here, and may have succeeded elsewhere
+Py_INCREF(abandoned)  # peers may use their memory after the interpreter has freed its objects
 
 assert sizeof(Record) == ROW * sizeof(i64)
 
@@ -80,7 +79,7 @@ cdef class Creation:
             if self.failure is None:
                 if not self.announced:
                     take_memory(self)
-                if self.memory is not None:
+                if self.memory is not None and self.plan is None:
                     register_early(self)
                 describe(self, record)
         except Exception as error:
@@ -88,25 +87,25 @@ cdef class Creation:
         if self.failure is not None:
             record.spec = FAILED
         record.lacks_comm = not self.team.comm
-        if self.team.board is None:
+        if self.team.shm_collectives is None:
             request = self.comm.Iallgather(IN_PLACE, table)
             self.team.windows, self.announced = self.number, True
-            finish(request, self.team)
+            collectives.finish(request, self.team)
         else:
-            exchange_on_board(self, self.team.board, record, table)
+            exchange_without_mpi(self, self.team.shm_collectives, record, table)
         self.peers = read_peer_table(table)
 
 
-cdef int exchange_on_board(Creation self, ShmCollectives board, const Record *record, bytearray table) except -1:
+cdef int exchange_without_mpi(Creation self, ShmCollectives shared, const Record *record, bytearray table) except -1:
     progress = WithoutCopy(self.team, self.comm) if record.lacks_comm else self.team
-    board.wait_for_room(progress)
+    shared.wait_for_room(progress)
     if not self.announced:
-        self.seat = board.seat_for(self.team, self.number)
-    board.post(<const i64 *>record, self.seat is not None)
+        self.slot = shared.slot_for(self.team, self.number)
+    shared.begin_allgather(<const i64 *>record, self.slot is not None)
     self.team.windows, self.announced = self.number, True
-    if not board.collect(progress, <i64 *><char *>table) and self.seat is not None:
-        self.seat.vacate()
-        self.seat = None
+    if not shared.finish_allgather(progress, <i64 *><char *>table) and self.slot is not None:
+        self.slot.vacate()
+        self.slot = None
     return 0
 
 
@@ -155,7 +154,7 @@ cdef int describe(Creation self, Record *record) except -1:
         record.key = self.memory.registrations[DATA].key
         record.rdma_key = self.memory.registrations[DATA].rdma_key
     if self.memory.on_device:
-        record.home = DEVICE
+        record.home, record.key = DEVICE, self.device_key
     elif spec.flavor == CREATE and record.size and not segments.holds(record.address, record.size):
         record.home = PRIVATE
     return 0
@@ -164,7 +163,7 @@ cdef int describe(Creation self, Record *record) except -1:
 cdef bint is_settled(Creation self) except -1:
     """Whether the records are all that the domain needs. Every rank comes to the same answer."""
     cdef PeerTable peers = self.peers
-    if not peers.agreed or peers.lacks_comm or peers.any_device or self.team.may_get_board:
+    if not peers.agreed or peers.lacks_comm or peers.any_device or self.team.may_get_shm:
         return False
     cdef int flavor = self.spec.flavor
     if flavor == SHARED or (flavor == ALLOCATE and peers.large):
@@ -176,10 +175,10 @@ cdef bint is_settled(Creation self) except -1:
 cdef int abandon(Creation self) except -1:
     """Leave before the confirmation. Late peers may get the domain, so what they reach must stay for good."""
     abandoned.append(self)
-    if self.seat is not None:
-        self.seat.leave()
+    if self.slot is not None:
+        self.slot.leave()
     if self.team.comm:
-        Exchange(self.team, self.number, True).leave()
+        collectives.Exchange(self.team, self.number, True).leave()
     else:
         collectives.leave(self.comm)
     return 0
@@ -190,12 +189,7 @@ cdef int undo(Creation self) except -1:
         self.memory.close(self.plan and self.plan.atomic_domain, self.devices)
     if self.offered_file is not None:
         os.close(self.offered_file[0])
-    if self.seat is not None:
-        self.seat.vacate()
+    if self.slot is not None:
+        self.slot.vacate()
     self.team.release()
     return 0
-
-
-@atexit.register
-def _outlive_interpreter():
-    Py_INCREF(abandoned)

@@ -47,9 +47,9 @@ cdef class Domain:
     cdef bint synchronising         # a thread is in `Fence`, `Start` or `Complete`
     cdef i64 without_gil            # threads that are accumulating on mapped memory, and handles of compiled callers
 
-    cdef BarrierSlot seat           # or None
-    cdef readonly object closing    # the vote of `agree_to_close`, while that lasts
-    cdef object complaint           # this rank's reason to vote against
+    cdef BarrierSlot slot           # or None
+    cdef readonly object closing    # the barrier of `agree_to_close`, while that lasts
+    cdef object complaint           # this rank's reason not to close
 
     cdef Target add(self, int rank)
     cdef Target checked(self, int rank)

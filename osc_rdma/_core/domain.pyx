@@ -13,7 +13,6 @@ from osc_rdma._core.create cimport Creation, create
 from osc_rdma._core.target cimport raise_completed
 from osc_rdma._system cimport progress_hook
 from osc_rdma._system.atomics cimport acquire, exchange, fence, fence_release, peek
-from osc_rdma._team.collectives cimport vote_on_window
 from osc_rdma._transports.endpoint cimport Completion, new_completion
 
 from mpi4py import MPI
@@ -21,6 +20,7 @@ from mpi4py import MPI
 from osc_rdma._core import route
 from osc_rdma._core.protocols.fragments import pool_for
 from osc_rdma._system.errors import Error
+from osc_rdma._team.collectives import begin_barrier
 from osc_rdma._transports import plan
 
 # Peers may use a domain that this rank has dropped, so only `close` ends it. Garbage collection starts no collective.
@@ -45,7 +45,7 @@ cdef class Domain:
         cdef Creation made = create(comm, spec)
         self.team, self.number, self.spec, self.plan = made.team, made.number, made.spec, made.plan
         self.memory, self.peers, self.opened_devices = made.memory, made.peers, made.devices
-        self.rank, self.size, self.seat = made.team.rank, made.team.size, made.seat
+        self.rank, self.size, self.slot = made.team.rank, made.team.size, made.slot
         self.guard, self.held = Guard(self.team, reentrant=True), []
         self.table, self.touched = [None] * self.size, []
         self.accumulates = ACCUMULATES[id(self.plan.accumulates)]
@@ -177,7 +177,7 @@ cdef class Domain:
                     self.opened_devices.let_go()
             except MPI.Exception as error:
                 self.complaint = error
-            self.closing = vote_on_window(self.team, self.number, self.seat, self.complaint is not None)
+            self.closing = begin_barrier(self.team, self.number, self.slot, self.complaint is not None)
         cdef int rank
         while True:
             try:
@@ -194,8 +194,8 @@ cdef class Domain:
         return 0
 
     cdef int refuse_to_close(self) except -1:
-        """Join the vote of ranks that are in `agree_to_close`."""
-        vote_on_window(self.team, self.number, self.seat, True).wait()
+        """Join the barrier of ranks that are in `agree_to_close`."""
+        begin_barrier(self.team, self.number, self.slot, True).wait()
         return 0
 
     cpdef int close(self, str reason) except -1:
@@ -219,9 +219,9 @@ cdef int let_go(Domain self, str reason) except -1:
         target.control.freed = True
         target.deferred = target.observer = None
     self.memory.close(self.plan.atomic_domain, self.opened_devices)
-    if self.seat is not None:
-        self.seat.vacate()
-    self.memory = self.spec = self.pool = self.opened_devices = self.seat = self.fences = self.locks = None
+    if self.slot is not None:
+        self.slot.vacate()
+    self.memory = self.spec = self.pool = self.opened_devices = self.slot = self.fences = self.locks = None
     self.table, self.touched, self.held = [None] * self.size, [], []
     self.team.release()
     return 0

@@ -69,9 +69,9 @@ class Reclaiming:
             row = [*itertools.chain(*self._offered), *[0, 0] * (most - len(self._offered))]
             self._names = self._names or self._begin(row)
             table = self._names()
-            votes = Counter(zip(table[::2], table[1::2], strict=True))
+            offers = Counter(zip(table[::2], table[1::2], strict=True))
             for name, note in sorted(self._offered.items()):
-                if votes[name] == note.domain.size:
+                if offers[name] == note.domain.size:
                     with contextlib.suppress(MPI.Exception):  # which ranks outside that domain would not share
                         note.free()
         while self._taken:

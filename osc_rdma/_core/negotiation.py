@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+import mmap
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from mpi4py import MPI
 
-from osc_rdma._core import shared
-from osc_rdma._memory import capacity
+from osc_rdma._core.window_memory import WindowMemory
+from osc_rdma._memory import capacity, files
+from osc_rdma._memory.segments import SharedBlock
+from osc_rdma._memory.view import View
 from osc_rdma._system import limits
 from osc_rdma._system.errors import Error
 from osc_rdma._team import collectives
@@ -26,22 +30,22 @@ _SPARE_ADDRESS_SPACE = 16 << 20  # for the control blocks, and whatever else a f
 
 def negotiate(creation: Creation) -> None:
     _confirm(creation)
-    if creation.team.may_get_board and creation.number > 1:  # many a communicator has only one window
-        creation.team.put_up_board()
-    if creation.peers.agreed and creation.spec.flavor == MPI.WIN_FLAVOR_SHARED:
-        shared.allocate(creation)
+    if creation.team.may_get_shm and creation.number > 1:  # many a communicator has only one window
+        creation.team.set_up_shm()
     if not creation.peers.agreed:
         _refuse(creation)
+    if creation.spec.flavor == MPI.WIN_FLAVOR_SHARED:
+        _allocate_shared(creation)
     flavor, ordinary = creation.spec.flavor, creation.peers.any_private
     if creation.peers.large and flavor == MPI.WIN_FLAVOR_ALLOCATE:
         creation.memory.maps_peers = _agree(creation, functools.partial(_check_memory, creation))
-        ordinary = _vote(creation, not creation.memory.maps_peers) >= 0
+        ordinary = _lowest_rank(creation, not creation.memory.maps_peers) >= 0
     dynamic = flavor == MPI.WIN_FLAVOR_DYNAMIC
     plan = creation.plan = Selection.of(creation.team).plan(creation.spec.settings, ordinary or dynamic, dynamic)
     if plan.atomic_domain:
         _agree(creation, lambda: setattr(creation, "plan", plan.opened(creation.number)))
     if creation.peers.any_device or (plan.keyed and plan.keyed is not creation.registered):
-        _register(creation, dynamic)
+        _exchange_after(creation, _register)
     if plan.serves_gates:
         _agree(creation, functools.partial(_serve_gate, creation))  # before a rank of another host can lock
     if plan.settings.connect == "eager":
@@ -49,12 +53,23 @@ def negotiate(creation: Creation) -> None:
 
 
 def _agree(creation: Creation, step: Callable[[], _T]) -> _T:
-    return agree(creation.comm, step, creation.seat)
+    return agree(creation.comm, step, creation.slot)
 
 
-def _vote(creation: Creation, yes: bool) -> int:
+def _exchange_after(creation: Creation, step: Callable[[Creation], None]) -> None:
+    """Share the records again, as `step` leaves them. If it fails on one rank, raise on all."""
+    try:
+        step(creation)
+    except Exception as error:
+        creation.failure = error
+    creation.exchange()
+    if not creation.peers.agreed:
+        _refuse(creation)
+
+
+def _lowest_rank(creation: Creation, yes: bool) -> int:
     """The lowest rank that says `yes`, or -1."""
-    return collectives.vote_on_window(creation.team, creation.number, creation.seat, yes).wait()
+    return collectives.begin_barrier(creation.team, creation.number, creation.slot, yes).wait()
 
 
 def _confirm(creation: Creation) -> None:
@@ -62,7 +77,7 @@ def _confirm(creation: Creation) -> None:
     if creation.peers.lacks_comm:
         collectives.confirm(creation.comm)
         creation.team.renew_comm(creation.comm)
-    elif (rank := _vote(creation, False)) >= 0:
+    elif (rank := _lowest_rank(creation, False)) >= 0:
         raise collectives.interrupted(rank)
 
 
@@ -78,6 +93,45 @@ def _refuse(creation: Creation) -> NoReturn:
     raise Error(MPI.ERR_INFO_VALUE, f"the hints differ: rank 0 has {settings[0]}, rank {other} has {settings[other]}")
 
 
+def _allocate_shared(creation: Creation) -> None:
+    """Map the file that rank 0 offers. Only the program touches its pages."""
+    reason = "they are on several hosts" if creation.team.spans_hosts else creation.team.why_files_are_closed()
+    if reason:
+        raise Error(MPI.ERR_RMA_SHARED, f"the ranks cannot share memory: {reason}")
+    _exchange_after(creation, _take_part)
+    if creation.offered_file:
+        os.close(creation.offered_file[0])
+        creation.offered_file = None
+
+
+def _take_part(creation: Creation) -> None:
+    peers, team = creation.peers, creation.team
+    sizes, alignment, apart = peers.column("size"), max(peers.column("alignment")), all(peers.column("apart"))
+    creation.spec = creation.spec._replace(alignment=alignment, apart=apart)
+    step = max(alignment, mmap.PAGESIZE) if apart else 1  # parts that lie apart share no page
+    offsets, total = [], 0
+    for size in sizes:
+        offsets.append(total)
+        total += size + -size % step
+    block = _map_shared(creation, total, alignment)
+    # As on MPICH, an empty part that lies apart has no address.
+    parts = [block.address + at if size or not apart else 0 for at, size in zip(offsets, sizes, strict=True)]
+    creation.memory = WindowMemory(View(parts[team.rank], sizes[team.rank], block), team.size, parts)
+
+
+def _map_shared(creation: Creation, size: int, alignment: int) -> SharedBlock:
+    team, offer = creation.team, creation.peers.of(0)
+    if size >= capacity.LARGE:
+        # A page counts against the cgroup of whichever rank touches it first.
+        capacity.require(size, size if team.is_one_cgroup else 0, sparse=True)
+    fd = os.dup(offer.descriptor) if team.rank == 0 else team.addresses[0].open(offer.descriptor, offer.inode)
+    try:
+        files.resize(fd, max(size, 1))  # every rank does, so that none has to wait for another
+        return SharedBlock(fd, max(size, 1), alignment, merges=team.rank == 0)
+    finally:
+        os.close(fd)
+
+
 def _check_memory(creation: Creation) -> bool:
     """Raise if the memory could not be filled. Return whether this rank has the address space for its neighbours'."""
     addresses, own = creation.team.addresses, creation.team.rank
@@ -88,23 +142,14 @@ def _check_memory(creation: Creation) -> bool:
     return limits.has_address_space(on_host - sizes[own] + _SPARE_ADDRESS_SPACE)
 
 
-def _register(creation: Creation, dynamic: bool) -> None:
+def _register(creation: Creation) -> None:
     memory, plan = creation.memory, creation.plan
-
-    def keys() -> list[int]:
-        found = [0, 0, 0]
-        if plan.keyed:
-            memory.register(plan.keyed, dynamic)
-            control, data = memory.registrations[Role.CONTROL], memory.registrations[Role.DATA]
-            found = [control.key, data.key, data.rdma_key]
-        if memory.on_device:
-            creation.devices = plan.devices.open(creation.number, plan.ruled_out)
-            found[1] = creation.devices.register(Memory(Role.DATA, memory.view.address, memory.view.size)).key
-        return found
-
-    table = gather(creation.comm, agree(creation.comm, keys))
-    for column, name in enumerate(("control_key", "key", "rdma_key")):
-        creation.peers.set_column(name, table[column::3])
+    if plan.keyed:
+        memory.register(plan.keyed, creation.spec.flavor == MPI.WIN_FLAVOR_DYNAMIC)
+    creation.registered = plan.keyed
+    if memory.on_device:
+        creation.devices = plan.devices.open(creation.number, plan.ruled_out)
+        creation.device_key = creation.devices.register(Memory(Role.DATA, memory.view.address, memory.view.size)).key
 
 
 def _serve_gate(creation: Creation) -> None:

@@ -1,6 +1,6 @@
 import enum
 from collections.abc import Iterable
-from typing import final, type_check_only
+from typing import Final, final, type_check_only
 
 class Home(enum.IntEnum):
     HEAP = 0
@@ -12,8 +12,6 @@ class Record:
     size: int
     unit: int
     address: int
-    key: int
-    rdma_key: int
     home: int
     on_device: bool
     control: int
@@ -23,16 +21,10 @@ class Record:
 
 @final
 class PeerTable:
-    @property
-    def agreed(self) -> bool: ...
-    @property
-    def any_private(self) -> bool: ...
-    @property
-    def large(self) -> bool: ...
-    @property
-    def lacks_comm(self) -> bool: ...
-    @property
-    def any_device(self) -> bool: ...
+    agreed: Final[bool]
+    any_private: Final[bool]
+    large: Final[bool]
+    lacks_comm: Final[bool]
+    any_device: Final[bool]
     def of(self, rank: int) -> Record: ...
     def column(self, name: str, ranks: Iterable[int] | None = None) -> list[int]: ...
-    def set_column(self, name: str, values: Iterable[int]) -> None: ...

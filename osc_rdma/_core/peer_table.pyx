@@ -1,10 +1,8 @@
 """What every rank of a window knows of every other. A field takes room for each rank only if the ranks differ in it."""
 
 import types
-from array import array
 
 cimport cython
-from libc.stdlib cimport free, malloc
 
 from osc_rdma._memory import capacity
 
@@ -15,27 +13,9 @@ cdef list NAMES = list(nothing)
 
 @cython.final
 cdef class PeerTable:
-    def __dealloc__(self):
-        cdef int field
-        for field in range(FIELDS):
-            free(self.columns[field])
-
-    cdef int store(self, int field, const i64 *values, i64 step) except -1:
-        cdef int rank = 1
-        while rank < self.ranks and values[rank * step] == values[0]:
-            rank += 1
-        free(self.columns[field])
-        (<i64 *>&self.first)[field], self.columns[field] = values[0], NULL
-        if rank < self.ranks:
-            self.columns[field] = <i64 *>malloc(self.ranks * sizeof(i64))
-            if self.columns[field] == NULL:
-                raise MemoryError(f"no memory for the records of {self.ranks} ranks")
-            for rank in range(self.ranks):
-                self.columns[field][rank] = values[rank * step]
-        return 0
-
-    cdef i64 value(self, int field, int rank) noexcept:
-        return self.columns[field][rank] if self.columns[field] else (<i64 *>&self.first)[field]
+    cdef i64 value(self, int field, int rank) except? -1:
+        cdef bytearray column = self.columns[field]
+        return (<i64 *>&self.first)[field] if column is None else (<i64 *><char *>column)[rank]
 
     def of(self, int rank):
         cdef Record record
@@ -49,14 +29,21 @@ cdef class PeerTable:
         cdef int field = NAMES.index(name), rank
         return [self.value(field, rank) for rank in (range(self.ranks) if ranks is None else ranks)]
 
-    def set_column(self, str name, values):
-        cdef bytes packed = array("q", values).tobytes()
-        self.store(NAMES.index(name), <const i64 *><char *>packed, 1)
-
     def __sizeof__(self):
-        cdef int field
-        stored = sum([self.columns[field] != NULL for field in range(FIELDS)])
-        return object.__sizeof__(self) + stored * self.ranks * sizeof(i64)
+        return object.__sizeof__(self) + sum(map(len, filter(None, self.columns)))
+
+
+cdef bytearray column_of(const i64 *values, int ranks):
+    """One field of the records, packed. None if it is the same in all."""
+    cdef int rank = 1
+    while rank < ranks and values[rank * FIELDS] == values[0]:
+        rank += 1
+    if rank == ranks:
+        return None
+    cdef bytearray column = bytearray(ranks * sizeof(i64))
+    for rank in range(ranks):
+        (<i64 *><char *>column)[rank] = values[rank * FIELDS]
+    return column
 
 
 cdef PeerTable read_peer_table(bytearray table):
@@ -64,14 +51,15 @@ cdef PeerTable read_peer_table(bytearray table):
     cdef const Record *everyone = <Record *><char *>table
     cdef i64 total = 0
     cdef int field, rank
-    peers.ranks = len(table) // sizeof(Record)
+    peers.ranks, peers.columns = len(table) // sizeof(Record), [None] * FIELDS
+    peers.first = everyone[0]
     for field in range(FIELDS):
-        peers.store(field, <const i64 *>everyone + field, FIELDS)
+        peers.columns[field] = column_of(<const i64 *>everyone + field, peers.ranks)
     for rank in range(peers.ranks):
         peers.any_private |= everyone[rank].home == PRIVATE
         peers.any_device |= everyone[rank].home == DEVICE
         peers.lacks_comm |= everyone[rank].lacks_comm
         total += min(everyone[rank].size, LARGE)
-    peers.agreed = peers.columns[0] == NULL and peers.first.spec != FAILED
+    peers.agreed = peers.columns[0] is None and peers.first.spec != FAILED
     peers.large = total >= LARGE
     return peers

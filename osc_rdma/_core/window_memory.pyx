@@ -1,7 +1,5 @@
 """The memory that one rank holds for a window: its own, its control block, and what it maps of its neighbours'."""
 
-import atexit
-
 cimport cython
 from cpython.ref cimport Py_INCREF
 
@@ -17,6 +15,7 @@ from osc_rdma._transports.interface import Memory, Role
 cdef object CONTROL = Role.CONTROL, DATA = Role.DATA, REGIONS = Role.REGIONS
 cdef object new_tuple = tuple.__new__  # a named tuple's own constructor is bytecode
 cdef list pinned = []  # of freed windows whose memory neighbours still view
+Py_INCREF(pinned)  # they may do so after the interpreter has freed its objects
 
 
 @cython.final
@@ -29,7 +28,7 @@ cdef class WindowMemory:
         self.registrations, self.segments, self.views = {}, set(), {}
         self.maps_peers = True
 
-    cpdef register(self, transport, bint dynamic):
+    def register(self, transport, bint dynamic):
         """Open the control block and the host memory to a transport, in place of any other."""
         self.release()
         control = self.control_address
@@ -39,11 +38,11 @@ cdef class WindowMemory:
         data = new_tuple(Memory, (REGIONS if dynamic else DATA, self.view.address, size, control))
         self.registrations[DATA] = transport.register(data)
 
-    cpdef release(self):
+    def release(self):
         while self.registrations:
             self.registrations.popitem()[1].release()
 
-    cpdef close(self, atomic_domain, devices):
+    def close(self, atomic_domain, devices):
         """Close the window's own instances of transports too, which may be None."""
         try:
             self.release()
@@ -68,8 +67,3 @@ cdef int drop_unpinned() except -1:
         if pinned and is_pinned((entry := pinned.pop(0))[0]):
             pinned.append(entry)
     return 0
-
-
-@atexit.register
-def _outlive_interpreter():
-    Py_INCREF(pinned)

@@ -3,6 +3,8 @@ from osc_rdma._system.atomics cimport i64
 cdef enum:
     HUGE_PAGE = 2097152
 
+cdef i64 page  # bytes
+
 
 cdef class Mapping:
     cdef readonly i64 address, size

@@ -17,7 +17,7 @@ from osc_rdma._system.linux cimport fallocate, memfd_create, set_errno
 
 from osc_rdma._system.limits import refusal
 
-cdef i64 page = sysconf(_SC_PAGESIZE)
+page = sysconf(_SC_PAGESIZE)
 
 
 cdef i64 whole_pages(i64 size) noexcept nogil:

@@ -15,12 +15,12 @@ from libc cimport stdlib
 from libc.errno cimport EINVAL, errno
 from libc.string cimport memset
 from posix.mman cimport mincore
-from posix.unistd cimport _SC_PAGESIZE, sysconf
+from posix.unistd cimport sysconf
 
 from osc_rdma._memory cimport huge_pages, segments, snapshots
-from osc_rdma._memory.files cimport HUGE_PAGE, largest_file, whole_pages
+from osc_rdma._memory.files cimport HUGE_PAGE, largest_file, page, whole_pages
 from osc_rdma._memory.segments cimport DEDICATED, DIRECTORY_ROOM, FIRST_SEGMENT, POOL
-from osc_rdma._system.linux cimport _SC_AVPHYS_PAGES, _SC_PHYS_PAGES, set_errno
+from osc_rdma._system.linux cimport _SC_AVPHYS_PAGES, set_errno
 
 from osc_rdma._system import limits
 
@@ -70,8 +70,7 @@ cdef char *unused = NULL
 cdef char *segment_end = NULL
 cdef i64 pooled_bytes = 0, live_bytes = 0, warm_bytes = 0, clock = 0, private_blocks = 0
 cdef const bint *forked = segments.forked_flag()
-cdef i64 page = sysconf(_SC_PAGESIZE)
-cdef i64 physical = sysconf(_SC_PHYS_PAGES) * page
+cdef i64 physical = limits.PHYSICAL
 cdef i64 spare = limits.tightest()[0] // 16  # the most that may be taken without being asked for
 
 
@@ -202,7 +201,7 @@ cdef Block *warm_segment_for(i64 size) noexcept:
 
 cdef bint deserves_segment(i64 size, Contents contents) noexcept:
     """Each takes a descriptor, and a region of the MPI beneath if it is attached. So the more there are, the larger."""
-    cdef i64 surplus = segments.count_dedicated() - (48 if contents == WINDOW else 8)
+    cdef i64 surplus = segments.dedicated - (48 if contents == WINDOW else 8)
     return size >> min(max(surplus // 2, 0), 62) >= LARGE
 
 

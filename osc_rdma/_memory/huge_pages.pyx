@@ -8,9 +8,8 @@ from libc.errno cimport EINVAL, errno
 from libc.stdlib cimport calloc, free
 from posix.mman cimport madvise, mincore
 from posix.time cimport nanosleep, timespec
-from posix.unistd cimport _SC_PAGESIZE, sysconf
 
-from osc_rdma._memory.files cimport HUGE_PAGE
+from osc_rdma._memory.files cimport HUGE_PAGE, page
 from osc_rdma._system cimport mutex
 from osc_rdma._system.atomics cimport fetch_add, now
 from osc_rdma._system.linux cimport MADV_COLLAPSE, block_signals
@@ -36,7 +35,6 @@ cdef mutex.Mutex lock  # of all below
 cdef Range *ranges = NULL
 cdef bint running = False
 cdef bint supported = True
-cdef i64 page = sysconf(_SC_PAGESIZE)
 
 
 cdef bint collapse(char *start, i64 size) noexcept nogil:

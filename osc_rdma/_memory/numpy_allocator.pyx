@@ -6,21 +6,21 @@ handler itself is changed, and arrays from before that are freed by its old func
 
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.string cimport memcpy, strcpy
-from posix.unistd cimport _SC_PAGESIZE, sysconf
 
 cimport numpy
 
 from osc_rdma._memory cimport heap, segments
 from osc_rdma._memory.numpy_handlers cimport Allocator, Handler, PyDataMem_DefaultHandler
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._system.linux cimport _SC_PHYS_PAGES
+
+from osc_rdma._system import limits
 
 numpy.import_array()
 
 cdef Allocator original
 cdef const bint *forked = segments.forked_flag()
 # The kernel refuses an absurd malloc, but no size of a sparse file. NumPy's MemoryError must survive.
-cdef size_t largest = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)
+cdef size_t largest = limits.PHYSICAL
 
 
 cdef inline void *shared(size_t size, heap.Contents contents) noexcept:

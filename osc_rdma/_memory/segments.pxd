@@ -32,10 +32,10 @@ cdef const bint *forked_flag() noexcept nogil
 cdef void map_privately(const Segment *segment, char *start, i64 size) noexcept nogil
 
 # With the lock:
+cdef i64 dedicated  # how many segments are no pools
 cdef char *first_pool() noexcept nogil
 cdef char *add(i64 size, Use use) noexcept nogil
 cdef void remove(char *start) noexcept nogil
 cdef bint is_shareable(const char *address) noexcept nogil
-cdef i64 count_dedicated() noexcept nogil
 cdef bint is_left_to_viewers(char *start) noexcept nogil
 cdef void discard(char *start, i64 size, i64 written) noexcept nogil

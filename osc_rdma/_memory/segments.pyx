@@ -36,7 +36,7 @@ cdef struct Own:
 
 cdef Directory *directory = NULL
 cdef Own[MAX_SEGMENTS] owned
-cdef i64 places = 0, dedicated = 0
+cdef i64 places = 0
 cdef bint forked = False
 cdef mutex.Mutex heap_lock
 
@@ -167,10 +167,6 @@ cdef bint is_shareable(const char *address) noexcept nogil:
     return find(<i64>address) != NULL
 
 
-cdef i64 count_dedicated() noexcept nogil:
-    return dedicated
-
-
 cdef bint is_left_to_viewers(char *start) noexcept nogil:
     return find(<i64>start).left_to_viewers
 
@@ -184,13 +180,9 @@ cdef Segment segment_at(i64 address) noexcept nogil:
     return segment
 
 
-cdef inline bint reaches(const Segment *segment, i64 end) noexcept nogil:
-    return segment.size and end <= segment.address + segment.size
-
-
 cdef bint holds(i64 address, i64 size) noexcept nogil:
     cdef Segment segment = segment_at(address)
-    return reaches(&segment, address + size)
+    return segment.size and address + size <= segment.address + segment.size
 
 
 cdef bint reserve(char *start, i64 size) noexcept nogil:
@@ -242,7 +234,7 @@ def identity():
 def segment_of(i64 address, i64 size):
     """The address and size of the segment that holds this range, or None if the range is private memory."""
     cdef Segment segment = segment_at(address)
-    return (segment.address, segment.size) if reaches(&segment, address + size) else None
+    return (segment.address, segment.size) if holds(address, size) else None
 
 
 @cython.final

@@ -1,12 +1,9 @@
-from typing import final
+from typing import Final, final
 
 @final
 class View:
+    address: Final[int]
+    size: Final[int]
+    owner: Final[object]
     def __new__(cls, address: int, size: int, owner: object, pins: int = 0) -> View: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
-    @property
-    def address(self) -> int: ...
-    @property
-    def size(self) -> int: ...
-    @property
-    def owner(self) -> object: ...

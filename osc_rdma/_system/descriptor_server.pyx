@@ -5,7 +5,7 @@ its inode, and a socket for the answer. Anything else is dropped. The socket clo
 """
 
 from libc.errno cimport EINTR, errno
-from libc.stdlib cimport atexit, malloc
+from libc.stdlib cimport atexit
 from libc.string cimport memcpy, strdup
 from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close, unlink
@@ -53,32 +53,27 @@ cdef struct Request:
     i64 descriptor, inode
 
 
-cdef struct Listener:
-    int socket
-    i64[2] secret
-    char *path  # null for an abstract socket
-    Listener *next
+cdef i64[2] secret
+cdef int[2] sockets     # an abstract one, and one with a path
+cdef int count = 0      # of those
+cdef char *path = NULL
 
 
-cdef Listener *listeners = NULL
-
-
-cdef bint is_valid(const Request *request, const Listener *listener) noexcept nogil:
+cdef bint is_valid(const Request *request) noexcept nogil:
     cdef struct_stat status
-    if (request.secret[0] ^ listener.secret[0]) | (request.secret[1] ^ listener.secret[1]):
+    if (request.secret[0] ^ secret[0]) | (request.secret[1] ^ secret[1]):
         return False
     return fstat(<int>request.descriptor, &status) == 0 and <i64>status.st_ino == request.inode
 
 
-cdef void *run(void *argument) noexcept nogil:
-    cdef const Listener *listener = <Listener *>argument
+cdef void *run(void *socket) noexcept nogil:
     cdef Request request
     cdef int answer
     cdef ssize_t size
     block_signals()
-    while (size := receive_with(listener.socket, &request, sizeof(request), &answer)) >= 0 or errno == EINTR:
+    while (size := receive_with(<int><i64>socket, &request, sizeof(request), &answer)) >= 0 or errno == EINTR:
         if answer >= 0:
-            if size == sizeof(request) and is_valid(&request, listener):
+            if size == sizeof(request) and is_valid(&request):
                 send_descriptor(answer, <int>request.descriptor)
             close(answer)
     return NULL
@@ -86,35 +81,32 @@ cdef void *run(void *argument) noexcept nogil:
 
 cdef void close_in_child() noexcept nogil:
     """A child that kept the sockets open would make its dead parent look alive."""
-    global listeners
-    while listeners:
-        close(listeners.socket)
-        listeners = listeners.next
+    global count, path
+    path = NULL
+    while count:
+        count -= 1
+        close(sockets[count])
 
 
-cdef void remove_paths() noexcept nogil:
+cdef void remove_path() noexcept nogil:
     """After MPI has ended: until then neighbours may come."""
-    cdef const Listener *listener = listeners
-    while listener:
-        if listener.path:
-            unlink(listener.path)
-        listener = listener.next
+    if path:
+        unlink(path)
 
 
-def serve(int socket, bytes secret, bytes address):
-    """Take over a datagram socket that is bound to `address`, unless this raises."""
-    global listeners
-    cdef Listener *listener = <Listener *>malloc(sizeof(Listener))
-    if listener == NULL:
-        raise MemoryError("no memory to lend descriptors")
-    listener.socket, listener.next = socket, listeners
-    listener.path = strdup(address) if address[0] else NULL
-    memcpy(listener.secret, <char *>secret, sizeof(listener.secret))
-    cdef int error = start_thread("osc_rdma lender", run, listener)
+def serve(int socket, bytes own_secret, bytes address):
+    """Take over a datagram socket that is bound to `address`, unless this raises. There are two addresses."""
+    global count, path
+    assert count < 2
+    if not count:
+        memcpy(secret, <char *>own_secret, sizeof(secret))
+    cdef int error = start_thread("osc_rdma lender", run, <void *><i64>socket)
     if error:
         raise refusal(error, "start a thread")
-    listeners = listener
+    sockets[count] = socket
+    count += 1
+    path = strdup(address) if address[0] else path
 
 
 pthread_atfork(NULL, NULL, close_in_child)
-atexit(remove_paths)
+atexit(remove_path)

@@ -40,7 +40,7 @@ _RESOURCES = {
     errno.EAGAIN: (resource.RLIMIT_NPROC, "processes and threads (ulimit -u, RLIMIT_NPROC) is {}"),
 }
 _ROOT = Path("/")
-_PHYSICAL = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+PHYSICAL = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
 
 
 def refusal(number: int, what: str) -> OSError:
@@ -82,8 +82,8 @@ def of_cgroups() -> Iterator[MemoryLimit]:
 def tightest() -> tuple[int, int]:
     """The most memory that this process may ever have; and a number for the cgroup that says so, or 0."""
     with contextlib.suppress(OSError):  # no descriptor to look with
-        return min(((limit, folder.stat().st_ino) for folder, _, limit in _limited_cgroups()), default=(_PHYSICAL, 0))
-    return _PHYSICAL, 0
+        return min(((limit, folder.stat().st_ino) for folder, _, limit in _limited_cgroups()), default=(PHYSICAL, 0))
+    return PHYSICAL, 0
 
 
 def _limited_cgroups() -> Iterator[tuple[Path, _CgroupFiles, int]]:
@@ -96,7 +96,7 @@ def _limited_cgroups() -> Iterator[tuple[Path, _CgroupFiles, int]]:
                 limit = int((folder / files.limit).read_text())
             except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError):  # no such group, or no limit
                 continue
-            if limit < _PHYSICAL:
+            if limit < PHYSICAL:
                 yield folder, files, limit
 
 

@@ -31,7 +31,7 @@ cdef extern from "<sys/mman.h>" nogil:
     enum: MADV_COLLAPSE        # Linux 6.1
 
 cdef extern from "<unistd.h>" nogil:
-    enum: _SC_PHYS_PAGES, _SC_AVPHYS_PAGES
+    enum: _SC_AVPHYS_PAGES
 
 cdef extern from "<sys/uio.h>" nogil:
     ssize_t process_vm_readv(pid_t, const iovec *, unsigned long, const iovec *, unsigned long, unsigned long)
@@ -76,7 +76,6 @@ cdef extern from "<sched.h>" nogil:
         pass
     int sched_yield()
     int sched_getcpu()
-    int sched_getaffinity(pid_t thread, size_t size, cpu_set_t *cpus)
     int sched_setaffinity(pid_t thread, size_t size, const cpu_set_t *cpus)
     int CPU_COUNT(const cpu_set_t *cpus)
     void CPU_SET(int cpu, cpu_set_t *cpus)

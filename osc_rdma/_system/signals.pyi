@@ -1,9 +1,6 @@
-from types import FrameType
 from typing import final
 
 @final
 class Deferral:
-    @property
-    def caught(self) -> dict[int, FrameType | None]: ...
     def __enter__(self) -> Deferral: ...
     def __exit__(self, *details: object) -> None: ...

@@ -33,11 +33,11 @@ cdef dict noted = {}        # by signal: the handler, and its frame
 cdef class StandIn:
     cdef int number
     cdef object handler
-    cdef Action action  # `signal` would undo `siginterrupt`, and whatever C code has put in front of Python's handler
+    cdef dict notes  # `noted`, or a `Deferral`'s own
 
     def __call__(self, number, frame):
-        if depth:
-            noted[number] = self.handler, frame
+        if depth or self.notes is not noted:
+            self.notes[number] = self.handler, frame
         else:
             self.handler(number, frame)
 
@@ -46,27 +46,34 @@ cdef inline bint is_main() noexcept:
     return <unsigned long>PyThread_get_thread_ident() == main_thread
 
 
-cdef list handled_signals():
+cdef list handled_signals(bint with_ctrl_c):
     cdef list numbers = []
     for number in NUMBERS:
         handler = handler_of(number)
-        if callable(handler) and handler is not CTRL_C:
+        if callable(handler) and (with_ctrl_c or handler is not CTRL_C):
             numbers.append(number)
     return numbers
 
 
-cdef list replace_handlers():
+cdef int replace_at_once(int number, handler) except -1:
+    """Change only Python's side: a library may have its own handler in front, or its own flags."""
+    cdef Action action
+    sigaction(number, NULL, &action)
+    set_handler(number, handler)  # which first runs the handlers that are due
+    sigaction(number, &action, NULL)
+    return 0
+
+
+cdef list replace_handlers(dict notes, bint with_ctrl_c):
     cdef list replaced = []
     cdef StandIn stand_in
     PyErr_CheckSignals()  # first, since a handler may change the handlers
     try:
-        for number in handled_signals():
+        for number in handled_signals(with_ctrl_c):
             stand_in = StandIn.__new__(StandIn)
-            stand_in.number = number
-            sigaction(stand_in.number, NULL, &stand_in.action)
-            stand_in.handler = handler_of(number)
+            stand_in.number, stand_in.handler, stand_in.notes = number, handler_of(number), notes
             replaced.append(stand_in)
-            set_handler(number, stand_in)
+            replace_at_once(number, stand_in)
     except BaseException:
         restore_handlers(replaced)
         raise
@@ -79,8 +86,7 @@ cdef int restore_handlers(list replaced) except -1:
         while replaced:
             stand_in = replaced[len(replaced) - 1]
             if handler_of(stand_in.number) is stand_in:
-                set_handler(stand_in.number, stand_in.handler)
-                sigaction(stand_in.number, &stand_in.action, NULL)
+                replace_at_once(stand_in.number, stand_in.handler)
             replaced.pop()
     except BaseException:  # `signal` runs the handlers that are due, and one has raised
         restore_handlers(replaced)
@@ -88,14 +94,14 @@ cdef int restore_handlers(list replaced) except -1:
     return 0
 
 
-cdef int run_noted() except -1:
-    if noted:
-        number = next(iter(noted))
-        handler, frame = noted.pop(number)
+cdef int run_noted(dict notes) except -1:
+    if notes:
+        number = next(iter(notes))
+        handler, frame = notes.pop(number)
         try:
             handler(number, frame)
         finally:
-            run_noted()
+            run_noted(notes)
     return 0
 
 
@@ -104,7 +110,7 @@ cdef int defer() except -1:
     global depth, stand_ins
     if is_main():
         if stand_ins is None:
-            stand_ins = replace_handlers()
+            stand_ins = replace_handlers(noted, False)
         depth += 1
     return 0
 
@@ -126,13 +132,13 @@ cdef int resume() except -1:
         try:
             restore_handlers(replaced)
         finally:
-            run_noted()
+            run_noted(noted)
     return 0
 
 
 cdef bint may_run_python() except -1:
     """Whether bytecode can run now without starting a handler that must be put off."""
-    return not depth or stand_ins is not None or not is_main() or not handled_signals()
+    return not depth or stand_ins is not None or not is_main() or not handled_signals(False)
 
 
 cdef int run_anyway(Step step, void *argument) except -1:
@@ -146,7 +152,7 @@ cdef int run_anyway(Step step, void *argument) except -1:
     depth, stand_ins = 0, None
     overdue_calls += 1
     try:
-        run_noted()
+        run_noted(noted)
         step(argument)
     finally:
         overdue_calls -= 1
@@ -159,58 +165,29 @@ cdef int overdue() noexcept:
     return overdue_calls if overdue_calls and is_main() else 0
 
 
-cdef int replace_at_once(int number, handler) except -1:
-    """Change only Python's side: a library may have its own handler in front, or its own flags."""
-    cdef Action action
-    sigaction(number, NULL, &action)
-    set_handler(number, handler)  # which first runs the handlers that are due
-    sigaction(number, &action, NULL)
-    return 0
-
-
 @cython.final
 cdef class Deferral:
     """From its construction to the end of its `with`, signals are only noted. Then their handlers run."""
 
-    cdef dict handlers
-    cdef readonly dict caught  # by signal: its frame
+    cdef list replaced
+    cdef readonly dict caught  # as `noted`
 
     def __cinit__(self):
-        self.handlers, self.caught = {}, {}
-        if not is_main():
-            return
+        self.caught = {}
         try:
-            for number in NUMBERS:
-                handler = handler_of(number)
-                if callable(handler):
-                    replace_at_once(number, self.caught.setdefault)
-                    self.handlers[number] = handler
+            self.replaced = replace_handlers(self.caught, True) if is_main() else None
         except BaseException:
-            self.end()
+            run_noted(self.caught)
             raise
 
     def __enter__(self):
         return self
 
     def __exit__(self, *details):
-        self.end()
-
-    cdef int end(self) except -1:
-        raised = None
-        for number, handler in self.handlers.items():
-            while handler_of(number) is not handler:
-                try:
-                    replace_at_once(number, handler)
-                except BaseException as error:  # from a handler that is back in place
-                    raised = raised or error
-        for number, frame in self.caught.items():
-            try:
-                self.handlers[number](number, frame)
-            except BaseException as error:
-                raised = raised or error
-        if raised is not None:
-            raise raised
-        return 0
+        try:
+            restore_handlers(self.replaced)
+        finally:
+            run_noted(self.caught)
 
 
 def _adopt_forking_thread():

@@ -33,8 +33,6 @@ class Gathered(Sequence[_T]):
         return len(self.numbers)
 
     def __getitem__(self, rank: Any) -> Any:
-        if isinstance(rank, slice):
-            return [self.values[number] for number in self.numbers[rank]]
         return self.values[self.numbers[rank]]
 
     def by_first_rank(self) -> dict[int, _T]:
@@ -42,19 +40,19 @@ class Gathered(Sequence[_T]):
         return {rank: self[rank] for rank in sorted(np.unique(self.numbers, return_index=True)[1].tolist())}
 
 
-def agree(comm: MPI.Intracomm, step: Callable[[], _T], seat: BarrierSlot | None = None) -> _T:
+def agree(comm: MPI.Intracomm, step: Callable[[], _T], slot: BarrierSlot | None = None) -> _T:
     """Collective: run `step` on every rank, and return its result here. If it fails on one rank, raise on all.
 
-    If all ranks give a `seat`, only a failure needs MPI.
+    If all ranks give a `slot`, only a failure needs MPI.
     """
     try:
         result = step()
     except Exception as error:
-        if seat:
-            seat.cast(True).wait()
+        if slot:
+            slot.arrive(True).wait()
         raise_together(comm, error)
         raise
-    if not seat or seat.cast(False).wait() >= 0:
+    if not slot or slot.arrive(False).wait() >= 0:
         raise_together(comm, None)
     return result
 

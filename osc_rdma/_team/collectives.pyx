@@ -11,6 +11,9 @@ from array import array
 cimport cython
 from libc.string cimport memcpy
 
+from osc_rdma._system.atomics cimport i64
+from osc_rdma._system.wait cimport Progress
+
 from mpi4py import MPI
 
 from osc_rdma._system.errors import Error
@@ -24,23 +27,22 @@ cdef Progress unknown_ranks = Progress()
 cdef list abandoned = []  # requests that may still use their buffers
 
 
-cpdef int finish(request, Progress progress=None) except -1:
+def finish(request, Progress progress=None):
     try:
         until(request.Test, unknown_ranks if progress is None else progress, cause=request)
     except BaseException:
         abandoned.append(request)
         raise
-    return 0
 
 
-cdef tuple begin_vote(comm, bint yes):
+cdef tuple begin_lowest_rank(comm, bint yes):
     lowest = array("i", [comm.rank if yes else comm.size])
     return comm.Iallreduce(MPI.IN_PLACE, lowest, MPI.MIN), lowest
 
 
 def lowest_rank(comm, bint yes):
     """Collective: the lowest rank that says `yes`, or -1."""
-    request, lowest = begin_vote(comm, yes)
+    request, lowest = begin_lowest_rank(comm, yes)
     finish(request)
     return lowest[0] if lowest[0] < comm.size else -1
 
@@ -58,7 +60,7 @@ def confirm(comm):
 
 def leave(comm):
     """In place of `confirm`. It does not wait."""
-    abandoned.append(begin_vote(comm, True))
+    abandoned.append(begin_lowest_rank(comm, True))
 
 
 def together(comm):
@@ -78,9 +80,9 @@ def together(comm):
     return deferral
 
 
-cpdef vote_on_window(Progress team, i64 window, BarrierSlot seat, bint complains):
-    """Begin a barrier on one window, whose `wait` gives the lowest rank that complains. `seat` may be None on all."""
-    return Exchange(team, window, complains) if seat is None else seat.cast(complains)
+def begin_barrier(team, window, slot, complains):
+    """Begin a barrier on one window, whose `wait` gives the lowest rank that complains. `slot` may be None on all."""
+    return Exchange(team, window, complains) if slot is None else slot.arrive(complains)
 
 
 cdef struct Head:
@@ -100,6 +102,12 @@ cdef class Exchange:
     It sends tagged messages on the team's own communicator, so other windows' calls may come before, between or beside.
     """
 
+    cdef Progress team
+    cdef object comm, receiving, sending
+    cdef int rank, size, tag
+    cdef i64 width, distance
+    cdef bytearray known, received
+
     def __init__(self, Progress team not None, i64 window, bint complains, row=()):
         cdef bytes own = array("q", row).tobytes() if row else b""
         self.team, self.comm, self.rank, self.size = team, team.comm, team.rank, team.size
@@ -109,7 +117,7 @@ cdef class Exchange:
         head_of(self.known)[0] = Head(window, self.rank if complains else self.size)
         memcpy(head_of(self.known) + 1, <char *>own, self.width)
 
-    cpdef int wait(self) except -2:
+    def wait(self):
         """Return the complaining rank, or -1. After an interrupt, this goes on where it was."""
         cdef Head *known = head_of(self.known)
         cdef i64 size

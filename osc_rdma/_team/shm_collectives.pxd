@@ -4,24 +4,19 @@ from osc_rdma._system.wait cimport Progress
 
 cdef enum:
     ROW = 14  # words
-    SEATS = 32
+    SLOTS = 32  # for windows
 
 
-cdef struct Post:
-    i64 number  # counts this rank's posts
-    i64 has_seat
-    i64[ROW] row
-
-
-cdef struct Votes:
-    i64[2] cast  # by the parity of the vote: its ticket times two, plus one for a complaint
-    i64 left     # the window that this rank has abandoned, and complains of in every vote
+cdef struct Arrivals:
+    i64[2] tickets  # by the parity of the barrier: its ticket times two, plus one for a complaint
+    i64 left        # the window that this rank has abandoned, and complains of in every barrier
 
 
 cdef struct RankBlock:
-    # Only its own rank writes here.
-    Post[2] posts
-    Votes[SEATS] seats
+    # Only its own rank writes here. It is whole cache lines.
+    Arrivals[SLOTS + 1] slots  # the last is the allgather's
+    i64 padding
+    i64[2][ROW] rows
 
 
 cdef class BarrierSlot
@@ -30,24 +25,24 @@ cdef class BarrierSlot
 cdef class ShmCollectives:
     cdef Mapping memory
     cdef Bell *bell
-    cdef RankBlock *places
+    cdef RankBlock *blocks
     cdef int rank, size
-    cdef i64 posted, collected
-    cdef char[SEATS] is_taken
+    cdef i64 begun, finished  # allgathers
+    cdef char[SLOTS] is_taken
 
-    cdef BarrierSlot seat_for(self, Progress team, i64 window)
+    cdef BarrierSlot slot_for(self, Progress team, i64 window)
     cdef int wait_for_room(self, Progress progress) except -1
-    cdef void post(self, const i64 *row, bint has_seat) noexcept
-    cdef bint collect(self, Progress progress, i64 *rows) except -1
+    cdef int begin_allgather(self, const i64 *row, bint has_slot) except -1
+    cdef bint finish_allgather(self, Progress progress, i64 *rows) except -1
 
 
 cdef class BarrierSlot:
-    cdef ShmCollectives board
+    cdef ShmCollectives shm
     cdef Progress team
-    cdef i64 window, votes
     cdef int index
+    cdef i64 window, barriers
 
-    cpdef BarrierSlot cast(self, bint complains)
+    cpdef BarrierSlot arrive(self, bint complains)
     cpdef int wait(self) except -2
     cdef void leave(self) noexcept
     cdef void vacate(self) noexcept

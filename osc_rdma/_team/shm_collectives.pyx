@@ -1,8 +1,8 @@
-"""Collectives without MPI, for a team on one host: each rank writes to its own place in one file that all ranks map.
+"""Collectives without MPI, for a team on one host: each rank writes to its own block of one file that all ranks map.
 
-A *post* is an all-gather, of which a team has one at a time. A *vote* is a barrier that finds the lowest rank with a
-complaint. Each window votes in a seat of its own, so threads may free different windows side by side. No rank gets more
-than one post or vote ahead of another, so two of each take turns.
+A barrier finds the lowest rank with a complaint. Each window has a slot of its own for those, so threads may free
+different windows side by side. An allgather, of which a team has one at a time, is a barrier in a further slot, before
+which each rank writes its row. No rank gets more than one barrier ahead of another, so two tickets and rows take turns.
 """
 
 cimport cython
@@ -16,7 +16,7 @@ from osc_rdma._memory import files
 
 cdef enum:
     BELL_ROOM = 128
-    VOTE_BITS = 24
+    BARRIER_BITS = 24
 
 
 @cython.final
@@ -25,120 +25,101 @@ cdef class ShmCollectives:
         cdef i64 room = BELL_ROOM + size * sizeof(RankBlock)
         files.resize(fd, room)  # every rank does, so that none has to wait for another
         self.memory, self.rank, self.size = Mapping(fd, room), rank, size
-        self.bell, self.places = <Bell *>self.memory.address, <RankBlock *>(self.memory.address + BELL_ROOM)
+        self.bell, self.blocks = <Bell *>self.memory.address, <RankBlock *>(self.memory.address + BELL_ROOM)
 
-    cdef BarrierSlot seat_for(self, Progress team, i64 window):
-        """None if an earlier window still has it. It may be used once a post has shown that every rank has it."""
-        cdef int index = window % SEATS
+    cdef BarrierSlot slot_for(self, Progress team, i64 window):
+        """None if an earlier window still has it. It may be used once an allgather has shown that every rank has it."""
+        cdef int index = window % SLOTS
         if self.is_taken[index]:
             return None
-        cdef BarrierSlot seat = BarrierSlot.__new__(BarrierSlot)
-        seat.board, seat.team, seat.window, seat.index = self, team, window, index
         self.is_taken[index] = True
-        return seat
+        return BarrierSlot(self, team, index, window, 0)
 
     cdef int wait_for_room(self, Progress progress) except -1:
-        """After an interrupted `collect`, a late rank may not have read the post that the next one replaces."""
-        return 0 if self.collected == self.posted else wait_for_posts(self, progress)
+        """After an interrupted allgather, a late rank may not have read the row that the next one replaces."""
+        if self.finished != self.begun:
+            allgather_slot(self, progress).wait()
+        return 0
 
-    cdef void post(self, const i64 *row, bint has_seat) noexcept:
-        self.posted += 1
-        cdef Post *post = &self.places[self.rank].posts[self.posted & 1]
-        post.has_seat = has_seat
-        memcpy(post.row, row, sizeof(post.row))
-        release(&post.number, self.posted)  # pairs with the acquire in `first_to_post`
-        fence()  # so that the last to post sees that it is, and wakes the others
-        if first_to_post(self, 0) == self.size:
-            ring(self.bell)
+    cdef int begin_allgather(self, const i64 *row, bint has_slot) except -1:
+        memcpy(self.blocks[self.rank].rows[(self.begun + 1) & 1], row, ROW * sizeof(i64))
+        allgather_slot(self, None).arrive(not has_slot)
+        self.begun += 1
+        return 0
 
-    cdef bint collect(self, Progress progress, i64 *rows) except -1:
-        """Wait for all ranks' rows. Return whether all have their seat."""
-        cdef bint all_seated = True
-        cdef const Post *post
-        cdef int rank
-        wait_for_posts(self, progress)
+    cdef bint finish_allgather(self, Progress progress, i64 *rows) except -1:
+        """Wait for all ranks' rows. Return whether all have their slot."""
+        cdef int without_slot = allgather_slot(self, progress).wait(), rank
+        self.finished = self.begun
         for rank in range(self.size):
-            post = &self.places[rank].posts[self.posted & 1]
-            memcpy(rows + rank * ROW, post.row, sizeof(post.row))
-            all_seated &= post.has_seat != 0
-        return all_seated
+            memcpy(rows + rank * ROW, self.blocks[rank].rows[self.begun & 1], ROW * sizeof(i64))
+        return without_slot < 0
 
 
-cdef int first_to_post(ShmCollectives board, int rank) noexcept:
-    """The first rank from this one on that has yet to."""
-    while rank < board.size and acquire(&board.places[rank].posts[board.posted & 1].number) == board.posted:
-        rank += 1
-    return rank
-
-
-cdef int wait_for_posts(ShmCollectives board, Progress progress) except -1:
-    cdef Waiter waiter
-    cdef int rank = 0
-    begin(&waiter, board.bell)
-    waiter.cause, waiter.word = <PyObject *>board, 0
-    try:
-        while (rank := first_to_post(board, rank)) < board.size:
-            pause(&waiter, progress, rank)
-    finally:
-        end(&waiter)
-    board.collected = board.posted
-    return 0
+cdef inline BarrierSlot allgather_slot(ShmCollectives shm, Progress progress):
+    """Made anew, since in a cycle with `shm` it would keep the file mapped. Any window but 0 will do: none leaves."""
+    return BarrierSlot(shm, progress, SLOTS, 1, shm.begun)
 
 
 @cython.final
 @cython.freelist(4)
 cdef class BarrierSlot:
-    cpdef BarrierSlot cast(self, bint complains):
-        """Begin a vote, after the last one's `wait`."""
-        self.votes += 1
-        release(&votes_of(self, self.board.rank).cast[self.votes & 1], 2 * ticket_of(self) + complains)
-        fence()  # as in `post`
-        if first_to_vote(self, 0) == self.board.size:
-            ring(self.board.bell)
+    def __cinit__(self, ShmCollectives shm, Progress team, int index, i64 window, i64 barriers):
+        self.shm, self.team, self.index, self.window, self.barriers = shm, team, index, window, barriers
+
+    cpdef BarrierSlot arrive(self, bint complains):
+        """Begin a barrier, after the last one's `wait`."""
+        self.barriers += 1
+        # Pairs with the acquire in `first_missing`, and so publishes an allgather's row.
+        release(&arrivals_of(self, self.shm.rank).tickets[self.barriers & 1], 2 * ticket_of(self) + complains)
+        fence()  # so that the last to arrive sees that it is, and wakes the others
+        if first_missing(self, 0) == self.shm.size:
+            ring(self.shm.bell)
         return self
 
     cpdef int wait(self) except -2:
         """Return the lowest rank that complains, or -1. After an interrupt, this may be called again."""
         cdef Waiter waiter
         cdef int rank = 0
-        begin(&waiter, self.board.bell)
+        begin(&waiter, self.shm.bell)
         waiter.cause, waiter.word = <PyObject *>self, 0
         try:
-            while (rank := first_to_vote(self, rank)) < self.board.size:
+            while (rank := first_missing(self, rank)) < self.shm.size:
                 pause(&waiter, self.team, rank)
         finally:
             end(&waiter)
-        for rank in range(self.board.size):
-            if has_left(self, rank) or acquire(&votes_of(self, rank).cast[self.votes & 1]) & 1:
+        for rank in range(self.shm.size):
+            if has_left(self, rank) or acquire(&arrivals_of(self, rank).tickets[self.barriers & 1]) & 1:
                 return rank
         return -1
 
     cdef void leave(self) noexcept:
-        """Answer all of the window's votes in advance, with a complaint. The seat stays taken for good."""
-        release(&votes_of(self, self.board.rank).left, self.window)
+        """Arrive at all of the window's barriers in advance, with a complaint. The slot stays taken for good."""
+        release(&arrivals_of(self, self.shm.rank).left, self.window)
         fence()
-        ring(self.board.bell)
+        ring(self.shm.bell)
 
     cdef void vacate(self) noexcept:
-        self.board.is_taken[self.index] = False
+        self.shm.is_taken[self.index] = False
 
 
-cdef inline Votes *votes_of(BarrierSlot seat, int rank) noexcept:
-    return &seat.board.places[rank].seats[seat.index]
+cdef inline Arrivals *arrivals_of(BarrierSlot slot, int rank) noexcept:
+    return &slot.shm.blocks[rank].slots[slot.index]
 
 
-cdef inline i64 ticket_of(BarrierSlot seat) noexcept:
-    return seat.window << VOTE_BITS | seat.votes & ((1 << VOTE_BITS) - 1)
+cdef inline i64 ticket_of(BarrierSlot slot) noexcept:
+    return slot.window << BARRIER_BITS | slot.barriers & ((1 << BARRIER_BITS) - 1)
 
 
-cdef inline bint has_left(BarrierSlot seat, int rank) noexcept:
-    return acquire(&votes_of(seat, rank).left) == seat.window
+cdef inline bint has_left(BarrierSlot slot, int rank) noexcept:
+    return acquire(&arrivals_of(slot, rank).left) == slot.window
 
 
-cdef int first_to_vote(BarrierSlot seat, int rank) noexcept:
-    """The first rank from this one on that has yet to."""
-    while rank < seat.board.size:
-        if acquire(&votes_of(seat, rank).cast[seat.votes & 1]) >> 1 != ticket_of(seat) and not has_left(seat, rank):
+cdef int first_missing(BarrierSlot slot, int rank) noexcept:
+    """The first rank from this one on that has yet to arrive."""
+    cdef i64 parity = slot.barriers & 1
+    while rank < slot.shm.size:
+        if acquire(&arrivals_of(slot, rank).tickets[parity]) >> 1 != ticket_of(slot) and not has_left(slot, rank):
             break
         rank += 1
     return rank

@@ -11,29 +11,40 @@ import contextlib
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from mpi4py import MPI
 
 from osc_rdma._memory import files
-from osc_rdma._memory.peer_heap import PeerSegment
+from osc_rdma._memory.peer_heap import PeerHeap, PeerSegment
 from osc_rdma._system import progress_hook, settings, wait
 from osc_rdma._system.errors import Error, as_error, is_shortage, lost
 from osc_rdma._system.package_lock import locked
-from osc_rdma._team import address, hosts, process
-from osc_rdma._team.agreement import agree, broadcast, first_given, first_objection, gather
-from osc_rdma._team.collectives import RPC_TAG
-from osc_rdma._team.process import Process
+from osc_rdma._team import address, hosts
+from osc_rdma._team.agreement import agree, broadcast, first_objection, gather
+from osc_rdma._team.collectives import RPC_TAG, lowest_rank
 from osc_rdma._team.shm_collectives import ShmCollectives
 
 _SEARCHED_A_CHECK = 64
 _MOST_IDLE = 8
-_MOST_BOARDS = 64
+_MOST_WITH_SHM = 64
 
 _idle: dict[Team, None] = {}  # those that keep their copy with no window, oldest first
-_with_boards: set[Team] = set()
+_with_shm: set[Team] = set()
+_known: weakref.WeakValueDictionary[int, Process] = weakref.WeakValueDictionary()  # by nonce
+_kept: set[Process] = set()  # those of this job, which later teams will want again
 _lock = threading.RLock()
+_known_lock = threading.RLock()
+
+
+class Process:
+    """What this process has set up for one peer. All teams that hold the peer share it, and it goes with the last."""
+
+    def __init__(self) -> None:
+        self.connections: dict[object, Any] = {}  # by transport; each closes with its last reference
+        self.heap: PeerHeap | None = None
 
 
 @functools.cache
@@ -64,7 +75,7 @@ class Team(wait.Progress):
         """Collective, once all ranks are `together`: the team, with a private communicator until `release`."""
         team = cls.existing(comm) or cls(comm)
         team.retain()
-        if first_given(comm, None if team.comm else True):
+        if lowest_rank(comm, not team.comm) >= 0:
             team.renew_comm(comm)
         return team
 
@@ -85,8 +96,8 @@ class Team(wait.Progress):
         self.transports: Any = None  # the layer above keeps its own here; they must have `check` and `search`
         self._file_probes: list[str | None] = []
         self.windows = 0  # ever begun
-        self.board: ShmCollectives | None = None
-        self.may_get_board = not self.spans_hosts
+        self.shm_collectives: ShmCollectives | None = None
+        self.may_get_shm = not self.spans_hosts
         level = MPI.Query_thread()
         self.threaded = level == MPI.THREAD_MULTIPLE
         self._is_funneled = level < MPI.THREAD_SERIALIZED and MPI.Is_initialized()
@@ -104,14 +115,14 @@ class Team(wait.Progress):
             self._replaced.append(self.comm)
         self.comm = private_copy(comm)
 
-    def put_up_board(self) -> None:
-        """Collective. Where a rank can't have it, the team goes on with MPI's collectives.
+    def set_up_shm(self) -> None:
+        """Collective. Where a rank can't have shared-memory collectives, the team goes on with MPI's.
 
-        A board stays as long as the communicator. So there are few, and none for processes of other jobs.
+        Their file stays as long as the communicator. So there are few, and none for processes of other jobs.
         """
-        self.may_get_board = False
+        self.may_get_shm = False
         is_one_job = len(self._of_this_job(self.neighbours)) == self.size
-        if first_given(self.comm, None if is_one_job and len(_with_boards) < _MOST_BOARDS else True):
+        if lowest_rank(self.comm, not is_one_job or len(_with_shm) >= _MOST_WITH_SHM) >= 0:
             return
         with contextlib.suppress(MPI.Exception), contextlib.ExitStack() as descriptors:
 
@@ -125,8 +136,8 @@ class Team(wait.Progress):
                 return ShmCollectives(fd, self.rank, self.size)
 
             file = broadcast(self.comm, agree(self.comm, lambda: self.rank or offer()), 0)
-            self.board = agree(self.comm, map_file)
-            _with_boards.add(self)
+            self.shm_collectives = agree(self.comm, map_file)
+            _with_shm.add(self)
 
     def retain(self) -> None:
         with _lock:
@@ -150,8 +161,8 @@ class Team(wait.Progress):
     def disband(self, comm: MPI.Comm) -> None:
         """The program's communicator is gone, or MPI is ending."""
         with _lock:
-            self._is_disbanded, self.board = True, None
-            _with_boards.discard(self)
+            self._is_disbanded, self.shm_collectives = True, None
+            _with_shm.discard(self)
             if comm in (MPI.COMM_WORLD, MPI.COMM_SELF):
                 self._processes.clear()  # it is too late to ask about their groups
             if not self._users and self.comm:
@@ -160,7 +171,7 @@ class Team(wait.Progress):
     def _rest(self) -> None:
         """Let go of the private copy, and of all that was set up for processes of other jobs."""
         _idle.pop(self, None)
-        process.kept.update(self._processes[rank] for rank in self._of_this_job(list(self._processes)))
+        _kept.update(self._processes[rank] for rank in self._of_this_job(list(self._processes)))
         self._processes = {}
         comm, self.comm = self.comm, MPI.Intracomm()
         if comm and self._drivers:
@@ -190,7 +201,11 @@ class Team(wait.Progress):
 
     def process(self, rank: int) -> Process:
         if rank not in self._processes:
-            self._processes[rank] = process.named(self.nonces[rank], self.addresses.get(rank))
+            with _known_lock:
+                process = _known.setdefault(self.nonces[rank], Process())
+                if not process.heap and (near := self.addresses.get(rank)):
+                    process.heap = PeerHeap(near.open, near.heap_descriptor, near.heap_inode)
+            self._processes[rank] = process
         return self._processes[rank]
 
     def map(self, rank: int, address: int) -> PeerSegment:

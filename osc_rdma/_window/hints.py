@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -93,8 +94,9 @@ def asks_for_native(info: object) -> bool:
     return isinstance(info, MPI.Info) and bool(info) and (info.Get(NATIVE) or "").strip() == "true"
 
 
-def from_environment() -> Hints:
-    """What the VARIABLES say."""
+@functools.lru_cache(maxsize=1)
+def from_environment(values: tuple[bytes, ...]) -> Hints:
+    """What the VARIABLES say. They are read again only when their `values` have changed."""
     shared = dict(zip(_SHARED, Settings.from_environment()[:-1], strict=True))
     own = {key: value for key in (CHECKS, REQUESTS) if (value := os.environ.get(key.upper()))}
     return Hints(_DEFAULTS | shared | _checked(own))

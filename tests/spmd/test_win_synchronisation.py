@@ -101,8 +101,8 @@ def test_one_test_is_enough_once_the_origin_is_known_to_have_completed():
     with expose("create", np.zeros(1, "i8")) as w, group_of(WORLD, [1 - WORLD.rank]) as peer:
         if w.slow:
             pytest.skip("the origin would wait for the target's MPI")
-        board = MPI.Win.Allocate_shared(8, comm=WORLD)
-        completed, late = np.frombuffer(board.Shared_query(0)[0], "i8", 1), []
+        shared = MPI.Win.Allocate_shared(8, comm=WORLD)
+        completed, late = np.frombuffer(shared.Shared_query(0)[0], "i8", 1), []
         completed[0] = 0
         for step in range(1, 50):
             (w.win.Post if w.rank else w.win.Start)(peer)
@@ -119,7 +119,7 @@ def test_one_test_is_enough_once_the_origin_is_known_to_have_completed():
                 late.append(step)
                 w.win.Wait()
             assert w.local[0] == step
-        board.Free()
+        shared.Free()
         assert not late
 
 

@@ -1,7 +1,7 @@
 """The fence: a dissemination barrier, by counters in the control blocks. Its wait can be interrupted and repeated.
 
 It is also where a window's collective calls meet if they don't match. `Set_num_notify` crosses it with a flag of its
-own. A `Free` that has long been waiting joins a fence that others have begun, and those then join its vote.
+own. A `Free` that has long been waiting joins a fence that others have begun, and those then join its barrier.
 
 A rank that learns of a lost one tells all its partners, since those wait only for it and would never find out.
 """
@@ -156,7 +156,7 @@ cdef class Fences:
             self.failed = self.failed or name_of(source)
 
     cdef int conclude(self) except -1:
-        if self.call == FOR_FREE:  # whose vote will fail
+        if self.call == FOR_FREE:  # whose barrier will fail
             return 0
         if self.meets_free:
             self.domain.refuse_to_close()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from osc_rdma._memory.device import copies, driver
+from osc_rdma._memory.device import driver
 
 _HOST_KINDS, _CUDA_KINDS = (1, 3, 11), (2, 13)  # DLPack's: plain and pinned host memory; device and managed memory
 _TYPE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}  # of the element type, in what each capsule points to
@@ -84,7 +84,7 @@ def _make_ready(buffer: MPI.buffer, stream: int | None) -> bool:
         # Host memory serves every device, so its producer is more likely in this thread's context than in its own.
         context = 0 if on_device else driver.current_context()
         if not context and driver.knows(buffer.address):
-            context = copies.context_of(buffer.address)
+            context = driver.context_of(buffer.address)
         if context:
             driver.wait_for_stream(context, stream)
     return on_device

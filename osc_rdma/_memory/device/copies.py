@@ -10,18 +10,10 @@ from mpi4py import MPI
 from osc_rdma._datatypes.runs import Runs
 from osc_rdma._memory.device import driver
 from osc_rdma._memory.view import View
-from osc_rdma._system.errors import Error
 
 _SMALLEST_PINNED, _SPARE_BYTES = 1 << 16, 128 << 20
 _spare: list[tuple[int, int, int]] = []  # size, address and context: pinning costs far more than a copy
 _lock = threading.RLock()
-
-
-def context_of(address: int) -> int:
-    try:
-        return driver.context_of(address)
-    except driver.NoContext as error:
-        raise Error(MPI.ERR_OTHER, str(error)) from None
 
 
 def begin(context: int, packed: int, size: int, device: int, runs: Runs | None, writing: bool) -> None:
@@ -30,22 +22,12 @@ def begin(context: int, packed: int, size: int, device: int, runs: Runs | None, 
     with driver.within(context):
         for offset, length, count, stride in [(0, size, 1, 0)] if runs is None else runs.tolist():
             sides = (device + offset, stride), (packed, length)
-            (to, to_pitch), (source, pitch) = sides if writing else sides[::-1]
+            to, source = sides if writing else sides[::-1]
             packed += length * count
-            if count > 1 and stride >= length and _try_rows(stream, (to, to_pitch), (source, pitch), length, count):
+            if count > 1 and stride >= length and driver.copy_rows(stream, to, source, length, count):
                 continue
             for row in range(count):
-                driver.copy(stream, to + row * to_pitch, source + row * pitch, length)
-
-
-def _try_rows(stream: int, to: tuple[int, int], source: tuple[int, int], width: int, height: int) -> bool:
-    try:
-        driver.copy_rows(stream, to, source, width, height)
-    except driver.DriverError as error:
-        if error.status != "CUDA_ERROR_INVALID_VALUE":  # the driver may refuse a pitch that it didn't choose
-            raise
-        return False
-    return True
+                driver.copy(stream, to[0] + row * to[1], source[0] + row * source[1], length)
 
 
 def finish(context: int) -> None:
@@ -64,7 +46,7 @@ def pinned(near: int, size: int) -> View:
         if block:
             _spare.remove(block)
     if not block:
-        context = context_of(near)
+        context = driver.context_of(near)
         block = size_class, driver.allocate_pinned(context, size_class), context
     lease = _Lease()
     weakref.finalize(lease, _give_back, block).atexit = False
@@ -89,6 +71,6 @@ def from_device(result: memoryview | View, address: int, runs: Runs | None = Non
 
 
 def _copy(packed: memoryview | View, address: int, runs: Runs | None, writing: bool) -> None:
-    context, buffer = context_of(address), MPI.buffer(packed)
+    context, buffer = driver.context_of(address), MPI.buffer(packed)
     begin(context, buffer.address, buffer.nbytes, address, runs, writing)
     finish(context)

@@ -23,7 +23,7 @@ class DriverError(Error):
     status = ""
 
 
-class NoContext(Exception):
+class NoContext(Error):
     """The device has no context yet. We never make one: it takes much memory, and the program chooses its device."""
 
 
@@ -111,7 +111,7 @@ def context_of(address: int) -> int:
 def _primary_context(ordinal: int) -> int:
     device = _call("cuDeviceGet", ordinal)
     if not _call("cuDevicePrimaryCtxGetState", device)[1]:
-        raise NoContext(f"device {ordinal} has no context yet")
+        raise NoContext(MPI.ERR_OTHER, f"device {ordinal} has no context yet")
     return int(_call("cuDevicePrimaryCtxRetain", device))
 
 
@@ -140,13 +140,19 @@ def copy(stream: int, to: int, source: int, size: int) -> None:
     _call("cuMemcpyAsync", to, source, size, stream)
 
 
-def copy_rows(stream: int, to: tuple[int, int], source: tuple[int, int], width: int, height: int) -> None:
-    """Likewise, for `height` rows. Each side is an address and a pitch."""
+def copy_rows(stream: int, to: tuple[int, int], source: tuple[int, int], width: int, height: int) -> bool:
+    """Likewise, for `height` rows. Each side is an address and a pitch. False if the driver refuses those."""
     plan = _api().CUDA_MEMCPY2D()
     plan.srcMemoryType = plan.dstMemoryType = _api().CUmemorytype.CU_MEMORYTYPE_UNIFIED
     (plan.dstDevice, plan.dstPitch), (plan.srcDevice, plan.srcPitch) = to, source
     plan.WidthInBytes, plan.Height = width, height
-    _call("cuMemcpy2DAsync", plan, stream)
+    try:
+        _call("cuMemcpy2DAsync", plan, stream)
+    except DriverError as error:
+        if error.status != "CUDA_ERROR_INVALID_VALUE":  # the driver may refuse a pitch that it didn't choose
+            raise
+        return False
+    return True
 
 
 def allocate_pinned(context: int, size: int) -> int:

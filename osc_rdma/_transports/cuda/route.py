@@ -125,11 +125,11 @@ class DeviceRoute(Transport):
 
     def _connect(self, rank: int, key: int, local: int) -> None:
         if rank == self.team.rank:
-            self._mappings[rank, key] = _Mapping(copies.context_of(key), 0)
+            self._mappings[rank, key] = _Mapping(driver.context_of(key), 0)
             return
         if not (self._allows_ipc and self.team.is_near(rank)):
             return
-        context = copies.context_of(local) if _is_on_device(local) else driver.current_context()
+        context = driver.context_of(local) if _is_on_device(local) else driver.current_context()
         with self._handshake:  # threads that come at once ask once
             for attempt in range(_TRIES if context else 0):
                 if (rank, key) in self._mappings:

@@ -1,6 +1,0 @@
-from mpi4py import MPI
-
-from osc_rdma._datatypes.layout import Layout
-
-def decode(datatype: MPI.Datatype, comm: MPI.Comm, keep: bool = ...) -> Layout: ...
-def parts_keep_their_handles() -> bool: ...

@@ -1,9 +1,0 @@
-from typing import final
-
-@final
-class Layout:
-    @property
-    def size(self) -> int: ...
-    @property
-    def extent(self) -> int: ...
-    def pack(self, address: int, count: int, step: int) -> bytearray: ...
