@@ -21,12 +21,12 @@ cdef struct Record:
 
 cdef class PeerTable:
     cdef Record first
-    cdef list columns             # None where every rank has the first one's value
+    cdef (i64 *)[FIELDS] columns  # null where every rank has the first one's value
     cdef int ranks
     cdef readonly bint agreed     # no rank has failed, and all have the same spec
     cdef readonly bint any_private, any_device, large, lacks_comm
 
-    cdef i64 value(self, int field, int rank) except? -1
+    cdef i64 value(self, int field, int rank) noexcept
 
 
 cdef PeerTable read_peer_table(bytearray table)

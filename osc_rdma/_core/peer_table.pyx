@@ -3,6 +3,7 @@
 import types
 
 cimport cython
+from libc.stdlib cimport free, malloc
 
 from osc_rdma._memory import capacity
 
@@ -13,9 +14,13 @@ cdef list NAMES = list(nothing)
 
 @cython.final
 cdef class PeerTable:
-    cdef i64 value(self, int field, int rank) except? -1:
-        cdef bytearray column = self.columns[field]
-        return (<i64 *>&self.first)[field] if column is None else (<i64 *><char *>column)[rank]
+    def __dealloc__(self):
+        cdef int field
+        for field in range(FIELDS):
+            free(self.columns[field])
+
+    cdef i64 value(self, int field, int rank) noexcept:
+        return self.columns[field][rank] if self.columns[field] else (<i64 *>&self.first)[field]
 
     def of(self, int rank):
         cdef Record record
@@ -30,19 +35,23 @@ cdef class PeerTable:
         return [self.value(field, rank) for rank in (range(self.ranks) if ranks is None else ranks)]
 
     def __sizeof__(self):
-        return object.__sizeof__(self) + sum(map(len, filter(None, self.columns)))
+        cdef int field
+        stored = sum([self.columns[field] != NULL for field in range(FIELDS)])
+        return object.__sizeof__(self) + stored * self.ranks * sizeof(i64)
 
 
-cdef bytearray column_of(const i64 *values, int ranks):
-    """One field of the records, packed. None if it is the same in all."""
+cdef i64 *column_of(const i64 *values, int ranks) except? NULL:
+    """One field of the records, packed. Null if it is the same in all."""
     cdef int rank = 1
     while rank < ranks and values[rank * FIELDS] == values[0]:
         rank += 1
     if rank == ranks:
-        return None
-    cdef bytearray column = bytearray(ranks * sizeof(i64))
+        return NULL
+    cdef i64 *column = <i64 *>malloc(ranks * sizeof(i64))
+    if column == NULL:
+        raise MemoryError(f"no memory for the records of {ranks} ranks")
     for rank in range(ranks):
-        (<i64 *><char *>column)[rank] = values[rank * FIELDS]
+        column[rank] = values[rank * FIELDS]
     return column
 
 
@@ -51,7 +60,7 @@ cdef PeerTable read_peer_table(bytearray table):
     cdef const Record *everyone = <Record *><char *>table
     cdef i64 total = 0
     cdef int field, rank
-    peers.ranks, peers.columns = len(table) // sizeof(Record), [None] * FIELDS
+    peers.ranks = len(table) // sizeof(Record)
     peers.first = everyone[0]
     for field in range(FIELDS):
         peers.columns[field] = column_of(<const i64 *>everyone + field, peers.ranks)
@@ -60,6 +69,6 @@ cdef PeerTable read_peer_table(bytearray table):
         peers.any_device |= everyone[rank].home == DEVICE
         peers.lacks_comm |= everyone[rank].lacks_comm
         total += min(everyone[rank].size, LARGE)
-    peers.agreed = peers.columns[0] is None and peers.first.spec != FAILED
+    peers.agreed = peers.columns[0] == NULL and peers.first.spec != FAILED
     peers.large = total >= LARGE
     return peers

@@ -12,5 +12,9 @@ cdef class WindowMemory:
     cdef readonly set segments      # of neighbours' heaps, which this window keeps mapped
     cdef readonly dict views        # of neighbours' memory, by rank
 
+    cpdef register(self, transport, bint dynamic)
+    cpdef release(self)
+    cpdef close(self, atomic_domain, devices)
+
 
 cdef int drop_unpinned() except -1

@@ -28,7 +28,7 @@ cdef class WindowMemory:
         self.registrations, self.segments, self.views = {}, set(), {}
         self.maps_peers = True
 
-    def register(self, transport, bint dynamic):
+    cpdef register(self, transport, bint dynamic):
         """Open the control block and the host memory to a transport, in place of any other."""
         self.release()
         control = self.control_address
@@ -38,11 +38,11 @@ cdef class WindowMemory:
         data = new_tuple(Memory, (REGIONS if dynamic else DATA, self.view.address, size, control))
         self.registrations[DATA] = transport.register(data)
 
-    def release(self):
+    cpdef release(self):
         while self.registrations:
             self.registrations.popitem()[1].release()
 
-    def close(self, atomic_domain, devices):
+    cpdef close(self, atomic_domain, devices):
         """Close the window's own instances of transports too, which may be None."""
         try:
             self.release()

@@ -52,14 +52,10 @@ cdef int UNDISTRIBUTED = MPI.DISTRIBUTE_NONE, CYCLIC = MPI.DISTRIBUTE_CYCLIC, DE
 
 cdef dict predefined = {}, derived = {}  # layouts by handle
 cdef Recent[1 << RECENT_BITS] recent
-cdef Layout brain_float = with_extent(basic(elements.BFLOAT16, 2), 2)
 cdef object keyval = None
 cdef uint32_t lottery = 0
 
-
-cdef Layout bfloat16():
-    """Few MPIs have a datatype for it."""
-    return brain_float
+bfloat16 = with_extent(basic(elements.BFLOAT16, 2), 2)
 
 
 cdef inline Recent *recent_at(Handle handle) noexcept:

@@ -13,11 +13,7 @@ import threading
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport PyThread_get_thread_ident
-
-cdef extern from "<signal.h>" nogil:
-    ctypedef struct Action "struct sigaction":
-        pass
-    int sigaction(int number, const Action *action, Action *old)
+from posix.signal cimport sigaction, sigaction_t
 
 cdef tuple NUMBERS = tuple(range(1, _signal.NSIG))
 cdef object handler_of = _signal.getsignal, set_handler = _signal.signal, CTRL_C = _signal.default_int_handler
@@ -57,7 +53,7 @@ cdef list handled_signals(bint with_ctrl_c):
 
 cdef int replace_at_once(int number, handler) except -1:
     """Change only Python's side: a library may have its own handler in front, or its own flags."""
-    cdef Action action
+    cdef sigaction_t action
     sigaction(number, NULL, &action)
     set_handler(number, handler)  # which first runs the handlers that are due
     sigaction(number, &action, NULL)

@@ -33,7 +33,7 @@ cdef class ShmCollectives:
         if self.is_taken[index]:
             return None
         self.is_taken[index] = True
-        return BarrierSlot(self, team, index, window, 0)
+        return new_slot(self, team, index, window, 0)
 
     cdef int wait_for_room(self, Progress progress) except -1:
         """After an interrupted allgather, a late rank may not have read the row that the next one replaces."""
@@ -56,17 +56,20 @@ cdef class ShmCollectives:
         return without_slot < 0
 
 
+cdef inline BarrierSlot new_slot(ShmCollectives shm, Progress team, int index, i64 window, i64 barriers):
+    cdef BarrierSlot slot = BarrierSlot.__new__(BarrierSlot)
+    slot.shm, slot.team, slot.index, slot.window, slot.barriers = shm, team, index, window, barriers
+    return slot
+
+
 cdef inline BarrierSlot allgather_slot(ShmCollectives shm, Progress progress):
     """Made anew, since in a cycle with `shm` it would keep the file mapped. Any window but 0 will do: none leaves."""
-    return BarrierSlot(shm, progress, SLOTS, 1, shm.begun)
+    return new_slot(shm, progress, SLOTS, 1, shm.begun)
 
 
 @cython.final
 @cython.freelist(4)
 cdef class BarrierSlot:
-    def __cinit__(self, ShmCollectives shm, Progress team, int index, i64 window, i64 barriers):
-        self.shm, self.team, self.index, self.window, self.barriers = shm, team, index, window, barriers
-
     cpdef BarrierSlot arrive(self, bint complains):
         """Begin a barrier, after the last one's `wait`."""
         self.barriers += 1

@@ -1,7 +1,7 @@
 """Read buffers, targets and operators in every form that mpi4py takes, and refuse the others as it does."""
 
 cimport numpy as cnp
-from cpython.buffer cimport PyObject_CheckBuffer
+from cpython.buffer cimport PyBuffer_IsContiguous, PyObject_CheckBuffer
 from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from cpython.tuple cimport PyTuple_GET_ITEM
@@ -19,9 +19,6 @@ from osc_rdma._memory.device import arrays
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error, wrong_type
 from osc_rdma._window import buffers
-
-cdef extern from "Python.h":
-    int PyBuffer_IsContiguous(const Py_buffer *view, char order)
 
 cnp.import_array()
 
@@ -53,7 +50,7 @@ cdef Layout layout_of(object window, object datatype, bint keep=False):
 
 cdef object hold(object thing, bint writable, i64 *address, i64 *size, list formats):
     """Return what keeps the memory of `thing` in place. Append its format to `formats`, unless that is None."""
-    cdef const Py_buffer *view
+    cdef Py_buffer *view
     if formats is None and is_plain_array(thing, writable):
         address[0] = <i64>cnp.PyArray_DATA(<cnp.ndarray>thing)
         size[0] = length_of(<cnp.ndarray>thing) * cnp.PyArray_ITEMSIZE(<cnp.ndarray>thing)
@@ -129,7 +126,7 @@ cdef object parse_buffer(object window, object spec, int use, Span *span, Typed 
 cdef Layout layout_of_format(object window, object format, int use):
     if type(format) is not str:
         if use & (SINGLE | COMPUTED) and format == buffers.BFLOAT16:
-            return bfloat16()
+            return bfloat16
         if use & COMPUTED:
             raise Error(MPI.ERR_TYPE, f"no arithmetic is known for elements of {format.name}: "
                                       "they can only be moved, replaced or combined bit by bit")

@@ -1,6 +1,7 @@
 """Turn the arguments of a creation into the spec of a domain."""
 
 from libc.stdlib cimport getenv
+from libc.string cimport strcmp
 
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._window.epochs cimport Epochs
@@ -18,6 +19,9 @@ cdef int CREATE = MPI.WIN_FLAVOR_CREATE
 cdef object INFO_NULL = MPI.INFO_NULL
 cdef object new_tuple = tuple.__new__  # a named tuple's own constructor is bytecode
 cdef tuple VARIABLES = hints.VARIABLES
+
+cdef tuple variables = None       # their values when they were last read
+cdef object default_hints = None  # that those give
 
 
 def create(int flavor, memory, unit, info, comm):
@@ -45,8 +49,19 @@ cdef object spec_of(int flavor, memory, unit, given):
 
 
 cpdef hints_of(info):
-    defaults = hints.from_environment(tuple([variable(name) for name in VARIABLES]))
-    return defaults if info is INFO_NULL else defaults.updated(hints.given(info))
+    global variables, default_hints
+    if variables is None or has_environment_changed():
+        values = tuple([variable(name) for name in VARIABLES])
+        default_hints, variables = hints.from_environment(), values
+    return default_hints if info is INFO_NULL else default_hints.updated(hints.given(info))
+
+
+cdef bint has_environment_changed() except -1:
+    cdef Py_ssize_t index
+    for index in range(len(VARIABLES)):
+        if strcmp(variable(VARIABLES[index]), variables[index]):
+            return True
+    return False
 
 
 cdef const char *variable(const char *name) noexcept:

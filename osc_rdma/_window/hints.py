@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 from collections.abc import Callable
@@ -94,9 +93,8 @@ def asks_for_native(info: object) -> bool:
     return isinstance(info, MPI.Info) and bool(info) and (info.Get(NATIVE) or "").strip() == "true"
 
 
-@functools.lru_cache(maxsize=1)
-def from_environment(values: tuple[bytes, ...]) -> Hints:
-    """What the VARIABLES say. They are read again only when their `values` have changed."""
+def from_environment() -> Hints:
+    """What the VARIABLES say."""
     shared = dict(zip(_SHARED, Settings.from_environment()[:-1], strict=True))
     own = {key: value for key in (CHECKS, REQUESTS) if (value := os.environ.get(key.upper()))}
     return Hints(_DEFAULTS | shared | _checked(own))
