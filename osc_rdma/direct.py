@@ -15,9 +15,9 @@ from typing import Any
 
 from mpi4py import MPI
 
-from osc_rdma._core import transfers
 from osc_rdma._core.collective import collective_call
 from osc_rdma._core.regions.attachments import Attachments
+from osc_rdma._core.submit import put_or_get
 from osc_rdma._core.sync.notify import Counters, Doorbell
 from osc_rdma._core.window_spec import default_spec
 from osc_rdma._diagnosis.domains import create_domain
@@ -94,7 +94,7 @@ class Transfer:
 
     def _begin(self) -> None:
         try:
-            self._completion = transfers.put_or_get(self._context._domain, *self._order)
+            self._completion = put_or_get(self._context._domain, *self._order)
             self._completion.push()
         except MPI.Exception as error:
             self._fail(error)

@@ -35,9 +35,9 @@ cdef class Domain:
     cdef i64 requests               # of its client that are unfinished, or whose failure a flush may have to raise
     cdef bint synchronising         # a thread is in `Fence`, `Start` or `Complete`
 
-    cdef BarrierSlot seat           # or None
-    cdef readonly object closing    # the vote of `agree_to_close`, while that lasts
-    cdef object complaint           # this rank's reason to vote against
+    cdef BarrierSlot slot           # or None
+    cdef readonly object closing    # the barrier of `agree_to_close`, while that lasts
+    cdef object complaint           # this rank's reason not to close
 
     cdef Peer add(self, int rank)
     cdef Peer checked(self, int rank)

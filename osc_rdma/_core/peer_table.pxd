@@ -26,7 +26,6 @@ cdef class PeerTable:
     cdef readonly bint agreed     # no rank has failed, and all have the same spec
     cdef readonly bint any_private, any_device, large, lacks_comm
 
-    cdef int store(self, int field, const i64 *values, i64 step) except -1
     cdef i64 value(self, int field, int rank) noexcept
 
 

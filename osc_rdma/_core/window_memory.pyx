@@ -1,7 +1,5 @@
 """The memory that one rank holds for a window: its own, its control block, and what it maps of its neighbours'."""
 
-import atexit
-
 cimport cython
 from cpython.ref cimport Py_INCREF
 
@@ -17,6 +15,7 @@ from osc_rdma._transports.interface import Memory, Role
 cdef object CONTROL = Role.CONTROL, DATA = Role.DATA, REGIONS = Role.REGIONS
 cdef object new_tuple = tuple.__new__  # a named tuple's own constructor is bytecode
 cdef list pinned = []  # of freed windows whose memory neighbours still view
+Py_INCREF(pinned)  # they may do so after the interpreter has freed its objects
 
 
 @cython.final
@@ -68,8 +67,3 @@ cdef int drop_unpinned() except -1:
         if pinned and is_pinned((entry := pinned.pop(0))[0]):
             pinned.append(entry)
     return 0
-
-
-@atexit.register
-def _outlive_interpreter():
-    Py_INCREF(pinned)

@@ -1,7 +1,7 @@
 # The Linux calls that Cython's own `posix` package lacks.
 #
 # The package builds against glibc 2.17, so newer calls are made by number. It runs on Linux 4.18, so whatever is newer
-# than that must be optional: tests/jobs/programs/old_kernel.py refuses it.
+# than that must be optional: tests/jobs/system/old_kernel.py refuses it.
 
 from libc.stdint cimport uint32_t, uint64_t
 from posix.time cimport timespec
@@ -31,7 +31,7 @@ cdef extern from "<sys/mman.h>" nogil:
     enum: MADV_COLLAPSE        # Linux 6.1
 
 cdef extern from "<unistd.h>" nogil:
-    enum: _SC_PHYS_PAGES, _SC_AVPHYS_PAGES
+    enum: _SC_AVPHYS_PAGES
 
 cdef extern from "<sys/uio.h>" nogil:
     ssize_t process_vm_readv(pid_t, const iovec *, unsigned long, const iovec *, unsigned long, unsigned long)
@@ -76,7 +76,6 @@ cdef extern from "<sched.h>" nogil:
         pass
     int sched_yield()
     int sched_getcpu()
-    int sched_getaffinity(pid_t thread, size_t size, cpu_set_t *cpus)
     int sched_setaffinity(pid_t thread, size_t size, const cpu_set_t *cpus)
     int CPU_COUNT(const cpu_set_t *cpus)
     void CPU_SET(int cpu, cpu_set_t *cpus)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from osc_rdma._memory.device import copies, driver
+from osc_rdma._memory.device import driver
 
 _HOST_KINDS, _CUDA_KINDS = (1, 3, 11), (2, 13)  # DLPack's: plain and pinned host memory; device and managed memory
 _TYPE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}  # of the element type, in what each capsule points to
@@ -88,4 +88,4 @@ def _placed(buffer: MPI.buffer, stream: int) -> MPI.buffer | DeviceBuffer:
 def wait_for_stream(address: int, stream: int, context: int = 0) -> None:
     """Until the kernels that make or use the memory at `address` have run. A stream of 0 is none."""
     if stream and (context or driver.knows(address)):
-        driver.wait_for_stream(context or copies.context_of(address), stream)
+        driver.wait_for_stream(context or driver.context_of(address), stream)
