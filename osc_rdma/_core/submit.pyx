@@ -44,9 +44,9 @@ cdef inline Status submit(Target *target, Transfer *transfer) noexcept nogil:
     if status != DONE:
         return status
     cdef Protocol protocol = choose(target.route, transfer)
-    if transfer.advance.done and protocol != transfer.advance.protocol:  # its region has been detached meanwhile
+    if transfer.advance.done and protocol != transfer.protocol:  # its region has been detached meanwhile
         return OUT_OF_RANGE
-    transfer.advance.protocol = protocol
+    transfer.protocol = protocol
     if protocol == BY_ENDPOINT:
         status = (<Endpoint>target.endpoint).submit(transfer)
         if status == QUEUED or (status != DONE and transfer.advance.done):
@@ -98,7 +98,7 @@ cdef int run_in_python(Peer peer, Transfer *transfer) except -1 with gil:
     if regions is not None and regions.needs_round_trips(transfer):
         transfer.advance.is_submitted = regions.with_round_trips(peer, transfer, run_in_python)
         return 0
-    cdef Protocol protocol = <Protocol>transfer.advance.protocol
+    cdef Protocol protocol = <Protocol>transfer.protocol
     if protocol == BY_ENDPOINT or (protocol == NATIVE_ACCUMULATE and peer.endpoint.accumulates(transfer.operator)):
         start_on(peer, peer.endpoint, transfer)
     elif protocol == NATIVE_ACCUMULATE or protocol == FRAGMENTS:

@@ -44,6 +44,7 @@ cdef class RegionTable:
     cdef Anchor *anchor
     cdef Anchor own_anchor
     cdef Table *table
+    cdef bint is_cache
     cdef object make
     cdef list blocks
     cdef i64 used_leaves, size

@@ -124,10 +124,10 @@ cdef class RegionTable:
 
     def __init__(self, i64 anchor=0, make=None):
         self.anchor = <Anchor *>anchor if anchor else &self.own_anchor
-        self.make, self.blocks = make, []
+        self.is_cache, self.make, self.blocks = make is None, make, []
 
     def __dealloc__(self):
-        if self.anchor == &self.own_anchor:
+        if self.is_cache:
             free(self.table)
 
     cdef i64 capacity_needed(self) noexcept nogil:
@@ -246,7 +246,10 @@ cdef class RegionTable:
         cdef Region region = Region(base, size, base, 0, 0)
         if self.overlapping(base, size):
             return False
-        self.remember(&region)
+        if self.is_cache:
+            self.remember(&region)
+        else:
+            self.publish(&region)
         return True
 
     def discard(self, i64 base):

@@ -80,7 +80,6 @@ cdef struct Advance:
     # How far a transfer has got. All zeros: not begun.
     i64 done          # bytes that have been submitted
     bint is_submitted
-    int protocol      # that the route has chosen
     int way           # the endpoint's own
     i64 first, last   # numbers of requests: its first, and the last that its completion waits for
 
@@ -104,6 +103,7 @@ cdef struct Transfer:
     bint is_uncounted     # in `stats`, since it is not the program's
 
     Aim aim
+    int protocol  # that the route has chosen
     Advance advance
     Mark awaited
     Cursors cursors
@@ -111,7 +111,7 @@ cdef struct Transfer:
 
 cdef inline void restart(Transfer *transfer) noexcept nogil:
     """For a changed copy of a transfer."""
-    transfer.advance = Advance(0, False, 0, 0, 0, 0)
+    transfer.advance = Advance(0, False, 0, 0, 0)
 
 
 cdef inline void begin_transfer(Transfer *transfer, Kind kind, PyObject *owner) noexcept nogil:

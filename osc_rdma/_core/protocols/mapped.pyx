@@ -23,12 +23,12 @@ cdef Status submit_mapped(Target *target, Transfer *transfer) noexcept nogil:
     if releases_gil:
         fetch_add(&target.origin.without_gil, 1)
     cdef void *thread = release_gil(releases_gil)
-    if transfer.advance.protocol == MAPPED_BLOCK:
+    if transfer.protocol == MAPPED_BLOCK:
         operands.result = <char *>transfer.result.address if transfer.result.bytes else NULL
         if not move_block(target, transfer.kind, transfer.operator, <char *>(offset + shift), offset,
                           transfer.target.bytes, operands):
             status = LOCK_BUSY
-    elif transfer.advance.protocol != MAPPED_COPY:
+    elif transfer.protocol != MAPPED_COPY:
         status = update_in_turns(target, transfer)
     elif transfer.kind == PUT:
         copy_span(&transfer.target, shift, &transfer.source, 0)
