@@ -6,7 +6,7 @@ from osc_rdma._core.protocols.mapped cimport access_mapped
 from osc_rdma._core.target cimport Peer, Target, mapped_address
 from osc_rdma._datatypes.layout cimport OP_NO_OP, Operator, contiguous
 from osc_rdma._datatypes.reduction cimport Operands
-from osc_rdma._system.atomics cimport acquire, i64
+from osc_rdma._system.atomics cimport acquire, i64, peek
 from osc_rdma._transports cimport transfer as transfers
 from osc_rdma._transports.transfer cimport Keeper, Kind, Transfer, begin_transfer
 
@@ -77,10 +77,15 @@ cdef inline bint overwrites_source(const Operation *operation, i64 size) noexcep
     return operation.action >= FETCH and source < result + size and result < source + size
 
 
+cdef inline char *data_of(const Buffer *buffer) noexcept nogil:
+    return <char *>peek(<i64 *>&buffer.data)  # or the compiler loads two of Numba's fresh stores at once, which stalls
+
+
 cdef inline bint run_mapped(Target *target, const Operation *operation, Operator operator, i64 offset,
                             i64 size) noexcept nogil:
     """A checked operation. False, with nothing done, if it needs a `Transfer`."""
-    cdef Operands operands = Operands(operation.origin.data, operation.compare.data, operation.result.data)
+    cdef Operands operands = Operands(
+        data_of(&operation.origin), data_of(&operation.compare), data_of(&operation.result))
     cdef char *address = mapped_address(target, offset, size)
     return address and access_mapped(target, kind_of(operation), operator, address, offset, size, operands)
 

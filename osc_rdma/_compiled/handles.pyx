@@ -1,8 +1,8 @@
 """What a compiled caller holds of a window or an array, from the start of its work to the end.
 
-Transfers and flushes run without the GIL. They read the domain's table, its targets and the window's epochs while Python
-threads may be changing those; so the handle holds all of them, the mappings and the counters, even past a `Free`. A
-call that can't be made a transfer, as no faulty one can, takes the GIL and goes to the owner's method.
+Transfers and flushes run without the GIL. They read the domain's table, its targets and the window's epochs while
+Python threads may be changing those; so the handle holds all of them, the mappings and the counters, even past a
+`Free`. A call that can't be made a transfer, as no faulty one can, takes the GIL and goes to the owner's method.
 """
 
 cimport cython
@@ -126,7 +126,8 @@ cdef int make_progress_with_gil(Handle handle, i64 asked) noexcept with gil:
 
 cdef tuple adopt(Transfer *transfer):
     """Make a transfer that of a caller with the GIL. Return its new owners, which that must hold."""
-    source, result = as_object(transfer.source.owner, transfer.keeper), as_object(transfer.result.owner, transfer.keeper)
+    source = as_object(transfer.source.owner, transfer.keeper)
+    result = as_object(transfer.result.owner, transfer.keeper)
     transfer.source.owner, transfer.result.owner, transfer.keeper = <PyObject *>source, <PyObject *>result, NULL
     return source, result
 

@@ -9,7 +9,7 @@ from osc_rdma._compiled.handles cimport (
     overwrites_source, run_mapped, view_of,
 )
 from osc_rdma._core.domain cimport keep_mpi_going
-from osc_rdma._core.flush cimport COMPLETE, REPORT, flush, flush_all
+from osc_rdma._core.flush cimport COMPLETE, REPORT, flush, flush_dirty
 from osc_rdma._core.submit cimport start_transfer, submit_waiting
 from osc_rdma._core.sync.notify cimport count_mapped
 from osc_rdma._core.target cimport CounterBlock, Peer, Target, counter_offset, counters_of
@@ -230,7 +230,7 @@ cdef inline bint has_flushed(Handle handle, i64 call, i64 rank) noexcept nogil:
         return False
     if target:
         return flush(target, call == FLUSH_LOCAL, False) == DONE
-    return flush_all(&handle.domain.origin, call == FLUSH_LOCAL_ALL, COMPLETE | REPORT, False) == DONE
+    return flush_dirty(&handle.domain.origin, call == FLUSH_LOCAL_ALL, COMPLETE | REPORT, False) == DONE
 
 
 cdef bint has_counted(Handle handle, i64 call, i64 index, i64 value, i64 *found) noexcept nogil:

@@ -10,7 +10,7 @@ cimport cython
 from cpython.ref cimport Py_INCREF, PyObject
 
 from osc_rdma._core.create cimport Creation, create
-from osc_rdma._core.flush cimport COMPLETE, flush_all
+from osc_rdma._core.flush cimport COMPLETE, flush_dirty
 from osc_rdma._system cimport progress_hook
 from osc_rdma._system.atomics cimport fence_release
 
@@ -97,7 +97,7 @@ cdef class Domain:
 
     cdef int flush_all(self, bint local, int steps) except -1:
         _peers = self.table  # another thread may free the domain during the wait
-        return 0 if self.is_freed else flush_all(&self.origin, local, steps, True)
+        return 0 if self.is_freed else flush_dirty(&self.origin, local, steps, True)
 
     cpdef int complete_all(self, bint local) except -1:
         return self.flush_all(local, COMPLETE)

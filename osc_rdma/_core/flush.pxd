@@ -4,7 +4,7 @@ from osc_rdma._core.target cimport Origin, Target
 from osc_rdma._system.atomics cimport acquire, fence, fence_acq_rel, i64, peek
 from osc_rdma._transports.transfer cimport DONE, NEEDS_PYTHON, Mark
 
-cdef enum:  # the steps of `flush_all`
+cdef enum:  # the steps of `flush_dirty`
     COMPLETE = 1
     REPORT = 2
 
@@ -19,9 +19,9 @@ cdef struct Flush:
 cdef int begin_flush(Flush *flush, Target *target, bint local, bint has_gil) except -1 nogil
 cdef int push_flush(const Flush *flush, bint has_gil) except -1 nogil
 cdef int finish_flush(const Flush *flush, bint has_gil) except -1 nogil
-cdef int complete(Target *target, bint local, bint has_gil) except -1 nogil
+cdef int complete_transfers(Target *target, bint local, bint has_gil) except -1 nogil
 cdef int report(Target *target, bint has_gil) except -1 nogil
-cdef int flush_all(Origin *origin, bint local, int steps, bint has_gil) except -1 nogil
+cdef int flush_dirty(Origin *origin, bint local, int steps, bint has_gil) except -1 nogil
 
 
 cdef inline void order_mapped(bint local) noexcept nogil:
@@ -34,7 +34,7 @@ cdef inline void order_mapped(bint local) noexcept nogil:
 
 cdef inline int flush(Target *target, bint local, bint has_gil) except -1 nogil:
     if peek(&target.issued) != acquire(&target.reported):  # pairs with `report`
-        if complete(target, local, has_gil) or report(target, has_gil):
+        if complete_transfers(target, local, has_gil) or report(target, has_gil):
             return NEEDS_PYTHON
     order_mapped(local)
     return DONE

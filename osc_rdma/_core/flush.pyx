@@ -56,7 +56,7 @@ cdef int finish_flush(const Flush *flush, bint has_gil) except -1 nogil:
     return DONE
 
 
-cdef int complete(Target *target, bint local, bint has_gil) except -1 nogil:
+cdef int complete_transfers(Target *target, bint local, bint has_gil) except -1 nogil:
     cdef Flush flush
     return is_pending(target) and (begin_flush(&flush, target, local, has_gil) or finish_flush(&flush, has_gil))
 
@@ -82,7 +82,7 @@ cdef int raise_failure(Peer peer) except -1 with gil:
     return 0
 
 
-cdef int flush_all(Origin *origin, bint local, int steps, bint has_gil) except -1 nogil:
+cdef int flush_dirty(Origin *origin, bint local, int steps, bint has_gil) except -1 nogil:
     """After an error the list stays as it is, so that the next call reports the other targets' errors."""
     cdef Flush[FEW] few
     cdef Flush *flushes = few

@@ -14,6 +14,7 @@ cdef enum Protocol:
     BY_DEVICE
     STAGED
     ACROSS_REGIONS
+    DETACHED  # in no table: the region has gone amid the transfer
 
 cdef enum:
     BLOCK = 65536  # bytes, at most, of a MAPPED_BLOCK, and under one taking of the accumulate lock
@@ -39,7 +40,9 @@ cdef const Route *route_for(frozenset features) except NULL
 
 cdef inline Protocol choose(const Route *route, const Transfer *transfer) noexcept nogil:
     """For a transfer that has been aimed."""
-    cdef int layout = STRIDED_ORIGIN if transfer.source.shape or transfer.result.shape else transfer.target.shape != NULL
+    cdef int layout = STRIDED_TARGET if transfer.target.shape else CONTIGUOUS
+    if transfer.source.shape or transfer.result.shape:
+        layout = STRIDED_ORIGIN
     cdef bint from_device = transfer.source.device or transfer.result.device
     cdef const Choice *choices = route.choices[<int>transfer.kind][layout][<int>transfer.aim.memory][from_device != 0]
     return choices[transfer.target.bytes > choices[0].largest].protocol

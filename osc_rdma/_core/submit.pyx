@@ -9,14 +9,15 @@ A caller without the GIL must hold the domain's table and memory.
 from cpython.ref cimport PyObject
 
 from osc_rdma._core.domain cimport keep_mpi_going
-from osc_rdma._core.flush cimport complete
+from osc_rdma._core.flush cimport complete_transfers
 from osc_rdma._core.protocols.across_regions cimport across_regions, check_pieces
 from osc_rdma._core.protocols.mapped cimport submit_mapped
 from osc_rdma._core.protocols.remote_accumulate cimport accumulate_in_fragments
 from osc_rdma._core.protocols.staging cimport wait_for_stream, with_host_operands
 from osc_rdma._core.regions.region_cache cimport Regions
 from osc_rdma._core.route cimport (
-    ACROSS_REGIONS, BY_DEVICE, BY_ENDPOINT, FRAGMENTS, NATIVE_ACCUMULATE, NO_PROTOCOL, STAGED, Protocol, choose,
+    ACROSS_REGIONS, BY_DEVICE, BY_ENDPOINT, DETACHED, FRAGMENTS, NATIVE_ACCUMULATE, NO_PROTOCOL, STAGED, Protocol,
+    choose,
 )
 from osc_rdma._core.target cimport is_in_range, mark_dirty
 from osc_rdma._system.atomics cimport i64, poke
@@ -26,7 +27,7 @@ from osc_rdma._transports.endpoint cimport (
 )
 from osc_rdma._transports.transfer cimport (
     DONE, GET, LOCK_BUSY, NEEDS_PYTHON, OUT_OF_RANGE, PUT, QUEUED, REGION_UNKNOWN, SPLIT, UNREACHABLE, Status, aim_at,
-    describe_bytes, has_gil, local_span,
+    describe_bytes, holds_gil, local_span,
 )
 
 
@@ -44,8 +45,8 @@ cdef inline Status submit(Target *target, Transfer *transfer) noexcept nogil:
     if status != DONE:
         return status
     cdef Protocol protocol = choose(target.route, transfer)
-    if transfer.advance.done and protocol != transfer.protocol:  # its region has been detached meanwhile
-        return OUT_OF_RANGE
+    if transfer.advance.done and protocol != transfer.protocol:
+        protocol = DETACHED
     transfer.protocol = protocol
     if protocol == BY_ENDPOINT:
         status = (<Endpoint>target.endpoint).submit(transfer)
@@ -70,14 +71,14 @@ cdef int submit_waiting(Target *target, Transfer *transfer) except -1 nogil:
         if status == LOCK_BUSY:
             if done != transfer.advance.done:  # this is a new wait. It has no bell, and so needs no `end`
                 begin(&waiter, NULL)
-                waiter.has_gil, done = has_gil(transfer), transfer.advance.done
+                waiter.has_gil, done = holds_gil(transfer), transfer.advance.done
             status = pause(&waiter, <Progress>target.origin.progress, ANYONE)
         elif status == REGION_UNKNOWN:
             status = (<Regions>target.regions).locate(target, transfer)
         elif status == NEEDS_PYTHON:
-            status = not has_gil(transfer) or run_in_python(<Peer>target.peer, transfer)
+            status = not holds_gil(transfer) or run_in_python(<Peer>target.peer, transfer)
         elif status == OUT_OF_RANGE or status == UNREACHABLE:
-            status = fail(status, target.rank, target.size, &transfer.target, has_gil(transfer))
+            status = fail(status, target.rank, target.size, &transfer.target, holds_gil(transfer))
         else:
             status = remove_reason(<Endpoint>target.endpoint, transfer, status)
         if status:
@@ -103,7 +104,7 @@ cdef int run_in_python(Peer peer, Transfer *transfer) except -1 with gil:
         start_on(peer, peer.endpoint, transfer)
     elif protocol == NATIVE_ACCUMULATE or protocol == FRAGMENTS:
         if protocol == NATIVE_ACCUMULATE:  # fragments must not overtake the accumulates that were handed down
-            complete(&peer.target, False, True)
+            complete_transfers(&peer.target, False, True)
         accumulate_in_fragments(peer, transfer, start_now)
     elif protocol == BY_DEVICE:
         wait_for_stream(local_span(transfer))
@@ -112,6 +113,8 @@ cdef int run_in_python(Peer peer, Transfer *transfer) except -1 with gil:
         with_host_operands(peer, transfer, start_now)
     elif protocol == ACROSS_REGIONS:
         across_regions(peer, transfer, start_now)
+    else:
+        raise peer.refusal(transfer.target.low, transfer.target.high)
     transfer.advance.is_submitted = True
     return 0
 

@@ -1,4 +1,4 @@
-"""One rank of a domain as this origin sees it: a `Target`, which needs no GIL, within the `Peer` that keeps it alive."""
+"""One rank of a domain as this origin sees it: a `Target`, which needs no GIL, within the `Peer` that owns it."""
 
 cimport cython
 
@@ -12,7 +12,7 @@ from osc_rdma._system.errors import Error
 
 @cython.final
 cdef class Peer:
-    """`record` is the rank's own, and `mapped_at` the address of its memory here, or None. route.pyx lists `features`."""
+    """`record` is the rank's own, and `mapped_at` its memory's address here, or None. route.pyx has `features`."""
 
     def __init__(self, int rank, record, mapped_at, RemoteCounters control not None, Endpoint endpoint, regions,
                  frozenset features):

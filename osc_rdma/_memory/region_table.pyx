@@ -120,7 +120,7 @@ cdef inline void end_change(Anchor *anchor) noexcept nogil:
 
 @cython.final
 cdef class RegionTable:
-    """`make(size)` gives a zeroed buffer and its key, and readers find the table through `anchor`. A cache has neither."""
+    """`make(size)` gives a zeroed buffer and its key, and readers find the table by `anchor`. A cache has none."""
 
     def __init__(self, i64 anchor=0, make=None):
         self.anchor = <Anchor *>anchor if anchor else &self.own_anchor

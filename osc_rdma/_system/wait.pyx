@@ -29,6 +29,7 @@ cdef extern from "Python.h" nogil:  # for callers that have the GIL
     void *PyInterpreterState_Get()
     void *PyInterpreterState_ThreadHead(void *interpreter)
     void *PyThreadState_Get()
+    bint PyGILState_Check()  # for any caller
     void *PyThreadState_Next(void *thread)
 
 ctypedef int (*Finalized)(int *flag) noexcept nogil
@@ -148,8 +149,8 @@ cdef int spin_or_rest(Waiter *waiter, Progress progress, int rank) except -1 nog
         if waiter.has_gil:
             patience = 1 + nap // SLEEP_A_CALL if sleepy and waiter.shy_until != NEVER else 1
             make_progress(waiter, progress, rank, patience)
-        elif time - waiter.began >= (CHECK_EVERY if drive_without_gil(progress) else SPIN):
-            return True
+        elif time - waiter.began >= (CHECK_EVERY if drive_without_gil(progress) and not PyGILState_Check() else SPIN):
+            return True  # soon if its compiled caller holds the GIL all the same, which another thread may need
         else:
             waiter.progressed = time
     time = now()

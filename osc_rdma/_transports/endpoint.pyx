@@ -13,7 +13,7 @@ from osc_rdma._system.atomics cimport fence_acq_rel
 from osc_rdma._system.wait cimport begin, end, pause
 from osc_rdma._transports.transfer cimport (
     DONE, LOCK_BUSY, LOST, NEEDS_PYTHON, NO_CREDIT, NOT_CONNECTED, ORDINARY, OUT_OF_RANGE, QUEUED, UNREACHABLE, aim_at,
-    describe_bytes, has_gil as caller_has_gil,
+    describe_bytes, holds_gil,
 )
 
 from mpi4py import MPI
@@ -125,7 +125,7 @@ cdef class Endpoint:
         """Make an empty mark that of all transfers so far."""
 
     cdef Status flush(self, const Mark *mark, bint has_gil, Waiter *waiter) noexcept nogil:
-        """Send what the mark needs, and say whether it is reached. If not, tell `waiter`, unless null, what to watch."""
+        """Send what the mark needs, and say whether it is reached. If not, tell any `waiter` what to watch."""
         return NEEDS_PYTHON
 
     cdef int connect(self, Transfer *transfer) except -1 nogil:
@@ -241,14 +241,14 @@ cdef int flush_in_python(Endpoint endpoint, const Mark *mark, bint block) except
 cdef int remove_reason(Endpoint endpoint, Transfer *transfer, int status) except -1 nogil:
     """For a status of the endpoint's `submit`."""
     if status == NO_CREDIT:
-        return wait_for(endpoint, &transfer.awaited, caller_has_gil(transfer))
+        return wait_for(endpoint, &transfer.awaited, holds_gil(transfer))
     if status == NOT_CONNECTED:
         return endpoint.connect(transfer)
-    return fail(status, endpoint.rank, peek(&endpoint.error), NULL, caller_has_gil(transfer))
+    return fail(status, endpoint.rank, peek(&endpoint.error), NULL, holds_gil(transfer))
 
 
 cdef int fail(int status, int rank, i64 number, const Span *span, bint has_gil) except -1 nogil:
-    """Raise the error of a status. `number` is the system's; or for a `span` that is out of range, the window's size."""
+    """Raise the error of a status. `number` is the system's; or for a `span` out of range, the window's size."""
     return raise_error(status, rank, number, span) if has_gil else NEEDS_PYTHON
 
 

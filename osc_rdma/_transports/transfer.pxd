@@ -142,7 +142,7 @@ cdef inline void aim_at(Transfer *transfer, MemoryKind memory, Remote remote, i6
     transfer.aim = Aim(True, False, memory, remote, shift, control, NULL, 0, 0)
 
 
-cdef inline bint has_gil(const Transfer *transfer) noexcept nogil:
+cdef inline bint holds_gil(const Transfer *transfer) noexcept nogil:
     return transfer.keeper == NULL
 
 
@@ -173,7 +173,8 @@ cdef inline void next_fragment(Transfer *transfer, Cursor *after, i64 budget, Fr
         after[0] = transfer.cursors.target
         advance_compactly(after, budget, fragment, runs, for_message)
     else:
-        fragment[0] = listed_fragment(transfer.target.address + done, min(budget, transfer.target.bytes - done), NULL, 0)
+        budget = min(budget, transfer.target.bytes - done)
+        fragment[0] = listed_fragment(transfer.target.address + done, budget, NULL, 0)
 
 
 cdef inline void pass_fragment(Transfer *transfer, const Cursor *after, const Fragment *fragment) noexcept nogil:

@@ -2,7 +2,7 @@
 
 cimport cython
 
-from osc_rdma._core.flush cimport COMPLETE, REPORT, complete, flush, order_mapped, report
+from osc_rdma._core.flush cimport COMPLETE, REPORT, complete_transfers, flush, order_mapped, report
 from osc_rdma._core.sync cimport pscw
 from osc_rdma._core.target cimport CLOSED, EXCLUSIVE, LOCKING, SHARED, UNLOCKING
 from osc_rdma._system.atomics cimport fence_acq_rel, peek
@@ -143,7 +143,7 @@ cdef class Epochs:
         if self.checks is not None:
             self.checks.unlocking(peer)
         if peer.unchecked:
-            complete(&peer.target, False, True)
+            complete_transfers(&peer.target, False, True)
             peer.target.access = CLOSED
         else:
             self.locks.unlock(peer)

@@ -16,7 +16,7 @@ from osc_rdma._system.atomics cimport fence, i64
 from osc_rdma._system.package_lock cimport FREE_THREADED, package_lock
 from osc_rdma._system.wait cimport is_time_to_look, look_at_clock
 from osc_rdma._transports.endpoint cimport Completion, new_completion
-from osc_rdma._transports.transfer cimport GET, PUT
+from osc_rdma._transports.transfer cimport ACCUMULATE, GET, PUT, Kind
 from osc_rdma._window cimport operations
 from osc_rdma._window.arguments cimport hold_memory
 from osc_rdma._window.epochs cimport Epochs, may_flush
@@ -177,16 +177,6 @@ cdef inline Call fetch_call(Arguments given) noexcept:
                 notification=NULL, completion=NULL)
 
 
-cdef inline Completion followed(Epochs window, Call *call):
-    cdef Completion completion = new_completion(True, window.domain)
-    call.completion = <PyObject *>completion
-    return completion
-
-
-cdef inline object request(Epochs window, const Call *call, Completion completion):
-    return request_for(window.domain, <object>call.rank, completion, window.overlaps)
-
-
 cdef object put(Epochs window, Arguments given):
     cdef Call call = move_call(given)
     if not move_mapped(window, PUT, &call):
@@ -199,22 +189,32 @@ cdef object get(Epochs window, Arguments given):
         operations.put_or_get(window, GET, &call)
 
 
-cdef object rput(Epochs window, Arguments given):
-    cdef Call call = move_call(given)
-    if move_mapped(window, PUT, &call):
+cdef inline object with_request(Epochs window, Kind kind, Call call):
+    if accumulate_mapped(window, &call, False) if kind == ACCUMULATE else move_mapped(window, kind, &call):
         return finished_request(window.domain)
-    completion = followed(window, &call)
-    operations.put_or_get(window, PUT, &call)
-    return request(window, &call, completion)
+    cdef Completion completion = new_completion(True, window.domain)
+    call.completion = <PyObject *>completion
+    if kind == ACCUMULATE:
+        operations.accumulate(window, &call)
+    else:
+        operations.put_or_get(window, kind, &call)
+    return request_for(window.domain, <object>call.rank, completion, window.overlaps)
+
+
+cdef object rput(Epochs window, Arguments given):
+    return with_request(window, PUT, move_call(given))
 
 
 cdef object rget(Epochs window, Arguments given):
-    cdef Call call = move_call(given)
-    if move_mapped(window, GET, &call):
-        return finished_request(window.domain)
-    completion = followed(window, &call)
-    operations.put_or_get(window, GET, &call)
-    return request(window, &call, completion)
+    return with_request(window, GET, move_call(given))
+
+
+cdef object raccumulate(Epochs window, Arguments given):
+    return with_request(window, ACCUMULATE, accumulate_call(given))
+
+
+cdef object rget_accumulate(Epochs window, Arguments given):
+    return with_request(window, ACCUMULATE, fetch_call(given))
 
 
 cdef object put_notify(Epochs window, Arguments given):
@@ -235,28 +235,10 @@ cdef object accumulate(Epochs window, Arguments given):
         operations.accumulate(window, &call)
 
 
-cdef object raccumulate(Epochs window, Arguments given):
-    cdef Call call = accumulate_call(given)
-    if accumulate_mapped(window, &call, False):
-        return finished_request(window.domain)
-    completion = followed(window, &call)
-    operations.accumulate(window, &call)
-    return request(window, &call, completion)
-
-
 cdef object get_accumulate(Epochs window, Arguments given):
     cdef Call call = fetch_call(given)
     if not accumulate_mapped(window, &call, False):
         operations.accumulate(window, &call)
-
-
-cdef object rget_accumulate(Epochs window, Arguments given):
-    cdef Call call = fetch_call(given)
-    if accumulate_mapped(window, &call, False):
-        return finished_request(window.domain)
-    completion = followed(window, &call)
-    operations.accumulate(window, &call)
-    return request(window, &call, completion)
 
 
 cdef object fetch_and_op(Epochs window, Arguments given):

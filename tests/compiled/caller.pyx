@@ -3,11 +3,22 @@
 
 from cython.parallel cimport prange
 from libc.stdint cimport int64_t
+from libc.time cimport time, time_t
+from posix.unistd cimport usleep
 
 from osc_rdma.capi cimport (
     OSC_RDMA_DOUBLE, OSC_RDMA_INT64, OSC_RDMA_LOCK_SHARED, OSC_RDMA_MAX, OSC_RDMA_SUM, osc_rdma_api, osc_rdma_import,
     osc_rdma_op, osc_rdma_type, osc_rdma_win,
 )
+
+cdef extern from * nogil:
+    enum: SEQUENTIAL "__ATOMIC_SEQ_CST"
+    int64_t load "__atomic_load_n"(int64_t *word, int order)
+    void store "__atomic_store_n"(int64_t *word, int64_t value, int order)
+    int64_t add "__atomic_fetch_add"(int64_t *word, int64_t value, int order)
+
+cdef enum:  # the words of a state
+    REACH, TURNS
 
 cdef const osc_rdma_api *api = osc_rdma_import()
 
@@ -113,3 +124,51 @@ def wait_for_notification(window, first):
         api.wait_notify(win, 0, 1, &seen)
     api.release(win)
     return seen
+
+
+def keep_moving(window, int rank, int64_t[::1] places, int64_t[::1] data, int64_t[::1] state):
+    """Each turn leaves twice `data` at one of the first `state[REACH]` places, until that is 0."""
+    cdef int64_t size = 8 * data.shape[0], reach, place, echo
+    cdef osc_rdma_win *win = api.acquire(window)
+    with nogil:
+        while (reach := load(&state[REACH], SEQUENTIAL)):
+            place = places[load(&state[TURNS], SEQUENTIAL) % reach]
+            api.put(win, &data[0], 8, rank, place)
+            api.flush_all(win)
+            api.put_notify(win, &data[0], size, rank, place, 0)
+            api.flush(win, rank)
+            api.accumulate(win, &data[0], data.shape[0], OSC_RDMA_INT64, rank, place, OSC_RDMA_SUM)
+            api.get(win, &echo, 8, rank, place + size)
+            api.flush(win, rank)
+            add(&state[TURNS], 1, SEQUENTIAL)
+    api.release(win)
+
+
+def watch_turns(int64_t[::1] state, int64_t reach, int64_t turns, int seconds, bint holds_gil):
+    """Give `keep_moving` that reach. Return whether it then makes so many turns."""
+    cdef time_t deadline = time(NULL) + seconds
+    store(&state[REACH], reach, SEQUENTIAL)
+    turns += load(&state[TURNS], SEQUENTIAL)
+    while load(&state[TURNS], SEQUENTIAL) < turns and time(NULL) < deadline:
+        if holds_gil:
+            usleep(1000)
+        else:
+            with nogil:
+                usleep(1000)
+    return load(&state[TURNS], SEQUENTIAL) >= turns
+
+
+def get(window, int rank, int64_t disp, int64_t[::1] result):
+    """With a flush, and without letting go of the GIL."""
+    cdef osc_rdma_win *win = api.acquire(window)
+    api.get(win, &result[0], 8 * result.shape[0], rank, disp)
+    api.flush(win, rank)
+    api.release(win)
+
+
+def put(window, int rank, int64_t disp, int64_t value):
+    cdef osc_rdma_win *win = api.acquire(window)
+    with nogil:
+        api.put(win, &value, 8, rank, disp)
+        api.flush(win, rank)
+    api.release(win)

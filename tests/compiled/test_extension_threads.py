@@ -1,7 +1,6 @@
 """Threads without the GIL, beside Python's. These use no Numba, so that ThreadSanitizer can follow them."""
 
 import threading
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +13,6 @@ from support.windows import FLAVORS, WORLD, dynamic_over, expose, fails_with
 import osc_rdma
 
 THREADS = 8
-CALLS = Counter()
 
 
 def take_turns_in_python(win, rank, total, own, tickets, notifies):
@@ -117,26 +115,38 @@ def test_a_wait_does_not_read_the_memory_of_counters_that_are_replaced(caller):
     win.Free()
 
 
-class Counting(osc_rdma.Win):
-    """A compiled call that needs the GIL goes to the method of its name."""
+@pytest.mark.parametrize("words", [1, 5000, 100_000])
+@pytest.mark.parametrize("zeros", [np.zeros, osc_rdma.zeros], ids=["ordinary", "shareable"])
+@pytest.mark.parametrize("is_dynamic", [False, True], ids=["create", "dynamic"])
+def test_transfers_and_flushes_of_any_size_go_on_while_another_thread_holds_the_gil(caller, is_dynamic, zeros, words):
+    """The regions but the first are new to the origin then."""
+    regions, data, state = zeros((4, words + 1), "i8"), np.ones(words, "i8"), np.array([1, 0])
+    win = osc_rdma.Win.Create_dynamic(comm=WORLD) if is_dynamic else osc_rdma.Win.Create(regions, comm=WORLD)
+    for region in regions if is_dynamic else ():
+        win.Attach(region)
+    win.Set_num_notify(1)
+    start = WORLD.allgather(MPI.Get_address(regions) * is_dynamic)[-1]
+    places = start + np.arange(4) * regions.strides[0]
+    if WORLD.rank == 0:
+        win.Lock_all()
+        with ThreadPoolExecutor(1) as pool:
+            moving = pool.submit(caller.keep_moving, win, WORLD.size - 1, places, data, state)
+            is_warm = caller.watch_turns(state, 1, 3, 30, False)
+            goes_on = caller.watch_turns(state, 4, 12, 10, True)
+            caller.watch_turns(state, 0, 0, 0, False)
+        win.Unlock_all()
+        assert is_warm and goes_on and moving.result() is None
+    turns = WORLD.bcast(state[1])
+    if WORLD.rank == WORLD.size - 1:
+        assert (regions[:, :-1] == 2).all() and win.Wait_notify(0, turns) == turns
+    win.Free()
 
-    def __getattribute__(self, name):
-        CALLS[name] += 1
-        return super().__getattribute__(name)
 
-
-@pytest.mark.parametrize("notifies", [False, True], ids=["put", "notify"])
-@pytest.mark.parametrize("flavor", FLAVORS)
-def test_operations_and_flushes_need_no_gil_on_a_compiled_transport(caller, flavor, notifies):
-    with expose(flavor, np.zeros(2, "i8")) as w:
-        tickets = np.zeros(w.scaled(500, 1), "i8")
-        w.win.Set_num_notify(1)
-        CALLS.clear()
-        with w.epoch():
-            caller.take_turns(Counting(w.win), w.right, w.at(w.right), w.at(w.right, 1), tickets, notifies)
-    operations = sum(CALLS[name] for name in ("Put", "Put_notify", "Get", "Accumulate", "Fetch_and_op"))
-    if w.slow:
-        assert operations
-    else:  # all but the first, and those that had to wait for long
-        assert operations < len(tickets)
-        assert CALLS["Flush"] < len(tickets) and CALLS["Flush_all"] < len(tickets)
+def test_a_large_get_is_whole_even_if_its_caller_has_had_to_take_the_gil_amid_it(caller):
+    """Both ranks are busy, so a target's agent is often put off in a part that it has begun to copy."""
+    result = np.zeros(1 << 19, "i8")
+    with expose("create", np.ones_like(result)) as w, w.epoch():
+        for _ in range(w.scaled(2000, 10) if "cma" in w.transports else 10):
+            result[::4096] = 0
+            caller.get(w.win, w.right, w.at(w.right), result)
+            assert result[::4096].all()

@@ -1,4 +1,4 @@
-"""A transfer that no one region of a dynamic window holds. If regions hold all of its blocks, it goes piece by piece."""
+"""A transfer that no one region of a dynamic window holds. If regions hold all its blocks, it goes in pieces."""
 
 from cpython.ref cimport PyObject
 

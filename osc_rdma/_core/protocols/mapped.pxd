@@ -30,7 +30,7 @@ cdef inline bint move_block(Target *target, Kind kind, Operator operator, char *
 
 cdef inline bint access_mapped(Target *target, Kind kind, Operator operator, char *address, i64 offset, i64 size,
                                Operands operands) noexcept nogil:
-    """For a caller that has a `mapped_address`, and can so spare a `Transfer`. False if it must submit one after all."""
+    """For a caller that has a `mapped_address`, and can so spare a `Transfer`. False if it needs one after all."""
     cdef const Choice *choice = target.route.choices[<int>kind][CONTIGUOUS][<int>MAPPED][0]
     if choice.protocol != MAPPED_BLOCK or size > choice.largest:
         return False

@@ -9,14 +9,14 @@ from osc_rdma._system.gil cimport HOLD_GIL, release_gil, take_gil_back
 from osc_rdma._transports.endpoint cimport count_transfer
 from osc_rdma._transports.handlers cimport Records, apply
 from osc_rdma._transports.transfer cimport (
-    APPLY, DONE, LOCK_BUSY, REGION_UNKNOWN, enter_region, has_gil, leave_region, next_fragment, pass_fragment,
+    APPLY, DONE, LOCK_BUSY, REGION_UNKNOWN, enter_region, holds_gil, leave_region, next_fragment, pass_fragment,
 )
 
 
 cdef Status submit_mapped(Target *target, Transfer *transfer) noexcept nogil:
     cdef Status status = DONE
     cdef i64 offset = transfer.target.address, shift = transfer.aim.shift
-    cdef bint releases_gil = has_gil(transfer) and transfer.target.bytes > HOLD_GIL
+    cdef bint releases_gil = holds_gil(transfer) and transfer.target.bytes > HOLD_GIL
     cdef Operands operands = Operands(<char *>transfer.source.address, transfer.compare, NULL)
     if not enter_region(transfer):
         return REGION_UNKNOWN

@@ -6,7 +6,7 @@ While one fragment is put back, the next is fetched. The accumulate is complete 
 from cpython.ref cimport PyObject
 
 from osc_rdma._core.domain cimport Domain
-from osc_rdma._core.flush cimport complete, report
+from osc_rdma._core.flush cimport complete_transfers, report
 from osc_rdma._core.spans cimport packed_copy, unpack_span
 from osc_rdma._core.sync.remote_counters cimport RemoteCounters, layout, offset_of
 from osc_rdma._core.target cimport EXCLUSIVE
@@ -56,7 +56,7 @@ cdef int accumulate_in_fragments(Peer peer, const Transfer *transfer, Step step)
             else:
                 pipeline(peer, transfer, step)
         except BaseException:
-            complete(&peer.target, False, True)  # no put may land after the unlock
+            complete_transfers(&peer.target, False, True)  # no put may land after the unlock
             raise
     finally:
         try:
@@ -113,7 +113,7 @@ cdef int exchange(Peer peer, Step step, const Transfer *whole, Kind kind, Span s
 
 
 cdef inline int wait(Peer peer) except -1:
-    complete(&peer.target, False, True)
+    complete_transfers(&peer.target, False, True)
     fence()
     return 0 if peer.in_transfer else report(&peer.target, True)  # a deferred transfer's failure is for the flush
 

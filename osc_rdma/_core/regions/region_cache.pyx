@@ -8,7 +8,7 @@ further segment, need the GIL.
 cimport cython
 from cpython.ref cimport PyObject
 
-from osc_rdma._core.flush cimport complete
+from osc_rdma._core.flush cimport complete_transfers
 from osc_rdma._core.sync.remote_counters cimport fetch_add, layout, offset_of, read
 from osc_rdma._memory.peer_heap cimport PeerSegment
 from osc_rdma._memory.region_table cimport (
@@ -20,7 +20,7 @@ from osc_rdma._system.wait cimport Progress, Waiter, begin, pause
 from osc_rdma._transports.endpoint cimport Completion, Endpoint, new_completion, start_bytes
 from osc_rdma._transports.transfer cimport (
     DONE, GET, LOCK_BUSY, MAPPED, NEEDS_PYTHON, NOT_CONNECTED, ON_DEVICE, ORDINARY, REGION_UNKNOWN, SPLIT, Aim, Remote,
-    has_gil,
+    holds_gil,
 )
 
 cdef extern from "Python.h" nogil:  # a tuple never changes
@@ -70,14 +70,14 @@ cdef class Regions:
         cdef Waiter waiter
         cdef int status = DONE
         begin(&waiter, NULL)
-        waiter.has_gil, transfer.aim.is_known = has_gil(transfer), False
+        waiter.has_gil, transfer.aim.is_known = holds_gil(transfer), False
         while not transfer.aim.is_known and (status := self.aim(target, transfer)) != DONE:
             if status == LOCK_BUSY:
                 status = pause(&waiter, <Progress>target.origin.progress, target.rank)
             elif self.anchor == NULL and not self.by_gets:
                 status = ask_agent(self, target, transfer)
             else:
-                status = not has_gil(transfer) or find_in_python(self, <Peer>target.peer, transfer)
+                status = not holds_gil(transfer) or find_in_python(self, <Peer>target.peer, transfer)
             if status:
                 return NEEDS_PYTHON
         return DONE
@@ -98,7 +98,7 @@ cdef class Regions:
                 if (current := read(peer.control, DETACHES)) == transfer.aim.detaches:
                     transfer.aim.is_entered = True
                     step(peer, transfer)
-                    complete(&peer.target, False, True)
+                    complete_transfers(&peer.target, False, True)
                     return True
             finally:
                 fetch_add(peer.control, count, -1)
@@ -109,7 +109,8 @@ cdef class Regions:
         return False
 
 
-cdef inline void aim_at_region(Regions self, const Target *target, Transfer *transfer, const Known *known) noexcept nogil:
+cdef inline void aim_at_region(Regions self, const Target *target, Transfer *transfer,
+                               const Known *known) noexcept nogil:
     cdef const Region *region = &known.region
     cdef Remote remote = Remote(region.address - region.base, region.key, target.remote.rdma_key)
     transfer.aim = Aim(True, False, MAPPED if known.mapped else ORDINARY, remote, known.shift, target.control,
@@ -160,7 +161,8 @@ cdef inline Status find_mapped(Regions self, i64 low, i64 high, i64 *unmapped) n
     if found.flags & SHAREABLE and not find_shift(self, found.address, &shift):
         unmapped[0] = found.address
         return NOT_CONNECTED
-    self.known = Known(found, detaches, self.heap is None or found.flags & SHAREABLE, found.address - found.base + shift)
+    cdef bint is_mapped = self.heap is None or found.flags & SHAREABLE
+    self.known = Known(found, detaches, is_mapped, found.address - found.base + shift)
     return DONE
 
 
@@ -177,7 +179,7 @@ cdef inline bint find_shift(Regions self, i64 address, i64 *shift) noexcept nogi
 
 cdef int ask_agent(Regions self, Target *target, Transfer *transfer) except -1 nogil:
     cdef Known found = Known(NOWHERE, 0, False, 0)
-    if (<Endpoint>target.endpoint).look_up(target.remote, transfer.target.low, &found.region, has_gil(transfer)):
+    if (<Endpoint>target.endpoint).look_up(target.remote, transfer.target.low, &found.region, holds_gil(transfer)):
         return NEEDS_PYTHON
     remember(self, &found.region)
     aim_at_region(self, target, transfer, &found)

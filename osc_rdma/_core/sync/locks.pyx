@@ -15,7 +15,7 @@ of them serves it to other hosts as if it lay in its own block.
 cimport cython
 
 from osc_rdma._core.domain cimport peer_of
-from osc_rdma._core.flush cimport complete
+from osc_rdma._core.flush cimport complete_transfers
 from osc_rdma._core.sync.lock_queue cimport Role, gate_writer_role, reader_role, writer_role
 from osc_rdma._core.sync.pscw cimport finish_and_signal
 from osc_rdma._core.sync.remote_counters cimport layout, offset_of, signal
@@ -73,7 +73,7 @@ cdef class Locks:
             finish_and_signal(peer, LOCK, -(WRITER if peer.holds_alone else READER).hold, False)
             peer.target.access = UNLOCKING
             held -= 1
-        complete(&peer.target, False, True)
+        complete_transfers(&peer.target, False, True)
         peer.target.access = CLOSED
         return 0
 
@@ -207,7 +207,7 @@ cdef inline int leave_gate(Locks self, Peer peer) except -1:
     """Once the peer's transfers are done. A message waits in the batch for the one that releases the peer's lock."""
     cdef RemoteCounters control = peer.control
     if is_pending(&peer.target) and (control.mapped or not peer.can_follow()):
-        complete(&peer.target, False, True)
+        complete_transfers(&peer.target, False, True)
     if control.mapped:
         return signal(self.gate, GATE, -GATE_WRITER.hold)
     return peer.endpoint.signal(control.remote, GATE, -GATE_WRITER.hold, is_pending(&peer.target))

@@ -3,7 +3,7 @@ from osc_rdma._core.flush cimport flush
 from osc_rdma._core.sync.remote_counters cimport RemoteCounters
 from osc_rdma._core.target cimport Peer, Target
 from osc_rdma._system.atomics cimport Bell, fetch_add as add_to_word, i64, ring
-from osc_rdma._transports.transfer cimport DONE, NEEDS_PYTHON, Transfer, has_gil
+from osc_rdma._transports.transfer cimport DONE, NEEDS_PYTHON, Transfer, holds_gil
 
 
 cdef class Counters:
@@ -22,10 +22,10 @@ cdef class Counters:
 
 
 cdef inline int count_mapped(Target *target, const Transfer *transfer, char *counters) except -1 nogil:
-    """Count a submitted transfer, unless its notification has travelled with it. NEEDS_PYTHON: that is yet to be done."""
+    """Count a submitted transfer, unless its notification has travelled with it. NEEDS_PYTHON: it is not counted."""
     if not transfer.notify:
         return DONE
-    if flush(target, False, has_gil(transfer)) or counters == NULL:
+    if flush(target, False, holds_gil(transfer)) or counters == NULL:
         return NEEDS_PYTHON
     add_to_word(<i64 *>(counters + transfer.notify), 1)
     ring(<Bell *>counters)

@@ -1,6 +1,6 @@
 from osc_rdma._core.domain cimport Domain
-from osc_rdma._core.target cimport Peer
 from osc_rdma._core.sync.remote_counters cimport layout, offset_of
+from osc_rdma._core.target cimport Peer
 from osc_rdma._memory.control cimport POSTS_A_WORD
 from osc_rdma._system.atomics cimport i64
 

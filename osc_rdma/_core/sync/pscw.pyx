@@ -5,7 +5,7 @@ target's next post follows its wait, which follows the origin's start.
 """
 
 from osc_rdma._core.domain cimport peer_of
-from osc_rdma._core.flush cimport Flush, begin_flush, complete as complete_transfers, push_flush
+from osc_rdma._core.flush cimport Flush, begin_flush, complete_transfers, push_flush
 from osc_rdma._core.sync.remote_counters cimport RemoteCounters, fetch_add, layout, offset_of, read, signal
 from osc_rdma._core.target cimport CLOSED, STARTED, is_pending
 from osc_rdma._system cimport atomics

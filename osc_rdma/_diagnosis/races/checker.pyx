@@ -12,7 +12,7 @@ cimport cython
 from cpython.ref cimport PyObject
 from libc.string cimport memcmp
 
-from osc_rdma._core.flush cimport complete
+from osc_rdma._core.flush cimport complete_transfers
 from osc_rdma._core.spans cimport pack_span
 from osc_rdma._core.submit cimport check_range, start_unobserved
 from osc_rdma._core.target cimport STARTED, mark_dirty
@@ -245,7 +245,9 @@ cdef int report_buffer(Checker self, Operation operation, str fault, str verb, S
 
 cdef int complete_applied(Checker self) except -1:
     """Complete what this checker has handed down. The target's counts stay, as it `holds_back`."""
-    return complete(&self.peer.target, False, True) if not is_mapped(self) or self.scope.domain.has_own_atomics else 0
+    if is_mapped(self) and not self.scope.domain.has_own_atomics:
+        return 0
+    return complete_transfers(&self.peer.target, False, True)
 
 
 cdef Bytes read_target(Checker self, const Span *span):

@@ -24,11 +24,11 @@ from osc_rdma._transports.keeper cimport Kept, keep
 from osc_rdma._transports.messages.active_messages cimport BULK, QUICK, ActiveMessages
 from osc_rdma._transports.messages.format cimport ACKNOWLEDGE, ONE_OFFER, PULLED, Request, Source, claim_chunk
 from osc_rdma._transports.messages.link cimport (
-    LinkState, claim, commit, expect, keep_until, lock_for_request, send_now, take_rejection,
+    LinkState, claim, commit, expect, keep_until, lock_for_request, send_now, pop_rejection,
 )
 from osc_rdma._transports.transfer cimport (
     ACCUMULATE, DONE, FAILED, LOCK_BUSY, LOST, NO_CREDIT, NOT_CONNECTED, PUT, REGION_UNKNOWN, Mark, Status, Transfer,
-    enter_region, has_gil, is_contiguous, leave_region, local_span, restart,
+    enter_region, holds_gil, is_contiguous, leave_region, local_span, restart,
 )
 
 cdef enum Way:
@@ -80,6 +80,7 @@ cdef class NeighbourEndpoint(ActiveMessages):
         cdef Status status
         if transfer.advance.way == UNDECIDED:
             transfer.advance.way = BY_CMA if not self.applies or self.prefers_cma(transfer) else BY_MESSAGES
+            empty_mark(&transfer.awaited, QUICK)
         if transfer.advance.way == BY_CMA:
             status = self.submit_copies(transfer)
             if status != FAILED or not self.applies or peek(&self.error) == EFAULT:  # which would crash the agent
@@ -133,46 +134,60 @@ cdef class NeighbourEndpoint(ActiveMessages):
         return peek(&self.polls) != before
 
     cdef Status submit_copies(self, Transfer *transfer) noexcept nogil:
+        cdef Request refused
+        cdef Status status = DONE
+        if transfer.advance.last:  # the target has begun the chunks from there up to `done`
+            if self.is_pending(QUICK, transfer.awaited.numbers[QUICK]):
+                return NO_CREDIT
+            if pop_rejection(self.link_of(QUICK), -transfer.advance.first, &refused):
+                transfer.advance.done = min(transfer.advance.done, transfer.advance.last)
+                poke(&self.refuses_offers, True)  # the same copy from here will succeed, or say why not
+            transfer.advance.last = 0
+        if transfer.advance.done < transfer.target.bytes:
+            status = self.copy_rest(transfer)
+        if status == NO_CREDIT:  # the target is at the buffer, whatever becomes of this call
+            keep_until(self.link_of(QUICK), transfer.awaited.numbers[QUICK],
+                       keep(local_span(transfer).owner, transfer.keeper), holds_gil(transfer))
+        elif status == DONE:
+            count_transfer(&self.copies, transfer)
+            poke(&self.last_used, now())
+        return status
+
+    cdef inline Status copy_rest(self, Transfer *transfer) noexcept nogil:
         cdef Status status = DONE
         cdef bint shares = (
-            transfer.target.bytes >= SHARED_FROM and transfer.kind < ACCUMULATE and is_contiguous(transfer)
-            and self.applies and not (self.has_bulk or self.progress.oversubscribed)
+            transfer.target.bytes >= SHARED_FROM and is_contiguous(transfer) and self.applies
+            and not (self.has_bulk or self.progress.oversubscribed or peek(&self.refuses_offers))
         )
-        empty_mark(&transfer.awaited, QUICK)
         if shares and self.link_of(QUICK) == NULL:
             return NOT_CONNECTED
         if not enter_region(transfer):
             return REGION_UNKNOWN
-        cdef void *thread = release_gil(has_gil(transfer) and transfer.target.bytes >= HOLD_GIL)
-        while status == DONE and (transfer.advance.done < transfer.target.bytes or transfer.advance.last):
+        cdef void *thread = release_gil(holds_gil(transfer) and transfer.target.bytes >= HOLD_GIL)
+        while status == DONE and transfer.advance.done < transfer.target.bytes:
             if transfer.kind >= ACCUMULATE:
                 status = self.get_operate_put(transfer)
-            elif shares:
+            elif not is_contiguous(transfer):
+                status = self.note_copy(transfer, move(self.pid, transfer), transfer.target.bytes)
+            elif shares and spin_lock.try_lock(&self.link_of(QUICK).offering):
                 status = self.copy_with_target(transfer)
             else:
-                status, transfer.advance.done = self.status_of(move(self.pid, transfer)), transfer.target.bytes
+                status = self.copy_up_to(transfer, transfer.target.bytes)
         leave_region(transfer)
         take_gil_back(thread)
-        if status == NO_CREDIT:  # the target is at the buffer, whatever becomes of this call
-            keep_until(self.link_of(QUICK), transfer.awaited.numbers[QUICK],
-                       keep(local_span(transfer).owner, transfer.keeper), has_gil(transfer))
-        elif status == DONE:
-            count_transfer(&self.copies, transfer)
-            poke(&self.last_used, now())
-        elif status != LOCK_BUSY and transfer.kind < ACCUMULATE:
-            transfer.advance.done = 0
         return status
 
-    cdef Status status_of(self, int error) noexcept nogil:
+    cdef inline Status note_copy(self, Transfer *transfer, int error, i64 end) noexcept nogil:
         if not error:
+            transfer.advance.done = end
             return DONE
         poke(&self.error, error)
         return LOST if error == ESRCH else FAILED
 
-    cdef Status copy_part(self, Transfer *transfer, i64 start, i64 end) noexcept nogil:
-        cdef i64 there = transfer.aim.remote.address + transfer.target.address + start
-        cdef char *here = <char *>local_span(transfer).address + start
-        return self.status_of(move_bytes(self.pid, transfer.kind == PUT, here, there, end - start))
+    cdef Status copy_up_to(self, Transfer *transfer, i64 end) noexcept nogil:
+        cdef i64 done = transfer.advance.done, there = transfer.aim.remote.address + transfer.target.address + done
+        cdef char *here = <char *>local_span(transfer).address + done
+        return self.note_copy(transfer, move_bytes(self.pid, transfer.kind == PUT, here, there, end - done), end)
 
     cdef Status get_operate_put(self, Transfer *transfer) noexcept nogil:
         """The next piece of a contiguous accumulate."""
@@ -192,58 +207,45 @@ cdef class NeighbourEndpoint(ActiveMessages):
             if memcmp(old, new, size):  # a needless put could undo a store of the target's
                 error = move_bytes(self.pid, True, <char *>new, transfer.aim.remote.address + offset, size)
         unlock_stripes(transfer.aim.control, stripes)
-        transfer.advance.done += 0 if error else size
-        return self.status_of(error)
+        return self.note_copy(transfer, error, done + size)
 
     cdef Status copy_with_target(self, Transfer *transfer) noexcept nogil:
-        """The next chunks. We claim them from the front and the target from the back, so we await none that it hasn't
-        begun. While we do, they are those from `last` up to `done`.
-        """
+        """We claim the next chunks from the front, and the target from the back. We await none that it hasn't begun."""
         cdef LinkState *link = self.link_of(QUICK)
         cdef i64[OFFERED_CHUNKS] numbers
-        cdef Request refused
         cdef Status status = DONE
-        cdef i64 start = transfer.advance.last, end = transfer.advance.done, ours = 0
-        if start:
-            transfer.advance.last = 0
-            if not take_rejection(link, -transfer.advance.first, &refused):
-                return DONE
-            poke(&self.refuses_offers, True)
-            return self.copy_part(transfer, start, end)  # the same copy from here will succeed, or say why not
-        start, end = end, min(transfer.target.bytes, end + CHUNK * OFFERED_CHUNKS)
-        transfer.advance.done = end
-        if peek(&self.refuses_offers) or not spin_lock.try_lock(&link.offering):
-            return self.copy_part(transfer, start, end)
+        cdef i64 start = transfer.advance.done, end = min(transfer.target.bytes, start + CHUNK * OFFERED_CHUNKS)
+        cdef i64 ours = 0
         cdef i64 chunks = (end - start + CHUNK - 1) // CHUNK, offer = peek(&link.slot.unclaimed) // ONE_OFFER + 1
         exchange(&link.slot.unclaimed, offer * ONE_OFFER + chunks)
-        offer_chunks(link, transfer, start, chunks, offer, numbers)
+        offer_chunks(link, transfer, end, chunks, offer, numbers)
         while claim_chunk(link.slot, offer):
-            if status == DONE:
-                status = self.copy_part(transfer, start + ours * CHUNK, min(start + (ours + 1) * CHUNK, end))
             ours += 1
+            status = status if status != DONE else self.copy_up_to(transfer, min(start + ours * CHUNK, end))
         spin_lock.unlock(&link.offering)
         if ours == chunks:
             return status
         transfer.advance.last, transfer.awaited.numbers[QUICK] = start + ours * CHUNK, numbers[ours]
-        if status != DONE:  # it will fail again, once the target is done with the buffer
-            transfer.advance.last, transfer.advance.done = 0, start
+        if status == DONE:
+            transfer.advance.done = end
+        else:  # it will fail again, once the target is done with the buffer
             poke(&self.refuses_offers, True)
         return NO_CREDIT
 
 
-cdef void offer_chunks(LinkState *link, Transfer *transfer, i64 start, i64 chunks, i64 offer,
+cdef void offer_chunks(LinkState *link, Transfer *transfer, i64 end, i64 chunks, i64 offer,
                        i64 *numbers) noexcept nogil:
-    """The last half of those from `start`, as far as there is room."""
+    """The last half of those up to `end`, as far as there is room."""
     cdef Request *request
     cdef i64 index, at
     transfer.advance.first = 0
     for index in range(chunks - 1, (chunks - 1) // 2, -1):
-        at = start + index * CHUNK
+        at = transfer.advance.done + index * CHUNK
         lock_for_request(link, False)
         if (request := claim(link, sizeof(Request) + sizeof(Source))) == NULL:
             break
         request.kind, request.flags, request.key = transfer.kind, PULLED | ACKNOWLEDGE, transfer.aim.remote.key
-        request.offset, request.size = transfer.target.address + at, min(transfer.advance.done - at, <i64>CHUNK)
+        request.offset, request.size = transfer.target.address + at, min(end - at, <i64>CHUNK)
         (<Source *>(request + 1))[0] = Source(own_pid, local_span(transfer).address + at, offer)
         transfer.advance.first = transfer.advance.first or link.sent + 1
         expect(link, Kept(NULL, NULL), 0, transfer.advance.first)

@@ -12,7 +12,9 @@ from osc_rdma._datatypes.layout cimport MAX_RUNS, Cursor, Fragment, Run, copy, p
 from osc_rdma._datatypes.reduction cimport element_budget
 from osc_rdma._system.atomics cimport peek, poke, release
 from osc_rdma._system.wait cimport Waiter
-from osc_rdma._transports.endpoint cimport Completion, Part, add_to_statistic, count_transfer, empty_mark, fail, wait_for
+from osc_rdma._transports.endpoint cimport (
+    Completion, Part, add_to_statistic, count_transfer, empty_mark, fail, wait_for,
+)
 from osc_rdma._transports.keeper cimport Kept, keep, let_go, new_block
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, FETCH, INDEXED, NO_PLACE, RECALLED, REQUEST_ADD, REQUEST_LOOK_UP, REQUEST_NOTIFY, REQUEST_SWAP,
@@ -20,12 +22,12 @@ from osc_rdma._transports.messages.format cimport (
 )
 from osc_rdma._transports.messages.layout_cache cimport CacheEntry, Directory, directory_for, find_place, take_place
 from osc_rdma._transports.messages.link cimport (
-    Expected, Link, claim, commit, expect, lock_for_request, poll, send_now, take_rejection, thread_mark,
+    Expected, Link, claim, commit, expect, lock_for_request, poll, send_now, pop_rejection, thread_mark,
 )
 from osc_rdma._transports.messages.replies cimport rejection_of
 from osc_rdma._transports.messages.stream cimport lend_pages
 from osc_rdma._transports.transfer cimport (
-    ACCUMULATE, APPLY, DONE, FAILED, NEEDS_PYTHON, NO_CREDIT, NOT_CONNECTED, QUEUED, Mark, has_gil, is_contiguous,
+    ACCUMULATE, APPLY, DONE, FAILED, NEEDS_PYTHON, NO_CREDIT, NOT_CONNECTED, QUEUED, Mark, holds_gil, is_contiguous,
     next_fragment, pass_fragment,
 )
 
@@ -47,7 +49,7 @@ cdef class ActiveMessages(Endpoint):
         self.dial, self.links, self.has_bulk = dial, [], lanes > 1
 
     cdef int connect(self, Transfer *transfer) except -1 nogil:
-        return self.connect_lane(transfer.awaited.lane) if has_gil(transfer) else NEEDS_PYTHON
+        return self.connect_lane(transfer.awaited.lane) if holds_gil(transfer) else NEEDS_PYTHON
 
     cdef int connect_lane(self, int lane) except -1 with gil:
         cdef Link link = self.dial(lane)
@@ -104,7 +106,7 @@ cdef class ActiveMessages(Endpoint):
             add_operands(link, request, transfer, in_place)
             count_in(&self.lanes[lane], link, transfer, uses_buffer=fetches or in_place)
             pass_fragment(transfer, &after, &fragment)
-            commit(link, request, has_gil(transfer))
+            commit(link, request, holds_gil(transfer))
         if streams and fetches:
             send_now(link)
         return QUEUED
@@ -112,7 +114,7 @@ cdef class ActiveMessages(Endpoint):
     cdef Status submit_notification(self, Transfer *transfer, int lane) noexcept nogil:
         """Behind the transfer's requests, of which the target must have refused none."""
         cdef LinkState *link = self.link_of(lane)
-        lock_for_request(link, has_gil(transfer))
+        lock_for_request(link, holds_gil(transfer))
         cdef Request *request = claim(link, sizeof(Request))
         if request == NULL:
             transfer.awaited.room = sizeof(Request)
@@ -160,7 +162,7 @@ cdef class ActiveMessages(Endpoint):
         cdef int lane
         for lane in range(2):
             if part is None or lane == part.mark.lane:
-                found |= take_rejection(self.link_of(lane), peek(&self.key) if part is None else -part.first, &request)
+                found |= pop_rejection(self.link_of(lane), peek(&self.key) if part is None else -part.first, &request)
         if found:
             low[0], high[0] = request.offset, request.offset + request.size
         return found
@@ -217,7 +219,7 @@ cdef class ActiveMessages(Endpoint):
     cdef i64 finish(self, Atomic atomic) except? -1:
         cdef Request request
         self.wait_until(QUICK, atomic.number, True)
-        if take_rejection(self.link_of(QUICK), atomic.key, &request):
+        if pop_rejection(self.link_of(QUICK), atomic.key, &request):
             raise Error(MPI.ERR_WIN, f"rank {self.rank} has freed the window")
         return atomic.old
 
@@ -291,7 +293,7 @@ cdef inline i64 fragment_budget(const LinkState *link, const Transfer *transfer,
 cdef inline Request *claim_fragment(LinkState *link, Transfer *transfer, const Fragment *fragment,
                                     i64 extra) noexcept nogil:
     """Claim a request and describe the fragment's blocks in it, unless the target remembers them."""
-    lock_for_request(link, has_gil(transfer))
+    lock_for_request(link, holds_gil(transfer))
     cdef Directory *directory = directory_for(&link.stream, fragment)
     cdef CacheEntry *place = find_place(directory, fragment) if directory else NULL
     cdef Request head = Request(

@@ -62,7 +62,7 @@ cdef i64 commit(LinkState *link, Request *request, bint has_gil) noexcept nogil
 cdef void send_now(LinkState *link) noexcept nogil
 cdef void keep_until(LinkState *link, i64 number, Kept kept, bint has_gil) noexcept nogil
 cdef Status poll(LinkState *link, i64 number, i64 room, bint has_gil, Waiter *waiter, bint is_urgent) noexcept nogil
-cdef bint take_rejection(LinkState *link, i64 key, Request *request) noexcept nogil
+cdef bint pop_rejection(LinkState *link, i64 key, Request *request) noexcept nogil
 
 cdef int thread_mark() noexcept nogil
 cdef Link link_over_wire(Wire *wire)

@@ -392,7 +392,7 @@ cdef Status poll(LinkState *link, i64 number, i64 room, bint has_gil, Waiter *wa
     return LOST if turn.error else NO_CREDIT
 
 
-cdef bint take_rejection(LinkState *link, i64 key, Request *request) noexcept nogil:
+cdef bint pop_rejection(LinkState *link, i64 key, Request *request) noexcept nogil:
     if link == NULL or not peek(&link.rejection_count):
         return False
     lock(link)

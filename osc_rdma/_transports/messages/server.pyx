@@ -333,9 +333,11 @@ cdef bint transfer(Session *session, const Request *request, const Exposure *exp
     if request.blocks and not read_blocks(&session.stream, request, rest, &fragment):
         return False
     rest += described(request)
-    if exposure and exposure.role == MEMORY and request.kind == REQUEST_APPLY:
+    if exposure == NULL or exposure.role == WORDS or (request.kind == REQUEST_APPLY and exposure.role != MEMORY):
+        return reject(session, request)
+    if request.kind == REQUEST_APPLY:  # its handler checks the keys
         return update(session, request, exposure, &fragment, 0, 0, rest)
-    if exposure == NULL or exposure.role == WORDS or request.kind == REQUEST_APPLY or not bounds(&fragment, &low, &high):
+    if not bounds(&fragment, &low, &high):
         return reject(session, request)
     if exposure.role == MEMORY:
         if low < 0 or high > exposure.size:

@@ -35,8 +35,8 @@ from osc_rdma._transports.ofi.fabric cimport Port
 from osc_rdma._transports.ofi.pinning cimport Pinned, pinned_for
 from osc_rdma._transports.ofi.posting cimport READ, SEGMENT, SMALL, WRITE, Fabric, Name, lock, unlock
 from osc_rdma._transports.transfer cimport (
-    ACCUMULATE, DONE, GET, LENT, LOCK_BUSY, LOST, NO_CREDIT, NOT_CONNECTED, PUT, QUEUED, Kind, Mark, Remote, Status,
-    Transfer, has_gil, is_contiguous, local_span, restart,
+    ACCUMULATE, DONE, GET, LENT, LOCK_BUSY, LOST, NEEDS_PYTHON, NO_CREDIT, NOT_CONNECTED, PUT, QUEUED, Kind, Mark,
+    Remote, Status, Transfer, holds_gil, is_contiguous, local_span, restart,
 )
 
 cdef enum:
@@ -251,9 +251,8 @@ cdef class RdmaEndpoint(ActiveMessages):
         if transfer.awaited.lane != RDMA:
             return ActiveMessages.connect(self, transfer)
         cdef i64 recalls = peek(&self.connection.channel.recalls)
-        cdef int status = self.ask_for_region(transfer.aim.remote, transfer.target.low, LEND, &region, has_gil(transfer))
-        if status:
-            return status
+        if self.ask_for_region(transfer.aim.remote, transfer.target.low, LEND, &region, holds_gil(transfer)):
+            return NEEDS_PYTHON
         spin_lock.lock(&self.keys_lock)
         if self.recalls < recalls:
             self.keys.forget()
@@ -276,7 +275,7 @@ cdef class RdmaEndpoint(ActiveMessages):
         if transfer.kind == PUT and local.bytes <= (SMALL if local.owner == NULL else fabric.inject_size):
             rdma.is_staged = local.owner == NULL  # it may lie on a stack, and a provider may put off even an injection
         elif fabric.registers_origin:
-            if has_gil(transfer) and transfer.advance.done % fabric.largest == 0:  # or else it has been staged so far
+            if holds_gil(transfer) and transfer.advance.done % fabric.largest == 0:  # or else it has been staged so far
                 pinned = pin(fabric, transfer)
             rdma.is_staged = pinned.owner == NULL
             rdma.descriptor = NULL if rdma.is_staged else (<Pinned>pinned.owner).registered.descriptor
@@ -284,7 +283,7 @@ cdef class RdmaEndpoint(ActiveMessages):
             rdma.local, rdma.remote = <char *>local.address + done, remote + done
             rdma.size = min(local.bytes - done, min(<i64>SEGMENT, fabric.largest) if rdma.is_staged else fabric.largest)
             outcome = self.connection.begin(
-                rdma, Held(keep(local.owner, transfer.keeper), keep(pinned.owner, NULL)), &number, has_gil(transfer))
+                rdma, Held(keep(local.owner, transfer.keeper), keep(pinned.owner, NULL)), &number, holds_gil(transfer))
             if outcome == RECALLED or outcome == NO_ROOM:
                 break
             raise_to(&self.last, number)
@@ -299,7 +298,7 @@ cdef class RdmaEndpoint(ActiveMessages):
         transfer.awaited.numbers[RDMA] = min(peek(&self.connection.released) + 1, number)
         if peek(&self.connection.released) < number:
             return NO_CREDIT
-        return LOST if self.is_lost(has_gil(transfer)) else LOCK_BUSY  # other channels have the whole pool
+        return LOST if self.is_lost(holds_gil(transfer)) else LOCK_BUSY  # other channels have the whole pool
 
     cdef bint is_lost(self, bint has_gil) noexcept nogil:
         cdef int error = self.connection.look(has_gil)

@@ -4,6 +4,8 @@ import functools
 import sys
 
 import numpy as np
+from support.extension import built
+from support.launch import TESTS
 from support.ofi import counted, hosts_with_cards, work_of
 from support.process import MIB
 from support.reporting import finish
@@ -13,6 +15,7 @@ profile = hosts_with_cards(sys.argv[1]).profile
 WRITE = {"writes": 1} if profile.delivers else {"writes": 1, "reads": 1}  # the read shows that the write has landed
 READ = {"reads": 1}
 COPY = {"copies": 1}
+caller = built(TESTS / "compiled" / "caller.pyx") if sys.argv[1] == "verbs" else None
 
 
 def check_transfers(w):
@@ -21,6 +24,7 @@ def check_transfers(w):
     assert cost(lambda: w.win.Put(tiny, 1, start)) == WRITE
     assert cost(lambda: w.win.Put(small, 1, start)) == WRITE | COPY
     assert cost(lambda: w.win.Get(tiny, 1, start)) == READ | COPY
+    assert caller is None or cost(lambda: caller.put(w.win, 1, start, 7)) == WRITE | COPY
     with counted() as work:
         assert cost(lambda: w.win.Put(large, 1, start)) == WRITE
         assert cost(lambda: w.win.Get(large, 1, start)) == READ
