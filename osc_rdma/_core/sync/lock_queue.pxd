@@ -11,9 +11,9 @@ cdef struct Role:
     i64 ticket     # what it adds to `arrivals`, and later to `departures`
 
 
-cdef const Role *reader_role() noexcept
-cdef const Role *writer_role() noexcept
-cdef const Role *gate_writer_role() noexcept
+cdef Role reader       # shares a door with readers
+cdef Role writer       # with nobody
+cdef Role gate_writer  # with its own kind, but not with readers
 
 
 cdef class Claim:
@@ -24,5 +24,5 @@ cdef class Claim:
     cdef int add_door(self, RemoteCounters words, i64 door, const Role *role) except -1
     cdef bint attempt(self) except -1
     cdef int wait(self) except -1
-    cdef int give_up(self) except -1
-    cdef bint is_clear(self) noexcept
+    cdef int acquire(self, bint attempted, list unreleased) except -1
+    cdef int give_up(self, list unreleased) except -1

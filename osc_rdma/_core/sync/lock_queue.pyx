@@ -20,11 +20,12 @@ cimport cython
 from cpython.ref cimport PyObject
 from libc.stdint cimport int32_t
 
-from osc_rdma._core.sync.remote_counters cimport layout, offset_of, read, signal
-from osc_rdma._system cimport atomics
+from osc_rdma._core.sync.remote_counters cimport begin_add, finish, layout, offset_of, read, signal
 from osc_rdma._system.atomics cimport Bell, now
 from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause
 from osc_rdma._transports.endpoint cimport Atomic
+
+import contextlib
 
 from mpi4py import MPI
 
@@ -52,24 +53,9 @@ cdef i64 READER_MARKS = WRITER_MARK - READER_MARK, WRITER_MARKS = -WRITER_MARK
 # carries into the writers' in both words. That looks like a writer who departs with the readers ahead of it.
 cdef i64 READER_TICKET = 1, WRITER_TICKET = <i64>1 << 32
 
-cdef Role reader = Role(READER, WRITERS, READER_MARK, WRITER_MARKS, READER_TICKET)
-cdef Role writer = Role(WRITER, READERS | WRITERS, WRITER_MARK, READER_MARKS | WRITER_MARKS, WRITER_TICKET)
-cdef Role gate_writer = Role(WRITER, READERS, WRITER_MARK, READER_MARKS, WRITER_TICKET)
-
-
-cdef const Role *reader_role() noexcept:
-    """Shares a door with readers."""
-    return &reader
-
-
-cdef const Role *writer_role() noexcept:
-    """Shares a door with nobody."""
-    return &writer
-
-
-cdef const Role *gate_writer_role() noexcept:
-    """Shares a door with its own kind, but not with readers."""
-    return &gate_writer
+reader = Role(READER, WRITERS, READER_MARK, WRITER_MARKS, READER_TICKET)
+writer = Role(WRITER, READERS | WRITERS, WRITER_MARK, READER_MARKS | WRITER_MARKS, WRITER_TICKET)
+gate_writer = Role(WRITER, READERS, WRITER_MARK, READER_MARKS, WRITER_TICKET)
 
 
 cdef inline int32_t count_of(i64 word, i64 ticket) noexcept:
@@ -113,17 +99,6 @@ cdef class QueueEntry:
     cdef i64 state, departures  # as last seen
     cdef Atomic answer
 
-    cdef Atomic begin_add(self, i64 offset, i64 value):
-        cdef Atomic atomic
-        if self.words.mapped == NULL:
-            return self.words.endpoint.fetch_add(self.words.remote, self.door + offset, value)
-        atomic = Atomic.__new__(Atomic)
-        atomic.old = atomics.fetch_add(<i64 *>(self.words.mapped + self.door + offset), value)
-        return atomic
-
-    cdef i64 finish(self, Atomic atomic) except? -1:
-        return atomic.old if self.words.mapped else self.words.endpoint.finish(atomic)
-
     cdef int post(self, i64 offset, i64 value) except -1:
         """Add to a word, by the next `send` or round trip."""
         if self.words.mapped:
@@ -150,10 +125,10 @@ cdef class QueueEntry:
 
     cdef int join_queue(self) except -1:
         self.keep(0, self.role.mark)
-        cdef Atomic drawn = self.begin_add(ARRIVALS, self.role.ticket)
+        cdef Atomic drawn = begin_add(self.words, self.door + ARRIVALS, self.role.ticket)
         self.queued = True
         self.look(True)  # in the same round trip
-        self.ticket = self.finish(drawn)
+        self.ticket = finish(self.words, drawn)
         return 0
 
     cdef int look(self, bint at_queue) except -1:
@@ -161,10 +136,10 @@ cdef class QueueEntry:
         if at_queue and self.words.mapped:
             self.departures = read(self.words, self.door + DEPARTURES)
         elif at_queue:
-            departures = self.begin_add(DEPARTURES, 0)
+            departures = begin_add(self.words, self.door + DEPARTURES, 0)
         self.state = read(self.words, self.door)
         if departures is not None:
-            self.departures = self.finish(departures)
+            self.departures = finish(self.words, departures)
         if not self.state & (READER_MARKS if self.role.mark == READER_MARK else WRITER_MARKS):
             self.keep(0, self.marks + self.role.mark)  # the count of marks has wrapped to zero, and hides the queue
         return 0
@@ -230,7 +205,7 @@ cdef class QueueEntry:
 @cython.final
 @cython.freelist(8)
 cdef class Claim:
-    """One call's claim on its doors. After any exception, `give_up` must follow.
+    """One call's claim on its doors.
 
     `met` is the window's memory of the waiters that it has met. `hurried`: this process holds a lock already.
     """
@@ -249,13 +224,13 @@ cdef class Claim:
         cdef QueueEntry place, first = self.places[0]
         cdef bint taken = True
         for place in self.places:
-            place.answer = place.begin_add(0, place.role.hold)
+            place.answer = begin_add(place.words, place.door, place.role.hold)
             place.held = place.role.hold
         for place in self.places:
             if place.words is not first.words:  # `finish` sends those, and may spare the target's agent a waking
                 place.send()
         for place in self.places:
-            place.state = place.finish(place.answer)
+            place.state = finish(place.words, place.answer)
             if not place.is_free() or (not place.queued and place.state & place.role.yields_to):
                 taken = False
         if not taken:
@@ -279,8 +254,17 @@ cdef class Claim:
             place.leave_queue(place.held)
         return 0
 
-    cdef int give_up(self) except -1:
-        """Leave every door and queue, even if one fails. What an interrupt has left is done by the next call."""
+    cdef int acquire(self, bint attempted, list unreleased) except -1:
+        """Take all doors, or raise with none."""
+        try:
+            return self.wait() if attempted or not self.attempt() else 0
+        except BaseException:
+            with contextlib.suppress(MPI.Exception):  # the first exception names the cause
+                self.give_up(unreleased)
+            raise
+
+    cdef int give_up(self, list unreleased) except -1:
+        """Leave every door and queue, even if one fails. After an interrupt it is in `unreleased`, for another call."""
         cdef QueueEntry place
         failure = None
         for place in self.places:
@@ -290,15 +274,8 @@ cdef class Claim:
                 place.held = place.marks = place.queued = 0  # out of reach for good
                 failure = failure or error
             except BaseException as error:
+                unreleased.append(self)
                 failure = error
         if failure is not None:
             raise failure
         return 0
-
-    cdef bint is_clear(self) noexcept:
-        """Whether nothing is left to give up."""
-        cdef QueueEntry place
-        for place in self.places:
-            if place.held or place.marks or place.queued:
-                return False
-        return True

@@ -16,23 +16,18 @@ cimport cython
 
 from osc_rdma._core.domain cimport peer_of
 from osc_rdma._core.flush cimport complete
-from osc_rdma._core.sync.lock_queue cimport Role, gate_writer_role, reader_role, writer_role
+from osc_rdma._core.sync.lock_queue cimport Role, gate_writer, reader, writer
 from osc_rdma._core.sync.pscw cimport finish_and_signal
-from osc_rdma._core.sync.remote_counters cimport layout, offset_of, signal
+from osc_rdma._core.sync.remote_counters cimport begin_add, layout, offset_of, signal
 from osc_rdma._core.target cimport CLOSED, SHARED, UNLOCKING, is_pending
 from osc_rdma._system cimport atomics
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.wait cimport spin_while_set
 
-from mpi4py import MPI
-
 cdef enum:
     TURNS_BEFORE_QUEUEING = 64  # a microsecond or two: a short hold ends sooner than a queue is joined and left
 
 cdef i64 LOCK = offset_of(&layout().lock), GATE = offset_of(&layout().gate)
-cdef const Role *READER = reader_role()
-cdef const Role *WRITER = writer_role()
-cdef const Role *GATE_WRITER = gate_writer_role()
 
 cdef i64 held = 0  # locks of this process, in all its windows
 
@@ -48,17 +43,16 @@ cdef class Locks:
     cdef int lock(self, Peer peer, bint exclusive) except -1:
         global held
         cdef RemoteCounters control = peer.control
-        cdef const Role *role = WRITER if exclusive else READER
+        cdef const Role *role = &writer if exclusive else &reader
         cdef RemoteCounters gate = gate_of(self, control) if exclusive and self.gated else None
         cdef Claim claim
-        if self.unreleased:
-            release_leftovers(self)
+        release_leftovers(self)
         if not (control.mapped and enter_both(control, role, gate)):
             claim = Claim(self.met, held > 0)
             claim.add_door(control, LOCK, role)
             if gate is not None:
-                claim.add_door(gate, GATE, GATE_WRITER)
-            acquire(self, claim, control.mapped != NULL)
+                claim.add_door(gate, GATE, &gate_writer)
+            claim.acquire(control.mapped != NULL, self.unreleased)
         peer.holds_alone, peer.holds_gate = exclusive, gate is not None
         held += 1
         return 0
@@ -70,7 +64,7 @@ cdef class Locks:
             if peer.holds_gate:
                 leave_gate(self, peer)
                 peer.holds_gate = False
-            finish_and_signal(peer, LOCK, -(WRITER if peer.holds_alone else READER).hold, False)
+            finish_and_signal(peer, LOCK, -(writer.hold if peer.holds_alone else reader.hold), False)
             peer.target.access = UNLOCKING
             held -= 1
         complete(&peer.target, False, True)
@@ -81,13 +75,12 @@ cdef class Locks:
         global held
         cdef Claim claim = None
         cdef RemoteCounters words
-        if self.unreleased:
-            release_leftovers(self)
-        if not (self.one_gate and enter(own_gate(self), GATE, READER)):
+        release_leftovers(self)
+        if not (self.one_gate and enter(own_gate(self), GATE, &reader)):
             claim = Claim(self.met, held > 0)
             for words in everyone_of(self):
-                claim.add_door(words, GATE if self.gated else LOCK, READER)
-            acquire(self, claim, self.one_gate)
+                claim.add_door(words, GATE if self.gated else LOCK, &reader)
+            claim.acquire(self.one_gate, self.unreleased)
         self.all_held, self.holds_all = claim, True
         held += 1
         return 0
@@ -98,8 +91,8 @@ cdef class Locks:
         self.all_held, self.holds_all = None, False
         held -= 1
         if claim is None:
-            return signal(self.gate, GATE, -READER.hold)
-        return give_up(self, claim)
+            return signal(self.gate, GATE, -reader.hold)
+        return claim.give_up(self.unreleased)
 
     cdef list held_doors(self):
         """Each as its control block, its offset there, and whether it is held as a reader."""
@@ -122,36 +115,27 @@ cdef class Locks:
         """
         cdef RemoteCounters words
         release_leftovers(self)
-        questions = [(words, words.endpoint.fetch_add(words.remote, GATE, 0)) for words in list(self.far_gates)]
+        questions = [(words, begin_add(words, GATE, 0)) for words in list(self.far_gates)]
         for words, _ in questions:
             words.endpoint.send()
         for words, question in questions:
             words.endpoint.finish(question)
         return 0
 
-
-@cython.final
-cdef class Mutex:
-    """Rank 0's lock, for a client without epochs. It keeps out only those who also take it."""
-
-    cdef Locks locks
-
-    def __init__(self, Locks locks not None):
-        self.locks = locks
-
-    def acquire(self):
-        self.locks.domain.require_open()
-        cdef Peer first = peer_of(self.locks.domain, 0)
+    def acquire_mutex(self):
+        """Rank 0's lock, for a client without epochs. It keeps out only those who also take it."""
+        self.domain.require_open()
+        cdef Peer first = peer_of(self.domain, 0)
         if first.target.access == UNLOCKING:  # an interrupted release
-            self.locks.unlock(first)
-        self.locks.lock(first, True)
+            self.unlock(first)
+        self.lock(first, True)
         first.target.access = SHARED  # others may still accumulate
 
-    def release(self):
+    def release_mutex(self):
         """Unless it is not held."""
-        cdef Peer first = peer_of(self.locks.domain, 0)
+        cdef Peer first = peer_of(self.domain, 0)
         if first.target.access != CLOSED:
-            self.locks.unlock(first)
+            self.unlock(first)
 
 
 cdef inline bint enter(RemoteCounters words, i64 door, const Role *role) except -1:
@@ -170,36 +154,15 @@ cdef inline bint enter_both(RemoteCounters control, const Role *role, RemoteCoun
     """Take a mapped lock, and the gate unless that is None; or neither."""
     if not enter(control, LOCK, role):
         return False
-    if gate is None or enter(gate, GATE, GATE_WRITER):
+    if gate is None or enter(gate, GATE, &gate_writer):
         return True
     signal(control, LOCK, -role.hold)
     return False
 
 
-cdef int acquire(Locks self, Claim claim, bint attempted) except -1:
-    try:
-        if attempted or not claim.attempt():
-            claim.wait()
-    except BaseException:
-        try:
-            give_up(self, claim)
-        except MPI.Exception:
-            pass  # the first exception names the cause
-        raise
-    return 0
-
-
-cdef int give_up(Locks self, Claim claim) except -1:
-    try:
-        return claim.give_up()
-    finally:
-        if not claim.is_clear():
-            self.unreleased.append(claim)
-
-
-cdef int release_leftovers(Locks self) except -1:
+cdef inline int release_leftovers(Locks self) except -1:
     while self.unreleased:
-        give_up(self, self.unreleased.pop())
+        (<Claim>self.unreleased.pop()).give_up(self.unreleased)
     return 0
 
 
@@ -209,8 +172,8 @@ cdef inline int leave_gate(Locks self, Peer peer) except -1:
     if is_pending(&peer.target) and (control.mapped or not peer.can_follow()):
         complete(&peer.target, False, True)
     if control.mapped:
-        return signal(self.gate, GATE, -GATE_WRITER.hold)
-    return peer.endpoint.signal(control.remote, GATE, -GATE_WRITER.hold, is_pending(&peer.target))
+        return signal(self.gate, GATE, -gate_writer.hold)
+    return peer.endpoint.signal(control.remote, GATE, -gate_writer.hold, is_pending(&peer.target))
 
 
 cdef inline RemoteCounters own_gate(Locks self):
@@ -230,12 +193,8 @@ cdef inline RemoteCounters gate_of(Locks self, RemoteCounters control):
 cdef list everyone_of(Locks self):
     """In the same order of hosts, or of ranks, at every origin."""
     cdef int rank
-    if self.everyone is not None:
-        return self.everyone
-    if self.one_gate:
-        self.everyone = [own_gate(self)]
-    elif self.gated:
+    if self.everyone is None and self.gated:
         self.everyone = [gate_of(self, peer_of(self.domain, rank).control) for rank in self.team.counterparts]
-    else:
+    elif self.everyone is None:
         self.everyone = [peer_of(self.domain, rank).control for rank in range(self.domain.size)]
     return self.everyone

@@ -6,7 +6,7 @@ target's next post follows its wait, which follows the origin's start.
 
 from osc_rdma._core.domain cimport peer_of
 from osc_rdma._core.flush cimport Flush, begin_flush, complete as complete_transfers, push_flush
-from osc_rdma._core.sync.remote_counters cimport RemoteCounters, fetch_add, layout, offset_of, read, signal
+from osc_rdma._core.sync.remote_counters cimport RemoteCounters, fetch_add, read, signal
 from osc_rdma._core.target cimport CLOSED, STARTED, is_pending
 from osc_rdma._system cimport atomics
 from osc_rdma._system.wait cimport serve_arrived
@@ -34,33 +34,29 @@ cdef int start(Domain domain, tuple targets) except -1:
 
 
 cdef int complete(Domain domain, tuple targets) except -1:
-    domain.begin_synchronising()
-    try:
-        return finish_access(domain, targets)
-    finally:
-        domain.synchronising = False
-
-
-cdef int finish_access(Domain domain, tuple targets) except -1:
     cdef Peer peer
     cdef Flush flush
     cdef int rank
-    for rank in targets:
-        peer = peer_of(domain, rank)
-        if peer.target.access == STARTED:
-            finish_and_signal(peer, offset_of(&layout().completes), 1, True)
-            peer.target.access = CLOSED
-    for rank in targets:
+    domain.begin_synchronising()
+    try:
+        for rank in targets:
+            peer = peer_of(domain, rank)
+            if peer.target.access == STARTED:
+                finish_and_signal(peer, offset_of(&layout().completes), 1, True)
+                peer.target.access = CLOSED
         # MPI asks for completion at the origin only. But only the target can tell that a cached region is gone.
-        peer = peer_of(domain, rank)
-        if is_pending(&peer.target):
-            begin_flush(&flush, &peer.target, peer.regions is None or peer.control.mapped, True)
-            push_flush(&flush, True)
-            if peer.endpoint is not None:
-                peer.endpoint.send()
-    for rank in targets:
-        peer = peer_of(domain, rank)
-        complete_transfers(&peer.target, peer.regions is None or peer.control.mapped, True)
+        for rank in targets:
+            peer = peer_of(domain, rank)
+            if is_pending(&peer.target):
+                begin_flush(&flush, &peer.target, peer.regions is None or peer.control.mapped, True)
+                push_flush(&flush, True)
+                if peer.endpoint is not None:
+                    peer.endpoint.send()
+        for rank in targets:
+            peer = peer_of(domain, rank)
+            complete_transfers(&peer.target, peer.regions is None or peer.control.mapped, True)
+    finally:
+        domain.synchronising = False
     return 0
 
 

@@ -2,7 +2,7 @@ from osc_rdma._memory.control cimport Control
 from osc_rdma._system cimport atomics
 from osc_rdma._system.atomics cimport Bell, i64, ring
 from osc_rdma._system.wait cimport Progress
-from osc_rdma._transports.endpoint cimport Endpoint
+from osc_rdma._transports.endpoint cimport Atomic, Endpoint
 from osc_rdma._transports.transfer cimport Remote
 
 
@@ -37,6 +37,19 @@ cdef inline i64 fetch_add(RemoteCounters words, i64 offset, i64 value) except? -
     if words.mapped:
         return atomics.fetch_add(<i64 *>(words.mapped + offset), value)
     return words.endpoint.finish(words.endpoint.fetch_add(words.remote, offset, value))
+
+
+cdef inline Atomic begin_add(RemoteCounters words, i64 offset, i64 value):
+    """`fetch_add` in two steps, so that round trips overlap. `finish` is the second."""
+    if words.mapped == NULL:
+        return words.endpoint.fetch_add(words.remote, offset, value)
+    cdef Atomic atomic = Atomic.__new__(Atomic)
+    atomic.old = fetch_add(words, offset, value)
+    return atomic
+
+
+cdef inline i64 finish(RemoteCounters words, Atomic atomic) except? -1:
+    return atomic.old if words.mapped else words.endpoint.finish(atomic)
 
 
 cdef inline int signal(RemoteCounters words, i64 offset, i64 value) except -1:

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from osc_rdma._core import connect
 from osc_rdma._core.collective import collective_call, require_equal
 from osc_rdma._core.sync.fence import Fences
-from osc_rdma._core.sync.locks import Locks, Mutex
+from osc_rdma._core.sync.locks import Locks
 from osc_rdma._core.sync.notify import Counters
 from osc_rdma._data import memory
 from osc_rdma._data.array import files, grids, halos
@@ -40,7 +40,6 @@ from osc_rdma._team.collectives import together
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-_FREED = "the array has been freed"
 _Integers = SupportsIndex | Sequence[SupportsIndex]
 _Flags = bool | Sequence[bool]
 
@@ -124,7 +123,6 @@ class GlobalArray(Writable, Shortcuts):
         owners = RankOwners(domain)
         self._connect(distribution, owners)
         self._fences, self._locks = Fences(domain), Locks(domain)
-        self._mutex = Mutex(self._locks)
         self._thread_lock, self._lock_depth = threading.RLock(), 0
         padded: NDArray[Any] = np.ndarray(
             distribution.padded_shape(comm.rank), self.dtype, memoryview(domain.memory.view)
@@ -280,7 +278,7 @@ class GlobalArray(Writable, Shortcuts):
     def _own_views(self) -> tuple[NDArray[Any], NDArray[Any]]:
         views = self._views
         if not views:
-            raise Error(MPI.ERR_WIN, _FREED)
+            raise Error(MPI.ERR_WIN, "the array has been freed")
         if not self._domain.closed:
             self._domain.team.poll()
         return views
@@ -290,14 +288,14 @@ class GlobalArray(Writable, Shortcuts):
 
     def _take_mutex(self) -> None:
         self._domain.team.poll()
-        self._mutex.acquire()
+        self._locks.acquire_mutex()
 
     def _release_mutex(self) -> None:
         """A method, since the body of a generator runs without the package lock."""
-        self._mutex.release()
+        self._locks.release_mutex()
 
     def _check_free(self) -> None:
         if self._lock_depth:
             raise Error(MPI.ERR_RMA_SYNC, "an epoch is open: the array's lock is held")
-        self._mutex.release()  # after an interrupt
+        self._locks.release_mutex()  # after an interrupt
         self._locks.wait_for_releases()
