@@ -9,7 +9,6 @@ cdef class Access:
     cdef char *memory_of(self, int rank) except? NULL
     cdef int start(self, int rank, Transfer *transfer) except -1
     cdef int order(self, int rank) except -1
-    cdef int drain(self) except -1
     cpdef int hold(self, i64 size) except -1
     cpdef int push(self) except -1
     cpdef bint test(self) except -1

@@ -23,14 +23,10 @@ cdef class Access:
         """Complete what this access has begun on one owner."""
         raise NotImplementedError
 
-    cdef int drain(self) except -1:
-        """Complete all that this access has begun. It may then begin more."""
-        raise NotImplementedError
-
     cpdef int hold(self, i64 size) except -1:
         """Say that the next transfers will hold so many bytes of temporaries. Past a bound, wait for earlier ones."""
         if self.held + size > MOST_HELD:
-            self.drain()
+            self.wait()
             self.held = 0
         self.held += size
         return 0
@@ -45,4 +41,5 @@ cdef class Access:
         return True
 
     cpdef int wait(self) except -1:
-        return self.drain()
+        """Complete all that this access has begun. It may then begin more."""
+        raise NotImplementedError

@@ -78,7 +78,7 @@ cdef class RankAccess(Access):
             are_over &= push_flush(<Flush *><char *>flushes + index, True) != NO_CREDIT
         return are_over
 
-    cdef int drain(self) except -1:
+    cpdef int wait(self) except -1:
         cdef Py_ssize_t index
         cdef bytearray flushes
         self.end_copies()
@@ -118,5 +118,5 @@ cdef class RankAccess(Access):
             require_usable(self.domain)
             if not (self.gets is None or self.gets.test()) or not (self.peers is None or self.push_flushes()):
                 return False
-        self.drain()
+        self.wait()
         return True

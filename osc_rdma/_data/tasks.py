@@ -24,13 +24,10 @@ _Users = dict[GlobalArray, "weakref.ref[_Tasks]"]  # a communicator's counters, 
 
 
 @locked_methods
-class _Tasks:
+class _Tasks(Iterator[int]):
     def __init__(self, count: int, counter: GlobalArray) -> None:
         self._count = count
         self.counter: GlobalArray | None = counter
-
-    def __iter__(self) -> _Tasks:
-        return self
 
     def __next__(self) -> int:
         if self.counter is not None and (number := int(self.counter.fetch_op(0, 1))) < self._count:

@@ -19,7 +19,7 @@ from osc_rdma._data.array.moves cimport run_moves
 from osc_rdma._data.ranks cimport require_usable
 from osc_rdma._system.atomics cimport acquire, i64, peek, poke, release
 from osc_rdma._system.package_lock cimport package_lock
-from osc_rdma._system.wait cimport Waiter, begin, end, pause, serve_arrived
+from osc_rdma._system.wait cimport Waiter, begin, pause, serve_arrived
 from osc_rdma._transports.endpoint cimport count_bytes
 from osc_rdma._transports.transfer cimport PUT, Transfer, describe_bytes
 
@@ -84,8 +84,14 @@ cdef class Ghosts:
             self.outgoing.append(route)
 
     def update(self):
+        """It waits for its partners anyway. So each gets its message as soon as it has begun."""
+        cdef Waiter waiter
+        cdef int late
         self.open_update()
-        self.send_when_ready()
+        begin(&waiter, NULL)
+        while (late := self.send(True)) >= 0:
+            pause(&waiter, self.domain.team, late)
+            self.domain.require_open()
         self.finish(self.begun, True)
         self.is_interrupted = False
 
@@ -104,19 +110,6 @@ cdef class Ghosts:
         self.begun, self.is_interrupted = self.begun + 1, True
         release(word_before(self.mailbox), self.begun)  # pairs with the acquire in `send`: we are done with the halo
         return run_moves(self.wrapped, self.memory, self.memory)  # first, or messages would wake the agent meanwhile
-
-    cdef int send_when_ready(self) except -1:
-        """A blocking update waits for its partners anyway. Each gets its message as soon as it has begun."""
-        cdef Waiter waiter
-        cdef int late
-        begin(&waiter, NULL)
-        try:
-            while (late := self.send(True)) >= 0:
-                pause(&waiter, self.domain.team, late)
-                self.domain.require_open()
-        finally:
-            end(&waiter)
-        return 0
 
     cdef int send(self, bint is_patient) except -2:
         """Return a rank whose message is held back, to bypass its mailbox later; or -1."""

@@ -119,17 +119,12 @@ def _sources(distribution: Distribution, axis: int, part: int, is_periodic: bool
 
 
 def _receivers(distribution: Distribution, axis: int, part: int, is_periodic: bool) -> list[int]:
-    starts, length, width = distribution.starts[axis], distribution.shape[axis], distribution.ghosts[axis]
-    own_first, own_length = starts[part], starts[part + 1] - starts[part]
-    if not own_length:
+    """Parts that are not empty receive from each other, or neither does."""
+    empty = np.flatnonzero(np.diff(distribution.starts[axis]) == 0).tolist()
+    if part in empty:
         return []
-    firsts, lengths = starts[:-1] - width, np.diff(starts) + 2 * width
-    ahead, behind = own_first - firsts, firsts - own_first
-    if is_periodic:
-        ahead, behind = ahead % length, behind % length
-    # Two ranges meet if either begins within the other.
-    meet = ((ahead >= 0) & (ahead < lengths)) | ((behind >= 0) & (behind < own_length) & (lengths > 0))
-    return [int(each) for each in np.flatnonzero(meet)]
+    near = [each for each in empty if part in _sources(distribution, axis, each, is_periodic)]
+    return [*_sources(distribution, axis, part, is_periodic), *near]
 
 
 def _whole_lines(size: int) -> int:

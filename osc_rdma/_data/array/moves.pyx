@@ -8,7 +8,7 @@ cimport cython
 
 from osc_rdma._data.array.distribution cimport MOST_AXES
 from osc_rdma._data.array.strides cimport Level, Stride, cover_box
-from osc_rdma._datatypes.layout cimport contiguous, copy_span, pack, rewind, unpack
+from osc_rdma._datatypes.layout cimport Cursor, Span, contiguous, copy_span, pack, rewind, unpack
 
 import math
 
@@ -20,6 +20,11 @@ cdef enum:
 @cython.final
 cdef class Move:
     """Of a box with these `lengths`. A side is a block's shape and an index in it, or an offset in a message."""
+
+    cdef Span to, source
+    cdef object levels  # of their shapes
+    cdef bint is_narrow
+    cdef Cursor writer, reader
 
     def __init__(self, i64 itemsize, lengths, to, source):
         self.levels = bytearray(2 * len(lengths) * sizeof(Level))

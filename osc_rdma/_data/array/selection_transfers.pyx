@@ -1,9 +1,7 @@
 """Begin the transfers of a selection. A box is one strided transfer for each owner. This module needs no MPI."""
 
-cimport cython
-from cpython.bytearray cimport PyByteArray_FromStringAndSize
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.ref cimport PyObject
-from libc.string cimport memset
 
 from osc_rdma._data.array.distribution cimport MOST_AXES, Axis, padded_index, padded_length
 from osc_rdma._data.array.points cimport start_points
@@ -13,30 +11,15 @@ from osc_rdma._datatypes.layout cimport OP_SWAP_IF_EQUAL, Operator, contiguous
 from osc_rdma._datatypes.reduction cimport allows
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.handlers cimport SCATTERED_ACCUMULATE
-from osc_rdma._transports.transfer cimport ACCUMULATE, APPLY, GET, PUT, Transfer
+from osc_rdma._transports.transfer cimport ACCUMULATE, APPLY, GET, PUT, Kind, Transfer, begin_transfer
 
 cnp.import_array()
-
-cdef enum:
-    FEW_LEVELS = 4
 
 SWAP_IF_EQUAL = OP_SWAP_IF_EQUAL
 
 
 def is_defined(int op, int type):
     return allows(Operator(op, type, 0))
-
-
-@cython.final
-@cython.internal
-@cython.no_gc
-@cython.freelist(4)
-cdef class Shapes:
-    """Those of one owner's transfer. Endpoints hold it, and through it the local arrays."""
-
-    cdef object arrays
-    cdef Level[FEW_LEVELS] few
-    cdef object many  # levels, if those are too few
 
 
 cpdef int start(Access access, Selection selection, cnp.ndarray source, cnp.ndarray result, tuple operator=None,
@@ -48,9 +31,13 @@ cpdef int start(Access access, Selection selection, cnp.ndarray source, cnp.ndar
     if not size:
         return 0
     cdef i64 source_address = address_of(source, selection), result_address = address_of(result, selection)
+    cdef Kind kind = ACCUMULATE if operator else GET if source is None else PUT
     arrays = source, result, compare
+    if operator:
+        transfer.operator = Operator(operator[0], operator[1], 0)
     if selection.picks is not None or compare is not None:  # a swap of several elements needs listed offsets
-        begin(&transfer, source, operator)
+        begin_transfer(&transfer, kind, NULL)
+        contiguous(&transfer.target, 0, 0, NULL)
         contiguous(&transfer.source, source_address, size if source_address else 0, <PyObject *>arrays)
         contiguous(&transfer.result, result_address, size if result_address else 0, <PyObject *>arrays)
         transfer.compare = <char *>address_of(compare, selection)
@@ -59,18 +46,10 @@ cpdef int start(Access access, Selection selection, cnp.ndarray source, cnp.ndar
         return start_points(access, selection, &transfer)
     first_shares(selection, shares)
     while True:
-        begin(&transfer, source, operator)
+        begin_transfer(&transfer, kind, NULL)
         start_box(access, selection, shares, &transfer, arrays, source_address, result_address)
         if not next_shares(selection, shares):
             return 0
-
-
-cdef inline int begin(Transfer *transfer, cnp.ndarray source, tuple operator) except -1:
-    memset(transfer, 0, sizeof(Transfer))
-    transfer.kind = ACCUMULATE if operator else GET if source is None else PUT
-    if operator:
-        transfer.operator = Operator(operator[0], operator[1], 0)
-    return 0
 
 
 cdef inline i64 address_of(cnp.ndarray array, Selection selection) except -1:
@@ -85,7 +64,7 @@ cdef int start_box(Access access, Selection selection, const Share *shares, Tran
                    i64 result) except -1:
     """The part of the box that lies in one block. The last two are the packed arrays' addresses, or 0."""
     cdef Stride[MOST_AXES] remote, local
-    cdef int ndim = selection.distribution.ndim, owner = 0, number
+    cdef int ndim = selection.distribution.ndim, owner = 0, depth = 0, number
     cdef i64 itemsize = selection.distribution.itemsize, step = itemsize, offset = 0, place = 0
     cdef const Axis *axis
     cdef const Along *along
@@ -97,16 +76,14 @@ cdef int start_box(Access access, Selection selection, const Share *shares, Tran
         offset += padded_index(axis, share.part, along.start + share.first * along.step) * step
         place += share.first * along.stride
         step *= padded_length(axis, share.part)
-    cdef Shapes shapes = Shapes.__new__(Shapes)
-    cdef Level *levels = shapes.few
-    shapes.arrays = arrays
-    if 2 * ndim > FEW_LEVELS:
-        shapes.many = PyByteArray_FromStringAndSize(NULL, 2 * ndim * sizeof(Level))
-        levels = <Level *><char *>shapes.many
+        depth += share.count > 1
+    cdef bytes shapes = PyBytes_FromStringAndSize(NULL, 2 * depth * sizeof(Level))
+    cdef Level *levels = <Level *><char *>shapes
+    held = arrays, shapes
     cover_box(&transfer.target, levels, offset, itemsize, remote, ndim)
     if source:
-        cover_box(&transfer.source, levels + ndim, source + place, itemsize, local, ndim)
+        cover_box(&transfer.source, levels + depth, source + place, itemsize, local, ndim)
     if result:  # which has the same shapes
-        cover_box(&transfer.result, levels + ndim, result + place, itemsize, local, ndim)
-    transfer.source.owner = transfer.result.owner = transfer.target.owner = <PyObject *>shapes
+        cover_box(&transfer.result, levels + depth, result + place, itemsize, local, ndim)
+    transfer.source.owner = transfer.result.owner = transfer.target.owner = <PyObject *>held
     return access.start(owner, transfer)

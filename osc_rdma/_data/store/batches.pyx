@@ -186,13 +186,11 @@ cdef class Batch:
         cdef cnp.ndarray offsets = new_words(self.count + 1)
         cdef i64 *starts = words_of(offsets)
         cdef const i64 *rows = words_of(self.rows)
-        cdef i64 index, width = self.catalogue.width
+        cdef i64 index, length, width = self.catalogue.width
         starts[0] = 0
         for index in range(self.count):
-            if column.length == VARIES:
-                starts[index + 1] = starts[index] + rows[index * width + column.place]
-            else:
-                starts[index + 1] = starts[index] + column.length
+            length = rows[index * width + column.place] if column.length == VARIES else column.length
+            starts[index + 1] = starts[index] + length
         return offsets
 
     cdef Access get(self, Piece *pieces, i64 count, held):

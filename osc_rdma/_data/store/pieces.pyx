@@ -5,9 +5,9 @@ from libc.stdint cimport INT64_MAX
 from libc.string cimport memset
 
 from osc_rdma._data.batch cimport Batch, Group, enter, sort_entry
-from osc_rdma._datatypes.layout cimport Run, Shape, Span, contiguous, copy, place
+from osc_rdma._datatypes.layout cimport Run, Shape, Span, copy, place
 from osc_rdma._system.atomics cimport prefetch
-from osc_rdma._transports.transfer cimport GET, Transfer
+from osc_rdma._transports.transfer cimport GET, Transfer, describe_bytes
 
 cdef enum:
     ALONE_FROM = 65536   # bytes, from which a piece is a transfer of its own: a contiguous one needs no packing
@@ -22,6 +22,7 @@ cdef int get_pieces(Access access, int ranks, Piece *pieces, i64 count, object h
     cdef int owner = -1
     cdef char *memory = NULL
     cdef Piece *piece
+    cdef Transfer transfer
     cdef Batch batch = None  # its entries' offsets are the numbers of pieces, and it has two runs for each
     for index in range(count):
         piece = &pieces[index]
@@ -32,7 +33,8 @@ cdef int get_pieces(Access access, int ranks, Piece *pieces, i64 count, object h
             piece.mapped = memory + piece.offset
             copied += piece.size
         elif piece.size >= ALONE_FROM:
-            get_alone(access, piece, held)
+            describe_bytes(&transfer, GET, piece.offset, <i64>piece.to, piece.size, <PyObject *>held)
+            access.start(owner, &transfer)
         elif piece.size:
             if batch is None:
                 batch = Batch.__new__(Batch, count - index, 2 * sizeof(Run) // sizeof(i64), ranks, held)
@@ -60,20 +62,6 @@ cdef void copy_mapped(const Piece *pieces, i64 count) noexcept nogil:
             copy(pieces[index].to, pieces[index].mapped, pieces[index].size)
 
 
-cdef inline void begin_get(Transfer *transfer) noexcept:
-    memset(transfer, 0, sizeof(Transfer))
-    transfer.kind = GET
-
-
-cdef int get_alone(Access access, const Piece *piece, object held) except -1:
-    cdef Transfer transfer
-    begin_get(&transfer)
-    contiguous(&transfer.target, piece.offset, piece.size, NULL)
-    contiguous(&transfer.result, <i64>piece.to, piece.size, <PyObject *>held)
-    transfer.source.owner = <PyObject *>held
-    return access.start(piece.owner, &transfer)
-
-
 cdef int get_listed(Access access, const Piece *pieces, Batch batch, i64 count) except -1:
     cdef Run *remote = <Run *>batch.places
     cdef Run *local = remote + count
@@ -88,10 +76,10 @@ cdef int get_listed(Access access, const Piece *pieces, Batch batch, i64 count) 
         local[to] = Run(<i64>piece.to, piece.size, 1, 0)
     for index in range(batch.owners):
         group = &batch.groups[index]
-        begin_get(&transfer)
+        describe_bytes(&transfer, GET, 0, 0, 0, <PyObject *>batch)
         cover_runs(&transfer.target, &batch.shapes[2 * index], remote + group.first, group.count)
         cover_runs(&transfer.result, &batch.shapes[2 * index + 1], local + group.first, group.count)
-        transfer.source.owner = transfer.result.owner = transfer.target.owner = <PyObject *>batch
+        transfer.target.owner = <PyObject *>batch
         access.start(group.owner, &transfer)
     return 0
 

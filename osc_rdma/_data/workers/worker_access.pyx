@@ -7,15 +7,14 @@ bytes, packed. An order is an owner's rank, the number of its runs, and those ru
 cimport cython
 from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from cpython.ref cimport PyObject
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy
 
 from osc_rdma._data.access cimport Access
 from osc_rdma._datatypes.layout cimport (
-    MAX_RUNS, Cursor, Fragment, Run, Shape, advance, bounds, contiguous, copy_span, cover_fragment, pack, rewind,
-    unpack,
+    MAX_RUNS, Cursor, Fragment, Run, Shape, advance, bounds, copy_span, cover_fragment, pack, rewind, unpack,
 )
 from osc_rdma._system.atomics cimport fence, i64
-from osc_rdma._transports.transfer cimport GET, Transfer
+from osc_rdma._transports.transfer cimport GET, Transfer, describe_bytes
 
 cdef enum:
     LARGEST = 4194304  # bytes of one request, and of its answer
@@ -100,7 +99,7 @@ cdef class WorkerAccess(Access):
         self.orders, self.awaited, self.ordered = bytearray(), [], 0
         return 0
 
-    cdef int drain(self) except -1:
+    cpdef int wait(self) except -1:
         if self.awaited:
             self.exchange()
         fence()  # the loads come before the look at the link, which the relay ends before any memory is freed
@@ -115,26 +114,22 @@ def fill_orders(Access access not None, int ranks, bytearray orders not None, i6
     cdef bytearray answer = PyByteArray_FromStringAndSize(NULL, size)
     cdef bytearray shapes = bytearray(len(orders) // (sizeof(Order) + sizeof(Run)) * sizeof(Shape))
     cdef Shape *shape = <Shape *><char *>shapes
-    cdef i64 read = 0, done = 0
+    cdef i64 read = 0, done = 0, low, high
     cdef Order order
     cdef Fragment fragment
     cdef Transfer transfer
     held = answer, orders, shapes
     while read < len(orders):
-        memset(&transfer, 0, sizeof(transfer))
         if not (
             read_order(<char *>orders + read, len(orders) - read, &order, &fragment)
-            and bounds(&fragment, &transfer.target.low, &transfer.target.high)
+            and bounds(&fragment, &low, &high)
             and 0 <= order.owner < ranks and fragment.bytes <= size - done
         ):
             raise ValueError("an order is malformed")
-        if order.blocks == 1 and fragment.runs.count == 1:
-            contiguous(&transfer.target, transfer.target.low, fragment.bytes, NULL)
-        else:
+        describe_bytes(&transfer, GET, low, <i64><char *>answer + done, fragment.bytes, <PyObject *>held)
+        if order.blocks > 1 or fragment.runs.count > 1:
             cover_fragment(&transfer.target, shape, &fragment)
-        transfer.kind = GET
-        contiguous(&transfer.result, <i64><char *>answer + done, fragment.bytes, <PyObject *>held)
-        transfer.source.owner = transfer.target.owner = <PyObject *>held
+            transfer.target.high, transfer.target.owner = high, <PyObject *>held
         access.start(order.owner, &transfer)
         read += sizeof(Order) + order.blocks * sizeof(Run)
         done += fragment.bytes
