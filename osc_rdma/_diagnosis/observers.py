@@ -18,12 +18,7 @@ from osc_rdma._memory.view import View
 from osc_rdma._system import defaults
 from osc_rdma._transports.endpoint import Endpoint
 
-
-class _Thread(threading.local):
-    is_creating = False
-
-
-_thread = _Thread()
+_creating: set[int] = set()  # the threads that are in `observed_domain`
 
 
 class Observers:
@@ -50,14 +45,14 @@ def observed_domain(comm: MPI.Intracomm, spec: WindowSpec, is_written: bool, hid
     One that is made during the creation of another is a plug-in's, to move bytes by. Nobody observes that, since its
     transfers are not the program's.
     """
-    if _thread.is_creating:
+    if (thread := threading.get_ident()) in _creating:
         return Domain(comm, spec)
-    _thread.is_creating = True
+    _creating.add(thread)
     try:
         domain = Domain(comm, spec)
         scope = _new_scope(domain, comm, hides_offsets) if is_written and spec.settings.checks_races else None
     finally:
-        _thread.is_creating = False
+        _creating.remove(thread)
     is_profiled = defaults.profile is not None
     if scope is not None or is_profiled:
         domain.observer = Observers(scope, is_profiled)

@@ -5,7 +5,7 @@ from osc_rdma._core.sync.locks cimport Locks
 from osc_rdma._core.sync.pscw cimport post_bit, post_word
 from osc_rdma._core.sync.remote_counters cimport RemoteCounters, layout, offset_of, read
 from osc_rdma._core.target cimport STARTED, Peer
-from osc_rdma._memory.control cimport POSTS_A_WORD, Control
+from osc_rdma._memory.control cimport Control
 from osc_rdma._system.atomics cimport i64, peek, poke
 
 cdef i64 LOCK = offset_of(&layout().lock), GATE = offset_of(&layout().gate)
@@ -39,15 +39,13 @@ def awaited(Domain domain not None, cause, i64 word):
 def held(Domain domain not None):
     """What others may be waiting for this rank to give up, each in the form of `awaited`."""
     cdef Peer peer
-    cdef RemoteCounters words
-    cdef const i64 *posts = own_control(domain).posts
+    cdef char *own = <char *>own_control(domain)
     cdef int rank
     ranks = ranks_by_words(domain)
     found = [("complete", peer.rank, False) for peer in domain.touched if peer.target.access == STARTED]
-    for first in range(0, domain.size, POSTS_A_WORD):
-        for rank in range(first, min(first + POSTS_A_WORD, domain.size)) if peek(&posts[first // POSTS_A_WORD]) else ():
-            if peek(&posts[(post_word(rank) - POSTS) // 8]) & post_bit(rank):  # a post that has had no `Start` yet
-                found.append(("complete", rank, False))
+    for rank in range(domain.size):
+        if peek(<i64 *>(own + post_word(rank))) & post_bit(rank):  # a post that has had no `Start` yet
+            found.append(("complete", rank, False))
     for words, door, is_reader in [] if domain.locks is None else (<Locks>domain.locks).held_doors():
         found.append(("lock" if door == LOCK else "gate", ranks[words], is_reader))
     return found

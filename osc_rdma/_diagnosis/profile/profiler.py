@@ -18,6 +18,7 @@ from osc_rdma._system.package_lock import locked
 from osc_rdma._team.team import private_copy
 
 _SPECIAL = {"__getitem__": "[]", "__getitems__": "[]", "__setitem__": "[] =", "__init__": ""}
+_WAITS = {f"Win.{name}" for name in ("Lock", "Unlock", "Flush", "Flush_local", "Flush_all", "Flush_local_all")}
 
 
 @functools.cache
@@ -57,23 +58,13 @@ def _time_methods(cls: type) -> None:
 def _timed(member: Any, title: str) -> Any:
     if isinstance(member, classmethod):
         return classmethod(timing.timed(member.__func__, title))
-    return timing.timed(member, title, _AFTERWARDS.get(title))
+    return timing.timed(member, title, functools.partial(_note_wait, title != "Win.Lock") if title in _WAITS else None)
 
 
-def _after_lock(win: Any, rank: Any, *args: Any, **kwargs: Any) -> None:
+def _note_wait(is_flush: bool, /, win: Any, rank: Any = None, *args: Any, **kwargs: Any) -> None:
+    """The core tells of no lock. Nor of a flush on mapped memory, where it has none to do."""
     if win._core is not None:
-        timing.note_peer(win._core.domain, rank)
-
-
-def _after_flush(win: Any, rank: Any = None) -> None:
-    """The core has no flush to do on mapped memory, so it has not told of one."""
-    if win._core is not None:
-        timing.note_flush(win._core.domain, rank)
-
-
-_AFTERWARDS = {"Win.Lock": _after_lock} | {
-    f"Win.{name}": _after_flush for name in ("Flush", "Flush_local", "Flush_all", "Flush_local_all", "Unlock")
-}
+        timing.note_wait(win._core.domain, rank, is_flush)
 
 
 @locked

@@ -30,18 +30,12 @@ events = []  # the first calls: each one's name, site, thread, start, nanosecond
 
 
 @cython.final
+@cython.freelist(4)
 cdef class Tally:
     cdef readonly i64 calls, bytes, nanoseconds
     cdef readonly i64 unshared      # transfers to ordinary memory of this host
     cdef readonly i64 lone_flushes  # that have completed just one put or accumulate
-
-
-@cython.final
-@cython.internal
-@cython.freelist(4)
-cdef class TimedCall:
-    cdef i64 bytes, unshared, lone_flushes
-    cdef dict peers  # the keys: their tallies
+    cdef dict peers                 # of a single call; the keys: their tallies
 
 
 cdef inline Tally tally_of(dict tallies, key):
@@ -65,7 +59,7 @@ cdef class Counting(Endpoint):
         self.is_near = domain.plan.maps_rank(peer.rank) and not domain.has_own_atomics
 
     cdef int start(self, Transfer *transfer) except -1:
-        cdef TimedCall call = self.join_call()
+        cdef Tally call = self.join_call()
         if self.inner is None:
             start_unobserved(self.peer, transfer)
         else:
@@ -84,39 +78,31 @@ cdef class Counting(Endpoint):
         return 0 if self.inner is None else self.inner.complete_all(local)
 
     cdef int count_flush(self) except -1:
-        cdef TimedCall call = self.join_call()
+        cdef Tally call = self.join_call()
         if call is not None:
             call.lone_flushes += self.unflushed == self.unflushed_writes == 1
         self.unflushed = self.unflushed_writes = 0
         return 0
 
-    cdef TimedCall join_call(self):
-        cdef TimedCall call = calls.get(PyThread_get_thread_ident())
+    cdef Tally join_call(self):
+        cdef Tally call = calls.get(PyThread_get_thread_ident())
         if call is not None:
             call.peers[self.tally] = None
         return call
 
 
-cdef Counting counting_for(Domain domain, rank):
-    """None if that is no rank which this origin has reached, or if the domain is not profiled."""
-    peer = domain.table[rank] if type(rank) is int and 0 <= rank < domain.size else None
-    observer = None if peer is None else (<Peer>peer).observer
-    return observer if type(observer) is Counting else None
-
-
-def note_peer(Domain domain not None, rank):
-    """The current call has waited for this rank."""
-    cdef Counting peer = counting_for(domain, rank)
-    if peer is not None:
-        peer.join_call()
-
-
-def note_flush(Domain domain not None, rank):
-    """The current call has flushed this rank; or with None, all."""
-    cdef Counting peer
-    for each in [touched.rank for touched in domain.touched] if rank is None else [rank]:
-        if (peer := counting_for(domain, each)) is not None and peer.unflushed:
-            peer.count_flush()
+def note_wait(Domain domain not None, rank, bint is_flush):
+    """The current call has locked or flushed this rank; or with None, all."""
+    cdef Counting counting
+    is_rank = type(rank) is int and 0 <= rank < domain.size
+    for peer in domain.touched if rank is None else [domain.table[rank]] if is_rank else ():
+        if peer is None or type((<Peer>peer).observer) is not Counting:
+            continue
+        counting = <Counting>(<Peer>peer).observer
+        if not is_flush:
+            counting.join_call()
+        elif counting.unflushed:
+            counting.count_flush()
 
 
 def timed(function, str name, after=None):
@@ -135,7 +121,7 @@ cdef object run(function, str name, after, tuple args, dict kwargs):
     if thread in calls:  # one of our own, within the program's
         return function(*args, **kwargs)
     cdef Site site = current_site()
-    cdef TimedCall call = TimedCall.__new__(TimedCall)
+    cdef Tally call = Tally.__new__(Tally)
     call.peers = {}
     calls[thread] = call
     cdef i64 began = now(), ended = 0
@@ -150,7 +136,7 @@ cdef object run(function, str name, after, tuple args, dict kwargs):
         record(call, site, name, thread, began, (ended or now()) - began)
 
 
-cdef int record(TimedCall call, Site site, str name, thread, i64 began, i64 nanoseconds) except -1:
+cdef int record(Tally call, Site site, str name, thread, i64 began, i64 nanoseconds) except -1:
     cdef Tally line = tally_of(lines, (site, name)), peer
     line.calls += 1
     line.bytes += call.bytes

@@ -9,11 +9,10 @@ if that costs round trips.
 """
 
 cimport cython
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.ref cimport PyObject
-from libc.string cimport memcmp
 
 from osc_rdma._core.flush cimport complete
-from osc_rdma._core.spans cimport pack_span
 from osc_rdma._core.submit cimport check_range, start_unobserved
 from osc_rdma._core.target cimport STARTED, mark_dirty
 from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_REPLACE
@@ -22,7 +21,7 @@ from osc_rdma._diagnosis.races.accesses cimport (
     ATOMIC_READ, ATOMIC_WRITE, EXCLUSIVE_HOLD, EXPOSED, PASSIVE, READ, SHARED_HOLD, UNSEEN_WRITE, WRITE, Access, writes,
 )
 from osc_rdma._diagnosis.races.ledger cimport CAPACITY
-from osc_rdma._diagnosis.races.operation cimport Bytes, ends_in_poison, new_bytes
+from osc_rdma._diagnosis.races.operation cimport bytes_at, differs, ends_in_poison, is_all_poison
 from osc_rdma._diagnosis.sites cimport current_site, delay_for, find_site
 from osc_rdma._system.atomics cimport now, peek, poke
 from osc_rdma._transports.endpoint cimport Completion, Part, new_completion
@@ -136,10 +135,10 @@ cdef Operation new_operation(Checker self, Site site, int use, i64 low, i64 high
 
 cdef inline int note_moment(Checker self, Operation operation, bint is_careful) except -1:
     """Unless it waits for the answer, the target may count entries that others make after this call has returned."""
-    if is_careful:
+    if is_careful or self.ledger.words.mapped:
         operation.access.moment = self.ledger.length()
     else:
-        operation.length = self.ledger.begin_length(&operation.access.moment)
+        operation.length = self.ledger.begin_length()
     return 0
 
 
@@ -243,19 +242,13 @@ cdef int report_buffer(Checker self, Operation operation, str fault, str verb, S
     return 0
 
 
-cdef int complete_applied(Checker self) except -1:
-    """Complete what this checker has handed down. The target's counts stay, as it `holds_back`."""
-    return complete(&self.peer.target, False, True) if not is_mapped(self) or self.scope.domain.has_own_atomics else 0
-
-
-cdef Bytes read_target(Checker self, const Span *span):
-    cdef Bytes found = new_bytes(span.bytes)
-    cdef Transfer transfer
+cdef bytes read_target(Checker self, const Span *span):
     if is_mapped(self):
-        pack_span(span, self.peer.target.shift, found.data)
-        return found
+        return bytes_at(span, self.peer.target.shift)
+    cdef bytes found = PyBytes_FromStringAndSize(NULL, span.bytes)
+    cdef Transfer transfer
     cdef Completion completion = new_completion(True, self.scope.domain)  # which also raises a refusal
-    describe_bytes(&transfer, GET, 0, <i64>found.data, span.bytes, <PyObject *>found)
+    describe_bytes(&transfer, GET, 0, <i64><char *>found, span.bytes, <PyObject *>found)
     transfer.target, transfer.completion, transfer.is_uncounted = span[0], <PyObject *>completion, True
     cdef bint was_busy = self.is_busy
     self.is_busy = True
@@ -269,14 +262,12 @@ cdef Bytes read_target(Checker self, const Span *span):
 
 cdef bint has_target_changed(Checker self, Operation operation) except -1:
     cdef const Span *span = &operation.transfer.target
-    if is_mapped(self) and span.shape == NULL:
-        return memcmp(<char *>(span.address + self.peer.target.shift), operation.before.data, span.bytes) != 0
-    cdef Bytes current
+    if is_mapped(self):
+        return differs(span, self.peer.target.shift, operation.before)
     try:
-        current = read_target(self, span)
+        return read_target(self, span) != operation.before
     except MPI.Exception:  # the operation itself will fail too
         return False
-    return memcmp(current.data, operation.before.data, span.bytes) != 0
 
 
 cdef int wait_until(Domain domain, i64 time) except -1:
@@ -316,7 +307,8 @@ cdef int take_effect(Checker self, bint local) except -1:
             compare(self, due, &entered)
             for operation in due:
                 apply(self, operation)
-            complete_applied(self)
+            if not is_mapped(self) or self.scope.domain.has_own_atomics:
+                complete(&self.peer.target, False, True)  # the target's counts stay, as it `holds_back`
     finally:
         self.is_busy = False
         drop_done(self)
@@ -344,7 +336,7 @@ cdef int compare(Checker self, list due, i64 *entered) except -1:
     """Enter the operations' accesses, and report what they conflict with."""
     cdef Accesses accesses = self.accesses
     cdef Operation operation
-    cdef list suspects = None
+    cdef list suspects = []
     cdef i64 latest = 0, oldest = -1, position
     for operation in due:
         latest = max(latest, operation.due)
@@ -360,7 +352,6 @@ cdef int compare(Checker self, list due, i64 *entered) except -1:
         list_accesses(accesses, operation)
         # Before the entry, so that any operation which has made the change precedes that in the ledger.
         if operation.before is not None and has_target_changed(self, operation):
-            suspects = suspects or []
             suspects.append(operation)
     if oldest < 0:
         return 0
@@ -391,7 +382,7 @@ cdef int list_accesses(Accesses accesses, Operation operation) except -1:
 
 
 cdef int release_origin(Checker self, Operation operation) except -1:
-    if operation.has_changed_origin():
+    if operation.origin.bytes and differs(&operation.origin, 0, operation.source):
         report_buffer(self, operation, "an origin buffer is changed", "completes that", current_site())
     operation.origin.bytes = 0
     return 0
@@ -400,7 +391,7 @@ cdef int release_origin(Checker self, Operation operation) except -1:
 cdef int apply(Checker self, Operation operation) except -1:
     cdef Completion own = None
     release_origin(self, operation)
-    if operation.has_changed_result():
+    if operation.is_poisoned and not is_all_poison(&operation.transfer.result):
         report_buffer(self, operation, "a result buffer is written", "completes that", current_site())
     operation.is_done = True
     if not operation.transfer.target.bytes:  # a hold
@@ -431,10 +422,8 @@ cdef int release_overdue() except -1:
             holding.discard(checker)
         elif not checker.held_since:
             checker.held_since = now()
-        elif now() - checker.held_since >= LONGEST_HELD and may_run_here(checker.scope.domain):
-            finish(checker, False)
+        elif now() - checker.held_since >= LONGEST_HELD:
+            domain = checker.scope.domain
+            if domain.closed is None and (domain.team.threaded or not domain.has_own_atomics):
+                finish(checker, False)
     return 0
-
-
-cdef bint may_run_here(Domain domain) except -1:
-    return domain.closed is None and (domain.team.threaded or not domain.has_own_atomics)

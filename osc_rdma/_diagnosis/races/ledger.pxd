@@ -15,7 +15,7 @@ cdef class Ledger:
     cdef RemoteCounters words
 
     cdef i64 length(self) except -1
-    cdef Atomic begin_length(self, i64 *length)
+    cdef Atomic begin_length(self)
     cdef bint is_quiet(self, i64 *length) except -1
     cdef i64 enter(self, Accesses accesses) except -1
     cdef int confirm(self, i64 count) except -1

@@ -16,12 +16,11 @@ from libc.string cimport memcpy
 from osc_rdma._core.domain cimport peer_of
 from osc_rdma._core.flush cimport flush
 from osc_rdma._core.submit cimport start_transfer
-from osc_rdma._core.sync.remote_counters cimport fetch_add, layout, offset_of, read, signal
+from osc_rdma._core.sync.remote_counters cimport begin_add, fetch_add, layout, offset_of, read, signal
 from osc_rdma._datatypes.layout cimport OP_SWAP_IF_EQUAL, TYPE_i8, Operator, contiguous
 from osc_rdma._diagnosis.races.accesses cimport Access
-from osc_rdma._system cimport atomics
 from osc_rdma._system.atomics cimport now
-from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end as end_wait, pause
+from osc_rdma._system.wait cimport ANYONE, Waiter, begin, pause
 from osc_rdma._transports.transfer cimport ACCUMULATE, GET, MAPPED, PUT, Kind, Transfer, describe_bytes
 
 cdef enum:
@@ -55,12 +54,9 @@ cdef class Ledger:
     cdef i64 length(self) except -1:
         return read(self.words, ENTERED)
 
-    cdef Atomic begin_length(self, i64 *length):
-        """Set `length`, or return the atomic that will tell it. A length that is read late can only hide a race."""
-        if self.words.mapped == NULL:
-            return self.words.endpoint.fetch_add(self.words.remote, ENTERED, 0)
-        length[0] = atomics.load(<i64 *>(self.words.mapped + ENTERED))
-        return None
+    cdef Atomic begin_length(self):
+        """A length that is read late can only hide a race."""
+        return begin_add(self.words, ENTERED, 0)
 
     cdef bint is_quiet(self, i64 *length) except -1:
         """Whether all that is entered has been applied. Then only what is entered from `length` on changes memory."""
@@ -96,14 +92,11 @@ cdef class Ledger:
         cdef bint is_whole = next == first
         cdef Waiter waiter
         begin(&waiter, NULL)
-        try:
-            while (next := read_sealed(self, next, end, accesses, skips=not is_patient)) < end:
-                deadline = deadline or now() + PATIENCE
-                is_patient = now() < deadline and self.length() - next <= CAPACITY
-                is_whole &= is_patient
-                pause(&waiter, self.domain.team, ANYONE)
-        finally:
-            end_wait(&waiter)
+        while (next := read_sealed(self, next, end, accesses, skips=not is_patient)) < end:
+            deadline = deadline or now() + PATIENCE
+            is_patient = now() < deadline and self.length() - next <= CAPACITY
+            is_whole &= is_patient
+            pause(&waiter, self.domain.team, ANYONE)
         return is_whole and is_patient
 
     cdef i64 unchecked_post(self) except -1:

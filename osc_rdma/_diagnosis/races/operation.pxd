@@ -5,11 +5,6 @@ from osc_rdma._transports.endpoint cimport Atomic, Completion
 from osc_rdma._transports.transfer cimport Transfer
 
 
-cdef class Bytes:
-    cdef char *data
-    cdef char[32] few
-
-
 cdef class Operation:
     cdef Transfer transfer      # its source is the copy, once one has been made
     cdef object source_owner, result_owner, target_owner
@@ -20,15 +15,15 @@ cdef class Operation:
     cdef bint is_entered, is_done
 
     cdef Span origin            # the program's buffer, while that must not change; otherwise of no bytes
-    cdef Bytes source, compare
+    cdef bytes source, compare
     cdef bint is_poisoned
-    cdef Bytes before           # the target's bytes when it began, or None
+    cdef bytes before           # the target's bytes when it began, or None
 
     cdef int take(self, const Transfer *transfer, bint guards_buffers) except -1
-    cdef bint has_changed_origin(self) noexcept
-    cdef bint has_changed_result(self) noexcept
     cdef i64 size(self) noexcept
 
 
-cdef Bytes new_bytes(i64 size)
+cdef bytes bytes_at(const Span *span, i64 shift)
+cdef bint differs(const Span *span, i64 shift, bytes expected) except -1
+cdef bint is_all_poison(const Span *span) except -1
 cdef bint ends_in_poison(const Span *span) noexcept

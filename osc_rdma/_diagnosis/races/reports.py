@@ -13,6 +13,7 @@ from osc_rdma._diagnosis.races.ledger import is_first_to_report
 _VERBS = "gets", "puts", "reads atomically", "accumulates", "holds it shared", "holds it exclusively"  # by `Use`
 _ATOMIC, _HOLDS = (2, 3), (4, 5)
 
+_Step = tuple[int, str, int]  # a rank, what it does, and the site
 _reported: set[tuple[object, ...]] = set()
 
 
@@ -32,31 +33,24 @@ class Races:
         else:
             heading = f"two operations touch {self._bytes(target, low, high)}, with no completion between them"
         pair = sorted((first, second), key=lambda access: (access["rank"], access["operation"]))
-        _say(heading, *(self._line(each["rank"], _VERBS[each["use"]], each["site"]) for each in pair))
+        self._say(heading, *map(_step, pair))
 
     def store(self, target: int, access: Mapping[str, int], completion: int) -> None:
         if self._is_new("store", access["site"]):
             cause = "by a store, or through a window that overlaps this one"
-            _say(
-                f"{self._bytes(target, access['low'], access['high'])} change under an unfinished operation, {cause}",
-                self._line(access["rank"], _VERBS[access["use"]], access["site"]),
-                self._line(access["rank"], "completes that", completion),
-            )
+            heading = f"{self._bytes(target, access['low'], access['high'])} change under an unfinished operation"
+            self._say(f"{heading}, {cause}", _step(access), (access["rank"], "completes that", completion))
 
     def buffer(self, fault: str, target: int, access: Mapping[str, int], verb: str, site: int) -> None:
         """`site` is the later line, of which `verb` tells."""
         if self._is_new("buffer", access["site"]):
             what = f"{_VERBS[access['use']]} ({self._bytes(target, access['low'], access['high'])})"
-            _say(
-                f"{fault} before its operation is complete",
-                self._line(access["rank"], what, access["site"]),
-                self._line(access["rank"], verb, site),
-            )
+            steps = (access["rank"], what, access["site"]), (access["rank"], verb, site)
+            self._say(f"{fault} before its operation is complete", *steps)
 
-    def misuse(self, heading: str, first: tuple[int, str, int], second: tuple[int, str, int]) -> None:
-        """Each of the two is a rank, what it does, and the site."""
+    def misuse(self, heading: str, first: _Step, second: _Step) -> None:
         if self._is_new(heading, first[2], second[2]):
-            _say(heading, self._line(*first), self._line(*second))
+            self._say(heading, first, second)
 
     def _is_new(self, *name: object) -> bool:
         if name in _reported:
@@ -74,9 +68,10 @@ class Races:
         form = hex if low >> 40 else str  # addresses, in a dynamic window
         return f"bytes {form(low)}..{form(high)} of {self._rank(target)}"
 
-    def _line(self, rank: int, verb: str, site: int) -> str:
-        return f"{self._rank(rank)} {verb} at {output.source(site)}"
+    def _say(self, heading: str, *steps: _Step) -> None:
+        lines = (f"{self._rank(rank)} {verb} at {output.source(site)}" for rank, verb, site in steps)
+        output.say(f"race: {heading}", *lines)
 
 
-def _say(heading: str, *lines: str) -> None:
-    output.say(f"race: {heading}", *lines)
+def _step(access: Mapping[str, int]) -> _Step:
+    return access["rank"], _VERBS[access["use"]], access["site"]
