@@ -195,14 +195,6 @@ def _always(values: Any) -> Any:
     return True
 
 
-def _result(a: ArrayType, named: int) -> tuple[Any, Any]:
-    """Two functions: one makes the last argument of `_access`, and one gives what was fetched."""
-    dtype = as_dtype(a.dtype)
-    if named == a.ndim:
-        return register_jitable(lambda a: None), register_jitable(lambda number, rows: number)
-    return register_jitable(lambda a: np.empty(a.shape[named:], dtype)), register_jitable(lambda number, rows: rows)
-
-
 def _as_typing(check: Any, *arguments: Any) -> Any:
     try:
         return check(*arguments)
@@ -223,12 +215,9 @@ def _operator(a: ArrayType, op: Any) -> tuple[int, int, bool]:
     return place, number | type_number << 8, operators.misses_nans(given, as_dtype(a.dtype))
 
 
-@overload(len)
+@overload(len, strict=False)
 def _length(a: Any) -> Any:
-    def length(a: Any) -> Any:
-        return a.shape[0]
-
-    return length if isinstance(a, ArrayType) else None
+    return (lambda a: a.shape[0]) if isinstance(a, ArrayType) else None
 
 
 def _accessor(a: ArrayType, action: int, index: Any, values: Any, expected: Any = types.none, op: Any = None) -> Any:
@@ -243,11 +232,13 @@ def _accessor(a: ArrayType, action: int, index: Any, values: Any, expected: Any 
         return chosen(number, rows)
 
     named, place, kernel, misses_nans = _named(a, index), 0, 0, False
-    cast, own = _operand(a, named, values, is_atomic=action >= ACCUMULATE)
+    cast, own = _operand(a, named, values, is_atomic=action >= ACCUMULATE) if action != GET else [_unchanged] * 2
     cast_guess, own_guess = _operand(a, named, expected, is_atomic=True) if action == SWAP else [_unchanged] * 2
-    new_rows, chosen = _result(a, a.ndim if action in (PUT, ACCUMULATE) else named)
+    dtype, has_rows = as_dtype(a.dtype), named < a.ndim and action not in (PUT, ACCUMULATE)
+    new_rows = register_jitable((lambda a: np.empty(a.shape[named:], dtype)) if has_rows else lambda a: None)
+    chosen = register_jitable((lambda number, rows: rows) if has_rows else lambda number, rows: number)
     if action == SWAP:
-        number, type_number = _as_typing(operators.swap_of, as_dtype(a.dtype))
+        number, type_number = _as_typing(operators.swap_of, dtype)
         kernel = number | type_number << 8
     elif action >= ACCUMULATE:
         place, kernel, misses_nans = _operator(a, op)
@@ -256,16 +247,12 @@ def _accessor(a: ArrayType, action: int, index: Any, values: Any, expected: Any 
     return register_jitable(**_INLINED)(access)
 
 
-@overload(operator.getitem)
+@overload(operator.getitem, jit_options=_INLINED, strict=False)
 def _get(a: Any, index: Any) -> Any:
-    def get(a: Any, index: Any) -> Any:
-        rows = new_rows(a)
-        return chosen(_access(a, GET, 0, 0, index, None, None, rows), rows)
-
     if not isinstance(a, ArrayType):
         return None
-    new_rows, chosen = _result(a, _named(a, index))
-    return get
+    access = _accessor(a, GET, index, types.none)
+    return lambda a, index: access(a, index, None, None)
 
 
 @overload(operator.setitem, jit_options=_INLINED)
@@ -290,19 +277,13 @@ def _accumulate(a: Any, index: Any, values: Any, op: Any = None) -> Any:
     return accumulate
 
 
-@overload_method(ArrayType, "fetch_op", jit_options=_INLINED)
+@overload_method(ArrayType, "fetch_op", jit_options=_INLINED, strict=False)
 def _fetch_op(a: Any, index: Any, values: Any, op: Any = None) -> Any:
-    def fetch_op(a: Any, index: Any, values: Any, op: Any = None) -> Any:
-        return access(a, index, values, None)
-
     access = _accessor(a, FETCH, index, values, op=op)
-    return fetch_op
+    return lambda a, index, values, op=None: access(a, index, values, None)
 
 
-@overload_method(ArrayType, "compare_swap", jit_options=_INLINED)
+@overload_method(ArrayType, "compare_swap", jit_options=_INLINED, strict=False)
 def _compare_swap(a: Any, index: Any, expected: Any, values: Any) -> Any:
-    def compare_swap(a: Any, index: Any, expected: Any, values: Any) -> Any:
-        return access(a, index, values, expected)
-
     access = _accessor(a, SWAP, index, values, expected)
-    return compare_swap
+    return lambda a, index, expected, values: access(a, index, values, expected)

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
-from numba.extending import (
-    intrinsic,
-    models,
-    overload_method,
-    register_jitable,
-    register_model,
-    typeof_impl,
-    unbox,
-)
+from numba.extending import intrinsic, models, overload_method, register_model, typeof_impl, unbox
 from numba.np.numpy_support import as_dtype
 
 from osc_rdma._compiled import windows
@@ -25,6 +19,8 @@ from osc_rdma._numba.calls import ACCUMULATE, FETCH, GET, PUT, SWAP, WORD, OpTyp
 from osc_rdma._window.win import Win
 
 _UNNOTIFIED = windows.UNNOTIFIED
+_ORIGIN, _COMPARE, _RESULT = range(3)
+_BUFFERS = {PUT: [_ORIGIN], GET: [_RESULT], ACCUMULATE: [_ORIGIN], FETCH: [_ORIGIN, _RESULT], SWAP: range(3)}
 
 
 class WinType(calls.HandleType):
@@ -52,32 +48,31 @@ def _unbox(kind: WinType, win: Any, c: Any) -> Any:
 def _operate(
     _: Any, win: Any, action: Any, op: Any, origin: Any, compare: Any, result: Any, rank: Any, disp: Any, index: Any
 ) -> Any:
-    """`action` and `op` are literals. A buffer that the action doesn't have is None."""
+    """`action` is a literal. A buffer that the action doesn't have is None."""
     if not isinstance(action, types.IntegerLiteral):
         return None
-    kinds = origin, compare, result
-    first = next(kind for kind in kinds if kind != types.none)
+    kinds = {place: (origin, compare, result)[place] for place in _BUFFERS[action.literal_value]}
+    is_bytes = action.literal_value in (PUT, GET)
+    _require_target(rank, disp)
+    dtype, op_number = _dtype_of(kinds, is_bytes), _number_of(op)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        buffers = [
-            None if kind == types.none else context.make_array(kind)(context, builder, value)
-            for kind, value in zip(kinds, values[3:6], strict=True)
-        ]
-        count = next(each for each in buffers if each is not None).nitems
-        for each in buffers if action.literal_value in (FETCH, SWAP) else ():
-            if each is not None:
-                with builder.if_then(builder.icmp_signed("!=", each.nitems, WORD(1)), likely=False):
+        pointers: list[Any] = [None] * 3
+        for place, kind in kinds.items():
+            array = context.make_array(kind)(context, builder, values[3 + place])
+            pointers[place], count = (array.data, array.meminfo), array.nitems
+            if action.literal_value in (FETCH, SWAP):
+                with builder.if_then(builder.icmp_signed("!=", count, WORD(1)), likely=False):
                     context.call_conv.return_user_exc(builder, ValueError, ("expecting a single element",))
-        if action.literal_value in (PUT, GET):
-            number, count = 0, builder.mul(count, WORD(as_dtype(first.dtype).itemsize))
-        else:
-            number = DTYPES.index(as_dtype(first.dtype))
-        words = action.literal_value, number, calls.word(context, builder, values[2], op), count
-        pointers = [None if each is None else (each.data, each.meminfo) for each in buffers]
-        rest = [calls.word(context, builder, *pair) for pair in zip(values[6:], signature.args[6:], strict=True)]
-        calls.call(
-            context, builder, "osc_rdma_operate", win, values[0], calls.operation(builder, words, pointers), *rest
-        )
+            elif kind.layout == "A":
+                context.compile_internal(builder, _require_packed, types.none(kind), [values[3 + place]])
+        number, count = (0, builder.mul(count, WORD(dtype.itemsize))) if is_bytes else (DTYPES.index(dtype), count)
+        operation = calls.operation(builder, (action.literal_value, number, op_number, count), pointers)
+        rest = [
+            WORD(0) if kind == types.none else calls.word(context, builder, value, kind)
+            for value, kind in zip(values[6:], signature.args[6:], strict=True)
+        ]
+        calls.call(context, builder, "osc_rdma_operate", win, values[0], operation, *rest)
 
     return types.none(win, action, op, origin, compare, result, rank, disp, index), generate
 
@@ -96,136 +91,100 @@ def _synchronise(_: Any, win: Any, number: Any, first: Any, second: Any, third: 
     return types.int64(win, number, first, second, third), generate
 
 
-def _require(rank: Any, disp: Any, read: tuple[Any, ...] = (), written: tuple[Any, ...] = ()) -> None:
-    """The types of a target and of an operation's buffers."""
+@intrinsic
+def _notification(_: Any, index: Any) -> Any:
+    """No counter has the index that stands for none, nor the next one."""
+    if not isinstance(index, types.Integer):
+        raise TypingError(f"a notification's index must be an integer, not {index}")
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        word = calls.word(context, builder, values[0], index)
+        return builder.select(builder.icmp_signed("==", word, WORD(_UNNOTIFIED)), WORD(_UNNOTIFIED + 1), word)
+
+    return types.int64(index), generate
+
+
+def _require_target(rank: Any, disp: Any) -> None:
     if not isinstance(rank, types.Integer):
         raise TypingError(f"the target's rank must be an integer, not {rank}")
-    if not (disp in (None, 0, types.none) or isinstance(disp, (types.Integer, types.Omitted))):
+    if not isinstance(disp, (types.Integer, types.NoneType)):
         raise TypingError(f"in compiled code a target is a displacement, not {disp}")
-    for kind in (*read, *written):
+
+
+def _dtype_of(buffers: dict[int, Any], is_bytes: bool) -> Any:
+    """Check the types of an operation's buffers, and return that of their elements."""
+    for place, kind in buffers.items():
         if not isinstance(kind, types.Array):
             raise TypingError(f"in compiled code a buffer is a NumPy array, not {kind}")
-        if not kind.mutable and kind in written:
+        if place == _RESULT and not kind.mutable:
             raise TypingError("a buffer that is written must not be read-only")
-
-
-def _require_elements(*kinds: Any) -> None:
-    if any(kind.dtype != kinds[0].dtype for kind in kinds) or as_dtype(kinds[0].dtype) not in DTYPES:
-        raise TypingError(f"the buffers must have one type of number, not {[str(kind.dtype) for kind in kinds]}")
+    dtypes = [as_dtype(kind.dtype) for kind in buffers.values()]
+    if not is_bytes and (len(set(dtypes)) > 1 or dtypes[0] not in DTYPES):
+        raise TypingError(f"the buffers must have one type of number, not {list(map(str, dtypes))}")
+    return dtypes[0]
 
 
 def _number_of(op: Any) -> int:
-    if op is None or isinstance(op, types.Omitted):
+    if op == types.none:
         return 0
     if not isinstance(op, OpType) or op.op_name not in OP_NAMES:
         raise TypingError(f"op must be one of MPI's {', '.join(OP_NAMES)}, not {op}")
     return OP_NAMES.index(op.op_name)
 
 
-@register_jitable(inline="always")
-def _packed(array: Any) -> Any:
+def _require_packed(array: Any) -> None:
     if not (array.flags.c_contiguous or array.flags.f_contiguous):
         raise ValueError("ndarray is not contiguous")
-    return array
 
 
-@register_jitable
-def _displacement(target: Any) -> Any:
-    return 0 if target is None else target
+def _method(function: Callable[..., Any]) -> None:
+    """Compile it for the method of its name. Numba asks a second function, with the same signature, for it."""
+    overload_method(WinType, function.__name__)(functools.wraps(function)(lambda *args, **kwargs: function))
 
 
-def _require_index(index: Any) -> None:
-    if not isinstance(index, (int, types.Integer, types.Omitted)):
-        raise TypingError(f"a notification's index must be an integer, not {index}")
+@_method
+def Put(win: Any, origin: Any, target_rank: Any, target: Any = None) -> None:
+    _operate(win, PUT, None, origin, None, None, target_rank, target, _UNNOTIFIED)
 
 
-@register_jitable
-def _notification(index: Any) -> Any:
-    """No counter has the index that stands for none, nor the next one."""
-    return type(index)(index + 1) if index == _UNNOTIFIED else index
+@_method
+def Get(win: Any, origin: Any, target_rank: Any, target: Any = None) -> None:
+    _operate(win, GET, None, None, None, origin, target_rank, target, _UNNOTIFIED)
 
 
-@overload_method(WinType, "Put")
-def _put(win: Any, origin: Any, target_rank: Any, target: Any = None) -> Any:
-    def put(win: Any, origin: Any, target_rank: Any, target: Any = None) -> Any:
-        _operate(win, PUT, 0, _packed(origin), None, None, target_rank, _displacement(target), _UNNOTIFIED)
-
-    _require(target_rank, target, read=(origin,))
-    return put
+@_method
+def Put_notify(win: Any, origin: Any, target_rank: Any, target: Any = None, notification_idx: Any = 0) -> None:
+    _operate(win, PUT, None, origin, None, None, target_rank, target, _notification(notification_idx))
 
 
-@overload_method(WinType, "Get")
-def _get(win: Any, origin: Any, target_rank: Any, target: Any = None) -> Any:
-    def get(win: Any, origin: Any, target_rank: Any, target: Any = None) -> Any:
-        _operate(win, GET, 0, None, None, _packed(origin), target_rank, _displacement(target), _UNNOTIFIED)
-
-    _require(target_rank, target, written=(origin,))
-    return get
+@_method
+def Get_notify(win: Any, origin: Any, target_rank: Any, target: Any = None, notification_idx: Any = 0) -> None:
+    _operate(win, GET, None, None, None, origin, target_rank, target, _notification(notification_idx))
 
 
-@overload_method(WinType, "Put_notify")
-def _put_notify(win: Any, origin: Any, target_rank: Any, target: Any = None, notification_idx: Any = 0) -> Any:
-    def put_notify(win: Any, origin: Any, target_rank: Any, target: Any = None, notification_idx: Any = 0) -> Any:
-        index = _notification(notification_idx)
-        _operate(win, PUT, 0, _packed(origin), None, None, target_rank, _displacement(target), index)
-
-    _require_index(notification_idx)
-    _require(target_rank, target, read=(origin,))
-    return put_notify
+@_method
+def Accumulate(win: Any, origin: Any, target_rank: Any, target: Any = None, op: Any = None) -> None:
+    _operate(win, ACCUMULATE, op, origin, None, None, target_rank, target, _UNNOTIFIED)
 
 
-@overload_method(WinType, "Get_notify")
-def _get_notify(win: Any, origin: Any, target_rank: Any, target: Any = None, notification_idx: Any = 0) -> Any:
-    def get_notify(win: Any, origin: Any, target_rank: Any, target: Any = None, notification_idx: Any = 0) -> Any:
-        index = _notification(notification_idx)
-        _operate(win, GET, 0, None, None, _packed(origin), target_rank, _displacement(target), index)
-
-    _require_index(notification_idx)
-    _require(target_rank, target, written=(origin,))
-    return get_notify
+@_method
+def Fetch_and_op(win: Any, origin: Any, result: Any, target_rank: Any, target_disp: Any = 0, op: Any = None) -> None:
+    _operate(win, FETCH, op, origin, None, result, target_rank, target_disp, _UNNOTIFIED)
 
 
-@overload_method(WinType, "Accumulate")
-def _accumulate(win: Any, origin: Any, target_rank: Any, target: Any = None, op: Any = None) -> Any:
-    def accumulate(win: Any, origin: Any, target_rank: Any, target: Any = None, op: Any = None) -> Any:
-        _operate(win, ACCUMULATE, number, _packed(origin), None, None, target_rank, _displacement(target), _UNNOTIFIED)
-
-    _require(target_rank, target, read=(origin,))
-    _require_elements(origin)
-    number = _number_of(op)
-    return accumulate
-
-
-@overload_method(WinType, "Fetch_and_op")
-def _fetch_and_op(win: Any, origin: Any, result: Any, target_rank: Any, target_disp: Any = 0, op: Any = None) -> Any:
-    def fetch_and_op(win: Any, origin: Any, result: Any, target_rank: Any, target_disp: Any = 0, op: Any = None) -> Any:
-        _operate(win, FETCH, number, origin, None, result, target_rank, target_disp, _UNNOTIFIED)
-
-    _require(target_rank, target_disp, read=(origin,), written=(result,))
-    _require_elements(origin, result)
-    number = _number_of(op)
-    return fetch_and_op
-
-
-@overload_method(WinType, "Compare_and_swap")
-def _compare_and_swap(win: Any, origin: Any, compare: Any, result: Any, target_rank: Any, target_disp: Any = 0) -> Any:
-    def swap(win: Any, origin: Any, compare: Any, result: Any, target_rank: Any, target_disp: Any = 0) -> Any:
-        _operate(win, SWAP, 0, origin, compare, result, target_rank, target_disp, _UNNOTIFIED)
-
-    _require(target_rank, target_disp, read=(origin, compare), written=(result,))
-    _require_elements(origin, compare, result)
-    return swap
+@_method
+def Compare_and_swap(win: Any, origin: Any, compare: Any, result: Any, target_rank: Any, target_disp: Any = 0) -> None:
+    _operate(win, SWAP, None, origin, compare, result, target_rank, target_disp, _UNNOTIFIED)
 
 
 def _add_call(number: int, name: str, parameters: dict[str, int | None]) -> None:
-    """Numba wants two functions with the method's very signature, so they are written out from the table."""
+    """Numba wants a function with the method's very signature, so that is written out from the table."""
     declared = ", ".join(["win", *(key if value is None else f"{key}={value}" for key, value in parameters.items())])
     arguments = ", ".join([*parameters, "0", "0", "0"][:3])
     result = "return " if "notify" in name else ""
-    names = {"_synchronise": _synchronise, "__name__": __name__}
+    names: dict[str, Any] = {"_synchronise": _synchronise, "__name__": __name__}
     exec(f"def {name}({declared}): {result}_synchronise(win, {number}, {arguments})", names)
-    exec(f"def choose({declared}): return {name}", names)
-    overload_method(WinType, name)(names["choose"])
+    _method(names[name])
 
 
 for _number, _call in enumerate(windows.CALLS):
