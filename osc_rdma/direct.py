@@ -21,8 +21,9 @@ from osc_rdma._core.submit import put_or_get
 from osc_rdma._core.sync.notify import Counters, Doorbell
 from osc_rdma._core.window_spec import default_spec
 from osc_rdma._diagnosis.domains import create_domain
-from osc_rdma._direct.descriptor import Descriptor, Flag, bytes_of, stale
-from osc_rdma._direct.registry import Callback, Entry, Registry
+from osc_rdma._direct import Callback, Descriptor, Entry, Flag, Registry, stale
+from osc_rdma._memory.device.arrays import may_be_on_device
+from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
 from osc_rdma._system.guard import Guard
 from osc_rdma._system.package_lock import locked_methods, unlocked
@@ -31,6 +32,7 @@ from osc_rdma._team.agreement import agree, gather
 from osc_rdma._team.rpc import Rpc
 from osc_rdma._team.team import private_copy
 from osc_rdma._transports.endpoint import Completion
+from osc_rdma._window.arguments import view_of
 
 __all__ = ["Context", "Descriptor", "Exposure", "Transfer"]
 
@@ -52,7 +54,7 @@ class Transfer:
         context._check(descriptor)
         if on_done is not None:
             context._require_callable("on_done", on_done)
-        memory, offset = bytes_of(buffer, not is_put)[0], operator.index(offset)
+        memory, offset = _bytes_of(buffer, not is_put)[0], operator.index(offset)
         if not 0 <= offset <= descriptor.nbytes - memory.size:
             asked = f"bytes {offset}..{offset + memory.size}"
             raise Error(MPI.ERR_RMA_RANGE, f"{asked} lie outside rank {descriptor.rank}'s {descriptor.nbytes} bytes")
@@ -146,6 +148,19 @@ class Transfer:
             self._queue.remove(self)
 
 
+def _bytes_of(buffer: Any, writable: bool) -> tuple[View, bool]:
+    """A view that holds the buffer's memory, and whether that is read-only."""
+    if buffer is None or may_be_on_device(buffer):
+        raise TypeError(f"a buffer in host memory is required, not {type(buffer).__name__}")
+    try:
+        return view_of(buffer), False
+    except (BufferError, ValueError):
+        if writable:
+            raise
+    held = MPI.buffer.frombuffer(buffer, readonly=True)
+    return View(held.address, held.nbytes, held), True
+
+
 def _complete_all(queue: list[Transfer]) -> None:
     for newest in queue[-1:]:
         newest._complete()
@@ -164,7 +179,16 @@ class Exposure(AbstractContextManager["Exposure"]):
 
     def close(self) -> None:
         """Make the descriptor stale. On return no transfer touches the buffer, and its callbacks have run."""
-        self._context._withdraw(self._descriptor)
+        context, descriptor = self._context, self._descriptor
+        if not context._domain.closed and context._registry.withdraw(descriptor):
+            is_watched = descriptor._flags & (Flag.ON_FILLED | Flag.ON_READ)
+            try:
+                if is_watched:
+                    context._rpc.drain()
+            finally:
+                del context._registry.entries[descriptor]
+            if is_watched:
+                context._worker.drain()
 
     def __exit__(self, *details: object) -> None:
         self.close()
@@ -212,7 +236,7 @@ class Context(AbstractContextManager["Context"]):
         `on_filled(rank, offset, nbytes)` is called after each put into it, and `on_read` after each get from it.
         """
         self._require_open()
-        memory, readonly = bytes_of(buffer, writable=False)
+        memory, readonly = _bytes_of(buffer, writable=False)
         for name, callback in (("on_filled", on_filled), ("on_read", on_read)):
             if callback is not None:
                 self._require_callable(name, callback)
@@ -342,17 +366,6 @@ class Context(AbstractContextManager["Context"]):
             assert callback
             self._worker.submit(functools.partial(unlocked(callback), sender, *details))
         return None
-
-    def _withdraw(self, descriptor: Descriptor) -> None:
-        if not self._domain.closed and self._registry.withdraw(descriptor):
-            watched = descriptor._flags & (Flag.ON_FILLED | Flag.ON_READ)
-            try:
-                if watched:
-                    self._rpc.drain()
-            finally:
-                del self._registry.entries[descriptor]
-            if watched:
-                self._worker.drain()
 
     def _wait(self) -> None:
         for queue in list(self._unfinished.values()):

@@ -33,9 +33,12 @@ def c_int(int value):
     return value
 
 
-def c_size(i64 value):
+def c_size(value):
     """Likewise, a size."""
-    return value
+    try:
+        return <i64>value
+    except OverflowError:
+        raise OverflowError(f"{value} does not fit in 64 bits") from None
 
 
 cdef Layout layout_of(object window, object datatype, bint keep=False):

@@ -1,9 +1,7 @@
 """Turn the arguments of a creation into the spec of a domain."""
 
 from libc.stdlib cimport getenv
-from libc.string cimport strcmp
 
-from osc_rdma._system.atomics cimport i64
 from osc_rdma._window.epochs cimport Epochs
 
 from mpi4py import MPI
@@ -13,14 +11,14 @@ from osc_rdma._diagnosis.domains import create_domain
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
 from osc_rdma._window import hints
-from osc_rdma._window.arguments import view_of
+from osc_rdma._window.arguments import c_size, view_of
 
 cdef int CREATE = MPI.WIN_FLAVOR_CREATE
 cdef object INFO_NULL = MPI.INFO_NULL
 cdef object new_tuple = tuple.__new__  # a named tuple's own constructor is bytecode
 cdef tuple VARIABLES = hints.VARIABLES
 
-cdef tuple variables = None       # their values when they were last read
+cdef list variables = None        # their values when they were last read
 cdef object default_hints = None  # that those give
 
 
@@ -38,8 +36,8 @@ def create(int flavor, memory, unit, info, comm):
 
 
 cdef object spec_of(int flavor, memory, unit, given):
-    cdef i64 checked_unit = integer(unit)
-    view = view_of(memory) if flavor == CREATE else View(0, integer(memory), None)
+    checked_unit = c_size(unit)
+    view = view_of(memory) if flavor == CREATE else View(0, c_size(memory), None)
     if view.size < 0:
         raise Error(MPI.ERR_SIZE, f"the size {memory} is negative")
     if checked_unit <= 0:
@@ -50,28 +48,13 @@ cdef object spec_of(int flavor, memory, unit, given):
 
 cpdef hints_of(info):
     global variables, default_hints
-    if variables is None or has_environment_changed():
-        values = tuple([variable(name) for name in VARIABLES])
+    cdef list values = [variable(name) for name in VARIABLES]
+    if values != variables:
         default_hints, variables = hints.from_environment(), values
     return default_hints if info is INFO_NULL else default_hints.updated(hints.given(info))
-
-
-cdef bint has_environment_changed() except -1:
-    cdef Py_ssize_t index
-    for index in range(len(VARIABLES)):
-        if strcmp(variable(VARIABLES[index]), variables[index]):
-            return True
-    return False
 
 
 cdef const char *variable(const char *name) noexcept:
     """`os.environ` takes far longer."""
     cdef const char *value = getenv(name)
     return value if value else <const char *>b""
-
-
-cdef i64 integer(value) except? -1:
-    try:
-        return value
-    except OverflowError:
-        raise OverflowError(f"{value} does not fit in 64 bits") from None

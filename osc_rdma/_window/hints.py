@@ -69,6 +69,9 @@ class Hints:
     def updated(self, values: dict[str, str]) -> Hints:
         return Hints(self.values | values) if values else self
 
+    def changed_by(self, info: MPI.Info) -> Hints:
+        return self.updated({key: value for key, value in given(info).items() if key not in _FIXED_AT_CREATION})
+
     def in_effect(self, domain: Domain) -> dict[str, str]:
         """The values, with what came of them in place of what was asked."""
         plan, spec = domain.plan, domain.spec
@@ -98,10 +101,6 @@ def from_environment() -> Hints:
     shared = dict(zip(_SHARED, Settings.from_environment()[:-1], strict=True))
     own = {key: value for key in (CHECKS, REQUESTS) if (value := os.environ.get(key.upper()))}
     return Hints(_DEFAULTS | shared | _checked(own))
-
-
-def changeable(info: MPI.Info) -> dict[str, str]:
-    return {key: value for key, value in given(info).items() if key not in _FIXED_AT_CREATION}
 
 
 def alignment(hints: dict[str, str]) -> int:

@@ -222,7 +222,7 @@ class Win(_Base, metaclass=_Kind):
     @_method
     def Set_info(self, info: MPI.Info) -> None:
         """Change those hints that can change after creation."""
-        self._core.set_hints(self._core.hints.updated(hints.changeable(info)))
+        self._core.set_hints(self._core.hints.changed_by(info))
 
     @_method
     def Get_info(self) -> MPI.Info:

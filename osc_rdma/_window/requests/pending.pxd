@@ -35,7 +35,6 @@ cdef class Pending:
     cdef int fail(self, error) except -1
     cdef Generalized withdraw(self)
     cdef int complete(self) except -1
-    cdef bint can_recycle(self, request) noexcept
     cdef int recycle(self, request) except -1
 
 

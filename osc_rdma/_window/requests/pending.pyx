@@ -93,17 +93,15 @@ cdef class Pending:
             count_requests(self.domain, -1)
         return 0
 
-    cdef bint can_recycle(self, request) noexcept:
-        if self.generalized is None or self.completion.error is not None:
-            return False
-        return len(spares) < MOST_SPARES and self.generalized.stands_behind(request)
-
     cdef int recycle(self, request) except -1:
-        """Make `request` null, as a wait would. To tell the MPI and start anew costs as much as a small transfer."""
-        cdef Generalized generalized = self.withdraw()
+        """Try to make `request` null, as a wait would. To tell the MPI and start anew costs a small transfer's time."""
+        if self.generalized is None or self.completion.error is not None:
+            return 0
+        if len(spares) >= MOST_SPARES or not self.generalized.stands_behind(request):
+            return 0
+        spares.append(self.withdraw())
         memcpy(handle_of(request), handle_of(NULL_REQUEST), HANDLE_SIZE)
         count_requests(self.domain, -1)
-        spares.append(generalized)
         return 0
 
 

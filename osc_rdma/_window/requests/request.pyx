@@ -141,10 +141,8 @@ cdef int finish_ours(requests, bint wants_statuses) except -1:
     if taken:
         note_self_served(len(ours))
         wait_for_transfers(taken)
-    for index in range(len(ours) if recycles else 0):
-        pending = ours[index]
-        if pending.can_recycle(given[index]) and is_running():  # it is the thread that frees the spares
-            pending.recycle(given[index])
+    for index in range(len(ours) if recycles and is_running() else 0):  # it is the thread that frees the spares
+        (<Pending>ours[index]).recycle(given[index])
     for pending in taken:
         pending.complete()
     return 0

@@ -1,19 +1,51 @@
-"""The memory that this rank exposes. Each exposure gets displacements that are never used again."""
+"""The memory that this rank exposes by `osc_rdma.direct`, and the descriptors that name it."""
 
 from __future__ import annotations
 
+import enum
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from mpi4py import MPI
 
 from osc_rdma._core.regions.attachments import Attachments
-from osc_rdma._direct.descriptor import Descriptor, Flag, stale
 from osc_rdma._memory import capacity
 from osc_rdma._memory.view import View
+from osc_rdma._system.errors import Error
 
 Callback = Callable[[int, int, int], object]  # takes the origin's rank, an offset and a number of bytes
 
 _GAP = 64  # between exposures, so that none continues another
+
+
+class Flag(enum.IntEnum):
+    READONLY = 1
+    ON_FILLED = 2  # the owner wants to hear of puts
+    ON_READ = 4
+    ALLOCATED = 8
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """Names `nbytes` bytes that `rank` has exposed. It can be pickled, compared and hashed."""
+
+    __module__ = "osc_rdma.direct"
+
+    rank: int
+    nbytes: int
+    _context: int = field(repr=False)
+    _base: int = field(repr=False)  # a displacement that no other exposure of the rank ever has
+    _flags: int = field(repr=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Descriptor, (self.rank, self.nbytes, self._context, self._base, self._flags)
+
+
+def stale(descriptor: Descriptor) -> Error:
+    cause = f"rank {descriptor.rank} no longer exposes its {descriptor.nbytes} bytes"
+    return Error(MPI.ERR_RMA_RANGE, f"the descriptor is stale: {cause}")
 
 
 class Entry(NamedTuple):

@@ -1,1 +1,0 @@
-"""The parts of `osc_rdma.direct`."""
