@@ -1,16 +1,16 @@
 /* The window locks of osc_rdma/_core/sync/{locks,lock_queue}.pyx: three processes lock two targets.
  * `make model` checks it.
  *
- * Each fetch-and-add is one step. A loop that polls is a guard, which under weak fairness may miss a door that is free
- * only now and then, as a poller may. Not modelled: counts that wrap, and a release that is still on its way.
+ * Each fetch-and-add is one step. A loop that polls is a guard, which under weak fairness may miss a lock word that is
+ * free only now and then, as a poller may. Not modelled: counts that wrap, and a release that is still on its way.
  *
- * -DHOSTS=0, 1 or 2   no gates; both targets behind one gate; a gate each
+ * -DHOSTS=0, 1 or 2   no host locks; both targets behind one host lock; a host lock each
  * -DP0= -DP1= -DP2=   what each process may do, again and again: a sum of the programs below
  * -DANY_TIME          a waiter may pass others, or be interrupted, at any time. This checks exclusion, and that
  *                     nothing is left behind. Otherwise waiters pass only when no process can move: the rounds of
  *                     `may_pass` have outgrown every hold. That checks for deadlock, and with -DWATCHED=n under weak
  *                     fairness, that process n does not starve.
- * -DNO_GATE, -DNO_PASSING, -DNO_YIELDING, -DNO_DEPARTURE   mutations, each of which a check must catch
+ * -DNO_HOST_LOCK, -DNO_PASSING, -DNO_YIELDING, -DNO_DEPARTURE   mutations, each of which a check must catch
  */
 
 #define SHARED     1   /* a shared lock on either target */
@@ -21,42 +21,42 @@
 #define BACKWARDS  32  /* a shared lock on target 1, and within it an exclusive one on target 0 */
 
 #define PROCESSES 3
-#define DOORS (2 + HOSTS)  /* the targets' locks, and then the gates */
-#define GATE_OF(target) (2 + (target) % HOSTS)
+#define LOCK_WORDS (2 + HOSTS)  /* the targets' locks, and then the host locks */
+#define HOST_LOCK_OF(target) (2 + (target) % HOSTS)
 
 #define READER      0
 #define WRITER      1
-#define GATE_WRITER 2
+#define HOST_WRITER 2
 #define SIDE(role)  (role != READER)
 
-typedef Door {
+typedef LockWord {
     byte holders[2];  /* these two are `state`, by side */
     byte marks[2];
     byte queued[2]    /* arrivals less departures */
 }
-Door doors[DOORS];
+LockWord lock_words[LOCK_WORDS];
 
 typedef Place {
-    byte door, role;
+    byte lock_word, role;
     bool held, marked, queued;
     byte ahead[2]  /* the ticket less departures, until that reaches zero */
 }
-Place places[2 * PROCESSES];  /* of the claim that each process is making: never more than two */
+Place places[2 * PROCESSES];  /* of the request that each process is making: never more than two */
 
 bool passing[PROCESSES];     /* it is in the second half of a round */
 bool deferring[PROCESSES];   /* it waits for its turn */
 byte readers[2], writers[2]; /* who is inside, by target */
 
 #define PLACE places[2 * _pid + i]
-#define DOOR  doors[PLACE.door]
+#define LOCK_WORD  lock_words[PLACE.lock_word]
 #define AFTER_READERS (PLACE.role != READER)
-#define AFTER_WRITERS (PLACE.role != GATE_WRITER)
-#define IS_FREE  (!(AFTER_READERS && DOOR.holders[0]) && !(AFTER_WRITERS && DOOR.holders[1]))
+#define AFTER_WRITERS (PLACE.role != HOST_WRITER)
+#define IS_FREE  (!(AFTER_READERS && LOCK_WORD.holders[0]) && !(AFTER_WRITERS && LOCK_WORD.holders[1]))
 #define HAS_TURN (!PLACE.ahead[0] && !PLACE.ahead[1])
 #ifdef NO_YIELDING
 #define MUST_YIELD false
 #else
-#define MUST_YIELD (!PLACE.queued && (AFTER_READERS && DOOR.marks[0] || AFTER_WRITERS && DOOR.marks[1]))
+#define MUST_YIELD (!PLACE.queued && (AFTER_READERS && LOCK_WORD.marks[0] || AFTER_WRITERS && LOCK_WORD.marks[1]))
 #endif
 #ifdef ANY_TIME
 #define MAY_PASS true
@@ -69,27 +69,27 @@ byte readers[2], writers[2]; /* who is inside, by target */
 
 byte other;  /* a loop's index, zero between steps */
 
-inline add_door(which, how) {
-    places[2 * _pid + count].door = which;
+inline add_lock_word(which, how) {
+    places[2 * _pid + count].lock_word = which;
     places[2 * _pid + count].role = how;
     count++
 }
 
 inline keep(holding, waiting) {
-    DOOR.holders[SIDE(PLACE.role)] = DOOR.holders[SIDE(PLACE.role)] + holding - PLACE.held;
-    DOOR.marks[SIDE(PLACE.role)] = DOOR.marks[SIDE(PLACE.role)] + waiting - PLACE.marked;
+    LOCK_WORD.holders[SIDE(PLACE.role)] = LOCK_WORD.holders[SIDE(PLACE.role)] + holding - PLACE.held;
+    LOCK_WORD.marks[SIDE(PLACE.role)] = LOCK_WORD.marks[SIDE(PLACE.role)] + waiting - PLACE.marked;
     PLACE.held = holding;
     PLACE.marked = waiting
 }
 
-inline try_door() {
+inline try_lock_word() {
     taken = taken && IS_FREE && !MUST_YIELD;
     keep(1, PLACE.marked)
 }
 
 inline attempt() {
     taken = true;
-    EACH_PLACE(try_door());
+    EACH_PLACE(try_lock_word());
     if
     :: taken
     :: else -> EACH_PLACE(keep(0, PLACE.marked))
@@ -97,9 +97,9 @@ inline attempt() {
 }
 
 inline draw_ticket() {
-    PLACE.ahead[0] = (AFTER_READERS -> DOOR.queued[0] : 0);
-    PLACE.ahead[1] = (AFTER_WRITERS -> DOOR.queued[1] : 0);
-    DOOR.queued[SIDE(PLACE.role)]++;
+    PLACE.ahead[0] = (AFTER_READERS -> LOCK_WORD.queued[0] : 0);
+    PLACE.ahead[1] = (AFTER_WRITERS -> LOCK_WORD.queued[1] : 0);
+    LOCK_WORD.queued[SIDE(PLACE.role)]++;
     PLACE.queued = true;
     deferring[_pid] = true
 }
@@ -112,11 +112,11 @@ inline stop_deferring() {
 }
 
 inline depart() {
-    DOOR.queued[SIDE(PLACE.role)]--;
+    LOCK_WORD.queued[SIDE(PLACE.role)]--;
     PLACE.queued = false;
     for (other : 0 .. 2 * PROCESSES - 1) {
         if
-        :: places[other].door == PLACE.door && places[other].ahead[SIDE(PLACE.role)] ->
+        :: places[other].lock_word == PLACE.lock_word && places[other].ahead[SIDE(PLACE.role)] ->
             places[other].ahead[SIDE(PLACE.role)]--
         :: else
         fi
@@ -183,27 +183,27 @@ inline wait() {
 #define KIND(lock)   (lock & 6)
 #define TARGET(lock) (lock & 1)
 
-inline list_doors(lock) {
+inline list_lock_words(lock) {
     if
-    :: KIND(lock) == S -> add_door(TARGET(lock), READER)
-    :: KIND(lock) == X -> add_door(TARGET(lock), WRITER);
-#if HOSTS && !defined(NO_GATE)
-        add_door(GATE_OF(TARGET(lock)), GATE_WRITER)
+    :: KIND(lock) == S -> add_lock_word(TARGET(lock), READER)
+    :: KIND(lock) == X -> add_lock_word(TARGET(lock), WRITER);
+#if HOSTS && !defined(NO_HOST_LOCK)
+        add_lock_word(HOST_LOCK_OF(TARGET(lock)), HOST_WRITER)
 #endif
     :: KIND(lock) == EVERY ->
 #if HOSTS == 0
-        add_door(0, READER); add_door(1, READER)
+        add_lock_word(0, READER); add_lock_word(1, READER)
 #elif HOSTS == 1
-        add_door(2, READER)
+        add_lock_word(2, READER)
 #else
-        add_door(2, READER); add_door(3, READER)
+        add_lock_word(2, READER); add_lock_word(3, READER)
 #endif
     fi
 }
 
-inline forget_doors() {
+inline forget_lock_words() {
     for (other : 2 * _pid .. 2 * _pid + 1) {
-        places[other].door = 0;
+        places[other].lock_word = 0;
         places[other].role = 0;
         places[other].held = false
     };
@@ -224,7 +224,7 @@ inline count_inside(lock, change) {
 }
 
 inline acquire(lock) {
-    atomic { list_doors(lock) };
+    atomic { list_lock_words(lock) };
     attempt();
     if
     :: taken
@@ -235,26 +235,26 @@ inline acquire(lock) {
         :: taken -> count_inside(lock, 1)
         :: else -> lock = NONE
         fi;
-        forget_doors()
+        forget_lock_words()
     }
 }
 
-/* The last door first, as an exclusive lock leaves the gate first. */
+/* The last lock word first, as an exclusive lock leaves the host lock first. */
 inline release(lock) {
     if
     :: lock == NONE
     :: else ->
-        d_step { count_inside(lock, -1); list_doors(lock); i = count };
+        d_step { count_inside(lock, -1); list_lock_words(lock); i = count };
         do
-        :: d_step { i -> i--; DOOR.holders[SIDE(PLACE.role)]-- }
-        :: d_step { !i -> forget_doors(); lock = NONE }; break
+        :: d_step { i -> i--; LOCK_WORD.holders[SIDE(PLACE.role)]-- }
+        :: d_step { !i -> forget_lock_words(); lock = NONE }; break
         od
     fi
 }
 
 #define PROGRAMS (_pid == 0 -> P0 : (_pid == 1 -> P1 : P2))
-#define IS_CLEAR(d) (!(doors[d].holders[0] + doors[d].holders[1] + doors[d].marks[0] + doors[d].marks[1] \
-                       + doors[d].queued[0] + doors[d].queued[1]))
+#define IS_CLEAR(d) (!(lock_words[d].holders[0] + lock_words[d].holders[1] + lock_words[d].marks[0] \
+                       + lock_words[d].marks[1] + lock_words[d].queued[0] + lock_words[d].queued[1]))
 byte finished;
 
 active [PROCESSES] proctype Rank() {
@@ -289,7 +289,7 @@ active [PROCESSES] proctype Rank() {
     od;
     atomic {
         finished++;
-        for (other : 0 .. DOORS - 1) { assert(finished < PROCESSES || IS_CLEAR(other)) };
+        for (other : 0 .. LOCK_WORDS - 1) { assert(finished < PROCESSES || IS_CLEAR(other)) };
         other = 0
     }
 }

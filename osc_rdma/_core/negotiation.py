@@ -46,8 +46,8 @@ def negotiate(creation: Creation) -> None:
         _agree(creation, lambda: setattr(creation, "plan", plan.opened(creation.number)))
     if creation.peers.any_device or (plan.keyed and plan.keyed is not creation.registered):
         _exchange_after(creation, _register)
-    if plan.serves_gates:
-        _agree(creation, functools.partial(_serve_gate, creation))  # before a rank of another host can lock
+    if plan.serves_host_locks:
+        _agree(creation, functools.partial(_serve_host_lock, creation))  # before a rank of another host can lock
     if plan.settings.connect == "eager":
         _agree(creation, functools.partial(_connect_all, creation))
 
@@ -152,15 +152,15 @@ def _register(creation: Creation) -> None:
         creation.device_key = creation.devices.register(Memory(Role.DATA, memory.view.address, memory.view.size)).key
 
 
-def _serve_gate(creation: Creation) -> None:
-    """Let other hosts reach this host's gate through this rank."""
+def _serve_host_lock(creation: Creation) -> None:
+    """Let other hosts reach our host lock through this rank."""
     plan, first = creation.plan, creation.team.neighbours[0]
     address = creation.peers.of(first).control
     if first != creation.team.rank:
         creation.memory.segments.add(segment := plan.local.map(first, address))
         address += segment.shift
     assert plan.keyed
-    plan.keyed.serve_gate(creation.memory.registrations[Role.CONTROL], address)
+    plan.keyed.serve_host_lock(creation.memory.registrations[Role.CONTROL], address)
 
 
 def _connect_all(creation: Creation) -> None:

@@ -75,7 +75,7 @@ cdef class Peer:
 
     cdef bint unchecked       # the lock was taken with MODE_NOCHECK
     cdef bint holds_alone     # the lock is exclusive
-    cdef bint holds_gate      # it includes the gate of the target's host
+    cdef bint holds_host_lock  # it includes that of the target's host
     cdef Guard fragment_lock  # of accumulates in fragments, and of running what is deferred
     cdef bint in_transfer     # its holder is amid a transfer, which no deferred one may interrupt
 

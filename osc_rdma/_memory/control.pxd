@@ -10,11 +10,11 @@ cdef enum:
     POSTS_A_WORD = 62
 
 
-cdef struct Door:
+cdef struct LockWord:
     # A lock and its queue: see lock_queue.pyx.
     i64 state                 # counts the holders and the waiters
     i64 arrivals, departures  # count those who have joined the queue, and left it
-    i64 stuck_holder          # a rank plus one, which has held the door during a long wait of its own
+    i64 stuck_holder          # a rank plus one, which has held the lock word during a long wait of its own
 
 
 cdef struct Control:
@@ -22,9 +22,9 @@ cdef struct Control:
     i64 pins       # views that peers have of this rank's memory
     i64 label      # of this rank's long wait: see _diagnosis/hangs/deadlocks.py
     i64[4] padding0
-    Door lock
+    LockWord lock
     i64[4] padding1
-    Door gate      # between `Lock_all` and exclusive locks; only that of a host's first rank is used
+    LockWord host_lock  # between `Lock_all` and exclusive locks; only that of a host's first rank is used
     i64[4] padding2
     i64 completes
     i64 stuck_origin  # a rank plus one, which has owed a `Complete` during a long wait of its own

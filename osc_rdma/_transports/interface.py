@@ -140,8 +140,8 @@ class Transport:
     def connect(self, rank: int) -> None:
         """Do now what the first operation on that rank would have to."""
 
-    def serve_gate(self, control: Registration, address: int) -> None:
-        """Where it `applies`: atomics on this control block's gate go to the one in the block at `address`."""
+    def serve_host_lock(self, control: Registration, address: int) -> None:
+        """Where it `applies`: atomics on this control block's host lock go to the one in the block at `address`."""
 
     def check(self, rank: int) -> None:
         """During a long wait for that rank: raise if it is lost."""

@@ -73,19 +73,19 @@ class Plan:
         return Accumulates.NATIVE if able.accumulates and asked is Accumulates.NATIVE else Accumulates.FRAGMENTS
 
     @functools.cached_property
-    def has_gates(self) -> bool:
-        """Whether each host has a gate, for `Lock_all`: see locks.pyx."""
+    def has_host_locks(self) -> bool:
+        """Whether each host has a host lock, for `Lock_all`: see locks.pyx."""
         return self.maps and not self.atomic_domain
 
     @functools.cached_property
-    def serves_gates(self) -> bool:
-        """Whether ranks must be told where their host's gate is, because other hosts may ask any of them."""
-        return self.has_gates and self.team.spans_hosts
+    def serves_host_locks(self) -> bool:
+        """Whether ranks must be told where their host lock is, because other hosts may ask any of them."""
+        return self.has_host_locks and self.team.spans_hosts
 
     @functools.cached_property
     def needs_set_up(self) -> bool:
         """Whether each window has more to do than to exchange its records."""
-        return bool(self.atomic_domain) or self.settings.connect == "eager" or self.serves_gates
+        return bool(self.atomic_domain) or self.settings.connect == "eager" or self.serves_host_locks
 
     @functools.cached_property
     def reaches_ordinary(self) -> bool:

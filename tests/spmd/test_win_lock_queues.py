@@ -13,8 +13,8 @@ from support.windows import WORLD, expose, keep_progressing, locked
 needs_peer = pytest.mark.skipif(WORLD.size < 2, reason="needs two ranks")
 needs_three = pytest.mark.skipif(WORLD.size < 3, reason="needs a holder and two ranks that wait")
 
-# The two doors among the words of a control block, and the words of a door.
-LOCK, GATE = 8, 16
+# The two lock words of a control block, and the fields of each.
+LOCK, HOST_LOCK = 8, 16
 STATE, ARRIVALS, DEPARTURES = range(3)
 WRITER_MARK = 1 << 55
 
@@ -34,10 +34,10 @@ def words_of(w):
     return np.frombuffer(w.win._core.domain.memory.control, "u8")
 
 
-def waiting_here(w, doors=(LOCK, GATE)):
-    """How many tickets are out at this rank's doors."""
+def waiting_here(w, lock_words=(LOCK, HOST_LOCK)):
+    """How many tickets are out at this rank's lock words."""
     words = words_of(w)
-    tickets = [(int(words[door + ARRIVALS]) - int(words[door + DEPARTURES])) % (1 << 64) for door in doors]
+    tickets = [(int(words[each + ARRIVALS]) - int(words[each + DEPARTURES])) % (1 << 64) for each in lock_words]
     return sum(sum(divmod(count, 1 << 32)) for count in tickets)
 
 
@@ -61,11 +61,11 @@ def increment(w, target):
     return int(value[0])
 
 
-def assert_doors_are_clear(w):
+def assert_lock_words_are_clear(w):
     """Collective. Releases may still be on their way; one that is missing ends the test at its time limit."""
     w.comm.Barrier()
     words = words_of(w)
-    keep_progressing_until(lambda: not (words[LOCK + STATE] or words[GATE + STATE] or waiting_here(w)))
+    keep_progressing_until(lambda: not (words[LOCK + STATE] or words[HOST_LOCK + STATE] or waiting_here(w)))
     w.comm.Barrier()
 
 
@@ -73,9 +73,9 @@ def assert_doors_are_clear(w):
 def test_all_kinds_of_lock_exclude_each_other_under_contention(flavor, tickets):
     """A writer leaves an odd number in its target for a moment, which no other holder may see."""
     with expose(flavor, np.zeros(1, "i8")) as w:
-        assert_doors_are_clear(w)
-        for door in (LOCK, GATE):
-            words_of(w)[[door + ARRIVALS, door + DEPARTURES]] = tickets << 32 | tickets
+        assert_lock_words_are_clear(w)
+        for lock_word in (LOCK, HOST_LOCK):
+            words_of(w)[[lock_word + ARRIVALS, lock_word + DEPARTURES]] = tickets << 32 | tickets
         w.comm.Barrier()
         chance, written, seen = np.random.default_rng(w.rank), np.zeros(w.size, "i8"), np.zeros(1, "i8")
         for _ in range(w.scaled(300, 12)):
@@ -92,7 +92,7 @@ def test_all_kinds_of_lock_exclude_each_other_under_contention(flavor, tickets):
                     w.win.Flush(target)
                     assert seen[0] % 2 == 0
         assert w.settled()[0] == sum(w.comm.allgather(written))[w.rank]
-        assert_doors_are_clear(w)
+        assert_lock_words_are_clear(w)
 
 
 @needs_three
@@ -103,7 +103,7 @@ def test_all_kinds_of_lock_exclude_each_other_under_contention(flavor, tickets):
 )
 def test_waiters_get_a_lock_in_the_order_of_their_coming(kinds):
     with expose("allocate", np.zeros(1, "i8")) as w:
-        assert_doors_are_clear(w)
+        assert_lock_words_are_clear(w)
         waiters = range(min(w.size - 1, len(kinds)), 0, -1)
         if w.rank == 0:
             with locked(w.win, 0):
@@ -114,7 +114,7 @@ def test_waiters_get_a_lock_in_the_order_of_their_coming(kinds):
             place = receive(w, 0)
             with holding(w.win, kinds[place]):
                 assert increment(w, 0) == place
-        assert_doors_are_clear(w)
+        assert_lock_words_are_clear(w)
 
 
 @needs_three
@@ -122,14 +122,14 @@ def test_waiters_get_a_lock_in_the_order_of_their_coming(kinds):
 @pytest.mark.parametrize("marks", [0, 511], ids=["alone", "as the count of marks wraps"])
 def test_a_reader_queues_behind_a_waiting_writer(late, marks):
     with expose("allocate", np.zeros(1, "i8")) as w:
-        assert_doors_are_clear(w)
+        assert_lock_words_are_clear(w)
         if w.rank == 0:
             words = words_of(w)
             with holding(w.win, "shared"):
                 words[LOCK + STATE] += np.uint64(marks * WRITER_MARK)
                 w.comm.send(None, 1)
                 keep_progressing_until(lambda: waiting_here(w, [LOCK]) and words[LOCK + STATE] >= WRITER_MARK)
-                keep_progressing(0.05)  # for its ticket at the gate
+                keep_progressing(0.05)  # for its ticket at the host lock
                 before = waiting_here(w)
                 w.comm.send(None, 2)
                 keep_progressing_until(lambda: waiting_here(w) > before or w.comm.Iprobe(2))
@@ -149,7 +149,7 @@ def test_a_reader_queues_behind_a_waiting_writer(late, marks):
 def test_a_holder_takes_many_more_locks_past_a_lock_all_that_waits_for_it():
     """Were it to defer ever longer at each one, it would never finish."""
     with expose("allocate", np.zeros(1, "i8")) as w:
-        assert_doors_are_clear(w)
+        assert_lock_words_are_clear(w)
         rounds = w.scaled(200, 40)
         if w.rank == 0:
             with locked(w.win, 1):
@@ -162,7 +162,7 @@ def test_a_holder_takes_many_more_locks_past_a_lock_all_that_waits_for_it():
             receive(w, 0)
             with w.epoch():
                 assert increment(w, 0) == rounds
-        assert_doors_are_clear(w)
+        assert_lock_words_are_clear(w)
 
 
 @needs_three
@@ -171,7 +171,7 @@ def test_a_holder_takes_many_more_locks_past_a_lock_all_that_waits_for_it():
 )
 def test_a_rank_that_the_holder_waits_for_passes_a_waiter(held, waiting, late):
     with expose("allocate", np.zeros(1, "i8")) as w:
-        assert_doors_are_clear(w)
+        assert_lock_words_are_clear(w)
         if w.rank == 0:
             with holding(w.win, held, 1 if waiting == "all" else 0):
                 w.comm.send(None, 1)
@@ -184,7 +184,7 @@ def test_a_rank_that_the_holder_waits_for_passes_a_waiter(held, waiting, late):
                 assert increment(w, 0) == 2 - w.rank
             if w.rank == 2:
                 w.comm.send(None, 0)
-        assert_doors_are_clear(w)
+        assert_lock_words_are_clear(w)
 
 
 @needs_three
@@ -255,7 +255,7 @@ def test_an_interrupted_wait_leaves_no_trace():
             assert_interruptible(w.win.Lock, last, MPI.LOCK_SHARED)
             assert_interruptible(w.win.Lock_all)
             w.comm.send(None, last)
-        assert_doors_are_clear(w)
+        assert_lock_words_are_clear(w)
 
 
 @needs_threads
@@ -274,4 +274,4 @@ def test_threads_lock_different_targets_at_once():
         for thread in threads:
             thread.join()
         assert w.settled()[0] == rounds * w.size
-        assert_doors_are_clear(w)
+        assert_lock_words_are_clear(w)

@@ -1,19 +1,19 @@
-"""Take several doors at once, or wait for them fairly while holding none. models/locks.pml is the model of this.
+"""Take several lock words at once, or wait for them fairly while holding none. models/locks.pml is the model of this.
 
-A door has three words (`Door` in control.pxd) that change only by fetch-and-add.
+A lock word (`LockWord` in control.pxd) is `state` and two counts of tickets. They change only by fetch-and-add.
 
-Exclusion rests on `state` alone. A caller adds itself to the holders, and holds the door if the old value shows no
-conflict. Unless that is so at all its doors, it takes itself out of all again.
+Exclusion rests on `state` alone. A caller adds itself to the holders, and holds the lock word if the old value shows no
+conflict. Unless that is so at all of them, it takes itself out of all again.
 
 Order rests on tickets, which only advise. A waiter marks `state`, so that newcomers queue too, and draws a ticket from
 `arrivals`. It has its turn once `departures` has caught up with the ticket. It departs when it has the lock or gives
 up; departing early only lets another waiter try early.
 
 Two rules keep the queues from causing a deadlock:
-- All claims list their doors in one order, and draw a ticket only once they have had their turn at the doors before.
-- A waiter that is kept from a free door only by other waiters passes them after a while: see `may_pass`.
+- All requests list their lock words in one order, and draw a ticket only after their turn at those before.
+- A waiter that is kept from a free lock word only by other waiters passes them after a while: see `may_pass`.
 
-A look at a door that is not mapped is a round trip. So those far back in the queue look seldom: see `time_to_rest`.
+A look at a lock word that is not mapped is a round trip. So those far back in a queue look seldom: see `time_to_rest`.
 """
 
 cimport cython
@@ -55,7 +55,7 @@ cdef i64 READER_TICKET = 1, WRITER_TICKET = <i64>1 << 32
 
 reader = Role(READER, WRITERS, READER_MARK, WRITER_MARKS, READER_TICKET)
 writer = Role(WRITER, READERS | WRITERS, WRITER_MARK, READER_MARKS | WRITER_MARKS, WRITER_TICKET)
-gate_writer = Role(WRITER, READERS, WRITER_MARK, READER_MARKS, WRITER_TICKET)
+host_writer = Role(WRITER, READERS, WRITER_MARK, READER_MARKS, WRITER_TICKET)
 
 
 cdef inline int32_t count_of(i64 word, i64 ticket) noexcept:
@@ -63,7 +63,7 @@ cdef inline int32_t count_of(i64 word, i64 ticket) noexcept:
 
 
 cdef inline bint may_pass(i64 age, i64 patience) noexcept:
-    """Whether to pass a waiter that has stood before a free door for `age` nanoseconds.
+    """Whether to pass a waiter that has stood before a free lock word for `age` nanoseconds.
 
     The time from each power of two to the next is a round, in whose first half nobody passes. The second halves let
     those go on for whom the waiter may be waiting. The first halves outgrow any hold, so the waiter does not starve.
@@ -88,10 +88,10 @@ cdef inline i64 time_to_rest(i64 waited, i64 ahead_at_first, i64 ahead) noexcept
 @cython.internal
 @cython.freelist(8)
 cdef class QueueEntry:
-    """A claim's standing at one door. A change is noted as soon as it is begun, so it can be undone unanswered."""
+    """A request's standing at one lock word. A change is noted once it is begun, so it can be undone unanswered."""
 
     cdef RemoteCounters words
-    cdef i64 door
+    cdef i64 lock_word
     cdef const Role *role
     cdef i64 held, marks  # what has been added to `state`
     cdef bint queued      # a departure is owed
@@ -102,8 +102,8 @@ cdef class QueueEntry:
     cdef int post(self, i64 offset, i64 value) except -1:
         """Add to a word, by the next `send` or round trip."""
         if self.words.mapped:
-            return signal(self.words, self.door + offset, value)
-        return self.words.endpoint.signal(self.words.remote, self.door + offset, value, False)
+            return signal(self.words, self.lock_word + offset, value)
+        return self.words.endpoint.signal(self.words.remote, self.lock_word + offset, value, False)
 
     cdef int send(self) except -1:
         return 0 if self.words.mapped else self.words.endpoint.send()
@@ -125,7 +125,7 @@ cdef class QueueEntry:
 
     cdef int join_queue(self) except -1:
         self.keep(0, self.role.mark)
-        cdef Atomic drawn = begin_add(self.words, self.door + ARRIVALS, self.role.ticket)
+        cdef Atomic drawn = begin_add(self.words, self.lock_word + ARRIVALS, self.role.ticket)
         self.queued = True
         self.look(True)  # in the same round trip
         self.ticket = finish(self.words, drawn)
@@ -134,10 +134,10 @@ cdef class QueueEntry:
     cdef int look(self, bint at_queue) except -1:
         cdef Atomic departures = None
         if at_queue and self.words.mapped:
-            self.departures = read(self.words, self.door + DEPARTURES)
+            self.departures = read(self.words, self.lock_word + DEPARTURES)
         elif at_queue:
-            departures = begin_add(self.words, self.door + DEPARTURES, 0)
-        self.state = read(self.words, self.door)
+            departures = begin_add(self.words, self.lock_word + DEPARTURES, 0)
+        self.state = read(self.words, self.lock_word)
         if departures is not None:
             self.departures = finish(self.words, departures)
         if not self.state & (READER_MARKS if self.role.mark == READER_MARK else WRITER_MARKS):
@@ -158,7 +158,7 @@ cdef class QueueEntry:
         """Whether the turn is yet to come after waiters with this kind of mark and ticket."""
         return self.role.yields_to & marks != 0 and self.ahead(ticket) > 0
 
-    cdef bint has_turn(self, Claim claim) except -1:
+    cdef bint has_turn(self, LockRequest request) except -1:
         cdef bint behind_writer = self.is_behind(WRITER_MARKS, WRITER_TICKET)
         cdef i64 patience = FULL_PATIENCE
         if not behind_writer and not self.is_behind(READER_MARKS, READER_TICKET):
@@ -166,30 +166,30 @@ cdef class QueueEntry:
         if not self.is_free():
             return False
         # A writer gains nothing by passing a writer, unless that one has stopped: both wait for the same holders.
-        if claim.hurried and not (behind_writer and self.role == &writer):
+        if request.hurried and not (behind_writer and self.role == &writer):
             patience = HOLDER_PATIENCE
         elif not behind_writer:
             patience = WRITER_PATIENCE
-        return may_pass(self.age_of(WRITER_TICKET if behind_writer else READER_TICKET, claim.met), patience)
+        return may_pass(self.age_of(WRITER_TICKET if behind_writer else READER_TICKET, request.met), patience)
 
     cdef i64 age_of(self, i64 ticket, dict met) except -1:
         """How long ago this process first met the first waiter of that kind, in this call or an earlier one."""
         cdef int32_t departed = count_of(self.departures, ticket)
-        queue = self.words, self.door, ticket
+        queue = self.words, self.lock_word, ticket
         cdef tuple meeting = met.get(queue)
         if meeting is None or meeting[0] != departed:
             meeting = met[queue] = departed, now()
         return now() - <i64>meeting[1]
 
-    cdef int wait(self, Claim claim, bint for_turn) except -1:
-        """Wait for the turn; or else until the door is free."""
+    cdef int wait(self, LockRequest request, bint for_turn) except -1:
+        """Wait for the turn; or else until the lock word is free."""
         cdef Waiter waiter
         cdef i64 ahead_at_first = self.queue_ahead(), due
         begin(&waiter, <Bell *>self.words.mapped)
         try:
-            while not (self.has_turn(claim) if for_turn else self.is_free()):
+            while not (self.has_turn(request) if for_turn else self.is_free()):
                 waiter.cause = NULL if self.is_free() else <PyObject *>self.words
-                waiter.word = self.door + (self.role == &reader)  # an offset is even
+                waiter.word = self.lock_word + (self.role == &reader)  # an offset is even
                 pause(&waiter, self.words.progress, ANYONE)
                 if self.words.mapped == NULL and self.queue_ahead() > TURN:
                     due = now()
@@ -204,8 +204,8 @@ cdef class QueueEntry:
 
 @cython.final
 @cython.freelist(8)
-cdef class Claim:
-    """One call's claim on its doors.
+cdef class LockRequest:
+    """One call's request for its lock words.
 
     `met` is the window's memory of the waiters that it has met. `hurried`: this process holds a lock already.
     """
@@ -213,18 +213,18 @@ cdef class Claim:
     def __init__(self, dict met not None, bint hurried):
         self.places, self.met, self.hurried = [], met, hurried
 
-    cdef int add_door(self, RemoteCounters words, i64 door, const Role *role) except -1:
+    cdef int add_lock_word(self, RemoteCounters words, i64 lock_word, const Role *role) except -1:
         cdef QueueEntry place = QueueEntry.__new__(QueueEntry)
-        place.words, place.door, place.role = words, door, role
+        place.words, place.lock_word, place.role = words, lock_word, role
         self.places.append(place)
         return 0
 
     cdef bint attempt(self) except -1:
-        """Try all doors in one overlapped round trip. One who has not queued yet yields to waiters too."""
+        """Try all lock words in one overlapped round trip. One who has not queued yet yields to waiters too."""
         cdef QueueEntry place, first = self.places[0]
         cdef bint taken = True
         for place in self.places:
-            place.answer = begin_add(place.words, place.door, place.role.hold)
+            place.answer = begin_add(place.words, place.lock_word, place.role.hold)
             place.held = place.role.hold
         for place in self.places:
             if place.words is not first.words:  # `finish` sends those, and may spare the target's agent a waking
@@ -240,7 +240,7 @@ cdef class Claim:
         return taken
 
     cdef int wait(self) except -1:
-        """Queue for the doors, and return with all of them held."""
+        """Queue for the lock words, and return with all of them held."""
         cdef QueueEntry place
         cdef bint taken = False
         for place in self.places:
@@ -255,7 +255,7 @@ cdef class Claim:
         return 0
 
     cdef int acquire(self, bint attempted, list unreleased) except -1:
-        """Take all doors, or raise with none."""
+        """Take all lock words, or raise with none."""
         try:
             return self.wait() if attempted or not self.attempt() else 0
         except BaseException:
@@ -264,7 +264,7 @@ cdef class Claim:
             raise
 
     cdef int give_up(self, list unreleased) except -1:
-        """Leave every door and queue, even if one fails. After an interrupt it is in `unreleased`, for another call."""
+        """Leave every lock word and queue, even if one fails. An interrupt puts it in `unreleased`, to try again."""
         cdef QueueEntry place
         failure = None
         for place in self.places:

@@ -35,7 +35,7 @@ cdef inline i64 *word_before(i64 address) noexcept:
 
 @cython.final
 @cython.internal
-cdef class Route:
+cdef class HaloMessage:
     """A message, at its sender or at its receiver."""
 
     cdef int rank          # of the receiver
@@ -48,9 +48,9 @@ cdef class Route:
     cdef bytearray staged  # two messages, if the mailbox is not mapped
     cdef i64 sent          # the last update
 
-    def __init__(self, int rank, mailbox, message, list moves):
-        self.rank, self.mailbox, self.size, self.moves = rank, mailbox.start, message.size, moves
-        self.places = [mailbox.start + message.offset, mailbox.start + mailbox.half + message.offset]
+    def __init__(self, int rank, mailbox, planned, list moves):
+        self.rank, self.mailbox, self.size, self.moves = rank, mailbox.start, planned.size, moves
+        self.places = [mailbox.start + planned.offset, mailbox.start + mailbox.half + planned.offset]
 
 
 @cython.final
@@ -65,23 +65,23 @@ cdef class Ghosts:
     cdef bint is_interrupted  # the last update was, and the next call goes on with it
 
     def __init__(self, distribution, Counters counters not None, periodic, mailbox):
-        cdef Route route
+        cdef HaloMessage message
         rank = counters.domain.rank
         self.domain, self.counters, self.memory = counters.domain, counters, counters.domain.memory.view.address
         self.mailbox = self.memory + mailbox.start
         self.wrapped = halos.moves_of(distribution, mailbox.own, rank, rank)
         self.incoming = [
-            Route(rank, mailbox, message, halos.moves_of(distribution, message.boxes, rank, None))
-            for message in mailbox.messages.values()
+            HaloMessage(rank, mailbox, planned, halos.moves_of(distribution, planned.boxes, rank, None))
+            for planned in mailbox.messages.values()
         ]
         self.outgoing = []
         for partner in sorted(halos.receivers_of(distribution, periodic, rank) | set(mailbox.messages)):
             theirs = halos.mailbox_of(distribution, periodic, partner)
-            message = theirs.messages.get(rank, halos.Message(0, 0, []))
-            route = Route(partner, theirs, message, halos.moves_of(distribution, message.boxes, None, rank))
-            if halos.is_worth_bypassing(distribution, message):
-                route.bypass = halos.moves_of(distribution, message.boxes, partner, rank)
-            self.outgoing.append(route)
+            planned = theirs.messages.get(rank, halos.Message(0, 0, []))
+            message = HaloMessage(partner, theirs, planned, halos.moves_of(distribution, planned.boxes, None, rank))
+            if halos.is_worth_bypassing(distribution, planned):
+                message.bypass = halos.moves_of(distribution, planned.boxes, partner, rank)
+            self.outgoing.append(message)
 
     def update(self):
         """It waits for its partners anyway. So each gets its message as soon as it has begun."""
@@ -113,60 +113,60 @@ cdef class Ghosts:
 
     cdef int send(self, bint is_patient) except -2:
         """Return a rank whose message is held back, to bypass its mailbox later; or -1."""
-        cdef Route route
+        cdef HaloMessage message
         cdef Peer peer
         cdef i64 memory
         cdef bint bypasses
         cdef int late = -1
-        for route in self.outgoing:
-            if route.sent == self.begun:
+        for message in self.outgoing:
+            if message.sent == self.begun:
                 continue
-            peer = peer_of(self.domain, route.rank)
+            peer = peer_of(self.domain, message.rank)
             memory = <i64>mapped_address(&peer.target, 0, peer.target.size)
-            bypasses = route.bypass is not None and memory
-            if bypasses and acquire(word_before(memory + route.mailbox)) < self.begun:
+            bypasses = message.bypass is not None and memory
+            if bypasses and acquire(word_before(memory + message.mailbox)) < self.begun:
                 if is_patient:
-                    late = route.rank
+                    late = message.rank
                     continue
                 bypasses = False
-            self.send_message(route, peer, memory, bypasses)
-            route.sent = self.begun
+            self.send_message(message, peer, memory, bypasses)
+            message.sent = self.begun
         return late
 
-    cdef int send_message(self, Route route, Peer peer, i64 memory, bint bypasses) except -1:
+    cdef int send_message(self, HaloMessage message, Peer peer, i64 memory, bint bypasses) except -1:
         """`memory` is the address of the receiver's, or 0 if it is not mapped."""
-        cdef i64 parity = self.begun & 1, place = route.places[parity]
+        cdef i64 parity = self.begun & 1, place = message.places[parity]
         cdef Transfer transfer
         cdef char *staged
         describe_bytes(&transfer, PUT, 0, 0, 0, NULL)
         if memory:
-            count_bytes(&peer.target.counts, route.size)
+            count_bytes(&peer.target.counts, message.size)
         if bypasses:
-            run_moves(route.bypass, memory, self.memory)
+            run_moves(message.bypass, memory, self.memory)
             poke(word_before(memory + place), self.begun)  # the notification publishes it
         elif memory:
-            run_moves(route.moves, memory + place, self.memory)
-        elif route.size:
+            run_moves(message.moves, memory + place, self.memory)
+        elif message.size:
             # The receiver has this half's last message: it sent the update after that one only then.
-            if route.staged is None:
-                route.staged = bytearray(2 * route.size)
-            staged = <char *>route.staged + parity * route.size
-            run_moves(route.moves, <i64>staged, self.memory)
-            describe_bytes(&transfer, PUT, place, <i64>staged, route.size, <PyObject *>route.staged)
+            if message.staged is None:
+                message.staged = bytearray(2 * message.size)
+            staged = <char *>message.staged + parity * message.size
+            run_moves(message.moves, <i64>staged, self.memory)
+            describe_bytes(&transfer, PUT, place, <i64>staged, message.size, <PyObject *>message.staged)
         return self.counters.with_notification(peer, &transfer, parity)
 
     cdef bint finish(self, i64 number, bint block) except -1:
         """Return whether that update has filled the halo."""
-        cdef Route route
+        cdef HaloMessage message
         cdef Peer peer
         if number <= self.finished:
             return True
         require_usable(self.domain)
         cdef i64 parity = number & 1, arrivals = (number + 1) // 2 * len(self.outgoing)
         if block:
-            for route in self.outgoing:
-                if route.size >= PUSHED_FROM:
-                    peer = peer_of(self.domain, route.rank)
+            for message in self.outgoing:
+                if message.size >= PUSHED_FROM:
+                    peer = peer_of(self.domain, message.rank)
                     flush(&peer.target, True, True)
             self.counters.wait_for(parity, arrivals)
         else:
@@ -174,9 +174,9 @@ cdef class Ghosts:
             if self.counters.value_of(parity) < arrivals:
                 return False
         if number > self.finished:  # or another thread was quicker
-            for route in self.incoming:
-                if peek(word_before(self.memory + route.places[parity])) != number:
-                    run_moves(route.moves, self.memory, self.memory + route.places[parity])
+            for message in self.incoming:
+                if peek(word_before(self.memory + message.places[parity])) != number:
+                    run_moves(message.moves, self.memory, self.memory + message.places[parity])
             self.finished = number
         return True
 

@@ -22,10 +22,10 @@ from osc_rdma._core.sync.notify import Counters
 from osc_rdma._data import memory
 from osc_rdma._data.array import files, grids, halos
 from osc_rdma._data.array.distribution import Distribution
+from osc_rdma._data.array.fast_path import FastPath
 from osc_rdma._data.array.ghosts import Ghosts, Update
 from osc_rdma._data.array.indexing import coordinates
 from osc_rdma._data.array.reading import Pending, Reader
-from osc_rdma._data.array.shortcuts import Shortcuts
 from osc_rdma._data.array.writing import Op, Writable
 from osc_rdma._data.ranks import RankOwners
 from osc_rdma._data.workers.relay import Holder
@@ -45,7 +45,7 @@ _Flags = bool | Sequence[bool]
 
 
 @locked_methods
-class GlobalArray(Writable, Shortcuts):
+class GlobalArray(Writable, FastPath):
     """An array that is split into blocks over the ranks of a communicator. Each of them can read and write all of it.
 
     Making one is collective, and it begins as zeros. Each access is complete, at its targets too, when it returns.

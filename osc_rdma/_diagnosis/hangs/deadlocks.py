@@ -30,7 +30,7 @@ _LOOK_EVERY, _NOTICE_EVERY, _TOKEN_EVERY = 0.1, 1.0, 2.0  # seconds
 _SILENCE = 0.7  # seconds without a pulse, after which a rank is no longer stuck
 _MOST_NOTICES = 64  # at a time
 _PULSE_BITS, _NAME_BITS = 8, 30
-_HELD = ("lock", "gate", "complete")  # the kinds of want whose successor is found by a notice
+_HELD = ("lock", "host lock", "complete")  # the kinds of want whose successor is found by a notice
 
 _name = secrets.randbits(_NAME_BITS)
 _pulses = itertools.count()
@@ -41,7 +41,7 @@ _sending: list[MPI.Request] = []
 class Want(NamedTuple):
     domain: Domain
     kind: str
-    rank: int  # whose lock, gate or exposure it is; or else whom the wait is for
+    rank: int  # whose lock, host lock or exposure it is; or else whom the wait is for
     is_reader: bool = False
 
     def describe(self, successor: int | None = None) -> str:
@@ -49,9 +49,9 @@ class Want(NamedTuple):
         other = "another rank" if successor is None else f"rank {successor}"
         if self.kind == "lock":
             return f"wants the lock of rank {rank}, which {other} holds"
-        if self.kind == "gate" and self.is_reader:
+        if self.kind == "host lock" and self.is_reader:
             return f"wants the locks of all ranks, one of which {other} holds"
-        if self.kind == "gate":
+        if self.kind == "host lock":
             return f"wants an exclusive lock, while {other} holds those of all ranks"
         if self.kind == "complete":
             return f"waits for {other} to call Complete"
@@ -185,7 +185,7 @@ def _is_kept_waiting(domains: list[Domain], number: int, kind: str, rank: int, i
         return True
     for domain in (each for each in domains if each.number == number):
         for held_kind, held_rank, as_reader in wait_state.held(domain):
-            if kind == held_kind == "gate":  # any rank of its host may serve it
+            if kind == held_kind == "host lock":  # any rank of its host may serve it
                 hosts = domain.team.hosts.numbers
                 if hosts[rank] == hosts[held_rank] and as_reader != is_reader:
                     return True

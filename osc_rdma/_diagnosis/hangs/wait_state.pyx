@@ -8,12 +8,12 @@ from osc_rdma._core.target cimport STARTED, Peer
 from osc_rdma._memory.control cimport Control
 from osc_rdma._system.atomics cimport i64, peek, poke
 
-cdef i64 LOCK = offset_of(&layout().lock), GATE = offset_of(&layout().gate)
+cdef i64 LOCK = offset_of(&layout().lock), HOST_LOCK = offset_of(&layout().host_lock)
 cdef i64 COMPLETES = offset_of(&layout().completes), POSTS = offset_of(&layout().posts)
 
 cdef dict NOTICES = {
     "lock": offset_of(&layout().lock.stuck_holder),
-    "gate": offset_of(&layout().gate.stuck_holder),
+    "host lock": offset_of(&layout().host_lock.stuck_holder),
     "complete": offset_of(&layout().stuck_origin),
 }
 
@@ -31,8 +31,8 @@ def awaited(Domain domain not None, cause, i64 word):
     if type(cause) is not RemoteCounters or (<RemoteCounters>cause).owner is not domain.memory.control:
         return None
     rank = ranks_by_words(domain)[cause]
-    if word & ~1 in (LOCK, GATE):
-        return "lock" if word & ~1 == LOCK else "gate", rank, word & 1 == 1
+    if word & ~1 in (LOCK, HOST_LOCK):
+        return "lock" if word & ~1 == LOCK else "host lock", rank, word & 1 == 1
     return "complete" if word == COMPLETES else "post" if word >= POSTS else "fence", rank, False
 
 
@@ -46,8 +46,8 @@ def held(Domain domain not None):
     for rank in range(domain.size):
         if peek(<i64 *>(own + post_word(rank))) & post_bit(rank):  # a post that has had no `Start` yet
             found.append(("complete", rank, False))
-    for words, door, is_reader in [] if domain.locks is None else (<Locks>domain.locks).held_doors():
-        found.append(("lock" if door == LOCK else "gate", ranks[words], is_reader))
+    for words, lock_word, is_reader in [] if domain.locks is None else (<Locks>domain.locks).held_lock_words():
+        found.append(("lock" if lock_word == LOCK else "host lock", ranks[words], is_reader))
     return found
 
 

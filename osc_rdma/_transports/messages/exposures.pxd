@@ -12,7 +12,7 @@ cdef struct Exposure:
     Role role
     i64 address, size
     Control *control
-    Control *gate_block  # unless null, atomics on the gate of `control` go to the gate of this block
+    Control *host_lock_block  # unless null, atomics on the host lock of `control` go to the host lock of this block
 
 
 cdef bint has_exposures() noexcept nogil

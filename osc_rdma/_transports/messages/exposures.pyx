@@ -80,13 +80,13 @@ cpdef i64 expose(Role role, i64 address, i64 size, i64 control) except -1:
     return exposures[place].key
 
 
-def redirect_gate(i64 key, i64 gate_block):
-    """Serve the gate of the control block mapped at `gate_block` in place of that of the block exposed as `key`."""
+def redirect_host_lock(i64 key, i64 host_lock_block):
+    """Serve the host lock of the block mapped at `host_lock_block`, in place of that of the block exposed as `key`."""
     cdef Exposure *exposure = <Exposure *>exposure_of(key)
     if exposure == NULL or exposure.role != WORDS or exposure.control == NULL:
         raise ValueError(f"{key} is not the key of a control block")
     lock_out_servers()
-    exposure.gate_block = <Control *>gate_block
+    exposure.host_lock_block = <Control *>host_lock_block
     stop_serving()
 
 

@@ -19,5 +19,5 @@ class Served(Transport):
         with _starting:
             return agent.start(settings.agent_nice(), processors.allowed(), len(team.neighbours), team.oversubscribed)
 
-    def serve_gate(self, control: Registration, address: int) -> None:
-        exposures.redirect_gate(control.key, address)
+    def serve_host_lock(self, control: Registration, address: int) -> None:
+        exposures.redirect_host_lock(control.key, address)

@@ -13,7 +13,7 @@ from osc_rdma._datatypes.layout cimport (
 )
 from osc_rdma._datatypes.reduction cimport Operands, allows, element_size
 from osc_rdma._memory.accumulate_lock cimport operate_locked, stripes_of
-from osc_rdma._memory.control cimport Door
+from osc_rdma._memory.control cimport LockWord
 from osc_rdma._memory.region_table cimport ABSENT, DEVICE, FOUND, Anchor, Region, Search, enter, leave, search
 from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, load, poke, ring
 from osc_rdma._system.linux cimport process_vm_readv, process_vm_writev
@@ -185,10 +185,9 @@ cdef inline bint is_anchor(const Exposure *exposure, i64 offset) noexcept nogil:
 
 cdef inline i64 block_of(const Exposure *exposure, i64 offset) noexcept nogil:
     """The address of the block that has the word at this offset."""
-    cdef i64 gate = <i64>&exposure.gate_block.gate - <i64>exposure.gate_block if exposure.gate_block else 0
-    if gate and gate <= offset < gate + <i64>sizeof(Door):
-        return <i64>exposure.gate_block
-    return exposure.address
+    cdef i64 block = <i64>exposure.host_lock_block
+    cdef i64 start = <i64>&exposure.host_lock_block.host_lock - block if block else 0
+    return block if block and start <= offset < start + <i64>sizeof(LockWord) else exposure.address
 
 
 cdef inline bint follows_rejection(const Session *session, const Request *notification) noexcept nogil:

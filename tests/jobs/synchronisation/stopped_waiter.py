@@ -9,14 +9,14 @@ from support.process import wait_until_stopped
 from support.reporting import finish
 from support.windows import expose, keep_progressing, locked
 
-GATE_ARRIVALS = 17  # the word of the control block that counts the last ticket that a writer draws
+HOST_LOCK_ARRIVALS = 17  # the word of the control block that counts the last ticket that a writer draws
 
 with expose("allocate", np.zeros(1, "i8")) as w:
     value, words = np.zeros(1, "i8"), np.frombuffer(w.win._core.domain.memory.control, "u8")
     if w.rank == 0:
         with locked(w.win, 0):
             waiter = w.comm.sendrecv(None, 1, source=1)
-            while not words[GATE_ARRIVALS]:
+            while not words[HOST_LOCK_ARRIVALS]:
                 keep_progressing(0.001)
             os.kill(waiter, signal.SIGSTOP)
             wait_until_stopped(waiter)

@@ -24,9 +24,10 @@ GUARD = 0xA5
 PART = 1 << 18  # enough to need every accumulate lock
 CREATED, WORDS = slice(PART, 2 * PART), slice(3 * PART, 3 * PART + 256)
 REGIONS = [slice(4 * PART, 5 * PART), slice(5 * PART, 5 * PART + 5000), slice(5 * PART + 5064, 6 * PART - 3)]
-# The gate of WORDS is served from a second block, of which only the bell and the gate may be touched.
-GATE_BLOCK, GATE_OFFSET, GATE_SIZE = 3 * PART + 4096, 128, 32
-BELL, GATE = slice(GATE_BLOCK, GATE_BLOCK + 16), slice(GATE_BLOCK + GATE_OFFSET, GATE_BLOCK + GATE_OFFSET + GATE_SIZE)
+# The host lock of WORDS is served from a second block, of which only the bell and the host lock may be touched.
+HOST_LOCK_BLOCK, HOST_LOCK_OFFSET, HOST_LOCK_SIZE = 3 * PART + 4096, 128, 32
+BELL = slice(HOST_LOCK_BLOCK, HOST_LOCK_BLOCK + 16)
+HOST_LOCK = slice(HOST_LOCK_BLOCK + HOST_LOCK_OFFSET, HOST_LOCK_BLOCK + HOST_LOCK_OFFSET + HOST_LOCK_SIZE)
 REJECTED = b"\xff" * 8
 
 
@@ -99,7 +100,7 @@ def assert_agent_rests():
 
 pool = np.full(7 * PART, GUARD, "u1")
 guarded = np.ones(pool.size, bool)
-for part in (CREATED, WORDS, BELL, GATE, *REGIONS):
+for part in (CREATED, WORDS, BELL, HOST_LOCK, *REGIONS):
     pool[part], guarded[part] = 0, False
 base = MPI.Get_address(pool)
 created, dynamic = Win.Create(pool[CREATED], comm=WORLD), Win.Create_dynamic(comm=WORLD)
@@ -107,7 +108,7 @@ for part in REGIONS:
     dynamic.Attach(pool[part])
 # Not a window's own words: any addition to those is a valid request, and may take a lock.
 words_key = exposures.expose(exposures.Role.WORDS, base + WORDS.start, WORDS.stop - WORDS.start, base + WORDS.start)
-exposures.redirect_gate(words_key, base + GATE_BLOCK)
+exposures.redirect_host_lock(words_key, base + HOST_LOCK_BLOCK)
 their_base, words_key, (created_key, dynamic_key) = WORLD.bcast((base, words_key, exposed_keys()), 1)
 
 if WORLD.rank == 0:
@@ -116,7 +117,7 @@ if WORLD.rank == 0:
     memories = [Exposure(created_key, 0, PART)] * 2 + regions
     words = [
         Exposure(words_key, 0, WORDS.stop - WORDS.start),
-        Exposure(words_key, GATE_OFFSET, GATE_OFFSET + GATE_SIZE),
+        Exposure(words_key, HOST_LOCK_OFFSET, HOST_LOCK_OFFSET + HOST_LOCK_SIZE),
     ]
     check_remembered_blocks(created_key)
     send_doubtful_requests(*map(int, sys.argv[1:]), memories, words)
@@ -128,8 +129,8 @@ else:
     network.wait_until(lambda: not network.accepted())
     assert_agent_rests()
     assert (pool[guarded] == GUARD).all(), np.flatnonzero(guarded & (pool != GUARD))
-    assert all(pool[part].any() for part in (CREATED, WORDS, GATE, *REGIONS)), "too few requests were valid"
-    assert not pool[WORDS][GATE_OFFSET:][:GATE_SIZE].any()
+    assert all(pool[part].any() for part in (CREATED, WORDS, HOST_LOCK, *REGIONS)), "too few requests were valid"
+    assert not pool[WORDS][HOST_LOCK_OFFSET:][:HOST_LOCK_SIZE].any()
 
 WORLD.Barrier()
 for win, start, part in ((created, 0, CREATED), (dynamic, their_base + REGIONS[0].start, REGIONS[0])):

@@ -40,7 +40,7 @@ cdef i64 SLAB_BYTES = slabs.SLAB_BYTES
 ctypedef long double complex Element  # room for any number
 
 
-cdef class Shortcuts:
+cdef class FastPath:
     cdef readonly Distribution _distribution
     cdef readonly RankOwners _owners
     cdef Domain domain
@@ -90,7 +90,7 @@ cdef class Shortcuts:
             return swap(self, index, expected, values)
 
 
-cdef inline object get(Shortcuts self, index):
+cdef inline object get(FastPath self, index):
     cdef Element element
     if in_place(self, index, GET, None, Operands(NULL, NULL, <char *>&element)):
         return PyArray_Scalar(&element, self.cell.descr, NULL)
@@ -100,7 +100,7 @@ cdef inline object get(Shortcuts self, index):
     return run(self, selection, None, selection.new_result(), None, None)
 
 
-cdef inline object put(Shortcuts self, index, values):
+cdef inline object put(FastPath self, index, values):
     cdef Element element
     if read_scalar(self, values, &element) and in_place(self, index, PUT, None, Operands(<char *>&element, NULL, NULL)):
         return
@@ -112,7 +112,7 @@ cdef inline object put(Shortcuts self, index, values):
         run(self, selection, source, None, None, None)
 
 
-cdef inline object swap(Shortcuts self, index, expected, values):
+cdef inline object swap(FastPath self, index, expected, values):
     cdef Element source, compare, result
     cdef Operands operands
     if self.swap_operator is None:
@@ -129,7 +129,7 @@ cdef inline object swap(Shortcuts self, index, expected, values):
     return run(self, selection, sources, selection.new_result(), self.swap_operator, compares)
 
 
-cdef object combine(Shortcuts self, index, values, op, bint fetches):
+cdef object combine(FastPath self, index, values, op, bint fetches):
     cdef Element source, result
     if op is not self.last_op or self.last_operator is None:
         dtype = self._distribution.dtype
@@ -148,11 +148,11 @@ cdef object combine(Shortcuts self, index, values, op, bint fetches):
     return run(self, selection, sources, selection.new_result() if fetches else None, numbers, None)
 
 
-cdef inline bint may_have_nan(Shortcuts self, values) except -1:
+cdef inline bint may_have_nan(FastPath self, values) except -1:
     return type(values) not in (int, float, self.scalar_type) or values != values
 
 
-cdef object run(Shortcuts self, Selection selection, cnp.ndarray source, cnp.ndarray result, tuple operator,
+cdef object run(FastPath self, Selection selection, cnp.ndarray source, cnp.ndarray result, tuple operator,
                 cnp.ndarray compare):
     cdef Access access = self._owners.begin()
     start(access, selection, source, result, operator, compare)
@@ -160,7 +160,7 @@ cdef object run(Shortcuts self, Selection selection, cnp.ndarray source, cnp.nda
     return result if result is None or cnp.PyArray_NDIM(result) else result[()]
 
 
-cdef inline bint in_place(Shortcuts self, index, Kind kind, tuple operator, Operands operands) except -1:
+cdef inline bint in_place(FastPath self, index, Kind kind, tuple operator, Operands operands) except -1:
     """Access the one number that an index names, if that is mapped."""
     cdef Distribution distribution = self._distribution
     cdef bint is_tuple = type(index) is tuple
@@ -187,12 +187,12 @@ cdef inline bint in_place(Shortcuts self, index, Kind kind, tuple operator, Oper
     return True
 
 
-cdef inline bint fits(Shortcuts self, integer) except -1:
+cdef inline bint fits(FastPath self, integer) except -1:
     cdef int overflows
     return self.least <= PyLong_AsLongLongAndOverflow(integer, &overflows) <= self.most and not overflows
 
 
-cdef bint read_scalar(Shortcuts self, value, Element *element) except -1:
+cdef bint read_scalar(FastPath self, value, Element *element) except -1:
     """Only an integer that fits, a float for an array of such, or a scalar of the array's own type."""
     if self.scalar_type is None:
         return False
@@ -207,7 +207,7 @@ cdef bint read_scalar(Shortcuts self, value, Element *element) except -1:
     return True
 
 
-cdef cnp.ndarray packed(Shortcuts self, Selection selection, values, bint is_operand, op):
+cdef cnp.ndarray packed(FastPath self, Selection selection, values, bint is_operand, op):
     """The values as the selection's packed array; None if that would take more than a slab."""
     cdef Element element
     cdef cnp.ndarray array
@@ -230,6 +230,6 @@ cdef cnp.ndarray packed(Shortcuts self, Selection selection, values, bint is_ope
     return array
 
 
-cdef inline bint is_own(Shortcuts self, cnp.ndarray array) noexcept:
+cdef inline bint is_own(FastPath self, cnp.ndarray array) noexcept:
     """Whether a packed array is a view of this rank's memory."""
     return self.own_low <= <i64>cnp.PyArray_DATA(array) < self.own_high
