@@ -79,7 +79,6 @@ def _run(arguments: list[str]) -> None:
     """As Python would: the program's module is `__main__` for good, also for its threads and exit handlers."""
     first, program = arguments[0], types.ModuleType("__main__")
     vars(program).update(__builtins__=builtins, __annotations__={})
-    _launchers.append(sys.modules["__main__"])
     sys.modules["__main__"] = program
     sys.argv[:] = [first, *arguments[2:]] if first in ("-m", "-c") else arguments
     if first == "-m":
@@ -104,8 +103,6 @@ def _search_first(folder: str) -> None:
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[0] = folder
 
-
-_launchers: list[types.ModuleType] = []  # keeps this module alive once it is no longer `__main__`
 
 if __name__ == "__main__":
     main(sys.argv[1:])

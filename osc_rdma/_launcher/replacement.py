@@ -65,12 +65,11 @@ def _warning_of_handles(native: Callable[[Any], int]) -> Callable[[Any], int]:
     return function
 
 
-def _enrolling(start: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(start)
+def followed_by(step: Callable[[Any], object], native: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(native)
     def function(*args: Any, **kwargs: Any) -> Any:
-        level = start(*args, **kwargs)
-        roll_call.enrol()
-        return level
+        step(result := native(*args, **kwargs))
+        return result
 
     return function
 
@@ -79,4 +78,5 @@ def replace() -> None:
     if MPI.Win is not Win:
         vars(MPI).update(Win=Win, WIN_NULL=Win(), Alloc_mem=Alloc_mem, Free_mem=Free_mem)
         vars(MPI).update({name: _warning_of_handles(getattr(MPI, name)) for name in ("_handleof", "_addressof")})
-        vars(MPI).update({name: _enrolling(getattr(MPI, name)) for name in ("Init", "Init_thread")})
+        for name in ("Init", "Init_thread"):
+            setattr(MPI, name, followed_by(lambda level: roll_call.enrol(), getattr(MPI, name)))

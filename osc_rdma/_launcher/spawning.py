@@ -13,6 +13,7 @@ from typing import Any
 
 from mpi4py import MPI
 
+from osc_rdma._launcher.replacement import followed_by
 from osc_rdma._launcher.spawn_commands import with_launcher
 from osc_rdma._system import immutable, roll_call
 
@@ -21,6 +22,7 @@ _NATIVE_JOIN = MPI.Comm.Join
 _WORD = str, bytes, os.PathLike
 _BAD_ARGUMENT = TypeError, ValueError, OSError, MPI.Exception
 _Method = Callable[..., MPI.Intercomm]
+_meeting = functools.partial(followed_by, lambda others: roll_call.note_newcomers(others) if others else None)
 
 
 def replace(options: Sequence[str]) -> None:
@@ -78,16 +80,6 @@ def _spawning(native: _Method, is_multiple: bool, options: Sequence[str]) -> _Me
         return children
 
     return spawn
-
-
-def _meeting(native: _Method) -> _Method:
-    @functools.wraps(native)
-    def meet(*args: Any, **kwargs: Any) -> MPI.Intercomm:
-        if others := native(*args, **kwargs):
-            roll_call.note_newcomers(others)
-        return others
-
-    return meet
 
 
 def _for_each(given: Any, count: int, single: type | tuple[type, ...]) -> list[Any]:

@@ -1,12 +1,12 @@
-"""Counted registrations: ranges that widen to the same one share it."""
+"""Counted registrations: those who ask for the same range share one."""
 
 from __future__ import annotations
 
 import functools
 import mmap
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 
 from osc_rdma._transports.interface import Registration
 
@@ -18,42 +18,29 @@ def whole_pages(address: int, size: int) -> Range:
     return start, -(-(address + size - start) // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
-@dataclass
-class _Counted:
-    registration: Registration
-    references: int = 0
-
-
 class Registrations:
     """Whoever acquires a registration holds the memory until after releasing it, so none is ever stale."""
 
-    def __init__(
-        self,
-        register: Callable[[int, int], Registration],
-        widen: Callable[[int, int], Range],
-        lock: AbstractContextManager[object],
-    ) -> None:
-        self._register, self._widen, self._lock = register, widen, lock
-        self._live: dict[Range, _Counted] = {}
+    def __init__(self, register: Callable[[int, int], Registration], lock: AbstractContextManager[object]) -> None:
+        self._register, self._lock = register, lock
+        self.live: dict[Range, Registration] = {}
+        self._references: Counter[Range] = Counter()
 
-    def __len__(self) -> int:
-        return len(self._live)
-
-    def acquire(self, address: int, size: int) -> Registration:
-        widened = self._widen(address, size)
+    def acquire(self, extent: Range) -> Registration:
         with self._lock:
-            if widened not in self._live:
-                self._live[widened] = _Counted(self._register(*widened))
-            self._live[widened].references += 1
-            return Registration(self._live[widened].registration.key, functools.partial(self._release, widened))
+            if extent not in self.live:
+                self.live[extent] = self._register(*extent)
+            self._references[extent] += 1
+            return Registration(self.live[extent].key, functools.partial(self._release, extent))
 
     def clear(self) -> None:
         with self._lock:
-            while self._live:
-                self._live.popitem()[1].registration.release()
+            while self.live:
+                self.live.popitem()[1].release()
 
-    def _release(self, widened: Range) -> None:
+    def _release(self, extent: Range) -> None:
         with self._lock:
-            self._live[widened].references -= 1
-            if not self._live[widened].references:
-                self._live.pop(widened).registration.release()
+            self._references[extent] -= 1
+            if not self._references[extent]:
+                del self._references[extent]
+                self.live.pop(extent).release()

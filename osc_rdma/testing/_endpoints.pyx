@@ -10,17 +10,17 @@ from osc_rdma._datatypes.layout cimport copy_span
 from osc_rdma._system cimport atomics
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.endpoint cimport Atomic, Endpoint, flush_now, start_bytes
-from osc_rdma._transports.transfer cimport GET, PUT, Kind, Remote, Transfer
+from osc_rdma._transports.transfer cimport GET, PUT, Remote, Transfer
 
 from mpi4py import MPI
 
 
 def put(Endpoint endpoint not None, remote, i64 offset, source):
-    begin(endpoint, PUT, remote_of(remote), offset, source)
+    start_bytes(endpoint, PUT, remote_of(remote), offset, MPI.Get_address(source), len(source), <PyObject *>source)
 
 
 def get(Endpoint endpoint not None, remote, i64 offset, result):
-    begin(endpoint, GET, remote_of(remote), offset, result)
+    start_bytes(endpoint, GET, remote_of(remote), offset, MPI.Get_address(result), len(result), <PyObject *>result)
 
 
 def flush(Endpoint endpoint not None):
@@ -37,10 +37,6 @@ def compare_swap(Endpoint endpoint not None, remote, i64 offset, i64 expected, i
 
 cdef Remote remote_of(remote) except *:
     return Remote(remote[0], remote[1], remote[2])
-
-
-cdef int begin(Endpoint endpoint, Kind kind, Remote remote, i64 offset, local) except -1:
-    return start_bytes(endpoint, kind, remote, offset, MPI.Get_address(local), len(local), <PyObject *>local)
 
 
 @cython.final

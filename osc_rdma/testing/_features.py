@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -43,17 +44,16 @@ class Subject:
         # One without atomics needs the one that maps the locks beside it.
         companions = [each.name for each in BUILT_IN if each.capabilities.maps and _lacks_atomics(transport)]
         info = MPI.Info.Create({"osc_rdma_transports": ",".join([*companions, transport.name])})
-        if flavor in ("allocated", "shared"):
-            self.win = (Win.Allocate if flavor == "allocated" else Win.Allocate_shared)(_BYTES, 1, info, WORLD)
-            self.local: Bytes = np.asarray(self.win.tomemory(), np.uint8)
-            self.local[:] = 0
-        else:
-            self.local = self.zeros(_BYTES, "u1")
-            self.win = (
-                Win.Create(self.local, 1, info, WORLD) if flavor == "created" else Win.Create_dynamic(info, WORLD)
-            )
-        if flavor == "dynamic":
+        self.local: Bytes = self.zeros(_BYTES, "u1")
+        if flavor == "created":
+            self.win = Win.Create(self.local, 1, info, WORLD)
+        elif flavor == "dynamic":
+            self.win = Win.Create_dynamic(info, WORLD)
             self.win.Attach(self.local)
+        else:
+            self.win = (Win.Allocate if flavor == "allocated" else Win.Allocate_shared)(_BYTES, 1, info, WORLD)
+            self.local = np.asarray(self.win.tomemory(), np.uint8)
+            self.local[:] = 0
         info.Free()
         self.starts: list[int] = WORLD.allgather(self.local.ctypes.data if flavor == "dynamic" else 0)
         self.right = self.starts[RIGHT]
@@ -244,36 +244,29 @@ def regions_come_and_go(subject: Subject) -> None:
             raise Failure("a put after Detach was accepted")
 
 
-Check = Callable[[Subject], None]
-
-
-def flavors(transport: Transport) -> list[str]:
-    if _lacks_atomics(transport):  # its companion takes the others
-        return ["created", "dynamic"]
-    return ["allocated", "created", "dynamic", *([] if transport.team.spans_hosts else ["shared"])]
-
-
-def checks(flavor: str) -> list[Check]:
-    """To a transport that maps nothing, memory of all flavors is alike: two of them get every check."""
-    chosen: list[Check] = [
-        every_operation_works_in_every_epoch,
-        transfers_of_any_size_and_alignment_touch_only_their_own_bytes,
+def checks(transport: Transport) -> Iterator[tuple[str, Callable[[], None]]]:
+    """With their labels. To a transport that maps nothing, memory of all flavors is alike: two get every check."""
+    basic = [every_operation_works_in_every_epoch, transfers_of_any_size_and_alignment_touch_only_their_own_bytes]
+    every = [
+        *basic,
+        derived_datatypes_skip_their_holes,
+        accumulates_agree_with_numpy_and_keep_their_order,
+        concurrent_atomics_draw_each_ticket_once,
+        an_exclusive_lock_excludes,
+        neighbours_write_their_own_bytes_of_one_word,
+        requests_and_local_flushes_free_their_buffers,
+        a_notification_follows_its_data,
+        *([threads_share_a_window] if MPI.Query_thread() == MPI.THREAD_MULTIPLE else []),
     ]
-    if flavor in ("created", "dynamic"):
-        chosen += [
-            derived_datatypes_skip_their_holes,
-            accumulates_agree_with_numpy_and_keep_their_order,
-            concurrent_atomics_draw_each_ticket_once,
-            an_exclusive_lock_excludes,
-            neighbours_write_their_own_bytes_of_one_word,
-            requests_and_local_flushes_free_their_buffers,
-            a_notification_follows_its_data,
-            *([threads_share_a_window] if MPI.Query_thread() == MPI.THREAD_MULTIPLE else []),
-        ]
-    return [*chosen, regions_come_and_go] if flavor == "dynamic" else chosen
+    allocated = [] if _lacks_atomics(transport) else basic  # its companion takes such memory
+    shared = [] if transport.team.spans_hosts else allocated
+    by_flavor = {"allocated": allocated, "created": every, "dynamic": [*every, regions_come_and_go], "shared": shared}
+    for flavor, chosen in by_flavor.items():
+        for check in chosen:
+            yield f"{flavor} window: {check.__name__}", functools.partial(_run, check, transport, flavor)
 
 
-def run(check: Check, transport: Transport, flavor: str) -> None:
+def _run(check: Callable[[Subject], None], transport: Transport, flavor: str) -> None:
     subject = Subject(transport, flavor)
     check(subject)
     if not any(WORLD.allgather(subject.win.stats().get(transport.name, {}).get("operations"))):

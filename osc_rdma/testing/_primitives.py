@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from mpi4py import MPI
 
-from osc_rdma._transports.interface import Atomics, Capabilities, Transport
+from osc_rdma._transports.interface import Atomics, Transport
 from osc_rdma.testing._checks import LEFT, RANK, RIGHT, SIZE, WORLD, noise, require_equal, require_permutation
 from osc_rdma.testing._probes import PAGE, Probe
 
@@ -66,16 +67,14 @@ def a_flushed_get_has_read_exactly_its_bytes(probe: Probe) -> None:
 
 
 def thousands_of_operations_may_be_pending(probe: Probe) -> None:
-    count = 2000
-    unit = max(probe.able.get_alignment, probe.able.put_alignment)
-    size = count * unit
+    size = 2000 * probe.unit
     memory, places = probe.expose(2 * size)
     buffer = probe.buffer(2 * size)
     memory[:size], buffer[size : 2 * size] = noise(size, RANK), noise(size, RANK, 1)
     WORLD.Barrier()
-    for offset in range(0, size, unit):
-        probe.get(buffer[offset:][:unit], places[RIGHT].at(offset))
-        probe.put(buffer[size + offset :][:unit], places[RIGHT].at(size + offset))
+    for offset in range(0, size, probe.unit):
+        probe.get(buffer[offset:][: probe.unit], places[RIGHT].at(offset))
+        probe.put(buffer[size + offset :][: probe.unit], places[RIGHT].at(size + offset))
     probe.flush()
     require_equal(buffer[:size], noise(size, RIGHT), "what the gets read")
     WORLD.Barrier()
@@ -136,22 +135,21 @@ def compare_swap_is_atomic_with_the_targets_stores(probe: Probe) -> None:
 
 
 def the_target_need_not_take_part(probe: Probe) -> None:
-    unit = max(probe.able.get_alignment, probe.able.put_alignment)
     memory, places = probe.expose(2 * PAGE)
     buffer = probe.buffer(2 * PAGE)
     if RANK == 0:
         while memory.view(np.int64)[0] < SIZE - 1:
             time.sleep(0.001)
     else:
-        probe.put(buffer[:unit], places[0].at(PAGE))
+        probe.put(buffer[: probe.unit], places[0].at(PAGE))
         probe.flush()
-        probe.get(buffer[:unit], places[0].at(PAGE))
+        probe.get(buffer[: probe.unit], places[0].at(PAGE))
         probe.flush()
         if probe.able.atomics is not Atomics.NONE:
             probe.fetch_add(places[0], 1)
         else:
             buffer.view(np.int64)[0] = SIZE - 1
-            probe.put(buffer[: max(unit, 8)], places[0])
+            probe.put(buffer[: max(probe.unit, 8)], places[0])
             probe.flush()
 
 
@@ -172,7 +170,6 @@ def overlapping_registrations_end_one_at_a_time(probe: Probe) -> None:
 
 def offsets_may_pass_32_bits(probe: Probe) -> None:
     far, memory, place = (1 << 32) + PAGE, None, None
-    unit = max(probe.able.get_alignment, probe.able.put_alignment)
     has_atomics = probe.able.atomics is not Atomics.NONE
     with contextlib.suppress(OSError, MemoryError, MPI.Exception):
         memory = probe.pages(far + 2 * PAGE if RANK == 0 else 1)
@@ -184,18 +181,18 @@ def offsets_may_pass_32_bits(probe: Probe) -> None:
         return
     if RANK == 1:
         buffer = probe.buffer(2 * PAGE)
-        buffer[:unit] = noise(unit)
-        probe.put(buffer[:unit], place.at(far))
+        buffer[: probe.unit] = noise(probe.unit)
+        probe.put(buffer[: probe.unit], place.at(far))
         probe.flush()
-        probe.get(buffer[PAGE:][:unit], place.at(far))
+        probe.get(buffer[PAGE:][: probe.unit], place.at(far))
         probe.flush()
         if has_atomics:
             probe.fetch_add(place.at(far + PAGE), 3)
             probe.compare_swap(place.at(far + PAGE), 3, 4)
-        require_equal(buffer[PAGE:][:unit], noise(unit), "bytes read from beyond 4 GiB")
+        require_equal(buffer[PAGE:][: probe.unit], noise(probe.unit), "bytes read from beyond 4 GiB")
     WORLD.Barrier()
     if RANK == 0:
-        require_equal(memory[far:][:unit], noise(unit), "bytes written beyond 4 GiB")
+        require_equal(memory[far:][: probe.unit], noise(probe.unit), "bytes written beyond 4 GiB")
         require_equal(memory[far + PAGE :].view(np.int64)[0], 4 if has_atomics else 0, "a word beyond 4 GiB")
         require_equal(memory[: 3 * PAGE], 0, "the bytes 4 GiB below")
 
@@ -219,14 +216,12 @@ def instances_are_independent(probe: Probe) -> None:
     require_equal(probe.fetch_add(places[RIGHT], 0), 11, "a word that two instances added to")
 
 
-Check = Callable[[Probe], None]
-
-
-def checks(able: Capabilities) -> list[Check]:
-    """Those of the abilities that a transport claims."""
+def checks(transport: Transport) -> Iterator[tuple[str, Callable[[], None]]]:
+    """Those of the abilities that a transport claims, with their labels."""
+    able = transport.capabilities
     moves = not able.devices
     has_atomics = moves and able.atomics is not Atomics.NONE
-    is_claimed: dict[Check, bool] = {
+    is_claimed = {
         a_flushed_put_has_written_exactly_its_bytes: moves,
         a_flushed_get_has_read_exactly_its_bytes: moves,
         thousands_of_operations_may_be_pending: moves,
@@ -239,10 +234,11 @@ def checks(able: Capabilities) -> list[Check]:
         any_thread_may_call: has_atomics,
         instances_are_independent: has_atomics,
     }
-    return [check for check, claimed in is_claimed.items() if claimed]
+    for check in filter(is_claimed.get, is_claimed):
+        yield f"primitives: {check.__name__}", functools.partial(_run, check, transport)
 
 
-def run(check: Check, transport: Transport) -> None:
+def _run(check: Callable[[Probe], None], transport: Transport) -> None:
     probe = Probe(transport)
     check(probe)
     probe.close()

@@ -45,6 +45,7 @@ class Probe:
         comm.Free()
         check_limits(self._plugin)
         self.able = capabilities_of(self._plugin) if isinstance(transport, Adapter) else transport.capabilities
+        self.unit = max(self.able.get_alignment, self.able.put_alignment)  # the least that both can move
         self._connected: set[int] = set()
         self._registered: list[tuple[int, Bytes]] = []
 
@@ -125,7 +126,11 @@ class _Window:
         # Counters begin with a bell, which atomics may ring. It goes in the spare page.
         counters = self.register(Memory(Role.COUNTERS, address - PAGE, size + PAGE))
         self._remotes = WORLD.allgather({Role.DATA: data, Role.COUNTERS: counters})
-        self.endpoints = [self._endpoint(rank) for rank in range(SIZE)]
+        if transport.capabilities.maps:
+            addresses = enumerate(WORLD.allgather(address))
+            self.endpoints: list[Endpoint] = [_endpoints.MappedEndpoint(self._instance, *each) for each in addresses]
+        else:
+            self.endpoints = [self._instance.endpoint(rank) for rank in range(SIZE)]
 
     def register(self, memory: Memory) -> _Remote:
         registration = self._instance.register(memory)
@@ -140,12 +145,6 @@ class _Window:
         self._instance.let_go()
         WORLD.Barrier()
         self._ending.close()
-
-    def _endpoint(self, rank: int) -> Endpoint:
-        if self._instance.capabilities.maps:
-            address = self._remotes[rank][Role.DATA][0]
-            return _endpoints.MappedEndpoint(self._instance, rank, address)
-        return self._instance.endpoint(rank)
 
 
 class _BuiltIn(base.Transport):

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import faulthandler
-import functools
 import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from osc_rdma._team.team import Team
-from osc_rdma._transports.interface import Reach, Transport
+from osc_rdma._transports.interface import Reach
 from osc_rdma._transports.selection import Selection
 from osc_rdma.testing import _features, _primitives
 from osc_rdma.testing._checks import RANK, WORLD, Failure
@@ -35,20 +34,13 @@ def run(name: str, seconds: float) -> int:
     if isinstance(verdict, str):
         _announce(f"FAIL {name} cannot be checked: {verdict}")
         return 1
-    checks = [(label.replace("_", " "), check) for label, check in _checks(transport)]
-    for label, check in checks:
+    checks = [*_primitives.checks(transport), *_features.checks(transport)]
+    for title, check in checks:
+        label = title.replace("_", " ")
         _run_check(label, check, seconds)
         _announce(f"pass {label}")
     _announce(f"{name} passed all {len(checks)} checks on {team.size} ranks")
     return 0
-
-
-def _checks(transport: Transport) -> Iterator[tuple[str, Callable[[], None]]]:
-    for primitive in _primitives.checks(transport.capabilities):
-        yield f"primitives: {primitive.__name__}", functools.partial(_primitives.run, primitive, transport)
-    for flavor in _features.flavors(transport):
-        for feature in _features.checks(flavor):
-            yield f"{flavor} window: {feature.__name__}", functools.partial(_features.run, feature, transport, flavor)
 
 
 def _run_check(label: str, check: Callable[[], None], seconds: float) -> None:

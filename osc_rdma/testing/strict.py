@@ -13,6 +13,7 @@ import errno
 import mmap
 import os
 import random
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ _SLOTS = 1 << 18
 _ENTRY = 24  # a key, and the start and end of its range
 _FIRST_SERIAL = 1 << 44  # keys use all 63 bits
 _POISON = b"\xdb"
+_Move = tuple[Callable[..., None], memoryview, int, int]  # the inner `Put` or `Get`, a buffer, an address and a key
 
 
 class _Settings(NamedTuple):
@@ -54,13 +56,6 @@ def _read_settings() -> _Settings:
         pass
     valid = "alignment=4, 8 or 64; fragment=BYTES, at least that; seed=N; fail=N; depth=N, at least 1"
     raise Error(MPI.ERR_INFO_VALUE, f"OSC_RDMA_STRICT must be a list, with commas, of: {valid}; not {text!r}")
-
-
-class _Move(NamedTuple):
-    is_put: bool
-    local: memoryview
-    address: int
-    key: int
 
 
 class Strict(Transport):
@@ -115,10 +110,10 @@ class Strict(Transport):
         self._free_slots.append(key % _SLOTS)
 
     def put(self, rank: int, source: memoryview, address: int, key: int) -> None:
-        self._enqueue(rank, _Move(True, source, address, key))
+        self._enqueue(rank, self._inner.Put, source, address, key)
 
     def get(self, rank: int, result: memoryview, address: int, key: int) -> None:
-        self._enqueue(rank, _Move(False, result, address, key))
+        self._enqueue(rank, self._inner.Get, result, address, key)
         result[:] = _POISON * len(result)
 
     def fetch_add(self, rank: int, address: int, key: int, value: int) -> int:
@@ -138,16 +133,16 @@ class Strict(Transport):
     def flush(self, rank: int) -> None:
         moves = self._queue(rank)
         try:
-            ranges = {key: self._range_at(rank, key) for key in {move.key for move in moves}}
-            for move in moves:
-                self._check_origin(move.local)
-                _check_target(rank, ranges[move.key], move.address, len(move.local))
+            ranges = {key: self._range_at(rank, key) for key in {key for *_, key in moves}}
+            for _, local, address, key in moves:
+                self._check_origin(local)
+                _check_target(rank, ranges[key], address, len(local))
         except OSError:
             moves.clear()
             raise
         self._random.shuffle(moves)
-        for move in moves:
-            (self._inner.Put if move.is_put else self._inner.Get)(move.local, rank, move.address)
+        for move, local, address, _ in moves:
+            move(local, rank, address)
         self._inner.Flush(rank)
         moves.clear()
 
@@ -163,17 +158,15 @@ class Strict(Transport):
             raise OSError(errno.ENOTCONN, f"rank {rank} is not connected")
         return self._pending[rank]
 
-    def _enqueue(self, rank: int, move: _Move) -> None:
-        queue, size, alignment = self._queue(rank), len(move.local), self._settings.alignment
+    def _enqueue(self, rank: int, move: Callable[..., None], local: memoryview, address: int, key: int) -> None:
+        queue, size, alignment = self._queue(rank), len(local), self._settings.alignment
         if not 0 < size <= self.max_fragment:
             raise OSError(errno.EMSGSIZE, f"a fragment has {size} bytes, not 1 to {self.max_fragment}")
-        if ((origin := self._check_origin(move.local)) | move.address | size) % alignment:
-            raise OSError(
-                errno.EINVAL, f"{size} bytes at {origin:#x} and {move.address:#x} are not aligned to {alignment}"
-            )
+        if ((origin := self._check_origin(local)) | address | size) % alignment:
+            raise OSError(errno.EINVAL, f"{size} bytes at {origin:#x} and {address:#x} are not aligned to {alignment}")
         if self._queued() == self._settings.depth:
             raise BlockingIOError(errno.EAGAIN, f"{self._settings.depth} operations are pending")
-        queue.append(move)
+        queue.append((move, local, address, key))
 
     def _queued(self) -> int:
         return sum(map(len, self._pending.values()))

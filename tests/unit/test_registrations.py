@@ -41,15 +41,15 @@ def test_a_range_is_widened_to_the_pages_that_it_touches(address, size):
 @given(st.lists(st.tuples(RANGES, st.booleans()) | st.integers(0), max_size=50))
 def test_exactly_the_pages_of_held_ranges_are_registered_once_each(steps):
     device, held = Device(), []
-    cache = Registrations(device.register, whole_pages, contextlib.nullcontext())
+    cache = Registrations(device.register, contextlib.nullcontext())
     for step in steps:
         if isinstance(step, tuple):
             wanted, device.refuses = step
             if device.refuses and pages_of(*wanted) not in device.live.values():
                 with pytest.raises(MemoryError):
-                    cache.acquire(*wanted)
+                    cache.acquire(whole_pages(*wanted))
             else:
-                held.append((cache.acquire(*wanted), pages_of(*wanted)))
+                held.append((cache.acquire(whole_pages(*wanted)), pages_of(*wanted)))
         elif held:
             held.pop(step % len(held))[0].release()
         assert device.live == {registration.key: pages for registration, pages in held}

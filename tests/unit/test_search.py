@@ -28,7 +28,7 @@ class Call:
     def __init__(self, network, rank):
         self.network, self.rank, self.polls = network, rank, 0
 
-    def poll(self):
+    def __next__(self):
         self.polls += 1
         if self.rank in self.network.dead:
             raise ConnectionRefusedError("refused")

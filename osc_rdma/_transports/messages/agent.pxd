@@ -17,4 +17,4 @@ cdef struct Fabrics:
 
 cdef void watch(Fabrics offered) noexcept
 cdef void call_server() noexcept nogil
-cdef void interrupt_sleep() noexcept nogil
+cpdef void interrupt_sleep() noexcept nogil

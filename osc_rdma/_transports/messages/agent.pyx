@@ -21,15 +21,14 @@ from osc_rdma._system.linux cimport (
 )
 from osc_rdma._system.threads cimport start_thread
 from osc_rdma._system.wait cimport Service, offer
+from osc_rdma._transports.messages cimport rings, sockets
 from osc_rdma._transports.messages.exposures cimport has_exposures, lock_out_servers, stop_serving, try_serving
 from osc_rdma._transports.messages.link cimport Ticker, tick, ticker_state
 from osc_rdma._transports.messages.poll_hook cimport (
     LONG_WAIT, PollHook, begin_poll, end_poll, excuse_gap, length_of_wait,
 )
 from osc_rdma._transports.messages.port cimport Port, wake
-from osc_rdma._transports.messages.rings cimport Rings, has_ring_requests, open_port, rings_state, serve_rings
 from osc_rdma._transports.messages.server cimport FOR_LOCK
-from osc_rdma._transports.messages.sockets cimport Sockets, serve_events, serve_sockets, sockets_state
 from osc_rdma._transports.messages.spin_backoff cimport Backoff, note_catch, note_miss, note_skip
 
 from osc_rdma._system.limits import refusal
@@ -48,13 +47,11 @@ cdef enum:  # nanoseconds
     SWEEP = 200_000_000
     SLICE = 100_000       # a short time slice lets the agent in at once, beside a thread that computes
 
-cdef int[2] pipe = [-1, -1]  # a byte in it wakes the agent
+cdef int pipe = -1  # a byte in it wakes the agent
 cdef int nice = 0
 cdef i64 spin = SPIN
 cdef Port *port = NULL  # until the agent starts
 cdef i64 waits = 0      # that the program's threads have begun
-cdef Rings *rings = rings_state()
-cdef Sockets *sockets = sockets_state()
 cdef Ticker *ticker = ticker_state()
 cdef cpu_set_t allowed
 cdef Fabrics fabrics
@@ -72,17 +69,17 @@ cdef void watch(Fabrics offered) noexcept:
 
 
 cdef void call_server() noexcept nogil:
-    wake(port, pipe[1])
+    wake(port, pipe)
 
 
-cdef void interrupt_sleep() noexcept nogil:
+cpdef void interrupt_sleep() noexcept nogil:
     """Make the agent look at what has changed."""
-    write(pipe[1], b"r", 1)
+    write(pipe, b"r", 1)
 
 
 cdef bint has_requests() noexcept nogil:
     """Whether a ring or a fabric holds requests that can be served. This needs no lock, and may err towards yes."""
-    return (acquire(&has_fabrics) and fabrics.has_requests()) or has_ring_requests()
+    return (acquire(&has_fabrics) and fabrics.has_requests()) or rings.has_ring_requests()
 
 
 cdef bint serve_all(bint accept) noexcept nogil:
@@ -90,9 +87,9 @@ cdef bint serve_all(bint accept) noexcept nogil:
     cdef bint with_fabrics = acquire(&has_fabrics)
     if not (with_sockets or with_fabrics or peek(&rings.stall) or has_requests()) or not try_serving():
         return False
-    cdef bint worked = serve_rings()
+    cdef bint worked = rings.serve_rings()
     if with_sockets:
-        worked |= serve_sockets()
+        worked |= sockets.serve_sockets()
     if with_fabrics:
         worked |= fabrics.serve()
     stop_serving()
@@ -123,9 +120,9 @@ cdef void leave_waiter() noexcept nogil:
 cdef void catch_up() noexcept nogil:
     """Another server may have taken a request and not yet done it, so its pass must end first."""
     lock_out_servers()
-    serve_rings()
+    rings.serve_rings()
     if peek(&sockets.sessions):
-        serve_events()
+        sockets.serve_events()
     if acquire(&has_fabrics):
         fabrics.serve()
     stop_serving()
@@ -134,7 +131,7 @@ cdef void catch_up() noexcept nogil:
 
 cdef void hand_over() noexcept nogil:
     if has_requests() or peek(&rings.stall) or peek(&sockets.stalled):
-        wake(port, pipe[1])
+        call_server()
 
 
 # A thread that waits in the MPI
@@ -203,7 +200,7 @@ cdef bint sleep(i64 idle, bint relieved) noexcept nogil:
     cdef bint by_fabric = False
     cdef timespec limit
     cdef char[64] drained
-    descriptors[0] = pollfd(pipe[0], POLLIN, 0)
+    descriptors[0] = pollfd(pipe, POLLIN, 0)
     descriptors[1] = pollfd(acquire(&sockets.epoll), POLLIN, 0)
     for index in range(2, 2 + MOST_FABRICS):
         descriptors[index] = pollfd(-1, POLLIN, 0)
@@ -220,7 +217,7 @@ cdef bint sleep(i64 idle, bint relieved) noexcept nogil:
         limit.tv_sec, limit.tv_nsec = 0, nanoseconds
         ppoll(descriptors, 2 + MOST_FABRICS, NULL if nanoseconds == FOREVER else &limit, NULL)
         if descriptors[0].revents:
-            read(pipe[0], drained, sizeof(drained))
+            read(pipe, drained, sizeof(drained))
     fetch_add(&port.servers, 1)
     for index in range(2, 2 + MOST_FABRICS):
         by_fabric |= descriptors[index].revents != 0
@@ -302,31 +299,21 @@ def start(int niceness, cpus, int host_ranks, bint oversubscribed):
 
 cdef int launch(int niceness, cpus, int host_ranks) except -1:
     """After a failure, the next call goes on from there."""
-    global port, nice
-    open_pipe()
+    global pipe, port, nice
+    if pipe < 0:
+        reading, writing = os.pipe2(os.O_CLOEXEC)
+        os.close(writing)
+        with open(reading, "rb"):  # one descriptor for both ends, so that a neighbour's write never raises SIGPIPE
+            pipe = os.open(f"/proc/self/fd/{reading}", os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC)
     for cpu in cpus:
         CPU_SET(cpu, &allowed)
     nice = niceness
-    port = open_port(host_ranks)
-    port.pipe, port.pipe_inode = pipe[1], inode_of(pipe[1])
-    ticker.pipe = pipe[1]
+    port = rings.open_port(host_ranks)
+    port.pipe, port.pipe_inode = pipe, inode_of(pipe)
+    ticker.pipe = pipe
     cdef int error = start_thread("osc_rdma agent", run, NULL)
     if error:
         port = NULL
         raise refusal(error, "start the agent")
     offer(Service(enter_waiter, serve_as_waiter, leave_waiter, catch_up))
     return progress_hook.install(progress_hook.Hook(serve_in_mpi, has_exposures))
-
-
-cdef int open_pipe() except -1:
-    if pipe[0] < 0:
-        pipe[0], writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        os.close(writing)
-    if pipe[1] < 0:  # also for reading, so that a neighbour's write never raises SIGPIPE
-        pipe[1] = os.open(f"/proc/self/fd/{pipe[0]}", os.O_RDWR | os.O_NONBLOCK | os.O_CLOEXEC)
-    return 0
-
-
-def wake_agent():
-    """After a new listener."""
-    interrupt_sleep()

@@ -11,6 +11,7 @@ cdef struct Block:
 
 
 cdef Block prove(Block secret, Block challenge, Block nonce, int side) noexcept nogil
+cdef Block block_of(bytes data) except *
 
 
 cdef inline bint is_same(const Block *one, const Block *other) noexcept nogil:

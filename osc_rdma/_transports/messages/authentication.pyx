@@ -58,10 +58,9 @@ cdef Block block_of(bytes data) except *:
 
 def proofs(bytes secret, bytes challenge, bytes nonce):
     """The origin's proof and the target's."""
-    cdef Block[2] both
-    for side in (BY_ORIGIN, BY_TARGET):
-        both[side] = prove(block_of(secret), block_of(challenge), block_of(nonce), side)
-    return (<char *>&both[0])[:sizeof(Block)], (<char *>&both[1])[:sizeof(Block)]
+    cdef Block origin = prove(block_of(secret), block_of(challenge), block_of(nonce), BY_ORIGIN)
+    cdef Block target = prove(block_of(secret), block_of(challenge), block_of(nonce), BY_TARGET)
+    return (<char *>&origin)[:sizeof(Block)], (<char *>&target)[:sizeof(Block)]
 
 
 def siphash(bytes key, bytes words):

@@ -1,7 +1,7 @@
 from osc_rdma._memory.control cimport Control
 from osc_rdma._system.atomics cimport i64
 
-cpdef enum Role:
+cdef enum Role:
     WORDS    # takes atomics; opens with a bell
     MEMORY   # takes transfers, within one range
     REGIONS  # takes transfers, within the regions of the control block's table

@@ -53,15 +53,11 @@ cdef const Exposure *exposure_of(i64 key) noexcept nogil:
 
 
 def register(memory):
-    """As `Transport.register`."""
-    role, address, size, control = memory
-    key = expose(ROLES[role], address, size, control)
-    return new_tuple(Registration, (key, partial(withdraw, key), 0))  # its own constructor is bytecode
-
-
-cpdef i64 expose(Role role, i64 address, i64 size, i64 control) except -1:
-    """Return the key. Words that are not the control block itself have a `control` of 0."""
+    """As `Transport.register`. Words that are not the control block itself have a `control` of 0."""
     global exposures, capacity, used, serial
+    cdef i64 address, size, control
+    kind, address, size, control = memory
+    cdef Role role = ROLES[kind]
     cdef i64 place = free_places.pop() if free_places else used
     cdef Exposure *grown
     lock_out_servers()
@@ -77,7 +73,8 @@ cpdef i64 expose(Role role, i64 address, i64 size, i64 control) except -1:
     stop_serving()
     if place == capacity:
         raise MemoryError("no room to expose more windows")
-    return exposures[place].key
+    key = exposures[place].key
+    return new_tuple(Registration, (key, partial(withdraw, key), 0))  # its own constructor is bytecode
 
 
 def redirect_gate(i64 key, i64 gate_block):

@@ -22,7 +22,7 @@ from osc_rdma._transports.messages.format cimport (
 from osc_rdma._transports.messages.port cimport wake
 from osc_rdma._transports.messages.replies cimport expected_for, read_replies, rejection_of
 from osc_rdma._transports.messages.stream cimport (
-    close_stream, describe, has_rings, is_flushed, open_rings, open_socket, open_wire, push, reserve_buffered,
+    close_stream, describe, has_rings, is_flushed, open_rings, open_stream, push, reserve_buffered,
     reserve_in_ring, retract,
 )
 from osc_rdma._transports.transfer cimport DONE, LOST, NO_CREDIT
@@ -164,7 +164,7 @@ cdef class Link:
     @staticmethod
     def over_socket(int fd):
         cdef Link link = Link()
-        if not open_socket(&link.state.stream, fd):
+        if not open_stream(&link.state.stream, fd, NULL):
             raise MemoryError("no memory for a link")
         return publish(link)
 
@@ -196,7 +196,7 @@ cdef class Link:
 cdef Link link_over_wire(Wire *wire):
     """The link closes the wire."""
     cdef Link link = Link()
-    if not open_wire(&link.state.stream, wire):
+    if not open_stream(&link.state.stream, -1, wire):
         raise MemoryError("no memory for a link")
     return publish(link)
 

@@ -24,15 +24,11 @@ cdef enum:  # bytes
     SMALLEST_RING = 32768
     ALL_RINGS = 8388608  # in one direction
 
-cdef Rings state = Rings(-1, RUNNING, 0)
+file = -1
 cdef Port *port = NULL
 cdef Session[MAX_LINKS] sessions  # by slot; one that has been mapped stays so, for the next origin
 cdef i64 opened = 0               # slots, up to the last that has ever been mapped
 cdef i64 changes_seen = 0
-
-
-cdef Rings *rings_state() noexcept nogil:
-    return &state
 
 
 cdef Port *open_port(int host_ranks) except NULL:
@@ -40,13 +36,13 @@ cdef Port *open_port(int host_ranks) except NULL:
 
     The rings shrink as the host's ranks grow, so a rank that all of them reach has about 16 MiB of rings.
     """
-    global port
+    global file, port
     cdef Mapping memory
-    if state.file < 0:
-        state.file = files.create()[0]
+    if file < 0:
+        file = files.create()[0]
     if port == NULL:
-        files.resize(state.file, sizeof(Port))
-        memory = Mapping(state.file, sizeof(Port))
+        files.resize(file, sizeof(Port))
+        memory = Mapping(file, sizeof(Port))
         Py_INCREF(memory)  # the agent outlives the interpreter
         port = <Port *>memory.address
     port.capacity = LARGEST_RING
@@ -84,7 +80,7 @@ cdef void attend_to_slots() noexcept nogil:
         if slot_state == OFFERED:
             slot = session.slot
             if slot == NULL:
-                slot = <Slot *>map_file(state.file, slot_offset(port, index), slot_room(port), 1)
+                slot = <Slot *>map_file(file, slot_offset(port, index), slot_room(port), 1)
             if slot:
                 start_session(session, slot)
                 release(&opened, max(opened, index + 1))
@@ -92,14 +88,14 @@ cdef void attend_to_slots() noexcept nogil:
         elif slot_state == RELEASED:
             while session.slot and serve(session):
                 pass
-            fallocate(state.file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, slot_offset(port, index), slot_room(port))
+            fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, slot_offset(port, index), slot_room(port))
             if session.slot:
                 start_session(session, session.slot)
             release(&port.states[index], FREE)
 
 
 cdef bint serve_rings() noexcept nogil:
-    cdef i64 index, stall = RUNNING
+    cdef i64 index, worst = RUNNING
     cdef Session *session
     cdef bint worked = False
     if peek(&port.changes) != changes_seen:
@@ -110,11 +106,11 @@ cdef bint serve_rings() noexcept nogil:
             continue
         if serve(session):
             worked = True
-            poke(&state.origin_cpu, peek(&session.slot.origin_cpu))
+            poke(&origin_cpu, peek(&session.slot.origin_cpu))
             fence()
             ring(&session.slot.bell)
-        stall = max(stall, session.stall)
-    poke(&state.stall, stall)
+        worst = max(worst, session.stall)
+    poke(&stall, worst)
     return worked
 
 

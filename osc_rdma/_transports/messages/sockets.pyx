@@ -3,12 +3,11 @@
 All of it runs under the server lock. Until its proof is checked, a connection has no buffers and nothing else is read.
 """
 
-import os
-
+from cpython.exc cimport PyErr_SetFromErrno
 from libc.errno cimport EACCES, EAGAIN, EINTR, EMFILE, ENFILE, ENOBUFS, ENOMEM, EPERM, errno
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open
 from posix.time cimport CLOCK_MONOTONIC, itimerspec
 from posix.unistd cimport close
@@ -19,10 +18,10 @@ from osc_rdma._system.linux cimport (
     SOCK_CLOEXEC, SOCK_NONBLOCK, accept4, epoll_create1, epoll_ctl, epoll_event, epoll_wait, fill_randomly,
     pthread_atfork, recv, send,
 )
-from osc_rdma._transports.messages.authentication cimport BY_ORIGIN, BY_TARGET, Block, is_same, prove
+from osc_rdma._transports.messages.authentication cimport BY_ORIGIN, BY_TARGET, Block, block_of, is_same, prove
 from osc_rdma._transports.messages.exposures cimport lock_out_servers, stop_serving
 from osc_rdma._transports.messages.server cimport FOR_LOCK, FOR_ROOM, RUNNING, Session, end_streaming, serve
-from osc_rdma._transports.messages.stream cimport CLOSED, close_stream, describe, open_socket
+from osc_rdma._transports.messages.stream cimport CLOSED, close_stream, describe, open_stream
 
 cdef extern from "<sys/timerfd.h>" nogil:
     enum: TFD_CLOEXEC
@@ -49,7 +48,7 @@ cdef struct Connection:
     i64 accepted     # when; zero once proven
     unsigned events
     Connection *next
-    Connection *previous
+    Connection **place  # what points to it
 
 
 cdef struct Break:
@@ -57,7 +56,8 @@ cdef struct Break:
     int error
 
 
-cdef Sockets state = Sockets(-1, 0, 0, 0)
+epoll = -1
+cdef int unproven = 0
 cdef Connection *connections = NULL  # newest first
 cdef Connection *favourite = NULL    # the last to have work
 cdef i64 favoured_turns = 0
@@ -72,43 +72,33 @@ cdef bint sweep_planned = False
 cdef bint not_accepting = False  # the listeners rest until the next sweep
 
 
-cdef Sockets *sockets_state() noexcept nogil:
-    return &state
-
-
 cdef int subscribe(int action, int fd, unsigned events, void *subject) noexcept nogil:
     """The subject is a connection, a place among the listeners, or null for the timer."""
     cdef epoll_event event
     event.events, event.data.ptr = events, subject
-    return epoll_ctl(state.epoll, action, fd, &event)
+    return epoll_ctl(epoll, action, fd, &event)
 
 
 cdef int checked(int result) except -1:
-    cdef int error = errno
     if result < 0:
-        raise OSError(error, os.strerror(error))
+        PyErr_SetFromErrno(OSError)
     return result
 
 
-cdef int prepare() except -1:
-    """After a failure, the next call goes on from there."""
-    global timer
-    if state.epoll < 0:
-        release(&state.epoll, checked(epoll_create1(EPOLL_CLOEXEC)))
+def listen(int fd, bytes key):
+    """Take over a listening socket, whose connections inherit its options. If this raises, it may be called again."""
+    global listener_count, secret, timer
+    if listener_count == MOST_LISTENERS:
+        raise OSError(f"more than {MOST_LISTENERS} addresses to listen on")
+    if epoll < 0:
+        release(&epoll, checked(epoll_create1(EPOLL_CLOEXEC)))
         pthread_atfork(lock_out_servers, stop_serving, close_in_child)
     if timer < 0:
         timer = checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC))
-    return 0 if listener_count else checked(keep_spare())
-
-
-def listen(int fd, bytes key):
-    """Take over a listening socket, unless this raises. Its connections inherit its options."""
-    global listener_count
-    if listener_count == MOST_LISTENERS:
-        raise OSError(f"more than {MOST_LISTENERS} addresses to listen on")
-    prepare()
+    if not listener_count:
+        secret = block_of(key)
+        checked(keep_spare())
     lock_out_servers()
-    memcpy(&secret, <char *>key, sizeof(Block))
     subscribe(EPOLL_CTL_ADD, timer, EPOLLIN, NULL)  # refused if it is there already
     listeners[listener_count] = fd
     cdef int result = subscribe(EPOLL_CTL_ADD, fd, EPOLLIN, &listeners[listener_count])
@@ -131,35 +121,32 @@ def failure_from(uint64_t origin):
 
 cdef void close_in_child() noexcept nogil:
     """A child that kept the sockets open would make its dead parent look merely stopped."""
-    global connections, listener_count
+    global connections, epoll, listener_count
     while connections:
         close(connections.session.stream.fd)
         connections = connections.next
     while listener_count:
         listener_count -= 1
         close(listeners[listener_count])
-    state.epoll = -1  # it is the parent's too
+    epoll = -1  # it is the parent's too
     stop_serving()
 
 
 cdef void drop(Connection *connection) noexcept nogil:
-    global connections, break_count, favourite, favoured_turns
+    global break_count, favourite, favoured_turns, unproven
     cdef Session *session = &connection.session
     if connection == favourite:
         favourite, favoured_turns = NULL, 0
-    if connection.previous:
-        connection.previous.next = connection.next
-    else:
-        connections = connection.next
+    connection.place[0] = connection.next
     if connection.next:
-        connection.next.previous = connection.previous
+        connection.next.place = connection.place
     cdef bint was_used = session.served or session.stream.incoming.end  # unlike one that lost the race of addresses
     if was_used and not session.said_goodbye:
         breaks[break_count % MOST_BREAKS] = Break(connection.answer[0].low, session.stream.error or CLOSED)
         break_count += 1
-    state.unproven -= connection.accepted != 0
-    poke(&state.sessions, state.sessions - (connection.accepted == 0))
-    poke(&state.stalled, state.stalled - (session.stall == FOR_LOCK))
+    unproven -= connection.accepted != 0
+    poke(&sessions, sessions - (connection.accepted == 0))
+    poke(&stalled, stalled - (session.stall == FOR_LOCK))
     end_streaming(session)
     subscribe(EPOLL_CTL_DEL, session.stream.fd, 0, NULL)  # a child may have the socket open until its `exec`
     close_stream(&session.stream)
@@ -202,25 +189,25 @@ cdef bint refuse(int listener) noexcept nogil:
 
 
 cdef void accept(int listener) noexcept nogil:
-    global connections
+    global connections, unproven
     cdef int fd = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC)
     if fd < 0:
         if errno not in (EMFILE, ENFILE, ENOBUFS, ENOMEM, EPERM, EACCES):  # any other concerns that one caller
             return
         # Silent connections may be what holds the descriptors: the next sweep frees those.
-        if not ((errno == EMFILE or errno == ENFILE) and not state.unproven and refuse(listener)):
+        if not ((errno == EMFILE or errno == ENFILE) and not unproven and refuse(listener)):
             set_not_accepting(True)
         return
     cdef Connection *connection = <Connection *>calloc(1, sizeof(Connection))
     if connection == NULL:
         close(fd)
         return
-    connection.session.stream.fd = fd
+    connection.session.stream.fd, connection.place = fd, &connections
     connection.accepted, connection.events, connection.next = now(), EPOLLIN, connections
     if connections:
-        connections.previous = connection
+        connections.place = &connection.next
     connections = connection
-    state.unproven += 1
+    unproven += 1
     if not (
         fill_randomly(&connection.challenge, sizeof(Block))
         and send_block(fd, &connection.challenge)
@@ -231,6 +218,7 @@ cdef void accept(int listener) noexcept nogil:
 
 cdef bint check_proof(Connection *connection) noexcept nogil:
     """False if the connection must go."""
+    global unproven
     cdef int fd = connection.session.stream.fd
     cdef Block *answer = connection.answer
     cdef i64 missing = 2 * sizeof(Block) - connection.received
@@ -244,20 +232,20 @@ cdef bint check_proof(Connection *connection) noexcept nogil:
     if not is_same(&expected, &answer[1]):
         return False
     cdef Block ours = prove(secret, connection.challenge, answer[0], BY_TARGET)
-    if not (open_socket(&connection.session.stream, fd) and send_block(fd, &ours)):
+    if not (open_stream(&connection.session.stream, fd, NULL) and send_block(fd, &ours)):
         return False
     connection.accepted, connection.session.stream.peeks = 0, True
-    state.unproven -= 1
-    poke(&state.sessions, state.sessions + 1)
+    unproven -= 1
+    poke(&sessions, sessions + 1)
     return True
 
 
 cdef bint attend(Connection *connection) noexcept nogil:
     global favourite, favoured_turns
     cdef Session *session = &connection.session
-    poke(&state.stalled, state.stalled - (session.stall == FOR_LOCK))
+    poke(&stalled, stalled - (session.stall == FOR_LOCK))
     cdef bint worked = serve(session)
-    poke(&state.stalled, state.stalled + (session.stall == FOR_LOCK))
+    poke(&stalled, stalled + (session.stall == FOR_LOCK))
     if session.stream.error:
         drop(connection)
         return worked
@@ -282,28 +270,24 @@ cdef bint answer_event(Connection *connection) noexcept nogil:
 
 
 cdef bint retry_stalled() noexcept nogil:
-    cdef Connection *connection = connections
-    cdef Connection *following
+    cdef Connection *rest = connections
     cdef bint worked = False
-    while connection:
-        following = connection.next
+    while rest:
+        connection, rest = rest, rest.next
         if connection.session.stall == FOR_LOCK:
             worked |= attend(connection)
-        connection = following
     return worked
 
 
 cdef void sweep() noexcept nogil:
     """Drop the silent connections: when their time is up, or when there are too many."""
-    cdef Connection *connection = connections
-    cdef Connection *following
-    cdef i64 overdue = now() - (SWEEP_EVERY if not_accepting else PATIENCE), unproven = 0
-    while connection:
-        following = connection.next
-        unproven += connection.accepted != 0
-        if connection.accepted and (connection.accepted < overdue or unproven > MOST_UNPROVEN):
+    cdef Connection *rest = connections
+    cdef i64 overdue = now() - (SWEEP_EVERY if not_accepting else PATIENCE), silent = 0
+    while rest:
+        connection, rest = rest, rest.next
+        silent += connection.accepted != 0
+        if connection.accepted and (connection.accepted < overdue or silent > MOST_UNPROVEN):
             drop(connection)
-        connection = following
     keep_spare()
     if not_accepting:
         set_not_accepting(False)
@@ -337,7 +321,7 @@ cdef bint serve_events() noexcept nogil:
     cdef void *subject
     cdef int index
     cdef bint worked = False, due = False
-    for index in range(epoll_wait(state.epoll, events, EVENTS, 0)):
+    for index in range(epoll_wait(epoll, events, EVENTS, 0)):
         subject = events[index].data.ptr
         if subject == NULL:
             due = True
@@ -346,10 +330,10 @@ cdef bint serve_events() noexcept nogil:
         else:
             worked |= answer_event(<Connection *>subject)
     # Only now may other connections go: the events above point to them.
-    if state.stalled:
+    if stalled:
         worked |= retry_stalled()
-    if due or state.unproven > MOST_UNPROVEN:
+    if due or unproven > MOST_UNPROVEN:
         sweep()
-    if due or (not sweep_planned and (state.unproven or not_accepting)):
-        plan_sweep(state.unproven or not_accepting)
+    if due or (not sweep_planned and (unproven or not_accepting)):
+        plan_sweep(unproven or not_accepting)
     return worked

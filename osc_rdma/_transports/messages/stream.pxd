@@ -48,8 +48,7 @@ cdef struct Stream:
     bint unanswered   # nothing has been sent since those bytes came
 
 
-cdef bint open_socket(Stream *stream, int fd) noexcept nogil
-cdef bint open_wire(Stream *stream, Wire *wire) noexcept nogil
+cdef bint open_stream(Stream *stream, int fd, Wire *wire) noexcept nogil
 cdef void lend_pages(Stream *stream) noexcept nogil
 cdef void open_rings(Stream *stream, Ring *writing, Ring *reading, i64 capacity) noexcept nogil
 cdef void close_stream(Stream *stream) noexcept nogil

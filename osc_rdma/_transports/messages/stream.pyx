@@ -4,15 +4,14 @@ import os
 
 from libc.errno cimport EAGAIN, ECONNRESET, EINTR, errno
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy, memmove, memset, strncmp
+from libc.string cimport memcpy, memmove, memset
 from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, fcntl
 from posix.uio cimport iovec
 from posix.unistd cimport close
 
 from osc_rdma._system.linux cimport (
     F_SETPIPE_SZ, MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, SOL_TCP, SPLICE_F_MORE, SPLICE_F_NONBLOCK,
-    TCP_CONGESTION, TCP_QUICKACK, getsockopt, ignores_sigpipe, msghdr, pipe2, recv, send, sendmsg, set_errno,
-    setsockopt, splice, vmsplice,
+    TCP_QUICKACK, ignores_sigpipe, msghdr, pipe2, recv, send, sendmsg, set_errno, setsockopt, splice, vmsplice,
 )
 from osc_rdma._transports.messages.format cimport SOCKET_FRAGMENT, ring_fragment
 
@@ -24,25 +23,8 @@ cdef enum:
     GUESSED = 131072   # up to here a record is taken to be as large as the last, so that one call reads it
 
 
-cdef void avoid_pacing(int fd) noexcept nogil:
-    """BBR paces by the rate that it has seen, which bursts between pauses keep low. Other algorithms are left alone."""
-    cdef char[16] name
-    cdef unsigned size = sizeof(name)
-    if getsockopt(fd, SOL_TCP, TCP_CONGESTION, name, &size) == 0 and strncmp(name, "bbr", 3) == 0:
-        if setsockopt(fd, SOL_TCP, TCP_CONGESTION, <char *>"cubic", 5):
-            setsockopt(fd, SOL_TCP, TCP_CONGESTION, <char *>"reno", 4)
-
-
-cdef bint open_socket(Stream *stream, int fd) noexcept nogil:
-    avoid_pacing(fd)
-    return open_buffers(stream, fd, NULL)
-
-
-cdef bint open_wire(Stream *stream, Wire *wire) noexcept nogil:
-    return open_buffers(stream, -1, wire)
-
-
-cdef bint open_buffers(Stream *stream, int fd, Wire *wire) noexcept nogil:
+cdef bint open_stream(Stream *stream, int fd, Wire *wire) noexcept nogil:
+    """Over a socket; or with an `fd` of -1, over a wire."""
     memset(stream, 0, sizeof(Stream))
     stream.fd, stream.wire = fd, wire
     stream.fragment, stream.pipe[0] = SOCKET_FRAGMENT, -1

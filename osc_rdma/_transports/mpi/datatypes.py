@@ -94,12 +94,14 @@ def accumulate(
     count = max(len(action.source or b""), len(action.result or b"")) // basic.size
     if runs is None or not action.may_repeat:
         return hand_down((at, count, basic) if runs is None else (at, 1, types.describe(runs, basic)[1]), *buffers)
-    tracked, dtype, starts = False, np.dtype((np.void, basic.size)), _element_offsets(runs, count, basic.size)
+    offsets, lengths = blocks(runs)
+    starts = np.repeat(offsets - (np.cumsum(lengths) - lengths), lengths // basic.size) + basic.size * np.arange(count)
+    tracked, dtype = False, np.dtype((np.void, basic.size))
     source, compare, result = (None if data is None else np.frombuffer(data, dtype) for data in buffers)
     for chosen in _rounds(starts, compare is not None):
         first, datatype = int(starts[chosen].min()), basic
         if len(chosen) > 1:
-            single = np.broadcast_to(np.array([0, basic.size, 1, 0]), (len(chosen), 4)).copy()
+            single = np.tile(np.array([0, basic.size, 1, 0]), (len(chosen), 1))
             single[:, OFFSET] = starts[chosen] - first
             datatype = types.describe(single, basic)[1]
         operands = [None if data is None else data[chosen] for data in (source, compare, result)]
@@ -108,14 +110,6 @@ def accumulate(
         if result is not None:
             result[chosen] = operands[2]
     return None
-
-
-def _element_offsets(runs: Runs, count: int, size: int) -> NDArray[np.int64]:
-    positions = np.arange(count, dtype=np.int64) * size
-    offsets, lengths = blocks(runs)
-    begins = np.cumsum(lengths) - lengths
-    block = np.searchsorted(begins, positions, "right") - 1
-    return np.asarray(offsets[block] + positions - begins[block])
 
 
 def _rounds(starts: NDArray[np.int64], singly: bool) -> list[NDArray[np.intp]]:

@@ -88,7 +88,7 @@ class Windows(NativeWindows):
         advice = "attach shareable memory (osc_rdma.empty), which counts by the segment"
         if self._component != "ucx":
             limit, advice = int(os.environ.get(_MOST_REGIONS, 64)), f"raise {_MOST_REGIONS}, or {advice}"
-        if len(self._regions) >= limit:
+        if len(self._regions.live) >= limit:
             raise Error(MPI.ERR_RMA_ATTACH, f"the MPI beneath holds {limit} regions a window: {advice}")
         return super()._attach(address, size)
 

@@ -22,16 +22,11 @@ from osc_rdma._transports.interface import UNREGISTERED, Accumulate, Memory, Reg
 from osc_rdma._transports.mpi import datatypes
 from osc_rdma._transports.mpi.atomics import NativeAtomics
 from osc_rdma._transports.mpi.serial import SerialWin
-from osc_rdma._transports.registrations import Range, Registrations
+from osc_rdma._transports.registrations import Registrations
 
 _PLACES = {Role.REGIONS: 0, Role.CONTROL: 1, Role.DATA: 2, Role.COUNTERS: 3}
 _REGIONS, _CONTROL = _PLACES[Role.REGIONS], _PLACES[Role.CONTROL]
 Begun = MPI.Request | None  # the request of a call that is tracked
-
-
-def _widen(address: int, size: int) -> Range:
-    """An MPI holds few regions, so all shareable memory goes by its segment. Other ranges stay exact, and disjoint."""
-    return segments.segment_of(address, size) or (address, size)
 
 
 class NativeWindows(Transport):
@@ -47,11 +42,13 @@ class NativeWindows(Transport):
         self.types = datatypes.TypeCache()
         self.about_to_flush: set[NativeEndpoint] = set()
         self._ranges = RegionTable()
-        self._regions = Registrations(self._attach, _widen, threading.RLock())
+        self._regions = Registrations(self._attach, threading.RLock())
 
     def register(self, memory: Memory) -> Registration:
         if memory.role is Role.REGION:
-            return self._regions.acquire(memory.address, memory.size)
+            # An MPI holds few regions, so shareable memory goes by its segment. Other ranges stay exact, and disjoint.
+            extent = memory.address, memory.size
+            return self._regions.acquire(segments.segment_of(*extent) or extent)
         place = _PLACES[memory.role]
         if memory.role is Role.REGIONS:
             self._open(place, self.dynamic_class.Create_dynamic(comm=self.team.comm))

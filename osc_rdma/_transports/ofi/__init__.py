@@ -75,8 +75,7 @@ class Ofi(Served):
                 liveness.watch(neighbour.nonce, neighbour.socket_name())
         contact = choice.SECRET + port.name + bytes(-len(port.name) % 8)
         self._contacts = np.frombuffer(gather(comm, array("q", contact)), np.uint8).reshape(comm.size, -1)
-        failure = self._try_out()
-        return failure[1] if failure else None
+        return self._try_out()
 
     def remark(self) -> str | None:
         if self.port:
@@ -86,20 +85,18 @@ class Ofi(Served):
     def register(self, memory: Memory) -> Registration:
         assert self.port
         exposure = super().register(memory)
-        pinned = pinning.expose(self.port, memory.address, memory.size) if memory.role is Role.DATA else None
+        if memory.role is Role.REGIONS:
+            rdma_key, end = LENT, region_keys.drop_all
+        elif memory.role is Role.DATA:
+            rdma_key, end = pinning.expose(self.port, memory.address, memory.size, exposure.key), pinning.withdraw
+        else:
+            return exposure
 
         def release() -> None:
-            nonlocal pinned
             exposure.release()
-            if memory.role is Role.REGIONS:
-                region_keys.drop_all(exposure.key)
-            elif pinned:
-                pinned.withdraw()
-                pinned = None
+            end(exposure.key)
 
-        if memory.role is Role.REGIONS:
-            return Registration(exposure.key, release, LENT)
-        return Registration(exposure.key, release, pinned.key) if pinned else exposure
+        return Registration(exposure.key, release, rdma_key)
 
     def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
         return RdmaEndpoint(self, rank, self._connection(rank))
@@ -157,7 +154,7 @@ class Ofi(Served):
                 return error.strerror or str(error)
         return None
 
-    def _try_out(self) -> tuple[int, str] | None:
+    def _try_out(self) -> str | None:
         """Collective: a read, a write and a message from each rank to its partner. Return the first failure."""
         team = self.team
         # A rank of the next host: the one after this rank's counterpart, and so on another card if there is one.
@@ -189,4 +186,4 @@ class Ofi(Served):
             registration.release()
         if not failure:
             _after_failed_trials.remove(words)
-        return failure
+        return failure[1] if failure else None

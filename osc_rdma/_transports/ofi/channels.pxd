@@ -65,16 +65,16 @@ cdef struct Rdma:
     i64 recalls  # of the channel when the key was asked for, or -1 if the key holds for good
 
 
-cdef void set_secret(Block secret) noexcept nogil
+cdef Block own_secret  # that origins must know
+cdef Channel *owing    # those with messages that are due
+cdef Channel *ready    # targets' channels with something for their session; written atomically
+
 cdef void on_receive(Operation *operation, int error) noexcept nogil
 cdef Channel *dial(Fabric *fabric, const Name *name, Block secret) noexcept nogil
 cdef void close_channel(Channel *channel) noexcept nogil
 cdef Channel *channel_at(uint32_t number, uint64_t token) noexcept nogil
 cdef bint progress(Fabric *fabric) noexcept nogil
-cdef bint is_owing() noexcept nogil
-cdef bint has_ready() noexcept nogil
 cdef void mark_ready(Channel *channel) noexcept nogil
-cdef Channel *take_ready() noexcept nogil
 cdef void fail(Channel *channel, int error) noexcept nogil
 cdef void fail_all(const Fabric *fabric) noexcept nogil
 cdef void probe(Channel *channel) noexcept nogil

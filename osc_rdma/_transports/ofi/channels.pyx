@@ -12,7 +12,7 @@ from libc.errno cimport EAGAIN, ECONNABORTED, ECONNRESET, EPIPE, EPROTO, ETIMEDO
 from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcpy
 
-from osc_rdma._system.atomics cimport now, peek, poke
+from osc_rdma._system.atomics cimport now, poke
 from osc_rdma._system.linux cimport fill_randomly
 from osc_rdma._transports.messages.authentication cimport BY_ORIGIN, BY_TARGET, is_same, prove
 from osc_rdma._transports.ofi cimport abi
@@ -58,16 +58,8 @@ cdef struct Greeting:
     Name name
 
 
-cdef Block own_secret
 cdef Channel **table = NULL
-cdef i64 table_size = 0, lowest_free = 0
-cdef Channel *owing = NULL
-cdef Channel *ready = NULL  # targets' channels with something for their session
-
-
-cdef void set_secret(Block secret) noexcept nogil:
-    global own_secret
-    own_secret = secret
+cdef i64 table_size = 0
 
 
 cdef void prove_both(Block secret, const Name *origin, uint64_t token, i64 number, Block *proofs) noexcept nogil:
@@ -82,11 +74,11 @@ cdef void prove_both(Block secret, const Name *origin, uint64_t token, i64 numbe
 
 
 cdef Channel *new_channel(FabricPeer *peer, uint64_t token) noexcept nogil:
-    global table, table_size, lowest_free
-    cdef Channel **grown
-    while lowest_free < table_size and table[lowest_free]:
-        lowest_free += 1
-    if lowest_free == table_size:
+    global table, table_size
+    cdef i64 number = 0
+    while number < table_size and table[number]:
+        number += 1
+    if number == table_size:
         grown = <Channel **>realloc(table, (table_size + 1) * sizeof(Channel *))
         if grown == NULL:
             return NULL
@@ -95,18 +87,15 @@ cdef Channel *new_channel(FabricPeer *peer, uint64_t token) noexcept nogil:
     cdef Channel *channel = <Channel *>calloc(1, sizeof(Channel)) if peer else NULL
     if channel:
         channel.wire = Wire(send_bytes, receive_bytes, close, NULL, peer.fabric.fd)
-        channel.peer, channel.number, channel.token, channel.end = peer, lowest_free, token, -1
-        table[lowest_free] = channel
+        channel.peer, channel.number, channel.token, channel.end = peer, number, token, -1
+        table[number] = channel
     return channel
 
 
 cdef void free_if_unused(Channel *channel) noexcept nogil:
-    global lowest_free
-    cdef Early *early
     if not channel.is_closed or channel.operations or channel.is_owing or channel.is_ready:
         return
     table[channel.number] = NULL
-    lowest_free = min(lowest_free, <i64>channel.number)
     while channel.early:
         early, channel.early = channel.early, channel.early.next
         free(early)
@@ -153,23 +142,11 @@ cdef void fail_all(const Fabric *fabric) noexcept nogil:
             table[index].owed = 0
 
 
-cdef bint has_ready() noexcept nogil:
-    """This needs no lock."""
-    return peek(<i64 *>&ready) != 0
-
-
 cdef void mark_ready(Channel *channel) noexcept nogil:
     if channel.is_target and not (channel.is_ready or channel.is_closed):
         channel.is_ready = True
         channel.next_ready = ready
         poke(<i64 *>&ready, <i64>channel)
-
-
-cdef Channel *take_ready() noexcept nogil:
-    """The whole list. Each stays `is_ready`, and so keeps its place, until the taker clears that."""
-    cdef Channel *taken = ready
-    poke(<i64 *>&ready, 0)
-    return taken
 
 
 # Sending
@@ -266,15 +243,10 @@ cdef void owe(Channel *channel, Kind kind) noexcept nogil:
         owe_later(channel, kind)
 
 
-cdef bint is_owing() noexcept nogil:
-    return owing != NULL
-
-
 cdef bint progress(Fabric *fabric) noexcept nogil:
     """Take completions, and send what is owed. Say whether anything has completed."""
     global owing
     cdef bint moved = pump(fabric)
-    cdef Channel *channel
     cdef Channel *rest = owing
     cdef int kind
     owing = NULL

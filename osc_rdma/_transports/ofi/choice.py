@@ -25,7 +25,8 @@ _FOR_CARDS = ("cxi", "efa", "opx", "psm2", "verbs")  # best first: the cards of 
 _IN_SOFTWARE = ("tcp", "net", "sockets")
 _WITH_FEW_CONTEXTS = ("cxi", "opx", "psm2")
 _SEND_BUFFERS, _QUEUE_PAIR = 17 << 20, 128 << 10  # bytes that verbs locks at its first send, and for each peer
-_COPIES_PINNED_PAGES = (5, 12)  # from this Linux on, a fork leaves registered pages with the parent
+_LINUX = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
+_COPIES_PINNED_PAGES = _LINUX >= [5, 12]  # a fork leaves registered pages with the parent
 
 _ports: dict[bool, Port] = {}  # by whether other hosts can reach it
 _teams: Counter[Port] = Counter()  # that use a port, or are trying to; one that has none left is closed
@@ -39,10 +40,17 @@ def port_for(team: Team) -> Port:
             offer = _choose(team)
         # Our own settings don't count for this: the MPI may have started the provider without them.
         is_fork_safe = _is_fork_safe(offer)
-        with _environment(team), _naming_contexts(offer, team):
-            hooks.refuse_to_replace_hook(offer)
-            port = _ports[team.spans_hosts] = _open(team, offer, is_fork_safe)
-            hooks.keep_providers_loaded()
+        try:
+            with _environment(team):
+                hooks.refuse_to_replace_hook(offer)
+                port = _ports[team.spans_hosts] = _open(team, offer, is_fork_safe)
+                hooks.keep_providers_loaded()
+        except OSError as error:
+            if error.errno in (None, errno.ENOMEM) or offer.provider not in _WITH_FEW_CONTEXTS:
+                raise
+            # A card that has no context left is said to be missing, or busy.
+            need = f"each of this host's {len(team.neighbours)} ranks needs a context of the card beside the MPI's"
+            raise OSError(error.errno, f"{error.strerror}; {need}, and there may be too few") from None
         if _core(offer.provider) == "verbs":  # a connection that can't lock its queues looks like a dead peer
             pinning.leave_room(port, _SEND_BUFFERS + _QUEUE_PAIR * _job_size(team))
     elif not _teams[port := _ports[team.spans_hosts]]:
@@ -86,18 +94,6 @@ def _open(team: Team, offer: Offer, is_fork_safe: bool) -> Port:
         if may_be_small and (port := offer.with_shorter_queues(open_port)):
             return port
         raise
-
-
-@contextlib.contextmanager
-def _naming_contexts(offer: Offer, team: Team) -> Iterator[None]:
-    """A card that has no context left is said to be missing, or busy."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (None, errno.ENOMEM) or offer.provider not in _WITH_FEW_CONTEXTS:
-            raise
-        need = f"each of this host's {len(team.neighbours)} ranks needs a context of the card beside the MPI's"
-        raise OSError(error.errno, f"{error.strerror}; {need}, and there may be too few") from None
 
 
 def _core(provider: str) -> str:
@@ -150,12 +146,8 @@ def _best(domains: list[str]) -> list[str]:
     return [domain for domain in domains if merits[domain] == max(merits.values())]
 
 
-def _kernel() -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"\d+", os.uname().release)[:2])
-
-
 def _is_fork_safe(offer: Offer) -> bool:
-    if _kernel() >= _COPIES_PINNED_PAGES:
+    if _COPIES_PINNED_PAGES:
         return True
     if _core(offer.provider) == "cxi":
         return "CXI_FORK_SAFE" in os.environ
@@ -178,7 +170,7 @@ def _environment(team: Team) -> Iterator[None]:
         "FI_UNIVERSE_SIZE": str(max(_job_size(team), 64)),  # providers size their queues by it
         "IPATH_NO_BACKTRACE": "1",  # a library that some builds load would take the program's signals
     }
-    if _kernel() < _COPIES_PINNED_PAGES:
+    if not _COPIES_PINNED_PAGES:
         wanted |= {"RDMAV_FORK_SAFE": "1", "CXI_FORK_SAFE": "1"}
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(added)

@@ -3,22 +3,21 @@
 It belongs to the process, serves all windows, and once in use stays open until the process ends.
 """
 
+import select
+
 cimport cython
 from libc.errno cimport errno
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
-from posix.time cimport timespec
 
-from osc_rdma._system.linux cimport POLLIN, pollfd, ppoll
-from osc_rdma._transports.messages.authentication cimport Block
-from osc_rdma._transports.ofi cimport abi
-from osc_rdma._transports.ofi.channels cimport fail_all, on_receive, set_secret
+from osc_rdma._transports.messages.authentication cimport block_of
+from osc_rdma._transports.ofi cimport abi, channels
 from osc_rdma._transports.ofi.library cimport check
 from osc_rdma._transports.ofi.posting cimport (
     LONGEST_NAME, OPERATIONS, READ, RECEIVE, RECEIVES, SEGMENT, SEGMENTS, SEND, SMALL, WRITE, Operation,
-    deregister, lock, new_operation, pump, recycle, register, submit, unlock,
+    close_object, deregister, lock, new_operation, pump, recycle, register, submit, unlock,
 )
 from osc_rdma._transports.ofi.serving cimport serve_too
 
@@ -42,15 +41,13 @@ cdef class Port:
 
     def __init__(self, Offer offer not None, i64 identity, bytes secret, double patience, bint is_software,
                  bint pins_private):
-        cdef Block block
+        channels.own_secret = block_of(secret)
         cdef Fabric *fabric = <Fabric *>calloc(1, sizeof(Fabric))
         if fabric == NULL:
             raise MemoryError("no memory for a fabric")
         fabric.name.identity, fabric.patience = identity, <i64>(patience * 1e9)
         fabric.is_software, fabric.pins_private = is_software, pins_private
         note_limits(fabric, offer)
-        memcpy(&block, <char *>secret, sizeof(block))
-        set_secret(block)
         try:
             self.name = open_endpoint(fabric, offer)
             make_pool(fabric)
@@ -75,7 +72,7 @@ cdef class Port:
     def close(self):
         """Give the card's resources back. No memory may be exposed, and the port must not be used again."""
         if lock():
-            fail_all(self.fabric)
+            channels.fail_all(self.fabric)
             close_all(self.fabric)
             unlock()
 
@@ -126,15 +123,13 @@ cdef bytes open_endpoint(Fabric *fabric, Offer offer):
     return fabric.name.address[:size]
 
 
-cdef bint can_sleep(Fabric *fabric) noexcept:
+cdef bint can_sleep(Fabric *fabric) except -1:
     """While nothing is posted. A descriptor that is ready even then, as cxi's before 2.1, would make the agent spin."""
-    cdef pollfd descriptor = pollfd(fabric.fd, POLLIN, 0)
-    cdef timespec at_once
-    at_once.tv_sec = at_once.tv_nsec = 0
+    descriptor = select.poll()
+    descriptor.register(fabric.fd, select.POLLIN)
     for _ in range(QUIET_TRIES):
-        if fabric.fabric.ops.trywait(fabric.fabric, &fabric.completions, 1) == 0:
-            if ppoll(&descriptor, 1, &at_once, NULL) == 0:
-                return True
+        if fabric.fabric.ops.trywait(fabric.fabric, &fabric.completions, 1) == 0 and not descriptor.poll(0):
+            return True
         pump(fabric)
     return False
 
@@ -155,7 +150,6 @@ cdef int make_pool(Fabric *fabric) except -1:
     """Shared pages stay where they are at a fork."""
     cdef char *pool = <char *>mmap(NULL, POOL, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)
     cdef Operation *operations = <Operation *>(pool + SEGMENTS * SEGMENT)
-    cdef Operation *receive
     cdef int index, status = 0
     if pool == MAP_FAILED:
         raise refusal(errno, "make a pool for the fabric")
@@ -170,18 +164,16 @@ cdef int make_pool(Fabric *fabric) except -1:
     fabric.self.fabric = fabric
     for _ in range(RECEIVES):
         receive = new_operation(fabric, SEGMENT)
-        receive.verb, receive.peer, receive.finish = RECEIVE, &fabric.self, on_receive
+        receive.verb, receive.peer, receive.finish = RECEIVE, &fabric.self, channels.on_receive
         submit(receive)
     return 0
 
 
 cdef void close_all(Fabric *fabric) noexcept:
-    cdef (void *)[4] objects = [fabric.completions, fabric.addresses, fabric.domain, fabric.fabric]
-    cdef void *each
-    if fabric.endpoint:  # first, since its receives use the pool
-        fabric.endpoint.fid.ops.close(fabric.endpoint)
-        fabric.endpoint = NULL
+    close_object(fabric.endpoint)  # first, since its receives use the pool
+    fabric.endpoint = NULL
     deregister(&fabric.pool)
-    for each in objects:
-        if each:
-            (<abi.fid *>each).ops.close(each)
+    close_object(fabric.completions)
+    close_object(fabric.addresses)
+    close_object(fabric.domain)
+    close_object(fabric.fabric)

@@ -9,6 +9,7 @@ from libc.string cimport memcpy, strdup
 from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen
 
 from osc_rdma._transports.ofi cimport abi
+from osc_rdma._transports.ofi.posting cimport close_object
 
 cdef extern from "<dlfcn.h>" nogil:
     ctypedef struct Dl_info:
@@ -94,13 +95,11 @@ cdef class Offer:
         cdef fid_fabric *fabric = NULL
         try:
             self.open_domain(&fabric, &self.domain)
-            try:
-                return step()
-            finally:
-                self.domain.fid.ops.close(self.domain)
+            return step()
         finally:
-            if fabric:
-                fabric.fid.ops.close(fabric)
+            close_object(self.domain)
+            close_object(fabric)
+            self.domain = NULL
 
     def with_shorter_queues(self, step):
         """Return `step()`, during which rxm can open on a small card; or None, if no provider lies beneath it there.

@@ -6,7 +6,8 @@ cdef class Pinned:
     cdef Fabric *fabric
     cdef Registered registered
     cdef i64 start, end
-    cdef i64 block  # the allocation whose end takes it out of the cache
+    cdef i64 holder  # whose end takes it out of its list: an allocation's address, or an exposure's key
+    cdef object watcher  # a weak reference, which tells of the end of shareable memory
 
 
 cdef Pinned pinned_for(Fabric *fabric, i64 address, i64 size, object owner, bint is_written)

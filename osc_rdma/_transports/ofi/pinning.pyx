@@ -37,23 +37,13 @@ cdef enum:
     MOST_EXPOSED = 64  # that a search looks at
 
 cdef list exposed = []
-cdef dict by_block = {}  # lists of what is cached
-cdef dict by_age = {}    # the keys: the same, the longest unused first
-cdef i64 cached_bytes = 0
+cdef list cached = []  # the longest unused first
 cdef dict watchers = {}  # for each of NumPy's handlers, ours that stands in front of it; ours stand for themselves
-cdef dict allocations = {}  # weak references, by block
 
 
 @cython.final
 @cython.no_gc
 cdef class Pinned:
-    @property
-    def key(self):
-        return self.registered.key
-
-    def withdraw(self):
-        exposed.remove(self)
-
     def __dealloc__(self):
         if self.registered.region and lock():
             deregister(&self.registered)
@@ -72,7 +62,7 @@ cdef Pinned pin(Fabric *fabric, i64 start, i64 end, uint64_t access):
             unlock()
     if pinned.registered.region:
         return pinned
-    if not by_age:
+    if not cached:
         return None
     empty_cache()
     return pin(fabric, start, end, access)
@@ -90,16 +80,21 @@ def leave_room(Port port not None, i64 reserve):
         port.fabric.room = left - reserve
 
 
-def expose(Port port not None, i64 address, i64 size):
-    """Open a window's memory to RDMA until `withdraw` and the last reference; or return None."""
+def expose(Port port not None, i64 address, i64 size, i64 exposure):
+    """Open a window's memory to RDMA until `withdraw`, and return its key; or 0, if that can't be done."""
     cdef uint64_t access = abi.FI_READ | abi.FI_WRITE | abi.FI_REMOTE_READ | abi.FI_REMOTE_WRITE
     if not port.fabric.is_software and has_room(port.fabric, size) and size <= locked_limit():
         with nogil:  # the card is about to take all these pages, and then they can't move
             huge_pages.merge_now(<char *>address, size)
     pinned = pin(port.fabric, address, address + size, access)
     if pinned is not None:
+        pinned.holder = exposure
         exposed.append(pinned)
-    return pinned
+    return 0 if pinned is None else pinned.registered.key
+
+
+def withdraw(i64 exposure):
+    forget(exposed, exposure)
 
 
 cdef inline bint covers(Pinned pinned, Fabric *fabric, i64 address, i64 size) noexcept:
@@ -109,30 +104,29 @@ cdef inline bint covers(Pinned pinned, Fabric *fabric, i64 address, i64 size) no
 cdef Pinned pinned_for(Fabric *fabric, i64 address, i64 size, object owner, bint is_written):
     """None if the buffer should go through the pool."""
     cdef Pinned pinned
-    cdef i64 block = 0, block_size = 0
+    cdef i64 index, block = 0, block_size = 0
     for pinned in exposed[-MOST_EXPOSED:] if len(exposed) > MOST_EXPOSED else exposed:
         if covers(pinned, fabric, address, size):
             return pinned
-    root = root_of(owner, &block, &block_size)
-    if not block <= address <= block + block_size - size:
-        root = None
-    for pinned in () if root is None else by_block.get(block, ()):
-        if covers(pinned, fabric, address, size):
-            by_age[pinned] = by_age.pop(pinned)
+    for index in reversed(range(len(cached))):
+        if covers(<Pinned>cached[index], fabric, address, size):
+            cached.append(pinned := cached.pop(index))
             return pinned
     if size < WORTH_IT:
         return None
+    root = root_of(owner, &block, &block_size)
     cdef i64 start = max(address & -GRAIN, block), end = min((address + size + GRAIN - 1) & -GRAIN, block + block_size)
     cdef i64 most = min(<i64>MOST_BYTES, locked_limit() // 4)  # windows and the MPI need their share
-    if root is None or end - start > most:
+    if root is None or not block <= address <= block + block_size - size or end - start > most:
         return pin(fabric, address, address + size, abi.FI_READ if is_written else abi.FI_WRITE)
-    while len(by_age) >= MOST_CACHED or cached_bytes + end - start > most:
-        evict(next(iter(by_age)))
+    cdef i64 total = end - start + sum([(<Pinned>each).end - (<Pinned>each).start for each in cached])
+    while len(cached) >= MOST_CACHED or total > most:
+        total -= (<Pinned>cached[0]).end - (<Pinned>cached[0]).start
+        del cached[0]
     pinned = pin(fabric, start, end, abi.FI_READ | abi.FI_WRITE)
     if pinned is not None:
-        pinned.block = block
-        watch(root, block)
-        admit(pinned)
+        pinned.holder, pinned.watcher = block, watch(root, block)
+        cached.append(pinned)
     return pinned
 
 
@@ -162,52 +156,29 @@ cdef object root_of(object owner, i64 *block, i64 *size):
             return None
 
 
-cdef int admit(Pinned pinned) except -1:
-    global cached_bytes
-    by_block.setdefault(pinned.block, []).append(pinned)
-    by_age[pinned] = None
-    cached_bytes += pinned.end - pinned.start
-    return 0
-
-
-cdef int evict(Pinned pinned) except -1:
-    global cached_bytes
-    cached_bytes -= pinned.end - pinned.start
-    del by_age[pinned]
-    by_block[pinned.block].remove(pinned)
-    if not by_block[pinned.block]:
-        del by_block[pinned.block]
-    return 0
-
-
-cdef void forget(i64 block) noexcept:
+cdef void forget(list listed, i64 holder) noexcept:
+    cdef i64 index
     with cython.critical_section(package_lock):
-        while block in by_block:
-            evict(by_block[block][0])
+        for index in reversed(range(len(listed))):
+            if (<Pinned>listed[index]).holder == holder:
+                del listed[index]
 
 
 def empty_cache():
     with cython.critical_section(package_lock):
-        while by_age:
-            evict(next(iter(by_age)))
+        cached.clear()
 
 
-cdef int watch(object root, i64 block) except -1:
-    """See that the block is forgotten before its memory is freed or moved."""
-    def on_end(reference):
-        del allocations[block]
-        forget(block)
-
+cdef object watch(object root, i64 block):
+    """See that the block is forgotten before its memory is freed or moved, for as long as the result is kept."""
     if type(root) is Allocation:
-        if block not in allocations:
-            allocations[block] = weakref.ref(root, on_end)
-        return 0
+        return weakref.ref(root, lambda reference: forget(cached, block))
     cdef ArrayFields *array = <ArrayFields *>root
     watcher = watchers.get(<object>array.mem_handler) or new_watcher(<object>array.mem_handler)
     Py_INCREF(watcher)
     Py_XDECREF(array.mem_handler)
     array.mem_handler = <PyObject *>watcher
-    return 0
+    return None
 
 
 cdef object new_watcher(object capsule):
@@ -234,12 +205,12 @@ cdef void *allocate_zeros(void *original, size_t count, size_t size) noexcept:
 
 
 cdef void *reallocate(void *original, void *memory, size_t size) noexcept with gil:
-    forget(<i64>memory)
+    forget(cached, <i64>memory)
     return (<Handler *>original).allocator.realloc((<Handler *>original).allocator.ctx, memory, size)
 
 
 cdef void free(void *original, void *memory, size_t size) noexcept:
-    forget(<i64>memory)
+    forget(cached, <i64>memory)
     (<Handler *>original).allocator.free((<Handler *>original).allocator.ctx, memory, size)
 
 

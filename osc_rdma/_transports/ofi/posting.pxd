@@ -88,8 +88,7 @@ cdef struct Fabric:
 
     i64 room  # bytes that may still be locked
     Registered pool
-    Operation *spare_operations
-    char *spare_segments  # each opens with the address of the next
+    (Operation *)[2] spare  # lists: of those without a segment, and of those with one
     FabricPeer self       # holds the receives
     FabricPeer *waiting   # peers with operations that are not posted yet
     (FabricPeer *)[BUCKETS] peers
@@ -97,11 +96,16 @@ cdef struct Fabric:
     i64 staged, registrations
 
 
-ctypedef void (*Hook)() noexcept nogil
+cdef extern from "<pthread.h>" nogil:
+    i64 pthread_self()
+
+cdef i64 agent  # its thread
+cdef i64 used   # when any other thread last had the lock
 
 cdef bint lock() noexcept nogil
 cdef void unlock() noexcept nogil
-cdef void watch_uses(Hook before, Hook after) noexcept nogil
+cdef void watch_uses(void (*after)() noexcept nogil) noexcept nogil
+cdef void close_object(void *subject) noexcept nogil
 cdef bint has_room(const Fabric *fabric, i64 size) noexcept nogil
 cdef int register(Fabric *fabric, i64 address, i64 size, uint64_t access, Registered *made) noexcept nogil
 cdef void deregister(Registered *registered) noexcept nogil

@@ -9,7 +9,7 @@ from libc.string cimport memcmp, memset
 from posix.uio cimport iovec
 
 from osc_rdma._system cimport mutex
-from osc_rdma._system.atomics cimport now
+from osc_rdma._system.atomics cimport now, peek, poke
 from osc_rdma._system.linux cimport fill_randomly, pthread_atfork
 from osc_rdma._transports.ofi cimport abi
 
@@ -28,7 +28,7 @@ cdef uint64_t ANY_SOURCE = <uint64_t>-1
 
 cdef mutex.Mutex ofi_lock
 cdef bint is_over = False
-cdef Hook before_unlock = NULL, after_unlock = NULL
+cdef void (*after_use)() noexcept nogil
 
 
 cdef bint lock() noexcept nogil:
@@ -43,11 +43,12 @@ cdef bint lock() noexcept nogil:
 
 
 cdef void unlock() noexcept nogil:
-    if before_unlock:
-        before_unlock()
+    cdef bint is_use = pthread_self() != peek(&agent)
+    if is_use:  # under the lock: an agent that waits for it may take this processor the moment that it is free
+        poke(&used, now())
     mutex.unlock(&ofi_lock)
-    if after_unlock:
-        after_unlock()
+    if is_use:
+        after_use()
 
 
 cdef void end_in_child() noexcept nogil:
@@ -62,12 +63,17 @@ cdef void end_at_exit() noexcept nogil:
         mutex.unlock(&ofi_lock)
 
 
-cdef void watch_uses(Hook before, Hook after) noexcept nogil:
-    """Once, when the first fabric is open."""
-    global before_unlock, after_unlock
-    before_unlock, after_unlock = before, after
+cdef void watch_uses(void (*after)() noexcept nogil) noexcept nogil:
+    """Once, when the first fabric is open, and before the lock is first taken."""
+    global after_use
+    after_use = after
     pthread_atfork(NULL, NULL, end_in_child)
     atexit(end_at_exit)
+
+
+cdef void close_object(void *subject) noexcept nogil:
+    if subject:
+        (<abi.fid *>subject).ops.close(subject)
 
 
 cdef bint has_room(const Fabric *fabric, i64 size) noexcept nogil:
@@ -93,7 +99,7 @@ cdef int register(Fabric *fabric, i64 address, i64 size, uint64_t access, Regist
     if fabric.modes & abi.FI_MR_ENDPOINT:
         status = region.fid.ops.bind(region, fabric.endpoint, 0) or region.fid.ops.control(region, abi.FI_ENABLE, NULL)
     if status:
-        region.fid.ops.close(region)
+        close_object(region)
         return status
     made[0] = Registered(region, region.mem_desc, region.key + 1, fabric, size + EDGES)
     fabric.room -= made.locked
@@ -103,7 +109,7 @@ cdef int register(Fabric *fabric, i64 address, i64 size, uint64_t access, Regist
 
 cdef void deregister(Registered *registered) noexcept nogil:
     if registered.region:
-        registered.region.fid.ops.close(registered.region)
+        close_object(registered.region)
         registered.region = NULL
         registered.fabric.room += registered.locked
 
@@ -129,23 +135,16 @@ cdef FabricPeer *peer_named(Fabric *fabric, const Name *name) noexcept nogil:
 
 cdef Operation *new_operation(Fabric *fabric, i64 room) noexcept nogil:
     """One whose `local` is that many registered bytes, at most a segment; or null until another has finished."""
-    cdef Operation *operation = fabric.spare_operations
-    if operation == NULL or (room > SMALL and fabric.spare_segments == NULL):
-        return NULL
-    fabric.spare_operations = operation.next
-    operation.segment = operation.result = NULL
-    operation.local, operation.descriptor = operation.data, fabric.pool.descriptor
-    if room > SMALL:
-        operation.local = operation.segment = fabric.spare_segments
-        fabric.spare_segments = (<char **>operation.segment)[0]
+    cdef Operation *operation = fabric.spare[room > SMALL]
+    if operation:
+        fabric.spare[room > SMALL], operation.result = operation.next, NULL
+        operation.local, operation.descriptor = operation.segment or &operation.data[0], fabric.pool.descriptor
     return operation
 
 
 cdef void recycle(Fabric *fabric, Operation *operation) noexcept nogil:
-    if operation.segment:
-        (<char **>operation.segment)[0] = fabric.spare_segments
-        fabric.spare_segments = operation.segment
-    operation.next, fabric.spare_operations = fabric.spare_operations, operation
+    cdef Operation **spare = &fabric.spare[operation.segment != NULL]
+    operation.next, spare[0] = spare[0], operation
 
 
 cdef ssize_t post(Operation *operation) noexcept nogil:
@@ -155,7 +154,7 @@ cdef ssize_t post(Operation *operation) noexcept nogil:
     cdef iovec local
     cdef abi.fi_rma_iov remote = abi.fi_rma_iov(operation.remote, operation.size, operation.key)
     cdef abi.fi_msg message
-    cdef abi.fi_msg_rma transfer
+    cdef abi.fi_msg_rma rma
     cdef ssize_t status
     local.iov_base, local.iov_len = operation.local, operation.size
     if operation.verb == RECEIVE:
@@ -164,11 +163,8 @@ cdef ssize_t post(Operation *operation) noexcept nogil:
         message = abi.fi_msg(&local, &operation.descriptor, 1, peer.address, operation, 0)
         status = endpoint.msg.sendmsg(endpoint, &message, flags)
     else:
-        transfer = abi.fi_msg_rma(&local, &operation.descriptor, 1, peer.address, &remote, 1, operation, 0)
-        if operation.verb == WRITE:
-            status = endpoint.rma.writemsg(endpoint, &transfer, flags)
-        else:
-            status = endpoint.rma.readmsg(endpoint, &transfer, flags)
+        rma = abi.fi_msg_rma(&local, &operation.descriptor, 1, peer.address, &remote, 1, operation, 0)
+        status = (endpoint.rma.writemsg if operation.verb == WRITE else endpoint.rma.readmsg)(endpoint, &rma, flags)
     if status == 0:
         peer.posted += 1
         peer.refused_for = 0
@@ -251,14 +247,12 @@ cdef bint pump(Fabric *fabric) noexcept nogil:
         if moved and failure[0].op_context:
             complete(<Operation *>failure[0].op_context, as_errno(abs(failure[0].err)))
 
-    cdef FabricPeer *peer = fabric.waiting
-    cdef FabricPeer *following
+    cdef FabricPeer *rest = fabric.waiting
     fabric.waiting = NULL
-    while peer:
-        following = peer.next_waiting
+    while rest:
+        peer, rest = rest, rest.next_waiting
         moved |= retry(peer)
         peer.is_waiting = peer.first != NULL
         if peer.is_waiting:
             peer.next_waiting, fabric.waiting = fabric.waiting, peer
-        peer = following
     return moved

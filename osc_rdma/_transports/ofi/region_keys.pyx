@@ -6,10 +6,10 @@ that would break the connection, or land in pages that the program no longer has
 """
 
 from libc.stdint cimport uint32_t, uint64_t
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc, free, realloc
 
 from osc_rdma._memory.region_table cimport DEVICE, SHAREABLE
-from osc_rdma._system.wait cimport ANYONE, Progress, Waiter, begin, end, pause
+from osc_rdma._system.wait cimport ANYONE, Progress, Waiter, begin, pause
 from osc_rdma._transports.ofi cimport abi
 from osc_rdma._transports.ofi.channels cimport Channel, channel_at, probe, progress, recall
 from osc_rdma._transports.ofi.posting cimport Fabric, Registered, deregister, lock, register, unlock
@@ -23,16 +23,15 @@ cdef struct Holder:
     uint32_t channel
     uint64_t token
     i64 awaited  # once it is recalled: the count of answers that the channel must reach
-    Holder *next
 
 
 cdef struct Lease:
     i64 exposure
     Region region
-    Fabric *fabric
     Registered registered
     bint is_recalled
     Holder *holders
+    int holder_count
     Lease *next
 
 
@@ -50,7 +49,7 @@ cdef Lease *lease_of(Fabric *fabric, i64 exposure, const Region *region) noexcep
     cdef Lease **bucket = bucket_of(exposure, region.base)
     cdef Lease *lease = bucket[0]
     while lease:
-        if lease.exposure == exposure and lease.fabric == fabric and not lease.is_recalled and (
+        if lease.exposure == exposure and lease.registered.fabric == fabric and not lease.is_recalled and (
             lease.region.base == region.base and lease.region.size == region.size
             and lease.region.address == region.address
         ):
@@ -63,26 +62,26 @@ cdef Lease *lease_of(Fabric *fabric, i64 exposure, const Region *region) noexcep
                                  &lease.registered):
         free(lease)
         return NULL
-    lease.exposure, lease.region, lease.fabric = exposure, region[0], fabric
+    lease.exposure, lease.region = exposure, region[0]
     lease.next, bucket[0] = bucket[0], lease
     count += 1
     return lease
 
 
 cdef bint add_holder(Lease *lease, const Channel *channel) noexcept nogil:
-    cdef Holder *holder = lease.holders
-    while holder and holder.token != channel.token:
-        holder = holder.next
-    if holder == NULL and (holder := <Holder *>calloc(1, sizeof(Holder))) != NULL:
-        holder[0] = Holder(channel.number, channel.token, 0, lease.holders)
-        lease.holders = holder
-    return holder != NULL
+    for index in range(lease.holder_count):
+        if lease.holders[index].token == channel.token:
+            return True
+    cdef Holder *grown = <Holder *>realloc(lease.holders, (lease.holder_count + 1) * sizeof(Holder))
+    if grown:
+        grown[lease.holder_count] = Holder(channel.number, channel.token, 0)
+        lease.holders, lease.holder_count = grown, lease.holder_count + 1
+    return grown != NULL
 
 
 cdef void lend(Wire *wire, i64 exposure, Region *region) noexcept nogil:
     """Give the region its key for RDMA, or 0. The caller keeps it from being detached meanwhile."""
     cdef Channel *channel = <Channel *>wire
-    cdef Lease *lease
     region.key = 0
     if lock():
         lease = lease_of(channel.peer.fabric, exposure, region)
@@ -91,55 +90,46 @@ cdef void lend(Wire *wire, i64 exposure, Region *region) noexcept nogil:
         unlock()
 
 
-cdef void drop_holder(Holder **place) noexcept nogil:
-    cdef Holder *holder = place[0]
-    place[0] = holder.next
-    free(holder)
-
-
-cdef void drop(Lease **place) noexcept nogil:
-    global count
-    cdef Lease *lease = place[0]
-    place[0] = lease.next
-    while lease.holders:
-        drop_holder(&lease.holders)
-    deregister(&lease.registered)
-    free(lease)
-    count -= 1
+cdef bint has_returned(Holder *holder) noexcept nogil:
+    """Recall its keys, unless that has been done. An origin that has closed its channel or is lost holds nothing."""
+    cdef Channel *channel = channel_at(holder.channel, holder.token)
+    if channel == NULL or channel.peer.error or channel.end >= 0:
+        return True
+    holder.awaited = holder.awaited or recall(channel)
+    if channel.recalls_answered >= holder.awaited:
+        return True
+    probe(channel)
+    return False
 
 
 cdef bint is_returned(Lease *lease) noexcept nogil:
-    """Recall the lease, unless that has been done. An origin that has closed its channel or is lost holds nothing."""
-    cdef Holder **place = &lease.holders
-    cdef Channel *channel
+    cdef bint by_all = True
     lease.is_recalled = True
-    progress(lease.fabric)
-    while place[0]:
-        channel = channel_at(place[0].channel, place[0].token)
-        if channel == NULL or channel.peer.error or channel.end >= 0:
-            drop_holder(place)
-        elif not place[0].awaited:
-            place[0].awaited = recall(channel)
-        elif channel.recalls_answered >= place[0].awaited:
-            drop_holder(place)
-        else:
-            probe(channel)
-            place = &place[0].next
-    return lease.holders == NULL
+    progress(lease.registered.fabric)
+    for index in range(lease.holder_count):
+        by_all &= has_returned(&lease.holders[index])
+    return by_all
 
 
-cdef bint try_to_end(i64 exposure, i64 base) noexcept nogil:
-    cdef Lease **place = bucket_of(exposure, base)
+cdef bint end_leases(Lease **first, int bucket_count, i64 exposure, const i64 *base) noexcept nogil:
+    """End a region's, once they are returned; or with no `base`, all at once. Say whether none is left."""
+    global count
     cdef bint ended = True
     if not lock():
         return True
-    while place[0]:
-        if place[0].exposure != exposure or place[0].region.base != base:
-            place = &place[0].next
-        elif is_returned(place[0]):
-            drop(place)
-        else:
-            ended, place = False, &place[0].next
+    for index in range(bucket_count):
+        place = &first[index]
+        while (lease := place[0]) != NULL:
+            if lease.exposure != exposure or (base and lease.region.base != base[0]):
+                place = &lease.next
+            elif base and not is_returned(lease):
+                ended, place = False, &lease.next
+            else:
+                place[0] = lease.next
+                deregister(&lease.registered)
+                free(lease.holders)
+                free(lease)
+                count -= 1
     unlock()
     return ended
 
@@ -150,24 +140,11 @@ def take_back(Progress team not None, i64 exposure, i64 base):
     if bucket_of(exposure, base)[0] == NULL:  # the drain has ordered this after the region's last `lend`
         return
     begin(&waiter, NULL)
-    try:
-        while not try_to_end(exposure, base):
-            pause(&waiter, team, ANYONE)
-    finally:
-        end(&waiter)
+    while not end_leases(bucket_of(exposure, base), 1, exposure, &base):
+        pause(&waiter, team, ANYONE)
 
 
 def drop_all(i64 exposure):
     """When a window is freed, and so no origin uses its keys any more."""
-    cdef Lease **place
-    cdef int index
-    if not count or not lock():
-        return
-    for index in range(BUCKETS):
-        place = &buckets[index]
-        while place[0]:
-            if place[0].exposure == exposure:
-                drop(place)
-            else:
-                place = &place[0].next
-    unlock()
+    if count:
+        end_leases(buckets, BUCKETS, exposure, NULL)

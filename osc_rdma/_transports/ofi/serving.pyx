@@ -12,15 +12,10 @@ from osc_rdma._system.atomics cimport exchange, i64, load, now, peek, poke
 from osc_rdma._system.linux cimport pollfd
 from osc_rdma._transports.messages.agent cimport FOREVER, MOST_FABRICS, Fabrics, call_server, interrupt_sleep, watch
 from osc_rdma._transports.messages.server cimport RUNNING, Session, end_streaming, serve
-from osc_rdma._transports.messages.stream cimport CLOSED, close_stream, open_wire
-from osc_rdma._transports.ofi.channels cimport (
-    Channel, close_channel, fail, has_ready, is_owing, mark_ready, progress, take_ready,
-)
-from osc_rdma._transports.ofi.posting cimport lock, unlock, watch_uses
+from osc_rdma._transports.messages.stream cimport CLOSED, close_stream, open_stream
+from osc_rdma._transports.ofi.channels cimport Channel, close_channel, fail, mark_ready, owing, progress, ready
+from osc_rdma._transports.ofi.posting cimport agent, lock, pthread_self, unlock, used, watch_uses
 from osc_rdma._transports.ofi.region_keys cimport lend
-
-cdef extern from "<pthread.h>" nogil:
-    i64 pthread_self()
 
 cdef enum:  # nanoseconds
     IN_USE = 50_000  # since the last use
@@ -31,20 +26,15 @@ cdef enum:  # nanoseconds
 cdef (Fabric *)[MOST_FABRICS] fabrics
 cdef int count = 0
 cdef Channel *stalled = NULL  # their sessions wait for a lock or for room; they count as `is_ready`
-cdef i64 agent = 0
-cdef i64 used = 0             # when a thread other than the agent last had the lock
 cdef i64 sleeps_deeply = 0
 
 
-cdef void note_use() noexcept nogil:
-    """Under the lock: an agent that waits for it may take this processor the moment that it is free."""
-    if pthread_self() != peek(&agent):
-        poke(&used, now())
+cdef bint has_ready() noexcept nogil:
+    """This needs no lock."""
+    return peek(<i64 *>&ready) != 0
 
 
 cdef void after_use() noexcept nogil:
-    if pthread_self() == peek(&agent):
-        return
     if load(&sleeps_deeply) and exchange(&sleeps_deeply, 0):  # it was set under the lock
         interrupt_sleep()
     elif has_ready():
@@ -59,7 +49,7 @@ cdef Session *session_of(Channel *channel) noexcept nogil:
     cdef Session *session = <Session *>channel.session
     if session == NULL and (session := <Session *>calloc(1, sizeof(Session))) != NULL:
         channel.session, channel.wire.lend = session, lend
-        if not open_wire(&session.stream, &channel.wire):
+        if not open_stream(&session.stream, -1, &channel.wire):
             session.stream.error = ENOMEM
     return session
 
@@ -91,17 +81,17 @@ cdef bint attend(Channel *channel) noexcept nogil:
 
 
 cdef bint serve_all() noexcept nogil:
-    """Under the server lock. A channel keeps its place in a list until it has been attended to."""
+    """Under the server lock. A channel stays `is_ready`, and so keeps its place, until it has been attended to."""
     global stalled
     cdef bint worked = False
     cdef int index
-    cdef Channel *channel
     cdef (Channel *)[2] lists
     if not lock():
         return False
     for index in range(count):
         worked |= progress(fabrics[index])
-    lists[0], lists[1] = take_ready(), stalled
+    lists[0], lists[1] = ready, stalled
+    poke(<i64 *>&ready, 0)
     stalled = NULL
     unlock()
     for index in range(2):
@@ -114,7 +104,6 @@ cdef bint serve_all() noexcept nogil:
 cdef i64 before_sleep(pollfd *descriptors, i64 idle) noexcept nogil:
     cdef i64 limit = FOREVER, nap = min(max(idle // 8, <i64>SHORTEST_NAP), <i64>LONGEST_NAP)
     cdef int index
-    cdef Fabric *fabric
     poke(&agent, pthread_self())
     if is_in_use():
         return STAND_BACK
@@ -123,7 +112,7 @@ cdef i64 before_sleep(pollfd *descriptors, i64 idle) noexcept nogil:
     if is_in_use():  # by the thread that has just held the lock
         unlock()
         return STAND_BACK
-    if stalled or is_owing():
+    if stalled or owing:
         limit = nap
     for index in range(count):
         fabric = fabrics[index]
@@ -146,7 +135,7 @@ cdef int serve_too(Fabric *fabric) except -1:
     global count
     assert count < MOST_FABRICS
     if not count:
-        watch_uses(note_use, after_use)
+        watch_uses(after_use)
     if lock():
         fabrics[count] = fabric
         count += 1

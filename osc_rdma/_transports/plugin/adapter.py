@@ -68,13 +68,13 @@ class _Instance(Adapter):
         self.plugin = kind(team.comm)
         self.capabilities = capabilities_of(self.plugin)
         self._guard = Guard(team, reentrant=True)
-        self._registrations = Registrations(self._register, whole_pages, self._guard)
+        self._registrations = Registrations(self._register, self._guard)
         self._connected: set[int] = set()
         self._unflushed: set[int] = set()
 
     def register(self, memory: Memory) -> Registration:
         check_limits(self.plugin)  # not in the constructor, whose failure would leave the plug-in open
-        return self._registrations.acquire(memory.address, memory.size) if memory.size else UNREGISTERED
+        return self._registrations.acquire(whole_pages(memory.address, memory.size)) if memory.size else UNREGISTERED
 
     def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
         return _Endpoint(self, rank)
@@ -86,24 +86,24 @@ class _Instance(Adapter):
             finally:
                 self.plugin.close()
 
-    def begin(self, rank: int, move: Callable[[], None]) -> None:
+    def begin(self, move: Callable[..., None], rank: int, *arguments: object) -> None:
         with self._guard:
-            self.call(rank, move)
+            self.call(move, rank, *arguments)
             self._unflushed.add(rank)
 
     def flush(self, rank: int) -> None:
         with self._guard:
             if rank in self._unflushed:
-                self.call(rank, functools.partial(self.plugin.flush, rank), is_flush=True)
+                self.call(self.plugin.flush, rank, is_flush=True)
                 self._unflushed.remove(rank)
 
-    def call(self, rank: int, primitive: Callable[[], _T], is_flush: bool = False) -> _T:
+    def call(self, primitive: Callable[..., _T], rank: int, *arguments: object, is_flush: bool = False) -> _T:
         def attempt() -> tuple[_T] | None:
             try:
                 if rank not in self._connected:
                     self.plugin.connect(rank)
                     self._connected.add(rank)
-                return (primitive(),)
+                return (primitive(rank, *arguments),)
             except BlockingIOError:
                 for each in [] if is_flush else list(self._unflushed):
                     self.flush(each)
@@ -133,17 +133,16 @@ class _Endpoint(PythonEndpoint):
         self._instance, self._plugin = instance, instance.plugin
 
     def write(self, source: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> None:
-        self._instance.begin(self.rank, lambda: self._plugin.put(self.rank, source, address, key))
+        self._instance.begin(self._plugin.put, self.rank, source, address, key)
 
     def read(self, result: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> None:
-        self._instance.begin(self.rank, lambda: self._plugin.get(self.rank, result, address, key))
+        self._instance.begin(self._plugin.get, self.rank, result, address, key)
 
     def complete(self, local: bool) -> None:
         self._instance.flush(self.rank)
 
     def add_to(self, address: int, key: int, value: int) -> int:
-        return self._instance.call(self.rank, lambda: self._plugin.fetch_add(self.rank, address, key, value))
+        return self._instance.call(self._plugin.fetch_add, self.rank, address, key, value)
 
     def swap(self, address: int, key: int, expected: int, value: int) -> int:
-        rank = self.rank
-        return self._instance.call(rank, lambda: self._plugin.compare_swap(rank, address, key, expected, value))
+        return self._instance.call(self._plugin.compare_swap, self.rank, address, key, expected, value)

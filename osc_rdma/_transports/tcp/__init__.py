@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import threading
 import time
 from array import array
@@ -100,10 +101,10 @@ class Tcp(Served):
         """What a process calls itself when it dials."""
         return self.team.nonces[rank] % (1 << 64)
 
-    def _dialer(self, rank: int) -> dialer.Dialer:
+    def _dialer(self, rank: int, deadline: float = math.inf) -> dialer.Dialer:
         addresses, port, secret = self.contact(rank)
         candidates = interfaces.candidates(addresses, self._addresses[self.team.rank])
-        return dialer.Dialer(candidates, port, secret, self._name(self.team.rank))
+        return dialer.dial(candidates, port, secret, self._name(self.team.rank), deadline)
 
     def _poll(self, rank: int, lane: int) -> Link | None:
         with _lock:
@@ -121,26 +122,15 @@ class Tcp(Served):
             return None
         own, firsts = self.team.rank, self.team.counterparts
         host = firsts.index(own)
-        others = (firsts[host + 1 :] + firsts[:host])[:_PROBED_HOSTS]
-        deadline = time.monotonic() + _PROBE_SECONDS
-
-        def reaches(rank: int) -> bool:
-            with _lock:
-                lanes = self._lanes(rank)
+        for rank in (firsts[host + 1 :] + firsts[:host])[:_PROBED_HOSTS]:
+            if not (links := self._lanes(rank).links):
                 try:
-                    link = lanes.dial(0, functools.partial(self._dialer, rank))
-                    if not link and time.monotonic() > deadline:
-                        raise ConnectionError(lanes.dialers[0].account())
+                    with contextlib.closing(self._dialer(rank, time.monotonic() + _PROBE_SECONDS)) as calling:
+                        proven = wait.until(calling.__next__, wait.Progress())
                 except ConnectionError as error:
-                    for other in others:
-                        self._lanes(other).stop_dialing()
-                    raise ConnectionError(f"from rank {own}, rank {rank} is out of reach: {error}") from None
-            return link is not None
-
-        try:
-            wait.until(lambda: sum(map(reaches, others)) == len(others), wait.Progress())
-        except ConnectionError as error:
-            return str(error)
+                    return f"from rank {own}, rank {rank} is out of reach: {error}"
+                with _lock:
+                    links.setdefault(0, Link.over_socket(proven.detach()))
         return None
 
     def _listen(self) -> str | None:

@@ -21,6 +21,9 @@ _HEAD_START = 0.05  # seconds that an address has before the next is tried too
 _REDIALS = 2  # at least: a target drops callers that are slow to answer, and the oldest when there are many
 _TCP_RTO_MAX_MS = 44  # since Linux 6.15
 _HUNG_UP = (ConnectionResetError, ConnectionAbortedError, BrokenPipeError)
+# A connection in the making. It yields None until the peer has proved itself, and then the connection. No step blocks,
+# and any time may pass between two. Closing it ends all that it has not yielded.
+Dialer = Generator[socket.socket | None, None, None]
 
 
 def configure(connection: socket.socket) -> None:
@@ -35,6 +38,11 @@ def configure(connection: socket.socket) -> None:
     # Without this, probes of a peer that has long had no room grow two minutes apart, and a break is found that late.
     with contextlib.suppress(OSError):
         connection.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, 1000 * min(interval, 120))
+    # BBR paces by the rate that it has seen, which bursts between pauses keep low. Other algorithms are left alone.
+    with contextlib.suppress(OSError):
+        if connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
+            for name in (b"reno", b"cubic"):  # the first is always allowed
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, name)
 
 
 @contextlib.contextmanager
@@ -74,8 +82,7 @@ def _receive_block(connection: socket.socket, deadline: float) -> Generator[None
     return block
 
 
-def _attempt(address: str, port: int, secret: bytes, origin: int) -> Generator[socket.socket | None, None, None]:
-    """Yield None until the peer has proved itself, and then the connection. Raise OSError if it won't."""
+def _attempt(address: str, port: int, secret: bytes, origin: int) -> Dialer:
     deadline = time.monotonic() + settings.timeout()
     with contextlib.ExitStack() as undo:
         connection = undo.enter_context(socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET))
@@ -94,50 +101,34 @@ def _attempt(address: str, port: int, secret: bytes, origin: int) -> Generator[s
     yield connection
 
 
-class Dialer:
-    """One connection in the making. Nothing here blocks, and any time may pass between two polls."""
-
-    def __init__(self, addresses: Sequence[str], port: int, secret: bytes, origin: int) -> None:
-        """`origin` is what the caller calls itself."""
-        self._waiting, self._port, self._secret, self._origin = list(addresses), port, secret, origin
-        self._attempts: dict[Generator[socket.socket | None, None, None], str] = {}  # and the address of each
-        self._failures = dict.fromkeys(addresses, "no answer")
-        self._hang_ups, self._first_hang_up, self._next = 0, 0.0, 0.0
-        self._shortage: OSError | None = None
-
-    def poll(self) -> socket.socket | None:
-        """The connection, once it is proven. When no address is left, raises a shortage or ConnectionError."""
-        if self._waiting and time.monotonic() >= self._next:
-            self._next = time.monotonic() + _HEAD_START
-            address = self._waiting.pop(0)
-            self._attempts[_attempt(address, self._port, self._secret, self._origin)] = address
-        for attempt in list(self._attempts):
-            try:
-                if connection := next(attempt, None):
-                    self.close()
-                    return connection
-            except OSError as error:
-                self._note(self._attempts.pop(attempt), error)
-        if not self._attempts and not self._waiting:
-            raise self._shortage or ConnectionError(self.account())
-        return None
-
-    def account(self) -> str:
-        reasons = "; ".join(f"{address}: {reason}" for address, reason in self._failures.items())
-        return f"no connection to port {self._port} ({reasons or 'it has no address'})"
-
-    def close(self) -> None:
-        while self._attempts:
-            self._attempts.popitem()[0].close()
-
-    def _note(self, address: str, error: OSError) -> None:
-        self._failures[address] = error.strerror or str(error)
-        if is_shortage(error):
-            self._shortage = error
-        if not isinstance(error, _HUNG_UP):
-            self._next = 0.0
-            return
-        self._hang_ups += 1
-        self._first_hang_up = self._first_hang_up or time.monotonic()
-        if self._hang_ups <= _REDIALS or time.monotonic() < self._first_hang_up + settings.timeout():
-            self._waiting.append(address)
+def dial(addresses: Sequence[str], port: int, secret: bytes, origin: int, deadline: float) -> Dialer:
+    """`origin` is what the caller calls itself. When no address or no time is left: a shortage, or ConnectionError."""
+    waiting, failures = list(addresses), dict.fromkeys(addresses, "no answer")
+    attempts: dict[Dialer, str] = {}  # and the address of each
+    due, hang_ups, first_hang_up, shortage = 0.0, 0, 0.0, None
+    try:
+        while True:
+            if waiting and time.monotonic() >= due:
+                due, address = time.monotonic() + _HEAD_START, waiting.pop(0)
+                attempts[_attempt(address, port, secret, origin)] = address
+            for attempt, address in list(attempts.items()):
+                try:
+                    if connection := next(attempt):
+                        yield connection
+                except OSError as error:
+                    del attempts[attempt]
+                    failures[address] = error.strerror or str(error)
+                    shortage = error if is_shortage(error) else shortage
+                    if not isinstance(error, _HUNG_UP):
+                        due = 0.0
+                        continue
+                    hang_ups, first_hang_up = hang_ups + 1, first_hang_up or time.monotonic()
+                    if hang_ups <= _REDIALS or time.monotonic() < first_hang_up + settings.timeout():
+                        waiting.append(address)
+            if not (attempts or waiting) or time.monotonic() > deadline:
+                reasons = "; ".join(f"{address}: {reason}" for address, reason in failures.items())
+                raise shortage or ConnectionError(f"no connection to port {port} ({reasons or 'it has no address'})")
+            yield None
+    finally:
+        for attempt in attempts:
+            attempt.close()

@@ -24,20 +24,15 @@ class Lanes:
 
     def dial(self, lane: int, call: Callable[[], dialer.Dialer]) -> Link | None:
         """Move the lane's connection along, and return its link once there is one."""
-        if lane in self.links:
-            return self.links[lane]
-        # Out of the table while it runs, so that the call after any exception starts afresh.
-        calling = self.dialers.pop(lane, None) or call()
-        try:
-            proven = calling.poll()
-        except BaseException:
-            calling.close()
-            raise
-        if not proven:
-            self.dialers[lane] = calling
-            return None
-        self.links[lane] = Link.over_socket(proven.detach())
-        return self.links[lane]
+        if lane not in self.links:
+            # Out of the table while it runs, so that the call after any exception starts afresh.
+            calling = self.dialers.pop(lane, None) or call()
+            if proven := next(calling):
+                calling.close()
+                self.links[lane] = Link.over_socket(proven.detach())
+            else:
+                self.dialers[lane] = calling
+        return self.links.get(lane)
 
     def find_break(self) -> str | None:
         for each in self.links.values():

@@ -57,7 +57,7 @@ def open_port(public: bool) -> Contact:
             if error.errno != errno.EADDRINUSE:
                 raise
         else:
-            agent.wake_agent()
+            agent.interrupt_sleep()
             return Contact(addresses, port, _SECRET)
     tried = f"{_DRAWS} ports of the kernel's choice" if ports == _ANY_PORT else f"ports {ports[0]} to {ports[-1]}"
     raise OSError(errno.EADDRINUSE, f"{tried} are all in use")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Callable
 
@@ -36,21 +35,18 @@ class Search:
             if self._rank not in self._probes and (dialer := self._dialer(self._rank)):
                 self._probes[self._rank] = dialer, now + 2 * settings.timeout()
         for rank, (dialer, deadline) in list(self._probes.items()):
-            # A stopped rank is not lost. Its kernel answers, and it never does; so it must make room for others.
-            if now > deadline or self._is_over(rank, dialer):
-                self._probes.pop(rank)[0].close()
+            try:
+                if connection := next(dialer, None):
+                    connection.close()
+                elif now <= deadline:  # a stopped rank is not lost, but it never answers, and must make room for others
+                    continue
+            except ConnectionError as error:
+                self.close()
+                raise lost(rank, str(error)) from None
+            except OSError:  # a shortage at either end says nothing
+                pass
+            self._probes.pop(rank)[0].close()
 
     def close(self) -> None:
         while self._probes:
             self._probes.popitem()[1][0].close()
-
-    def _is_over(self, rank: int, dialer: Dialer) -> bool:
-        with contextlib.suppress(OSError):  # a shortage at either end says nothing
-            try:
-                if not (connection := dialer.poll()):
-                    return False
-            except ConnectionError as error:
-                self.close()
-                raise lost(rank, str(error)) from None
-            connection.close()
-        return True

@@ -18,6 +18,7 @@ from support.requests import FETCH, GET, INDEXED, PLACES, RECALLED, Exposure, Ge
 from support.windows import WORLD, locked
 
 from osc_rdma import Win
+from osc_rdma._transports.interface import Memory, Role
 from osc_rdma._transports.messages import exposures
 
 GUARD = 0xA5
@@ -106,7 +107,8 @@ created, dynamic = Win.Create(pool[CREATED], comm=WORLD), Win.Create_dynamic(com
 for part in REGIONS:
     dynamic.Attach(pool[part])
 # Not a window's own words: any addition to those is a valid request, and may take a lock.
-words_key = exposures.expose(exposures.Role.WORDS, base + WORDS.start, WORDS.stop - WORDS.start, base + WORDS.start)
+words = Memory(Role.CONTROL, base + WORDS.start, WORDS.stop - WORDS.start, base + WORDS.start)
+words_key = exposures.register(words).key
 exposures.redirect_gate(words_key, base + GATE_BLOCK)
 their_base, words_key, (created_key, dynamic_key) = WORLD.bcast((base, words_key, exposed_keys()), 1)
 
