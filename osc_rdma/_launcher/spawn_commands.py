@@ -9,12 +9,13 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 _PYTHON = re.compile(r"python[\d.]*[dmt]*")
 _FLAGS = re.compile(r"-([bBdEiIOPqRsSuv]*)(?:([WXcm])(.*))?", re.DOTALL)
 _LONGEST_SHEBANG = 256
 _PROBE_SECONDS = 20
+# A command line: the interpreter, with any `env` before it; its flags; and a script, `-m` or `-c`, with all the rest.
+_Python = tuple[list[str], list[str], list[str]]
 
 # This runs in any Python, however old, and one without the package runs the program natively. It is one short line,
 # which is all that some process managers pass on.
@@ -26,24 +27,16 @@ _START = (
 )
 
 
-class _Python(NamedTuple):
-    """A command line, in its parts."""
-
-    interpreter: list[str]  # with any `env` before it
-    flags: list[str]
-    program: list[str]  # a script, `-m` or `-c`, and all that follows
-
-
 def with_launcher(words: list[str], info: Mapping[str, str], options: Sequence[str]) -> list[str] | None:
     """What to spawn with this `info` in place of `words`; None if that is no Python. `options` are for the launcher."""
     path_key = info["path"].split(os.pathsep) if "path" in info else []
     python = _parse(words, os.path.abspath(info.get("wdir", "")), [*path_key, *os.get_exec_path(), ""], True)
     if python is None:
         return None
-    if python.program[:2] == ["-m", "osc_rdma"]:
-        return [*python.interpreter, *python.flags, *python.program[:2], *options, *python.program[2:]]
-    start = _START.format(flags=python.flags, options=list(options))
-    return [*python.interpreter, *python.flags, "-c", start, *python.program]
+    interpreter, flags, program = python
+    if program[:2] == ["-m", "osc_rdma"]:
+        return [*interpreter, *flags, *program[:2], *options, *program[2:]]
+    return [*interpreter, *flags, "-c", _START.format(flags=flags, options=list(options)), *program]
 
 
 def _shebang(path: str) -> list[str]:
@@ -103,7 +96,7 @@ def _parse_env(words: list[str], cwd: str, may_be_script: bool) -> _Python | Non
             if word.startswith("PATH="):
                 folders = word.removeprefix("PATH=").split(os.pathsep)
     python = _parse(rest, cwd, folders, may_be_script) if rest else None
-    return python and python._replace(interpreter=prefix + python.interpreter)
+    return python and (prefix + python[0], *python[1:])
 
 
 def _parse_python(words: list[str]) -> _Python | None:
@@ -113,7 +106,7 @@ def _parse_python(words: list[str]) -> _Python | None:
     while rest and rest[0].startswith("-") and rest[0] != "-":
         word = rest.pop(0)
         if word == "--":
-            return _Python(words[:1], flags, rest) if rest and not rest[0].startswith("-") else None
+            return (words[:1], flags, rest) if rest and not rest[0].startswith("-") else None
         if word == "--check-hash-based-pycs" and rest:
             flags += [word, rest.pop(0)]
             continue
@@ -128,6 +121,6 @@ def _parse_python(words: list[str]) -> _Python | None:
                 return None
             pair = [f"-{option}", value or rest.pop(0)]
             if option in "cm":
-                return _Python(words[:1], flags, pair + rest)
+                return words[:1], flags, pair + rest
             flags += pair
-    return _Python(words[:1], flags, rest) if rest else None
+    return (words[:1], flags, rest) if rest else None

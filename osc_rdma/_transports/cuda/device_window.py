@@ -10,7 +10,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -25,15 +25,8 @@ from osc_rdma._transports.endpoint import Endpoint
 from osc_rdma._transports.interface import UNREGISTERED, Memory, Registration, Role, Transport
 from osc_rdma._transports.python_endpoint import PythonEndpoint
 
-_ACCEPT, _REFUSE, _NOT_READY = "accept", "refuse", "not ready"
 _TRIES, _BETWEEN_TRIES = 5, 0.01
 _STAGED = 4 << 20  # bytes in a message, unless the target is not contiguous
-
-
-class _Mapping(NamedTuple):
-    context: int
-    shift: int
-    imported: imports.Import | None = None
 
 
 def _is_on_device(local: int) -> bool:
@@ -63,7 +56,7 @@ class DeviceWindow(Transport):
         self.name, self.priority, self.capabilities = cuda.name, cuda.priority, cuda.capabilities
         self._rpc, self._window, self._allows_ipc, self._leave = rpc, window, allows_ipc, leave
         self._exposed: dict[int, tuple[int, set[int]]] = {}  # by key: the size, and the ranks that have asked for it
-        self._mappings: dict[tuple[int, int], _Mapping | None] = {}  # by rank and key; None: staged
+        self._mappings: dict[tuple[int, int], imports.Mapping | None] = {}  # by rank and key; None: staged
         self._unfinished: set[int] = set()  # contexts
         self._lock = threading.RLock()  # never held while asking
         self._handshake = threading.Lock()
@@ -116,7 +109,7 @@ class DeviceWindow(Transport):
 
     def _connect(self, rank: int, key: int, local: int) -> None:
         if rank == self.team.rank:
-            self._mappings[rank, key] = _Mapping(driver.context_of(key), 0)
+            self._mappings[rank, key] = imports.Mapping(driver.context_of(key))
             return
         if not (self._allows_ipc and self.team.is_near(rank)):
             return
@@ -128,22 +121,18 @@ class DeviceWindow(Transport):
                 time.sleep(attempt * _BETWEEN_TRIES)
                 self._ask(rank, "open", key, then=functools.partial(self._accept, rank, key, context, attempt))
 
-    def _accept(self, rank: int, key: int, context: int, attempt: int, answer: tuple[str, Any]) -> None:
-        verdict, allocation = answer
-        if verdict == _NOT_READY and attempt < _TRIES - 1:
-            return
+    def _accept(self, rank: int, key: int, context: int, attempt: int, answer: tuple[bool, Any]) -> None:
+        is_ready, allocation = answer
         with self._lock:
-            if (rank, key) not in self._mappings:
-                imported = verdict == _ACCEPT and imports.acquire(self.team.nonces[rank], allocation, context)
-                mapping = _Mapping(imported.context, imported.base - allocation.base, imported) if imported else None
-                self._mappings[rank, key] = mapping
+            if (rank, key) not in self._mappings and (is_ready or attempt == _TRIES - 1):
+                self._mappings[rank, key] = allocation and imports.acquire(self.team.nonces[rank], allocation, context)
 
     def _let_go(self, rank: int, key: int) -> None:
         with self._lock:
             mapping = self._mappings.pop((rank, key), None)
             self.finish_copies()
-            if mapping and mapping.imported:
-                imports.release(mapping.imported)
+            if mapping:
+                mapping.release()
 
     def _stage(self, rank: int, local: int, size: int, target: tuple[int, int, Runs | None], writing: bool) -> None:
         on_device = _is_on_device(local)
@@ -166,14 +155,15 @@ class DeviceWindow(Transport):
                 raise Error(MPI.ERR_RMA_RANGE, f"device memory at {key:#x} is not attached on rank {self.team.rank}")
             return self._open_for(rank, key) if question == "open" else self._move_for(key, *words)
 
-    def _open_for(self, rank: int, key: int) -> tuple[str, driver.Allocation | None]:
+    def _open_for(self, rank: int, key: int) -> tuple[bool, driver.Allocation | None]:
+        """Whether this rank is ready to answer, and the allocation unless it refuses."""
         self._exposed[key][1].add(rank)
         try:
-            return _ACCEPT, driver.export(key)
+            return True, driver.export(key)
         except driver.NoContext:
-            return _NOT_READY, None
+            return False, None
         except driver.DriverError:  # managed memory, or a kind of pool that has no such handles
-            return _REFUSE, None
+            return True, None
 
     def _move_for(self, key: int, address: int, runs: Runs | None, size: int, data: bytes | None) -> bytes | None:
         end = address + (size if runs is None else int(np.add(*blocks(runs)).max()))

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
 
 from osc_rdma._memory.device import copies, driver
 
+_Key = tuple[int, int]  # the exporting process, and its number for the allocation: an address may be used again
 
-@dataclass
-class Import:
-    key: tuple[int, int]  # the exporting process, and its number for the allocation: an address may be used again
+
+class Mapping(NamedTuple):
     context: int
-    base: int
-    users: int = 0
+    shift: int = 0  # from the exporter's addresses to those here
+    release: Callable[[], None] = lambda: None  # copies that have begun are complete when it returns
 
 
-_open: dict[tuple[int, int], Import] = {}
+_open: dict[_Key, Mapping] = {}
+_users: Counter[_Key] = Counter()
 _lock = threading.Lock()
 
 
-def acquire(process: int, allocation: driver.Allocation, context: int) -> Import | None:
+def acquire(process: int, allocation: driver.Allocation, context: int) -> Mapping | None:
     """None if the allocation can't be mapped here."""
     key = process, allocation.number
     with _lock:
@@ -28,18 +32,18 @@ def acquire(process: int, allocation: driver.Allocation, context: int) -> Import
             try:
                 if not driver.reaches(context, allocation.uuid):
                     return None
-                _open[key] = Import(key, context, driver.open_handle(context, allocation.handle))
+                base = driver.open_handle(context, allocation.handle)
             except driver.DriverError:
                 return None
-        _open[key].users += 1
+            _open[key] = Mapping(context, base - allocation.base, functools.partial(_release, key, context, base))
+        _users[key] += 1
         return _open[key]
 
 
-def release(imported: Import) -> None:
-    """Copies that have begun are complete when this returns."""
+def _release(key: _Key, context: int, base: int) -> None:
     with _lock:
-        copies.finish(imported.context)
-        imported.users -= 1
-        if not imported.users:
-            del _open[imported.key]
-            driver.close_handle(imported.context, imported.base)
+        copies.finish(context)
+        _users[key] -= 1
+        if not _users[key]:
+            del _open[key], _users[key]
+            driver.close_handle(context, base)

@@ -1,10 +1,9 @@
 """The file that holds a process's rings, a slot for each origin. It grows with the origins that use it at one time."""
 
-import errno as errors
 import os
 
 cimport cython
-from libc.errno cimport errno
+from libc.errno cimport ENOBUFS, errno
 from posix.mman cimport madvise
 from posix.unistd cimport close
 
@@ -48,7 +47,7 @@ cdef class SlotClaim:
         """Whether the target has mapped the slot. Raise if it can't."""
         cdef i64 state = acquire(self.state)
         if state == REFUSED:
-            raise OSError(errors.ENOBUFS, "it has no address space left for rings (ulimit -v)")
+            raise OSError(ENOBUFS, "it has no address space left for rings (ulimit -v)")
         return state == OPEN
 
     def __dealloc__(self):

@@ -130,11 +130,8 @@ class _PacedEndpoint(NativeEndpoint):
 
     def _move(self, is_put: bool, local: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> None:
         most, window = max(_BUFFERS // len(self._native.team.neighbours), 1), self._windows[key & 3]
+        pieces = [(None, 0, 1, slice(None))] if runs is None else split(runs, most)
         with _in_flight.lock:
-            if runs is None:
-                _in_flight.add(window, self.rank, 1, most)
-                super()._move(is_put, local, address, key, None, False)
-                return
-            for piece in split(runs, most):
-                _in_flight.add(window, self.rank, piece.blocks, most)
-                super()._move(is_put, local[piece.packed], address + piece.offset, key, piece.runs, False)
+            for part, offset, blocks, packed in pieces:
+                _in_flight.add(window, self.rank, blocks, most)
+                super()._move(is_put, local[packed], address + offset, key, part, False)
