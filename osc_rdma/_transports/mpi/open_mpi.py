@@ -88,7 +88,7 @@ class Windows(NativeWindows):
         advice = "attach shareable memory (osc_rdma.empty), which counts by the segment"
         if self._component != "ucx":
             limit, advice = int(os.environ.get(_MOST_REGIONS, 64)), f"raise {_MOST_REGIONS}, or {advice}"
-        if len(self._regions) >= limit:
+        if len(self._regions.live) >= limit:
             raise Error(MPI.ERR_RMA_ATTACH, f"the MPI beneath holds {limit} regions a window: {advice}")
         return super()._attach(address, size)
 
@@ -130,11 +130,8 @@ class _PacedEndpoint(NativeEndpoint):
 
     def _move(self, is_put: bool, local: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> None:
         most, window = max(_BUFFERS // len(self._native.team.neighbours), 1), self._windows[key & 3]
+        pieces = [(None, 0, 1, slice(None))] if runs is None else split(runs, most)
         with _in_flight.lock:
-            if runs is None:
-                _in_flight.add(window, self.rank, 1, most)
-                super()._move(is_put, local, address, key, None, False)
-                return
-            for piece in split(runs, most):
-                _in_flight.add(window, self.rank, piece.blocks, most)
-                super()._move(is_put, local[piece.packed], address + piece.offset, key, piece.runs, False)
+            for part, offset, blocks, packed in pieces:
+                _in_flight.add(window, self.rank, blocks, most)
+                super()._move(is_put, local[packed], address + offset, key, part, False)
