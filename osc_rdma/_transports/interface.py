@@ -133,8 +133,12 @@ class Transport:
     def map(self, rank: int, address: int) -> PeerSegment:
         raise NotImplementedError
 
-    def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
-        """Raises OSError if this one rank is out of reach. Without atomics, it takes in the endpoint `beside`."""
+    def endpoint(self, rank: int) -> Endpoint:
+        """Raises OSError if this one rank is out of reach."""
+        raise NotImplementedError
+
+    def take_in(self, rank: int, messages: Endpoint | None) -> Endpoint:
+        """Without atomics: as `endpoint`, but one that chooses between this transport and `messages`."""
         raise NotImplementedError
 
     def connect(self, rank: int) -> None:

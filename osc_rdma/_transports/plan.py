@@ -119,7 +119,7 @@ class Plan:
         endpoint = general.endpoint(rank) if general else None
         if self.immediate and wants_immediate and rank != self.team.rank and self.team.is_near(rank):
             try:
-                return self.immediate.endpoint(rank, endpoint)
+                return self.immediate.take_in(rank, endpoint)
             except OSError as error:
                 if not general:
                     raise self.team.unreachable(rank, error) from None

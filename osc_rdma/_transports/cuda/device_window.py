@@ -67,7 +67,7 @@ class DeviceWindow(Transport):
         release = functools.partial(self._withdraw, memory.address)
         return Registration(memory.address, release if memory.role is Role.REGION else UNREGISTERED.release)
 
-    def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
+    def endpoint(self, rank: int) -> Endpoint:
         return _Endpoint(self, rank)
 
     def let_go(self) -> None:

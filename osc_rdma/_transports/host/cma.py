@@ -23,13 +23,16 @@ class Cma(Transport):
         agree(self.team.comm, _allow_ptrace_if_asked)
         return self.team.probe_neighbours(self.endpoint)
 
-    def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
+    def endpoint(self, rank: int) -> Endpoint:
+        return self.take_in(rank, None)
+
+    def take_in(self, rank: int, messages: Endpoint | None) -> Endpoint:
         """It probes for each window anew: a process may stop being dumpable."""
         address = self.team.addresses[rank]
         if address.pid_namespace != self.team.addresses[self.team.rank].pid_namespace:
             raise ProcessLookupError("it is in another PID namespace")
         cross_memory.probe(address.pid, address.nonce_address, address.nonce)
-        return NeighbourEndpoint(self, rank, address.pid, beside)
+        return NeighbourEndpoint(self, rank, address.pid, messages)
 
 
 def _allow_ptrace_if_asked() -> None:

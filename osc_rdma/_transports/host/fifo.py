@@ -27,7 +27,7 @@ class Fifo(Served):
             self._ports = {rank: ports[2 * rank : 2 * rank + 2] for rank in team.neighbours}
         return reason
 
-    def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
+    def endpoint(self, rank: int) -> Endpoint:
         return ActiveMessages(self, rank, functools.partial(self._link, rank), 1)
 
     def _link(self, rank: int, lane: int) -> Link:

@@ -23,7 +23,7 @@ from osc_rdma._system.threads cimport start_thread
 from osc_rdma._system.wait cimport Service, offer
 from osc_rdma._transports.messages cimport rings, sockets
 from osc_rdma._transports.messages.exposures cimport has_exposures, lock_out_servers, stop_serving, try_serving
-from osc_rdma._transports.messages.link cimport Ticker, tick, ticker_state
+from osc_rdma._transports.messages.link cimport tick, ticker
 from osc_rdma._transports.messages.poll_hook cimport (
     LONG_WAIT, PollHook, begin_poll, end_poll, excuse_gap, length_of_wait,
 )
@@ -52,7 +52,6 @@ cdef int nice = 0
 cdef i64 spin = SPIN
 cdef Port *port = NULL  # until the agent starts
 cdef i64 waits = 0      # that the program's threads have begun
-cdef Ticker *ticker = ticker_state()
 cdef cpu_set_t allowed
 cdef Fabrics fabrics
 cdef i64 has_fabrics = 0

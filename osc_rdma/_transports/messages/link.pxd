@@ -49,6 +49,9 @@ cdef struct Ticker:
     int pipe
 
 
+cdef Ticker ticker
+
+
 cdef class Link:
     cdef LinkState *state
     cdef SlotClaim slot_claim  # None over a socket or a wire
@@ -66,5 +69,4 @@ cdef bint pop_rejection(LinkState *link, i64 key, Request *request) noexcept nog
 
 cdef int thread_mark() noexcept nogil
 cdef Link link_over_wire(Wire *wire)
-cdef Ticker *ticker_state() noexcept nogil
 cdef bint tick() noexcept nogil

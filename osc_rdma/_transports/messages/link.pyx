@@ -46,11 +46,6 @@ cdef enum:
 cdef LinkState *links = NULL
 cdef i64 links_lock = 0
 cdef i64 marked_threads = 0
-cdef Ticker ticker = Ticker(0, 0, -1)
-
-
-cdef Ticker *ticker_state() noexcept nogil:
-    return &ticker
 
 
 cdef int thread_mark() noexcept nogil:

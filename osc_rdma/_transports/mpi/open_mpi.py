@@ -67,7 +67,7 @@ class Windows(NativeWindows):
         self._may_use_rxd = may_use_rxd
         self._component = ""  # of Open MPI, which serves these windows
 
-    def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
+    def endpoint(self, rank: int) -> Endpoint:
         team = self.team
         if team.spans_hosts and rank != team.rank and team.is_near(rank) and self._component != "ucx":
             return _PacedEndpoint(self, rank)

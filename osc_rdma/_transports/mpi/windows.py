@@ -62,7 +62,7 @@ class NativeWindows(Transport):
         release = functools.partial(self._close, place) if memory.role is Role.COUNTERS else UNREGISTERED.release
         return Registration(4 * base + place, release)
 
-    def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
+    def endpoint(self, rank: int) -> Endpoint:
         return (OwnEndpoint if rank == self.team.rank else NativeEndpoint)(self, rank)
 
     def close(self) -> None:

@@ -98,7 +98,7 @@ class Ofi(Served):
 
         return Registration(exposure.key, release, rdma_key)
 
-    def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
+    def endpoint(self, rank: int) -> Endpoint:
         return RdmaEndpoint(self, rank, self._connection(rank))
 
     def connect(self, rank: int) -> None:

@@ -76,7 +76,7 @@ class _Instance(Adapter):
         check_limits(self.plugin)  # not in the constructor, whose failure would leave the plug-in open
         return self._registrations.acquire(whole_pages(memory.address, memory.size)) if memory.size else UNREGISTERED
 
-    def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
+    def endpoint(self, rank: int) -> Endpoint:
         return _Endpoint(self, rank)
 
     def close(self) -> None:

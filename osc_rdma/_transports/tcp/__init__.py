@@ -47,7 +47,7 @@ class Tcp(Served):
         failure = first_objection(team.comm, self._probe)
         return failure[1] if failure else None
 
-    def endpoint(self, rank: int, beside: Endpoint | None = None) -> Endpoint:
+    def endpoint(self, rank: int) -> Endpoint:
         return ActiveMessages(self, rank, functools.partial(self._link, rank), LANES)
 
     def connect(self, rank: int) -> None:
