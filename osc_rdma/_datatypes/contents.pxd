@@ -4,9 +4,6 @@ from osc_rdma._system.atomics cimport i64
 
 ctypedef uintptr_t Handle  # as mpi4py gives it: an int has its sign extended
 
-cdef enum:
-    SMALL_CONTENTS = 20  # words
-
 
 cdef class Contents:
     cdef Handle handle
@@ -18,10 +15,8 @@ cdef class Contents:
     cdef bint is_large   # it has large counts, which moves the arguments of subarrays and distributed arrays
     cdef char *parts     # the handles of its datatypes
     cdef i64 part_count, parts_taken
-    cdef object item     # the layout of the last part that was decoded
-    cdef list items      # those of all parts so far, if it is a struct
+    cdef list items      # the layouts of the parts so far
     cdef Contents whole  # that this is a part of
-    cdef i64[SMALL_CONTENTS] room
 
     cdef Handle take_part(self) noexcept
 

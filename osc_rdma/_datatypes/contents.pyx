@@ -28,9 +28,7 @@ cdef struct Envelope:
 
 # Where they exist, only the calls of MPI 4 can decode what its constructors made.
 cdef GetLargeEnvelope get_large_envelope = <GetLargeEnvelope>optional("MPI_Type_get_envelope_c")
-cdef GetLargeContents get_large_contents = NULL
-if get_large_envelope:
-    get_large_contents = <GetLargeContents>required(b"MPI_Type_get_contents_c")
+cdef GetLargeContents get_large_contents = <GetLargeContents>optional("MPI_Type_get_contents_c")
 cdef GetEnvelope get_envelope = <GetEnvelope>required(b"MPI_Type_get_envelope")
 cdef GetContents get_contents = <GetContents>required(b"MPI_Type_get_contents")
 cdef GetExtent get_extent = <GetExtent>required(b"MPI_Type_get_extent")
@@ -103,8 +101,7 @@ cdef class Contents:
             part = self.take_part()
             if read_envelope(part, &envelope) == 0 and not is_predefined(envelope.combiner):
                 release(part)
-        if self.numbers != &self.room[0]:
-            free(self.numbers)
+        free(self.numbers)
 
     cdef Handle take_part(self) noexcept:
         """The caller must `release` it, unless it is predefined."""
@@ -119,7 +116,7 @@ cdef Contents contents_of(Handle handle):
     check(read_envelope(handle, &envelope))
     check(get_size(handle, &contents.size))
     check(get_extent(handle, &lower_bound, &contents.extent))
-    contents.handle, contents.combiner = handle, envelope.combiner
+    contents.handle, contents.combiner, contents.items = handle, envelope.combiner, []
     contents.is_predefined = is_predefined(envelope.combiner)
     if contents.size and not contents.is_predefined:
         read_arguments(contents, &envelope)
@@ -129,13 +126,13 @@ cdef Contents contents_of(Handle handle):
 cdef int read_arguments(Contents contents, const Envelope *envelope) except -1:
     cdef i64 count = envelope.integers + envelope.addresses + envelope.counts, index
     cdef i64 words = count + envelope.datatypes + (envelope.integers + 1) // 2
-    contents.numbers = &contents.room[0] if words <= SMALL_CONTENTS else <i64 *>malloc(words * sizeof(i64))
+    contents.numbers = <i64 *>malloc(words * sizeof(i64))
     if contents.numbers == NULL:
         raise MemoryError("no memory for the contents of a datatype")
     cdef i64 *addresses = contents.numbers + envelope.integers
     cdef int *integers = <int *>(contents.numbers + count + envelope.datatypes)
     contents.parts = <char *>(contents.numbers + count)
-    if get_large_envelope:
+    if get_large_contents:
         check(get_large_contents(contents.handle, envelope.integers, envelope.addresses, envelope.counts,
                                  envelope.datatypes, integers, addresses, addresses + envelope.addresses,
                                  contents.parts))

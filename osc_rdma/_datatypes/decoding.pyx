@@ -13,9 +13,7 @@ from libc.stdlib cimport free, malloc
 
 from osc_rdma._datatypes.contents cimport Contents, Handle, contents_of, handle_of, is_committed, release
 from osc_rdma._datatypes.layout cimport TYPE_NONE, Branch
-from osc_rdma._datatypes.tree cimport (
-    arranged, basic, mixed, paired, product, repeated, repeated_again, scattered, with_extent,
-)
+from osc_rdma._datatypes.tree cimport arranged, basic, mixed, paired, product, repeated, scattered, with_extent
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.package_lock cimport package_lock
 
@@ -34,11 +32,9 @@ cdef enum:
 
 
 cdef struct Recent:
-    # Spares the search of a dictionary. The layout is borrowed from that.
+    # Spares the search of `known`, from which the layout is borrowed.
     Handle handle
     PyObject *layout
-    bint is_predefined
-    int known  # how many handles in the dictionaries belong in this entry
 
 
 cdef type Datatype = MPI.Datatype
@@ -50,7 +46,7 @@ cdef int INDEXED_BLOCK = MPI.COMBINER_INDEXED_BLOCK, HINDEXED_BLOCK = MPI.COMBIN
 cdef int SUBARRAY = MPI.COMBINER_SUBARRAY, DARRAY = MPI.COMBINER_DARRAY, ORDER_C = MPI.ORDER_C
 cdef int UNDISTRIBUTED = MPI.DISTRIBUTE_NONE, CYCLIC = MPI.DISTRIBUTE_CYCLIC, DEFAULT = MPI.DISTRIBUTE_DFLT_DARG
 
-cdef dict predefined = {}, derived = {}  # layouts by handle
+cdef dict known = {}, predefined = {}  # layouts by handle; the second has some of the first
 cdef Recent[1 << RECENT_BITS] recent
 cdef object keyval = None
 cdef uint32_t lottery = 0
@@ -60,26 +56,6 @@ bfloat16 = with_extent(basic(elements.BFLOAT16, 2), 2)
 
 cdef inline Recent *recent_at(Handle handle) noexcept:
     return &recent[<uint64_t>handle * 0x9E3779B97F4A7C15ULL >> (64 - RECENT_BITS)]
-
-
-cdef inline Layout find(Handle handle, bint is_predefined):
-    """None if no such datatype of that sort is known."""
-    cdef Recent *entry = recent_at(handle)
-    if entry.layout and entry.handle == handle:
-        return <Layout>entry.layout if entry.is_predefined == is_predefined else None
-    if not entry.known:
-        return None
-    layout = (predefined if is_predefined else derived).get(handle)
-    if layout is not None:
-        entry[0] = Recent(handle, <PyObject *>layout, is_predefined, entry.known)
-    return <Layout>layout
-
-
-cdef Layout add_known(dict layouts, Handle handle, Layout layout):
-    """Return the layout that another thread has added meanwhile, if one has."""
-    cdef Layout first = layouts.setdefault(handle, layout)
-    recent_at(handle).known += first is layout
-    return first
 
 
 @cython.final
@@ -92,15 +68,19 @@ cdef class Witness:
     def __dealloc__(self):
         with cython.critical_section(package_lock):
             recent_at(self.handle).layout = NULL
-            if derived.pop(self.handle, None) is not None:
-                recent_at(self.handle).known -= 1
+            known.pop(self.handle, None)
 
 
 cdef Layout known_layout(object datatype):
     """None if the datatype must be decoded. It must be an `MPI.Datatype`."""
     cdef Handle handle = handle_of(datatype)
-    cdef Layout layout = find(handle, True)
-    return find(handle, False) if layout is None else layout
+    cdef Recent *entry = recent_at(handle)
+    if entry.layout and entry.handle == handle:
+        return <Layout>entry.layout
+    layout = known.get(handle)
+    if layout is not None:
+        entry[0] = Recent(handle, <PyObject *>layout)
+    return <Layout>layout
 
 
 cpdef Layout decode(object datatype, object comm, bint keep=False):
@@ -127,7 +107,7 @@ cdef Layout keep_known(object datatype, Layout layout):
     if keyval is None:
         keyval = MPI.Datatype.Create_keyval()
     datatype.Set_attr(keyval, witness)
-    return add_known(derived, witness.handle, layout)
+    return known.setdefault(witness.handle, layout)  # another thread may have been quicker
 
 
 cdef inline bint is_worth_keeping(i64 effort) noexcept:
@@ -147,7 +127,8 @@ cdef Layout predefined_layout(object datatype):
         layout = paired(predefined_layout(members[0]), predefined_layout(members[1]))
     else:
         layout = basic(elements.basic_type(datatype), datatype.size)
-    return add_known(predefined, handle_of(datatype), with_extent(layout, datatype.extent))
+    handle = handle_of(datatype)
+    return predefined.setdefault(handle, known.setdefault(handle, with_extent(layout, datatype.extent)))
 
 
 @functools.cache
@@ -178,38 +159,30 @@ cdef Layout decode_nest(Contents contents, i64 *effort):
                 decoded = decoded or {}
                 decoded[contents.handle] = layout
             contents = contents.whole
-            add_item(contents, layout)
+            contents.items.append(layout)
             continue
         handle = contents.take_part()
-        layout = find(handle, True)
+        layout = predefined.get(handle)
         if layout is None and decoded and handle in decoded:
             release(handle)
             layout = decoded[handle]
         if layout is not None:
-            add_item(contents, layout)
+            contents.items.append(layout)
             continue
         part = contents_of(handle)
         if part.is_predefined:
-            add_item(contents, predefined_layout(MPI.Datatype.fromhandle(handle)))
+            contents.items.append(predefined_layout(MPI.Datatype.fromhandle(handle)))
         else:
             release(handle)
             part.whole = contents
             contents = part
 
 
-cdef inline int add_item(Contents contents, Layout item) except -1:
-    contents.item = item
-    if contents.combiner == STRUCT:
-        contents.items = contents.items or []
-        contents.items.append(item)
-    return 0
-
-
 cdef Layout construct(Contents contents):
     """The layout that a constructor makes of the layouts of its parts."""
-    if contents.item is None:
+    if not contents.items:
         return basic(TYPE_NONE, 0)
-    cdef Layout item = <Layout>contents.item
+    cdef Layout item = contents.items[0]
     cdef const i64 *numbers = contents.numbers
     cdef i64 extent = item.shape.extent, stride
     cdef int combiner = contents.combiner
@@ -221,7 +194,7 @@ cdef Layout construct(Contents contents):
         return repeated(item, 0, numbers[0], extent)
     if combiner == VECTOR or combiner == HVECTOR:
         stride = product(numbers[2], extent) if combiner == VECTOR else numbers[2]
-        return repeated_again(repeated(item, 0, numbers[1], extent), 0, numbers[0], stride)
+        return repeated(repeated(item, 0, numbers[1], extent), 0, numbers[0], stride)
     if combiner in (INDEXED, HINDEXED, INDEXED_BLOCK, HINDEXED_BLOCK, STRUCT):
         return listed(contents, item)
     if combiner == DARRAY:
@@ -265,10 +238,7 @@ cdef Layout subarray(Contents contents, Layout item):
     cdef const i64 *starts = subsizes + axes
     for turn in range(axes):
         axis = axes - 1 - turn if order == ORDER_C else turn
-        if turn == 0:
-            item = repeated(item, product(starts[axis], stride), subsizes[axis], stride)
-        else:
-            item = repeated_again(item, product(starts[axis], stride), subsizes[axis], stride)
+        item = repeated(item, product(starts[axis], stride), subsizes[axis], stride)
         stride = product(stride, sizes[axis])
     return item
 

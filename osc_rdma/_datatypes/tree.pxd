@@ -5,7 +5,6 @@ from osc_rdma._system.atomics cimport i64, multiply_overflows
 cdef Layout basic(int number, i64 size)
 cdef Layout paired(Layout value, Layout index)
 cdef Layout repeated(Layout item, i64 offset, i64 count, i64 stride)
-cdef Layout repeated_again(Layout new, i64 offset, i64 count, i64 stride)
 cdef Layout arranged(Layout item, Branch *branches, i64 count, list held)
 cdef Layout scattered(Layout block, const i64 *displacements, i64 count, i64 unit)
 cdef Layout mixed(list items, Branch *branches)

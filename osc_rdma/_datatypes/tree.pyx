@@ -61,18 +61,6 @@ cdef Layout repeated(Layout item, i64 offset, i64 count, i64 stride):
     return arranged(item, &branch, 1, None)
 
 
-cdef Layout repeated_again(Layout new, i64 offset, i64 count, i64 stride):
-    """Like `repeated`, for a layout that nobody else has seen: it may be changed and returned."""
-    cdef Branch branch = Branch(&new.shape, offset, count, stride, 0)
-    cdef Run run
-    if count <= 0 or new.shape.runs != &new.only_run or not fold(&branch, &run):
-        return arranged(new, &branch, 1, None)
-    measure(&new.shape, &branch, 1)
-    new.only_run = run
-    set_runs(new, &new.only_run, 1)
-    return new
-
-
 cdef Layout scattered(Layout block, const i64 *displacements, i64 count, i64 unit):
     """A shortcut to what `arranged` makes of many copies of one block that mostly lie apart. None for all else."""
     cdef i64 length = block.shape.length, lowest = INT64_MAX, highest = INT64_MIN, touching = 0, uneven = 0, index
