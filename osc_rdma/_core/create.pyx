@@ -5,7 +5,7 @@ import os
 cimport cython
 from cpython.ref cimport Py_INCREF
 
-from osc_rdma._core.peer_table cimport DEVICE, FAILED, PRIVATE, Record, read_peer_table
+from osc_rdma._core.peer_table cimport DEVICE, FAILED, PRIVATE, Record
 from osc_rdma._core.window_memory cimport drop_unpinned
 from osc_rdma._memory cimport segments
 from osc_rdma._team.shm_collectives cimport ROW, ShmCollectives
@@ -93,17 +93,16 @@ cdef class Creation:
             collectives.finish(request, self.team)
         else:
             exchange_without_mpi(self, self.team.shm_collectives, record, table)
-        self.peers = read_peer_table(table)
+        self.peers = PeerTable(table)
 
 
 cdef int exchange_without_mpi(Creation self, ShmCollectives shared, const Record *record, bytearray table) except -1:
-    progress = WithoutCopy(self.team, self.comm) if record.lacks_comm else self.team
-    shared.wait_for_room(progress)
+    shared.team = WithoutCopy(self.team, self.comm) if record.lacks_comm else self.team
+    shared.wait()  # after an interrupted allgather, a late rank may not have read the row that this one replaces
     if not self.announced:
         self.slot = shared.slot_for(self.team, self.number)
-    shared.begin_allgather(<const i64 *>record, self.slot is not None)
     self.team.windows, self.announced = self.number, True
-    if not shared.finish_allgather(progress, <i64 *><char *>table) and self.slot is not None:
+    if not shared.allgather(<const i64 *>record, self.slot is not None, <i64 *><char *>table) and self.slot is not None:
         self.slot.vacate()
         self.slot = None
     return 0

@@ -7,7 +7,6 @@ communicator that has them all, and then free what they have in common.
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import weakref
 from collections import Counter
@@ -57,11 +56,7 @@ class Reclaiming:
     @classmethod
     def among(cls, domain: Domain) -> Reclaiming:
         """On one domain, beside which other threads may be in collective calls of other domains."""
-
-        def begin(row: Sequence[int]) -> _Allgather:
-            return functools.partial(_rows_of, Exchange(domain.team, domain.number, False, row))
-
-        return cls(begin)
+        return cls(lambda row: Exchange(domain.team, domain.number, False, row).rows)
 
     def finish(self) -> None:
         """After an interrupt, this goes on where it was, if the allgathers do."""
@@ -78,11 +73,6 @@ class Reclaiming:
             serial, note = self._taken.popitem()
             if not note.domain.closed:  # one that was not offered stays new, so that the next fence looks again
                 notes[serial if _name_of(note.domain) in self._offered else next(_serials)] = note
-
-
-def _rows_of(exchange: Exchange) -> Sequence[int]:
-    exchange.wait()
-    return exchange.rows()
 
 
 def _name_of(domain: Domain) -> tuple[int, int]:

@@ -21,12 +21,10 @@ cdef struct Record:
 
 cdef class PeerTable:
     cdef Record first
-    cdef (i64 *)[FIELDS] columns  # null where every rank has the first one's value
-    cdef int ranks
+    cdef int[FIELDS] fields  # the `width` in which the ranks differ
+    cdef bytes rows          # with those alone, one for each rank
+    cdef int width, ranks
     cdef readonly bint agreed     # no rank has failed, and all have the same spec
     cdef readonly bint any_private, any_device, large, lacks_comm
 
-    cdef i64 value(self, int field, int rank) noexcept
-
-
-cdef PeerTable read_peer_table(bytearray table)
+    cdef Record record_of(self, int rank) noexcept

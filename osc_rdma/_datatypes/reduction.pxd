@@ -4,6 +4,9 @@ from libc.string cimport memcpy
 from osc_rdma._datatypes.layout cimport OP_SUM, Fragment, Operator, Span, TYPE_i8, TYPE_u8
 from osc_rdma._system.atomics cimport i64
 
+cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
+    bint allows "osc_allows"(Operator operator)
+
 
 cdef struct Operands:
     # The packed data of an accumulate. `result` may be null.
@@ -12,7 +15,6 @@ cdef struct Operands:
     char *result
 
 
-cdef bint allows(Operator operator) noexcept nogil
 cdef i64 element_size(Operator operator) noexcept nogil
 cdef void operate_block(Operator operator, char *target, Operands operands, i64 size) noexcept nogil
 cdef void operate(Operator operator, const Fragment *fragment, i64 shift, Operands operands) noexcept nogil

@@ -15,17 +15,12 @@ cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
         void (*padded)(char *target, const char *source, i64 stride, i64 count) noexcept nogil
     const uint8_t type_sizes "osc_type_sizes"[1]
     const Kernel *kernel_of "osc_kernel_of"(Operator operator)
-    int osc_allows(Operator operator)
     void reduce_pairs "osc_reduce_pairs"(Operator operator, char *target, const char *source, i64 count)
     void swap_if_equal "osc_swap_if_equal"(char *target, const char *source, const char *compare, char *result, i64 n)
 
 cdef enum:
     FEW_ELEMENTS = 8   # for which a plain loop is done before a vectorised one has begun
     WORTH_A_CALL = 64  # bytes for each call of a kernel; shorter blocks are gathered first
-
-
-cdef bint allows(Operator operator) noexcept nogil:
-    return osc_allows(operator)
 
 
 cdef i64 element_size(Operator operator) noexcept nogil:

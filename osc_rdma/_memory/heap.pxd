@@ -7,7 +7,6 @@ cdef enum Contents:
 
 
 cdef char *allocate(i64 size, i64 alignment, Contents contents, bint is_private) noexcept
-cdef void free(char *memory) noexcept
-cdef bint free_if_shareable(char *memory) noexcept
+cdef bint free(char *memory) noexcept
 cdef i64 size_of(char *memory) noexcept
 cdef bint resize(char *memory, i64 size) noexcept

@@ -34,6 +34,7 @@ cdef enum:
     ORDERS = 47
     LARGEST_CELL = 32768
     CLASSES = 64  # sizes of cell. Private cells have as many classes again.
+    TAKEN = 2 * CLASSES  # in place of a class: all other blocks
     ALWAYS_WARM = 33554432
     LARGE = 4194304
 
@@ -64,12 +65,10 @@ cdef struct Tag:
 
 cdef (Block *)[ORDERS] cold
 cdef (Block *)[ORDERS] warm    # circular, newest first
-cdef (Block *)[2 * CLASSES] slabs  # circular; those with a free cell
-cdef Block *taken = NULL  # circular; all other blocks that are in use
+cdef (Block *)[TAKEN + 1] in_use  # circular; by class, the slabs with a free cell
 cdef char *unused = NULL
 cdef char *segment_end = NULL
 cdef i64 pooled_bytes = 0, live_bytes = 0, warm_bytes = 0, clock = 0, private_blocks = 0
-cdef const bint *forked = segments.forked_flag()
 cdef i64 physical = limits.PHYSICAL
 cdef i64 spare = limits.tightest()[0] // 16  # the most that may be taken without being asked for
 
@@ -93,26 +92,21 @@ cdef inline void unlink(Block **ring, Block *block) noexcept:
         ring[0] = NULL if block.next == block else block.next
 
 
-cdef inline void move(Block **source, Block **ring, Block *block) noexcept:
-    unlink(source, block)
-    link(ring, block)
-
-
-cdef void visit_ring(Block *ring, snapshots.Visit visit) noexcept nogil:
-    """Oldest first, which is mostly by rising address."""
-    cdef Block *block = ring
-    while block:
-        block = block.previous
-        visit(block.start, block.size if block.cell_class < 0 else block.dirty, block.capacity, block.is_private)
-        if block == ring:
-            return
+cdef inline void move(Block *block, int source, int to) noexcept:
+    unlink(&in_use[source], block)
+    link(&in_use[to], block)
 
 
 cdef void visit_blocks(snapshots.Visit visit) noexcept nogil:
-    cdef int cell_class
-    for cell_class in range(2 * CLASSES):
-        visit_ring(slabs[cell_class], visit)
-    visit_ring(taken, visit)
+    """Oldest first, which is mostly by rising address."""
+    cdef int ring
+    for ring in range(TAKEN + 1):
+        block = in_use[ring]
+        while block:
+            block = block.previous
+            visit(block.start, block.size if block.cell_class < 0 else block.dirty, block.capacity, block.is_private)
+            if block == in_use[ring]:
+                break
 
 
 snapshots.take_at_fork(visit_blocks, &private_blocks, spare)
@@ -172,7 +166,7 @@ cdef Block *hand_out(Block *block, i64 size) noexcept:
         block.size, block.cell_class = size, -1
         block.lazy = block.returns = False
         live_bytes += size
-        link(&taken, block)
+        link(&in_use[<int>TAKEN], block)
     return block
 
 
@@ -205,14 +199,14 @@ cdef bint deserves_segment(i64 size, Contents contents) noexcept:
     return size >> min(max(surplus // 2, 0), 62) >= LARGE
 
 
-cdef Block *take_large(i64 size, Contents contents) noexcept:
-    """Null if it should come from a pool after all, and then errno is 0."""
-    cdef Block *block = NULL if contents == WINDOW else warm_segment_for(size)
+cdef Block *take_any(i64 size, Contents contents) noexcept:
+    cdef Block *block = warm_segment_for(size) if size >= LARGE and contents != WINDOW else NULL
     if block:
         return hand_out(take_warm(block), size)
-    set_errno(0)
+    if not deserves_segment(size, contents):
+        return take(max(64 - leading_zeros(size - 1), <int>SMALLEST_ORDER), size)
     cdef i64 capacity = size if contents == WINDOW else size + size // 4  # room for `resize`
-    cdef char *start = add_segment(size, &capacity, DEDICATED) if deserves_segment(size, contents) else NULL
+    cdef char *start = add_segment(size, &capacity, DEDICATED)
     return hand_out(new_block(start, OWN_SEGMENT, capacity), size) if start else NULL
 
 
@@ -248,7 +242,7 @@ cdef bint is_resident(Block *block) noexcept:
 
 
 cdef bint may_stay_warm(Block *block) noexcept:
-    if block.returns or (block.order == OWN_SEGMENT and segments.is_left_to_viewers(block.start)):
+    if block.returns or (block.order == OWN_SEGMENT and segments.find(<i64>block.start).left_to_viewers):
         return False
     return not block.lazy or is_resident(block)  # or zeroing it for the next user would fill its holes
 
@@ -256,7 +250,7 @@ cdef bint may_stay_warm(Block *block) noexcept:
 cdef void give_back(Block *block, i64 size) noexcept:
     global live_bytes, warm_bytes, clock
     live_bytes -= size
-    unlink(&taken, block)
+    unlink(&in_use[<int>TAKEN], block)
     set_private(block, False)
     if block.returns:
         huge_pages.forget(block.start)
@@ -276,9 +270,7 @@ cdef char *allocate_block(i64 size, i64 alignment, Contents contents, bint is_pr
     if size >> (ORDERS - 3) or alignment >> (ORDERS - 3):
         return NULL
     cdef i64 used = size + alignment
-    cdef Block *block = take_large(used, contents) if used >= LARGE else NULL
-    if block == NULL and (used < LARGE or not errno):
-        block = take(max(64 - leading_zeros(used - 1), <int>SMALLEST_ORDER), used)
+    cdef Block *block = take_any(used, contents)
     if block == NULL:
         return NULL
     set_private(block, is_private)
@@ -316,7 +308,7 @@ cdef Block *new_slab(int cell_class, i64 cell) noexcept:
     slab.size, slab.cell_class, slab.cells = cell, cell_class, 0
     slab.free_cell, slab.fresh_cell = NULL, slab.start + 64
     set_private(slab, cell_class >= CLASSES)
-    move(&taken, &slabs[cell_class], slab)
+    move(slab, TAKEN, cell_class)
     return slab
 
 
@@ -339,7 +331,7 @@ cdef inline char *allocate_cell(i64 size, Contents contents, bint is_private) no
     cdef i64 cell
     cdef char *memory
     cdef int cell_class = class_of(size + sizeof(Tag), &cell) + (CLASSES if is_private else 0)
-    cdef Block *slab = slabs[cell_class] if slabs[cell_class] else new_slab(cell_class, cell)
+    cdef Block *slab = in_use[cell_class] if in_use[cell_class] else new_slab(cell_class, cell)
     if slab == NULL:
         return NULL
     if slab.free_cell:
@@ -350,47 +342,35 @@ cdef inline char *allocate_cell(i64 size, Contents contents, bint is_private) no
         slab.fresh_cell += cell
     slab.cells += 1
     if is_full(slab):
-        move(&slabs[cell_class], &taken, slab)
+        move(slab, cell_class, TAKEN)
     tag_of(memory)[0] = Tag(slab, size)
     if contents != ANY:
         memset(memory, 0, size)
     return memory
 
 
-cdef void free(char *memory) noexcept:
-    segments.lock()
-    free_with_lock(memory)
-    segments.unlock()
-
-
-cdef bint free_if_shareable(char *memory) noexcept:
+cdef bint free(char *memory) noexcept:
     """False if the memory is another allocator's."""
     segments.lock()
-    cdef bint is_shareable = segments.is_shareable(memory)
-    if is_shareable:
-        free_with_lock(memory)
+    cdef bint is_shareable = segments.find(<i64>memory) != NULL
+    if is_shareable and not segments.forked:
+        block = tag_of(memory).block
+        if block.cell_class < 0:
+            give_back(block, block.size)
+        else:
+            free_cell(block, memory)
     segments.unlock()
     return is_shareable
 
 
-cdef inline void free_with_lock(char *memory) noexcept:
-    if forked[0]:
-        return
-    cdef Block *block = tag_of(memory).block
-    if block.cell_class < 0:
-        give_back(block, block.size)
-    else:
-        free_cell(block, memory)
-
-
 cdef inline void free_cell(Block *block, char *memory) noexcept:
     if is_full(block):
-        move(&taken, &slabs[block.cell_class], block)
+        move(block, TAKEN, block.cell_class)
     (<char **>memory)[0] = block.free_cell
     block.free_cell = memory
     block.cells -= 1
     if block.cells == 0 and block.next != block:
-        move(&slabs[block.cell_class], &taken, block)
+        move(block, block.cell_class, TAKEN)
         give_back(block, 1 << SLAB_ORDER)
 
 
@@ -403,7 +383,7 @@ cdef bint resize(char *memory, i64 size) noexcept:
     global live_bytes
     cdef Tag *tag = tag_of(memory)
     cdef Block *block = tag.block
-    if block.cell_class >= 0 or forked[0] or size < tag.size:
+    if block.cell_class >= 0 or segments.forked or size < tag.size:
         return False
     if size > block.start + block.capacity - memory:
         return False
@@ -433,7 +413,7 @@ cdef class Allocation:
             raise ValueError(f"negative size {size}")
         cdef Contents contents = WINDOW if for_window else ZEROS if zeroed else ANY
         self.size, alignment = size, max(alignment, 64)
-        if not forked[0]:
+        if not segments.forked:
             self.memory = allocate(size, alignment, contents, private)
         elif private:
             self.ordinary = <char *>stdlib.calloc(<size_t>size + alignment, 1)
@@ -444,10 +424,8 @@ cdef class Allocation:
             raise shortage(errno, "allocate", size)
 
     def __dealloc__(self):
-        if self.ordinary:
+        if not free(self.memory):
             stdlib.free(self.ordinary)
-        elif self.memory:
-            free(self.memory)
 
     def __getbuffer__(self, Py_buffer *view, int flags):
         PyBuffer_FillInfo(view, self, self.memory, self.size, False, flags)
@@ -458,7 +436,7 @@ cdef class Allocation:
 
     def share_with_children(self):
         """Make it no longer private, so that it costs a fork nothing. A cell stays as the rest of its slab is."""
-        if not forked[0] and tag_of(self.memory).block.cell_class < 0:
+        if not segments.forked and tag_of(self.memory).block.cell_class < 0:
             segments.lock()
             set_private(tag_of(self.memory).block, False)
             segments.unlock()

@@ -7,12 +7,12 @@ later, once all of it is in use. That takes no more memory, and the kernel keeps
 from libc.errno cimport EINVAL, errno
 from libc.stdlib cimport calloc, free
 from posix.mman cimport madvise, mincore
-from posix.time cimport nanosleep, timespec
+from posix.unistd cimport usleep
 
 from osc_rdma._memory.files cimport HUGE_PAGE, page
 from osc_rdma._system cimport mutex
 from osc_rdma._system.atomics cimport fetch_add, now
-from osc_rdma._system.linux cimport MADV_COLLAPSE, block_signals
+from osc_rdma._system.linux cimport MADV_COLLAPSE
 from osc_rdma._system.threads cimport start_thread
 
 cdef enum:
@@ -111,13 +111,10 @@ cdef bint begin_pass() noexcept nogil:
 
 cdef void *run(void *unused) noexcept nogil:
     global running
-    cdef timespec limit
     cdef i64 between_passes = FIRST_REST, rest = FIRST_REST, began
     cdef bint merged_any = False, goes_on = True
-    block_signals()
     while goes_on:
-        limit.tv_sec, limit.tv_nsec = rest // 1_000_000_000, rest % 1_000_000_000
-        nanosleep(&limit, NULL)
+        usleep(rest // 1000)
         mutex.lock(&lock)
         began = now()
         rest = 0

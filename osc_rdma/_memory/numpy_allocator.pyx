@@ -18,13 +18,12 @@ from osc_rdma._system import limits
 numpy.import_array()
 
 cdef Allocator original
-cdef const bint *forked = segments.forked_flag()
 # The kernel refuses an absurd malloc, but no size of a sparse file. NumPy's MemoryError must survive.
 cdef size_t largest = limits.PHYSICAL
 
 
 cdef inline void *shared(size_t size, heap.Contents contents) noexcept:
-    return NULL if size > largest or forked[0] else heap.allocate(size, 64, contents, True)
+    return NULL if size > largest or segments.forked else heap.allocate(size, 64, contents, True)
 
 
 cdef void *allocate(void *context, size_t size) noexcept:
@@ -38,7 +37,7 @@ cdef void *allocate_zeros(void *context, size_t count, size_t size) noexcept:
 
 
 cdef void free(void *context, void *memory, size_t size) noexcept:
-    if not (memory and heap.free_if_shareable(<char *>memory)):
+    if not heap.free(<char *>memory):
         original.free(context, memory, size)
 
 

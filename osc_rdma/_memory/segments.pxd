@@ -23,12 +23,20 @@ cdef struct Directory:
     Segment[MAX_SEGMENTS] segments
 
 
+cdef struct Own:
+    # The private copy of a directory's entry: the parent may change the directory while a forked child starts.
+    Segment segment
+    i64 keepers
+    bint left_to_viewers
+    bint is_cleared  # a forked child has put zeros of its own in the segment's place: see snapshots.pyx
+    i64 data, hole   # the last run of touched pages that it has found: finding the end takes as long as the run is
+
+
+cdef bint forked  # this is a forked child
 cdef void lock() noexcept nogil
 cdef void unlock() noexcept nogil
-cdef Segment segment_at(i64 address) noexcept nogil
 cdef bint holds(i64 address, i64 size) noexcept nogil
 cdef bint reserve(char *start, i64 size) noexcept nogil
-cdef const bint *forked_flag() noexcept nogil
 cdef void map_privately(const Segment *segment, char *start, i64 size) noexcept nogil
 
 # With the lock:
@@ -36,6 +44,5 @@ cdef i64 dedicated  # how many segments are no pools
 cdef char *first_pool() noexcept nogil
 cdef char *add(i64 size, Use use) noexcept nogil
 cdef void remove(char *start) noexcept nogil
-cdef bint is_shareable(const char *address) noexcept nogil
-cdef bint is_left_to_viewers(char *start) noexcept nogil
+cdef Own *find(i64 address) noexcept nogil
 cdef void discard(char *start, i64 size, i64 written) noexcept nogil

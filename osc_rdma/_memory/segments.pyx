@@ -26,18 +26,9 @@ from osc_rdma._system.limits import refusal
 cdef enum:
     MOST_LISTED = 16  # dedicated segments, beyond which a shared block gets no descriptor
 
-
-cdef struct Own:
-    # The private copy of a directory's entry: the parent may change the directory while a forked child starts.
-    Segment segment
-    i64 keepers
-    bint left_to_viewers
-
-
 cdef Directory *directory = NULL
 cdef Own[MAX_SEGMENTS] owned
 cdef i64 places = 0
-cdef bint forked = False
 cdef mutex.Mutex heap_lock
 
 
@@ -82,12 +73,7 @@ cdef void map_privately(const Segment *segment, char *start, i64 size) noexcept 
 pthread_atfork(lock, unlock, after_fork)
 
 
-cdef const bint *forked_flag() noexcept nogil:
-    """True in a forked child."""
-    return &forked
-
-
-cdef inline Own *find(i64 address) noexcept nogil:
+cdef Own *find(i64 address) noexcept nogil:
     cdef i64 index
     for index in range(places):
         if 0 <= address - owned[index].segment.address < owned[index].segment.size:
@@ -106,7 +92,7 @@ cdef void publish(int fd, char *start, i64 size, Use use) noexcept nogil:
     """There must be a free place."""
     global directory, places, dedicated
     cdef i64 index = free_place()
-    owned[index] = Own(Segment(0, <i64>start, size, fd, use), 0, False)
+    owned[index].segment = Segment(0, <i64>start, size, fd, use)
     if directory == NULL:
         directory = <Directory *>start
     directory.segments[index] = owned[index].segment
@@ -161,14 +147,6 @@ cdef void remove(char *start) noexcept nogil:
         fallocate(own.segment.descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, size)
     withdraw(own)
     munmap(start, size)
-
-
-cdef bint is_shareable(const char *address) noexcept nogil:
-    return find(<i64>address) != NULL
-
-
-cdef bint is_left_to_viewers(char *start) noexcept nogil:
-    return find(<i64>start).left_to_viewers
 
 
 cdef Segment segment_at(i64 address) noexcept nogil:

@@ -16,7 +16,7 @@ from posix.mman cimport (
 from posix.unistd cimport STDERR_FILENO, _exit, close, lseek, pread, read, write
 
 from osc_rdma._memory cimport segments
-from osc_rdma._memory.segments cimport MAX_SEGMENTS, Segment
+from osc_rdma._memory.segments cimport Own
 from osc_rdma._system.linux cimport pipe2, pthread_atfork, set_errno
 
 from osc_rdma._system import limits
@@ -45,18 +45,9 @@ cdef extern from * nogil:
 cdef enum:
     STEP = 16777216  # bytes that are copied between two looks at the limits
 
-
-cdef struct Source:
-    # A segment in whose place the child has put zeros of its own.
-    Segment segment
-    i64 data, hole  # the last run of touched pages that was found: finding its end takes as long as the run is
-
-
 cdef Walk walk_blocks = NULL
 cdef const i64 *private_count = NULL
-cdef const bint *forked = segments.forked_flag()
-cdef Source[MAX_SEGMENTS] sources
-cdef i64 source_count = 0, margin = 0
+cdef i64 margin = 0
 cdef i64 copied = 0, withheld = 0, next_look = STEP  # bytes
 
 
@@ -74,7 +65,7 @@ def _note_hooks():
 
 cdef void before_fork() noexcept nogil:
     """`subprocess` holds its caller until the child has become another program, so that needs no copy."""
-    this_fork.copies = private_count[0] and not forked[0] and not is_in_subprocess()
+    this_fork.copies = private_count[0] and not segments.forked and not is_in_subprocess()
     if this_fork.copies and pipe2(this_fork.ends, O_CLOEXEC):
         this_fork.ends[0] = this_fork.ends[1] = -1
 
@@ -123,38 +114,26 @@ cdef inline bint map_zeros(char *start, i64 size, int access) noexcept nogil:
     return mmap(start, size, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0) != MAP_FAILED
 
 
-cdef Source *source_of(char *start) noexcept nogil:
-    cdef i64 index
-    for index in range(source_count):
-        if 0 <= <i64>start - sources[index].segment.address < sources[index].segment.size:
-            return &sources[index]
-    return NULL
-
-
 cdef void clear_segment(char *start, i64 used, i64 capacity, bint is_private) noexcept nogil:
     """All of it at once: a mapping for each block could be more than a process may have."""
-    global source_count
-    if not is_private or source_of(start) or this_fork.ends[0] < 0:
-        return
-    cdef Segment segment = segments.segment_at(<i64>start)
-    if map_zeros(<char *>segment.address, segment.size, PROT_READ | PROT_WRITE):
-        sources[source_count].segment = segment
-        source_count += 1
+    cdef Own *source = segments.find(<i64>start)
+    if is_private and not source.is_cleared and this_fork.ends[0] >= 0:
+        source.is_cleared = map_zeros(<char *>source.segment.address, source.segment.size, PROT_READ | PROT_WRITE)
 
 
 cdef void restore_block(char *start, i64 used, i64 capacity, bint is_private) noexcept nogil:
     global withheld
-    cdef Source *source = source_of(start)
+    cdef Own *source = segments.find(<i64>start)
     if not is_private:
-        if source:
+        if source.is_cleared:
             segments.map_privately(&source.segment, start, capacity)
-    elif not (source and copy_block(source, <i64>start - source.segment.address, used)):
+    elif not (source.is_cleared and copy_block(source, <i64>start - source.segment.address, used)):
         withheld += used
         if not map_zeros(start, capacity, PROT_NONE):
             _exit(1)
 
 
-cdef i64 next_run(Source *source, i64 *offset, i64 end) noexcept nogil:
+cdef i64 next_run(Own *source, i64 *offset, i64 end) noexcept nogil:
     """Move `offset` to the next touched bytes before `end`, and return how many follow there; or -1 on failure."""
     if offset[0] < end and not source.data <= offset[0] < source.hole:
         source.data = lseek(source.segment.descriptor, offset[0], SEEK_DATA)
@@ -166,7 +145,7 @@ cdef i64 next_run(Source *source, i64 *offset, i64 end) noexcept nogil:
     return min(source.hole, end) - offset[0] if offset[0] < end else 0
 
 
-cdef bint copy_block(Source *source, i64 first, i64 size) noexcept nogil:
+cdef bint copy_block(Own *source, i64 first, i64 size) noexcept nogil:
     global copied, next_look
     cdef i64 offset = first, left = 0, length, before = copied
     while (length := next_run(source, &offset, first + size)) > 0:

@@ -3,9 +3,8 @@
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from posix.mman cimport MADV_DONTNEED, madvise
-from posix.unistd cimport _SC_PAGESIZE, sysconf
 
-from osc_rdma._memory cimport segments
+from osc_rdma._memory cimport files, segments
 from osc_rdma._system.atomics cimport fetch_add, i64
 
 
@@ -24,8 +23,8 @@ cdef class View:
             fetch_add(self.pins, 1)
 
     def __dealloc__(self):
-        cdef i64 start = self.address & -sysconf(_SC_PAGESIZE)
-        if self.pins and not segments.forked_flag()[0]:
+        cdef i64 start = self.address & -files.page
+        if self.pins and not segments.forked:
             # The peer may now release these pages, and our MPI would go on using them if it has them registered.
             # It watches this call, which changes no byte of shared memory.
             madvise(<void *>start, self.address + self.size - start, MADV_DONTNEED)

@@ -11,7 +11,7 @@ from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close, unlink
 
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._system.linux cimport block_signals, pthread_atfork
+from osc_rdma._system.linux cimport pthread_atfork
 from osc_rdma._system.threads cimport start_thread
 
 from osc_rdma._system.limits import refusal
@@ -70,7 +70,6 @@ cdef void *run(void *socket) noexcept nogil:
     cdef Request request
     cdef int answer
     cdef ssize_t size
-    block_signals()
     while (size := receive_with(<int><i64>socket, &request, sizeof(request), &answer)) >= 0 or errno == EINTR:
         if answer >= 0:
             if size == sizeof(request) and is_valid(&request):

@@ -5,7 +5,7 @@ from cpython.pythread cimport PyThread_get_thread_ident
 from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 
 from osc_rdma._system cimport mutex, signals
-from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause, refuse_handler, stay_awake
+from osc_rdma._system.wait cimport ANYONE, Waiter, begin, pause, refuse_handler, stay_awake
 
 cdef enum:  # nanoseconds
     ONE_ATTEMPT = 1_000_000
@@ -56,13 +56,10 @@ cdef class Guard:
         if self.depth and self.owner == PyThread_get_thread_ident():
             refuse_handler()
         begin(&waiter, NULL)
-        try:
-            while not self.attempt(True):
-                waiter.turns |= 15  # an attempt costs more than the clock
-                stay_awake(&waiter)  # it sleeps, too
-                pause(&waiter, self.progress, ANYONE)
-        finally:
-            end(&waiter)
+        while not self.attempt(True):
+            waiter.turns |= 15  # an attempt costs more than the clock
+            stay_awake(&waiter)  # it sleeps, too
+            pause(&waiter, self.progress, ANYONE)
         return 0
 
     cdef int release(self) except -1:

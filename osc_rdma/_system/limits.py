@@ -20,19 +20,10 @@ class MemoryLimit(NamedTuple):
     available: int  # with the cached files that the kernel would drop
 
 
-class _CgroupFiles(NamedTuple):
-    controller: str
-    limit: str
-    usage: str
-    cached: tuple[str, ...]  # statistics
-
-
-_CGROUP_VERSIONS = (  # 2 and 1
-    _CgroupFiles("", "memory.max", "memory.current", ("active_file", "inactive_file")),
-    _CgroupFiles(
-        "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
-    ),
-)
+_CGROUP_FILES = {  # by controller, in versions 2 and 1: the limit, the usage, and the prefix of statistics
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 _RESOURCES = {
     errno.ENOMEM: (resource.RLIMIT_AS, "address space (ulimit -v, RLIMIT_AS) is {} bytes"),
     errno.EFBIG: (resource.RLIMIT_FSIZE, "file size (ulimit -f, RLIMIT_FSIZE) is {} bytes"),
@@ -72,32 +63,32 @@ def of_host() -> MemoryLimit:
 
 def of_cgroups() -> Iterator[MemoryLimit]:
     """The limits of this process's cgroup, and of those above it."""
-    for folder, files, limit in _limited_cgroups():
-        statistics = _fields(folder / "memory.stat")
-        used = int((folder / files.usage).read_text()) - sum(statistics.get(name, 0) for name in files.cached)
-        yield MemoryLimit(f"the cgroup's limit {folder / files.limit}", limit, limit - used)
+    for file, limit, usage, prefix in _limited_cgroups():
+        statistics = _fields(file.with_name("memory.stat"))
+        cached = statistics.get(f"{prefix}active_file", 0) + statistics.get(f"{prefix}inactive_file", 0)
+        yield MemoryLimit(f"the cgroup's limit {file}", limit, limit - int(usage.read_text()) + cached)
 
 
 @functools.cache
 def tightest() -> tuple[int, int]:
     """The most memory that this process may ever have; and a number for the cgroup that says so, or 0."""
-    with contextlib.suppress(OSError):  # no descriptor to look with
-        return min(((limit, folder.stat().st_ino) for folder, _, limit in _limited_cgroups()), default=(PHYSICAL, 0))
+    with contextlib.suppress(OSError, ValueError):  # no descriptor to look with, or no limit
+        return min((limit, file.parent.stat().st_ino) for file, limit, _, _ in _limited_cgroups())
     return PHYSICAL, 0
 
 
-def _limited_cgroups() -> Iterator[tuple[Path, _CgroupFiles, int]]:
+def _limited_cgroups() -> Iterator[tuple[Path, int, Path, str]]:
     groups = _own_cgroups()
-    for files in _CGROUP_VERSIONS:
-        group = Path(groups.get(files.controller, "/").lstrip("/"))
+    for controller, (name, usage, prefix) in _CGROUP_FILES.items():
+        group = Path(groups.get(controller, "/").lstrip("/"))
         for each in (group, *group.parents):
-            folder = Path(_ROOT, "sys/fs/cgroup", files.controller, each)
+            folder = Path(_ROOT, "sys/fs/cgroup", controller, each)
             try:
-                limit = int((folder / files.limit).read_text())
+                limit = int((folder / name).read_text())
             except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError):  # no such group, or no limit
                 continue
             if limit < PHYSICAL:
-                yield folder, files, limit
+                yield folder / name, limit, folder / usage, prefix
 
 
 def _own_cgroups() -> dict[str, str]:

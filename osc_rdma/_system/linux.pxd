@@ -92,23 +92,12 @@ cdef extern from * nogil:
 
     static inline void osc_set_errno(int error) { errno = error; }
 
-    static inline void osc_block_signals(void) {
-        sigset_t all;
-        sigfillset(&all);
-        sigdelset(&all, SIGSEGV);  /* blocking those that a fault raises is undefined */
-        sigdelset(&all, SIGBUS);
-        sigdelset(&all, SIGFPE);
-        sigdelset(&all, SIGILL);
-        pthread_sigmask(SIG_BLOCK, &all, NULL);
-    }
-
     static inline int osc_ignores_sigpipe(void) {
         struct sigaction action;
         return sigaction(SIGPIPE, NULL, &action) == 0 && action.sa_handler == SIG_IGN;
     }
     """
     void set_errno "osc_set_errno"(int error)
-    void block_signals "osc_block_signals"()
     bint ignores_sigpipe "osc_ignores_sigpipe"()
 
 cdef extern from * nogil:

@@ -1,8 +1,4 @@
-cdef struct Hook:
-    # Neither may block, take the GIL or call MPI.
-    bint (*step)() noexcept nogil       # returns whether it has lately had work
-    bint (*is_wanted)() noexcept nogil  # whether work can come
+ctypedef bint (*Hook)() noexcept nogil  # it must not block, take the GIL or call MPI
 
-
-cdef int install(Hook hook) except -1
+cdef int install(Hook new_step, Hook new_is_wanted) except -1
 cpdef void renew() noexcept

@@ -23,14 +23,14 @@ cdef enum:
     ENDS = 1
     MOST_IDLE_TICKS = 64  # of the coarse clock, in which the MPI has polled
 
-cdef Hook hook
+cdef Hook step, is_wanted
 cdef AddToMpich add_to_mpich = NULL
 cdef i64 has_ended = 0, is_exiting = 0
 cdef i64 idle_ticks = 0, last_tick = 0
 
 
 cdef int in_open_mpi() noexcept nogil:
-    hook.step()
+    step()
     return 0
 
 
@@ -38,22 +38,22 @@ cdef int in_mpich(void *unused) noexcept nogil:
     """MPICH calls this under a lock."""
     global idle_ticks, last_tick
     cdef timespec time
-    cdef bint is_busy = hook.step()
+    cdef bint is_busy = step()
     clock_gettime(CLOCK_MONOTONIC_COARSE, &time)
     idle_ticks = 0 if is_busy else idle_ticks + (time.tv_nsec != last_tick)
     last_tick = time.tv_nsec
-    if hook.is_wanted() and idle_ticks < MOST_IDLE_TICKS and not peek(&is_exiting):
+    if is_wanted() and idle_ticks < MOST_IDLE_TICKS and not peek(&is_exiting):
         return GOES_ON
     idle_ticks = 0
     poke(&has_ended, 1)
     return ENDS
 
 
-cdef int install(Hook offered) except -1:
-    """Once."""
-    global hook, add_to_mpich
+cdef int install(Hook new_step, Hook new_is_wanted) except -1:
+    """Once. The first returns whether it has lately had work; the second, whether work can come."""
+    global step, is_wanted, add_to_mpich
     cdef AddToOpenMpi add_to_open_mpi = <AddToOpenMpi>optional("opal_progress_register")
-    hook = offered
+    step, is_wanted = new_step, new_is_wanted
     if add_to_open_mpi:
         add_to_open_mpi(in_open_mpi)
     elif MPI._sizeof(MPI.Comm) == sizeof(int):  # the standard's ABI has another null stream
@@ -68,7 +68,7 @@ cpdef void renew() noexcept:
 
     A poll in which a hook ends moves no message. So one that would end at once stays out, or it would starve the MPI.
     """
-    if peek(&has_ended) and hook.is_wanted() and not is_exiting and exchange(&has_ended, 0):
+    if peek(&has_ended) and is_wanted() and not is_exiting and exchange(&has_ended, 0):
         with nogil:
             add_to_mpich(in_mpich, NULL, NULL_STREAM)
 

@@ -9,7 +9,6 @@ that is interrupted in between answers the confirmation in advance. So all ranks
 from array import array
 
 cimport cython
-from libc.string cimport memcpy
 
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.wait cimport Progress
@@ -22,6 +21,11 @@ from osc_rdma._system.wait import until
 
 RPC_TAG = 32767  # the largest that every MPI allows
 DEADLOCK_TAG = RPC_TAG - 1  # windows have those below
+
+cdef enum:  # the words of an `Exchange`'s message
+    WINDOW
+    LOWEST  # the lowest rank known to complain, or the number of ranks
+    ROWS    # of the sender and of the ranks after it
 
 cdef Progress unknown_ranks = Progress()
 cdef list abandoned = []  # requests that may still use their buffers
@@ -85,16 +89,6 @@ def begin_barrier(team, window, slot, complains):
     return Exchange(team, window, complains) if slot is None else slot.arrive(complains)
 
 
-cdef struct Head:
-    # Opens a message of an exchange. The rows of the sender and of the ranks after it follow.
-    i64 window
-    i64 lowest  # the lowest rank known to complain, or the number of ranks
-
-
-cdef inline Head *head_of(bytearray message) noexcept:
-    return <Head *><char *>message
-
-
 @cython.final
 cdef class Exchange:
     """A barrier on one window that finds the lowest rank with a complaint, and gathers a `row` of integers from each.
@@ -103,51 +97,47 @@ cdef class Exchange:
     """
 
     cdef Progress team
-    cdef object comm, receiving, sending
+    cdef object comm, receiving, sending, known, received
     cdef int rank, size, tag
     cdef i64 width, distance
-    cdef bytearray known, received
 
     def __init__(self, Progress team not None, i64 window, bint complains, row=()):
-        cdef bytes own = array("q", row).tobytes() if row else b""
         self.team, self.comm, self.rank, self.size = team, team.comm, team.rank, team.size
-        self.tag, self.width, self.distance = window % DEADLOCK_TAG, len(own), 1
-        self.known = bytearray(sizeof(Head) + self.size * self.width)
-        self.received = bytearray(len(self.known))
-        head_of(self.known)[0] = Head(window, self.rank if complains else self.size)
-        memcpy(head_of(self.known) + 1, <char *>own, self.width)
+        self.tag, self.width, self.distance = window % DEADLOCK_TAG, len(row), 1
+        self.known = array("q", [window, self.rank if complains else self.size, *row])
+        self.received = array("q", [0]) * (ROWS + self.size * self.width)
 
     def wait(self):
         """Return the complaining rank, or -1. After an interrupt, this goes on where it was."""
-        cdef Head *known = head_of(self.known)
-        cdef i64 size
+        cdef i64 length
         cdef int to
         while self.distance < self.size:
-            size = min(self.distance, self.size - self.distance) * self.width
+            length = ROWS + min(self.distance, self.size - self.distance) * self.width
             to = (self.rank + self.size - self.distance) % self.size
             if self.sending is None:
-                self.sending = self.comm.Isend(self.known[:sizeof(Head) + size], to, self.tag)
+                self.sending = self.comm.Isend(self.known[:length], to, self.tag)
             self.receive((self.rank + self.distance) % self.size)
             until(self.sending.Test, self.team, to, self)
-            known.lowest = min(known.lowest, head_of(self.received).lowest)
-            memcpy(<char *>(known + 1) + self.distance * self.width, head_of(self.received) + 1, size)
+            self.known[LOWEST] = min(self.known[LOWEST], self.received[LOWEST])
+            self.known += self.received[ROWS:length]
             self.sending = self.receiving = None
             self.distance *= 2
-        return known.lowest if known.lowest < self.size else -1
+        return self.known[LOWEST] if self.known[LOWEST] < self.size else -1
 
     cdef int receive(self, int source) except -1:
         while True:
             if self.receiving is None:
                 self.receiving = self.comm.Irecv(self.received, source, self.tag)
             until(self.receiving.Test, self.team, source, self)
-            if head_of(self.received).window == head_of(self.known).window:
+            if self.received[WINDOW] == self.known[WINDOW]:
                 return 0
             self.receiving = None  # a rank left an earlier window of this tag, and nobody took its message
 
     def rows(self):
-        """After `wait`: all rows, in the order of rank."""
-        cdef i64 first = sizeof(Head) + (self.size - self.rank) * self.width
-        return array("q", self.known[first:] + self.known[sizeof(Head):first])
+        """Wait, and return all rows in the order of rank."""
+        self.wait()
+        cdef i64 first = ROWS + (self.size - self.rank) * self.width
+        return self.known[first:] + self.known[ROWS:first]
 
     def leave(self):
         """In place of `wait`, for a rank that complains. Every other hears of it, and this one does not wait."""

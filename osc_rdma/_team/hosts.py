@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import socket
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from mpi4py import MPI
@@ -14,26 +13,16 @@ from osc_rdma._team.address import Address
 from osc_rdma._team.agreement import Gathered, agree, gather, gather_values
 
 
-class _Place(NamedTuple):
-    """Processes that agree in all of this are neighbours, whatever the MPI thinks."""
-
-    name: str
-    kernel: str
-    container: tuple[int, int]  # its PID and user namespaces
-
-    def __str__(self) -> str:
-        return f"{self.name}/{self.kernel}/{self.container[0]}/{self.container[1]}"
-
-
 def find(comm: MPI.Intracomm) -> Gathered[str]:
     """Collective: a name for each rank's host."""
     places = gather_values(comm, agree(comm, _own_place))
     numbers = places.numbers
-    if len({place.kernel for place in places.values}) < len({place[1:] for place in places.values}):
+    if len({place[1] for place in places.values}) < len({place[1:] for place in places.values}):
         # Containers that share a host, or hosts that merely share a kernel? The MPI knows.
         numbers = numbers[np.frombuffer(gather(comm, [_first_neighbour(comm)]), np.int64)]
     used = np.unique(numbers)
-    return Gathered([str(places.values[number]) for number in used], np.searchsorted(used, numbers).astype(np.int32))
+    names = ["/".join(places.values[number]) for number in used]
+    return Gathered(names, np.searchsorted(used, numbers).astype(np.int32))
 
 
 def meet_neighbours(comm: MPI.Intracomm, hosts: Gathered[str], own: Address) -> dict[int, Address]:
@@ -56,9 +45,10 @@ def one_rank_of_each(hosts: Gathered[str], position: int) -> list[int]:
     return ranks
 
 
-def _own_place() -> _Place:
+def _own_place() -> tuple[str, ...]:
+    """The name, the kernel and the container. Processes that agree in all are neighbours, whatever the MPI thinks."""
     kernel = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
-    return _Place(socket.gethostname(), kernel, (address.namespace("pid"), address.namespace("user")))
+    return socket.gethostname(), kernel, str(address.namespace("pid")), str(address.namespace("user"))
 
 
 def _first_neighbour(comm: MPI.Intracomm) -> int:

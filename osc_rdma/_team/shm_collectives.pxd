@@ -1,5 +1,5 @@
 from osc_rdma._memory.files cimport Mapping
-from osc_rdma._system.atomics cimport Bell, i64
+from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.wait cimport Progress
 
 cdef enum:
@@ -9,7 +9,7 @@ cdef enum:
 
 cdef struct Arrivals:
     i64[2] tickets  # by the parity of the barrier: its ticket times two, plus one for a complaint
-    i64 left        # the window that this rank has abandoned, and complains of in every barrier
+    i64 left        # a window plus one, which this rank has abandoned, and complains of in every barrier
 
 
 cdef struct RankBlock:
@@ -19,30 +19,20 @@ cdef struct RankBlock:
     i64[2][ROW] rows
 
 
-cdef class BarrierSlot
-
-
-cdef class ShmCollectives:
-    cdef Mapping memory
-    cdef Bell *bell
-    cdef RankBlock *blocks
-    cdef int rank, size
-    cdef i64 begun, finished  # allgathers
-    cdef char[SLOTS] is_taken
-
-    cdef BarrierSlot slot_for(self, Progress team, i64 window)
-    cdef int wait_for_room(self, Progress progress) except -1
-    cdef int begin_allgather(self, const i64 *row, bint has_slot) except -1
-    cdef bint finish_allgather(self, Progress progress, i64 *rows) except -1
-
-
 cdef class BarrierSlot:
-    cdef ShmCollectives shm
+    cdef Mapping memory
+    cdef RankBlock *blocks
+    cdef set taken  # the indices of the team's slots that windows have
     cdef Progress team
-    cdef int index
+    cdef int rank, size, index
     cdef i64 window, barriers
 
     cpdef BarrierSlot arrive(self, bint complains)
     cpdef int wait(self) except -2
     cdef void leave(self) noexcept
-    cdef void vacate(self) noexcept
+    cdef int vacate(self) except -1
+
+
+cdef class ShmCollectives(BarrierSlot):
+    cdef BarrierSlot slot_for(self, Progress team, i64 window)
+    cdef bint allgather(self, const i64 *row, bint has_slot, i64 *rows) except -1

@@ -1,10 +1,12 @@
 from typing import final
 
-@final
-class ShmCollectives:
-    def __init__(self, fd: int, rank: int, size: int) -> None: ...
+from typing_extensions import disjoint_base
 
-@final
+@disjoint_base
 class BarrierSlot:
     def arrive(self, complains: bool) -> BarrierSlot: ...
     def wait(self) -> int: ...
+
+@final
+class ShmCollectives(BarrierSlot):
+    def __init__(self, fd: int, rank: int, size: int) -> None: ...

@@ -248,7 +248,11 @@ class Team(wait.Progress):
     def drive(self) -> None:
         self._drivers += 1
         try:
-            self._probe(self.comm)
+            if (comm := self.comm) and self.may_call_mpi():
+                if self.size == 1 and MPI.Is_initialized():  # MPICH gives no progress for a probe among one process
+                    comm = MPI.COMM_WORLD
+                comm.Iprobe(comm.rank, RPC_TAG)
+                progress_hook.renew()
         finally:
             self._drivers -= 1
 
@@ -257,14 +261,6 @@ class Team(wait.Progress):
         if MPI.Is_finalized() or (self._is_funneled and not MPI.Is_thread_main()):
             return False
         return self.threaded or not wait.is_background_thread()
-
-    def _probe(self, comm: MPI.Intracomm) -> None:
-        if not (comm and self.may_call_mpi()):
-            return
-        if self.size == 1 and MPI.Is_initialized():  # MPICH gives no progress for a probe among one process
-            comm = MPI.COMM_WORLD
-        comm.Iprobe(comm.rank, RPC_TAG)
-        progress_hook.renew()
 
     def unreachable(self, rank: int, error: Exception) -> Error:
         if self._has_ended(rank):

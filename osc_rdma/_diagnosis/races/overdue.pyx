@@ -10,7 +10,6 @@ from posix.unistd cimport usleep
 
 from osc_rdma._diagnosis.races.checker cimport holds_any, release_overdue
 from osc_rdma._system.atomics cimport compare_swap, i64, release
-from osc_rdma._system.linux cimport block_signals
 from osc_rdma._system.threads cimport start_thread
 
 from mpi4py import MPI
@@ -40,7 +39,6 @@ cdef void release_with_gil() noexcept with gil:
 
 
 cdef void *run(void *unused) noexcept nogil:
-    block_signals()
     while True:
         usleep(PERIOD)
         if holds_any() and compare_swap(&state, IDLE, IN_PYTHON) == IDLE:

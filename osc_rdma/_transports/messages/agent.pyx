@@ -16,8 +16,7 @@ from osc_rdma._memory.files cimport inode_of
 from osc_rdma._system cimport progress_hook
 from osc_rdma._system.atomics cimport acquire, exchange, fence, fetch_add, load, now, peek, poke, relax, release
 from osc_rdma._system.linux cimport (
-    CPU_CLR, CPU_COUNT, CPU_SET, POLLIN, block_signals, cpu_set_t, ppoll, sched_getcpu, sched_setaffinity, schedule,
-    set_errno,
+    CPU_CLR, CPU_COUNT, CPU_SET, POLLIN, cpu_set_t, ppoll, sched_getcpu, sched_setaffinity, schedule, set_errno,
 )
 from osc_rdma._system.threads cimport start_thread
 from osc_rdma._system.wait cimport Service, offer
@@ -242,7 +241,6 @@ cdef void *run(void *unused) noexcept nogil:
     cdef i64 waited  # how long a thread has been polling in the MPI
     cdef bint often = False, is_spinning = False, relieved
     cdef Backoff backoff = Backoff(0, 0)
-    block_signals()
     sched_setaffinity(0, sizeof(allowed), &allowed)
     if schedule(nice, SLICE):
         schedule(getpriority(PRIO_PROCESS, 0), SLICE)
@@ -315,7 +313,7 @@ cdef int launch(int niceness, cpus, int host_ranks) except -1:
         port = NULL
         raise refusal(error, "start the agent")
     offer(Service(enter_waiter, serve_as_waiter, leave_waiter, catch_up))
-    return progress_hook.install(progress_hook.Hook(serve_in_mpi, has_exposures))
+    return progress_hook.install(serve_in_mpi, has_exposures)
 
 
 cdef int open_pipe() except -1:

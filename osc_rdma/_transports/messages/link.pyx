@@ -9,7 +9,7 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memset
 from posix.unistd cimport write
 
-from osc_rdma._memory.segments cimport forked_flag
+from osc_rdma._memory.segments cimport forked
 from osc_rdma._system cimport spin_lock
 from osc_rdma._system.atomics cimport acquire, exchange, fetch_add, load, peek, poke
 from osc_rdma._system.gil cimport release_gil, take_gil_back
@@ -147,7 +147,7 @@ cdef class Link:
 
     def __dealloc__(self):
         cdef LinkState *link = self.state
-        if link == NULL or forked_flag()[0]:
+        if link == NULL or forked:
             return
         withdraw(link)
         if link.stream.fd >= 0:

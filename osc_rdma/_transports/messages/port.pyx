@@ -9,7 +9,7 @@ from posix.mman cimport madvise
 from posix.unistd cimport close
 
 from osc_rdma._memory.files cimport extend
-from osc_rdma._memory.segments cimport forked_flag
+from osc_rdma._memory.segments cimport forked
 from osc_rdma._system.atomics cimport acquire, compare_swap, fetch_add
 from osc_rdma._system.linux cimport MADV_POPULATE_WRITE
 
@@ -52,7 +52,7 @@ cdef class SlotClaim:
         return state == OPEN
 
     def __dealloc__(self):
-        if self.state and not forked_flag()[0]:
+        if self.state and not forked:
             announce(self, RELEASED)
         if self.pipe >= 0:
             close(self.pipe)
