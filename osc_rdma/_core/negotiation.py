@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import mmap
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn
 
 from mpi4py import MPI
 
@@ -17,14 +17,13 @@ from osc_rdma._memory.view import View
 from osc_rdma._system import limits
 from osc_rdma._system.errors import Error
 from osc_rdma._team import collectives
-from osc_rdma._team.agreement import agree, gather, gather_values, raise_together
+from osc_rdma._team.agreement import gather, gather_values, raise_together
 from osc_rdma._transports.interface import Memory, Role
 from osc_rdma._transports.selection import Selection
 
 if TYPE_CHECKING:
     from osc_rdma._core.create import Creation
 
-_T = TypeVar("_T")
 _SPARE_ADDRESS_SPACE = 16 << 20  # for the control blocks, and whatever else a first contact maps
 
 
@@ -38,30 +37,38 @@ def negotiate(creation: Creation) -> None:
         _allocate_shared(creation)
     flavor, ordinary = creation.spec.flavor, creation.peers.any_private
     if creation.peers.large and flavor == MPI.WIN_FLAVOR_ALLOCATE:
-        creation.memory.maps_peers = _agree(creation, functools.partial(_check_memory, creation))
+        _agree(creation, _check_memory)
         ordinary = _lowest_rank(creation, not creation.memory.maps_peers) >= 0
     dynamic = flavor == MPI.WIN_FLAVOR_DYNAMIC
     plan = creation.plan = Selection.of(creation.team).plan(creation.spec.settings, ordinary or dynamic, dynamic)
     if plan.atomic_domain:
-        _agree(creation, lambda: setattr(creation, "plan", plan.opened(creation.number)))
+        _agree(creation, lambda _: setattr(creation, "plan", plan.opened(creation.number)))
     if creation.peers.any_device or (plan.keyed and plan.keyed is not creation.registered):
         _exchange_after(creation, _register)
     if plan.serves_gates:
-        _agree(creation, functools.partial(_serve_gate, creation))  # before a rank of another host can lock
+        _agree(creation, _serve_gate)  # before a rank of another host can lock
     if plan.settings.connect == "eager":
-        _agree(creation, functools.partial(_connect_all, creation))
+        _agree(creation, _connect_all)
 
 
-def _agree(creation: Creation, step: Callable[[], _T]) -> _T:
-    return agree(creation.comm, step, creation.slot)
-
-
-def _exchange_after(creation: Creation, step: Callable[[Creation], None]) -> None:
-    """Share the records again, as `step` leaves them. If it fails on one rank, raise on all."""
+def _fails(creation: Creation, step: Callable[[Creation], None]) -> bool:
     try:
         step(creation)
     except Exception as error:
         creation.failure = error
+    return creation.failure is not None
+
+
+def _agree(creation: Creation, step: Callable[[Creation], None]) -> None:
+    """If `step` fails on one rank, raise on all. With a slot, only a failure needs MPI."""
+    has_failed = _fails(creation, step)
+    if not creation.slot or creation.slot.arrive(has_failed).wait() >= 0:
+        raise_together(creation.comm, creation.failure)
+
+
+def _exchange_after(creation: Creation, step: Callable[[Creation], None]) -> None:
+    """Likewise, and share the records again, as `step` leaves them."""
+    _fails(creation, step)
     creation.exchange()
     if not creation.peers.agreed:
         _refuse(creation)
@@ -75,10 +82,10 @@ def _lowest_rank(creation: Creation, yes: bool) -> int:
 def _confirm(creation: Creation) -> None:
     """Raise if a rank has abandoned the domain."""
     if creation.peers.lacks_comm:
-        collectives.confirm(creation.comm)
+        collectives.confirm(collectives.lowest_rank(creation.comm, False))
         creation.team.renew_comm(creation.comm)
-    elif (rank := _lowest_rank(creation, False)) >= 0:
-        raise collectives.interrupted(rank)
+    else:
+        collectives.confirm(_lowest_rank(creation, False))
 
 
 def _refuse(creation: Creation) -> NoReturn:
@@ -109,10 +116,7 @@ def _take_part(creation: Creation) -> None:
     sizes, alignment, apart = peers.column("size"), max(peers.column("alignment")), all(peers.column("apart"))
     creation.spec = creation.spec._replace(alignment=alignment, apart=apart)
     step = max(alignment, mmap.PAGESIZE) if apart else 1  # parts that lie apart share no page
-    offsets, total = [], 0
-    for size in sizes:
-        offsets.append(total)
-        total += size + -size % step
+    *offsets, total = itertools.accumulate((size + -size % step for size in sizes), initial=0)
     block = _map_shared(creation, total, alignment)
     # As on MPICH, an empty part that lies apart has no address.
     parts = [block.address + at if size or not apart else 0 for at, size in zip(offsets, sizes, strict=True)]
@@ -132,14 +136,14 @@ def _map_shared(creation: Creation, size: int, alignment: int) -> SharedBlock:
         os.close(fd)
 
 
-def _check_memory(creation: Creation) -> bool:
-    """Raise if the memory could not be filled. Return whether this rank has the address space for its neighbours'."""
+def _check_memory(creation: Creation) -> None:
+    """Raise if the memory could not be filled. Note whether this rank has the address space for its neighbours'."""
     addresses, own = creation.team.addresses, creation.team.rank
     sizes = dict(zip(addresses, creation.peers.column("size", addresses), strict=True))
     on_host = sum(sizes.values())
     in_cgroup = sum(sizes[rank] for rank, address in addresses.items() if address.cgroup == addresses[own].cgroup)
     capacity.require(on_host, in_cgroup)
-    return limits.has_address_space(on_host - sizes[own] + _SPARE_ADDRESS_SPACE)
+    creation.memory.maps_peers = limits.has_address_space(on_host - sizes[own] + _SPARE_ADDRESS_SPACE)
 
 
 def _register(creation: Creation) -> None:

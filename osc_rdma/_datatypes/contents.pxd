@@ -15,6 +15,7 @@ cdef class Contents:
     cdef bint is_large   # it has large counts, which moves the arguments of subarrays and distributed arrays
     cdef char *parts     # the handles of its datatypes
     cdef i64 part_count, parts_taken
+    cdef bytes room      # for both
     cdef list items      # the layouts of the parts so far
     cdef Contents whole  # that this is a part of
 

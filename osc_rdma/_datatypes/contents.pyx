@@ -5,7 +5,7 @@ A handle is an int or a pointer, depending on the MPI; either is passed in one r
 """
 
 cimport cython
-from libc.stdlib cimport free, malloc
+from cpython.bytes cimport PyBytes_FromStringAndSize
 
 from osc_rdma._system.mpi_library cimport optional, required
 
@@ -101,7 +101,6 @@ cdef class Contents:
             part = self.take_part()
             if read_envelope(part, &envelope) == 0 and not is_predefined(envelope.combiner):
                 release(part)
-        free(self.numbers)
 
     cdef Handle take_part(self) noexcept:
         """The caller must `release` it, unless it is predefined."""
@@ -126,9 +125,8 @@ cdef Contents contents_of(Handle handle):
 cdef int read_arguments(Contents contents, const Envelope *envelope) except -1:
     cdef i64 count = envelope.integers + envelope.addresses + envelope.counts, index
     cdef i64 words = count + envelope.datatypes + (envelope.integers + 1) // 2
-    contents.numbers = <i64 *>malloc(words * sizeof(i64))
-    if contents.numbers == NULL:
-        raise MemoryError("no memory for the contents of a datatype")
+    contents.room = PyBytes_FromStringAndSize(NULL, words * sizeof(i64))
+    contents.numbers = <i64 *><char *>contents.room
     cdef i64 *addresses = contents.numbers + envelope.integers
     cdef int *integers = <int *>(contents.numbers + count + envelope.datatypes)
     contents.parts = <char *>(contents.numbers + count)

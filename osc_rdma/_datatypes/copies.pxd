@@ -27,19 +27,13 @@ cdef inline void copy_block(i64 to, i64 source, i64 size) noexcept nogil:
         copy(<void *>to, <void *>source, size)
 
 
-cdef inline void strided_whole(i64 to, i64 to_step, i64 source, i64 step, i64 size, i64 count) noexcept nogil:
-    while count >= 4:
-        memcpy(<void *>to, <void *>source, size)
-        memcpy(<void *>(to + to_step), <void *>(source + step), size)
-        memcpy(<void *>(to + 2 * to_step), <void *>(source + 2 * step), size)
-        memcpy(<void *>(to + 3 * to_step), <void *>(source + 3 * step), size)
-        to, source, count = to + 4 * to_step, source + 4 * step, count - 4
-    while count:
-        memcpy(<void *>to, <void *>source, size)
-        to, source, count = to + to_step, source + step, count - 1
-
-
 cdef inline void strided_ends(i64 to, i64 to_step, i64 source, i64 step, i64 size, i64 count, i64 end) noexcept nogil:
+    while size == end and count >= 4:
+        copy_ends(to, source, end, end)
+        copy_ends(to + to_step, source + step, end, end)
+        copy_ends(to + 2 * to_step, source + 2 * step, end, end)
+        copy_ends(to + 3 * to_step, source + 3 * step, end, end)
+        to, source, count = to + 4 * to_step, source + 4 * step, count - 4
     while count:
         copy_ends(to, source, size, end)
         to, source, count = to + to_step, source + step, count - 1
@@ -48,23 +42,17 @@ cdef inline void strided_ends(i64 to, i64 to_step, i64 source, i64 step, i64 siz
 cdef inline void copy_strided(i64 to, i64 to_step, i64 source, i64 step, i64 size, i64 count) noexcept nogil:
     cdef i64 index
     if size == 8:
-        strided_whole(to, to_step, source, step, 8, count)
-    elif size == 4:
-        strided_whole(to, to_step, source, step, 4, count)
-    elif size == 16:
-        strided_whole(to, to_step, source, step, 16, count)
-    elif size == 2:
-        strided_whole(to, to_step, source, step, 2, count)
+        strided_ends(to, to_step, source, step, 8, count, 8)
     elif size == 1:
-        strided_whole(to, to_step, source, step, 1, count)
-    elif 16 < size <= 32:
-        strided_ends(to, to_step, source, step, size, count, 16)
-    elif 8 < size < 16:
-        strided_ends(to, to_step, source, step, size, count, 8)
-    elif 4 < size < 8:
-        strided_ends(to, to_step, source, step, size, count, 4)
-    elif size == 3:
+        strided_ends(to, to_step, source, step, 1, count, 1)
+    elif size < 4:
         strided_ends(to, to_step, source, step, size, count, 2)
+    elif size < 8:
+        strided_ends(to, to_step, source, step, size, count, 4)
+    elif size < 16:
+        strided_ends(to, to_step, source, step, size, count, 8)
+    elif size <= 32:
+        strided_ends(to, to_step, source, step, size, count, 16)
     elif size <= 64:
         strided_ends(to, to_step, source, step, size, count, 32)
     else:

@@ -7,9 +7,9 @@ datatype is known only while it has an attribute whose deletion makes us forget 
 import functools
 
 cimport cython
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.ref cimport PyObject
 from libc.stdint cimport uint32_t, uint64_t
-from libc.stdlib cimport free, malloc
 
 from osc_rdma._datatypes.contents cimport Contents, Handle, contents_of, handle_of, is_committed, release
 from osc_rdma._datatypes.layout cimport TYPE_NONE, Branch
@@ -213,21 +213,17 @@ cdef Layout listed(Contents contents, Layout item):
         layout = scattered(repeated(item, 0, lengths[0], item.shape.extent), displacements, count, unit)
         if layout is not None:
             return layout
-    cdef Branch *branches = <Branch *>malloc(count * sizeof(Branch))
-    if branches == NULL:
-        raise MemoryError("no memory for the layout of a datatype")
-    try:
-        for index in range(count):
-            if contents.combiner == STRUCT:
-                item = contents.items[index]
-            branches[index].shape, branches[index].stride = &item.shape, item.shape.extent
-            branches[index].offset = product(displacements[index], unit)
-            branches[index].count = lengths[0 if has_one_length else index]
+    cdef bytes room = PyBytes_FromStringAndSize(NULL, count * sizeof(Branch))
+    cdef Branch *branches = <Branch *><char *>room
+    for index in range(count):
         if contents.combiner == STRUCT:
-            return mixed(contents.items, branches)
-        return arranged(item, branches, count, None)
-    finally:
-        free(branches)
+            item = contents.items[index]
+        branches[index].shape, branches[index].stride = &item.shape, item.shape.extent
+        branches[index].offset = product(displacements[index], unit)
+        branches[index].count = lengths[0 if has_one_length else index]
+    if contents.combiner == STRUCT:
+        return mixed(contents.items, branches)
+    return arranged(item, branches, count, None)
 
 
 cdef Layout subarray(Contents contents, Layout item):

@@ -97,7 +97,8 @@ cdef Layout mixed(list items, Branch *branches):
             continue
         if first is None:
             first = item
-        same_elements &= is_same_element(first.shape.element, item.shape.element)
+        same_elements &= first.shape.element.type == item.shape.element.type
+        same_elements &= first.shape.element.index == item.shape.element.index
         same_signatures &= is_same_sequence(first.signature, item.signature)
         signature = followed_by(signature, filling(item.signature, size))
     if first is None:
@@ -108,10 +109,6 @@ cdef Layout mixed(list items, Branch *branches):
     if not same_signatures:
         layout.signature = signature
     return layout
-
-
-cdef inline bint is_same_element(Operator first, Operator second) noexcept:
-    return first.type == second.type and first.index == second.index
 
 
 cdef Layout arranged(Layout item, Branch *branches, i64 count, list held):
@@ -138,8 +135,7 @@ cdef inline i64 drop_empty(Branch *branches, i64 count) noexcept:
     cdef i64 kept = 0, index
     for index in range(count):
         if branches[index].count > 0 and branches[index].shape.size:
-            if kept != index:
-                branches[kept] = branches[index]
+            branches[kept] = branches[index]
             kept += 1
     return kept
 

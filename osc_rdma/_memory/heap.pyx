@@ -141,8 +141,6 @@ cdef Block *carve(int order) noexcept:
     global unused, segment_end, pooled_bytes
     cdef i64 size = <i64>1 << order
     if unused == NULL:
-        if segments.first_pool() == NULL:
-            return NULL
         unused = segments.first_pool() + DIRECTORY_ROOM
         segment_end = segments.first_pool() + FIRST_SEGMENT
         pooled_bytes = FIRST_SEGMENT
@@ -253,7 +251,7 @@ cdef void give_back(Block *block, i64 size) noexcept:
     unlink(&in_use[<int>TAKEN], block)
     set_private(block, False)
     if block.returns:
-        huge_pages.forget(block.start)
+        huge_pages.forget(block.start, block.capacity)
     if may_stay_warm(block):
         clock += 1
         block.freed = clock
@@ -318,11 +316,14 @@ cdef inline bint is_full(Block *slab) noexcept:
 
 cdef char *allocate(i64 size, i64 alignment, Contents contents, bint is_private) noexcept:
     """`alignment` is a power of two, 64 at least. On failure return null, with errno set."""
-    cdef bint is_small = size <= LARGEST_CELL - <i64>sizeof(Tag) and alignment <= 64
+    cdef char *memory
     segments.lock()
-    cdef char *memory = (
-        allocate_cell(size, contents, is_private) if is_small else allocate_block(size, alignment, contents, is_private)
-    )
+    if unused == NULL and segments.first_pool() == NULL:
+        memory = NULL
+    elif size <= LARGEST_CELL - <i64>sizeof(Tag) and alignment <= 64:
+        memory = allocate_cell(size, contents, is_private)
+    else:
+        memory = allocate_block(size, alignment, contents, is_private)
     segments.unlock()
     return memory
 

@@ -5,7 +5,8 @@ later, once all of it is in use. That takes no more memory, and the kernel keeps
 """
 
 from libc.errno cimport EINVAL, errno
-from libc.stdlib cimport calloc, free
+from libc.stdint cimport INT64_MAX
+from libc.stdlib cimport realloc
 from posix.mman cimport madvise, mincore
 from posix.unistd cimport usleep
 
@@ -23,23 +24,21 @@ cdef enum:
     LONGEST_REST = 2_000_000_000
 
 
-cdef struct Range:
+cdef struct Page:
     char *start
-    i64 count, left  # huge pages
-    i64 position     # the next one to look at
-    Range *next
-    int[1] tries     # for each; `TRIES` once it is done with
+    int tries
 
 
 cdef mutex.Mutex lock  # of all below
-cdef Range *ranges = NULL
+cdef Page *pages = NULL  # those yet to be merged. Loops go from the last down, since `drop` moves that one
+cdef i64 count = 0
 cdef bint running = False
 cdef bint supported = True
 
 
-cdef bint collapse(char *start, i64 size) noexcept nogil:
+cdef bint collapse(char *start) noexcept nogil:
     global supported
-    if madvise(start, size, MADV_COLLAPSE) == 0:
+    if madvise(start, HUGE_PAGE, MADV_COLLAPSE) == 0:
         return True
     supported = errno != EINVAL
     return False
@@ -50,7 +49,7 @@ cdef void fill(char *start, i64 size) noexcept nogil:
     cdef i64 at = (<i64>start + HUGE_PAGE - 1) & -<i64>HUGE_PAGE
     while supported and at + HUGE_PAGE <= <i64>start + size:
         (<volatile char *>at)[0] = (<volatile char *>at)[0]
-        if not collapse(<char *>at, HUGE_PAGE):
+        if not collapse(<char *>at):
             return
         at += HUGE_PAGE
 
@@ -74,71 +73,51 @@ cdef bint is_full(char *start) noexcept nogil:
     return True
 
 
-cdef bint merge(Range *within, i64 index) noexcept nogil:
-    cdef bint is_merged = collapse(within.start + index * HUGE_PAGE, HUGE_PAGE)
-    within.tries[index] = TRIES if is_merged else within.tries[index] + 1
-    within.left -= within.tries[index] == TRIES
+cdef void drop(i64 index) noexcept nogil:
+    global count
+    count -= 1
+    pages[index] = pages[count]
+
+
+cdef bint merge(i64 index) noexcept nogil:
+    cdef bint is_merged = collapse(pages[index].start)
+    pages[index].tries += 1
+    if is_merged or pages[index].tries == TRIES:
+        drop(index)
     return is_merged
-
-
-cdef bint take_turn(bint *merged_any) noexcept nogil:
-    """Go on with the pass over all ranges for a moment. Return whether it is finished."""
-    cdef i64 deadline = now() + TURN
-    cdef Range *each = ranges
-    cdef char *start
-    while each:
-        while each.left and each.position < each.count:
-            if now() > deadline:
-                return False
-            start = each.start + each.position * HUGE_PAGE
-            if each.tries[each.position] < TRIES and is_full(start):
-                merged_any[0] |= merge(each, each.position)
-            each.position += 1
-        each = each.next
-    return True
-
-
-cdef bint begin_pass() noexcept nogil:
-    """Return whether anything is left to merge."""
-    cdef Range *each = ranges
-    cdef i64 left = 0
-    while each:
-        each.position = 0
-        left += each.left
-        each = each.next
-    return left and supported
 
 
 cdef void *run(void *unused) noexcept nogil:
     global running
-    cdef i64 between_passes = FIRST_REST, rest = FIRST_REST, began
+    cdef i64 between_passes = FIRST_REST, rest = FIRST_REST, index = INT64_MAX, began
     cdef bint merged_any = False, goes_on = True
     while goes_on:
         usleep(rest // 1000)
         mutex.lock(&lock)
-        began = now()
-        rest = 0
-        if take_turn(&merged_any):
+        began, index = now(), min(index, count)
+        while index and now() < began + TURN:
+            index -= 1
+            merged_any |= is_full(pages[index].start) and merge(index)
+        rest = (now() - began) * SHARE
+        if not index:  # the pass is finished
             between_passes = FIRST_REST if merged_any else min(2 * between_passes, <i64>LONGEST_REST)
-            rest, merged_any = between_passes, False
-            goes_on = running = begin_pass()
-        rest += (now() - began) * SHARE
+            rest, index, merged_any = rest + between_passes, INT64_MAX, False
+            goes_on = running = count and supported
         mutex.unlock(&lock)
     return NULL
 
 
 cdef void merge_when_full(char *start, i64 size) noexcept nogil:
     """`start` is a multiple of a huge page. Without memory or a thread for this, the pages just stay small."""
-    global ranges, running
-    cdef i64 count = size // HUGE_PAGE
-    cdef Range *added = <Range *>calloc(1, sizeof(Range) + count * sizeof(int)) if count and supported else NULL
-    if added == NULL:
-        return
-    added.start = start
-    added.count = added.left = count
+    global pages, count, running
+    cdef i64 added = size // HUGE_PAGE, index
     mutex.lock(&lock)
-    added.next, ranges = ranges, added
-    running = running or start_thread("osc_rdma pages", run, NULL) == 0
+    cdef Page *grown = <Page *>realloc(pages, (count + added) * sizeof(Page)) if added and supported else NULL
+    if grown:
+        for index in range(added):
+            grown[count + index] = Page(start + index * HUGE_PAGE, 0)
+        pages, count = grown, count + added
+        running = running or start_thread("osc_rdma pages", run, NULL) == 0
     mutex.unlock(&lock)
 
 
@@ -146,27 +125,18 @@ cdef void merge_now(char *start, i64 size) noexcept nogil:
     """Take those huge pages of `merge_when_full` that these bytes touch, full or not. Others may be writing there."""
     cdef i64 index
     mutex.lock(&lock)
-    cdef Range *each = ranges
-    while each:
-        index = max(start - each.start, 0) // HUGE_PAGE
-        while supported and index < each.count and each.start + index * HUGE_PAGE < start + size:
-            if each.tries[index] < TRIES:
-                fetch_add(<i64 *>(each.start + index * HUGE_PAGE), 0)  # for the one small page that the kernel wants
-                merge(each, index)
-            index += 1
-        each = each.next
+    for index in reversed(range(count)):
+        if supported and start - HUGE_PAGE < pages[index].start < start + size:
+            fetch_add(<i64 *>pages[index].start, 0)  # for the one small page that the kernel wants
+            merge(index)
     mutex.unlock(&lock)
 
 
-cdef void forget(char *start) noexcept nogil:
+cdef void forget(char *start, i64 size) noexcept nogil:
     """Call this before the range is unmapped or used for something else."""
-    cdef Range **place = &ranges
-    cdef Range *found
+    cdef i64 index
     mutex.lock(&lock)
-    while place[0] and place[0].start != start:
-        place = &place[0].next
-    found = place[0]
-    if found:
-        place[0] = found.next
-        free(found)
+    for index in reversed(range(count)):
+        if start <= pages[index].start < start + size:
+            drop(index)
     mutex.unlock(&lock)

@@ -116,17 +116,13 @@ cdef void withdraw(Own *own) noexcept nogil:
 cdef char *first_pool() noexcept nogil:
     """The segment that has the directory. On failure return null, with errno set."""
     cdef i64 nonce
-    if directory == NULL and fill_randomly(&nonce, sizeof(nonce)) and create(FIRST_SEGMENT, POOL):
+    if directory == NULL and fill_randomly(&nonce, sizeof(nonce)) and add(FIRST_SEGMENT, POOL):
         directory.nonce = nonce
     return <char *>directory
 
 
 cdef char *add(i64 size, Use use) noexcept nogil:
-    """A new segment of `size` bytes, which are whole pages. On failure return null, with errno set."""
-    return create(size, use) if first_pool() else NULL
-
-
-cdef char *create(i64 size, Use use) noexcept nogil:
+    """A segment of `size` bytes, which are whole pages, after `first_pool`. On failure return null, with errno set."""
     set_errno(ENOSPC)
     cdef int fd = new_file(size) if free_place() < MAX_SEGMENTS else -1
     if fd < 0:
@@ -239,7 +235,7 @@ cdef class SharedBlock(Mapping):
 
     def __dealloc__(self):
         if self.merges and not forked:
-            huge_pages.forget(<char *>self.address)
+            huge_pages.forget(<char *>self.address, self.size)
         if self.listed:
             lock()
             withdraw(find(self.address))

@@ -16,6 +16,7 @@ cdef class View:
     cdef readonly i64 address, size
     cdef readonly object owner
     cdef i64 *pins
+    cdef object __weakref__
 
     def __cinit__(self, i64 address, i64 size, owner, i64 pins=0):
         self.address, self.size, self.owner, self.pins = address, size, owner, <i64 *>pins

@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from osc_rdma._system.errors import Error, as_error
 from osc_rdma._system.wait import Progress
 from osc_rdma._team.collectives import finish, lowest_rank
-from osc_rdma._team.shm_collectives import BarrierSlot
 
 _T = TypeVar("_T")
 
@@ -40,20 +39,14 @@ class Gathered(Sequence[_T]):
         return {rank: self[rank] for rank in sorted(np.unique(self.numbers, return_index=True)[1].tolist())}
 
 
-def agree(comm: MPI.Intracomm, step: Callable[[], _T], slot: BarrierSlot | None = None) -> _T:
-    """Collective: run `step` on every rank, and return its result here. If it fails on one rank, raise on all.
-
-    If all ranks give a `slot`, only a failure needs MPI.
-    """
+def agree(comm: MPI.Intracomm, step: Callable[[], _T]) -> _T:
+    """Collective: run `step` on every rank, and return its result here. If it fails on one rank, raise on all."""
     try:
         result = step()
     except Exception as error:
-        if slot:
-            slot.arrive(True).wait()
         raise_together(comm, error)
         raise
-    if not slot or slot.arrive(False).wait() >= 0:
-        raise_together(comm, None)
+    raise_together(comm, None)
     return result
 
 

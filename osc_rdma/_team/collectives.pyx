@@ -51,19 +51,14 @@ def lowest_rank(comm, bint yes):
     return lowest[0] if lowest[0] < comm.size else -1
 
 
-def interrupted(int rank):
-    return Error(MPI.ERR_OTHER, f"rank {rank} was interrupted, and has left this call")
-
-
-def confirm(comm):
-    """Collective, after all ranks have arrived: raise if one has left again."""
-    cdef int rank = lowest_rank(comm, False)
-    if rank >= 0:
-        raise interrupted(rank)
+def confirm(int lowest):
+    """Take the result of a barrier after all ranks have arrived, in which only those that have left again say yes."""
+    if lowest >= 0:
+        raise Error(MPI.ERR_OTHER, f"rank {lowest} was interrupted, and has left this call")
 
 
 def leave(comm):
-    """In place of `confirm`. It does not wait."""
+    """In place of the `lowest_rank` for `confirm`. It does not wait."""
     abandoned.append(begin_lowest_rank(comm, True))
 
 
@@ -77,7 +72,7 @@ def together(comm):
         leave(comm)
         raise
     try:
-        confirm(comm)
+        confirm(lowest_rank(comm, False))
     except BaseException:
         with deferral:
             raise

@@ -34,12 +34,8 @@ def finish(context: int) -> None:
     driver.wait_for_stream(context, driver.own_stream(context))
 
 
-class _Lease:
-    """Gives its block back when the last view of it goes."""
-
-
 def pinned(near: int, size: int) -> View:
-    """Pinned host memory, for copies with the device memory at `near`."""
+    """Pinned host memory, for copies with the device memory at `near`. It is given back when the view goes."""
     size_class = max(1 << (size - 1).bit_length(), _SMALLEST_PINNED)
     with _lock:
         block = next((each for each in _spare if each[0] == size_class), None)
@@ -48,9 +44,9 @@ def pinned(near: int, size: int) -> View:
     if not block:
         context = driver.context_of(near)
         block = size_class, driver.allocate_pinned(context, size_class), context
-    lease = _Lease()
-    weakref.finalize(lease, _give_back, block).atexit = False
-    return View(block[1], size, lease)
+    view = View(block[1], size, None)
+    weakref.finalize(view, _give_back, block).atexit = False
+    return view
 
 
 def _give_back(block: tuple[int, int, int]) -> None:
