@@ -184,6 +184,7 @@ cdef int abandon(Creation self) except -1:
 
 
 cdef int undo(Creation self) except -1:
+    self.failure = None  # its traceback leads back here, and that cycle would hold the memory
     if self.memory is not None:
         self.memory.close(self.plan and self.plan.atomic_domain, self.devices)
     if self.offered_file is not None:

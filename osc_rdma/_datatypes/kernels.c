@@ -54,6 +54,15 @@ static inline float from_brain(uint16_t brain) { return float_of((uint32_t)brain
 static inline uint16_t to_brain(float value) { return value != value ? 0x7fc0 : round_off(bits_of(value), 16); }
 #define SAME(x) (x)
 
+/* The loops of kernel `k`, whose `k_at` applies the i-th of the packed operands to one element. */
+#define SCATTERED(k)                                                                                            \
+    static void k##_strided(char *target, int64_t stride, const char *source, char *result, int64_t n) {        \
+        for (int64_t i = 0; i < n; i++) k##_at((char *)((uintptr_t)target + i * stride), source, result, i);    \
+    }                                                                                                           \
+    static void k##_indexed(char *base, const int64_t *offsets, const char *source, char *result, int64_t n) {  \
+        for (int64_t i = 0; i < n; i++) k##_at((char *)((uintptr_t)base + offsets[i]), source, result, i);      \
+    }
+
 #define KERNEL(name, op, ...)                                                                                   \
     static inline name##_t name##_##op(name##_t a, name##_t b) { return __VA_ARGS__; }                          \
     VECTORISED static void name##_##op##_contiguous(char *target, const char *source, int64_t count) {          \
@@ -72,22 +81,12 @@ static inline uint16_t to_brain(float value) { return value != value ? 0x7fc0 : 
         }                                                                                                       \
         for (int64_t i = 0; i < count; i++) t[i] = name##_##op(t[i], s[i]);                                     \
     }                                                                                                           \
-    static void name##_##op##_strided(char *target, int64_t stride, const char *source, char *result,           \
-                                      int64_t count) {                                                          \
-        for (int64_t i = 0; i < count; i++) {                                                                   \
-            name##_t *t = (name##_t *)((uintptr_t)target + i * stride), old = *t;                               \
-            *t = name##_##op(old, ((const name##_t *)source)[i]);                                               \
-            if (result) ((name##_t *)result)[i] = old;                                                          \
-        }                                                                                                       \
+    static inline void name##_##op##_at(char *target, const char *source, char *result, int64_t i) {            \
+        name##_t old = *(name##_t *)target;                                                                     \
+        *(name##_t *)target = name##_##op(old, ((const name##_t *)source)[i]);                                  \
+        if (result) ((name##_t *)result)[i] = old;                                                              \
     }                                                                                                           \
-    static void name##_##op##_indexed(char *base, const int64_t *offsets, const char *source, char *result,     \
-                                      int64_t count) {                                                          \
-        for (int64_t i = 0; i < count; i++) {                                                                   \
-            name##_t *t = (name##_t *)((uintptr_t)base + offsets[i]), old = *t;                                 \
-            *t = name##_##op(old, ((const name##_t *)source)[i]);                                               \
-            if (result) ((name##_t *)result)[i] = old;                                                          \
-        }                                                                                                       \
-    }
+    SCATTERED(name##_##op)
 
 #define ORDERED(name, load)                                                                                     \
     KERNEL(name, MIN, load(b) < load(a) ? b : a)                                                                \
@@ -128,22 +127,11 @@ static inline uint16_t to_brain(float value) { return value != value ? 0x7fc0 : 
         enum { SIZE = sizeof(name##_t) + 4 };                                                                   \
         for (int64_t i = 0; i < count; i++) name##_##op(target + i * SIZE, source + i * SIZE, NULL, SIZE - 4);  \
     }                                                                                                           \
-    static void name##_##op##_strided(char *target, int64_t stride, const char *source, char *result,           \
-                                      int64_t count) {                                                          \
+    static inline void name##_##op##_at(char *target, const char *source, char *result, int64_t i) {            \
         enum { SIZE = sizeof(name##_t) + 4 };                                                                   \
-        for (int64_t i = 0; i < count; i++) {                                                                   \
-            char *t = (char *)((uintptr_t)target + i * stride);                                                 \
-            name##_##op(t, source + i * SIZE, result ? result + i * SIZE : NULL, SIZE - 4);                     \
-        }                                                                                                       \
+        name##_##op(target, source + i * SIZE, result ? result + i * SIZE : NULL, SIZE - 4);                    \
     }                                                                                                           \
-    static void name##_##op##_indexed(char *base, const int64_t *offsets, const char *source, char *result,     \
-                                      int64_t count) {                                                          \
-        enum { SIZE = sizeof(name##_t) + 4 };                                                                   \
-        for (int64_t i = 0; i < count; i++) {                                                                   \
-            char *t = (char *)((uintptr_t)base + offsets[i]);                                                   \
-            name##_##op(t, source + i * SIZE, result ? result + i * SIZE : NULL, SIZE - 4);                     \
-        }                                                                                                       \
-    }                                                                                                           \
+    SCATTERED(name##_##op)                                                                                      \
     static void name##_##op##_padded(char *target, const char *source, int64_t stride, int64_t count) {         \
         enum { INDEX_AT = sizeof(name##_t) < 4 ? 4 : sizeof(name##_t) };                                        \
         for (int64_t i = 0; i < count; i++) name##_##op(target + i * stride, source + i * stride, NULL, INDEX_AT);\

@@ -18,7 +18,7 @@ from posix.mman cimport mincore
 from posix.unistd cimport sysconf
 
 from osc_rdma._memory cimport huge_pages, segments, snapshots
-from osc_rdma._memory.files cimport HUGE_PAGE, largest_file, page, whole_pages
+from osc_rdma._memory.files cimport HUGE_PAGE, extend, largest_file, page, whole_pages
 from osc_rdma._memory.segments cimport DEDICATED, DIRECTORY_ROOM, FIRST_SEGMENT, POOL
 from osc_rdma._system.linux cimport _SC_AVPHYS_PAGES, set_errno
 
@@ -267,7 +267,7 @@ cdef char *allocate_block(i64 size, i64 alignment, Contents contents, bint is_pr
     set_errno(EINVAL)
     if size >> (ORDERS - 3) or alignment >> (ORDERS - 3):
         return NULL
-    cdef i64 used = size + alignment
+    cdef i64 used = max(size, 1) + alignment  # even an empty one lies within its segment, where `free` looks
     cdef Block *block = take_any(used, contents)
     if block == NULL:
         return NULL
@@ -406,7 +406,7 @@ cdef class Allocation:
 
     cdef char *memory
     cdef char *ordinary
-    cdef readonly i64 size
+    cdef readonly i64 address, size
     cdef object __weakref__
 
     def __cinit__(self, i64 size, i64 alignment=64, bint zeroed=True, bint for_window=False, bint private=False):
@@ -423,6 +423,7 @@ cdef class Allocation:
             raise MemoryError("a forked child cannot allocate shareable memory")
         if self.memory == NULL:
             raise shortage(errno, "allocate", size)
+        self.address = <i64>self.memory
 
     def __dealloc__(self):
         if not free(self.memory):
@@ -430,10 +431,6 @@ cdef class Allocation:
 
     def __getbuffer__(self, Py_buffer *view, int flags):
         PyBuffer_FillInfo(view, self, self.memory, self.size, False, flags)
-
-    @property
-    def address(self):
-        return <i64>self.memory
 
     def share_with_children(self):
         """Make it no longer private, so that it costs a fork nothing. A cell stays as the rest of its slab is."""
@@ -444,8 +441,10 @@ cdef class Allocation:
 
     def reserve(self):
         """Take the pages now, so that a shortage is an exception here and not a bus error later. Return self."""
-        cdef bint is_cell = tag_of(self.memory).block.cell_class >= 0  # which is small, and has been touched
-        if not is_cell and not segments.reserve(self.memory, self.size):
+        if tag_of(self.memory).block.cell_class >= 0:  # a cell is small, and has been touched
+            return self
+        segment = segments.segment_at(self.address)
+        if not extend(segment.descriptor, self.address - segment.address, self.size):
             raise shortage(errno, "reserve", self.size)
         return self
 

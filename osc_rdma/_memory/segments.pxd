@@ -35,8 +35,8 @@ cdef struct Own:
 cdef bint forked  # this is a forked child
 cdef void lock() noexcept nogil
 cdef void unlock() noexcept nogil
+cdef Segment segment_at(i64 address) noexcept nogil
 cdef bint holds(i64 address, i64 size) noexcept nogil
-cdef bint reserve(char *start, i64 size) noexcept nogil
 cdef void map_privately(const Segment *segment, char *start, i64 size) noexcept nogil
 
 # With the lock:

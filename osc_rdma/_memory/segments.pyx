@@ -14,7 +14,7 @@ from posix.mman cimport (
 from posix.unistd cimport close
 
 from osc_rdma._memory cimport huge_pages
-from osc_rdma._memory.files cimport HUGE_PAGE, Mapping, extend, inode_of, map_file, new_file
+from osc_rdma._memory.files cimport HUGE_PAGE, Mapping, inode_of, map_file, new_file
 from osc_rdma._system cimport mutex
 from osc_rdma._system.atomics cimport fence_release, poke, release
 from osc_rdma._system.linux cimport (
@@ -157,11 +157,6 @@ cdef Segment segment_at(i64 address) noexcept nogil:
 cdef bint holds(i64 address, i64 size) noexcept nogil:
     cdef Segment segment = segment_at(address)
     return segment.size and address + size <= segment.address + segment.size
-
-
-cdef bint reserve(char *start, i64 size) noexcept nogil:
-    cdef Segment segment = segment_at(<i64>start)
-    return extend(segment.descriptor, <i64>start - segment.address, size)
 
 
 cdef void discard(char *start, i64 size, i64 written) noexcept nogil:

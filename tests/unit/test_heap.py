@@ -89,3 +89,12 @@ def test_kept_pages_are_zeroed_where_they_are_when_their_block_is_freed():
     assert os.read(reading, 8) == bytes([2] * 8)
     os.close(reading)
     os.close(writing)
+
+
+@pytest.mark.parametrize("alignment", [4 << 20, 8 << 20])
+def test_an_empty_block_with_a_segment_of_its_own_gives_that_back(alignment):
+    blocks = [Allocation(0, alignment, for_window=True) for _ in range(8)]
+    last_bytes = [block.address - 1 for block in blocks]
+    assert all(segments.segment_of(address, 1) for address in last_bytes)
+    del blocks
+    assert not any(segments.segment_of(address, 1) for address in last_bytes)
