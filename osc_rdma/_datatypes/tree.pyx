@@ -61,18 +61,6 @@ cdef Layout repeated(Layout item, i64 offset, i64 count, i64 stride):
     return arranged(item, &branch, 1, None)
 
 
-cdef Layout repeated_again(Layout new, i64 offset, i64 count, i64 stride):
-    """Like `repeated`, for a layout that nobody else has seen: it may be changed and returned."""
-    cdef Branch branch = Branch(&new.shape, offset, count, stride, 0)
-    cdef Run run
-    if count <= 0 or new.shape.runs != &new.only_run or not fold(&branch, &run):
-        return arranged(new, &branch, 1, None)
-    measure(&new.shape, &branch, 1)
-    new.only_run = run
-    set_runs(new, &new.only_run, 1)
-    return new
-
-
 cdef Layout scattered(Layout block, const i64 *displacements, i64 count, i64 unit):
     """A shortcut to what `arranged` makes of many copies of one block that mostly lie apart. None for all else."""
     cdef i64 length = block.shape.length, lowest = INT64_MAX, highest = INT64_MIN, touching = 0, uneven = 0, index
@@ -109,7 +97,8 @@ cdef Layout mixed(list items, Branch *branches):
             continue
         if first is None:
             first = item
-        same_elements &= is_same_element(first.shape.element, item.shape.element)
+        same_elements &= first.shape.element.type == item.shape.element.type
+        same_elements &= first.shape.element.index == item.shape.element.index
         same_signatures &= is_same_sequence(first.signature, item.signature)
         signature = followed_by(signature, filling(item.signature, size))
     if first is None:
@@ -120,10 +109,6 @@ cdef Layout mixed(list items, Branch *branches):
     if not same_signatures:
         layout.signature = signature
     return layout
-
-
-cdef inline bint is_same_element(Operator first, Operator second) noexcept:
-    return first.type == second.type and first.index == second.index
 
 
 cdef Layout arranged(Layout item, Branch *branches, i64 count, list held):
@@ -150,8 +135,7 @@ cdef inline i64 drop_empty(Branch *branches, i64 count) noexcept:
     cdef i64 kept = 0, index
     for index in range(count):
         if branches[index].count > 0 and branches[index].shape.size:
-            if kept != index:
-                branches[kept] = branches[index]
+            branches[kept] = branches[index]
             kept += 1
     return kept
 

@@ -14,7 +14,7 @@ from posix.mman cimport (
 from posix.unistd cimport close
 
 from osc_rdma._memory cimport huge_pages
-from osc_rdma._memory.files cimport HUGE_PAGE, Mapping, extend, inode_of, map_file, new_file
+from osc_rdma._memory.files cimport HUGE_PAGE, Mapping, inode_of, map_file, new_file
 from osc_rdma._system cimport mutex
 from osc_rdma._system.atomics cimport fence_release, poke, release
 from osc_rdma._system.linux cimport (
@@ -26,18 +26,9 @@ from osc_rdma._system.limits import refusal
 cdef enum:
     MOST_LISTED = 16  # dedicated segments, beyond which a shared block gets no descriptor
 
-
-cdef struct Own:
-    # The private copy of a directory's entry: the parent may change the directory while a forked child starts.
-    Segment segment
-    i64 keepers
-    bint left_to_viewers
-
-
 cdef Directory *directory = NULL
 cdef Own[MAX_SEGMENTS] owned
 cdef i64 places = 0
-cdef bint forked = False
 cdef mutex.Mutex heap_lock
 
 
@@ -82,12 +73,7 @@ cdef void map_privately(const Segment *segment, char *start, i64 size) noexcept 
 pthread_atfork(lock, unlock, after_fork)
 
 
-cdef const bint *forked_flag() noexcept nogil:
-    """True in a forked child."""
-    return &forked
-
-
-cdef inline Own *find(i64 address) noexcept nogil:
+cdef Own *find(i64 address) noexcept nogil:
     cdef i64 index
     for index in range(places):
         if 0 <= address - owned[index].segment.address < owned[index].segment.size:
@@ -106,7 +92,7 @@ cdef void publish(int fd, char *start, i64 size, Use use) noexcept nogil:
     """There must be a free place."""
     global directory, places, dedicated
     cdef i64 index = free_place()
-    owned[index] = Own(Segment(0, <i64>start, size, fd, use), 0, False)
+    owned[index].segment = Segment(0, <i64>start, size, fd, use)
     if directory == NULL:
         directory = <Directory *>start
     directory.segments[index] = owned[index].segment
@@ -130,17 +116,13 @@ cdef void withdraw(Own *own) noexcept nogil:
 cdef char *first_pool() noexcept nogil:
     """The segment that has the directory. On failure return null, with errno set."""
     cdef i64 nonce
-    if directory == NULL and fill_randomly(&nonce, sizeof(nonce)) and create(FIRST_SEGMENT, POOL):
+    if directory == NULL and fill_randomly(&nonce, sizeof(nonce)) and add(FIRST_SEGMENT, POOL):
         directory.nonce = nonce
     return <char *>directory
 
 
 cdef char *add(i64 size, Use use) noexcept nogil:
-    """A new segment of `size` bytes, which are whole pages. On failure return null, with errno set."""
-    return create(size, use) if first_pool() else NULL
-
-
-cdef char *create(i64 size, Use use) noexcept nogil:
+    """A segment of `size` bytes, which are whole pages, after `first_pool`. On failure return null, with errno set."""
     set_errno(ENOSPC)
     cdef int fd = new_file(size) if free_place() < MAX_SEGMENTS else -1
     if fd < 0:
@@ -163,14 +145,6 @@ cdef void remove(char *start) noexcept nogil:
     munmap(start, size)
 
 
-cdef bint is_shareable(const char *address) noexcept nogil:
-    return find(<i64>address) != NULL
-
-
-cdef bint is_left_to_viewers(char *start) noexcept nogil:
-    return find(<i64>start).left_to_viewers
-
-
 cdef Segment segment_at(i64 address) noexcept nogil:
     """Of size zero if the address is private memory."""
     lock()
@@ -183,11 +157,6 @@ cdef Segment segment_at(i64 address) noexcept nogil:
 cdef bint holds(i64 address, i64 size) noexcept nogil:
     cdef Segment segment = segment_at(address)
     return segment.size and address + size <= segment.address + segment.size
-
-
-cdef bint reserve(char *start, i64 size) noexcept nogil:
-    cdef Segment segment = segment_at(<i64>start)
-    return extend(segment.descriptor, <i64>start - segment.address, size)
 
 
 cdef void discard(char *start, i64 size, i64 written) noexcept nogil:
@@ -261,7 +230,7 @@ cdef class SharedBlock(Mapping):
 
     def __dealloc__(self):
         if self.merges and not forked:
-            huge_pages.forget(<char *>self.address)
+            huge_pages.forget(<char *>self.address, self.size)
         if self.listed:
             lock()
             withdraw(find(self.address))
