@@ -67,7 +67,7 @@ cdef extern from "<sys/socket.h>" nogil:
     ssize_t sendmsg(int fd, const msghdr *message, int flags)
 
 cdef extern from "<netinet/tcp.h>" nogil:
-    enum: SOL_TCP, TCP_CONGESTION, TCP_QUICKACK
+    enum: SOL_TCP, TCP_QUICKACK
     int setsockopt(int fd, int level, int option, const void *value, unsigned size)
 
 cdef extern from "<sched.h>" nogil:
