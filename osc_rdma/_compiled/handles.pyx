@@ -13,7 +13,7 @@ from osc_rdma._memory.new_array cimport new_array
 from osc_rdma._system.atomics cimport fetch_add, now
 from osc_rdma._system.numba_errors cimport is_abandoned, leave_if_abandoned, throw
 from osc_rdma._system.package_lock cimport package_lock
-from osc_rdma._system.wait cimport drive_without_gil, look_at_clock
+from osc_rdma._system.wait cimport drive_without_gil, glance, look_at_clock
 from osc_rdma._transports.keeper cimport as_object
 from osc_rdma._transports.transfer cimport Counting
 
@@ -100,6 +100,7 @@ cdef class Handle:
 cdef int make_progress(Handle handle) noexcept nogil:
     """A loop that polls mapped memory must let MPI deliver, and Ctrl-C end it. Return a status."""
     global progress_due
+    glance()
     cdef i64 time = now()
     if is_abandoned():
         return make_progress_with_gil(handle, time)

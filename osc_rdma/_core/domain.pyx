@@ -40,7 +40,7 @@ cdef class Domain:
         self.rank, self.size, self.slot = made.team.rank, made.team.size, made.slot
         self.guard, self.held = Guard(self.team, reentrant=True), []
         self.table, self.touched = [None] * self.size, []
-        self.origin.progress = <PyObject *>self.team
+        self.origin.progress, self.origin.position = <PyObject *>self.team, self.team.position
         atomic_domain = self.plan.atomic_domain
         if atomic_domain is not None:
             self.has_own_atomics = True

@@ -1,6 +1,6 @@
 # Each of these returns 0; or to a caller without the GIL, NEEDS_PYTHON: it must take the GIL, and call again.
 
-from osc_rdma._core.target cimport Origin, Target
+from osc_rdma._core.target cimport Origin, Target, end_stream
 from osc_rdma._system.atomics cimport acquire, fence, fence_acq_rel, i64, peek
 from osc_rdma._transports.transfer cimport DONE, NEEDS_PYTHON, Mark
 
@@ -36,5 +36,6 @@ cdef inline int flush(Target *target, bint local, bint has_gil) except -1 nogil:
     if peek(&target.issued) != acquire(&target.reported):  # pairs with `report`
         if complete_transfers(target, local, has_gil) or report(target, has_gil):
             return NEEDS_PYTHON
+    end_stream(target.origin)
     order_mapped(local)
     return DONE

@@ -58,6 +58,7 @@ cdef int finish_flush(const Flush *flush, bint has_gil) except -1 nogil:
 
 cdef int complete_transfers(Target *target, bint local, bint has_gil) except -1 nogil:
     cdef Flush flush
+    end_stream(target.origin)
     return is_pending(target) and (begin_flush(&flush, target, local, has_gil) or finish_flush(&flush, has_gil))
 
 
@@ -108,6 +109,7 @@ cdef int flush_dirty(Origin *origin, bint local, int steps, bint has_gil) except
         if status == DONE and steps & REPORT:
             drop_reported(origin)
     if steps & COMPLETE:
+        end_stream(origin)
         fence()
     return status
 

@@ -15,6 +15,7 @@ import itertools
 
 from libc.stdint cimport INT64_MAX
 
+from osc_rdma._memory.accumulate_lock cimport STRIPE_BYTES
 from osc_rdma._transports.transfer cimport ACCUMULATE, APPLY, GET, MAPPED, ON_DEVICE, ORDINARY, PUT, SPLIT
 
 cdef tuple MOVES = (PUT, GET), UPDATES = (ACCUMULATE, APPLY), ANY_LAYOUT = (CONTIGUOUS, STRIDED_TARGET, STRIDED_ORIGIN)
@@ -24,7 +25,7 @@ cdef tuple HOST = (ORDINARY, MAPPED)
 # device, the features that it needs, and its largest size.
 cdef tuple PROTOCOLS = (
     (MAPPED_BLOCK, MOVES, [CONTIGUOUS], [MAPPED], False, [], BLOCK),
-    (MAPPED_BLOCK, [ACCUMULATE], [CONTIGUOUS], [MAPPED], False, ["mapped lock"], BLOCK),
+    (MAPPED_BLOCK, [ACCUMULATE], [CONTIGUOUS], [MAPPED], False, ["mapped lock"], STRIPE_BYTES),
     (MAPPED_COPY, MOVES, ANY_LAYOUT, [MAPPED], False, [], INT64_MAX),
     (MAPPED_TURNS, UPDATES, ANY_LAYOUT, [MAPPED], False, ["mapped lock"], INT64_MAX),
     (BY_ENDPOINT, MOVES, ANY_LAYOUT, [ORDINARY], False, ["endpoint"], INT64_MAX),

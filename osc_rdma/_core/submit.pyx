@@ -20,10 +20,10 @@ from osc_rdma._core.route cimport (
     choose,
 )
 from osc_rdma._core.target cimport is_in_range, mark_dirty
-from osc_rdma._system.atomics cimport i64, poke
+from osc_rdma._system.atomics cimport i64, peek, poke
 from osc_rdma._system.wait cimport ANYONE, Progress, Waiter, begin, pause
 from osc_rdma._transports.endpoint cimport (
-    Completion, Endpoint, count_transfer, fail, follow, new_completion, remove_reason,
+    Completion, Endpoint, add_to_statistic, count_transfer, fail, follow, new_completion, remove_reason,
 )
 from osc_rdma._transports.transfer cimport (
     DONE, GET, LOCK_BUSY, NEEDS_PYTHON, OUT_OF_RANGE, PUT, QUEUED, REGION_UNKNOWN, SPLIT, UNREACHABLE, Status, aim_at,
@@ -49,6 +49,8 @@ cdef inline Status submit(Target *target, Transfer *transfer) noexcept nogil:
         protocol = DETACHED
     transfer.protocol = protocol
     if protocol == BY_ENDPOINT:
+        add_to_statistic(&target.origin.stream, 1)
+        transfer.in_a_row = max(peek(&target.origin.stream), peek(&target.origin.last_stream))
         status = (<Endpoint>target.endpoint).submit(transfer)
         if status == QUEUED or (status != DONE and transfer.advance.done):
             mark_dirty(target)

@@ -28,6 +28,8 @@ cdef struct CounterBlock:
 cdef struct Origin:
     # What the targets of one domain share.
     PyObject *progress
+    int position         # of this rank on its host
+    i64 stream, last_stream  # transfers by endpoints since the last flush, and between the two before
     Target *first_dirty  # of those that a flush of all must look at
     i64 dirty_count, dirty_lock
     i64 epoch            # counts the epochs that the domain's client has begun
@@ -102,6 +104,13 @@ cdef inline char *mapped_address(const Target *target, i64 offset, i64 size) noe
 cdef inline bint is_pending(const Target *target) noexcept nogil:
     """Whether any transfer needs a flush."""
     return peek(&target.issued) != acquire(&target.completed)  # pairs with `finish_flush`
+
+
+cdef inline void end_stream(Origin *origin) noexcept nogil:
+    """Threads may lose each other's counts, which only steer a choice."""
+    if peek(&origin.stream):
+        poke(&origin.last_stream, peek(&origin.stream))
+        poke(&origin.stream, 0)
 
 
 cdef inline void mark_dirty(Target *target) noexcept nogil:

@@ -213,3 +213,34 @@ void osc_swap_if_equal(char *target, const char *source, const char *compare, ch
     if (memcmp(old, compare, size) == 0) memmove(target, source, size);
     memcpy(result, old, size);
 }
+
+#define ATOMICALLY(name, T)                                                                                     \
+    static inline void name##_atomically(osc_operator o, _Atomic T *target, const name##_t *source,             \
+                                         const name##_t *compare, name##_t *result) {                           \
+        T old, new;                                                                                             \
+        if (o.op == OP_SUM && o.type <= TYPE_u8) {                                                              \
+            old = atomic_fetch_add(target, *source);                                                            \
+        } else if (o.op == OP_SWAP_IF_EQUAL) {                                                                  \
+            old = *compare;                                                                                     \
+            atomic_compare_exchange_strong(target, &old, *source);                                              \
+        } else if (o.op == OP_REPLACE) {                                                                        \
+            old = atomic_exchange(target, *source);                                                             \
+        } else {                                                                                                \
+            old = atomic_load(target);                                                                          \
+            do {                                                                                                \
+                new = old;                                                                                      \
+                if (o.op != OP_NO_OP) osc_kernel_of(o)->strided((char *)&new, 0, (const char *)source, NULL, 1); \
+            } while (new != old && !atomic_compare_exchange_weak(target, &old, new));                           \
+        }                                                                                                       \
+        if (result) *result = old;                                                                              \
+    }
+
+ATOMICALLY(u1, uint8_t) ATOMICALLY(u2, uint16_t) ATOMICALLY(u4, uint32_t) ATOMICALLY(u8, uint64_t)
+
+void osc_operate_atomically(osc_operator o, char *target, const char *source, const char *compare, char *result) {
+    int size = osc_type_sizes[o.type];
+    if (size == 8) u8_atomically(o, (void *)target, (void *)source, (void *)compare, (void *)result);
+    else if (size == 4) u4_atomically(o, (void *)target, (void *)source, (void *)compare, (void *)result);
+    else if (size == 2) u2_atomically(o, (void *)target, (void *)source, (void *)compare, (void *)result);
+    else u1_atomically(o, (void *)target, (void *)source, (void *)compare, (void *)result);
+}

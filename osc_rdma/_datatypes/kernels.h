@@ -50,7 +50,13 @@ static inline int osc_string_copy_is_slow(int64_t to, int64_t source) {
 #endif
 }
 
+/* Whether these bytes are one element that the processor's atomics can take. */
+static inline int osc_is_single(osc_operator o, int64_t address, int64_t size) {
+    return size <= 8 && size == osc_type_sizes[o.type] && o.index == TYPE_NONE && !(address & (size - 1));
+}
+
 int osc_allows(osc_operator operation);
+void osc_operate_atomically(osc_operator operation, char *target, const char *source, const char *compare, char *result);
 void osc_reduce_pairs(osc_operator operation, char *target, const char *source, int64_t count);
 void osc_swap_if_equal(char *target, const char *source, const char *compare, char *result, int64_t size);
 

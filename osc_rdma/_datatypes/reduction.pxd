@@ -1,11 +1,11 @@
-from libc.stdint cimport uint64_t
-from libc.string cimport memcpy
-
-from osc_rdma._datatypes.layout cimport OP_SUM, Fragment, Operator, Span, TYPE_i8, TYPE_u8
+from osc_rdma._datatypes.layout cimport Fragment, Operator, Span
 from osc_rdma._system.atomics cimport i64
 
 cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
     bint allows "osc_allows"(Operator operator)
+    bint is_single "osc_is_single"(Operator operator, i64 address, i64 size)
+    void operate_atomically "osc_operate_atomically"(
+        Operator operator, char *target, const char *source, const char *compare, char *result)
 
 
 cdef struct Operands:
@@ -21,20 +21,6 @@ cdef void operate(Operator operator, const Fragment *fragment, i64 shift, Operan
 cdef bint are_rows_of_pairs(Operator operator, const Span *target, const Span *source) noexcept nogil
 cdef void operate_rows(Operator operator, const Span *target, i64 shift, const Span *source, i64 start,
                        i64 size) noexcept nogil
-
-
-cdef inline void operate_inline(Operator operator, char *target, Operands operands, i64 size) noexcept nogil:
-    """`operate_block`. The call would take longer than an addition to a counter does."""
-    cdef uint64_t old, addend
-    if size != 8 or operator.op != OP_SUM or (operator.type != TYPE_i8 and operator.type != TYPE_u8):
-        operate_block(operator, target, Operands(operands.source, operands.compare, operands.result), size)
-        return
-    memcpy(&old, target, 8)
-    memcpy(&addend, operands.source, 8)
-    addend += old
-    memcpy(target, &addend, 8)
-    if operands.result:
-        memcpy(operands.result, &old, 8)
 
 
 cdef inline i64 element_budget(Operator operator, i64 budget) noexcept nogil:

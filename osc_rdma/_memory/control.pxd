@@ -6,6 +6,7 @@ from osc_rdma._system.atomics cimport Bell, i64
 
 cdef enum:
     STRIPE_WORDS = 17  # see accumulate_lock.pxd
+    ANNOUNCERS = 32
     ROUNDS = 32
     POSTS_A_WORD = 62
 
@@ -32,5 +33,7 @@ cdef struct Control:
     i64[3] padding3
     Anchor anchor
     i64[STRIPE_WORDS][8] stripes
+    i64[8] announcers  # in the first: a bit for each line below that has ever been used
+    i64[ANNOUNCERS][8] announced
     i64[2][ROUNDS] fences
     i64[1] posts   # a bit for each rank

@@ -18,6 +18,7 @@ static inline int64_t osc_load(const int64_t *p) { return atomic_load(OSC_WORD(p
 static inline void osc_poke(int64_t *p, int64_t v) { atomic_store_explicit(OSC_WORD(p), v, memory_order_relaxed); }
 static inline void osc_release(int64_t *p, int64_t v) { atomic_store_explicit(OSC_WORD(p), v, memory_order_release); }
 static inline int64_t osc_fetch_add(int64_t *p, int64_t v) { return atomic_fetch_add(OSC_WORD(p), v); }
+static inline int64_t osc_fetch_or(int64_t *p, int64_t v) { return atomic_fetch_or(OSC_WORD(p), v); }
 static inline int64_t osc_exchange(int64_t *p, int64_t v) { return atomic_exchange(OSC_WORD(p), v); }
 
 static inline int64_t osc_compare_swap(int64_t *p, int64_t expected, int64_t v) {

@@ -11,6 +11,7 @@ cdef extern from "osc_rdma/_system/atomics.h" nogil:
     void poke "osc_poke"(i64 *word, i64 value)
     void release "osc_release"(i64 *word, i64 value)
     i64 fetch_add "osc_fetch_add"(i64 *word, i64 value)
+    i64 fetch_or "osc_fetch_or"(i64 *word, i64 bits)
     i64 exchange "osc_exchange"(i64 *word, i64 value)
     i64 compare_swap "osc_compare_swap"(i64 *word, i64 expected, i64 value)
     void fence "osc_fence"()
@@ -22,6 +23,7 @@ cdef extern from "osc_rdma/_system/atomics.h" nogil:
     void futex_wait "osc_futex_wait"(i64 *word, i64 seen, i64 nanoseconds)
     void futex_wake "osc_futex_wake"(i64 *word)
     void prefetch "__builtin_prefetch"(const void *address)
+    int trailing_zeros "__builtin_ctzll"(unsigned long long value)
     bint add_overflows "__builtin_add_overflow"(i64 a, i64 b, i64 *total)
     bint multiply_overflows "__builtin_mul_overflow"(i64 a, i64 b, i64 *product)
 

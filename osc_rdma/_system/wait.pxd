@@ -39,8 +39,9 @@ cdef struct Service:
     # How a waiting thread stands in for the agent.
     void (*enter)() noexcept nogil
     bint (*serve)() noexcept nogil
-    void (*leave)() noexcept nogil
+    void (*leave)(bint rests) noexcept nogil
     void (*catch_up)() noexcept nogil
+    void (*glance)() noexcept nogil
 
 
 cdef void offer(Service service) noexcept
@@ -50,6 +51,7 @@ cdef void end(Waiter *waiter) noexcept nogil
 cdef bint drive_without_gil(Progress progress) noexcept nogil
 cdef void spin_while_set(const i64 *word, i64 mask, int turns) noexcept nogil
 cdef void serve_arrived() noexcept nogil
+cdef void glance() noexcept nogil
 cdef int refuse_handler() except -1
 cdef int look_at_clock(Progress progress, bint eager) except -1
 

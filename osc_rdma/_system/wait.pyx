@@ -97,6 +97,7 @@ cdef class Progress:
 
 cdef void offer(Service offered) noexcept:
     service.serve, service.leave, service.catch_up = offered.serve, offered.leave, offered.catch_up
+    service.glance = offered.glance
     release(<i64 *>&service.enter, <i64>offered.enter)  # last: a thread without the GIL may be in `start_serving`
 
 
@@ -144,7 +145,7 @@ cdef int spin_or_rest(Waiter *waiter, Progress progress, int rank) except -1 nog
     cdef int patience
     cdef bint yields = progress.oversubscribed or not waiter.has_gil or time - waiter.active >= SPIN
     if time - waiter.active >= SPIN or not may_serve(waiter):
-        stop_serving(waiter)
+        stop_serving(waiter, rests=True)
     if time - waiter.progressed >= PROGRESS_EVERY or progress.native_windows or idle >= SPIN or waiter.flowed:
         if waiter.has_gil:
             patience = 1 + nap // SLEEP_A_CALL if sleepy and waiter.shy_until != NEVER else 1
@@ -281,6 +282,7 @@ cdef int look_at_clock(Progress progress, bint eager) except -1:
     A loop that sleeps comes here at every call, and a hot one seldom.
     """
     global poll_due
+    glance()
     cdef i64 time = coarse_now()
     if progress.stride == LONGEST_STRIDE:
         progress.pauses = 0
@@ -345,6 +347,12 @@ cdef void serve_arrived() noexcept nogil:
         service.catch_up()
 
 
+cdef void glance() noexcept nogil:
+    """Between calls that don't wait: serve the requests that need no system call to be found."""
+    if acquire(<i64 *>&service.enter):
+        service.glance()
+
+
 cdef inline bint is_only_thread() noexcept nogil:
     """Otherwise a waiter that lets go of the GIL may not get it back for long, and must not count as a server."""
     cdef void *thread = PyThreadState_Get()
@@ -361,16 +369,16 @@ cdef inline void start_serving(Waiter *waiter) noexcept nogil:
         service.enter()
 
 
-cdef inline void stop_serving(Waiter *waiter) noexcept nogil:
+cdef inline void stop_serving(Waiter *waiter, bint rests=False) noexcept nogil:
     if waiter.serving:
         waiter.serving = False
-        service.leave()
+        service.leave(rests)
 
 
 cdef void sleep(Waiter *waiter, i64 nanoseconds) noexcept nogil:
     cdef timespec limit
     cdef pollfd descriptor
-    stop_serving(waiter)
+    stop_serving(waiter, rests=True)
     if waiter.bell == NULL:
         limit.tv_sec, limit.tv_nsec = 0, nanoseconds
         descriptor.fd, descriptor.events = waiter.fd, waiter.events

@@ -5,7 +5,7 @@ handler trusts no key, takes its own locks, and never waits. Unless it returns D
 """
 
 from osc_rdma._datatypes.layout cimport bounds
-from osc_rdma._memory.accumulate_lock cimport operate_locked, stripes_of
+from osc_rdma._memory.accumulate_lock cimport SERVER, operate_locked, stripes_of
 from osc_rdma._transports.transfer cimport DONE, LOCK_BUSY, OUT_OF_RANGE
 
 ctypedef Status (*Handler)(char *memory, i64 size, Control *control, const Records *records) noexcept nogil
@@ -22,6 +22,7 @@ cdef Status accumulate_scattered(char *memory, i64 size, Control *control, const
     cdef i64 low, high
     if not bounds(records.keys, &low, &high) or low < 0 or high > size:
         return OUT_OF_RANGE
-    if operate_locked(control, stripes_of(low, high), records.operator, records.keys, <i64>memory, records.operands):
+    cdef unsigned stripes = stripes_of(low, high)
+    if operate_locked(control, stripes, SERVER, records.operator, records.keys, <i64>memory, records.operands):
         return DONE
     return LOCK_BUSY

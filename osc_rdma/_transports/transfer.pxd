@@ -104,6 +104,7 @@ cdef struct Transfer:
 
     Aim aim
     int protocol  # that the route has chosen
+    i64 in_a_row  # about how many transfers its origin makes, to any targets, between two flushes
     Advance advance
     Mark awaited
     Cursors cursors
@@ -116,7 +117,7 @@ cdef inline void restart(Transfer *transfer) noexcept nogil:
 
 cdef inline void begin_transfer(Transfer *transfer, Kind kind, PyObject *owner) noexcept nogil:
     """All but the target, and no bytes."""
-    transfer.kind, transfer.handler, transfer.notify = kind, 0, 0
+    transfer.kind, transfer.handler, transfer.notify, transfer.in_a_row = kind, 0, 0, 0
     transfer.compare, transfer.keeper, transfer.completion = NULL, NULL, NULL
     transfer.is_uncounted = transfer.aim.is_known = False
     contiguous(&transfer.source, 0, 0, owner)

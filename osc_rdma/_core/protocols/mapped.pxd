@@ -15,6 +15,7 @@ cdef inline bint move_block(Target *target, Kind kind, Operator operator, char *
                             Operands operands) noexcept nogil:
     """MAPPED_BLOCK, at the `address` of `offset`. False, with nothing done, if the accumulate lock is busy."""
     cdef Fragment block
+    cdef unsigned stripes = 0
     if kind == PUT:
         copy(address, operands.source, size)
     elif kind != ACCUMULATE:
@@ -22,9 +23,9 @@ cdef inline bint move_block(Target *target, Kind kind, Operator operator, char *
     else:
         block = listed_fragment(<i64>address, size, NULL, 0)
         # Under an exclusive lock only this process can be here, and the GIL keeps out the threads that need it.
-        if not peek(&target.origin.without_gil) and target.access == EXCLUSIVE:
-            return operate_locked(target.control, 0, operator, &block, 0, operands)
-        return operate_locked(target.control, stripes_of(offset, offset + size), operator, &block, 0, operands)
+        if peek(&target.origin.without_gil) or target.access != EXCLUSIVE:
+            stripes = stripes_of(offset, offset + size)
+        return operate_locked(target.control, stripes, target.origin.position, operator, &block, 0, operands)
     return True
 
 

@@ -2,8 +2,8 @@
 
 from osc_rdma._core.route cimport BLOCK, MAPPED_COPY
 from osc_rdma._datatypes.layout cimport MAX_RUNS, Cursor, Run, bounds, copy_span, pack, unpack
-from osc_rdma._datatypes.reduction cimport are_rows_of_pairs, element_budget, operate_rows
-from osc_rdma._memory.accumulate_lock cimport lock_stripes, unlock_stripes
+from osc_rdma._datatypes.reduction cimport are_rows_of_pairs, element_budget, element_size, operate_rows
+from osc_rdma._memory.accumulate_lock cimport STRIPE_BYTES, lock_stripes, unlock_stripes
 from osc_rdma._system.atomics cimport fetch_add
 from osc_rdma._system.gil cimport HOLD_GIL, release_gil, take_gil_back
 from osc_rdma._transports.endpoint cimport count_transfer
@@ -55,6 +55,9 @@ cdef Status update_in_turns(Target *target, Transfer *transfer) noexcept nogil:
     cdef bint in_rows = not transfer.result.bytes and are_rows_of_pairs(
         transfer.operator, &transfer.target, &transfer.source)
     while (done := transfer.advance.done) < transfer.target.bytes:
+        if not transfer.target.shape:  # a stripe at a time, so that several origins follow each other through them
+            budget = STRIPE_BYTES - ((transfer.target.address + done) & (STRIPE_BYTES - 1))
+            budget = element_budget(transfer.operator, budget) or element_size(transfer.operator)
         next_fragment(transfer, &after, budget, &fragment, runs, False)
         records.operands.source = &source[0] if transfer.source.shape else <char *>transfer.source.address + done
         if transfer.source.shape and not in_rows:
@@ -84,8 +87,8 @@ cdef inline Status take_turn(Target *target, const Transfer *transfer, const Rec
         bounds(fragment, &low, &high)
     cdef unsigned stripes = stripes_of(low, high)
     if not in_rows:
-        return DONE if operate_locked(target.control, stripes, records.operator, fragment, shift,
-                                      records.operands) else LOCK_BUSY
+        return DONE if operate_locked(target.control, stripes, target.origin.position, records.operator, fragment,
+                                      shift, records.operands) else LOCK_BUSY
     if not lock_stripes(target.control, stripes):
         return LOCK_BUSY
     operate_rows(records.operator, &transfer.target, shift, &transfer.source, transfer.advance.done, fragment.bytes)

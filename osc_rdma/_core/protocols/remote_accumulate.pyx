@@ -15,8 +15,9 @@ from osc_rdma._datatypes.layout cimport (
     listed_fragment, pack, place, rewind, unpack,
 )
 from osc_rdma._datatypes.reduction cimport Operands, element_budget, operate, operate_block
-from osc_rdma._memory.accumulate_lock cimport DEVICE_STRIPE, HELD_HERE, stripes_of, trailing_zeros
-from osc_rdma._system.atomics cimport compare_swap, fence, i64
+from osc_rdma._memory.accumulate_lock cimport DEVICE_STRIPE, HELD_HERE, is_announced, stripes_of
+from osc_rdma._memory.control cimport Control
+from osc_rdma._system.atomics cimport compare_swap, fence, i64, trailing_zeros
 from osc_rdma._system.wait cimport ANYONE, Waiter, begin, pause
 from osc_rdma._transports.transfer cimport APPLY, GET, ON_DEVICE, PUT, Kind, local_span, restart
 
@@ -75,6 +76,7 @@ cdef int lock_as(RemoteCounters control, unsigned stripes, i64 holder) except -1
     """For a holder that keeps the stripes over round trips. After an exception, `unlock_as` must follow."""
     cdef Waiter waiter
     cdef i64 old
+    cdef unsigned wanted = stripes
     begin(&waiter, NULL)
     while stripes:
         if control.mapped:
@@ -86,6 +88,8 @@ cdef int lock_as(RemoteCounters control, unsigned stripes, i64 holder) except -1
             pause(&waiter, control.progress, ANYONE if old == HELD_HERE else old - 1)
         else:
             stripes &= stripes - 1
+    while control.mapped and is_announced(<Control *>control.mapped, wanted):
+        pause(&waiter, control.progress, ANYONE)
     return 0
 
 

@@ -47,10 +47,13 @@ cdef enum:  # bytes
 cdef enum:
     DENSE_GAP = 4000  # nanoseconds between transfers, about where the two ways break even
     DENSE = 8         # transfers in a row, which by `cma` cost as much as to wake the agent
+    STREAM = 16       # transfers between two flushes, which are batched however many targets they have
     SETBACK = 4       # for a longer gap; one alone doesn't end a dense run
+    FEW_TURNS = 24    # of a wait, which take far less than the gap
     RECENT = 50_000   # nanoseconds, within which a target that has polled is taken to be waiting
 
 cdef i64 own_pid = getpid()
+cdef i64 last_used_any = 0  # of all endpoints
 
 
 @cython.final
@@ -92,8 +95,8 @@ cdef class NeighbourEndpoint(ActiveMessages):
 
     cdef Status flush(self, const Mark *mark, bint has_gil, Waiter *waiter) noexcept nogil:
         cdef Status status = ActiveMessages.flush(self, mark, has_gil, waiter)
-        if status == DONE and waiter and waiter.turns:  # the wait for a target that had to be woken is no gap in a run
-            poke(&self.last_used, now())
+        if status == DONE and waiter and waiter.turns > FEW_TURNS:  # the waking of a target is no gap in a run
+            self.note_use(now())
         return status
 
     cdef bint prefers_cma(self, Transfer *transfer) noexcept nogil:
@@ -102,10 +105,13 @@ cdef class NeighbourEndpoint(ActiveMessages):
         cdef i64 time = now(), gap = time - peek(&self.last_used), density = peek(&self.density)
         density = min(density + 1, 2 * DENSE) if gap < DENSE_GAP else max(density - SETBACK, 0)
         poke(&self.density, density)
-        poke(&self.last_used, time)
+        cdef bint is_in_stream = transfer.in_a_row >= STREAM and time - peek(&last_used_any) < DENSE_GAP
+        self.note_use(time)
         if (transfer.target.shape.length if transfer.target.shape else transfer.target.bytes) < LEAST_BLOCK:
             # The processor's compare-and-swap is atomic even with the target's own stores.
-            if density >= DENSE or transfer.compare or transfer.aim.control == NULL or not is_contiguous(transfer):
+            if transfer.compare or transfer.aim.control == NULL or not is_contiguous(transfer):
+                return False
+            if density >= DENSE or is_in_stream:
                 return False
             if transfer.kind >= ACCUMULATE and (self.is_busy(QUICK) or self.is_busy(BULK)):  # it must overtake none
                 return False
@@ -119,10 +125,14 @@ cdef class NeighbourEndpoint(ActiveMessages):
             return True
         return not ((self.has_polled() and gap < RECENT) or self.is_attended())
 
+    cdef inline void note_use(self, i64 time) noexcept nogil:
+        poke(&self.last_used, time)
+        poke(&last_used_any, time)
+
     cdef inline bint is_attended(self) noexcept nogil:
-        """Whether a thread of the target waits in a window call, and so would serve a request at no cost."""
+        """Whether the target would serve a request at no cost."""
         cdef LinkState *link = self.link_of(QUICK)
-        return link and link.port and peek(&link.port.waiters) > 0
+        return link and link.port and peek(&link.port.is_attended)
 
     cdef inline bint has_polled(self) noexcept nogil:
         """Whether a thread of the target that waits in the MPI may have offered to serve since the last call."""
@@ -150,7 +160,7 @@ cdef class NeighbourEndpoint(ActiveMessages):
                        keep(local_span(transfer).owner, transfer.keeper), holds_gil(transfer))
         elif status == DONE:
             count_transfer(&self.copies, transfer)
-            poke(&self.last_used, now())
+            self.note_use(now())
         return status
 
     cdef inline Status copy_rest(self, Transfer *transfer) noexcept nogil:
@@ -161,6 +171,8 @@ cdef class NeighbourEndpoint(ActiveMessages):
         )
         if shares and self.link_of(QUICK) == NULL:
             return NOT_CONNECTED
+        if shares and peek(&self.link_of(QUICK).port.is_confined):  # its agent would take the core from its program
+            shares = self.has_polled() or self.is_attended()
         if not enter_region(transfer):
             return REGION_UNKNOWN
         cdef void *thread = release_gil(holds_gil(transfer) and transfer.target.bytes >= HOLD_GIL)

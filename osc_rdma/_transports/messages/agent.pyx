@@ -40,17 +40,22 @@ cdef enum:  # nanoseconds
     TURN_IN_MPI = 30_000    # for a run of them
     STAND_BACK = 500_000
     WAIT_GAP = 100_000    # a thread that begins waits more often than this serves in our place
+    RUN_GAP = 30_000      # from the start of one wait of a run to that of the next
     RETRY = 100_000
     TICK = 1_000_000
     TICK_ON = 50_000_000  # after the last request: waking the agent for each batch would cost more
     SWEEP = 200_000_000
     SLICE = 100_000       # a short time slice lets the agent in at once, beside a thread that computes
 
+cdef enum:
+    RUN = 4  # waits
+
 cdef int pipe = -1  # a byte in it wakes the agent
 cdef int nice = 0
 cdef i64 spin = SPIN
 cdef Port *port = NULL  # until the agent starts
 cdef i64 waits = 0      # that the program's threads have begun
+cdef i64 waiters = 0, waits_in_run = 0, last_wait = 0
 cdef cpu_set_t allowed
 cdef Fabrics fabrics
 cdef i64 has_fabrics = 0
@@ -96,23 +101,40 @@ cdef bint serve_all(bint accept) noexcept nogil:
 
 # A thread that waits in a window call
 
+cdef inline void set_attended(bint is_attended) noexcept nogil:
+    if peek(&port.is_attended) != is_attended:  # or else the line that all origins read stays in their caches
+        poke(&port.is_attended, is_attended)
+
+
 cdef void enter_waiter() noexcept nogil:
-    fetch_add(&port.waiters, 1)
+    cdef i64 time = now()
+    poke(&waits_in_run, peek(&waits_in_run) + 1 if time - peek(&last_wait) < RUN_GAP else 0)
+    poke(&last_wait, time)
+    fetch_add(&waiters, 1)
     poke(&waits, peek(&waits) + 1)
     fetch_add(&port.servers, 1)
+    set_attended(True)
 
 
 cdef bint serve_as_waiter() noexcept nogil:
     return serve_all(False)
 
 
-cdef void leave_waiter() noexcept nogil:
-    fetch_add(&port.waiters, -1)
+cdef void leave_waiter(bint rests) noexcept nogil:
+    """Amid a run of waits the port stays attended, since the next will come sooner than the agent could."""
+    if fetch_add(&waiters, -1) == 1 and (rests or peek(&waits_in_run) < RUN):
+        set_attended(False)
     fetch_add(&port.servers, -1)
-    fence()  # pairs with the one in `wake`
-    if has_requests():
-        serve_all(False)
-    hand_over()
+    fence()  # pairs with those in `wake` and `link.send_batch`
+    glance()
+    if peek(&rings.stall) or peek(&sockets.stalled) or (acquire(&has_fabrics) and fabrics.has_requests()):
+        call_server()
+
+
+cdef void glance() noexcept nogil:
+    """Serve what is known to have come. The origin of any later request sees to a server itself."""
+    if has_requests() and (not serve_all(False) or peek(&rings.stall)):
+        call_server()
 
 
 cdef void catch_up() noexcept nogil:
@@ -124,10 +146,6 @@ cdef void catch_up() noexcept nogil:
     if acquire(&has_fabrics):
         fabrics.serve()
     stop_serving()
-    hand_over()
-
-
-cdef void hand_over() noexcept nogil:
     if has_requests() or peek(&rings.stall) or peek(&sockets.stalled):
         call_server()
 
@@ -211,7 +229,7 @@ cdef bint sleep(i64 idle, bint relieved) noexcept nogil:
         descriptors[1].fd, nanoseconds = -1, STAND_BACK
     if acquire(&has_fabrics) and (for_fabrics := fabrics.before_sleep(&descriptors[2], idle)) != FOREVER:
         nanoseconds = for_fabrics if nanoseconds == FOREVER else min(nanoseconds, for_fabrics)
-    if peek(&port.waiters) or not has_requests():
+    if peek(&waiters) or not has_requests():
         limit.tv_sec, limit.tv_nsec = 0, nanoseconds
         ppoll(descriptors, 2 + MOST_FABRICS, NULL if nanoseconds == FOREVER else &limit, NULL)
         if descriptors[0].revents:
@@ -265,7 +283,9 @@ cdef void *run(void *unused) noexcept nogil:
             stand_back(min(waited // 2, <i64>STAND_BACK))
             continue
         # A waiting thread serves faster than we do, and may need this processor.
-        relieved = often or peek(&port.waiters) or (acquire(&has_fabrics) and fabrics.is_in_use())
+        relieved = often or peek(&waiters) or (acquire(&has_fabrics) and fabrics.is_in_use())
+        if not peek(&waiters) and (worked == time or not often):  # the program has turned to something else
+            set_attended(False)
         if time - worked < spin and not relieved and not backoff.skips_left:
             is_spinning = True
             relax()
@@ -291,6 +311,7 @@ def start(int niceness, cpus, int host_ranks, bint oversubscribed):
         spin = min(spin, <i64>SPIN_CONFINED)
     if port == NULL:
         launch(niceness, cpus, host_ranks)
+        poke(&port.is_confined, len(cpus) == 1)
     return rings.file, inode_of(rings.file)
 
 
@@ -312,5 +333,5 @@ cdef int launch(int niceness, cpus, int host_ranks) except -1:
     if error:
         port = NULL
         raise refusal(error, "start the agent")
-    offer(Service(enter_waiter, serve_as_waiter, leave_waiter, catch_up))
+    offer(Service(enter_waiter, serve_as_waiter, leave_waiter, catch_up, glance))
     return progress_hook.install(serve_in_mpi, has_exposures)

@@ -74,7 +74,8 @@ cdef struct Slot:
     # Opens the shared memory of one link. The ring of requests follows, then the ring of replies. All zeros is valid.
     Bell bell
     i64 origin_cpu
-    i64[13] padding0
+    i64 is_watched  # the target polls this very ring, so its doorbell needs no ringing
+    i64[12] padding0
     i64 unclaimed  # the number of the open offer, times ONE_OFFER, plus its chunks that nobody has taken
     i64[15] padding1
 

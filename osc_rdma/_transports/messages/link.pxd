@@ -37,9 +37,10 @@ cdef struct LinkState:
     i64 waiters, seen_by_agent
     i64 offering  # a lock on the slot's `unclaimed`
     bint must_wake
+    i64 silent_since  # when a poll first found no answer, or 0
     Port *port
     Slot *slot
-    int pipe
+    int index, pipe
     LinkState *next
 
 

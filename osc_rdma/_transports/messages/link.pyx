@@ -11,7 +11,7 @@ from posix.unistd cimport write
 
 from osc_rdma._memory.segments cimport forked
 from osc_rdma._system cimport spin_lock
-from osc_rdma._system.atomics cimport acquire, exchange, fetch_add, load, peek, poke
+from osc_rdma._system.atomics cimport acquire, exchange, fence, fetch_add, load, now, peek, poke
 from osc_rdma._system.gil cimport release_gil, take_gil_back
 from osc_rdma._system.linux cimport POLLIN, POLLOUT, sched_getcpu
 from osc_rdma._system.wait cimport stay_awake, watch
@@ -19,7 +19,7 @@ from osc_rdma._transports.keeper cimport collect_orphans, let_go
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, FETCH, GOODBYE, REQUEST_APPLY, REQUEST_NOTHING, THREAD_MARKS, replies_of, requests_of,
 )
-from osc_rdma._transports.messages.port cimport wake
+from osc_rdma._transports.messages.port cimport ring_doorbell, wake
 from osc_rdma._transports.messages.replies cimport expected_for, read_replies, rejection_of
 from osc_rdma._transports.messages.stream cimport (
     close_stream, describe, has_rings, is_flushed, open_rings, open_stream, push, reserve_buffered,
@@ -41,6 +41,7 @@ cdef enum:
     RING_REPLIES = 8192  # bytes, which the target can be gathering while we make the next requests
     SOCKET_BATCH = 16384
     UNFINISHED_BATCH = 131072  # amid a transfer of many fragments, which would take a system call for every few
+    PATIENCE = 8_000     # nanoseconds, with a target that is taken to attend to its rings
     TURNS_BEFORE_WAKING = 24  # a target that is between two waits of its own will be back sooner than its agent
 
 cdef LinkState *links = NULL
@@ -70,12 +71,17 @@ cdef inline void unlock(LinkState *link) noexcept nogil:
 cdef inline bint send_batch(LinkState *link) noexcept nogil:
     link.last, link.asked_for = NULL, 0
     cdef bint moved = push(&link.stream)
-    link.must_wake |= moved and link.port != NULL
+    if moved and link.port:
+        link.must_wake = True
+        fence()  # pairs with those in `rings.watch` and `agent.leave_waiter`: they see our tail, or we see their flag
+        if not peek(&link.slot.is_watched):
+            ring_doorbell(link.port, link.index)
     return moved
 
 
-cdef inline void wake_target(LinkState *link) noexcept nogil:
-    if link.port == NULL:
+cdef inline void wake_target(LinkState *link, bint insists) noexcept nogil:
+    """A target that attends to its rings is left to find the requests, until a poll or a tick insists."""
+    if link.port == NULL or (not insists and peek(&link.port.is_attended)):
         return
     link.must_wake = False
     cdef i64 cpu = sched_getcpu() + 1
@@ -101,7 +107,9 @@ cdef Turn move_along(LinkState *link) noexcept nogil:
 
 
 cdef inline bint has_work(LinkState *link) noexcept nogil:
-    return not link.stream.error and (not is_flushed(&link.stream) or link.must_wake or link.acknowledged < link.asked)
+    if link.stream.error or link.acknowledged == link.sent:
+        return False
+    return not is_flushed(&link.stream) or link.must_wake or link.acknowledged < link.asked
 
 
 cdef bint tick() noexcept nogil:
@@ -119,7 +127,7 @@ cdef bint tick() noexcept nogil:
                 send_batch(link)
                 if link.seen_by_agent == link.sent:
                     read_replies(link)
-                wake_target(link)
+                wake_target(link, True)
             link.seen_by_agent = link.sent
             unlock(link)
         link = link.next
@@ -168,7 +176,7 @@ cdef class Link:
         cdef Link link = Link()
         cdef LinkState *state = link.state
         cdef i64 capacity = claim.port.capacity
-        link.slot_claim = claim
+        link.slot_claim, state.index = claim, claim.index
         state.port, state.pipe, state.slot = claim.port, claim.pipe, <Slot *>claim.slot_memory.address
         open_rings(&state.stream, requests_of(state.slot), replies_of(state.slot, capacity), capacity)
         return publish(link)
@@ -319,7 +327,7 @@ cdef i64 commit(LinkState *link, Request *request, bint has_gil) noexcept nogil:
         if has_gil and not has_rings(&link.stream):
             thread = release_gil(link.stream.body_left or link.stream.outgoing.end >= UNFINISHED_BATCH)
         send_batch(link)
-        wake_target(link)
+        wake_target(link, False)
     unlock(link)
     take_gil_back(thread)
     keep_ticking()
@@ -329,7 +337,7 @@ cdef i64 commit(LinkState *link, Request *request, bint has_gil) noexcept nogil:
 cdef void send_now(LinkState *link) noexcept nogil:
     lock(link)
     send_batch(link)
-    wake_target(link)
+    wake_target(link, False)
     unlock(link)
 
 
@@ -364,6 +372,16 @@ cdef inline bint is_reached(LinkState *link, i64 number, i64 room, bint has_gil)
     return request != NULL
 
 
+cdef inline bint is_overdue(LinkState *link, const Waiter *waiter) noexcept nogil:
+    if waiter and waiter.turns < TURNS_BEFORE_WAKING:
+        return False
+    if not peek(&link.port.is_attended):
+        return True
+    if not peek(&link.silent_since):
+        poke(&link.silent_since, now())
+    return now() - peek(&link.silent_since) >= PATIENCE
+
+
 cdef Status poll(LinkState *link, i64 number, i64 room, bint has_gil, Waiter *waiter, bint is_urgent) noexcept nogil:
     """One turn of a wait until request `number` is served, and one of `room` bytes could be claimed."""
     if not room and is_reached(link, number, 0, has_gil):
@@ -376,10 +394,14 @@ cdef Status poll(LinkState *link, i64 number, i64 room, bint has_gil, Waiter *wa
     cdef void *thread = release_gil(has_gil and (link.stream.sink_left or link.stream.body_left))
     cdef Turn turn = move_along(link)
     take_gil_back(thread)
+    if turn.moved:
+        poke(&link.silent_since, 0)
     if is_reached(link, number, room, has_gil):
         return DONE
-    if link.port and (waiter == NULL or waiter.turns >= TURNS_BEFORE_WAKING or is_urgent):
-        send_now(link)
+    if link.port and (is_urgent or is_overdue(link, waiter)):
+        lock(link)
+        wake_target(link, True)
+        unlock(link)
     if waiter:
         waiter.events = POLLIN if link.stream.wire or turn.is_flushed else POLLIN | POLLOUT
         if turn.moved:

@@ -34,7 +34,7 @@ cdef class SlotClaim:
                 index += 1
                 if index == MAX_LINKS:
                     raise MemoryError(f"no room for rings: a rank has them for at most {MAX_LINKS} origins of its host")
-            self.state = &self.port.states[index]
+            self.index, self.state = index, &self.port.states[index]
             if not extend(fd, slot_offset(self.port, index), slot_room(self.port)):
                 raise refusal(errno, "make rings")
             self.slot_memory = Mapping(fd, slot_room(self.port), offset=slot_offset(self.port, index))

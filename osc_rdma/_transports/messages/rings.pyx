@@ -1,6 +1,7 @@
 """The target's side of `fifo`: map the slots that origins claim in this process's port, and serve their rings.
 
-Serving needs the server lock. The port lasts as long as the process.
+A server polls only the few rings that it *watches*, and the port's doorbells, which the origins of all others ring. So
+a look costs the same however many there are. Serving needs the server lock. The port lasts as long as the process.
 """
 
 from cpython.ref cimport Py_INCREF
@@ -8,13 +9,15 @@ from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
 from osc_rdma._memory.files cimport Mapping, map_file
-from osc_rdma._system.atomics cimport acquire, compare_swap, fence, load, peek, poke, release, ring
+from osc_rdma._system.atomics cimport (
+    acquire, compare_swap, exchange, fence, load, peek, poke, release, ring, trailing_zeros,
+)
 from osc_rdma._system.linux cimport FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE, fallocate
 from osc_rdma._transports.messages.format cimport Slot, replies_of, requests_of
 from osc_rdma._transports.messages.port cimport (
-    FREE, MAX_LINKS, OFFERED, OPEN, REFUSED, RELEASED, slot_offset, slot_room,
+    DOORBELLS, FREE, MAX_LINKS, OFFERED, OPEN, REFUSED, RELEASED, ring_doorbell, slot_offset, slot_room,
 )
-from osc_rdma._transports.messages.server cimport RUNNING, Session, serve
+from osc_rdma._transports.messages.server cimport FOR_ROOM, RUNNING, Session, serve
 from osc_rdma._transports.messages.stream cimport is_unread, open_rings
 
 from osc_rdma._memory import files
@@ -24,11 +27,19 @@ cdef enum:  # bytes
     SMALLEST_RING = 32768
     ALL_RINGS = 8388608  # in one direction
 
+cdef enum:
+    WATCHED = 4
+    WATCH_EVERY = 16  # rings of a doorbell
+
 file = -1
 cdef Port *port = NULL
 cdef Session[MAX_LINKS] sessions  # by slot; one that has been mapped stays so, for the next origin
 cdef i64 opened = 0               # slots, up to the last that has ever been mapped
 cdef i64 changes_seen = 0
+cdef i64[WATCHED] watched         # slots, each plus one; or 0
+cdef i64 promotions = 0
+cdef i64[DOORBELLS] stalled       # a bit for each slot that must be served again
+cdef unsigned char[MAX_LINKS] rung
 
 
 cdef Port *open_port(int host_ranks) except NULL:
@@ -64,7 +75,7 @@ cdef void start_session(Session *session, Slot *slot) noexcept nogil:
         memcpy(&word, <i64 *>&fresh + index, sizeof(word))
         if word != peek(&words[index]):
             poke(&words[index], word)
-    release(<i64 *>&session.slot, <i64>slot)  # pairs with the acquire in `has_ring_requests`
+    poke(<i64 *>&session.slot, <i64>slot)
 
 
 cdef void attend_to_slots() noexcept nogil:
@@ -94,31 +105,74 @@ cdef void attend_to_slots() noexcept nogil:
             release(&port.states[index], FREE)
 
 
+cdef i64 watch(int index) noexcept nogil:
+    """In place of the ring that has been watched longest, which needs a last look. Return that, or -1."""
+    global promotions
+    cdef i64 *place = &watched[promotions % WATCHED]
+    cdef i64 old = place[0] - 1
+    promotions += 1
+    release(place, index + 1)
+    if old >= 0:
+        poke(&sessions[old].slot.is_watched, False)
+        fence()  # pairs with the one in `link.send_batch`
+    poke(&sessions[index].slot.is_watched, True)
+    return old
+
+
+cdef bint serve_ring(int index, i64 *worst) noexcept nogil:
+    cdef Session *session = &sessions[index]
+    cdef bint worked = serve(session)
+    if worked:
+        poke(&origin_cpu, peek(&session.slot.origin_cpu))
+        fence()
+        ring(&session.slot.bell)
+    if session.stall != RUNNING:
+        stalled[index // 64] |= <i64>1 << index % 64
+        worst[0] = max(worst[0], session.stall)
+    elif not session.stream.readable:  # its turn has ended first
+        ring_doorbell(port, index)
+        worst[0] = max(worst[0], <i64>FOR_ROOM)
+    return worked
+
+
 cdef bint serve_rings() noexcept nogil:
-    cdef i64 index, worst = RUNNING
-    cdef Session *session
+    cdef i64 word, bits, old, worst = RUNNING
+    cdef int index
     cdef bint worked = False
     if peek(&port.changes) != changes_seen:
         attend_to_slots()
-    for index in range(opened):
-        session = &sessions[index]
-        if session.slot == NULL or (session.stall == RUNNING and not is_unread(&session.stream)):
-            continue
-        if serve(session):
-            worked = True
-            poke(&origin_cpu, peek(&session.slot.origin_cpu))
-            fence()
-            ring(&session.slot.bell)
-        worst = max(worst, session.stall)
+    for word in range((opened + 63) // 64):
+        bits, stalled[word] = stalled[word], 0
+        if peek(&port.doorbells[word]):
+            bits |= exchange(&port.doorbells[word], 0)
+        while bits:
+            index, bits = 64 * word + trailing_zeros(bits), bits & (bits - 1)
+            if sessions[index].slot:
+                if rung[index] % WATCH_EVERY == 0 and not peek(&sessions[index].slot.is_watched):
+                    if has_requests(old := watch(index)):
+                        worked |= serve_ring(old, &worst)
+                rung[index] += 1
+                worked |= serve_ring(index, &worst)
+    for index in range(WATCHED):
+        if has_requests(watched[index] - 1):
+            worked |= serve_ring(watched[index] - 1, &worst)
     poke(&stall, worst)
     return worked
+
+
+cdef inline bint has_requests(i64 index) noexcept nogil:
+    if index < 0 or not is_unread(&sessions[index].stream):
+        return False
+    return peek(&sessions[index].stall) == RUNNING and not peek(&sessions[index].stream.error)
 
 
 cdef bint has_ring_requests() noexcept nogil:
     """This needs no lock, and may err towards yes."""
     cdef i64 index
-    for index in range(acquire(&opened)):
-        if acquire(<i64 *>&sessions[index].slot) and is_unread(&sessions[index].stream):
-            if peek(&sessions[index].stall) == RUNNING and not peek(&sessions[index].stream.error):
-                return True
+    for index in range(WATCHED):
+        if has_requests(acquire(&watched[index]) - 1):  # pairs with the release in `watch`
+            return True
+    for index in range((acquire(&opened) + 63) // 64):
+        if peek(&port.doorbells[index]):
+            return True
     return peek(&port.changes) != peek(&changes_seen)

@@ -12,7 +12,7 @@ from osc_rdma._datatypes.layout cimport (
     MAX_OFFSETS, MAX_RUNS, OP_NO_OP, OP_SWAP_IF_EQUAL, Fragment, Run, bounds, gather, listed_fragment, scatter,
 )
 from osc_rdma._datatypes.reduction cimport Operands, allows, element_size
-from osc_rdma._memory.accumulate_lock cimport operate_locked, stripes_of
+from osc_rdma._memory.accumulate_lock cimport SERVER, operate_locked, stripes_of
 from osc_rdma._memory.control cimport LockWord
 from osc_rdma._memory.region_table cimport ABSENT, DEVICE, FOUND, Anchor, Region, Search, enter, leave, search
 from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, load, poke, ring
@@ -400,7 +400,7 @@ cdef bint update(Session *session, const Request *request, const Exposure *expos
             return False
     if request.kind == REQUEST_APPLY:
         status = apply(request.index, <char *>exposure.address, exposure.size, exposure.control, &records)
-    elif operate_locked(exposure.control, stripes, records.operator, fragment, shift, records.operands):
+    elif operate_locked(exposure.control, stripes, SERVER, records.operator, fragment, shift, records.operands):
         status = DONE
     if status != DONE and records.operands.result:
         retract(&session.stream, records.operands.result - sizeof(Reply), sizeof(Reply) + padded(request.size))
