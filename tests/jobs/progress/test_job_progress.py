@@ -9,6 +9,14 @@ def test_operations_finish_while_the_target_holds_the_gil(transports):
     assert_finished(run_program("busy_target", 2, OSC_RDMA_TRANSPORTS=transports))
 
 
+def test_a_target_that_computes_serves_more_origins_than_it_polls_rings():
+    assert_finished(run_program("many_origins", 8, OSC_RDMA_TRANSPORTS="shm,fifo"))
+
+
+def test_a_target_that_stops_waiting_after_a_dense_run_is_still_served():
+    assert_finished(run_program("after_dense_waits", 2, OSC_RDMA_TRANSPORTS="shm,fifo"))
+
+
 def test_a_waiter_that_cannot_get_the_gil_back_leaves_the_serving_to_the_agent():
     assert_finished(run_program("waiter_without_gil", 2))
 
