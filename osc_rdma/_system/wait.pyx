@@ -17,7 +17,7 @@ from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 from osc_rdma._system cimport signals
 from osc_rdma._system.atomics cimport acquire, fence, fetch_add, futex_wait, now, peek, relax, release
 from osc_rdma._system.gil cimport release_gil, take_gil_back
-from osc_rdma._system.linux cimport pollfd, ppoll, sched_yield
+from osc_rdma._system.linux cimport pollfd, ppoll, pthread_atfork, sched_yield
 from osc_rdma._system.mpi_library cimport required
 from osc_rdma._system.numba_errors cimport leave_if_abandoned
 
@@ -99,6 +99,12 @@ cdef void offer(Service offered) noexcept:
     service.serve, service.leave, service.catch_up = offered.serve, offered.leave, offered.catch_up
     service.glance = offered.glance
     release(<i64 *>&service.enter, <i64>offered.enter)  # last: a thread without the GIL may be in `start_serving`
+    pthread_atfork(NULL, NULL, withdraw_service)
+
+
+cdef void withdraw_service() noexcept nogil:
+    """A forked child shares its parent's rings, and would apply their requests to its own copy of the memory."""
+    service.enter = service.catch_up = NULL
 
 
 cdef int pause(Waiter *waiter, Progress progress, int rank) except -1 nogil:

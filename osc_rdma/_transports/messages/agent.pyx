@@ -127,13 +127,18 @@ cdef void leave_waiter(bint rests) noexcept nogil:
     fetch_add(&port.servers, -1)
     fence()  # pairs with those in `wake` and `link.send_batch`
     glance()
-    if peek(&rings.stall) or peek(&sockets.stalled) or (acquire(&has_fabrics) and fabrics.has_requests()):
+    if has_leftovers():
         call_server()
+
+
+cdef inline bint has_leftovers() noexcept nogil:
+    """Whether a pass has left work behind, for which no origin will wake the agent."""
+    return peek(&rings.stall) or peek(&sockets.stalled) or (acquire(&has_fabrics) and fabrics.has_requests())
 
 
 cdef void glance() noexcept nogil:
     """Serve what is known to have come. The origin of any later request sees to a server itself."""
-    if has_requests() and (not serve_all(False) or peek(&rings.stall)):
+    if has_requests() and (not serve_all(False) or has_leftovers()):
         call_server()
 
 

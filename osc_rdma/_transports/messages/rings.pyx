@@ -114,7 +114,7 @@ cdef i64 watch(int index) noexcept nogil:
     release(place, index + 1)
     if old >= 0:
         poke(&sessions[old].slot.is_watched, False)
-        fence()  # pairs with the one in `link.send_batch`
+    fence()  # pairs with the one in `link.send_batch`; and an origin that sees the next flag finds `place` set too
     poke(&sessions[index].slot.is_watched, True)
     return old
 
