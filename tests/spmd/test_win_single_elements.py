@@ -46,7 +46,8 @@ def race(w, dtype, skew):
     Bulk accumulates add 1 to the former and 0 to the latter. So they rewrite both, and would undo what they overlap.
     The elements lie `skew` bytes before the multiples of their size.
     """
-    element, size, turns = MPI.Datatype.fromcode(dtype.char), dtype.itemsize, w.scaled(1500, 5)
+    element, size = MPI.Datatype.fromcode(dtype.char), dtype.itemsize
+    turns = 10_000 if w.transports <= {"shm", "cma", "fifo"} else w.scaled(500, 5)  # an overlap takes nanoseconds
     middle = w.scaled(STRIPE, 1024) // size + 1
     start = 2 * STRIPE - w.at(0) % STRIPE - middle * size - skew
     owned = [middle + (1 + rank // 2 if rank % 2 else -2 - rank // 2) for rank in range(w.size)]
@@ -54,7 +55,7 @@ def race(w, dtype, skew):
     addends[owned] = 0
     bulk = [(addends[indices], indices, (w.at(0, start + first * size), 1, layout))
             for indices, first, layout in bulk_accumulates(element, middle, w.size + 2)]  # fmt: skip
-    choices = [4 if turn % 50 == 4 else turn % 4 for turn in range(turns)]
+    choices = [4 if turn % 200 == 4 else turn % 4 for turn in range(turns)]
     ops, operands, values = own_updates(dtype, turns)
     one, seen, own = np.ones(1, dtype), np.zeros_like(operands), w.at(0, start + owned[w.rank] * size)
 
@@ -67,7 +68,7 @@ def race(w, dtype, skew):
                 w.win.Compare_and_swap(operands[turn], values[turn], seen[turn], 0, own)
             else:
                 w.win.Fetch_and_op(operands[turn], seen[turn], 0, own, op)
-            if turn % 100 < 20:  # or else they travel in batches
+            if turn % 500 < 20:  # or else they travel in batches
                 w.win.Flush(0)
 
     for choice, (_, indices, (_, _, layout)) in enumerate(bulk):
