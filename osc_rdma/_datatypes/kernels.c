@@ -214,6 +214,13 @@ void osc_swap_if_equal(char *target, const char *source, const char *compare, ch
     memcpy(result, old, size);
 }
 
+extern int64_t osc_failed_swaps; /* of _system/event_counts.pyx */
+
+static inline int retries(int has_swapped) {
+    if (!has_swapped) atomic_fetch_add((_Atomic int64_t *)&osc_failed_swaps, 1);
+    return !has_swapped;
+}
+
 #define ATOMICALLY(name, T)                                                                                     \
     static inline void name##_atomically(osc_operator o, _Atomic T *target, const name##_t *source,             \
                                          const name##_t *compare, name##_t *result) {                           \
@@ -230,7 +237,7 @@ void osc_swap_if_equal(char *target, const char *source, const char *compare, ch
             do {                                                                                                \
                 new = old;                                                                                      \
                 if (o.op != OP_NO_OP) osc_kernel_of(o)->strided((char *)&new, 0, (const char *)source, NULL, 1); \
-            } while (new != old && !atomic_compare_exchange_weak(target, &old, new));                           \
+            } while (new != old && retries(atomic_compare_exchange_weak(target, &old, new)));                   \
         }                                                                                                       \
         if (result) *result = old;                                                                              \
     }

@@ -12,6 +12,7 @@ from osc_rdma._memory.control cimport ANNOUNCERS, Control
 from osc_rdma._system.atomics cimport (
     compare_swap, fetch_add, fetch_or, i64, load, peek, relax, release, trailing_zeros,
 )
+from osc_rdma._system.event_counts cimport failed_swaps
 
 cdef enum:
     STRIPES = 16
@@ -65,6 +66,7 @@ cdef inline bint lock_stripes(Control *control, unsigned stripes) noexcept nogil
         if compare_swap(&control.stripes[trailing_zeros(left)][0], 0, HELD_HERE) == 0:
             left &= left - 1
         else:
+            fetch_add(&failed_swaps, 1)
             spins -= 1
     for _ in range(0 if left else SPINS):
         if not is_announced(control, stripes):

@@ -12,6 +12,7 @@ from posix.unistd cimport write
 from osc_rdma._memory.segments cimport forked
 from osc_rdma._system cimport spin_lock
 from osc_rdma._system.atomics cimport acquire, exchange, fence, fetch_add, load, now, peek, poke
+from osc_rdma._system.event_counts cimport ring_batches
 from osc_rdma._system.gil cimport release_gil, take_gil_back
 from osc_rdma._system.linux cimport POLLIN, POLLOUT, sched_getcpu
 from osc_rdma._system.wait cimport stay_awake, watch
@@ -72,6 +73,7 @@ cdef inline bint send_batch(LinkState *link) noexcept nogil:
     link.last, link.asked_for = NULL, 0
     cdef bint moved = push(&link.stream)
     if moved and link.port:
+        poke(&ring_batches, peek(&ring_batches) + 1)
         link.must_wake = True
         fence()  # pairs with those in `rings.watch` and `agent.leave_waiter`: they see our tail, or we see their flag
         if not peek(&link.slot.is_watched):
