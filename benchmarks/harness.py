@@ -24,10 +24,27 @@ T = TypeVar("T")
 
 BATCH_SECONDS = 0.004
 CASE_SECONDS = 2.0  # a slower case stops repeating once it has three samples
+NAP_SECONDS = 0.0005
 
 
 class Skip(Exception):
     """Raised on every rank by the set-up of a trial that this window class can't run."""
+
+
+def finish(request: MPI.Request) -> None:
+    """Wait asleep, for what is not timed. An MPI would spin on a processor that other ranks need."""
+    while not request.Test():
+        time.sleep(NAP_SECONDS)
+
+
+def meet(comm: MPI.Intracomm) -> None:
+    finish(comm.Ibarrier())
+
+
+def total(comm: MPI.Intracomm, value: int) -> int:
+    values = np.array([value], np.int64)
+    finish(comm.Iallreduce(MPI.IN_PLACE, values))
+    return int(values[0])
 
 
 class Bench:
@@ -46,12 +63,15 @@ class Bench:
     def choose(self, *, full: T, quick: T) -> T:
         return quick if self.quick else full
 
+    def wants(self, case: Case) -> bool:
+        return self._only in case.title
+
     def compare(self, case: Case, trial: Trial, *, count: int = 0, per: int = 1, repeats: int = 9) -> None:
         """Record the median microseconds of one operation.
 
         `count` fixes the `n` of each batch, which is otherwise calibrated. Each of its steps holds `per` operations.
         """
-        if self._only not in case.title:
+        if not self.wants(case):
             return
         self.progress.begin(case)
         row = Row(case)
@@ -69,7 +89,7 @@ class Bench:
 
     def record(self, case: Case, costs: dict[str, float]) -> None:
         """Record costs that the suite measured by itself."""
-        if self._only in case.title:
+        if self.wants(case):
             self.progress.begin(case)
             self.rows.append(Row(case, costs))
 

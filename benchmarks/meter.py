@@ -1,12 +1,16 @@
-"""What a process has used, as seen from outside osc_rdma: by the kernel, and by a communicator that counts."""
+"""What a process has used, as the kernel, a communicator that counts and system_calls.c see it.
+
+Only batches in rings and failed compare-and-swaps are osc_rdma's own figures.
+"""
 
 import contextlib
+import ctypes
 import os
 import re
 import socket
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -14,8 +18,15 @@ from unittest.mock import patch
 import numpy as np
 from mpi4py import MPI
 
+from osc_rdma._system import event_counts
+
+from .harness import finish, meet
+
 _COMMUNICATES = re.compile("barrier|bcast|gather|scatter|reduce|alltoall|scan|send|split|dup|create_group", re.I)
 _TCP_INFO = struct.Struct("100xI52xI")  # tcpi_total_retrans and tcpi_data_segs_out
+
+_KINDS_OF_CALL = ("system calls", "idle system calls", "futex wakes", "agent wake-ups by request")  # as in C
+EVENTS = ("messages", "ring batches", *_KINDS_OF_CALL, "agent wake-ups", "failed swaps")
 
 _mpi_use: Counter[str] = Counter()
 
@@ -53,13 +64,25 @@ class Meter:
     def __init__(self, comm: MPI.Intracomm) -> None:
         for distance in range(comm.size):
             following, preceding = (comm.rank + distance) % comm.size, (comm.rank - distance) % comm.size
-            comm.Sendrecv_replace(np.zeros(1), following, source=preceding)
-        comm.Barrier()
+            receiving = comm.Irecv(np.zeros(1), preceding)
+            finish(comm.Isend(np.zeros(1), following))
+            finish(receiving)
+        meet(comm)
+        self._calls = _counted_calls()
         self._sockets_of_mpi = set(_segments_sent())
 
     def traffic(self) -> dict[str, float]:
         """So far. A message is a TCP segment with data, be it a batch of requests or of replies."""
         return {name: _mpi_use[name] for name in ("MPI calls", "MPI bytes")} | {"messages": sum(self._connections())}
+
+    def events(self) -> dict[str, int]:
+        """So far, those of `EVENTS` that can be seen. A request or the clock wakes the agent."""
+        return dict(zip(_KINDS_OF_CALL, self._calls, strict=False)) | {
+            "messages": sum(self._connections()),
+            "ring batches": event_counts.count_ring_batches(),
+            "agent wake-ups": _sleeps_of_agent(),
+            "failed swaps": event_counts.count_failed_swaps(),
+        }
 
     def holdings(self) -> dict[str, float]:
         """Memory leaves out the pages of libraries, and counts a shared page once over all ranks."""
@@ -73,6 +96,25 @@ class Meter:
 
     def _connections(self) -> list[int]:
         return [count for inode, count in _segments_sent().items() if inode not in self._sockets_of_mpi]
+
+
+def _counted_calls() -> Iterable[int]:
+    """Point system_calls.c at osc_rdma's library, and return its live counts: none, unless it is preloaded."""
+    process = ctypes.CDLL(None)
+    if not hasattr(process, "counted_calls"):
+        return ()
+    spans = re.findall(r"^(\w+)-(\w+) r-x.*/osc_rdma/_library\.", Path("/proc/self/maps").read_text(), re.M)
+    (ctypes.c_size_t * 2).in_dll(process, "counted_code")[:] = int(spans[0][0], 16), int(spans[-1][1], 16)
+    return (ctypes.c_int64 * len(_KINDS_OF_CALL)).in_dll(process, "counted_calls")
+
+
+def _sleeps_of_agent() -> int:
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            fields = dict(line.split(":\t", 1) for line in (thread / "status").read_text().splitlines())
+            if fields["Name"] == "osc_rdma agent":
+                return int(fields["voluntary_ctxt_switches"])
+    return 0
 
 
 def _segments_sent() -> dict[int, int]:

@@ -11,6 +11,7 @@ NAMES = (
     "requests",
     "epochs",
     "contention",
+    "crowd",
     "busy",
     "paced",
     "regions",

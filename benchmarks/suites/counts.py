@@ -3,20 +3,25 @@
 Run it by itself, once for each rank count. The steps go from few peers to many. Each gives the traffic of one call, and
 what a rank then holds beyond what it had before the first window. A figure is the mean over the ranks, unless it says
 "at most". Only messages over TCP are seen, so neither a card's nor those within a host.
+
+Then come the cases of suite `crowd`, with the events of one operation, at its origin and its target together. System
+calls are seen only under system_calls.c.
 """
 
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 
 import numpy as np
 from mpi4py import MPI
 
 import osc_rdma
 
-from ..harness import Bench
-from ..meter import Meter, counting_copy
+from ..harness import Bench, finish, meet
+from ..meter import EVENTS, Meter, counting_copy
 from ..results import OURS, Case
+from . import crowd
 
 WINDOW_BYTES = 4096
 HOLD_SECONDS = 0.001  # of a contended lock, so that a queue forms
@@ -26,8 +31,8 @@ ONE = np.ones(1, np.uint8)
 class Steps:
     """All methods are collective."""
 
-    def __init__(self, bench: Bench) -> None:
-        self._bench, self._meter = bench, Meter(bench.comm)
+    def __init__(self, bench: Bench, meter: Meter) -> None:
+        self._bench, self._meter = bench, meter
         self._summarise(self._meter.holdings())  # so that the measurement's own memory is not counted
         self._held_at_first = self._meter.holdings()
 
@@ -46,9 +51,9 @@ class Steps:
         self.count(step, call, self._bench.choose(full=10, quick=4))
 
     def _traffic(self) -> dict[str, float]:
-        self._bench.comm.Barrier()
+        meet(self._bench.comm)
         traffic = self._meter.traffic()
-        self._bench.comm.Barrier()
+        meet(self._bench.comm)
         return traffic
 
     def _summarise(self, figures: dict[str, float]) -> dict[str, float]:
@@ -83,11 +88,40 @@ def lock_all(win: MPI.Win, assertion: int = 0) -> None:
     win.Unlock_all()
 
 
+def count_crowd(bench: Bench, meter: Meter) -> None:
+    comm = bench.comm
+
+    def events() -> dict[str, int]:
+        meet(comm)
+        seen = meter.events()
+        meet(comm)
+        return seen
+
+    # Or else a case would connect its rings in whichever turn first prefers them to `cma`.
+    win = osc_rdma.Win.Create(np.zeros(WINDOW_BYTES, np.uint8), comm=comm)
+    win.Fence()
+    swap_with_all(win)
+    win.Free()
+    for flavor, pattern in product(crowd.FLAVORS, crowd.patterns(comm.size)):
+        cases = {name: Case(f"crowd, {flavor}, {pattern.name}", name, unit="") for name in EVENTS}
+        if not any(map(bench.wants, cases.values())):
+            continue
+        turns = max(bench.choose(full=2048, quick=256) // (comm.size * pattern.operations), 2)
+        with pattern.trial(comm, flavor)(osc_rdma.Win) as batch:
+            batch(turns)  # connects to the same targets, and maps their memory
+            before = events()
+            batch(turns)
+            sums = np.array([count - before[name] for name, count in events().items()])
+        finish(comm.Iallreduce(MPI.IN_PLACE, sums))
+        for name, count in zip(before, sums.tolist(), strict=True):
+            bench.record(cases[name], {OURS: count / (comm.size * turns * pattern.operations)})
+
+
 def run(bench: Bench) -> None:
     rank, size = bench.comm.rank, bench.comm.size
     windows: list[MPI.Win] = []
     with counting_copy(bench.comm) as comm:
-        steps = Steps(bench)
+        steps = Steps(bench, meter := Meter(bench.comm))
 
         def allocate() -> None:
             windows.append(osc_rdma.Win.Allocate(WINDOW_BYTES, comm=comm))
@@ -112,3 +146,4 @@ def run(bench: Bench) -> None:
         win.Fence()
         steps.count_repeated("Fence, a swap on all targets of a Create window", partial(swap_with_all, win))
         win.Free()
+    count_crowd(bench, meter)
