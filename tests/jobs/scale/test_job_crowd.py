@@ -28,7 +28,7 @@ class Needs:
 
     messages: float = 2  # if its target is on another host: a request and its reply
     batches: float = 1  # if its target is a neighbour's ordinary memory, and rings carry it
-    copies: float = 1  # system calls, if `cma` carries it instead
+    copies: float = 1  # system calls of its own: those of `cma`, if that carries it instead
     stripes: int = 0  # of the accumulate lock, which it may take
     signals: int = 0  # changes of words on which neighbours may sleep
 
@@ -57,6 +57,7 @@ NEEDS = {
     # A post, and the put with the signal of its completion.
     "Post and Start, 1 KiB to neighbours": Needs(messages=3, batches=2 * 2, copies=2, signals=2 * 2),
     # A small block lies in a segment that is mapped already. The collectives are the MPI's, or in shared memory.
+    # Deferring Ctrl-C takes four calls of `sigaction`, in each of the two calls at most.
     "create and free": Needs(messages=0, batches=0, copies=8, signals=4),
 }
 
