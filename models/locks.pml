@@ -1,4 +1,4 @@
-/* The window locks of osc_rdma/_core/sync/{locks,lock_queue}.pyx: three processes lock two targets.
+/* The window locks of _core/sync/locks.pyx and _memory/lock_protocol.pyx: three processes lock two targets.
  * `make model` checks it.
  *
  * Each fetch-and-add is one step. A loop that polls is a guard, which under weak fairness may miss a lock word that is

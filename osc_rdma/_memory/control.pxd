@@ -12,10 +12,15 @@ cdef enum:
 
 
 cdef struct LockWord:
-    # A lock and its queue: see lock_queue.pyx.
+    # A lock and its queue: see lock_protocol.pyx.
     i64 state                 # counts the holders and the waiters
     i64 arrivals, departures  # count those who have joined the queue, and left it
     i64 stuck_holder          # a rank plus one, which has held the lock word during a long wait of its own
+
+
+cdef struct Meeting:
+    # When a process first found a waiter at the head of a queue. There is one for readers and one for writers.
+    i64 departed, time
 
 
 cdef struct Control:
@@ -24,13 +29,13 @@ cdef struct Control:
     i64 label      # of this rank's long wait: see _diagnosis/hangs/deadlocks.py
     i64[4] padding0
     LockWord lock
-    i64[4] padding1
+    Meeting[2] met_at_lock  # only the rank's own server uses these
     LockWord host_lock  # between `Lock_all` and exclusive locks; only that of a host's first rank is used
-    i64[4] padding2
+    Meeting[2] met_at_host_lock
     i64 completes
     i64 stuck_origin  # a rank plus one, which has owed a `Complete` during a long wait of its own
     i64 entered, applied, posted  # only in the domain of a ledger: see _diagnosis/races/ledger.pyx
-    i64[3] padding3
+    i64[3] padding1
     Anchor anchor
     i64[STRIPE_WORDS][8] stripes
     i64[8] announcers  # in the first: a bit for each line below that has ever been used

@@ -4,7 +4,7 @@ from osc_rdma._datatypes.layout cimport Operator, Span
 from osc_rdma._memory.region_table cimport Region
 from osc_rdma._system.atomics cimport compare_swap, i64, peek, poke
 from osc_rdma._system.wait cimport Progress, Waiter
-from osc_rdma._transports.transfer cimport Kind, Mark, Remote, Status, Transfer
+from osc_rdma._transports.transfer cimport Grant, Kind, Mark, Remote, Status, Transfer
 
 
 cdef struct Counts:
@@ -77,6 +77,10 @@ cdef class Endpoint:
     cdef bint take_rejection(self, Part part, i64 *low, i64 *high) noexcept
     cdef bint signal_outcome(self, Remote remote, i64 offset, i64 failure) except -1
     cdef int look_up(self, Remote remote, i64 offset, Region *region, bint has_gil) except -1 nogil
+    cdef int ask_for_lock(self, Remote remote, int wish, Grant *grant) except -1
+    cdef bint is_granted(self, const Grant *grant, Waiter *waiter) except -1
+    cdef void forget_grant(self, const Grant *grant) noexcept
+    cdef int cancel_lock(self, Remote remote, int wish, i64 number) except -1
 
 
 # These return 0; or to a caller without the GIL, NEEDS_PYTHON: it must take the GIL, and call again.

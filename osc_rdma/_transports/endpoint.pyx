@@ -205,6 +205,21 @@ cdef class Endpoint:
         """Ask the target for its region at `offset`, which has no size if there is none."""
         return fail(UNREACHABLE, self.rank, 0, NULL, has_gil)
 
+    cdef int ask_for_lock(self, Remote remote, int wish, Grant *grant) except -1:
+        """Have the target contend for its lock. Unless this raises, `grant` must stay in place until it is forgotten."""
+        raise NotImplementedError
+
+    cdef bint is_granted(self, const Grant *grant, Waiter *waiter) except -1:
+        """One turn of the wait."""
+        raise NotImplementedError
+
+    cdef void forget_grant(self, const Grant *grant) noexcept:
+        pass
+
+    cdef int cancel_lock(self, Remote remote, int wish, i64 number) except -1:
+        """Leave the queue, or release the lock if it has been granted. This does not wait for the target."""
+        raise NotImplementedError
+
 
 cdef int push(Endpoint endpoint, const Mark *mark, bint has_gil) except -1 nogil:
     """Let a mark be reached while the caller does something else. Return the flush's status."""

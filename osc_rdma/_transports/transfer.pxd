@@ -55,6 +55,13 @@ cdef struct Keeper:
     Counting hold, let_go
 
 
+cdef struct Grant:
+    # The answer that a request for a lock awaits.
+    i64 number   # of the request, once it has been made
+    i64 outcome  # 0 until the answer has come
+    Grant *next
+
+
 cdef struct Mark:
     # A point that an endpoint will reach. Each of its lanes finishes in order.
     i64[LANES] numbers

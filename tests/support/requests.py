@@ -6,7 +6,7 @@ from typing import NamedTuple
 from osc_rdma._core import domain
 from osc_rdma._transports.interface import Role
 
-PUT, GET, ACCUMULATE, APPLY, ADD, SWAP, NOTIFY, LOOK_UP, NOTHING = range(9)
+PUT, GET, ACCUMULATE, APPLY, ADD, SWAP, NOTIFY, LOOK_UP, LOCK, CANCEL, NOTHING = range(11)
 ACKNOWLEDGE, FETCH, INDEXED, STREAMED, RECALLED = 1, 2, 4, 8, 128
 NO_PLACE, PLACES = -1, 128
 NO_OP, SWAP_IF_EQUAL, OPERATIONS, TYPES = 13, 14, 15, 26
@@ -79,7 +79,7 @@ class Generator:
 
     def _atomic(self):
         random = self._random
-        kind = random.choice([ADD, SWAP, NOTIFY, LOOK_UP, NOTHING])
+        kind = random.choice([ADD, SWAP, NOTIFY, LOOK_UP, LOCK, CANCEL, NOTHING])
         exposure = random.choice(self._memories if kind == LOOK_UP else self._words)
         head = request(kind, exposure.key, self._place(exposure, 0, 8), random.choice(_EXTREMES), random.randrange(4))
         return head + bytes(8 * (kind == SWAP))

@@ -12,7 +12,6 @@ cdef class Locks:
     cdef list everyone    # the control blocks that `Lock_all` goes to, once they have been needed
     cdef LockRequest all_held  # by `Lock_all`; None if it has the one host lock
     cdef bint holds_all
-    cdef dict met         # see `LockRequest`
     cdef list unreleased   # requests that an interrupt has kept from leaving their lock words
     cdef set far_host_locks  # control blocks through which this rank has used those of other hosts
 

@@ -1,4 +1,4 @@
-"""Window locks: which lock words each call takes. lock_queue.pyx takes them, and says how callers queue.
+"""Window locks: which lock words each call takes. lock_queue.pyx waits for them.
 
 Each rank has a lock word, its lock. Where the ranks of a host map each other's control blocks, there is one more, the
 host lock, which admits either `Lock_all` holders or holders of exclusive locks on the host's ranks.
@@ -16,13 +16,14 @@ cimport cython
 
 from osc_rdma._core.domain cimport peer_of
 from osc_rdma._core.flush cimport complete_transfers
-from osc_rdma._core.sync.lock_queue cimport Role, host_writer, reader, writer
+from osc_rdma._core.sync.lock_queue cimport OwnRequest, ProxyRequest
 from osc_rdma._core.sync.pscw cimport finish_and_signal
 from osc_rdma._core.sync.remote_counters cimport begin_add, layout, offset_of, signal
 from osc_rdma._core.target cimport CLOSED, SHARED, UNLOCKING, is_pending
+from osc_rdma._memory.lock_protocol cimport EXCLUSIVELY, HURRIED, WITH_HOST_LOCK, Role, host_writer, reader, writer
 from osc_rdma._system cimport atomics
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._system.wait cimport spin_while_set
+from osc_rdma._system.wait cimport glance, spin_while_set
 
 cdef enum:
     TURNS_BEFORE_QUEUEING = 64  # a microsecond or two: a short hold ends sooner than a queue is joined and left
@@ -37,7 +38,7 @@ cdef class Locks:
     def __init__(self, Domain domain not None):
         self.domain, self.team, self.has_host_locks = domain, domain.team, domain.plan.has_host_locks
         self.one_host_lock = self.has_host_locks and not self.team.spans_hosts
-        self.met, self.unreleased, self.far_host_locks = {}, [], set()
+        self.unreleased, self.far_host_locks = [], set()
         domain.locks = self
 
     cdef int lock(self, Peer peer, bint exclusive) except -1:
@@ -45,14 +46,18 @@ cdef class Locks:
         cdef RemoteCounters control = peer.control
         cdef const Role *role = &writer if exclusive else &reader
         cdef RemoteCounters host_lock = host_lock_of(self, control) if exclusive and self.has_host_locks else None
-        cdef LockRequest request
+        cdef OwnRequest request
+        cdef int wish
         release_leftovers(self)
-        if not (control.mapped and enter_both(control, role, host_lock)):
-            request = LockRequest(self.met, held > 0)
+        if not control.mapped and control.endpoint.applies:
+            wish = EXCLUSIVELY * exclusive | WITH_HOST_LOCK * (host_lock is not None) | HURRIED * (held > 0)
+            ProxyRequest(control, wish).acquire(self.unreleased)
+        elif not (control.mapped and enter_both(control, role, host_lock)):
+            request = OwnRequest(2, held > 0, control.mapped != NULL)
             request.add_lock_word(control, LOCK, role)
             if host_lock is not None:
                 request.add_lock_word(host_lock, HOST_LOCK, &host_writer)
-            request.acquire(control.mapped != NULL, self.unreleased)
+            request.acquire(self.unreleased)
         peer.holds_alone, peer.holds_host_lock = exclusive, host_lock is not None
         held += 1
         return 0
@@ -67,20 +72,22 @@ cdef class Locks:
             finish_and_signal(peer, LOCK, -(writer.hold if peer.holds_alone else reader.hold), False)
             peer.target.access = UNLOCKING
             held -= 1
+            if peer.control.mapped and atomics.peek(<i64 *>(peer.control.mapped + LOCK)):
+                glance()  # the next in the queue may be a proxy in this process
         complete_transfers(&peer.target, False, True)
         peer.target.access = CLOSED
         return 0
 
     cdef int lock_all(self) except -1:
         global held
-        cdef LockRequest request = None
+        cdef OwnRequest request = None
         cdef RemoteCounters words
         release_leftovers(self)
         if not (self.one_host_lock and enter(own_host_lock(self), HOST_LOCK, &reader)):
-            request = LockRequest(self.met, held > 0)
+            request = OwnRequest(len(everyone_of(self)), held > 0, self.one_host_lock)
             for words in everyone_of(self):
                 request.add_lock_word(words, HOST_LOCK if self.has_host_locks else LOCK, &reader)
-            request.acquire(self.one_host_lock, self.unreleased)
+            request.acquire(self.unreleased)
         self.all_held, self.holds_all = request, True
         held += 1
         return 0
@@ -92,7 +99,9 @@ cdef class Locks:
         held -= 1
         if request is None:
             return signal(self.host_lock, HOST_LOCK, -reader.hold)
-        return request.give_up(self.unreleased)
+        request.give_up(self.unreleased)
+        glance()
+        return 0
 
     cdef list held_lock_words(self):
         """Each as its control block, its offset there, and whether it is held as a reader."""
@@ -139,7 +148,7 @@ cdef class Locks:
 
 
 cdef inline bint enter(RemoteCounters words, i64 lock_word, const Role *role) except -1:
-    """Take a mapped lock word if nobody contends, as `LockRequest.attempt` would."""
+    """Take a mapped lock word if nobody contends, as `lock_protocol.attempt` would."""
     cdef i64 *state = <i64 *>(words.mapped + lock_word)
     cdef i64 rivals = role.conflicts | role.yields_to
     if atomics.peek(state) & rivals:

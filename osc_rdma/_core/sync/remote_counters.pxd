@@ -1,4 +1,4 @@
-from osc_rdma._memory.control cimport Control
+from osc_rdma._memory.control cimport Control, Meeting
 from osc_rdma._system cimport atomics
 from osc_rdma._system.atomics cimport Bell, i64, ring
 from osc_rdma._system.wait cimport Progress
@@ -12,6 +12,7 @@ cdef class RemoteCounters:
     cdef Remote remote
     cdef Progress progress
     cdef object owner
+    cdef Meeting[2][2] met  # at its lock, and at its host lock
     cdef bint freed    # with its window: nobody will change a word any more
     cdef i64 wait_until_reaches(self, i64 offset, i64 mask, i64 value, int rank) except? -1
 

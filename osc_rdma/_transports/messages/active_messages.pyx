@@ -17,18 +17,19 @@ from osc_rdma._transports.endpoint cimport (
 )
 from osc_rdma._transports.keeper cimport Kept, keep, let_go, new_block
 from osc_rdma._transports.messages.format cimport (
-    ACKNOWLEDGE, FETCH, INDEXED, NO_PLACE, RECALLED, REQUEST_ADD, REQUEST_LOOK_UP, REQUEST_NOTIFY, REQUEST_SWAP,
-    STREAMED, Pattern, described, list_size, padded,
+    ACKNOWLEDGE, FETCH, INDEXED, NO_PLACE, RECALLED, REQUEST_ADD, REQUEST_CANCEL, REQUEST_LOCK, REQUEST_LOOK_UP,
+    REQUEST_NOTIFY, REQUEST_SWAP, STREAMED, WITHDRAWN, Pattern, described, list_size, padded,
 )
 from osc_rdma._transports.messages.layout_cache cimport CacheEntry, Directory, directory_for, find_place, take_place
 from osc_rdma._transports.messages.link cimport (
-    Expected, Link, claim, commit, expect, lock_for_request, poll, send_now, pop_rejection, thread_mark,
+    Expected, Link, claim, commit, expect, forget_grant, lock_for_request, poll, poll_for_grant, pop_rejection,
+    send_now, thread_mark,
 )
 from osc_rdma._transports.messages.replies cimport rejection_of
 from osc_rdma._transports.messages.stream cimport lend_pages
 from osc_rdma._transports.transfer cimport (
-    ACCUMULATE, APPLY, DONE, FAILED, NEEDS_PYTHON, NO_CREDIT, NOT_CONNECTED, QUEUED, Mark, holds_gil, is_contiguous,
-    next_fragment, pass_fragment,
+    ACCUMULATE, APPLY, DONE, FAILED, NEEDS_PYTHON, NO_CREDIT, NOT_CONNECTED, QUEUED, Grant, Mark, holds_gil,
+    is_contiguous, next_fragment, pass_fragment,
 )
 
 from mpi4py import MPI
@@ -220,7 +221,7 @@ cdef class ActiveMessages(Endpoint):
         cdef Request request
         self.wait_until(QUICK, atomic.number, True)
         if pop_rejection(self.link_of(QUICK), atomic.key, &request):
-            raise Error(MPI.ERR_WIN, f"rank {self.rank} has freed the window")
+            raise freed_by(self.rank)
         return atomic.old
 
     cdef int signal(self, Remote remote, i64 offset, i64 value, bint ordered) except -1:
@@ -249,6 +250,33 @@ cdef class ActiveMessages(Endpoint):
         commit(link, request, True)
         return True
 
+    cdef int ask_for_lock(self, Remote remote, int wish, Grant *grant) except -1:
+        cdef Request *request = self.claim_word(QUICK, REQUEST_LOCK, remote, 0, 0)
+        cdef LinkState *link = self.link_of(QUICK)
+        request.index = wish
+        grant[0], link.grants = Grant(link.sent + 1, 0, link.grants), grant
+        commit(link, request, True)
+        add_to_statistic(&self.counts.waits, 1)
+        return 0
+
+    cdef bint is_granted(self, const Grant *grant, Waiter *waiter) except -1:
+        cdef Status status = poll_for_grant(self.link_of(QUICK), grant, waiter, self.progress.oversubscribed)
+        if status > NO_CREDIT:
+            fail(status, self.rank, peek(&self.link_of(QUICK).stream.error), NULL, True)
+        if status == DONE and grant.outcome == WITHDRAWN:
+            raise freed_by(self.rank)
+        return status == DONE
+
+    cdef void forget_grant(self, const Grant *grant) noexcept:
+        forget_grant(self.link_of(QUICK), grant)
+
+    cdef int cancel_lock(self, Remote remote, int wish, i64 number) except -1:
+        cdef Request *request = self.claim_word(QUICK, REQUEST_CANCEL, remote, number, 0)
+        request.index = wish
+        commit(self.link_of(QUICK), request, True)
+        send_now(self.link_of(QUICK))
+        return 0
+
     cdef int look_up(self, Remote remote, i64 offset, Region *region, bint has_gil) except -1 nogil:
         return self.ask_for_region(remote, offset, 0, region, has_gil)
 
@@ -272,6 +300,10 @@ cdef class ActiveMessages(Endpoint):
         finally:
             let_go(answer, has_gil)
         return DONE
+
+
+cdef object freed_by(int rank):
+    return Error(MPI.ERR_WIN, f"rank {rank} has freed the window")
 
 
 cdef inline i64 commit_question(LinkState *link, Request *request, Kept kept, void *answer, i64 size) noexcept nogil:

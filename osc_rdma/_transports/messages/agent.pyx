@@ -20,7 +20,7 @@ from osc_rdma._system.linux cimport (
 )
 from osc_rdma._system.threads cimport start_thread
 from osc_rdma._system.wait cimport Service, offer
-from osc_rdma._transports.messages cimport rings, sockets
+from osc_rdma._transports.messages cimport lock_proxy, rings, sockets
 from osc_rdma._transports.messages.exposures cimport has_exposures, lock_out_servers, stop_serving, try_serving
 from osc_rdma._transports.messages.link cimport tick, ticker
 from osc_rdma._transports.messages.poll_hook cimport (
@@ -62,6 +62,7 @@ cdef i64 has_fabrics = 0
 cdef PollHook hook
 cdef Backoff backoff_in_mpi
 cdef i64 runs_in_mpi = 0
+cdef i64 will_look = 0  # the agent is awake, or will be within a `TICK`
 
 
 cdef void watch(Fabrics offered) noexcept:
@@ -85,16 +86,29 @@ cdef bint has_requests() noexcept nogil:
     return (acquire(&has_fabrics) and fabrics.has_requests()) or rings.has_ring_requests()
 
 
+cdef bint serve_proxies() noexcept nogil:
+    """Under the server lock. No request tells them that a neighbour has released a lock, so the agent keeps looking."""
+    if not peek(&lock_proxy.waiting):
+        return False
+    cdef bint worked = lock_proxy.grant_locks()
+    fence()  # pairs with the one in `sleep`
+    if peek(&lock_proxy.waiting) and not peek(&will_look) and not exchange(&will_look, 1):
+        interrupt_sleep()
+    return worked
+
+
 cdef bint serve_all(bint accept) noexcept nogil:
     cdef bint with_sockets = acquire(&sockets.epoll) >= 0 and (accept or peek(&sockets.sessions))
     cdef bint with_fabrics = acquire(&has_fabrics)
-    if not (with_sockets or with_fabrics or peek(&rings.stall) or has_requests()) or not try_serving():
+    cdef bint is_due = with_sockets or with_fabrics or peek(&rings.stall) or peek(&lock_proxy.waiting) or has_requests()
+    if not is_due or not try_serving():
         return False
     cdef bint worked = rings.serve_rings()
     if with_sockets:
         worked |= sockets.serve_sockets()
     if with_fabrics:
         worked |= fabrics.serve()
+    worked |= serve_proxies()
     stop_serving()
     return worked
 
@@ -138,8 +152,12 @@ cdef inline bint has_leftovers() noexcept nogil:
 
 cdef void glance() noexcept nogil:
     """Serve what is known to have come. The origin of any later request sees to a server itself."""
-    if has_requests() and (not serve_all(False) or has_leftovers()):
-        call_server()
+    if has_requests():
+        if not serve_all(False) or has_leftovers():
+            call_server()
+    elif peek(&lock_proxy.waiting) and try_serving():
+        serve_proxies()
+        stop_serving()
 
 
 cdef void catch_up() noexcept nogil:
@@ -150,6 +168,7 @@ cdef void catch_up() noexcept nogil:
         sockets.serve_events()
     if acquire(&has_fabrics):
         fabrics.serve()
+    serve_proxies()
     stop_serving()
     if has_requests() or peek(&rings.stall) or peek(&sockets.stalled):
         call_server()
@@ -226,28 +245,37 @@ cdef bint sleep(i64 idle, bint relieved) noexcept nogil:
     for index in range(2, 2 + MOST_FABRICS):
         descriptors[index] = pollfd(-1, POLLIN, 0)
     poke(&port.woken, 0)
+    poke(&will_look, 0)
     fetch_add(&port.servers, -1)
-    fence()  # pairs with the one in `wake`
+    fence()  # pairs with those in `wake` and `serve_proxies`
     cdef i64 nanoseconds = sleep_limit(idle)
     if relieved and peek(&sockets.sessions):
         # A waiter is reading the sockets, and each message would wake us for nothing.
         descriptors[1].fd, nanoseconds = -1, STAND_BACK
     if acquire(&has_fabrics) and (for_fabrics := fabrics.before_sleep(&descriptors[2], idle)) != FOREVER:
         nanoseconds = for_fabrics if nanoseconds == FOREVER else min(nanoseconds, for_fabrics)
+    if nanoseconds != FOREVER and nanoseconds <= TICK:
+        poke(&will_look, 1)
     if peek(&waiters) or not has_requests():
         limit.tv_sec, limit.tv_nsec = 0, nanoseconds
         ppoll(descriptors, 2 + MOST_FABRICS, NULL if nanoseconds == FOREVER else &limit, NULL)
         if descriptors[0].revents:
             read(pipe, drained, sizeof(drained))
     fetch_add(&port.servers, 1)
+    poke(&will_look, 1)
     for index in range(2, 2 + MOST_FABRICS):
         by_fabric |= descriptors[index].revents != 0
     return by_fabric
 
 
 cdef i64 sleep_limit(i64 idle) noexcept nogil:
-    if peek(&rings.stall) == FOR_LOCK or peek(&sockets.stalled):
-        return RETRY if idle < TICK_ON else 10 * TICK
+    cdef bint is_stalled = peek(&rings.stall) == FOR_LOCK or peek(&sockets.stalled)
+    if is_stalled and idle < TICK_ON:
+        return RETRY
+    if peek(&lock_proxy.waiting):
+        return min(max(idle // 8, <i64>RETRY), <i64>TICK)
+    if is_stalled:
+        return 10 * TICK
     if peek(&ticker.ticking):
         return TICK
     return SWEEP if peek(&rings.stall) else FOREVER

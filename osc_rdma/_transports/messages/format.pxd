@@ -13,6 +13,8 @@ cdef enum:  # kinds of request; the first four are those of `Kind`
     REQUEST_SWAP     # `size` is the value, and the expected one follows
     REQUEST_NOTIFY   # add `size` if one of the last `blocks` requests of `thread` (0: any) was rejected, or else 1
     REQUEST_LOOK_UP
+    REQUEST_LOCK     # `index` is the wish: see lock_proxy.pyx
+    REQUEST_CANCEL   # the request for a lock whose number is `offset`
     REQUEST_NOTHING
 
 cdef enum:  # flags
@@ -60,6 +62,8 @@ cdef struct Reply:
 
 cdef enum:
     REJECTED = -1
+    GRANTED = -2    # these two answer a request for a lock, at any time, and acknowledge nothing
+    WITHDRAWN = -3  # the window has been freed
 
 
 cdef struct Ring:

@@ -5,7 +5,7 @@ from osc_rdma._transports.keeper cimport Kept
 from osc_rdma._transports.messages.format cimport Request, Slot
 from osc_rdma._transports.messages.port cimport Port, SlotClaim
 from osc_rdma._transports.messages.stream cimport Stream, Wire
-from osc_rdma._transports.transfer cimport Status
+from osc_rdma._transports.transfer cimport Grant, Status
 
 cdef enum:
     CREDITS = 1024  # the most requests that may be unacknowledged
@@ -32,6 +32,7 @@ cdef struct LinkState:
     i64 added, answered, released  # counts of its entries; one is released when its buffer is let go
     Request *rejections
     i64 rejection_count
+    Grant *grants  # that are awaited
     i64 data_key, newest_data, other_data  # the newest transfer, and the newest with another key than that one
     i64 sinking  # the number of the reply that is streaming in
     i64 waiters, seen_by_agent
@@ -66,6 +67,8 @@ cdef i64 commit(LinkState *link, Request *request, bint has_gil) noexcept nogil
 cdef void send_now(LinkState *link) noexcept nogil
 cdef void keep_until(LinkState *link, i64 number, Kept kept, bint has_gil) noexcept nogil
 cdef Status poll(LinkState *link, i64 number, i64 room, bint has_gil, Waiter *waiter, bint is_urgent) noexcept nogil
+cdef Status poll_for_grant(LinkState *link, const Grant *grant, Waiter *waiter, bint is_urgent) noexcept nogil
+cdef void forget_grant(LinkState *link, const Grant *grant) noexcept nogil
 cdef bint pop_rejection(LinkState *link, i64 key, Request *request) noexcept nogil
 
 cdef int thread_mark() noexcept nogil

@@ -384,11 +384,7 @@ cdef inline bint is_overdue(LinkState *link, const Waiter *waiter) noexcept nogi
     return now() - peek(&link.silent_since) >= PATIENCE
 
 
-cdef Status poll(LinkState *link, i64 number, i64 room, bint has_gil, Waiter *waiter, bint is_urgent) noexcept nogil:
-    """One turn of a wait until request `number` is served, and one of `room` bytes could be claimed."""
-    if not room and is_reached(link, number, 0, has_gil):
-        return DONE
-    ask(link, number, has_gil)
+cdef inline Turn take_turn(LinkState *link, bint has_gil, Waiter *waiter) noexcept nogil:
     if waiter:
         watch(waiter, &link.slot.bell if link.slot else NULL,
               link.stream.wire.fd if link.stream.wire else link.stream.fd, &link.waiters)
@@ -398,17 +394,45 @@ cdef Status poll(LinkState *link, i64 number, i64 room, bint has_gil, Waiter *wa
     take_gil_back(thread)
     if turn.moved:
         poke(&link.silent_since, 0)
-    if is_reached(link, number, room, has_gil):
-        return DONE
+    return turn
+
+
+cdef inline Status go_on_waiting(LinkState *link, Turn turn, Waiter *waiter, bint is_urgent, bint again) noexcept nogil:
+    """`again`: wake the target even if that has been done for these requests."""
     if link.port and (is_urgent or is_overdue(link, waiter)):
         lock(link)
-        wake_target(link, True)
+        if again or link.must_wake:
+            wake_target(link, True)
         unlock(link)
     if waiter:
         waiter.events = POLLIN if link.stream.wire or turn.is_flushed else POLLIN | POLLOUT
         if turn.moved:
             stay_awake(waiter)
     return LOST if turn.error else NO_CREDIT
+
+
+cdef Status poll(LinkState *link, i64 number, i64 room, bint has_gil, Waiter *waiter, bint is_urgent) noexcept nogil:
+    """One turn of a wait until request `number` is served, and one of `room` bytes could be claimed."""
+    if not room and is_reached(link, number, 0, has_gil):
+        return DONE
+    ask(link, number, has_gil)
+    cdef Turn turn = take_turn(link, has_gil, waiter)
+    return DONE if is_reached(link, number, room, has_gil) else go_on_waiting(link, turn, waiter, is_urgent, True)
+
+
+cdef Status poll_for_grant(LinkState *link, const Grant *grant, Waiter *waiter, bint is_urgent) noexcept nogil:
+    """One turn of a wait, with the GIL, until the grant has an outcome."""
+    cdef Turn turn = take_turn(link, True, waiter)
+    return DONE if acquire(&grant.outcome) else go_on_waiting(link, turn, waiter, is_urgent, False)
+
+
+cdef void forget_grant(LinkState *link, const Grant *grant) noexcept nogil:
+    cdef Grant **place = &link.grants
+    lock(link)
+    while place[0] != grant:
+        place = &place[0].next
+    place[0] = grant.next
+    unlock(link)
 
 
 cdef bint pop_rejection(LinkState *link, i64 key, Request *request) noexcept nogil:

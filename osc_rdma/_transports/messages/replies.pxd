@@ -6,9 +6,10 @@ from libc.stdlib cimport realloc
 
 from osc_rdma._datatypes.layout cimport copy, unpack
 from osc_rdma._system.atomics cimport i64, poke, release
-from osc_rdma._transports.messages.format cimport REJECTED, Reply, Request, padded
+from osc_rdma._transports.messages.format cimport GRANTED, REJECTED, WITHDRAWN, Reply, Request, padded
 from osc_rdma._transports.messages.link cimport CREDITS, Expected, LinkState
 from osc_rdma._transports.messages.stream cimport Stream, consume, fill_sink, peek_record
+from osc_rdma._transports.transfer cimport Grant
 
 
 cdef inline void acknowledge(LinkState *link, i64 number) noexcept nogil:
@@ -49,6 +50,15 @@ cdef inline void remember_rejection(LinkState *link, const Request *request, i64
     poke(&link.rejection_count, link.rejection_count + 1)
 
 
+cdef inline void note_grant(LinkState *link, Reply reply) noexcept nogil:
+    """Nobody awaits that of a cancelled request."""
+    cdef Grant *grant = link.grants
+    while grant and grant.number != reply.number:
+        grant = grant.next
+    if grant:
+        release(&grant.outcome, reply.size)  # pairs with the acquire in `poll_for_grant`
+
+
 cdef inline bint read_replies(LinkState *link) noexcept nogil:
     cdef Stream *stream = &link.stream
     cdef const char *record
@@ -67,6 +77,11 @@ cdef inline bint read_replies(LinkState *link) noexcept nogil:
         if record == NULL:
             break
         reply = (<const Reply *>record)[0]
+        if reply.size == GRANTED or reply.size == WITHDRAWN:
+            note_grant(link, reply)
+            consume(stream, sizeof(Reply))
+            moved = True
+            continue
         expected = expected_for(link, reply.number) if reply.size > 0 else NULL
         if expected and expected.size != reply.size:
             expected = NULL

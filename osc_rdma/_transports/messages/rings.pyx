@@ -17,7 +17,7 @@ from osc_rdma._transports.messages.format cimport Slot, replies_of, requests_of
 from osc_rdma._transports.messages.port cimport (
     DOORBELLS, FREE, MAX_LINKS, OFFERED, OPEN, REFUSED, RELEASED, ring_doorbell, slot_offset, slot_room,
 )
-from osc_rdma._transports.messages.server cimport FOR_ROOM, RUNNING, Session, serve
+from osc_rdma._transports.messages.server cimport FOR_ROOM, RUNNING, Session, end_session, serve
 from osc_rdma._transports.messages.stream cimport is_unread, open_rings
 
 from osc_rdma._memory import files
@@ -99,6 +99,7 @@ cdef void attend_to_slots() noexcept nogil:
         elif slot_state == RELEASED:
             while session.slot and serve(session):
                 pass
+            end_session(session)
             fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, slot_offset(port, index), slot_room(port))
             if session.slot:
                 start_session(session, session.slot)

@@ -23,4 +23,4 @@ cdef struct Session:
 
 
 cdef bint serve(Session *session) noexcept nogil
-cdef void end_streaming(Session *session) noexcept nogil
+cdef void end_session(Session *session) noexcept nogil

@@ -21,13 +21,14 @@ from osc_rdma._transports.handlers cimport HANDLERS, Records, apply
 from osc_rdma._transports.messages.exposures cimport MEMORY, REGIONS, WORDS, Exposure, exposure_of
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, FETCH, GOODBYE, INDEXED, LEND, NO_PLACE, PLACES, PULLED, PULLED_FRAGMENT, RECALLED,
-    REJECTED, REQUEST_ACCUMULATE, REQUEST_ADD, REQUEST_APPLY, REQUEST_GET, REQUEST_LOOK_UP, REQUEST_NOTHING,
-    REQUEST_NOTIFY, REQUEST_PUT, REQUEST_SWAP, STREAMED, THREAD_MARKS, Pattern, Reply, Request, Source,
-    claim_chunk, described, operator_of, padded,
+    REJECTED, REQUEST_ACCUMULATE, REQUEST_ADD, REQUEST_APPLY, REQUEST_CANCEL, REQUEST_GET, REQUEST_LOCK,
+    REQUEST_LOOK_UP, REQUEST_NOTHING, REQUEST_NOTIFY, REQUEST_PUT, REQUEST_SWAP, STREAMED, THREAD_MARKS, Pattern, Reply,
+    Request, Source, claim_chunk, described, operator_of, padded,
 )
 from osc_rdma._transports.messages.layout_cache cimport recall, remember
+from osc_rdma._transports.messages.lock_proxy cimport cancel, contend, forget_proxies
 from osc_rdma._transports.messages.stream cimport (
-    consume, fill_sink, has_rings, is_flushed, peek_record, push, reserve_buffered, reserve_in_ring, retract,
+    consume, fill_sink, has_rings, is_flushed, peek_record, push, reserve, reserve_buffered, retract,
 )
 from osc_rdma._transports.transfer cimport DONE, LOCK_BUSY, Status
 
@@ -117,7 +118,7 @@ cdef char *reply(Session *session, i64 number, i64 size, i64 room) noexcept nogi
     """Begin a reply that has `room` bytes after its head, or stall and return null."""
     cdef Stream *stream = &session.stream
     cdef i64 total = sizeof(Reply) + padded(room)
-    cdef char *record = reserve_in_ring(stream, total) if has_rings(stream) else reserve_buffered(stream, total)
+    cdef char *record = reserve(stream, total)
     if record == NULL and not has_rings(stream) and push(stream):
         record = reserve_buffered(stream, total)
     if record == NULL:
@@ -168,6 +169,10 @@ cdef bint execute(Session *session, const Request *request, const char *rest) no
             done = transfer(session, request, exposure, rest)
     elif request.kind == REQUEST_LOOK_UP:
         done = look_up(session, request, exposure)
+    elif request.kind == REQUEST_LOCK:
+        contend(&session.stream, session.slot, request, session.served + 1)
+    elif request.kind == REQUEST_CANCEL:
+        cancel(&session.stream, request)
     elif request.kind == REQUEST_NOTHING:
         session.said_goodbye = request.flags & GOODBYE != 0
     else:
@@ -426,3 +431,8 @@ cdef void end_streaming(Session *session) noexcept nogil:
     if exposure and session.detaches >= 0:
         leave(&exposure.control.anchor, session.detaches)
     session.streaming = 0
+
+
+cdef void end_session(Session *session) noexcept nogil:
+    end_streaming(session)
+    forget_proxies(&session.stream)

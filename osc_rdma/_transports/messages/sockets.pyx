@@ -20,7 +20,7 @@ from osc_rdma._system.linux cimport (
 )
 from osc_rdma._transports.messages.authentication cimport BY_ORIGIN, BY_TARGET, Block, block_of, is_same, prove
 from osc_rdma._transports.messages.exposures cimport lock_out_servers, stop_serving
-from osc_rdma._transports.messages.server cimport FOR_LOCK, FOR_ROOM, RUNNING, Session, end_streaming, serve
+from osc_rdma._transports.messages.server cimport FOR_LOCK, FOR_ROOM, RUNNING, Session, end_session, serve
 from osc_rdma._transports.messages.stream cimport CLOSED, close_stream, describe, open_stream
 
 cdef extern from "<sys/timerfd.h>" nogil:
@@ -147,7 +147,7 @@ cdef void drop(Connection *connection) noexcept nogil:
     unproven -= connection.accepted != 0
     poke(&sessions, sessions - (connection.accepted == 0))
     poke(&stalled, stalled - (session.stall == FOR_LOCK))
-    end_streaming(session)
+    end_session(session)
     subscribe(EPOLL_CTL_DEL, session.stream.fd, 0, NULL)  # a child may have the socket open until its `exec`
     close_stream(&session.stream)
     free(connection)

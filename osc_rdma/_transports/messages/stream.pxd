@@ -124,3 +124,8 @@ cdef inline void retract(Stream *stream, const char *record, i64 size) noexcept 
         stream.written -= stride(stream, record - place_in(stream, stream.writing, 0), size)
     else:
         stream.outgoing.end -= size + sizeof(i64) * has_rings(stream)
+
+
+cdef inline char *reserve(Stream *stream, i64 size) noexcept nogil:
+    """Room for a reply, or null."""
+    return reserve_in_ring(stream, size) if has_rings(stream) else reserve_buffered(stream, size)

@@ -11,7 +11,7 @@ from libc.stdlib cimport calloc, free
 from osc_rdma._system.atomics cimport exchange, i64, load, now, peek, poke
 from osc_rdma._system.linux cimport pollfd
 from osc_rdma._transports.messages.agent cimport FOREVER, MOST_FABRICS, Fabrics, call_server, interrupt_sleep, watch
-from osc_rdma._transports.messages.server cimport RUNNING, Session, end_streaming, serve
+from osc_rdma._transports.messages.server cimport RUNNING, Session, end_session, serve
 from osc_rdma._transports.messages.stream cimport CLOSED, close_stream, open_stream
 from osc_rdma._transports.ofi.channels cimport Channel, close_channel, fail, mark_ready, owing, progress, ready
 from osc_rdma._transports.ofi.posting cimport agent, lock, pthread_self, unlock, used, watch_uses
@@ -73,7 +73,7 @@ cdef bint attend(Channel *channel) noexcept nogil:
         mark_ready(channel)
     unlock()
     if error and session:
-        end_streaming(session)
+        end_session(session)
         session.stream.wire = NULL  # it may be gone
         close_stream(&session.stream)
         free(session)
