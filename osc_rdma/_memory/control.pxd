@@ -7,6 +7,7 @@ from osc_rdma._system.atomics cimport Bell, i64
 cdef enum:
     STRIPE_WORDS = 17  # see accumulate_lock.pxd
     ANNOUNCERS = 32
+    CALLS = 16
     ROUNDS = 32
     POSTS_A_WORD = 62
 
@@ -21,6 +22,13 @@ cdef struct LockWord:
 cdef struct Meeting:
     # When a process first found a waiter at the head of a queue. There is one for readers and one for writers.
     i64 departed, time
+
+
+cdef struct Call:
+    # Where a waiter that is far back in the queue of a rank's lock hears that only one writer is left ahead of it.
+    Bell bell
+    i64 writers  # the count of writers in the ticket that was called last
+    i64[5] padding
 
 
 cdef struct Control:
@@ -40,5 +48,6 @@ cdef struct Control:
     i64[STRIPE_WORDS][8] stripes
     i64[8] announcers  # in the first: a bit for each line below that has ever been used
     i64[ANNOUNCERS][8] announced
+    Call[CALLS] calls
     i64[2][ROUNDS] fences
     i64[1] posts   # a bit for each rank

@@ -1,4 +1,4 @@
-from osc_rdma._memory.control cimport LockWord, Meeting
+from osc_rdma._memory.control cimport Call, Control, LockWord, Meeting
 from osc_rdma._system.atomics cimport Bell, i64
 
 cdef enum:  # the words of a `LockWord`
@@ -39,6 +39,7 @@ cdef struct QueueEntry:
     const Role *role
     LockWord *mapped  # null: through the messenger
     Bell *bell
+    Call *calls       # null unless it is a rank's lock, and mapped
     const Messenger *messenger
     void *context
     Meeting *met     # two, which outlast the contender
@@ -60,6 +61,9 @@ cdef bint attempt(Contender *contender) except -1 nogil
 cdef bint advance(Contender *contender) except -1 nogil
 cdef int leave_queue(QueueEntry *entry, i64 held) except -1 nogil
 cdef i64 queue_ahead(const QueueEntry *entry) noexcept nogil
+cdef Call *call_for(const QueueEntry *entry) noexcept nogil
+cdef bint is_called(const QueueEntry *entry, const Call *call) noexcept nogil
+cdef void map_entry(QueueEntry *entry, Control *control, bint is_host_lock) noexcept nogil
 
 
 cdef inline bint is_free(const QueueEntry *entry) noexcept nogil:

@@ -9,6 +9,9 @@ Order rests on tickets, which only advise. A waiter marks `state`, so that newco
 `arrivals`. It has its turn once `departures` has caught up with the ticket. It departs when it has the lock or gives
 up; departing early only lets another waiter try early.
 
+On mapped words, those with two or more writers ahead leave the lock word's cache line alone. Each watches a `Call`, on
+a line that its ticket chooses, and a writer that departs calls the next but one. A call only advises too.
+
 Two rules keep the queues from causing a deadlock:
 - All contenders list their lock words in one order, and draw a ticket only after their turn at those before.
 - A waiter that is kept from a free lock word only by other waiters passes them after a while: see `may_pass`.
@@ -19,7 +22,8 @@ can contend in the place of an origin.
 
 from libc.stdint cimport int32_t
 
-from osc_rdma._system.atomics cimport fetch_add, load, now, ring
+from osc_rdma._memory.control cimport CALLS
+from osc_rdma._system.atomics cimport exchange, fetch_add, load, now, ring
 
 cdef extern from * nogil:
     int leading_zeros "__builtin_clzll"(unsigned long long value)
@@ -44,6 +48,11 @@ host_writer = Role(WRITER, READERS, WRITER_MARK, READER_MARKS, WRITER_TICKET)
 
 
 # Reaching the words
+
+cdef void map_entry(QueueEntry *entry, Control *control, bint is_host_lock) noexcept nogil:
+    entry.mapped, entry.bell = &control.host_lock if is_host_lock else &control.lock, &control.bell
+    entry.calls = NULL if is_host_lock else &control.calls[0]
+
 
 cdef inline int fetch(QueueEntry *entry, int word, i64 value) except -1 nogil:
     """Add to a word. Its old value is in `seen` after `finish`."""
@@ -94,6 +103,8 @@ cdef int leave_queue(QueueEntry *entry, i64 held) except -1 nogil:
     if entry.queued:
         post(entry, DEPARTURES, entry.role.ticket)
         entry.queued = False
+        if entry.calls and entry.role == &writer:
+            call_next_but_one(entry)
     return send(entry)
 
 
@@ -118,6 +129,24 @@ cdef inline i64 ahead(const QueueEntry *entry, i64 ticket) noexcept nogil:
 
 cdef i64 queue_ahead(const QueueEntry *entry) noexcept nogil:
     return TURN * ahead(entry, WRITER_TICKET) + ahead(entry, READER_TICKET)
+
+
+cdef Call *call_for(const QueueEntry *entry) noexcept nogil:
+    """Null unless the waiter is far back."""
+    if entry.calls == NULL or not entry.queued or ahead(entry, WRITER_TICKET) < 2:
+        return NULL
+    return &entry.calls[count_of(entry.seen[ARRIVALS], WRITER_TICKET) & (CALLS - 1)]
+
+
+cdef bint is_called(const QueueEntry *entry, const Call *call) noexcept nogil:
+    return load(&call.writers) == count_of(entry.seen[ARRIVALS], WRITER_TICKET)
+
+
+cdef void call_next_but_one(QueueEntry *entry) noexcept nogil:
+    cdef int32_t writers = count_of(load(&entry.mapped.departures) + WRITER_TICKET, WRITER_TICKET)
+    if <int32_t>(count_of(load(&entry.mapped.arrivals), WRITER_TICKET) - writers) >= 0:  # or nobody is that far back
+        exchange(&entry.calls[writers & (CALLS - 1)].writers, writers)
+        ring(&entry.calls[writers & (CALLS - 1)].bell)
 
 
 cdef inline bint is_behind(const QueueEntry *entry, i64 marks, i64 ticket) noexcept nogil:

@@ -37,7 +37,7 @@ cdef struct Waiter:
 
 cdef struct Service:
     # How a waiting thread stands in for the agent.
-    void (*enter)() noexcept nogil
+    void (*enter)(i64 time) noexcept nogil
     bint (*serve)() noexcept nogil
     void (*leave)(bint rests) noexcept nogil
     void (*catch_up)() noexcept nogil

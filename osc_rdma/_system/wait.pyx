@@ -115,7 +115,7 @@ cdef int pause(Waiter *waiter, Progress progress, int rank) except -1 nogil:
         waiter.began = waiter.active = waiter.progressed = waiter.checked = waiter.watched = now()
         waiter.flowed = waiter.shy_until = 0
         if waiter.bell or may_serve(waiter):
-            start_serving(waiter)
+            start_serving(waiter, waiter.began)
     elif not has_plain_condition(waiter) and may_serve(waiter):
         start_serving(waiter)
     if waiter.serving and service.serve():
@@ -369,10 +369,10 @@ cdef inline bint may_serve(const Waiter *waiter) noexcept nogil:
     return not waiter.has_gil or is_only_thread()
 
 
-cdef inline void start_serving(Waiter *waiter) noexcept nogil:
+cdef inline void start_serving(Waiter *waiter, i64 time=0) noexcept nogil:
     if acquire(<i64 *>&service.enter) and not waiter.serving:
         waiter.serving = True
-        service.enter()
+        service.enter(time or now())
 
 
 cdef inline void stop_serving(Waiter *waiter, bint rests=False) noexcept nogil:

@@ -10,12 +10,12 @@ from cpython.ref cimport PyObject
 from libc.stdlib cimport calloc, free
 
 from osc_rdma._core.sync.remote_counters cimport layout, offset_of, read
-from osc_rdma._memory.control cimport LockWord
+from osc_rdma._memory.control cimport Call, Control
 from osc_rdma._memory.lock_protocol cimport (
-    EXCLUSIVELY, TURN, WITH_HOST_LOCK, Messenger, QueueEntry, advance, attempt, host_writer, is_free, leave_queue,
-    queue_ahead, reader, writer,
+    EXCLUSIVELY, TURN, WITH_HOST_LOCK, Messenger, QueueEntry, advance, attempt, call_for, host_writer, is_called,
+    is_free, leave_queue, map_entry, queue_ahead, reader, writer,
 )
-from osc_rdma._system.atomics cimport Bell, now
+from osc_rdma._system.atomics cimport now
 from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause
 from osc_rdma._transports.endpoint cimport Atomic
 
@@ -24,7 +24,8 @@ import contextlib
 from mpi4py import MPI
 
 cdef enum:  # nanoseconds
-    LONGEST_REST = 250_000     # for each 1 of a queue's length
+    LONGEST_REST = 250_000    # for each 1 of a queue's length
+    UNCALLED_LOOK = 50_000    # between the looks of a waiter that is far back, which may have to pass
     LOOK_EVERY = 500_000_000  # during a wait for a grant
 
 cdef i64 LOCK = offset_of(&layout().lock), HOST_LOCK = offset_of(&layout().host_lock)
@@ -165,7 +166,7 @@ cdef class OwnRequest(LockRequest):
         self.places.append(place)
         entry.role, entry.met = role, words.met[lock_word == HOST_LOCK]
         if words.mapped:
-            entry.mapped, entry.bell = <LockWord *>(words.mapped + lock_word), <Bell *>words.mapped
+            map_entry(entry, <Control *>words.mapped, lock_word == HOST_LOCK)
         else:
             place.answers, entry.messenger, entry.context = {}, &by_atomics, <void *>place
         self.contender.count += 1
@@ -178,19 +179,24 @@ cdef class OwnRequest(LockRequest):
         return 0
 
     cdef bint wait_at_entry(self) except -1:
-        """Until all lock words are held, which returns True; or until another is awaited, which has another bell."""
+        """Until all lock words are held, which returns True; or until the wait needs another bell."""
         cdef int index = self.contender.awaited
         cdef const QueueEntry *entry = &self.contender.entries[index]
         cdef Place place = self.places[index]
         cdef Waiter waiter
-        cdef i64 ahead_at_first = queue_ahead(entry), due
-        begin(&waiter, entry.bell)
+        cdef i64 ahead_at_first = queue_ahead(entry), due = 0
+        cdef Call *call = call_for(entry)
+        begin(&waiter, &call.bell if call else entry.bell)
         waiter.word = word_for_diagnosis(place.lock_word, entry.role == &reader)
         try:
-            while self.contender.awaited == index:
+            while self.contender.awaited == index and call_for(entry) == call:
                 waiter.cause = NULL if is_free(entry) else <PyObject *>place.words
                 pause(&waiter, place.words.progress, ANYONE)
-                if entry.mapped == NULL and queue_ahead(entry) > TURN:
+                if call and not is_called(entry, call):
+                    if now() < max(due, waiter.began + UNCALLED_LOOK) and not waiter.sleeping:
+                        continue
+                    due = now() + UNCALLED_LOOK
+                elif entry.mapped == NULL and queue_ahead(entry) > TURN:
                     due = now()
                     due += time_to_rest(due - waiter.began, ahead_at_first, queue_ahead(entry))
                     while now() < due:

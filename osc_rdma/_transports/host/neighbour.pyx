@@ -22,6 +22,7 @@ from osc_rdma._transports.endpoint cimport Counts, count_transfer, empty_mark
 from osc_rdma._transports.host.cross_memory cimport move, move_bytes
 from osc_rdma._transports.keeper cimport Kept, keep
 from osc_rdma._transports.messages.active_messages cimport BULK, QUICK, ActiveMessages
+from osc_rdma._transports.messages.agent cimport note_large_copy
 from osc_rdma._transports.messages.format cimport ACKNOWLEDGE, ONE_OFFER, PULLED, Request, Source, claim_chunk
 from osc_rdma._transports.messages.link cimport (
     LinkState, claim, commit, expect, keep_until, lock_for_request, send_now, pop_rejection,
@@ -51,6 +52,7 @@ cdef enum:
     SETBACK = 4       # for a longer gap; one alone doesn't end a dense run
     FEW_TURNS = 24    # of a wait, which take far less than the gap
     RECENT = 50_000   # nanoseconds, within which a target that has polled is taken to be waiting
+    COPYING = 1_000_000  # and one that has begun a large copy, to be busy
 
 cdef i64 own_pid = getpid()
 cdef i64 last_used_any = 0  # of all endpoints
@@ -171,6 +173,9 @@ cdef class NeighbourEndpoint(ActiveMessages):
         )
         if shares and self.link_of(QUICK) == NULL:
             return NOT_CONNECTED
+        if shares:  # ranks that all copy would only do each other's halves, and wait for them
+            note_large_copy(peek(&self.last_used))
+            shares = peek(&self.last_used) - peek(&self.link_of(QUICK).port.copied) > COPYING
         if shares and peek(&self.link_of(QUICK).port.is_confined):  # its agent would take the core from its program
             shares = self.has_polled() or self.is_attended()
         if not enter_region(transfer):

@@ -120,8 +120,7 @@ cdef inline void set_attended(bint is_attended) noexcept nogil:
         poke(&port.is_attended, is_attended)
 
 
-cdef void enter_waiter() noexcept nogil:
-    cdef i64 time = now()
+cdef void enter_waiter(i64 time) noexcept nogil:
     poke(&waits_in_run, peek(&waits_in_run) + 1 if time - peek(&last_wait) < RUN_GAP else 0)
     poke(&last_wait, time)
     fetch_add(&waiters, 1)
@@ -148,6 +147,10 @@ cdef void leave_waiter(bint rests) noexcept nogil:
 cdef inline bint has_leftovers() noexcept nogil:
     """Whether a pass has left work behind, for which no origin will wake the agent."""
     return peek(&rings.stall) or peek(&sockets.stalled) or (acquire(&has_fabrics) and fabrics.has_requests())
+
+
+cdef void note_large_copy(i64 time) noexcept nogil:
+    poke(&port.copied, time)
 
 
 cdef void glance() noexcept nogil:

@@ -114,6 +114,14 @@ cdef inline bint has_work(LinkState *link) noexcept nogil:
     return not is_flushed(&link.stream) or link.must_wake or link.acknowledged < link.asked
 
 
+cdef inline bint ask_on_batch(LinkState *link) noexcept nogil:
+    """Have the newest request ask for an acknowledgement, unless it has left."""
+    if link.last:
+        link.last.flags |= ACKNOWLEDGE
+        poke(&link.asked, link.sent)
+    return link.last != NULL
+
+
 cdef bint tick() noexcept nogil:
     """Move along the links that their owners have left alone since the last tick. Say whether any has work left."""
     if not spin_lock.try_lock(&links_lock):
@@ -126,6 +134,7 @@ cdef bint tick() noexcept nogil:
         else:
             if has_work(link):
                 unfinished = True
+                ask_on_batch(link)  # or else a flush would need a message of its own
                 send_batch(link)
                 if link.seen_by_agent == link.sent:
                     read_replies(link)
@@ -349,9 +358,7 @@ cdef inline void ask(LinkState *link, i64 number, bint has_gil) noexcept nogil:
     if peek(&link.asked) >= number:
         return
     lock_for_request(link, has_gil)
-    if link.last:
-        link.last.flags |= ACKNOWLEDGE
-        poke(&link.asked, link.sent)
+    if ask_on_batch(link):
         unlock(link)
     elif (request := claim(link, sizeof(Request))) != NULL:
         request.kind, request.flags = REQUEST_NOTHING, ACKNOWLEDGE

@@ -10,8 +10,8 @@ from libc.string cimport memset
 
 from osc_rdma._memory.control cimport Control
 from osc_rdma._memory.lock_protocol cimport (
-    EXCLUSIVELY, HURRIED, WITH_HOST_LOCK, Contender, QueueEntry, advance, attempt, host_writer, leave_queue, reader,
-    writer,
+    EXCLUSIVELY, HURRIED, WITH_HOST_LOCK, Contender, QueueEntry, advance, attempt, host_writer, leave_queue,
+    map_entry, reader, writer,
 )
 from osc_rdma._system.atomics cimport fence, poke, ring
 from osc_rdma._transports.messages.exposures cimport WORDS, Exposure, exposure_of
@@ -49,9 +49,10 @@ cdef bint prepare(Proxy *proxy, const Request *request) noexcept nogil:
     cdef Control *host = exposure.host_lock_block if exposure.host_lock_block else own
     cdef QueueEntry *entries = proxy.entries
     entries[0].role = &writer if request.index & EXCLUSIVELY else &reader
-    entries[0].mapped, entries[0].bell, entries[0].met = &own.lock, &own.bell, own.met_at_lock
-    entries[1].role = &host_writer
-    entries[1].mapped, entries[1].bell, entries[1].met = &host.host_lock, &host.bell, own.met_at_host_lock
+    entries[0].met = own.met_at_lock
+    map_entry(&entries[0], own, False)
+    entries[1].role, entries[1].met = &host_writer, own.met_at_host_lock
+    map_entry(&entries[1], host, True)
     proxy.contender = Contender(entries, 2 if request.index & WITH_HOST_LOCK else 1, request.index & HURRIED != 0, 0, 0)
     proxy.key = request.key
     return True

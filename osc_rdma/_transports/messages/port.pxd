@@ -29,7 +29,8 @@ cdef struct Port:
     i64[14] padding1
     i64[DOORBELLS] doorbells  # a bit for each slot: it has requests, and its ring is not watched
     i64 polls    # counts the turns of a thread that waits in the MPI
-    i64[15] padding2
+    i64 copied   # when the program last began a large copy of its own
+    i64[14] padding2
     i64[MAX_LINKS] states
 
 
