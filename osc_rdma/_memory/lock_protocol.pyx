@@ -206,9 +206,13 @@ cdef bint advance(Contender *contender) except -1 nogil:
             return False
         contender.turns += 1
     for index in range(contender.count):
-        if not is_free(&contender.entries[index]):
-            look(&contender.entries[index], False)
-    if first_taken(contender) >= 0 or not attempt(contender):
+        entry = &contender.entries[index]
+        if not is_free(entry):
+            look(entry, False)
+        if not is_free(entry):  # a look at those after it could cost a round trip each
+            contender.awaited = index
+            return False
+    if not attempt(contender):
         contender.awaited = first_taken(contender)
         return False
     for index in range(contender.count):

@@ -19,8 +19,6 @@ from osc_rdma._system.atomics cimport Bell, now
 from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause
 from osc_rdma._transports.endpoint cimport Atomic
 
-import contextlib
-
 from mpi4py import MPI
 
 cdef enum:  # nanoseconds
@@ -41,8 +39,10 @@ cdef class LockRequest:
         try:
             return self.take()
         except BaseException:
-            with contextlib.suppress(MPI.Exception):  # the first exception names the cause
+            try:  # not `contextlib.suppress`, whose bytecode would let a second interrupt in before `give_up`
                 self.give_up(unreleased)
+            except MPI.Exception:
+                pass  # the first exception names the cause
             raise
 
     cdef int give_up(self, list unreleased) except -1:
