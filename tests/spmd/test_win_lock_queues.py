@@ -2,20 +2,31 @@
 
 import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from mpi4py import MPI
 from support.interrupt import assert_interruptible
+from support.lock_words import (
+    ARRIVALS,
+    DEPARTURES,
+    HOST_LOCK,
+    LOCK,
+    STATE,
+    assert_lock_words_are_clear,
+    increment,
+    keep_progressing_until,
+    receive,
+    waiting_here,
+    words_of,
+)
 from support.threads import needs_threads
-from support.windows import WORLD, expose, keep_progressing, locked
+from support.windows import WORLD, expose, keep_progressing, locked, noise
 
 needs_peer = pytest.mark.skipif(WORLD.size < 2, reason="needs two ranks")
 needs_three = pytest.mark.skipif(WORLD.size < 3, reason="needs a holder and two ranks that wait")
 
-# The two lock words of a control block, and the fields of each.
-LOCK, HOST_LOCK = 8, 16
-STATE, ARRIVALS, DEPARTURES = range(3)
 WRITER_MARK = 1 << 55
 
 
@@ -28,45 +39,6 @@ def holding(win, kind, target=0):
     else:
         with locked(win, target, MPI.LOCK_SHARED if kind == "shared" else MPI.LOCK_EXCLUSIVE):
             yield
-
-
-def words_of(w):
-    return np.frombuffer(w.win._core.domain.memory.control, "u8")
-
-
-def waiting_here(w, lock_words=(LOCK, HOST_LOCK)):
-    """How many tickets are out at this rank's lock words."""
-    words = words_of(w)
-    tickets = [(int(words[each + ARRIVALS]) - int(words[each + DEPARTURES])) % (1 << 64) for each in lock_words]
-    return sum(sum(divmod(count, 1 << 32)) for count in tickets)
-
-
-def keep_progressing_until(condition):
-    while not condition():
-        keep_progressing(0.001)
-
-
-def receive(w, source):
-    """Unlike a blocking receive, this leaves the processor to the others."""
-    keep_progressing_until(lambda: w.comm.Iprobe(source))
-    return w.comm.recv(source=source)
-
-
-def increment(w, target):
-    """Not atomic, so it needs the lock. Return the old value."""
-    value = np.zeros(1, "i8")
-    w.win.Get(value, target, w.at(target))
-    w.win.Flush(target)
-    w.win.Put(value + 1, target, w.at(target))
-    return int(value[0])
-
-
-def assert_lock_words_are_clear(w):
-    """Collective. Releases may still be on their way; one that is missing ends the test at its time limit."""
-    w.comm.Barrier()
-    words = words_of(w)
-    keep_progressing_until(lambda: not (words[LOCK + STATE] or words[HOST_LOCK + STATE] or waiting_here(w)))
-    w.comm.Barrier()
 
 
 @pytest.mark.parametrize("tickets", [0, (1 << 31) - 2, (1 << 32) - 2], ids=["new", "signs turn", "counts wrap"])
@@ -274,4 +246,39 @@ def test_threads_lock_different_targets_at_once():
         for thread in threads:
             thread.join()
         assert w.settled()[0] == rounds * w.size
+        assert_lock_words_are_clear(w)
+
+
+@needs_peer
+@needs_threads
+def test_a_thread_that_waits_for_a_lock_holds_up_no_other_thread_at_that_target():
+    sent = noise(1 << 20)
+    with expose("allocate", np.zeros(1, "i8")) as w, expose("create", np.zeros_like(sent)) as other:
+        assert_lock_words_are_clear(w)
+
+        def wait_for_the_lock():
+            with locked(w.win, 0):
+                return increment(w, 0)
+
+        if w.rank == 0:
+            with locked(w.win, 0):
+                w.comm.send(None, 1)
+                keep_progressing_until(lambda: waiting_here(w))
+                w.comm.send(None, 1)
+                receive(w, 1)
+                w.local[0] = 7
+        elif w.rank == 1:
+            receive(w, 0)
+            with ThreadPoolExecutor(1) as pool:
+                waiter = pool.submit(wait_for_the_lock)
+                receive(w, 0)
+                for size in (8, 4096, sent.size):
+                    got = np.zeros(size, "u1")
+                    with locked(other.win, 0):
+                        other.win.Put(sent[-size:], 0)
+                    with locked(other.win, 0, MPI.LOCK_SHARED):
+                        other.win.Get(got, 0)
+                    assert np.array_equal(got, sent[-size:])
+                w.comm.send(None, 0)
+            assert waiter.result() == 7
         assert_lock_words_are_clear(w)
