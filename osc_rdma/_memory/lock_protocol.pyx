@@ -71,11 +71,11 @@ cdef inline int post(QueueEntry *entry, int word, i64 value) except -1 nogil:
     return 0
 
 
-cdef inline int send(QueueEntry *entry) except -1 nogil:
+cdef int send(QueueEntry *entry) except -1 nogil:
     return 0 if entry.mapped else entry.messenger.send(entry.context)
 
 
-cdef inline int finish(QueueEntry *entry) except -1 nogil:
+cdef int finish(QueueEntry *entry) except -1 nogil:
     return 0 if entry.mapped else entry.messenger.finish(entry.context, entry.seen)
 
 

@@ -14,15 +14,16 @@ from osc_rdma._team.agreement import Gathered, agree, gather, gather_values
 
 
 def find(comm: MPI.Intracomm) -> Gathered[str]:
-    """Collective: a name for each rank's host."""
+    """Collective: a name for each rank's host. Hosts are numbered by their first ranks, so alike in every run."""
     places = gather_values(comm, agree(comm, _own_place))
     numbers = places.numbers
     if len({place[1] for place in places.values}) < len({place[1:] for place in places.values}):
         # Containers that share a host, or hosts that merely share a kernel? The MPI knows.
         numbers = numbers[np.frombuffer(gather(comm, [_first_neighbour(comm)]), np.int64)]
-    used = np.unique(numbers)
-    names = ["/".join(places.values[number]) for number in used]
-    return Gathered(names, np.searchsorted(used, numbers).astype(np.int32))
+    _, first_ranks, inverse = np.unique(numbers, return_index=True, return_inverse=True)
+    firsts = np.sort(first_ranks)
+    names = ["/".join(places.values[number]) for number in numbers[firsts]]
+    return Gathered(names, np.searchsorted(firsts, first_ranks[inverse]).astype(np.int32))
 
 
 def meet_neighbours(comm: MPI.Intracomm, hosts: Gathered[str], own: Address) -> dict[int, Address]:

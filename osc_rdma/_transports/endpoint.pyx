@@ -206,7 +206,7 @@ cdef class Endpoint:
         return fail(UNREACHABLE, self.rank, 0, NULL, has_gil)
 
     cdef int ask_for_lock(self, Remote remote, int wish, Grant *grant) except -1:
-        """Have the target contend for its lock. Unless this raises, `grant` must stay in place until it is forgotten."""
+        """Have the target contend for its lock. Unless this raises, `grant` must stay until it is forgotten."""
         raise NotImplementedError
 
     cdef bint is_granted(self, const Grant *grant, Waiter *waiter) except -1:

@@ -22,7 +22,7 @@ from osc_rdma._transports.messages.format cimport (
 )
 from osc_rdma._transports.messages.layout_cache cimport CacheEntry, Directory, directory_for, find_place, take_place
 from osc_rdma._transports.messages.link cimport (
-    Expected, Link, claim, commit, expect, forget_grant, lock_for_request, poll, poll_for_grant, pop_rejection,
+    Expected, Link, claim, commit, expect, lock_for_request, poll, poll_for_grant, pop_rejection, remove_grant,
     send_now, thread_mark,
 )
 from osc_rdma._transports.messages.replies cimport rejection_of
@@ -268,7 +268,7 @@ cdef class ActiveMessages(Endpoint):
         return status == DONE
 
     cdef void forget_grant(self, const Grant *grant) noexcept:
-        forget_grant(self.link_of(QUICK), grant)
+        remove_grant(self.link_of(QUICK), grant)
 
     cdef int cancel_lock(self, Remote remote, int wish, i64 number) except -1:
         cdef Request *request = self.claim_word(QUICK, REQUEST_CANCEL, remote, number, 0)

@@ -68,7 +68,7 @@ cdef void send_now(LinkState *link) noexcept nogil
 cdef void keep_until(LinkState *link, i64 number, Kept kept, bint has_gil) noexcept nogil
 cdef Status poll(LinkState *link, i64 number, i64 room, bint has_gil, Waiter *waiter, bint is_urgent) noexcept nogil
 cdef Status poll_for_grant(LinkState *link, const Grant *grant, Waiter *waiter, bint is_urgent) noexcept nogil
-cdef void forget_grant(LinkState *link, const Grant *grant) noexcept nogil
+cdef void remove_grant(LinkState *link, const Grant *grant) noexcept nogil
 cdef bint pop_rejection(LinkState *link, i64 key, Request *request) noexcept nogil
 
 cdef int thread_mark() noexcept nogil

@@ -430,10 +430,13 @@ cdef Status poll(LinkState *link, i64 number, i64 room, bint has_gil, Waiter *wa
 cdef Status poll_for_grant(LinkState *link, const Grant *grant, Waiter *waiter, bint is_urgent) noexcept nogil:
     """One turn of a wait, with the GIL, until the grant has an outcome."""
     cdef Turn turn = take_turn(link, True, waiter)
-    return DONE if acquire(&grant.outcome) else go_on_waiting(link, turn, waiter, is_urgent, False)
+    if acquire(&grant.outcome):
+        return DONE
+    # The target may have stalled on the replies to earlier requests, which we have just read.
+    return go_on_waiting(link, turn, waiter, is_urgent, peek(&link.acknowledged) < peek(&link.asked))
 
 
-cdef void forget_grant(LinkState *link, const Grant *grant) noexcept nogil:
+cdef void remove_grant(LinkState *link, const Grant *grant) noexcept nogil:
     cdef Grant **place = &link.grants
     lock(link)
     while place[0] != grant:

@@ -47,24 +47,33 @@ def values():
         assert list(gather_values(WORLD, WORLD.rank == odd_one)) == [rank == odd_one for rank in range(WORLD.size)]
 
 
-def queue():
+def round_trips_behind_writers(lock, unlock):
     """Rank 1 waits half a second for the lock of rank 0, behind the tickets of 1,000 writers."""
-    win = Win.Allocate(8, comm=WORLD)
+    win, round_trips = Win.Allocate(8, comm=WORLD), None
     if WORLD.rank == 0:
         words = np.frombuffer(win._core.domain.memory.control, "u8")
         with locked(win, 0):
             words[ARRIVALS] = 1000 * WRITER_TICKET
             WORLD.Barrier()
-            network.wait_until(lambda: words[ARRIVALS] == 1001 * WRITER_TICKET)
+            network.wait_until(lambda: words[ARRIVALS] > 1000 * WRITER_TICKET)
             time.sleep(0.5)
             words[DEPARTURES] = 1000 * WRITER_TICKET
     else:
         WORLD.Barrier()
-        with locked(win, 0):
-            round_trips = sum(counts["waits"] for counts in win.stats().values())
-        # Each rest is a quarter of the wait so far: from 1 µs to 0.5 s, that makes 59.
-        assert 4 <= round_trips < 100, round_trips
+        lock(win)
+        round_trips = sum(counts["waits"] for counts in win.stats().values())
+        unlock(win)
     win.Free()
+    return WORLD.bcast(round_trips, 1)
+
+
+def queue():
+    # The request, and a look for the diagnosis of hangs every half second.
+    round_trips = round_trips_behind_writers(lambda win: win.Lock(0), lambda win: win.Unlock(0))
+    assert 1 <= round_trips < 6, round_trips
+    # Each rest is a quarter of the wait so far: from 1 µs to 0.5 s, that makes 59.
+    round_trips = round_trips_behind_writers(Win.Lock_all, Win.Unlock_all)
+    assert 4 <= round_trips < 100, round_trips
 
 
 play(peers, values, queue)
