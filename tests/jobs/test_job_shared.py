@@ -42,6 +42,7 @@ def test_a_scenario_that_overruns_fails_with_its_stack(jobs, path, monkeypatch):
 
 
 def test_a_bad_exit_is_a_failure(jobs, path):
-    assert jobs.run_file(path, 2, "atexit.register(os._exit, 3)").status == 0
+    # Without the Finalize, MPICH's launcher now and then leaves the other rank waiting in its own.
+    assert jobs.run_file(path, 2, "atexit.register(lambda: (MPI.Finalize(), os._exit(3)))").status == 0
     with pytest.raises(AssertionError, match="at the exit"):
         jobs.end()
