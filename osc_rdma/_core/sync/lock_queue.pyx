@@ -9,7 +9,7 @@ cimport cython
 from cpython.ref cimport PyObject
 from libc.stdlib cimport calloc, free
 
-from osc_rdma._core.sync.remote_counters cimport layout, offset_of, read
+from osc_rdma._core.sync.remote_counters cimport HOST_LOCK, LOCK, read
 from osc_rdma._memory.control cimport Call, Control
 from osc_rdma._memory.lock_protocol cimport (
     EXCLUSIVELY, TURN, WITH_HOST_LOCK, Messenger, QueueEntry, advance, attempt, call_for, host_writer, is_called,
@@ -25,8 +25,6 @@ cdef enum:  # nanoseconds
     LONGEST_REST = 250_000    # for each 1 of a queue's length
     UNCALLED_LOOK = 50_000    # between the looks of a waiter that is far back, which may have to pass
     LOOK_EVERY = 500_000_000  # during a wait for a grant
-
-cdef i64 LOCK = offset_of(&layout().lock), HOST_LOCK = offset_of(&layout().host_lock)
 
 
 cdef class LockRequest:

@@ -18,7 +18,7 @@ from osc_rdma._core.domain cimport peer_of
 from osc_rdma._core.flush cimport complete_transfers
 from osc_rdma._core.sync.lock_queue cimport OwnRequest, ProxyRequest
 from osc_rdma._core.sync.pscw cimport finish_and_signal
-from osc_rdma._core.sync.remote_counters cimport begin_add, layout, offset_of, signal
+from osc_rdma._core.sync.remote_counters cimport HOST_LOCK, LOCK, begin_add, signal
 from osc_rdma._core.target cimport CLOSED, SHARED, UNLOCKING, is_pending
 from osc_rdma._memory.lock_protocol cimport EXCLUSIVELY, HURRIED, WITH_HOST_LOCK, Role, host_writer, reader, writer
 from osc_rdma._system cimport atomics
@@ -27,8 +27,6 @@ from osc_rdma._system.wait cimport glance, spin_while_set
 
 cdef enum:
     TURNS_BEFORE_QUEUEING = 64  # a microsecond or two: a short hold ends sooner than a queue is joined and left
-
-cdef i64 LOCK = offset_of(&layout().lock), HOST_LOCK = offset_of(&layout().host_lock)
 
 cdef i64 held = 0  # locks of this process, in all its windows
 

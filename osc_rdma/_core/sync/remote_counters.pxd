@@ -5,6 +5,8 @@ from osc_rdma._system.wait cimport Progress
 from osc_rdma._transports.endpoint cimport Atomic, Endpoint
 from osc_rdma._transports.transfer cimport Remote
 
+cdef i64 LOCK, HOST_LOCK  # the offsets of a control block's lock words
+
 
 cdef class RemoteCounters:
     cdef char *mapped  # null: through the endpoint
@@ -41,16 +43,12 @@ cdef inline i64 fetch_add(RemoteCounters words, i64 offset, i64 value) except? -
 
 
 cdef inline Atomic begin_add(RemoteCounters words, i64 offset, i64 value):
-    """`fetch_add` in two steps, so that round trips overlap. `finish` is the second."""
+    """`fetch_add` in two steps, so that round trips overlap. Unless the words are mapped, `Endpoint.finish` follows."""
     if words.mapped == NULL:
         return words.endpoint.fetch_add(words.remote, offset, value)
     cdef Atomic atomic = Atomic.__new__(Atomic)
     atomic.old = fetch_add(words, offset, value)
     return atomic
-
-
-cdef inline i64 finish(RemoteCounters words, Atomic atomic) except? -1:
-    return atomic.old if words.mapped else words.endpoint.finish(atomic)
 
 
 cdef inline int signal(RemoteCounters words, i64 offset, i64 value) except -1:

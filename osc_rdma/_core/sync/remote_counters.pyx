@@ -10,6 +10,8 @@ from mpi4py import MPI
 
 from osc_rdma._system.errors import Error
 
+LOCK, HOST_LOCK = offset_of(&layout().lock), offset_of(&layout().host_lock)
+
 
 def control_size(i64 ranks):
     return sizeof(Control) + ranks // POSTS_A_WORD * sizeof(i64)

@@ -3,12 +3,11 @@
 from osc_rdma._core.domain cimport Domain, peer_of
 from osc_rdma._core.sync.locks cimport Locks
 from osc_rdma._core.sync.pscw cimport post_bit, post_word
-from osc_rdma._core.sync.remote_counters cimport RemoteCounters, layout, offset_of, read
+from osc_rdma._core.sync.remote_counters cimport HOST_LOCK, LOCK, RemoteCounters, layout, offset_of, read
 from osc_rdma._core.target cimport STARTED, Peer
 from osc_rdma._memory.control cimport Control
 from osc_rdma._system.atomics cimport i64, peek, poke
 
-cdef i64 LOCK = offset_of(&layout().lock), HOST_LOCK = offset_of(&layout().host_lock)
 cdef i64 COMPLETES = offset_of(&layout().completes), POSTS = offset_of(&layout().posts)
 
 cdef dict NOTICES = {

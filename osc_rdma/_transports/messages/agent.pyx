@@ -173,7 +173,7 @@ cdef void catch_up() noexcept nogil:
         fabrics.serve()
     serve_proxies()
     stop_serving()
-    if has_requests() or peek(&rings.stall) or peek(&sockets.stalled):
+    if has_requests() or has_leftovers():
         call_server()
 
 
