@@ -115,7 +115,10 @@ def test_middling_transfers_leave_a_target_alone_that_does_not_wait(flavor):
         if not has_both_ways(w):
             pytest.skip("needs cma and fifo")
         buffer = buffer_like(w)
+        if w.rank == w.size - 1:
+            WORLD.send(None, 0)  # until now it may have been waiting in that collective
         if w.rank == 0:
+            WORLD.recv(source=w.size - 1)
             with w.epoch():
                 put_and_get_back(w, buffer, rounds=500)
                 w.win.Put(np.ones(1, "i8"), w.left, w.at(w.left))
