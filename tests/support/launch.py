@@ -72,6 +72,7 @@ def _environment(settings):
     """The caller's settings of osc_rdma are left out: each test names those that it is about."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("OSC_RDMA_")}
     inherited.pop("PYTHONOPTIMIZE", None)  # it would strip the programs' assertions
+    inherited.pop("PYTHONUNBUFFERED", None)  # `print` would write word by word, and the ranks' lines would mix
     path = os.pathsep.join(filter(None, [str(TESTS), str(_subject()), os.environ.get("PYTHONPATH")]))
     python = {"PYTHONPATH": path, "PYTHONFAULTHANDLER": "1", "OPENBLAS_NUM_THREADS": "1"}
     return OPEN_MPI_SETTINGS | inherited | python | settings
