@@ -22,7 +22,7 @@ from osc_rdma._core.sync.notify import Counters, Doorbell
 from osc_rdma._core.window_spec import default_spec
 from osc_rdma._diagnosis.domains import create_domain
 from osc_rdma._direct import Callback, Descriptor, Entry, Flag, Registry, stale
-from osc_rdma._memory.device.arrays import may_be_on_device
+from osc_rdma._memory.device.foreign import may_be_on_device
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
 from osc_rdma._system.guard import Guard

@@ -23,11 +23,12 @@ NAMES = (
     "store",
     "notify",
     "compiled",
+    "gpu",
     "checking",
     "examples",
     "scale",
     "counts",
 )
-ON_REQUEST = ("demo", "checking", "scale", "counts")
+ON_REQUEST = ("demo", "gpu", "checking", "scale", "counts")
 
 SUITES = {name: import_module(f"{__name__}.{name}") for name in NAMES}

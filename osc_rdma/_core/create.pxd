@@ -13,7 +13,7 @@ cdef class Creation:
     cdef public object plan
     cdef public object registered      # the transport whose keys the records have, or None
     cdef public object devices         # the window's transport for device memory, if it has been opened
-    cdef public i64 device_key
+    cdef public object on_device       # the `Registration` of its memory there, once it has one
     cdef public tuple offered_file     # its descriptor and inode, while rank 0 makes a shared window
     cdef readonly BarrierSlot slot     # for barriers without MPI; after an exchange, None on all ranks or on none
     cdef bint announced                # peers have been sent this rank's record

@@ -7,7 +7,7 @@ from osc_rdma._core.window_memory import WindowMemory
 from osc_rdma._core.window_spec import WindowSpec
 from osc_rdma._team.shm_collectives import BarrierSlot
 from osc_rdma._team.team import Team
-from osc_rdma._transports.interface import Transport
+from osc_rdma._transports.interface import Registration, Transport
 from osc_rdma._transports.plan import Plan
 
 @final
@@ -17,7 +17,7 @@ class Creation:
     memory: WindowMemory
     plan: Plan
     registered: Transport | None
-    device_key: int
+    on_device: Registration | None
     devices: Transport | None
     offered_file: tuple[int, int] | None
     comm: Final[MPI.Intracomm]

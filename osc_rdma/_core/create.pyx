@@ -153,7 +153,9 @@ cdef int describe(Creation self, Record *record) except -1:
         record.key = self.memory.registrations[DATA].key
         record.rdma_key = self.memory.registrations[DATA].rdma_key
     if self.memory.on_device:
-        record.home, record.key = DEVICE, self.device_key
+        record.home = DEVICE
+        if self.on_device is not None:
+            record.key, record.rdma_key = self.on_device.key, self.on_device.rdma_key
     elif spec.flavor == CREATE and record.size and not segments.holds(record.address, record.size):
         record.home = PRIVATE
     return 0

@@ -21,7 +21,7 @@ cdef class Domain:
     cdef readonly list held         # clients' objects that own memory which peers reach
     cdef public str closed          # why it can't be used; None while it can
     cdef readonly bint is_freed
-    cdef object opened_devices
+    cdef readonly object opened_devices
     cdef readonly object fences     # its client's `Fences` and `Locks`, or None
     cdef object locks
     cdef public object observer     # None, or what makes `Peer.observer` by `for_peer`, and ends by `close`

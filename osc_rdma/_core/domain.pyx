@@ -112,8 +112,9 @@ cdef class Domain:
                 check()
                 self.complete_all(False)
                 self.memory.views.clear()  # so that their owners see which ones the program still has
-                if self.opened_devices is not None:
-                    self.opened_devices.let_go()
+                for peer in self.touched if self.opened_devices is not None else ():
+                    if (<Peer>peer).device is not None:
+                        (<Peer>peer).device.close_mappings(True)
             except MPI.Exception as error:
                 self.complaint = error
             self.closing = begin_barrier(self.team, self.number, self.slot, self.complaint is not None)
@@ -156,7 +157,7 @@ cdef int let_go(Domain self, str reason) except -1:
     self.closed, self.is_freed = reason, True
     for peer in self.touched:
         peer.control.freed = True
-        peer.deferred = peer.observer = None
+        peer.deferred = peer.observer = peer.device = None
     self.memory.close(self.plan.atomic_domain, self.opened_devices)
     if self.slot is not None:
         self.slot.vacate()

@@ -36,8 +36,9 @@ cdef i64 empty_other_queues(Peer peer, bint local) except -1 with gil:
         peer.observer.complete_all(local)
     if peer.deferred is not None:
         peer.deferred.send()
-    # A transfer's own flush leaves out those that are deferred.
-    cdef i64 issued = acquire(&peer.target.completed if peer.in_transfer or peer.holds_back else &peer.target.issued)
+    # A transfer's own flush leaves out those that are deferred or staged.
+    cdef bint is_partial = peer.in_transfer or peer.holds_back or (peer.is_staging and peer.device is not None)
+    cdef i64 issued = acquire(&peer.target.completed if is_partial else &peer.target.issued)
     if peer.device is not None:
         peer.device.complete_all(local)
     return issued

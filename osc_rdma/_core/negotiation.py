@@ -18,7 +18,7 @@ from osc_rdma._system import limits
 from osc_rdma._system.errors import Error
 from osc_rdma._team import collectives
 from osc_rdma._team.agreement import gather, gather_values, raise_together
-from osc_rdma._transports.interface import Memory, Role
+from osc_rdma._transports.interface import Role
 from osc_rdma._transports.selection import Selection
 
 if TYPE_CHECKING:
@@ -40,7 +40,8 @@ def negotiate(creation: Creation) -> None:
         _agree(creation, _check_memory)
         ordinary = _lowest_rank(creation, not creation.memory.maps_peers) >= 0
     dynamic = flavor == MPI.WIN_FLAVOR_DYNAMIC
-    plan = creation.plan = Selection.of(creation.team).plan(creation.spec.settings, ordinary or dynamic, dynamic)
+    optional = dynamic or (creation.peers.any_device and not ordinary)  # an agent serves what can't be mapped
+    plan = creation.plan = Selection.of(creation.team).plan(creation.spec.settings, ordinary or optional, optional)
     if plan.atomic_domain:
         _agree(creation, lambda _: setattr(creation, "plan", plan.opened(creation.number)))
     if creation.peers.any_device or (plan.keyed and plan.keyed is not creation.registered):
@@ -153,7 +154,7 @@ def _register(creation: Creation) -> None:
     creation.registered = plan.keyed
     if memory.on_device:
         creation.devices = plan.devices.open(creation.number, plan.ruled_out)
-        creation.device_key = creation.devices.register(Memory(Role.DATA, memory.view.address, memory.view.size)).key
+        creation.on_device = creation.devices.expose(memory.view.owner)
 
 
 def _serve_host_lock(creation: Creation) -> None:

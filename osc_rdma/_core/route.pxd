@@ -1,5 +1,5 @@
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.transfer cimport Transfer
+from osc_rdma._transports.transfer cimport Transfer, has_device_operand
 
 cdef enum Protocol:
     NO_PROTOCOL
@@ -14,7 +14,9 @@ cdef enum Protocol:
     BY_DEVICE
     STAGED
     ACROSS_REGIONS
-    DETACHED  # in no table: the region has gone amid the transfer
+    # In no table:
+    AFTER_STAGED  # an accumulate must first wait for those that are being staged
+    DETACHED      # the region has gone amid the transfer
 
 cdef enum:
     BLOCK = 65536  # bytes, at most, of a MAPPED_BLOCK, and under one taking of the accumulate lock
@@ -43,6 +45,6 @@ cdef inline Protocol choose(const Route *route, const Transfer *transfer) noexce
     cdef int layout = STRIDED_TARGET if transfer.target.shape else CONTIGUOUS
     if transfer.source.shape or transfer.result.shape:
         layout = STRIDED_ORIGIN
-    cdef bint from_device = transfer.source.device or transfer.result.device
+    cdef bint from_device = has_device_operand(transfer)
     cdef const Choice *choices = route.choices[<int>transfer.kind][layout][<int>transfer.aim.memory][from_device != 0]
     return choices[transfer.target.bytes > choices[0].largest].protocol

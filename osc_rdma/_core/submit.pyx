@@ -12,22 +12,22 @@ from osc_rdma._core.domain cimport keep_mpi_going
 from osc_rdma._core.flush cimport complete_transfers
 from osc_rdma._core.protocols.across_regions cimport across_regions, check_pieces
 from osc_rdma._core.protocols.mapped cimport submit_mapped
+from osc_rdma._core.protocols.on_device cimport device_of, finish_staged
 from osc_rdma._core.protocols.remote_accumulate cimport accumulate_in_fragments
-from osc_rdma._core.protocols.staging cimport wait_for_stream, with_host_operands
 from osc_rdma._core.regions.region_cache cimport Regions
 from osc_rdma._core.route cimport (
-    ACROSS_REGIONS, BY_DEVICE, BY_ENDPOINT, DETACHED, FRAGMENTS, NATIVE_ACCUMULATE, NO_PROTOCOL, STAGED, Protocol,
-    choose,
+    ACROSS_REGIONS, AFTER_STAGED, BY_DEVICE, BY_ENDPOINT, DETACHED, FRAGMENTS, NATIVE_ACCUMULATE, NO_PROTOCOL, STAGED,
+    Protocol, choose,
 )
 from osc_rdma._core.target cimport is_in_range, mark_dirty
-from osc_rdma._system.atomics cimport i64, peek, poke
+from osc_rdma._system.atomics cimport i64, peek
 from osc_rdma._system.wait cimport ANYONE, Progress, Waiter, begin, pause
 from osc_rdma._transports.endpoint cimport (
     Completion, Endpoint, add_to_statistic, count_transfer, fail, follow, new_completion, remove_reason,
 )
 from osc_rdma._transports.transfer cimport (
-    DONE, GET, LOCK_BUSY, NEEDS_PYTHON, OUT_OF_RANGE, PUT, QUEUED, REGION_UNKNOWN, SPLIT, UNREACHABLE, Status, aim_at,
-    describe_bytes, holds_gil, local_span,
+    ACCUMULATE, DONE, GET, LOCK_BUSY, NEEDS_PYTHON, OUT_OF_RANGE, PUT, QUEUED, REGION_UNKNOWN, SPLIT, UNREACHABLE,
+    Status, aim_at, describe_bytes, holds_gil,
 )
 
 
@@ -47,6 +47,8 @@ cdef inline Status submit(Target *target, Transfer *transfer) noexcept nogil:
     cdef Protocol protocol = choose(target.route, transfer)
     if transfer.advance.done and protocol != transfer.protocol:
         protocol = DETACHED
+    elif transfer.kind >= ACCUMULATE and peek(&target.staged_updates) and protocol != STAGED and protocol != BY_DEVICE:
+        protocol = protocol if transfer.is_staged or transfer.advance.done else AFTER_STAGED
     transfer.protocol = protocol
     if protocol == BY_ENDPOINT:
         add_to_statistic(&target.origin.stream, 1)
@@ -98,21 +100,25 @@ cdef int start_now(Peer peer, Transfer *transfer) except -1:
 cdef int run_in_python(Peer peer, Transfer *transfer) except -1 with gil:
     """The protocols and the endpoints that need it. They may wait."""
     cdef Regions regions = <Regions>peer.regions
+    if transfer.protocol == AFTER_STAGED:
+        return finish_staged(peer)
     if regions is not None and regions.needs_round_trips(transfer):
         transfer.advance.is_submitted = regions.with_round_trips(peer, transfer, run_in_python)
         return 0
     cdef Protocol protocol = <Protocol>transfer.protocol
     if protocol == BY_ENDPOINT or (protocol == NATIVE_ACCUMULATE and peer.endpoint.accumulates(transfer.operator)):
+        count_transfer(&peer.endpoint.counts, transfer)
         start_on(peer, peer.endpoint, transfer)
     elif protocol == NATIVE_ACCUMULATE or protocol == FRAGMENTS:
         if protocol == NATIVE_ACCUMULATE:  # fragments must not overtake the accumulates that were handed down
             complete_transfers(&peer.target, False, True)
         accumulate_in_fragments(peer, transfer, start_now)
-    elif protocol == BY_DEVICE:
-        wait_for_stream(local_span(transfer))
-        start_on(peer, device_of(peer), transfer)
-    elif protocol == STAGED:
-        with_host_operands(peer, transfer, start_now)
+    elif protocol == BY_DEVICE or protocol == STAGED:
+        if transfer.aim.memory == SPLIT:
+            check_pieces(peer, transfer)
+        start_on(peer, device_of(peer, start_now), transfer)
+        if not transfer.aim.is_known:
+            return 0
     elif protocol == ACROSS_REGIONS:
         across_regions(peer, transfer, start_now)
     else:
@@ -122,20 +128,10 @@ cdef int run_in_python(Peer peer, Transfer *transfer) except -1 with gil:
 
 
 cdef inline int start_on(Peer peer, Endpoint endpoint, Transfer *transfer) except -1:
-    count_transfer(&endpoint.counts, transfer)
     try:
         return endpoint.start(transfer)
     finally:
         mark_dirty(&peer.target)
-
-
-cdef Endpoint device_of(Peer peer):
-    if peer.device is None:
-        endpoint = peer.domain.devices().endpoint(peer.rank)
-        if peer.device is None:  # or another thread was quicker
-            poke(&peer.target.has_other_queues, True)
-            peer.device = endpoint
-    return peer.device
 
 
 cdef int check_range(Peer peer, const Transfer *transfer) except -1:

@@ -40,7 +40,7 @@ cdef struct Target:
     # All that a transfer or a flush needs. Its `Peer` holds the objects that it points to.
     int rank
     MemoryKind memory
-    bint is_observed
+    bint is_observed   # each access must be a `Transfer`: for an observer, or lest it overtake staged accumulates
     Access access
     i64 size, unit
     i64 shift          # if it is mapped: from a displacement in bytes to an address here
@@ -56,6 +56,7 @@ cdef struct Target:
     i64 issued, completed  # transfers that need a flush
     i64 reported           # so many of them are complete, and have left no error to raise
     i64 has_other_queues   # than its endpoint's: an observer's, that of deferred transfers, or a device's
+    i64 staged_updates     # accumulates that wait for their operands, or for their turn: see staging.pyx
     i64 is_dirty           # it is in its origin's list
     Target *next_dirty
     CounterBlock counters  # none until notify.pyx has found them
@@ -69,7 +70,7 @@ cdef class Peer:
     cdef RemoteCounters control
     cdef object regions
     cdef Endpoint endpoint
-    cdef Endpoint device      # for its device memory, once that has been needed
+    cdef Endpoint device      # for its device memory and for ours, once that has been needed
     cdef Endpoint observer    # takes each transfer and each flush first, or None: see _diagnosis/
     cdef Endpoint deferred    # transfers that would have to wait for the target, or None: see deferred.pyx
     cdef bint holds_back      # the observer has transfers which it has yet to begin
@@ -78,8 +79,9 @@ cdef class Peer:
     cdef bint unchecked       # the lock was taken with MODE_NOCHECK
     cdef bint holds_alone     # the lock is exclusive
     cdef bint holds_host_lock  # it includes that of the target's host
-    cdef Guard fragment_lock  # of accumulates in fragments, and of running what is deferred
+    cdef Guard fragment_lock  # of accumulates in fragments, and of running what is deferred or staged
     cdef bint in_transfer     # its holder is amid a transfer, which no deferred one may interrupt
+    cdef bint is_staging      # likewise, which no staged one may interrupt
 
     cdef bint can_follow(self) noexcept
     cdef object refusal(self, i64 low, i64 high)

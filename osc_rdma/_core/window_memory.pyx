@@ -7,7 +7,7 @@ from osc_rdma._core.sync.remote_counters cimport layout, offset_of
 from osc_rdma._system.atomics cimport load
 
 from osc_rdma._core.sync.remote_counters import control_size
-from osc_rdma._memory.device.arrays import DeviceBuffer
+from osc_rdma._memory.device.foreign import DeviceBuffer
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._memory.segments import leave_to_viewers
 from osc_rdma._transports.interface import Memory, Role

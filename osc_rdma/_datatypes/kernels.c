@@ -1,7 +1,6 @@
 #include "kernels.h"
 
 #include <stdatomic.h>
-#include <string.h>
 
 /* The loader picks a clone by processor, so one wheel is fast everywhere. It needs glibc's indirect functions. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_ADDRESS__)
@@ -27,31 +26,6 @@ STORED(long, long double) STORED(quad, quad)
 STORED_COMPLEX(c4, uint16_t) STORED_COMPLEX(c8, float) STORED_COMPLEX(c16, double)
 STORED_COMPLEX(clong, long double) STORED_COMPLEX(cquad, quad)
 
-static inline float float_of(uint32_t bits) { float value; memcpy(&value, &bits, 4); return value; }
-static inline uint32_t bits_of(float value) { uint32_t bits; memcpy(&bits, &value, 4); return bits; }
-
-static inline float from_half(uint16_t half) {
-    uint32_t sign = (uint32_t)(half & 0x8000) << 16, rest = (uint32_t)(half & 0x7fff) << 13;
-    if ((half & 0x7c00) == 0x7c00) return float_of(sign | 0x7f800000 | rest);
-    return float_of(sign | bits_of(float_of(rest) * 0x1p112f));
-}
-
-/* Drop `count` low bits, rounding to nearest and ties to even. */
-static inline uint32_t round_off(uint32_t bits, int count) {
-    return (bits + (1u << (count - 1)) - 1 + ((bits >> count) & 1)) >> count;
-}
-
-static inline uint16_t to_half(float value) {
-    uint32_t sign = (bits_of(value) >> 16) & 0x8000, rest = bits_of(value) & 0x7fffffff;
-    if (value != value) return sign | 0x7e00;
-    if (rest >= bits_of(0x1p16f)) return sign | 0x7c00;
-    /* Next to 0.5, floats are as far apart as subnormal halves, so the addition does the rounding. */
-    if (rest < bits_of(0x1p-14f)) return sign | (bits_of(float_of(rest) + 0.5f) - bits_of(0.5f));
-    return sign | round_off(rest - (112u << 23), 13);
-}
-
-static inline float from_brain(uint16_t brain) { return float_of((uint32_t)brain << 16); }
-static inline uint16_t to_brain(float value) { return value != value ? 0x7fc0 : round_off(bits_of(value), 16); }
 #define SAME(x) (x)
 
 /* The loops of kernel `k`, whose `k_at` applies the i-th of the packed operands to one element. */

@@ -3,19 +3,9 @@
 #define OSC_RDMA_KERNELS_H
 
 #include <stdint.h>
+#include <string.h>
 
-/* Both lists travel in messages, and elements.py names their members in the same order. */
-enum {
-    OP_SUM, OP_PROD, OP_MIN, OP_MAX, OP_BAND, OP_BOR, OP_BXOR, OP_LAND, OP_LOR, OP_LXOR,
-    OP_MINLOC, OP_MAXLOC, OP_REPLACE, OP_NO_OP, OP_SWAP_IF_EQUAL, OP_COUNT
-};
-enum {
-    TYPE_NONE,
-    TYPE_i1, TYPE_i2, TYPE_i4, TYPE_i8, TYPE_i16, TYPE_u1, TYPE_u2, TYPE_u4, TYPE_u8,
-    TYPE_b1, TYPE_b2, TYPE_b4, TYPE_b8, TYPE_b16,
-    TYPE_f2, TYPE_brain, TYPE_f4, TYPE_f8, TYPE_long, TYPE_quad,
-    TYPE_c4, TYPE_c8, TYPE_c16, TYPE_clong, TYPE_cquad, TYPE_COUNT
-};
+#include "elements.h"
 
 /* A pair has a value `type` and an `index` type, and is packed without padding; otherwise `index` is TYPE_NONE. */
 typedef struct { uint32_t op : 8, type : 8, index : 8, unused : 8; } osc_operator;

@@ -59,8 +59,8 @@ cdef struct Span:
     i64 address, bytes
     i64 low, high
     const Shape *shape
-    bint device      # the processor must not touch it
-    i64 stream       # if so, the one whose work on it comes first; or 0
+    int device       # unless 0, the number of the `Gpu` that has it: the processor must not touch it
+    i64 stream       # if so, the handle of the one whose work on it comes first
     PyObject *owner  # borrowed: whoever keeps the span past the call keeps this, for the memory and the shape
 
 
@@ -114,7 +114,7 @@ cdef inline void contiguous(Span *span, i64 address, i64 size, PyObject *owner) 
     span.bytes = size
     span.high = address + size
     span.shape = NULL
-    span.device = False
+    span.device = 0
     span.owner = owner
 
 

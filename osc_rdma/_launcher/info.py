@@ -24,7 +24,10 @@ def report(version: str) -> None:
         team = Team.of(comm)
         selection, settings = Selection.of(team), creation.hints_of(MPI.INFO_NULL).settings
         plans = [selection.plan(settings, ordinary, optional=True) for ordinary in (False, True)]
-        used = {name for plan in plans for name in plan.names} | ({plans[1].devices.name} - set(plans[1].ruled_out))
+        devices, ruled_out = plans[1].devices, plans[1].ruled_out
+        if devices.name not in ruled_out and (failure := selection.failure_of(devices)):
+            ruled_out[devices.name] = failure
+        used = {name for plan in plans for name in plan.names} | ({devices.name} - set(ruled_out))
         remarks = {name: transport.remark() for name, transport in selection.transports.items()}
         own = [f"{name}: {remark}" for name, remark in remarks.items() if remark and name in used]
         routes = comm.gather(_routes(team, *plans) + own)

@@ -8,10 +8,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from osc_rdma._datatypes.elements import Element
+    from osc_rdma._memory.device.foreign import DeviceBuffer
+    from osc_rdma._memory.device.streams import Gpu
     from osc_rdma._memory.peer_heap import PeerSegment
     from osc_rdma._team.team import Team
     from osc_rdma._transports.endpoint import Endpoint
@@ -75,11 +77,27 @@ class Registration(NamedTuple):
     release: Callable[[], object]
     #: What a network card must be shown, where that is another key; 0 if the card can't reach the memory.
     #: For `REGIONS` it may be `LENT`: the target then lends a key for each region, and `recall` takes it back.
+    #: For device memory it is the address of its descriptor, which is a multiple of 64.
     rdma_key: int = 0
 
 
 LENT = -1  # as in transfer.pxd
 UNREGISTERED = Registration(0, lambda: None)
+
+
+@dataclass(slots=True)
+class DeviceMapping:
+    """How this rank reaches one stretch of device memory. With no `gpu`, or with a `bounce`, the target's agent does."""
+
+    gpu: Gpu | None = None
+    shift: int = 0  # from the target's addresses to those on that GPU
+    has_atomics: bool = False
+    bounce: int = 0  # the target's address of our two slots in a buffer that is mapped in place of the memory
+    slot: int = 0  # the size of each
+    buffer: DeviceBuffer | None = None  # if the memory is this rank's own
+    withdrawn: int = 0  # the address of a word that says so. Without one, the mapping holds for one transfer only
+    reader: object = None  # while this lives, the target keeps the memory
+    close: Callable[[], object] = lambda: None
 
 
 class Accumulate(NamedTuple):
@@ -100,6 +118,11 @@ class Transport:
     #: The highest that reaches is chosen. With a negative priority, a transport is used only where it is named.
     priority: int
     capabilities: Capabilities
+
+    # Of a window's instance for device memory:
+    own: dict[int, DeviceMapping]  # what it exposes, by descriptor
+    withdrawn: list[Any]  # what `sweep` has yet to release
+    memory_kinds: set[str]  # in MPI's words
 
     def __init__(self, team: Team) -> None:
         self.team = team
@@ -153,8 +176,16 @@ class Transport:
     def search(self) -> None:
         """During a very long wait for any rank: look at some more of them, at a bounded cost. Raise if one is lost."""
 
-    def let_go(self) -> None:
-        """Before the ranks agree to free a window: give up whatever of theirs this one has open."""
+    def expose(self, buffer: DeviceBuffer) -> Registration:
+        """For device memory, in place of `register`."""
+        raise NotImplementedError
+
+    def map_device(self, rank: int, descriptor: int, gpu: Gpu | None, is_served: bool) -> DeviceMapping:
+        """On `gpu`, if the caller has one in mind. `is_served`: the target's agent would do instead."""
+        raise NotImplementedError
+
+    def sweep(self) -> None:
+        """Release device memory that has been withdrawn, as far as the neighbours have let go of it."""
 
     def close(self) -> None:
         """End what `open` began, after the last release."""

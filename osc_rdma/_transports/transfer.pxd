@@ -103,11 +103,14 @@ cdef struct Transfer:
     Span result           # no bytes for a put, or for an accumulate that fetches nothing
     Span target           # displacements in bytes
     const char *compare   # packed, for OP_SWAP_IF_EQUAL, whose target is one element or has listed offsets
+    const Span *device_compare  # in its place, where that one element lies on a device
     const Keeper *keeper  # of the spans' owners. Null: they are Python objects, and the caller has the GIL
     PyObject *completion  # the `Completion` that follows this very transfer, or null
     i64 notify            # if not zero, the offset in `counters` of a word to increment afterwards
     Remote counters
     bint is_uncounted     # in `stats`, since it is not the program's
+    bint is_staged        # it is a chunk of a staged transfer, whose turn has come
+    bint is_locked        # its caller holds the accumulate lock of device memory
 
     Aim aim
     int protocol  # that the route has chosen
@@ -126,7 +129,8 @@ cdef inline void begin_transfer(Transfer *transfer, Kind kind, PyObject *owner) 
     """All but the target, and no bytes."""
     transfer.kind, transfer.handler, transfer.notify, transfer.in_a_row = kind, 0, 0, 0
     transfer.compare, transfer.keeper, transfer.completion = NULL, NULL, NULL
-    transfer.is_uncounted = transfer.aim.is_known = False
+    transfer.device_compare = NULL
+    transfer.is_uncounted = transfer.is_staged = transfer.is_locked = transfer.aim.is_known = False
     contiguous(&transfer.source, 0, 0, owner)
     contiguous(&transfer.result, 0, 0, owner)
     restart(transfer)
@@ -156,6 +160,10 @@ cdef inline bint holds_gil(const Transfer *transfer) noexcept nogil:
 
 cdef inline bint is_contiguous(const Transfer *transfer) noexcept nogil:
     return not (transfer.target.shape or transfer.source.shape or transfer.result.shape)
+
+
+cdef inline bint has_device_operand(const Transfer *transfer) noexcept nogil:
+    return transfer.source.device != 0 or transfer.result.device != 0 or transfer.device_compare != NULL
 
 
 cdef inline bint enter_region(Transfer *transfer) noexcept nogil:

@@ -18,6 +18,7 @@ cdef enum:
     WRITTEN = 1
     SINGLE = 2    # it must be one element, so bfloat16 counts by the element
     COMPUTED = 4  # the operator needs its values, so bfloat16 counts by the element and other such types are refused
+    AS_MPI4PY = 8  # it is only read, but mpi4py asks for a writable one, and so do we of NumPy's arrays and of buffers
 
 
 cdef (PyObject *)[NUMBERS] by_number  # the layouts of the NumPy types that have been met

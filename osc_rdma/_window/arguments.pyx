@@ -8,6 +8,7 @@ from cpython.tuple cimport PyTuple_GET_ITEM
 
 from osc_rdma._datatypes.decoding cimport bfloat16, decode, known_layout
 from osc_rdma._datatypes.layout cimport contiguous, place
+from osc_rdma._memory.device.foreign cimport DeviceBuffer, ForeignBuffer, acquire, is_array_like
 from osc_rdma._system.atomics cimport multiply_overflows
 from osc_rdma._window.epochs cimport Epochs
 from osc_rdma._window.plain_arrays cimport is_plain_array, length_of
@@ -15,14 +16,13 @@ from osc_rdma._window.plain_arrays cimport is_plain_array, length_of
 from mpi4py import MPI
 
 from osc_rdma._datatypes import elements
-from osc_rdma._memory.device import arrays
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error, wrong_type
 from osc_rdma._window import buffers
 
 cnp.import_array()
 
-cdef type Datatype = MPI.Datatype, Op = MPI.Op, DeviceBuffer = arrays.DeviceBuffer
+cdef type Datatype = MPI.Datatype, Op = MPI.Op
 cdef object BOTTOM = MPI.BOTTOM
 cdef tuple operators = tuple(elements.OPERATORS)
 cdef dict by_format = {}
@@ -51,22 +51,26 @@ cdef Layout layout_of(object window, object datatype, bint keep=False):
     return layout
 
 
-cdef object hold(object thing, bint writable, i64 *address, i64 *size, list formats):
+cdef object hold(object thing, int use, i64 *address, i64 *size, list formats):
     """Return what keeps the memory of `thing` in place. Append its format to `formats`, unless that is None."""
     cdef Py_buffer *view
+    cdef bint writable = use & (WRITTEN | AS_MPI4PY)
     if formats is None and is_plain_array(thing, writable):
         address[0] = <i64>cnp.PyArray_DATA(<cnp.ndarray>thing)
         size[0] = length_of(<cnp.ndarray>thing) * cnp.PyArray_ITEMSIZE(<cnp.ndarray>thing)
         return thing
     try:
-        foreign = not PyObject_CheckBuffer(thing) and buffers.is_array_like(thing)
+        foreign = not PyObject_CheckBuffer(thing) and is_array_like(thing)
         held = None if foreign else PyMemoryView_FromObject(thing)
     except Exception:
-        if not buffers.is_array_like(thing):
+        if not is_array_like(thing):
             raise
         held = None
     if held is None:
-        held = buffers.foreign_buffer(thing, writable, formats)
+        if not isinstance(thing, cnp.ndarray) or (held := buffers.plain_buffer(thing, writable, formats)) is None:
+            held = acquire(thing, writable if isinstance(thing, cnp.ndarray) else use & WRITTEN)
+            if formats is not None:
+                formats.append(buffers.code_of((<ForeignBuffer>held).element))
         address[0], size[0] = held.address, held.nbytes
         return held
     view = PyMemoryView_GET_BUFFER(held)
@@ -82,23 +86,22 @@ cdef object hold(object thing, bint writable, i64 *address, i64 *size, list form
 
 
 cdef object hold_memory(object thing, i64 *address, i64 *size):
-    owner = hold(thing, True, address, size, None)
-    if type(owner) is DeviceBuffer:
-        arrays.wait_for_stream(owner.address, owner.stream)
-    return owner
+    return hold(thing, WRITTEN, address, size, None)
 
 
 def view_of(thing):
     """Window memory, as a `View` that holds it."""
     cdef i64 address = 0, size = 0
     owner = None if thing is None or thing is BOTTOM else hold_memory(thing, &address, &size)
+    if type(owner) is DeviceBuffer:
+        (<DeviceBuffer>owner).wait_for_kernels()
     return View(address, size, owner)
 
 
 cdef object parse_buffer(object window, object spec, int use, Span *span, Typed *typed):
     """Describe a buffer specification, and return the owner of its memory and its layout."""
     cdef int number
-    if is_plain_array(spec, use & WRITTEN):
+    if is_plain_array(spec, use & (WRITTEN | AS_MPI4PY)):
         number = cnp.PyArray_TYPE(<cnp.ndarray>spec)
         if by_number[number] == NULL:
             layout = layout_of(window, buffers.datatype_of_format(spec.data.format))
@@ -111,7 +114,7 @@ cdef object parse_buffer(object window, object spec, int use, Span *span, Typed 
     if PyObject_CheckBuffer(spec):
         thing = spec
     elif not isinstance(spec, (list, tuple)):
-        if not buffers.is_array_like(spec):
+        if not is_array_like(spec):
             raise TypeError("message: expecting buffer or list/tuple")
         thing = spec
     elif len(spec) == 2:
@@ -148,7 +151,7 @@ cdef object parse_parts(window, thing, count, displacement, datatype, int use, S
     cdef list formats = [] if datatype is None else None
     cdef Layout layout
     absolute = thing is None or thing is BOTTOM
-    owner = None if absolute else hold(thing, use & WRITTEN, &start, &size, formats)
+    owner = None if absolute else hold(thing, use, &start, &size, formats)
     if displacement is not None:
         skipped = PyNumber_Index(displacement)
     if formats:
@@ -176,9 +179,9 @@ cdef object parse_parts(window, thing, count, displacement, datatype, int use, S
     if not place(span, start + skipped, &layout.shape, typed.count):
         raise Error(MPI.ERR_COUNT, f"{count} items of the datatype overflow 64 bits")
     if span.bytes and (span.low < start or span.high > start + size):
-        buffers.check_reach(thing, span.low, span.high)
-    span.device = span.bytes and type(owner) is DeviceBuffer
-    span.stream = owner.stream if span.device else 0
+        buffers.check_reach(thing, owner, span.low, span.high)
+    span.device = (<DeviceBuffer>owner).gpu.number if span.bytes and type(owner) is DeviceBuffer else 0
+    span.stream = (<DeviceBuffer>owner).stream if span.device else 0
     owner = owner, layout
     typed.layout, span.owner = <PyObject *>layout, <PyObject *>owner
     return owner

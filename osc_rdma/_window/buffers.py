@@ -10,11 +10,12 @@ import numpy as np
 from mpi4py import MPI
 
 from osc_rdma._datatypes import elements
-from osc_rdma._memory.device import arrays
+from osc_rdma._memory.device import driver
+from osc_rdma._memory.device.foreign import DeviceBuffer
 from osc_rdma._system.errors import Error
 
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
-_DLPACK_BFLOAT16 = arrays.DLPackType(code=4, bits=16, lanes=1)
+_DLPACK_BFLOAT16 = 4, 16, 1  # the code, bits and lanes
 _NATIVE_ORDERS = "|", "=", "<" if sys.byteorder == "little" else ">"
 
 
@@ -27,41 +28,37 @@ class Unnamed(NamedTuple):
 BFLOAT16 = Unnamed("bfloat16")
 
 
-def is_array_like(thing: object) -> bool:
-    return hasattr(thing, "__dlpack__") or hasattr(thing, "__cuda_array_interface__")
-
-
-def foreign_buffer(thing: Any, writable: bool, formats: list[str | Unnamed] | None) -> MPI.buffer | arrays.DeviceBuffer:
-    """The memory of an array that gives no `memoryview`. Its type code is appended to `formats`, if that is a list."""
-    is_plain_data = isinstance(thing, np.ndarray) and not thing.dtype.hasobject
-    if is_plain_data and (formats is None or elements.is_user_defined(thing.dtype)):
-        if formats is not None:
-            formats.append(BFLOAT16 if elements.is_bfloat16(thing.dtype) else Unnamed(thing.dtype.name))
-        return MPI.buffer.frombuffer(thing, not writable)  # which asks for no format
-    buffer, described = arrays.acquire(thing, writable)
+def plain_buffer(array: np.ndarray[Any, Any], writable: bool, formats: list[str | Unnamed] | None) -> MPI.buffer | None:
+    """The memory of an array that gives no `memoryview`, or None. Its type code is appended to any `formats`."""
+    if array.dtype.hasobject or not (formats is None or elements.is_user_defined(array.dtype)):
+        return None
     if formats is not None:
-        formats.append(_interface_code(described) if isinstance(described, str) else _dlpack_code(described))
-    return buffer
+        formats.append(BFLOAT16 if elements.is_bfloat16(array.dtype) else Unnamed(array.dtype.name))
+    return MPI.buffer.frombuffer(array, not writable)  # which asks for no format
 
 
 @functools.cache
+def code_of(element: tuple[int, int, int] | str) -> str | Unnamed:
+    """The type code for DLPack's type, or for a `typestr`."""
+    return _interface_code(element) if isinstance(element, str) else _dlpack_code(*element)
+
+
 def _interface_code(typestr: str) -> str | Unnamed:
     if typestr[0] not in _NATIVE_ORDERS:
         raise BufferError(f"__cuda_array_interface__: typestr {typestr!r} with non-native byte order")
     return _code(typestr[1], int(typestr[2:])) or Unnamed(f"typestr {typestr!r}")
 
 
-@functools.cache
-def _dlpack_code(described: arrays.DLPackType) -> str | Unnamed:
-    if described == _DLPACK_BFLOAT16:
+def _dlpack_code(number: int, bits: int, lanes: int) -> str | Unnamed:
+    if (number, bits, lanes) == _DLPACK_BFLOAT16:
         return BFLOAT16
-    kind, code = _DLPACK_KINDS.get(described.code, ""), None
-    size, spare_bits = divmod(described.bits, 8)
-    if described.lanes == 1 and not spare_bits:
+    kind, code = _DLPACK_KINDS.get(number, ""), None
+    size, spare_bits = divmod(bits, 8)
+    if lanes == 1 and not spare_bits:
         code = _code(kind, size)
-    elif described.lanes == 2 and kind == "f" and not spare_bits:
+    elif lanes == 2 and kind == "f" and not spare_bits:
         code = _code("c", 2 * size)
-    return code or Unnamed(str(described))
+    return code or Unnamed(f"DLPackType(code={number}, bits={bits}, lanes={lanes})")
 
 
 def _code(kind: str, size: int) -> str | None:
@@ -88,7 +85,7 @@ def datatype_of_format(text: str) -> MPI.Datatype:
     return datatype_of(text[1:] if text[0] in "@<" else text)
 
 
-def check_reach(thing: Any, low: int, high: int) -> None:
+def check_reach(thing: Any, owner: object, low: int, high: int) -> None:
     """A datatype may reach outside a slice, as a column's does, but not outside the memory that it is part of."""
     whole = thing
     while (base := _base(whole)) is not None:
@@ -102,6 +99,9 @@ def check_reach(thing: Any, low: int, high: int) -> None:
             return  # a view of memory whose extent nobody here knows
         if hasattr(whole, "untyped_storage"):  # PyTorch's tensor
             start, size = whole.untyped_storage().data_ptr(), whole.untyped_storage().nbytes()
+        elif isinstance(owner, DeviceBuffer):  # a fault in a kernel would end all work on the device
+            with driver.within(owner.gpu.context):
+                start, size = map(int, driver.call("cuMemGetAddressRange", owner.address))
         else:
             start = MPI.Get_address(whole)
             size = whole.nbytes if isinstance(whole, np.ndarray) else memoryview(whole).nbytes

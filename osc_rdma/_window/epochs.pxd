@@ -24,6 +24,7 @@ cdef class Epochs:
     cdef Attachments attachments  # of a dynamic window
     cdef Counters made_counters   # once they have been needed
     cdef object checks            # its `EpochChecks`; None unless races are checked
+    cdef dict producers           # by address: the `ForeignBuffer`s of its memory that kernels may write
     cdef int size
 
     cdef readonly object hints
@@ -42,6 +43,9 @@ cdef class Epochs:
 
     cpdef set_hints(self, hints)
     cpdef Counters counters(self)
+    cdef int note_producer(self, owner) except -1
+    cdef int forget_producer(self, i64 address) except -1
+    cdef int publish(self) except -1
     cdef Peer fenced_peer(self, int rank)
     cdef int require_no_access(self) except -1
     cdef int lock(self, int rank, int kind, int assertion) except -1

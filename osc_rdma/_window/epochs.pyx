@@ -5,6 +5,7 @@ cimport cython
 from osc_rdma._core.flush cimport COMPLETE, REPORT, complete_transfers, flush, order_mapped, report
 from osc_rdma._core.sync cimport pscw
 from osc_rdma._core.target cimport CLOSED, EXCLUSIVE, LOCKING, SHARED, UNLOCKING
+from osc_rdma._memory.device.foreign cimport ForeignBuffer
 from osc_rdma._system.atomics cimport fence_acq_rel, peek
 from osc_rdma._system.wait cimport ANYONE
 from osc_rdma._window.requests.request cimport complete_flushed, wait_for_workers
@@ -39,6 +40,16 @@ cdef inline int check_assertion(int assertion) except -1:
     return 0
 
 
+cdef inline object publish_before_unlock(Epochs window):
+    """Return any failure: the lock must be released all the same."""
+    if window.producers or window.domain.opened_devices is not None:
+        try:
+            window.publish()
+        except MPI.Exception as error:
+            return error
+    return None
+
+
 cdef tuple translate(group, comm):
     whole = comm.Get_group()
     ranks = group.Translate_ranks(None, whole) if group.size else []
@@ -60,6 +71,40 @@ cdef class Epochs:
         self.size, self.groups = domain.size, {}
         if domain.spec.flavor == DYNAMIC:
             self.attachments = Attachments(domain)
+        self.producers = {}
+        self.note_producer(domain.memory.view.owner)
+
+    cdef int note_producer(self, owner) except -1:
+        if isinstance(owner, ForeignBuffer) and owner.gpu is not None:
+            self.producers.setdefault(owner.address, []).append(owner)
+        return 0
+
+    cdef int forget_producer(self, i64 address) except -1:
+        """Memory may be attached several times."""
+        owners = self.producers.get(address) if self.producers else None
+        if owners and owners.pop() and not owners:
+            del self.producers[address]
+        return 0
+
+    cdef int publish(self) except -1:
+        """Before others may see this rank's memory: wait for the kernels on its current streams.
+
+        It is also when device memory that has been detached is let go of, here and at its owner.
+        """
+        cdef ForeignBuffer buffer
+        cdef Peer peer
+        devices = self.domain.opened_devices
+        if devices is not None and self.attachments is not None:
+            for peer in list(self.domain.touched):
+                if peer.device is not None:
+                    peer.device.close_mappings(False)
+            if devices.withdrawn:
+                devices.sweep()
+        if self.producers:
+            alike = {(<ForeignBuffer>owners[0]).stream_key(): owners[0] for owners in list(self.producers.values())}
+            for buffer in alike.values():
+                buffer.renewed().wait_for_kernels(self.domain.team)
+        return 0
 
     cpdef set_hints(self, hints):
         self.hints, self.overlaps = hints, hints.overlaps and self.domain.team.threaded
@@ -80,11 +125,14 @@ cdef class Epochs:
         complete_flushed(self.domain, -1)
         wait_for_workers(self.domain)
         self.locks.wait_for_releases()
+        if self.made_counters is not None:
+            self.made_counters.end_stream_waits(True)
 
     def discard(self):
         """Collective, once the ranks have agreed to."""
         self.domain.close("the window has been freed")
         self.locks = self.fences = self.attachments = self.made_counters = self.checks = None
+        self.producers = {}
 
     cdef Peer fenced_peer(self, int rank):
         cdef Peer peer = self.domain.checked(rank)
@@ -140,6 +188,7 @@ cdef class Epochs:
         cdef Peer peer = self.domain.checked(rank)
         if peer.target.access < SHARED and peer.target.access != UNLOCKING:
             wrong_epoch(f"rank {rank} is not locked by Lock: no such epoch is open")
+        failure = publish_before_unlock(self)
         if self.checks is not None:
             self.checks.unlocking(peer)
         if peer.unchecked:
@@ -150,7 +199,11 @@ cdef class Epochs:
         self.locked -= 1
         if peer.unchecked:
             flush(&peer.target, False, True)
-        return report(&peer.target, True) if peek(&peer.target.issued) != peek(&peer.target.reported) else 0
+        if peek(&peer.target.issued) != peek(&peer.target.reported):
+            report(&peer.target, True)
+        if failure is not None:
+            raise failure
+        return 0
 
     cdef int lock_all(self, int assertion) except -1:
         check_assertion(assertion)
@@ -173,13 +226,17 @@ cdef class Epochs:
     cdef int unlock_all(self) except -1:
         if self.all_state != LOCKED:
             wrong_epoch("no Lock_all epoch is open")
+        failure = publish_before_unlock(self)
         if self.checks is not None:
             self.checks.unlocking_all()
         self.domain.complete_all(False)
         self.all_state = UNLOCKED
         if not self.all_unchecked:
             self.locks.unlock_all()
-        return self.domain.flush_all(False, REPORT)
+        self.domain.flush_all(False, REPORT)
+        if failure is not None:
+            raise failure
+        return 0
 
     cdef int flush_peer(self, int rank, bint local) except -1:
         if rank == PROC_NULL:
@@ -204,6 +261,7 @@ cdef class Epochs:
             self.fence_state = min(self.fence_state, FENCED)
             self.require_no_access()
             require_no_exposure(self)
+            self.publish()
         except MPI.Exception as error:
             refusal = error
         if self.checks is not None:
@@ -241,6 +299,7 @@ cdef class Epochs:
         require_no_exposure(self)
         if self.fence_state == ACTIVE:
             self.require_no_access()
+        self.publish()
         self.posted = origins
         self.completes += len(origins)
         if assertion & NOCHECK:

@@ -17,6 +17,7 @@ from osc_rdma._transports.plan import Settings
 TRANSPORTS, ACCUMULATE, CONNECT = "osc_rdma_transports", "osc_rdma_accumulate", "osc_rdma_connect"
 CHECKS, REQUESTS, NATIVE = "osc_rdma_checks", "osc_rdma_requests", "osc_rdma_native"
 ALIGNMENT, NONCONTIGUOUS = "mpi_minimum_memory_alignment", "alloc_shared_noncontig"
+MEMORY_KINDS = "mpi_memory_alloc_kinds"
 ASKS_FOR_NATIVE = f"it has the Info key {NATIVE}=true"  # the failure by which a rank tells the others
 
 
@@ -39,7 +40,7 @@ _KEYS: dict[str, tuple[str, Callable[[str], object], str]] = {
     "mpi_accumulate_granularity": ("0", str.isdecimal, "a number of bytes"),
     "same_size": ("false", *_BOOLEAN),
     "same_disp_unit": ("false", *_BOOLEAN),
-    "mpi_memory_alloc_kinds": ("mpi,system", *_ANYTHING),
+    MEMORY_KINDS: ("mpi,system", *_ANYTHING),
     "mpi_assert_memory_alloc_kinds": ("", *_ANYTHING),
     NONCONTIGUOUS: ("false", *_BOOLEAN),
     ALIGNMENT: (str(LEAST_ALIGNMENT), _is_power_of_two, "a power of two"),
@@ -53,7 +54,7 @@ _KEYS: dict[str, tuple[str, Callable[[str], object], str]] = {
 _DEFAULTS = {key: default for key, (default, _, _) in _KEYS.items() if default}
 _SHARED = (TRANSPORTS, ACCUMULATE, CONNECT)  # all ranks must agree on these
 VARIABLES = (*(key.upper().encode() for key in (*_SHARED, CHECKS, REQUESTS)), b"OSC_RDMA_CHECK")
-_FIXED_AT_CREATION = (NONCONTIGUOUS, ALIGNMENT, *_SHARED, NATIVE, "mpi_memory_alloc_kinds")
+_FIXED_AT_CREATION = (NONCONTIGUOUS, ALIGNMENT, *_SHARED, NATIVE, MEMORY_KINDS)
 
 
 class Hints:
@@ -75,7 +76,9 @@ class Hints:
     def in_effect(self, domain: Domain) -> dict[str, str]:
         """The values, with what came of them in place of what was asked."""
         plan, spec = domain.plan, domain.spec
+        device_kinds = sorted(domain.opened_devices.memory_kinds) if domain.opened_devices else []
         return self.values | {
+            MEMORY_KINDS: ",".join(dict.fromkeys([*self.values[MEMORY_KINDS].split(","), *device_kinds])),
             TRANSPORTS: ",".join(plan.names),
             ACCUMULATE: plan.accumulates.value,
             REQUESTS: self.values[REQUESTS] if domain.team.threaded else "finished",

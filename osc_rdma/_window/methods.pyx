@@ -12,6 +12,7 @@ from cpython.ref cimport PyObject
 
 from osc_rdma._core.flush cimport flush
 from osc_rdma._core.target cimport Peer
+from osc_rdma._memory.device.foreign cimport DeviceBuffer
 from osc_rdma._system.atomics cimport fence, i64
 from osc_rdma._system.package_lock cimport FREE_THREADED, package_lock
 from osc_rdma._system.wait cimport is_time_to_look, look_at_clock
@@ -286,6 +287,7 @@ cdef object flush_local_all(Epochs window, Arguments given):
 
 
 cdef object sync(Epochs window, Arguments given):
+    window.publish()
     fence()
 
 
@@ -342,13 +344,17 @@ cdef inline object dynamic_memory(Epochs window, PyObject *memory, i64 *address,
 cdef object attach(Epochs window, Arguments given):
     cdef i64 address, size
     owner = dynamic_memory(window, given[0], &address, &size)
+    if type(owner) is DeviceBuffer:
+        (<DeviceBuffer>owner).wait_for_kernels(window.domain.team)
     window.attachments.attach(address, address, size, owner)
+    window.note_producer(owner)
 
 
 cdef object detach(Epochs window, Arguments given):
     cdef i64 address, size
     dynamic_memory(window, given[0], &address, &size)
     window.attachments.detach(address, size)
+    window.forget_producer(address)
 
 
 cdef object get_notify_value(Epochs window, Arguments given):
@@ -363,6 +369,8 @@ cdef object wait_notify(Epochs window, Arguments given):
     cdef i64 value = 1
     if given[1]:
         value = <object>given[1]
+    if given[2] and <object>given[2] is not None:
+        return window.counters().wait_in_stream(integer(given[0], 0), value, <object>given[2])
     return window.counters().wait_for(integer(given[0], 0), value)
 
 
@@ -429,5 +437,5 @@ def install(cls):
     add(cls, "Get_notify", notifies, get_notify, "`Get`, and add 1 to a counter of the target once the data is read.")
     add(cls, "Get_notify_value", "notification_idx=0", get_notify_value, "The value of a counter of this rank.")
     add(cls, "Reset_notify_value", "notification_idx=0", reset_notify_value, "Zero a counter, and return its value.")
-    add(cls, "Wait_notify", "notification_idx=0, value=1", wait_notify,
-        "Return a counter's value once it is `value` or more.")
+    add(cls, "Wait_notify", "notification_idx=0, value=1, stream=None", wait_notify,
+        "Return a counter's value once it is `value` or more; or at once, and make a CUDA stream wait for that.")

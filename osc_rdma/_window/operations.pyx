@@ -1,6 +1,5 @@
 """Turn the arguments of a communication call into one checked `Transfer`."""
 
-from osc_rdma._core.protocols.staging cimport bring_to_host
 from osc_rdma._core.spans cimport move_to_copy
 from osc_rdma._core.submit cimport start_transfer
 from osc_rdma._core.target cimport STARTED
@@ -10,7 +9,7 @@ from osc_rdma._datatypes.tree cimport signatures_match
 from osc_rdma._system.atomics cimport peek
 from osc_rdma._transports.transfer cimport Transfer, begin_transfer, local_span
 from osc_rdma._window.arguments cimport (
-    COMPUTED, READ, SINGLE, WRITTEN, Typed, parse_buffer, parse_op, parse_target, shape_of,
+    AS_MPI4PY, COMPUTED, READ, SINGLE, WRITTEN, Typed, parse_buffer, parse_op, parse_target, shape_of,
 )
 from osc_rdma._window.epochs cimport ACTIVE, UNLOCKED, accessible
 
@@ -174,7 +173,7 @@ cdef Operator substitute_for(Epochs window, Operator operator) except *:
 cdef inline object keep_apart(Transfer *transfer):
     """Copy the source if the result would overwrite it before it is read. Return the copy."""
     cdef const Span *source = &transfer.source
-    if source.device or source.low >= transfer.result.high or transfer.result.low >= source.high:
+    if source.device or transfer.result.device or source.low >= transfer.result.high or transfer.result.low >= source.high:
         return None
     return move_to_copy(&transfer.source)
 
@@ -189,8 +188,7 @@ cdef int accumulate(Epochs window, const Call *call) except -1:
         return 0
     prepare(&transfer, ACCUMULATE, call)
     cdef int use = use_for(op)
-    # Like mpi4py, ask for a writable origin when there is a result.
-    cdef int origin_use = use | (WRITTEN if call.result else READ)
+    cdef int origin_use = use | (AS_MPI4PY if call.result else READ)
     _origin = parse_buffer(window, <object>call.origin, origin_use, &transfer.source, &origin_type)
     inherit(&target_type, &origin_type)
     _layout = read_target(window, call.target, &displacement, &target_type)
@@ -240,8 +238,9 @@ cdef int single_element(Epochs window, const Call *call) except -1:
     if call.compare:
         _compare = parse_buffer(window, <object>call.compare, use, &compare, &compare_type)
         if compare.device:
-            _compare = bring_to_host(&compare, True)
-        transfer.compare = <char *>compare.address
+            transfer.device_compare = &compare
+        else:
+            transfer.compare = <char *>compare.address
     _result = parse_buffer(window, <object>call.result, use | WRITTEN, &transfer.result, &result_type)
     if origin_type.count != 1 or compare_type.count != 1 or result_type.count != 1:
         counts = {"origin": origin_type.count, "compare": compare_type.count, "result": result_type.count}

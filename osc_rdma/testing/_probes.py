@@ -142,7 +142,6 @@ class _Window:
         return self.endpoints[rank], remote, address - remote[0]
 
     def close(self) -> None:
-        self._instance.let_go()
         WORLD.Barrier()
         self._ending.close()
 

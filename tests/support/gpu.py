@@ -1,10 +1,40 @@
-"""Device arrays made with the driver's own calls, so that the same tests run on a GPU and on the stand-in driver."""
+"""Device arrays made with the driver's own calls, so that the same tests run on a GPU and on the stand-in driver.
 
+Each class offers its memory and its stream as one library does, with the refusals that that library has.
+"""
+
+import contextlib
 import ctypes
+import functools
+import os
+import subprocess
+import threading
+import types
+from pathlib import Path
 
 import numpy as np
 import pytest
 from cuda.bindings import driver
+
+import osc_rdma
+
+ALLOCATORS = ("default", "expandable", "async", "managed")
+_PIECE = 2 << 20
+_api = ctypes.pythonapi
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", _api))
+_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(("PyCapsule_New", _api))
+_current = threading.local()
+
+
+def build_stand_in(folder):
+    """Return the environment in which the bindings load the stand-in."""
+    package, source = Path(osc_rdma.__file__).parent, Path(__file__).parents[1] / "gpu" / "stand_in_driver.cpp"
+    options = ["-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-fPIC", "-ftls-model=local-dynamic"]
+    includes = [f"-I{package / '_memory' / 'device'}", f"-I{package / '_datatypes'}"]
+    subprocess.run(["c++", "-c", *options, *includes, "-o", folder / "driver.o", source], check=True)
+    link = ["-shared", "-pthread", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1", folder / "driver.o", "-ldl"]
+    subprocess.run(["c++", *link], check=True)
+    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))}
 
 
 def call(name, *arguments):
@@ -19,70 +49,216 @@ def use_device(ordinal):
     call("cuCtxPushCurrent", call("cuDevicePrimaryCtxRetain", device))
 
 
-def stand_in(name):
-    """A variable of the stand-in driver. Skips the test on a real one."""
+def stand_in(name, *arguments):
+    """Call a function that only the stand-in driver has. Skips the test on a real one."""
     try:
-        return ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), f"stand_in_{name}")
-    except ValueError:
+        function = getattr(ctypes.CDLL("libcuda.so.1"), f"stand_in_{name}")
+    except AttributeError:
         pytest.skip("only the stand-in driver can show this")
+    return function(*arguments)
 
 
-class DeviceArray:
-    """A flat array with `__cuda_array_interface__`."""
+class Stream:
+    """As CuPy's: it is current within `with`, and is destroyed with its last reference."""
 
-    def __init__(self, values, address=None, managed=False):
-        self.dtype, self.size, self.nbytes, self.stream = values.dtype, values.size, values.nbytes, None
-        allocate = ("cuMemAllocManaged", self.nbytes, 1) if managed else ("cuMemAlloc", self.nbytes)
-        self.address = address or int(call(*allocate))
-        self._copy(self.address, values.ctypes.data, 0)
+    def __init__(self, ptr=None):
+        self.ptr = int(call("cuStreamCreateWithPriority", 1, 0)) if ptr is None else ptr
 
-    def _copy(self, to, source, stream):
-        call("cuMemcpyAsync", to, source, self.nbytes, stream)
-        if not stream:
+    def __del__(self):
+        if self.ptr:
+            driver.cuStreamDestroy(self.ptr)
+
+    def __enter__(self):
+        _current.stream = self
+        return self
+
+    def __exit__(self, *details):
+        del _current.stream
+
+    def synchronize(self):
+        call("cuStreamSynchronize", self.ptr)
+
+    def sleep(self, seconds=0.03):
+        """Like a slow kernel."""
+        usleep = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
+        launch = driver_function("cuLaunchHostFunc")
+        assert not launch(ctypes.c_void_p(self.ptr), ctypes.c_void_p(usleep), ctypes.c_void_p(int(seconds * 1e6)))
+
+    @contextlib.contextmanager
+    def held(self):
+        """Nothing that is put on the stream runs within this. A host that waits for it hangs."""
+        word = _gates()
+        word.value = 0
+        call("cuStreamWaitValue64", self.ptr, ctypes.addressof(word), 1, 0)
+        try:
+            yield
+        finally:
+            word.value = 1
+
+
+def driver_function(name):
+    return getattr(ctypes.CDLL("libcuda.so.1"), name)
+
+
+def _gates():
+    return ctypes.c_int64.from_address(int(call("cuMemHostAlloc", 8, 3)))
+
+
+def current_stream(device=None):
+    return getattr(_current, "stream", None) or Stream(0)
+
+
+class Memory:
+    def __init__(self, size, allocator):
+        self.frees = allocator in ("default", "async", "managed")
+        if allocator == "expandable":
+            self.address = _map_pieces(-(-size // _PIECE))
+        else:
+            name, *more = {
+                "default": ("cuMemAlloc",),
+                "async": ("cuMemAllocAsync", 0),
+                "managed": ("cuMemAllocManaged", 1),
+                "pinned": ("cuMemHostAlloc", 3),
+            }[allocator]
+            self.address = int(call(name, size, *more))
+
+    def __del__(self):
+        if self.frees:
+            driver.cuMemFree(self.address)
+
+
+def _map_pieces(count):
+    """As PyTorch's expandable segments: a row of allocations, each of its own."""
+    wanted, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
+    wanted.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    wanted.requestedHandleTypes = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+    access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    for location in (wanted.location, access.location):
+        location.type, location.id = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, int(call("cuCtxGetDevice"))
+    base = int(call("cuMemAddressReserve", count * _PIECE, 0, 0, 0))
+    for index in range(count):
+        call("cuMemMap", base + index * _PIECE, _PIECE, 0, handle := call("cuMemCreate", _PIECE, wanted, 0), 0)
+        call("cuMemRelease", handle)
+    call("cuMemSetAccess", base, count * _PIECE, [access], 1)
+    return base
+
+
+class Array:
+    """A flat array, which offers nothing yet. Its operations go on the current stream."""
+
+    def __init__(self, values, allocator="default", memory=None, address=None):
+        self.dtype, self.size, self.nbytes = values.dtype, values.size, values.nbytes
+        self.memory, self.allocator = memory or Memory(max(self.nbytes, 1), allocator), allocator
+        self.address, self.device, self._sources = address or self.memory.address, int(call("cuCtxGetDevice")), []
+        if memory is None:
+            call("cuMemcpyAsync", self.address, np.ascontiguousarray(values).ctypes.data, self.nbytes, 0)
             call("cuStreamSynchronize", 0)
 
-    def part(self, start, stop):
-        """A slice, as a memory pool hands them out."""
-        return type(self)(self.get()[start:stop], self.address + start * self.dtype.itemsize)
+    def __getitem__(self, part):
+        start, stop, _ = part.indices(self.size)
+        address = self.address + start * self.dtype.itemsize
+        return type(self)(np.empty(stop - start, self.dtype), self.allocator, self.memory, address)
 
     def get(self):
         values = np.empty(self.size, self.dtype)
-        self._copy(values.ctypes.data, self.address, 0)
+        call("cuMemcpyAsync", values.ctypes.data, self.address, self.nbytes, current_stream().ptr)
+        current_stream().synchronize()
         return values
 
-    def produce(self, values):
-        """Begin to write `values` on a stream of the array's own, and leave that unfinished."""
-        self.stream, self._pending = int(call("cuStreamCreate", 1)), DeviceArray(values)
-        self._copy(self.address, self._pending.address, self.stream)
-        return self
+    def copy_from(self, other):
+        self._sources.append(other)
+        call("cuMemcpyAsync", self.address, other.address, self.nbytes, current_stream().ptr)
 
-    def free(self):
-        call("cuMemFree", self.address)
+    def fill_slowly(self, value):
+        source = Array(np.full(self.size, value, self.dtype))
+        current_stream().sleep()
+        self.copy_from(source)
+
+    def _kind(self):
+        return {"managed": 13, "pinned": 3}.get(self.allocator, 2)
+
+    def _capsule(self, kind, **options):
+        """NumPy makes it, and is told afterwards that its memory is a device's."""
+        capsule = np.frombuffer((ctypes.c_char * self.nbytes).from_address(self.address), self.dtype).__dlpack__(**options)
+        tensor = _pointer_in(capsule, b"dltensor_versioned") + 32 if options else _pointer_in(capsule, b"dltensor")
+        (ctypes.c_int * 2).from_address(tensor + 8)[:] = kind, self.device if kind == 2 else 0
+        if getattr(self, "is_bfloat16", False):
+            ctypes.c_uint8.from_address(tensor + 20).value = 4
+        return capsule, tensor
+
+
+class NumbaArray(Array):
+    """`__cuda_array_interface__` alone, which names the array's own stream."""
+
+    stream = None
 
     @property
     def __cuda_array_interface__(self):
         described = {"shape": (self.size,), "typestr": self.dtype.str, "data": (self.address, False)}
-        return described | {"version": 3, "stream": self.stream}
+        return described | {"version": 3, "stream": self.stream and self.stream.ptr}
 
 
-class DLPackArray(DeviceArray):
-    """The same with DLPack alone. NumPy makes the capsule, and is told afterwards that its memory is a device's."""
-
-    def __getattribute__(self, name):
-        if name == "__cuda_array_interface__":
-            raise AttributeError(name)
-        return super().__getattribute__(name)
+class CupyArray(Array):
+    """DLPack, with a current stream that only the module tells."""
 
     def __dlpack_device__(self):
-        return 2, 0
+        return self._kind(), self.device
 
-    def __dlpack__(self, stream=None):
-        if self.stream and stream != -1:
-            event = call("cuEventCreate", 0)
-            call("cuEventRecord", event, self.stream)
-            call("cuStreamWaitEvent", stream or 1, event, 0)
-        capsule = np.frombuffer((ctypes.c_char * self.nbytes).from_address(self.address), self.dtype).__dlpack__()
-        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        tensor = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-        ctypes.c_int.from_address(tensor + 8).value = 2
-        return capsule
+    def __dlpack__(self, stream=None, max_version=None):
+        if stream != -1:
+            current_stream().synchronize()
+        return self._capsule(self._kind(), max_version=max_version)[0]
+
+
+cupy = types.SimpleNamespace(ndarray=CupyArray, cuda=types.SimpleNamespace(get_current_stream=current_stream))
+
+
+class JaxArray(Array):
+    """An unversioned capsule, whatever is asked for. It can't be had without a stream to order its work before."""
+
+    __module__ = "jaxlib._jax"
+
+    def __dlpack_device__(self):
+        return 2, self.device
+
+    def __dlpack__(self, stream=None, max_version=None):
+        assert stream == 1
+        current_stream().synchronize()
+        return self._capsule(2)[0]
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(ctypes.c_void_p))
+def _export(tensor, out):
+    capsule, address = tensor._capsule(1 if tensor.allocator == "pinned" else 2, max_version=(1, 0))
+    assert not ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_SetName", _api))(capsule, _USED)
+    out[0] = address - 32
+    return 0
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
+def _work_stream(kind, device, out):
+    out[0] = current_stream().ptr if kind == 2 else 0
+    return 0
+
+
+_USED, _API_NAME = b"used_dltensor_versioned", b"dlpack_exchange_api"
+_address_of = functools.partial(ctypes.cast, typ=ctypes.c_void_p)
+_TABLE = (ctypes.c_void_p * 7)(1 | 3 << 32, None, None, _address_of(_export), None, None, _address_of(_work_stream))
+
+
+class Tensor(Array):
+    """DLPack's C exchange interface, which calls a pinned tensor a plain one of the host's."""
+
+    __dlpack_c_exchange_api__ = _capsule(ctypes.addressof(_TABLE), _API_NAME, None)
+    requires_grad = False
+
+    def __dlpack_device__(self):
+        return 3 if self.allocator == "pinned" else 2, self.device
+
+    def __dlpack__(self, **options):
+        assert self.requires_grad, "the exchange interface is quicker"
+        raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
+
+
+def values_of(array):
+    return array if isinstance(array, np.ndarray) else array.get()

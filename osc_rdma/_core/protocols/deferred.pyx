@@ -16,7 +16,7 @@ from osc_rdma._core.route cimport CONTIGUOUS, NATIVE_ACCUMULATE, Protocol
 from osc_rdma._core.spans cimport move_to_copy, owner_of
 from osc_rdma._core.target cimport mark_dirty
 from osc_rdma._transports.endpoint cimport Completion, Endpoint, Part, new_completion
-from osc_rdma._transports.transfer cimport ACCUMULATE, ON_DEVICE, ORDINARY
+from osc_rdma._transports.transfer cimport ACCUMULATE, ON_DEVICE, ORDINARY, has_device_operand
 
 from osc_rdma._system import worker
 from osc_rdma._system.errors import as_error
@@ -100,7 +100,7 @@ cdef bint may_defer(Peer peer, const Transfer *transfer) except -1:
     if not must_wait or peer.rank == peer.domain.rank:
         return False
     # A notification must need no flush, a range error must come from the call, and devices have their own waits.
-    cdef bint on_device = peer.target.memory == ON_DEVICE or transfer.source.device or transfer.result.device
+    cdef bint on_device = peer.target.memory == ON_DEVICE or has_device_operand(transfer)
     if (regions is None or regions.knows(transfer.target.low, transfer.target.high)) and not (
         transfer.notify or on_device
     ):

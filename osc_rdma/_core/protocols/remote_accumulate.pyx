@@ -17,6 +17,7 @@ from osc_rdma._datatypes.layout cimport (
 from osc_rdma._datatypes.reduction cimport Operands, element_budget, operate, operate_block
 from osc_rdma._memory.accumulate_lock cimport DEVICE_STRIPE, HELD_HERE, is_announced, stripes_of
 from osc_rdma._memory.control cimport Control
+from osc_rdma._memory.device.timeline cimport has_kernel
 from osc_rdma._system.atomics cimport compare_swap, fence, i64, trailing_zeros
 from osc_rdma._system.wait cimport ANYONE, Waiter, begin, pause
 from osc_rdma._transports.transfer cimport APPLY, GET, ON_DEVICE, PUT, Kind, local_span, restart
@@ -47,13 +48,15 @@ cdef int accumulate_in_fragments(Peer peer, const Transfer *transfer, Step step)
     if peer.target.access == EXCLUSIVE and (domain.has_own_atomics or not peer.control.mapped):
         stripes = 0
     peer.fragment_lock.acquire()  # this puts off signal handlers, so it covers the stripes too
-    cdef bint is_nested = peer.in_transfer
-    peer.in_transfer = domain.defers
+    cdef bint is_nested = peer.in_transfer, was_staging = peer.is_staging
+    peer.in_transfer, peer.is_staging = domain.defers, True  # a staged accumulate would want the same stripes
     try:
         lock_as(peer.control, stripes, domain.rank + 1)
         try:
             if transfer.kind == APPLY:
                 with_repeats(peer, transfer, step)
+            elif transfer.aim.memory == ON_DEVICE and has_kernel(transfer.operator):
+                by_kernel(peer, transfer, step)
             else:
                 pipeline(peer, transfer, step)
         except BaseException:
@@ -63,7 +66,7 @@ cdef int accumulate_in_fragments(Peer peer, const Transfer *transfer, Step step)
         try:
             unlock_as(peer.control, stripes, domain.rank + 1)
         finally:
-            peer.in_transfer = is_nested
+            peer.in_transfer, peer.is_staging = is_nested, was_staging
             peer.fragment_lock.release()
     return 0
 
@@ -120,6 +123,14 @@ cdef inline int wait(Peer peer) except -1:
     complete_transfers(&peer.target, False, True)
     fence()
     return 0 if peer.in_transfer else report(&peer.target, True)  # a deferred transfer's failure is for the flush
+
+
+cdef int by_kernel(Peer peer, const Transfer *whole, Step step) except -1:
+    """The device operates itself, and only lacks the atomics."""
+    cdef Transfer transfer = whole[0]
+    transfer.is_locked, transfer.notify, transfer.completion = True, 0, NULL
+    step(peer, &transfer)
+    return wait(peer)
 
 
 cdef void next_fragment(Stage *stage, Cursor *cursor, i64 budget) noexcept:

@@ -8,6 +8,7 @@ cimport cython
 from osc_rdma._core.domain cimport peer_of
 from osc_rdma._core.sync.remote_counters cimport RemoteCounters, fetch_add, layout, offset_of, read
 from osc_rdma._memory cimport segments
+from osc_rdma._memory.device.foreign cimport DeviceBuffer
 from osc_rdma._memory.region_table cimport DEVICE, SHAREABLE, Region
 from osc_rdma._system.atomics cimport load
 from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause
@@ -15,12 +16,9 @@ from osc_rdma._transports.transfer cimport LENT
 
 from mpi4py import MPI
 
-from osc_rdma._memory.device import arrays
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._system.errors import Error, as_error
 from osc_rdma._transports.interface import Memory, Role
-
-cdef type DeviceBuffer = arrays.DeviceBuffer
 
 
 @cython.final
@@ -50,7 +48,7 @@ cdef class Attachments:
     cpdef int attach(self, i64 base, i64 address, i64 size, owner) except -1:
         """Expose `size` bytes at `address` as the displacements from `base` on, and keep `owner` alive meanwhile."""
         cdef bint on_device = type(owner) is DeviceBuffer
-        cdef Region region = Region(base, size, address, self.key, DEVICE if on_device else 0)
+        cdef Region region = Region(base, size, address, self.key, 0)
         cdef const Region *other
         cdef Held held
         if size == 0:  # nothing can reach it, and it overlaps nothing
@@ -73,7 +71,10 @@ cdef class Attachments:
             held = Held.__new__(Held)
             held.owner, held.references = owner, 1
             try:
-                if transport is not None:
+                if on_device:
+                    held.registration = transport.expose(owner)
+                    region.key, region.flags = held.registration.key, DEVICE | held.registration.rdma_key
+                elif transport is not None:
                     held.registration = transport.register(Memory(Role.REGION, address, size))
                     region.key = held.registration.key
                 self.held[base] = held

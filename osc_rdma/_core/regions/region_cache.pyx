@@ -118,7 +118,7 @@ cdef inline void aim_at_region(Regions self, const Target *target, Transfer *tra
     if not contains(region, transfer.target.low, transfer.target.high):
         transfer.aim.memory = SPLIT
     elif region.flags & DEVICE:
-        transfer.aim.memory = ON_DEVICE
+        transfer.aim.memory, transfer.aim.remote.rdma_key = ON_DEVICE, region.flags ^ DEVICE
 
 
 cdef void revalidate(Regions self, i64 detaches) noexcept:
@@ -187,7 +187,7 @@ cdef int ask_agent(Regions self, Target *target, Transfer *transfer) except -1 n
 
 
 cdef void remember(Regions self, const Region *region) noexcept nogil:
-    """Not one on a device: the agent, which would catch a stale region, has no part in those transfers."""
+    """Not one on a device: its key and its descriptor end with it, even if the same bytes are attached again."""
     if region.size and not region.flags & DEVICE:
         spin_lock.lock(&self.lock)
         self.cache.remember(region)

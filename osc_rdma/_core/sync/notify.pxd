@@ -13,12 +13,15 @@ cdef class Counters:
     cdef dict words       # by rank, once they have been needed
     cdef tuple replacing  # what `replace` needs to go on after an interrupt
     cdef bint must_cross
+    cdef object watched   # the block as streams wait on it, or None
 
     cdef RemoteCounters words_of(self, int rank)
     cdef i64 offset(self, int rank, i64 index) except -1
     cdef int with_notification(self, Peer peer, Transfer *transfer, i64 index) except -1
     cpdef i64 value_of(self, i64 index, bint reset=*) except? -1
     cpdef i64 wait_for(self, i64 index, i64 value) except? -1
+    cdef i64 wait_in_stream(self, i64 index, i64 value, stream) except? -1
+    cdef int end_stream_waits(self, bint for_good) except -1
 
 
 cdef inline int count_mapped(Target *target, const Transfer *transfer, char *counters) except -1 nogil:

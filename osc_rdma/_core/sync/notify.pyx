@@ -4,6 +4,7 @@ Another thread or a signal handler may replace or free the counters at any time.
 a wait goes on with the new ones, or fails if its own is not among them.
 """
 
+import mmap
 import operator
 
 cimport cython
@@ -13,6 +14,9 @@ from osc_rdma._core.submit cimport start_transfer
 from osc_rdma._core.sync.fence cimport Fences
 from osc_rdma._core.sync.remote_counters cimport fetch_add, read, signal
 from osc_rdma._core.target cimport CounterBlock, counter_offset, mark_dirty, set_counters
+from osc_rdma._memory.device.foreign cimport stream_named
+from osc_rdma._memory.device.streams cimport Stream
+from osc_rdma._memory.device.watched cimport WatchedWords
 from osc_rdma._system cimport atomics
 from osc_rdma._system.atomics cimport Bell, acquire, fence, futex_wait
 from osc_rdma._system.wait cimport ANYONE, Progress, Waiter, begin, end, pause
@@ -48,6 +52,7 @@ cdef class Counters:
         cdef Peer peer
         domain = self.domain
         if self.replacing is None:
+            self.end_stream_waits(True)
             self.replacing, self.must_cross = offer(domain, count), fences is not None
         exchange, block, registration, failure = self.replacing
         if self.must_cross:
@@ -112,6 +117,8 @@ cdef class Counters:
         return peer.endpoint.send()
 
     cpdef i64 value_of(self, i64 index, bint reset=False) except? -1:
+        if reset:
+            self.end_stream_waits(False)
         if not self.domain.has_own_atomics:  # the GIL keeps mapped counters in place
             return fetch(self, index, reset)
         with self.domain.guard:
@@ -133,6 +140,28 @@ cdef class Counters:
             finally:
                 end(&waiter)
         return current
+
+    cdef i64 wait_in_stream(self, i64 index, i64 value, stream) except? -1:
+        """Likewise, but only the stream waits, if it can read the counters. Return the value as it is now."""
+        cdef Stream waiting = stream_named(stream)
+        cdef i64 current = self.value_of(index)
+        if current >= value or self.domain.has_own_atomics:
+            return self.wait_for(index, value)
+        with self.domain.guard:
+            if self.watched is None:
+                self.watched = WatchedWords(waiting.gpu, self.block)
+            (<WatchedWords>self.watched).add_wait(waiting, self.offset(self.domain.rank, index), value, stream)
+        return current
+
+    cdef int end_stream_waits(self, bint for_good) except -1:
+        """Before the counters go down or away, since a stream that has yet to look would wait for ever."""
+        cdef WatchedWords watched = self.watched
+        if watched is not None:
+            watched.wait(self.domain.team)
+            if for_good and self.watched is watched:
+                self.watched = None
+                watched.close()
+        return 0
 
 
 cdef inline i64 fetch(Counters self, i64 index, bint reset) except? -1:
@@ -160,7 +189,8 @@ cdef tuple offer(Domain domain, count):
             allowed = "negative" if count < 0 else f"more than {MOST_COUNTERS}"
             raise Error(MPI.ERR_ARG, f"the number of notification counters {count} is {allowed}")
         domain.complete_all(False)
-        block = capacity.allocate(counter_offset(count))
+        # Whole pages, which are what a GPU's driver registers.
+        block = capacity.allocate((counter_offset(count) + mmap.PAGESIZE - 1) & -mmap.PAGESIZE, mmap.PAGESIZE)
         registration = UNREGISTERED if domain.has_own_atomics else register(domain, block)  # which would be collective
     except (MPI.Exception, MemoryError, TypeError) as error:
         return Exchange(domain.team, domain.number, True, (0, 0, 0)), None, UNREGISTERED, error

@@ -1,1 +1,1 @@
-"""Memory on a CUDA device: recognising it, and copying to and from it within this process."""
+"""Memory on a CUDA device: recognising it, sharing it with neighbours, and the kernels and streams that work on it."""

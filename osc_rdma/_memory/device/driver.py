@@ -1,4 +1,7 @@
-"""The calls of the CUDA driver that we use, through NVIDIA's `cuda-bindings`, with errors as exceptions."""
+"""The CUDA driver and NVRTC, through NVIDIA's `cuda-bindings`, for the calls that are rare. Errors become exceptions.
+
+Neither library is loaded before the program passes a device array.
+"""
 
 from __future__ import annotations
 
@@ -7,37 +10,23 @@ import ctypes
 import functools
 import importlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 from mpi4py import MPI
 
 from osc_rdma._system.errors import Error
 
-LEGACY_STREAM = 1
-_HANDLE_SIZE = 64
-
-
-class DriverError(Error):
-    """`status` is the driver's name for what went wrong."""
-
-    status = ""
-
-
-class NoContext(Error):
-    """The device has no context yet. We never make one: it takes much memory, and the program chooses its device."""
-
-
-class Allocation(NamedTuple):
-    """The whole of what `cuMemAlloc` gave. Arrays from a memory pool are parts of one."""
-
-    number: int  # unique in the process for all time, unlike the address
-    base: int
-    handle: bytes
-    uuid: bytes
+KERNELS = b"osc_copy_layout", b"osc_copy_list", b"osc_accumulate"  # in the order of timeline.pxd
+_HERE = Path(__file__).parent
+_HEADERS = _HERE / "jobs.h", _HERE.parents[1] / "_datatypes" / "elements.h"
+# Without contraction, results equal the processor's.
+_OPTIONS = b"--std=c++17", b"--fmad=false", b"--device-int128", b"--device-as-default-execution-space"
+_OUT_OF_MEMORY = 2
 
 
 @functools.cache
-def _exists() -> bool:
+def exists() -> bool:
     """Without a driver on this host, no pointer can be a device's."""
     try:
         ctypes.CDLL("libcuda.so.1")
@@ -47,156 +36,97 @@ def _exists() -> bool:
 
 
 @functools.cache
-def _api() -> Any:
+def api(name: str = "driver") -> Any:
     try:
-        return importlib.import_module("cuda.bindings.driver")
+        return importlib.import_module(f"cuda.bindings.{name}")
     except ImportError:
         raise Error(MPI.ERR_UNSUPPORTED_OPERATION, "GPU buffers need cuda-bindings: install osc_rdma[cuda]") from None
 
 
-def _call(name: str, *arguments: object) -> Any:
-    status, *results = getattr(_api(), name)(*arguments)
+def error(status: int, what: str) -> Error:
+    name = next((each.name for each in api().CUresult if each == status), f"CUDA error {status}")
+    return Error(MPI.ERR_NO_MEM if status == _OUT_OF_MEMORY else MPI.ERR_OTHER, f"{what} failed: {name}")
+
+
+def call(name: str, *arguments: object) -> Any:
+    status, *results = getattr(api(), name)(*arguments)
     if status:
-        short = status.name == "CUDA_ERROR_OUT_OF_MEMORY"
-        error = DriverError(MPI.ERR_NO_MEM if short else MPI.ERR_OTHER, f"{name} failed: {status.name}")
-        error.status = status.name
-        raise error
+        raise error(status, name)
     return results[0] if len(results) == 1 else results
-
-
-def _attribute(name: str, address: int) -> Any:
-    return _call("cuPointerGetAttribute", getattr(_api().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}"), address)
-
-
-def is_in_use() -> bool:
-    """Whether a device array may have been accepted here. If not, the bindings may be missing too."""
-    return _api.cache_info().currsize > 0
-
-
-def _memory_type(address: int) -> Any:
-    """None for memory that CUDA doesn't know."""
-    if not _exists():
-        return None
-    try:
-        return _attribute("MEMORY_TYPE", address)
-    except DriverError as error:
-        if error.status in ("CUDA_ERROR_INVALID_VALUE", "CUDA_ERROR_NOT_INITIALIZED"):
-            return None
-        raise
-
-
-def knows(address: int) -> bool:
-    return _memory_type(address) is not None
-
-
-def is_device_pointer(address: int) -> bool:
-    kind = _memory_type(address)
-    return kind is not None and bool(kind != _api().CUmemorytype.CU_MEMORYTYPE_HOST)
-
-
-def current_context() -> int:
-    """Zero if this thread has none."""
-    try:
-        return int(_call("cuCtxGetCurrent")) if _exists() else 0
-    except DriverError:
-        return 0
-
-
-def context_of(address: int) -> int:
-    """Memory from a stream-ordered pool belongs to no context, and is used in its device's primary one."""
-    return int(_attribute("CONTEXT", address)) or _primary_context(_attribute("DEVICE_ORDINAL", address))
-
-
-@functools.cache
-def _primary_context(ordinal: int) -> int:
-    device = _call("cuDeviceGet", ordinal)
-    if not _call("cuDevicePrimaryCtxGetState", device)[1]:
-        raise NoContext(MPI.ERR_OTHER, f"device {ordinal} has no context yet")
-    return int(_call("cuDevicePrimaryCtxRetain", device))
 
 
 @contextlib.contextmanager
 def within(context: int) -> Iterator[None]:
-    _call("cuCtxPushCurrent", context)
+    call("cuCtxPushCurrent", context)
     try:
         yield
     finally:
-        _call("cuCtxPopCurrent")
+        call("cuCtxPopCurrent")
 
 
-def wait_for_stream(context: int, stream: int) -> None:
-    with within(context):
-        _call("cuStreamSynchronize", stream)
+def devices() -> dict[bytes, int]:
+    """Those that this process sees, by UUID. Ordinals differ between processes."""
+    call("cuInit", 0)
+    found = [int(call("cuDeviceGet", ordinal)) for ordinal in range(call("cuDeviceGetCount"))]
+    return {bytes(call("cuDeviceGetUuid", device).bytes): device for device in found}
+
+
+def attribute(name: str, device: int) -> int:
+    return int(call("cuDeviceGetAttribute", getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+
+
+def _nvrtc(name: str, *arguments: object) -> Any:
+    try:
+        status, *results = getattr(api("nvrtc"), name)(*arguments)
+    except RuntimeError as cause:  # the bindings have found no library
+        raise Error(MPI.ERR_UNSUPPORTED_OPERATION, f"GPU buffers need NVRTC: install osc_rdma[cuda] ({cause})") from None
+    if status:
+        raise Error(MPI.ERR_OTHER, f"{name} failed: {status.name}")
+    return results[0] if results else None
+
+
+def _output(kind: str, program: object) -> bytes:
+    output = bytes(_nvrtc(f"nvrtcGet{kind}Size", program))
+    _nvrtc(f"nvrtcGet{kind}", program, output)
+    return output
 
 
 @functools.cache
-def own_stream(context: int) -> int:
-    with within(context):
-        return int(_call("cuStreamCreate", _api().CUstream_flags.CU_STREAM_NON_BLOCKING))
-
-
-def copy(stream: int, to: int, source: int, size: int) -> None:
-    """Begin a copy, in the current context. With unified addressing, either side may be host or device memory."""
-    _call("cuMemcpyAsync", to, source, size, stream)
-
-
-def copy_rows(stream: int, to: tuple[int, int], source: tuple[int, int], width: int, height: int) -> bool:
-    """Likewise, for `height` rows. Each side is an address and a pitch. False if the driver refuses those."""
-    plan = _api().CUDA_MEMCPY2D()
-    plan.srcMemoryType = plan.dstMemoryType = _api().CUmemorytype.CU_MEMORYTYPE_UNIFIED
-    (plan.dstDevice, plan.dstPitch), (plan.srcDevice, plan.srcPitch) = to, source
-    plan.WidthInBytes, plan.Height = width, height
+def compile_kernels(capability: int) -> bytes:
+    """Machine code, since a driver refuses PTX from a newer NVRTC. PTX only for a device that NVRTC doesn't know."""
+    known = [each for each in _nvrtc("nvrtcGetSupportedArchs") if each <= capability]
+    if not known:
+        cause = f"this NVRTC is too new for a GPU of compute capability {capability / 10}: install that of CUDA 12"
+        raise Error(MPI.ERR_UNSUPPORTED_OPERATION, cause)
+    kind, target = ("CUBIN", f"sm_{capability}") if capability in known else ("PTX", f"compute_{max(known)}")
+    headers = [each.read_bytes() for each in _HEADERS], [each.name.encode() for each in _HEADERS]
+    program = _nvrtc("nvrtcCreateProgram", (_HERE / "kernels.cu").read_bytes(), b"kernels.cu", len(_HEADERS), *headers)
+    options = [*_OPTIONS, f"--gpu-architecture={target}".encode()]
     try:
-        _call("cuMemcpy2DAsync", plan, stream)
-    except DriverError as error:
-        if error.status != "CUDA_ERROR_INVALID_VALUE":  # the driver may refuse a pitch that it didn't choose
-            raise
-        return False
-    return True
+        _nvrtc("nvrtcCompileProgram", program, len(options), options)
+        return _output(kind, program)
+    except Error as cause:
+        raise Error(MPI.ERR_OTHER, f"{cause}\n{_output('ProgramLog', program)[:-1].decode()}") from None
+    finally:
+        _nvrtc("nvrtcDestroyProgram", program)
+
+
+def load_kernels(context: int, device: int) -> list[int]:
+    capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR", device) + attribute("COMPUTE_CAPABILITY_MINOR", device)
+    with within(context):
+        module = call("cuModuleLoadData", compile_kernels(capability))
+        # This also ends lazy loading, which could make the first launch wait for other streams.
+        return [int(call("cuModuleGetFunction", module, name)) for name in KERNELS]
 
 
 def allocate_pinned(context: int, size: int) -> int:
+    """Host memory that has the same address on every device."""
     with within(context):
-        return int(_call("cuMemHostAlloc", size, _api().CU_MEMHOSTALLOC_PORTABLE))
+        return int(call("cuMemHostAlloc", size, api().CU_MEMHOSTALLOC_PORTABLE | api().CU_MEMHOSTALLOC_DEVICEMAP))
 
 
-def free_pinned(context: int, address: int) -> None:
+def new_stream(context: int) -> int:
+    """One that waits for none of the program's. Its priority also keeps it out of their hardware queues."""
     with within(context):
-        _call("cuMemFreeHost", address)
-
-
-def _uuid(device: object) -> bytes:
-    return bytes(_call("cuDeviceGetUuid", device).bytes)
-
-
-def export(address: int) -> Allocation:
-    with within(context_of(address)):
-        base = int(_call("cuMemGetAddressRange", address)[0])
-        handle = _call("cuIpcGetMemHandle", base)
-        uuid = _uuid(_call("cuDeviceGet", _attribute("DEVICE_ORDINAL", address)))
-    return Allocation(
-        int(_attribute("BUFFER_ID", address)), base, ctypes.string_at(handle.getPtr(), _HANDLE_SIZE), uuid
-    )
-
-
-def reaches(context: int, uuid: bytes) -> bool:
-    """Whether the context can map memory of that device. Ordinals differ between processes, so they can't tell."""
-    with within(context):
-        own = _call("cuCtxGetDevice")
-    devices = [_call("cuDeviceGet", ordinal) for ordinal in range(_call("cuDeviceGetCount"))]
-    return any(
-        _uuid(device) == uuid and (int(device) == int(own) or _call("cuDeviceCanAccessPeer", own, device))
-        for device in devices
-    )
-
-
-def open_handle(context: int, handle: bytes) -> int:
-    opaque = _api().CUipcMemHandle()
-    ctypes.memmove(opaque.getPtr(), handle, _HANDLE_SIZE)
-    with within(context):
-        return int(_call("cuIpcOpenMemHandle", opaque, _api().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
-
-
-def close_handle(context: int, address: int) -> None:
-    with within(context):
-        _call("cuIpcCloseMemHandle", address)
+        _, highest = call("cuCtxGetStreamPriorityRange")
+        return int(call("cuStreamCreateWithPriority", api().CUstream_flags.CU_STREAM_NON_BLOCKING, highest))

@@ -1,178 +1,166 @@
-"""One window's device memory at one rank: what it exposes, and how it reaches its peers'.
+"""One window's device memory at one rank: what it exposes, and how it maps its neighbours'.
 
-The first access to a peer's region asks for it. The peer accepts with an IPC handle, refuses, or is not ready; the
-last two end in staging. A peer that withdraws a region first makes every rank that asked for it let go.
+Exposing does all that needs this rank. It registers the memory with the agent, and writes a *descriptor* to shareable
+memory, from which a neighbour maps it. Memory that can't be exported offers a bounce buffer in its place.
+
+A neighbour counts itself in the descriptor for as long as it has read it, and lets go once that is marked withdrawn.
+Until then the array is kept here, since the driver forbids freeing memory that is open elsewhere.
 """
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import dataclasses
 import functools
-import threading
-import time
-from collections.abc import Callable
-from typing import Any
+import struct
 
-import numpy as np
 from mpi4py import MPI
 
-from osc_rdma._datatypes.runs import Runs, blocks
-from osc_rdma._memory.device import copies, driver
+from osc_rdma._memory.device import driver
+from osc_rdma._memory.device.exports import DeviceAllocation, Export, Import
+from osc_rdma._memory.device.foreign import DeviceBuffer
+from osc_rdma._memory.device.streams import Gpu, current_gpu, primary_gpu
+from osc_rdma._memory.heap import Allocation
 from osc_rdma._memory.view import View
-from osc_rdma._system.errors import Error
-from osc_rdma._team.rpc import Rpc
-from osc_rdma._transports.cuda import imports
-from osc_rdma._transports.endpoint import Endpoint
-from osc_rdma._transports.interface import UNREGISTERED, Memory, Registration, Role, Transport
-from osc_rdma._transports.python_endpoint import PythonEndpoint
+from osc_rdma._system.wait import until
+from osc_rdma._transports.cuda.device_server import ServedMemory
+from osc_rdma._transports.interface import DeviceMapping, Registration, Transport
 
-_TRIES, _BETWEEN_TRIES = 5, 0.01
-_STAGED = 4 << 20  # bytes in a message, unless the target is not contiguous
-
-
-def _is_on_device(local: int) -> bool:
-    return driver.is_in_use() and driver.is_device_pointer(local)
+# Its readers; whether it is withdrawn; the device's UUID; the bounce buffer and the size of a slot; the export's size.
+_DESCRIPTOR = struct.Struct("2q16s3q")
+_LARGEST_SLOT, _ALL_SLOTS = 16 << 20, 128 << 20  # each neighbour has two slots
+_WORTH_A_BOUNCE = 1 << 20
+_UNMAPPED = DeviceMapping()
 
 
-class _Endpoint(PythonEndpoint):
-    def __init__(self, window: DeviceWindow, rank: int) -> None:
-        super().__init__(window, rank)
-        self._window = window
+@dataclasses.dataclass
+class _Exposed:
+    buffer: DeviceBuffer
+    served: ServedMemory
+    descriptor: Allocation
+    export: Export | None
 
-    def write(self, source: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> None:
-        self._window.move(self.rank, MPI.buffer(source), address, key, runs, True)
+    def word(self, index: int) -> ctypes.c_int64:
+        return ctypes.c_int64.from_address(self.descriptor.address + 8 * index)
 
-    def read(self, result: memoryview, address: int, key: int, runs: Runs | None, tracked: bool) -> None:
-        self._window.move(self.rank, MPI.buffer(result), address, key, runs, False)
 
-    def complete(self, local: bool) -> None:
-        self._window.finish_copies()
+def _export(gpu: Gpu, address: int, size: int) -> Export | None:
+    try:
+        return Export(gpu, address, size)
+    except (MPI.Exception, OSError):
+        return None
 
 
 class DeviceWindow(Transport):
-    """The transport's instance for one window. A key is the address of the target's region."""
-
-    def __init__(self, cuda: Transport, rpc: Rpc, window: int, allows_ipc: bool, leave: Callable[[], None]) -> None:
+    def __init__(self, cuda: Transport, maps: bool) -> None:
         super().__init__(cuda.team)
         self.name, self.priority, self.capabilities = cuda.name, cuda.priority, cuda.capabilities
-        self._rpc, self._window, self._allows_ipc, self._leave = rpc, window, allows_ipc, leave
-        self._exposed: dict[int, tuple[int, set[int]]] = {}  # by key: the size, and the ranks that have asked for it
-        self._mappings: dict[tuple[int, int], imports.Mapping | None] = {}  # by rank and key; None: staged
-        self._unfinished: set[int] = set()  # contexts
-        self._lock = threading.RLock()  # never held while asking
-        self._handshake = threading.Lock()
+        self.own, self.withdrawn, self.memory_kinds = {}, [], set()
+        self._maps = maps and len(self.team.neighbours) > 1
+        self._exposed: dict[int, _Exposed] = {}  # by the address of the descriptor
+        self._bounces: dict[Gpu, tuple[DeviceAllocation, Export]] = {}
+        self._slot = min(_ALL_SLOTS // 2 // len(self.team.neighbours), _LARGEST_SLOT) & -256
 
-    def register(self, memory: Memory) -> Registration:
-        self._exposed[memory.address] = memory.size, set()
-        # A window's fixed memory goes only after all peers have let go of it.
-        release = functools.partial(self._withdraw, memory.address)
-        return Registration(memory.address, release if memory.role is Role.REGION else UNREGISTERED.release)
+    def expose(self, buffer: DeviceBuffer) -> Registration:
+        self.sweep()
+        gpu, address, size = buffer.gpu, buffer.address, buffer.nbytes
+        is_managed = driver.call(
+            "cuPointerGetAttribute", driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_MANAGED, address
+        )
+        uuid = bytes(driver.call("cuDeviceGetUuid", gpu.device).bytes)
+        with contextlib.ExitStack() as undo:
+            if export := _export(gpu, address, size) if self._maps else None:
+                undo.callback(export.close)
+            bounce = self._bounce(gpu) if self._maps and not export and size >= _WORTH_A_BOUNCE else None
+            offer = bounce[1].description if bounce else export.description if export else b""
+            start, room = (bounce[0].address, bounce[0].size) if bounce else (0, 0)
+            descriptor = Allocation(_DESCRIPTOR.size + len(offer))
+            memoryview(descriptor)[:] = _DESCRIPTOR.pack(0, 0, uuid, start, self._slot, len(offer)) + offer
+            served = ServedMemory(gpu, address, size, start, room)
+            undo.pop_all()
+        self._exposed[descriptor.address] = _Exposed(buffer, served, descriptor, export)
+        self.own[descriptor.address] = DeviceMapping(gpu, has_atomics=True, buffer=buffer)
+        self.memory_kinds.add("cuda:managed" if is_managed else "cuda:device")
+        return Registration(served.key, functools.partial(self._withdraw, descriptor.address), descriptor.address)
 
-    def endpoint(self, rank: int) -> Endpoint:
-        return _Endpoint(self, rank)
+    def _bounce(self, gpu: Gpu) -> tuple[DeviceAllocation, Export] | None:
+        """None if the device has no room for one. Pinned memory will do then."""
+        if gpu not in self._bounces:
+            try:
+                memory = DeviceAllocation(gpu, 2 * self._slot * len(self.team.neighbours))
+            except MPI.Exception:
+                return None
+            if export := _export(gpu, memory.address, memory.size):
+                self._bounces[gpu] = memory, export
+            else:
+                memory.close()
+        return self._bounces.get(gpu)
 
-    def let_go(self) -> None:
-        for rank, key in list(self._mappings):
-            self._let_go(rank, key)
+    def _withdraw(self, descriptor: int) -> None:
+        exposed = self._exposed.pop(descriptor)
+        del self.own[descriptor]
+        exposed.word(1).value = True
+        is_over = exposed.served.withdraw()
+        self.withdrawn.append((exposed, is_over))
+        until(is_over, self.team)
+        self.sweep()
+
+    def sweep(self) -> None:
+        for _ in range(len(self.withdrawn)):  # an entry is out of the list while it is looked at, for other threads
+            with contextlib.suppress(IndexError):
+                exposed, is_over = entry = self.withdrawn.pop(0)
+                if exposed.word(0).value or not is_over():
+                    self.withdrawn.append(entry)
+                elif exposed.export:
+                    exposed.export.close()
 
     def close(self) -> None:
-        self._leave()
+        """All neighbours have let go."""
+        for descriptor in list(self._exposed):
+            self._withdraw(descriptor)
+        self.sweep()
+        while self._bounces:
+            for each in reversed(self._bounces.popitem()[1]):
+                each.close()
 
-    def finish_copies(self) -> None:
-        with self._lock:
-            for context in self._unfinished:
-                copies.finish(context)
-            self._unfinished.clear()
-
-    def _withdraw(self, address: int) -> None:
-        """Return only once no peer has the region mapped or is copying to it."""
-        with self._lock:
-            _, askers = self._exposed.pop(address)
-        self._let_go(self.team.rank, address)
-        for rank in askers:
-            self._ask(rank, "let go", address)
-
-    def _ask(self, rank: int, *question: object, **options: Any) -> Any:
-        return self._rpc.ask(rank, self._window, *question, **options)
-
-    def move(self, rank: int, local: MPI.buffer, address: int, key: int, runs: Runs | None, writing: bool) -> None:
-        if (rank, key) not in self._mappings:
-            self._connect(rank, key, local.address)
-        with self._lock:
-            if mapping := self._mappings.get((rank, key)):
-                self._unfinished.add(mapping.context)
-                mapped = address + mapping.shift
-                return copies.begin(mapping.context, local.address, local.nbytes, mapped, runs, writing)
-        step = _STAGED if runs is None else local.nbytes
-        for done in range(0, local.nbytes, step):
-            size = min(step, local.nbytes - done)
-            self._stage(rank, local.address + done, size, (key, address + done, runs), writing)
-
-    def _connect(self, rank: int, key: int, local: int) -> None:
-        if rank == self.team.rank:
-            self._mappings[rank, key] = imports.Mapping(driver.context_of(key))
-            return
-        if not (self._allows_ipc and self.team.is_near(rank)):
-            return
-        context = driver.context_of(local) if _is_on_device(local) else driver.current_context()
-        with self._handshake:  # threads that come at once ask once
-            for attempt in range(_TRIES if context else 0):
-                if (rank, key) in self._mappings:
-                    return
-                time.sleep(attempt * _BETWEEN_TRIES)
-                self._ask(rank, "open", key, then=functools.partial(self._accept, rank, key, context, attempt))
-
-    def _accept(self, rank: int, key: int, context: int, attempt: int, answer: tuple[bool, Any]) -> None:
-        is_ready, allocation = answer
-        with self._lock:
-            if (rank, key) not in self._mappings and (is_ready or attempt == _TRIES - 1):
-                self._mappings[rank, key] = allocation and imports.acquire(self.team.nonces[rank], allocation, context)
-
-    def _let_go(self, rank: int, key: int) -> None:
-        with self._lock:
-            mapping = self._mappings.pop((rank, key), None)
-            self.finish_copies()
-            if mapping:
-                mapping.release()
-
-    def _stage(self, rank: int, local: int, size: int, target: tuple[int, int, Runs | None], writing: bool) -> None:
-        on_device = _is_on_device(local)
-        host = copies.pinned(local, size) if on_device else View(local, size, None)
-        if writing:
-            if on_device:
-                copies.from_device(host, local)
-            self._ask(rank, "move", *target, size, bytes(host))
-        else:
-            memoryview(host)[:] = self._ask(rank, "move", *target, size, None)
-            if on_device:
-                copies.to_device(host, local)
-
-    def answer(self, rank: int, question: str, key: int, *words: Any) -> object:
-        if question == "let go":
-            self._let_go(rank, key)
-            return None
-        with self._lock:
-            if key not in self._exposed:
-                raise Error(MPI.ERR_RMA_RANGE, f"device memory at {key:#x} is not attached on rank {self.team.rank}")
-            return self._open_for(rank, key) if question == "open" else self._move_for(key, *words)
-
-    def _open_for(self, rank: int, key: int) -> tuple[bool, driver.Allocation | None]:
-        """Whether this rank is ready to answer, and the allocation unless it refuses."""
-        self._exposed[key][1].add(rank)
+    def map_device(self, rank: int, descriptor: int, gpu: Gpu | None, is_served: bool) -> DeviceMapping:
+        if not (self._maps and self.team.is_near(rank)):
+            return _UNMAPPED
         try:
-            return True, driver.export(key)
-        except driver.NoContext:
-            return False, None
-        except driver.DriverError:  # managed memory, or a kind of pool that has no such handles
-            return True, None
+            segment = self.team.map(rank, descriptor)
+        except MPI.Exception:  # the neighbour's files are closed to us
+            return _UNMAPPED
+        here = descriptor + segment.shift
+        *_, uuid, bounce, slot, size = _DESCRIPTOR.unpack(ctypes.string_at(here, _DESCRIPTOR.size))
+        gpu = gpu or next((each.gpu for each in self.own.values()), None) or _current_gpu()
+        if gpu is None and is_served:  # a context would take much memory, and the program has yet to choose its device
+            return _UNMAPPED
+        mapping = DeviceMapping(withdrawn=here + 8, reader=View(here, _DESCRIPTOR.size, segment, here))
+        with contextlib.suppress(MPI.Exception, OSError):  # the agent serves what can't be mapped
+            if size and (reach := _reach(gpu, uuid)):
+                opened = Import(reach[0], ctypes.string_at(here + _DESCRIPTOR.size, size), self.team.addresses[rank].open)
+                mapping.gpu, mapping.has_atomics, mapping.shift, mapping.close = *reach, opened.shift, opened.close
+                mapping.bounce, mapping.slot = bounce and bounce + 2 * slot * self.team.position, slot
+        return mapping
 
-    def _move_for(self, key: int, address: int, runs: Runs | None, size: int, data: bytes | None) -> bytes | None:
-        end = address + (size if runs is None else int(np.add(*blocks(runs)).max()))
-        if address < key or end > key + self._exposed[key][0]:
-            raise Error(MPI.ERR_RMA_RANGE, f"bytes {address:#x}..{end:#x} are not attached on rank {self.team.rank}")
-        host = copies.pinned(key, size)
-        if data is None:
-            copies.from_device(host, address, runs)
-            return bytes(host)
-        memoryview(host)[:] = data
-        copies.to_device(host, address, runs)
+
+def _current_gpu() -> Gpu | None:
+    try:
+        return current_gpu()
+    except MPI.Exception:  # a rank needs neither a driver nor the bindings to reach others' devices
         return None
+
+
+def _reach(gpu: Gpu | None, uuid: bytes) -> tuple[Gpu, bool] | None:
+    """The GPU that is to map memory of that device, and whether its atomics work there; or None."""
+    device = driver.devices().get(uuid) if driver.exists() else None
+    if device is None:  # it is hidden from this process, and the driver may or may not map it all the same
+        return gpu and (gpu, False)
+    gpu = gpu or primary_gpu(device)
+    if gpu.device == device:
+        return gpu, True
+    if not driver.call("cuDeviceCanAccessPeer", gpu.device, device):
+        return None
+    atomics = driver.api().CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
+    return gpu, bool(driver.call("cuDeviceGetP2PAttribute", atomics, gpu.device, device))
