@@ -25,7 +25,7 @@ from osc_rdma._diagnosis.races.operation cimport bytes_at, differs, ends_in_pois
 from osc_rdma._diagnosis.sites cimport current_site, delay_for, find_site
 from osc_rdma._system.atomics cimport now, peek, poke
 from osc_rdma._transports.endpoint cimport Completion, Part, new_completion
-from osc_rdma._transports.transfer cimport GET, MAPPED, ON_DEVICE, PUT, Transfer, describe_bytes
+from osc_rdma._transports.transfer cimport GET, MAPPED, ON_DEVICE, PUT, Transfer, describe_bytes, has_device_operand
 
 import functools
 
@@ -149,7 +149,7 @@ cdef inline int use_of(const Transfer *transfer) noexcept:
 
 
 cdef int hold_back(Checker self, const Transfer *transfer, Site site) except -1:
-    cdef bint on_host = not (self.peer.target.memory == ON_DEVICE or transfer.source.device or transfer.result.device)
+    cdef bint on_host = not (self.peer.target.memory == ON_DEVICE or has_device_operand(transfer))
     cdef bint is_guarded = on_host and transfer.target.bytes <= MOST_GUARDED
     cdef i64 delay = delay_for(site)
     cdef Operation operation = new_operation(self, site, use_of(transfer), transfer.target.low, transfer.target.high)
