@@ -22,7 +22,7 @@ from osc_rdma._transports.endpoint cimport Counts, count_transfer, empty_mark
 from osc_rdma._transports.host.cross_memory cimport move, move_bytes
 from osc_rdma._transports.keeper cimport Kept, keep
 from osc_rdma._transports.messages.active_messages cimport BULK, QUICK, ActiveMessages
-from osc_rdma._transports.messages.agent cimport note_large_copy
+from osc_rdma._transports.messages.agent cimport attend, note_large_copy
 from osc_rdma._transports.messages.format cimport ACKNOWLEDGE, ONE_OFFER, PULLED, Request, Source, claim_chunk
 from osc_rdma._transports.messages.link cimport (
     LinkState, claim, commit, expect, keep_until, lock_for_request, send_now, pop_rejection,
@@ -49,6 +49,7 @@ cdef enum:
     DENSE_GAP = 4000  # nanoseconds between transfers, about where the two ways break even
     DENSE = 8         # transfers in a row, which by `cma` cost as much as to wake the agent
     STREAM = 16       # transfers between two flushes, which are batched however many targets they have
+    SERVE_EVERY = 32  # transfers of a stream
     SETBACK = 4       # for a longer gap; one alone doesn't end a dense run
     FEW_TURNS = 24    # of a wait, which take far less than the gap
     RECENT = 50_000   # nanoseconds, within which a target that has polled is taken to be waiting
@@ -56,6 +57,7 @@ cdef enum:
 
 cdef i64 own_pid = getpid()
 cdef i64 last_used_any = 0  # of all endpoints
+cdef i64 streamed = 0       # their transfers in streams
 
 
 @cython.final
@@ -109,6 +111,10 @@ cdef class NeighbourEndpoint(ActiveMessages):
         poke(&self.density, density)
         cdef bint is_in_stream = transfer.in_a_row >= STREAM and time - peek(&last_used_any) < DENSE_GAP
         self.note_use(time)
+        if is_in_stream:
+            poke(&streamed, peek(&streamed) + 1)
+            if peek(&streamed) % SERVE_EVERY == 0:
+                attend()
         if (transfer.target.shape.length if transfer.target.shape else transfer.target.bytes) < LEAST_BLOCK:
             # The processor's compare-and-swap is atomic even with the target's own stores.
             if transfer.compare or transfer.aim.control == NULL or not is_contiguous(transfer):

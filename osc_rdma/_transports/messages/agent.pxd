@@ -17,5 +17,6 @@ cdef struct Fabrics:
 
 cdef void watch(Fabrics offered) noexcept
 cdef void call_server() noexcept nogil
+cdef void attend() noexcept nogil
 cdef void note_large_copy(i64 time) noexcept nogil
 cpdef void interrupt_sleep() noexcept nogil

@@ -13,6 +13,7 @@ from posix.time cimport timespec
 from posix.unistd cimport read, write
 
 from osc_rdma._memory.files cimport inode_of
+from osc_rdma._memory.segments cimport forked
 from osc_rdma._system cimport progress_hook
 from osc_rdma._system.atomics cimport acquire, exchange, fence, fetch_add, load, now, peek, poke, relax, release
 from osc_rdma._system.linux cimport (
@@ -21,7 +22,9 @@ from osc_rdma._system.linux cimport (
 from osc_rdma._system.threads cimport start_thread
 from osc_rdma._system.wait cimport Service, offer
 from osc_rdma._transports.messages cimport lock_proxy, rings, sockets
-from osc_rdma._transports.messages.exposures cimport has_exposures, lock_out_servers, stop_serving, try_serving
+from osc_rdma._transports.messages.exposures cimport (
+    has_exposures, has_server, lock_out_servers, stop_serving, try_serving,
+)
 from osc_rdma._transports.messages.link cimport tick, ticker
 from osc_rdma._transports.messages.poll_hook cimport (
     LONG_WAIT, PollHook, begin_poll, end_poll, excuse_gap, length_of_wait,
@@ -41,6 +44,7 @@ cdef enum:  # nanoseconds
     STAND_BACK = 500_000
     WAIT_GAP = 100_000    # a thread that begins waits more often than this serves in our place
     RUN_GAP = 30_000      # from the start of one wait of a run to that of the next
+    FIRST_TURN = 100_000  # see `give_way`
     RETRY = 100_000
     TICK = 1_000_000
     TICK_ON = 50_000_000  # after the last request: waking the agent for each batch would cost more
@@ -56,6 +60,7 @@ cdef i64 spin = SPIN
 cdef Port *port = NULL  # until the agent starts
 cdef i64 waits = 0      # that the program's threads have begun
 cdef i64 waiters = 0, waits_in_run = 0, last_wait = 0
+cdef i64 turn = 0       # see `give_way`
 cdef cpu_set_t allowed
 cdef Fabrics fabrics
 cdef i64 has_fabrics = 0
@@ -123,6 +128,8 @@ cdef inline void set_attended(bint is_attended) noexcept nogil:
 cdef void enter_waiter(i64 time) noexcept nogil:
     poke(&waits_in_run, peek(&waits_in_run) + 1 if time - peek(&last_wait) < RUN_GAP else 0)
     poke(&last_wait, time)
+    if peek(&waits_in_run) >= RUN:
+        poke(&turn, FIRST_TURN)
     fetch_add(&waiters, 1)
     poke(&waits, peek(&waits) + 1)
     fetch_add(&port.servers, 1)
@@ -142,6 +149,14 @@ cdef void leave_waiter(bint rests) noexcept nogil:
     glance()
     if has_leftovers():
         call_server()
+
+
+cdef void attend() noexcept nogil:
+    """Count as a run of waits, amid a stream that has none: so this thread serves the rings, and not the agent."""
+    if not forked:
+        enter_waiter(now())
+        poke(&waits_in_run, max(peek(&waits_in_run), <i64>RUN))
+        leave_waiter(False)
 
 
 cdef inline bint has_leftovers() noexcept nogil:
@@ -227,6 +242,19 @@ cdef void stand_back(i64 nanoseconds) noexcept nogil:
     ppoll(NULL, 0, &limit, NULL)
 
 
+cdef inline bint give_way(i64 busy_for) noexcept nogil:
+    """After a `turn`, let a program that has made a run of waits have its only processor, in case it would go on.
+
+    A dense stream of requests never lets us sleep, and would keep it from serving them for whole time slices.
+    If it computes instead, the turns soon grow too long to matter.
+    """
+    if not (peek(&port.is_confined) and 0 < peek(&turn) < busy_for):
+        return False
+    poke(&turn, 4 * busy_for)
+    stand_back(RUN_GAP)
+    return True
+
+
 cdef void avoid_origin() noexcept nogil:
     """Move off the processor of the origin, which spins while it waits for us."""
     cdef cpu_set_t others = allowed
@@ -251,7 +279,8 @@ cdef bint sleep(i64 idle, bint relieved) noexcept nogil:
     poke(&will_look, 0)
     fetch_add(&port.servers, -1)
     fence()  # pairs with those in `wake` and `serve_proxies`
-    cdef i64 nanoseconds = sleep_limit(idle)
+    cdef bint is_locked_out = has_server() and not peek(&waiters)  # we may have taken that thread's processor
+    cdef i64 nanoseconds = RETRY if is_locked_out else sleep_limit(idle)
     if relieved and peek(&sockets.sessions):
         # A waiter is reading the sockets, and each message would wake us for nothing.
         descriptors[1].fd, nanoseconds = -1, STAND_BACK
@@ -259,7 +288,7 @@ cdef bint sleep(i64 idle, bint relieved) noexcept nogil:
         nanoseconds = for_fabrics if nanoseconds == FOREVER else min(nanoseconds, for_fabrics)
     if nanoseconds != FOREVER and nanoseconds <= TICK:
         poke(&will_look, 1)
-    if peek(&waiters) or not has_requests():
+    if is_locked_out or peek(&waiters) or not has_requests():
         limit.tv_sec, limit.tv_nsec = 0, nanoseconds
         ppoll(descriptors, 2 + MOST_FABRICS, NULL if nanoseconds == FOREVER else &limit, NULL)
         if descriptors[0].revents:
@@ -286,10 +315,11 @@ cdef i64 sleep_limit(i64 idle) noexcept nogil:
 
 cdef void *run(void *unused) noexcept nogil:
     cdef i64 time, worked = 0  # now, and when a request was last served
+    cdef i64 busy_since = 0    # when the requests began to follow each other closely
     cdef i64 next_tick = 0, needed = 0  # and when a tick last found work
     cdef i64 waits_seen = 0, counted = 0  # `waits`, and when it was read
     cdef i64 waited  # how long a thread has been polling in the MPI
-    cdef bint often = False, is_spinning = False, relieved
+    cdef bint often = False, is_spinning = False, is_waiting, relieved
     cdef Backoff backoff = Backoff(0, 0)
     sched_setaffinity(0, sizeof(allowed), &allowed)
     if schedule(nice, SLICE):
@@ -298,11 +328,14 @@ cdef void *run(void *unused) noexcept nogil:
     while True:
         waited = length_of_wait(&hook, time := now())
         if serve_all(True):
+            busy_since = time if time - worked > SPIN_CONFINED else busy_since
             worked = time = now()
             poke(&hook.requested, time)
             if is_spinning:
                 note_catch(&backoff)
             avoid_origin()
+            if give_way(time - busy_since):
+                continue
         if time >= next_tick and peek(&ticker.ticking):
             next_tick = time + TICK
             if exchange(&ticker.busy, 0) | tick():
@@ -319,8 +352,9 @@ cdef void *run(void *unused) noexcept nogil:
             stand_back(min(waited // 2, <i64>STAND_BACK))
             continue
         # A waiting thread serves faster than we do, and may need this processor.
-        relieved = often or peek(&waiters) or (acquire(&has_fabrics) and fabrics.is_in_use())
-        if not peek(&waiters) and (worked == time or not often):  # the program has turned to something else
+        is_waiting = peek(&waiters) or (peek(&waits_in_run) >= RUN and time - peek(&last_wait) < RUN_GAP)
+        relieved = often or is_waiting or (acquire(&has_fabrics) and fabrics.is_in_use())
+        if not is_waiting and (worked == time or not often):  # the program has turned to something else
             set_attended(False)
         if time - worked < spin and not relieved and not backoff.skips_left:
             is_spinning = True

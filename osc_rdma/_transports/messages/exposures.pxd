@@ -16,6 +16,7 @@ cdef struct Exposure:
 
 
 cdef bint has_exposures() noexcept nogil
+cdef bint has_server() noexcept nogil
 cdef bint try_serving() noexcept nogil
 cdef void stop_serving() noexcept nogil
 cdef void lock_out_servers() noexcept nogil

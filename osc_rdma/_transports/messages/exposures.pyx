@@ -32,8 +32,12 @@ cdef bint has_exposures() noexcept nogil:
     return peek(&live) > 0
 
 
+cdef bint has_server() noexcept nogil:
+    return peek(&wanted) or peek(&lock)
+
+
 cdef bint try_serving() noexcept nogil:
-    return not peek(&wanted) and not peek(&lock) and spin_lock.try_lock(&lock)
+    return not has_server() and spin_lock.try_lock(&lock)
 
 
 cdef void stop_serving() noexcept nogil:

@@ -34,6 +34,7 @@ cdef enum:
     PLACES = 128  # for lists of blocks, at the target of each link: see layout_cache.pxd
     NO_PLACE = -1
     THREAD_MARKS = 64
+    INLINE_WORDS = 7  # also the mask of their count, in a ring's tail
 
 
 cdef struct Request:
@@ -68,8 +69,10 @@ cdef enum:
 
 cdef struct Ring:
     # One writer and one reader. Both counts only grow; the data follows.
-    i64 tail
-    i64[15] padding0
+    # A small batch also stands beside the tail, so that one cache line carries it, where two would double the latency.
+    i64 tail  # plus the number of words in `inlined`, which are the last before the tail
+    i64[INLINE_WORDS] inlined
+    i64[8] padding0
     i64 head
     i64[15] padding1
 

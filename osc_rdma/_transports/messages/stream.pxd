@@ -1,9 +1,20 @@
 from osc_rdma._memory.region_table cimport Region
-from osc_rdma._system.atomics cimport acquire, i64, peek, poke, prefetch, release
-from osc_rdma._transports.messages.format cimport Ring
+from osc_rdma._system.atomics cimport acquire, fence_acquire, i64, peek, poke, release
+from osc_rdma._transports.messages.format cimport INLINE_WORDS, Ring
+
+cdef extern from * nogil:
+    """
+    #ifdef __x86_64__ /* where the compiler's own would fetch for reading, unless told the processor */
+    #define osc_prefetch_to_write(address) __asm__ volatile("prefetchw (%0)" :: "r"(address))
+    #else
+    #define osc_prefetch_to_write(address) __builtin_prefetch(address, 1)
+    #endif
+    """
+    void prefetch_to_write "osc_prefetch_to_write"(const void *address)
 
 cdef enum:
     CLOSED = -1  # in place of an error number
+    WRITE_AHEAD = 1024  # bytes
 
 
 cdef struct Buffer:
@@ -35,6 +46,8 @@ cdef struct Stream:
     i64 capacity
     i64 written, published, freed  # the writer's own tail, the tail in the ring, and the head when last read
     i64 read, returned, arrived    # the reader's own head, the head in the ring, and the tail when last read
+    i64[INLINE_WORDS] inlined      # the records from `inlined_from` to `arrived`, unless the former is -1
+    i64 inlined_from
 
     const char *body  # goes out after the batch, from where it lies
     i64 body_left
@@ -80,6 +93,7 @@ cdef inline char *reserve_in_ring(Stream *stream, i64 size) noexcept nogil:
         if end - stream.freed > stream.capacity:
             return NULL
     cdef char *record = place_in(stream, stream.writing, stream.written)
+    prefetch_to_write(place_in(stream, stream.writing, end + WRITE_AHEAD))  # the reader has it, from the last lap
     stream.written = end
     return record
 
@@ -89,20 +103,31 @@ cdef inline bint is_flushed(Stream *stream) noexcept nogil:
 
 
 cdef inline bint is_unread(Stream *stream) noexcept nogil:
-    cdef i64 read = peek(&stream.read)
-    prefetch(place_in(stream, stream.reading, read))  # so that the record's cache miss overlaps the tail's
-    return peek(&stream.reading.tail) != read
+    return peek(&stream.reading.tail) & ~INLINE_WORDS != peek(&stream.read)
+
+
+cdef inline bint read_tail(Stream *stream) noexcept nogil:
+    """Return whether new records have come. The tail is a sequence lock on the inlined ones."""
+    cdef i64 tail = acquire(&stream.reading.tail)  # pairs with the release in `publish`
+    cdef i64 index, words = tail & INLINE_WORDS
+    stream.arrived, stream.inlined_from = tail - words, -1
+    if words and stream.arrived - stream.read == 8 * words:
+        for index in range(INLINE_WORDS):
+            stream.inlined[index] = peek(&stream.reading.inlined[index])
+        fence_acquire()  # pairs with the fence in `publish`
+        if peek(&stream.reading.tail) == tail:
+            stream.inlined_from = stream.read
+    return stream.arrived != stream.read
 
 
 cdef inline const char *peek_record(Stream *stream, i64 size) noexcept nogil:
     """The first `size` bytes of the next record, or null if they aren't all here."""
     if not has_rings(stream):
         return receive(stream, size)
-    if stream.read == stream.arrived:
-        prefetch(place_in(stream, stream.reading, stream.read))
-        stream.arrived = acquire(&stream.reading.tail)  # pairs with the release in `push`
-        if stream.read == stream.arrived:
-            return NULL
+    if stream.read == stream.arrived and not read_tail(stream):
+        return NULL
+    if stream.inlined_from >= 0:
+        return <char *>stream.inlined + stream.read - stream.inlined_from
     return place_in(stream, stream.reading, stream.read)
 
 

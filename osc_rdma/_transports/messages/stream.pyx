@@ -9,6 +9,7 @@ from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, fcntl
 from posix.uio cimport iovec
 from posix.unistd cimport close
 
+from osc_rdma._system.atomics cimport fence_release
 from osc_rdma._system.linux cimport (
     F_SETPIPE_SZ, MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, SOL_TCP, SPLICE_F_MORE, SPLICE_F_NONBLOCK,
     TCP_QUICKACK, ignores_sigpipe, msghdr, pipe2, recv, send, sendmsg, set_errno, setsockopt, splice, vmsplice,
@@ -109,9 +110,23 @@ cdef inline bint push_ring(Stream *stream) noexcept nogil:
         pending.start += sizeof(i64) + size
     if stream.published == stream.written:
         return False
-    stream.published = stream.written
-    release(&stream.writing.tail, stream.written)  # pairs with the acquire in `peek_record`: data before its slot
+    publish(stream)
     return True
+
+
+cdef inline void publish(Stream *stream) noexcept nogil:
+    cdef const char *batch = place_in(stream, stream.writing, stream.published)
+    cdef i64 index, word, words = (stream.written - stream.published) // 8
+    if words > INLINE_WORDS or stride(stream, stream.published, 8 * words + 1) <= 8 * words:
+        words = 0  # too large, or its last record may run on into the slack
+    if words:
+        release(&stream.writing.tail, stream.published)
+        fence_release()  # pairs with the fence in `read_tail`: who sees a new word sees that the tail has changed
+    for index in range(words):
+        memcpy(&word, batch + 8 * index, 8)
+        poke(&stream.writing.inlined[index], word)
+    stream.published = stream.written
+    release(&stream.writing.tail, stream.written + words)  # pairs with the acquire in `read_tail`
 
 
 cdef i64 splice_body(Stream *stream) noexcept nogil:
