@@ -14,9 +14,14 @@ long_waits.watch()
 
 
 def create_domain(
-    comm: MPI.Intracomm, spec: WindowSpec | Exception, *, is_written: bool = True, hides_offsets: bool = False
+    comm: MPI.Intracomm,
+    spec: WindowSpec | Exception,
+    *,
+    is_written: bool = True,
+    synchronises: bool = False,
+    hides_offsets: bool = False,
 ) -> Domain:
-    """Collective. The last two are for `--check`: see `observed_domain`."""
+    """Collective. The last three are for `--check`: see `observed_domain`."""
     require_communicator(comm)
     if isinstance(spec, Exception) or not (spec.settings.checks_races or defaults.profile is not None):
         return Domain(comm, spec)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from typing import Any
 
 from mpi4py import MPI
 
@@ -33,6 +34,10 @@ class Observers:
 
     def epoch_checks(self) -> EpochChecks | None:
         return None if self._scope is None else EpochChecks(self._scope)
+
+    def note(self, event: str, *details: object) -> Any:
+        """Tell `--check` of a step that orders accesses, or that lets the program at its own memory."""
+        return None
 
     def close(self) -> None:
         if self._scope is not None:
