@@ -330,6 +330,8 @@ cdef class Epochs:
     cdef int complete(self) except -1:
         if self.started is None:
             wrong_epoch("no access epoch is open: call Start first")
+        if self.checks is not None:
+            self.domain.observer.note("completing", self.started)
         pscw.complete(self.domain, self.started)
         self.started = None
         return self.domain.flush_all(False, REPORT)

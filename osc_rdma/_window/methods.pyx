@@ -289,6 +289,8 @@ cdef object flush_local_all(Epochs window, Arguments given):
 cdef object sync(Epochs window, Arguments given):
     window.publish()
     fence()
+    if window.domain.observer is not None:
+        window.domain.observer.note("synced")
 
 
 cdef object lock(Epochs window, Arguments given):

@@ -185,6 +185,7 @@ class Win(_Base, metaclass=_Kind):
     def Shared_query(self, rank: int) -> tuple[MPI.buffer, int]:
         """A rank's memory and displacement unit. The buffer is empty if that memory is not mapped here."""
         view, unit = connect.view_of(self._core.domain, c_int(rank))
+        self._note("shared")
         return MPI.buffer.frombuffer(view), unit
 
     def _export(self) -> MPI.buffer:
@@ -202,7 +203,13 @@ class Win(_Base, metaclass=_Kind):
         """This rank's memory."""
         if self._core.domain.memory.on_device:
             raise BufferError("the window's memory is on a device, which the processor must not touch")
-        return MPI.buffer.frombuffer(self._core.domain.memory.view)
+        memory = MPI.buffer.frombuffer(self._core.domain.memory.view)
+        self._note("viewed", memory)
+        return memory
+
+    def _note(self, *step: object) -> None:
+        if (observer := self._core.domain.observer) is not None:
+            observer.note(*step)
 
     if sys.version_info >= (3, 12):
 
@@ -238,6 +245,8 @@ class Win(_Base, metaclass=_Kind):
     def Get_attr(self, keyval: int) -> Any:
         """The value of an attribute, or None."""
         domain, keyval = self._core.domain, c_int(keyval)
+        if keyval == MPI.WIN_BASE:
+            self._note("viewed", None)
         if keyval in _PREDEFINED_KEYS:
             memory, spec = domain.memory.view, domain.spec
             values = memory.address, memory.size, spec.unit, spec.flavor, MPI.WIN_UNIFIED

@@ -271,6 +271,7 @@ int cuInit(unsigned flags) {
     return flags ? INVALID_VALUE : OK;
 }
 
+int cuGetExportTable(const void **, const void *) { return NOT_FOUND; }  // NVRTC asks for its cache
 int cuDriverGetVersion(int *version) { *version = 13000; return OK; }
 int cuDeviceGetCount(int *count) { ENTER; *count = strlen(devices); return OK; }
 int cuDeviceGet(int *device, int ordinal) { ENTER; *device = ordinal; return is_device(ordinal) ? OK : INVALID_DEVICE; }

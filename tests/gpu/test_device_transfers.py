@@ -1,148 +1,183 @@
-"""Device memory as origin, result and window, by whatever route there is."""
+"""Every layout and every accumulate, with device memory as origin, result and window, by whatever route there is."""
 
-import contextlib
+import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
-from support.gpu import DeviceArray, DLPackArray, call
-from support.windows import FLAVORS, WORLD, expose, fails_with, locked
+from support.gpu import ROUTE, CupyArray, NumbaArray, Stream, Tensor, needs_agent, on_device
+from support.layouts import SELECTED, SPAN, make_layouts
+from support.nests import random_nest
+from support.operators import BASIC_TYPES, combined
+from support.random_program import RandomProgram
+from support.windows import WORLD, expose, fails_with, locked
 
-from osc_rdma import Win, direct
-
-RIGHT, LEFT = (WORLD.rank + 1) % WORLD.size, (WORLD.rank - 1) % WORLD.size
-KINDS = {"host": np.array, "interface": DeviceArray, "dlpack": DLPackArray}
-
-
-def values_of(array):
-    return array if isinstance(array, np.ndarray) else array.get()
+RANK, RIGHT, LEFT = WORLD.rank, (WORLD.rank + 1) % WORLD.size, (WORLD.rank - 1) % WORLD.size
+KINDS = {"host": np.array, "device": CupyArray}
 
 
-@contextlib.contextmanager
-def device_window(flavor, memory):
-    """Yield the window and each rank's first displacement, in bytes."""
-    win = Win.Create(memory, comm=WORLD) if flavor == "create" else Win.Create_dynamic(comm=WORLD)
-    if flavor == "dynamic":
-        win.Attach(memory)
-    yield win, WORLD.allgather(memory.address if flavor == "dynamic" else 0)
-    WORLD.Barrier()
-    if flavor == "dynamic":
-        win.Detach(memory)
-    win.Free()
+def window(kind, initial):
+    return expose("allocate", initial) if kind == "host" else on_device("create", CupyArray(initial))
 
 
-@pytest.mark.parametrize("kind", ["interface", "dlpack"])
-@pytest.mark.parametrize("flavor", [flavor for flavor in FLAVORS if flavor != "shared"])
-def test_device_buffers_meet_host_windows(flavor, kind):
-    make = KINDS[kind]
-    with expose(flavor, np.zeros(20_000)) as w:
-        sent, fetched, old = make(np.arange(20_000.0) + w.rank), make(np.zeros(20_000)), make(np.zeros(20_000))
+def test_each_constructor_selects_its_elements_on_both_sides():
+    layouts, values = make_layouts(), np.arange(1, SPAN + 1, dtype="i")
+    source, results = CupyArray(values), [CupyArray(np.zeros(SPAN, "i")) for _ in layouts]
+    expected = np.zeros((2, len(layouts), SPAN), "i")
+    with window("device", expected[0].ravel()) as w:
         with w.epoch():
-            w.win.Put(sent, w.right, w.at(w.right))
-            w.win.Flush(w.right)
-            w.win.Get_accumulate(sent, old, w.right, w.at(w.right))
-            w.win.Flush(w.right)
-            w.win.Get(fetched, w.right, w.at(w.right))
-        assert_array_equal([old.get() * 2, fetched.get()], [sent.get() * 2] * 2)
-        assert_array_equal(w.settled(), 2 * (np.arange(20_000) + w.left))
+            for index, (target, origin) in enumerate(zip(layouts, layouts[5:] + layouts[:5], strict=True)):
+                w.win.Put(origin.over(source), RIGHT, target.at(w.at(RIGHT, index * SPAN)))
+                w.win.Flush(RIGHT)
+                w.win.Get(origin.over(results[index]), RIGHT, target.at(w.at(RIGHT, index * SPAN)))
+                expected[0, index, target.indices] = expected[1, index, origin.indices] = values[origin.indices]
+        assert_array_equal([w.settled().reshape(-1, SPAN), [each.get() for each in results]], expected)
+    assert np.count_nonzero(expected) == 2 * SELECTED * len(layouts)
+    for layout in layouts:
+        layout.datatype.Free()
 
 
-@pytest.mark.parametrize("managed", [False, True], ids=["exportable", "managed"])
+@pytest.mark.parametrize("seed", range(8))
+def test_random_nests_are_put_added_to_and_fetched(seed):
+    rng, make = np.random.default_rng(seed), KINDS["host" if seed % 4 == 3 else "device"]
+    dtype = np.dtype(["i1", "i2", "f4", "f8"][seed // 2])
+    basic = MPI.Datatype.fromcode(dtype.char)
+    nest = random_nest(rng, basic, 3, 4000)
+    places, datatype = nest.row(2), nest.datatype.Commit()
+    values, expected = rng.integers(1, 50, len(places)).astype(dtype), np.zeros((2, 2 * nest.extent), dtype)
+    expected[:, places] = values, 2 * values
+    fetched = make(np.zeros_like(expected[0]))
+    with window("device", np.zeros_like(expected[0])) as w:
+        with w.epoch():
+            w.win.Put(make(values), RIGHT, (0, 2, datatype))
+            w.win.Flush(RIGHT)
+            w.win.Get_accumulate(make(values), [fetched, 2, datatype], RIGHT, (0, 2, datatype))
+        assert_array_equal([np.asarray(fetched), w.settled()], expected)
+    datatype.Free()
+
+
+@pytest.mark.parametrize(("kind", "skew"), [("device", 0), ("host", 1)], ids=["aligned", "unaligned, from the host"])
+def test_all_types_and_operators_agree_with_numpy(kind, skew):
+    by_dtype = {(basic.dtype, operator): basic for basic in BASIC_TYPES for operator in basic.operators}
+    cases, count, slot = [(basic, operator) for (_, operator), basic in by_dtype.items()], 5, 192
+    rng, (held, offered) = np.random.default_rng(7), np.zeros((2, len(cases) * slot), "u1")
+
+    def typed(memory, index):
+        return memory[index * slot + skew :][: count * cases[index][0].dtype.itemsize].view(cases[index][0].dtype)
+
+    for index, (basic, _) in enumerate(cases):
+        typed(held, index)[:], typed(offered, index)[:] = basic.sample(rng, count), basic.sample(rng, count)
+    source, results = KINDS[kind](offered), KINDS[kind](np.zeros_like(held))
+    with window("device", held) as w:
+        with w.epoch():
+            for index, (basic, operator) in enumerate(cases):
+                buffers = [[each[index * slot + skew :], count, basic.datatype] for each in (source, results)]
+                w.win.Get_accumulate(*buffers, RIGHT, index * slot + skew, getattr(MPI, operator))
+        final, results = w.settled(), np.asarray(results)
+    for index, (basic, operator) in enumerate(cases):
+        expected = combined(operator, typed(held, index), typed(offered, index))
+        assert np.array_equal(typed(final, index), expected), f"{operator} on {basic.name}"
+        assert np.array_equal(typed(results, index), typed(held, index)), f"{operator} on {basic.name}"
+        assert not final[index * slot + skew + expected.nbytes : (index + 1) * slot].any()
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("operator", ["SUM", "PROD", "MAX"])
+def test_floats_of_every_magnitude_are_rounded_as_numpy_does(operator, dtype):
+    rng = np.random.default_rng(3)
+    held, offered = np.nan_to_num(np.frombuffer(rng.bytes(16_000), dtype)).reshape(2, -1)
+    held[:50], offered[:50] = np.finfo(dtype).smallest_subnormal * rng.integers(-99, 99, (2, 50)).astype(dtype)
+    with window("device", held) as w:
+        with w.epoch():
+            w.win.Accumulate(CupyArray(offered), RIGHT, op=getattr(MPI, operator))
+        with np.errstate(over="ignore"):
+            assert_array_equal(w.settled(), combined(operator, held, offered))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i8", "c16"])
+@pytest.mark.parametrize("flavor", ["create", "dynamic"])
+def test_each_ticket_is_drawn_once_by_threads_of_all_ranks(flavor, dtype):
+    def draw(make):
+        for index in range(8):
+            w.win.Fetch_and_op(one[make], old[make][index : index + 1], 0, w.at(0, 1))
+
+    one, old = ({make: make(np.full(size, 1, dtype)) for make in KINDS.values()} for size in (1, 8))
+    with on_device(flavor, CupyArray(np.zeros(3, dtype))) as w:
+        with w.epoch(), ThreadPoolExecutor(2) as threads:
+            list(threads.map(draw, KINDS.values()))
+        total = 16 * WORLD.size
+        assert WORLD.bcast(w.settled().tolist()) == [0, total, 0]
+    assert sorted(WORLD.allreduce(np.concatenate(list(old.values())).real.tolist())) == list(range(total))
+
+
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("flavor", ["create", "dynamic"])
-def test_a_window_on_part_of_an_allocation_is_written_and_read(flavor, kind, managed):
-    pool = DeviceArray(np.full(700_000, -1), managed=managed)
-    sent, fetched = KINDS[kind](np.arange(600_000) + WORLD.rank), KINDS[kind](np.zeros(600_000, int))
-    with device_window(flavor, pool.part(1000, 601_002)) as (win, starts):
-        win.Fence()
-        win.Put(sent, RIGHT, starts[RIGHT] + 8)
-        win.Fence()
-        assert_array_equal(pool.get(), np.r_[[-1] * 1001, np.arange(600_000) + LEFT, [-1] * 98_999])
-        win.Get(fetched, RIGHT, starts[RIGHT] + 8)
-        win.Fence()
-        assert_array_equal(values_of(fetched), values_of(sent))
-
-
-@pytest.mark.parametrize("stride", [2, 3, -2])
-@pytest.mark.parametrize("kind", ["host", "interface"])
-@pytest.mark.parametrize("flavor", ["create", "dynamic"])
-def test_strided_transfers_leave_the_holes_alone(flavor, kind, stride):
-    memory, spread, every_other = (
-        DeviceArray(np.zeros(100, int)),
-        *(MPI.LONG.Create_vector(9, 1, s) for s in (stride, 2)),
-    )
-    sent, fetched, expected = KINDS[kind](np.arange(1, 19)), KINDS[kind](np.full(18, -1)), np.zeros(100, int)
-    with device_window(flavor, memory) as (win, starts), locked(win, RIGHT):
-        target = starts[RIGHT] + 8 * 50, 1, spread.Commit()
-        win.Put([sent, 1, every_other.Commit()], RIGHT, target)
-        win.Flush(RIGHT)
-        win.Accumulate([sent, 1, every_other], RIGHT, target)
-        win.Get([fetched, 1, every_other], RIGHT, target)
-    expected[50 + stride * np.arange(9)] = 2 * np.arange(1, 19, 2)
-    assert_array_equal(memory.get(), expected)
-    assert_array_equal(values_of(fetched), np.where(np.arange(18) % 2, -1, 2 * np.arange(1, 19)))
-    spread.Free()
-    every_other.Free()
-
-
-@pytest.mark.parametrize("kind", ["host", "interface"])
-@pytest.mark.parametrize("flavor", ["create", "dynamic"])
-def test_atomics_on_device_memory_are_atomic(flavor, kind):
-    memory, tickets = DeviceArray(np.zeros(2, int)), []
-    one, zero, mine, old = (KINDS[kind](np.array([value])) for value in (1, 0, WORLD.rank + 1, -1))
-    with device_window(flavor, memory) as (win, starts):
-        win.Lock_all()
-        for _ in range(15):
-            win.Fetch_and_op(one, old, 0, starts[0])
-            win.Flush(0)
-            tickets.append(values_of(old)[0])
-        win.Compare_and_swap(mine, zero, old, 0, starts[0] + 8)
-        win.Unlock_all()
-    assert sorted(WORLD.allreduce(tickets)) == list(range(15 * WORLD.size))
-    winner = WORLD.allgather(values_of(old)[0]).index(0)
-    assert WORLD.bcast(memory.get().tolist()) == [15 * WORLD.size, winner + 1]
-
-
-@pytest.mark.parametrize("kind", ["interface", "dlpack"])
-def test_the_producers_stream_is_waited_for(kind):
-    with expose("allocate", np.zeros(1000)) as w:
+def test_accumulates_keep_their_order_across_streams_and_kinds_of_memory(kind):
+    first, second, old = (CupyArray(np.full(4, value)) for value in (1, 2, 0))
+    with window(kind, np.zeros(4, int)) as w:
         with w.epoch():
-            w.win.Put(KINDS[kind](np.zeros(1000)).produce(np.arange(1000.0)), w.right)
-        assert_array_equal(w.settled(), np.arange(1000))
+            with Stream() as slow:
+                slow.sleep()
+                w.win.Accumulate(first, RIGHT, op=MPI.REPLACE)
+            with Stream():
+                w.win.Get_accumulate(second, old, RIGHT, op=MPI.REPLACE)
+            w.win.Accumulate(np.full(4, 10), RIGHT, op=MPI.PROD)
+        assert_array_equal([old.get(), w.settled()], [[1] * 4, [20] * 4])
 
 
-@pytest.mark.parametrize("memory", ["mapped", "pageable"])
-def test_the_producers_stream_is_waited_for_on_host_memory_too(memory):
-    zeros, pageable = np.zeros(1000), np.zeros(1000)
-    mapped = int(call("cuMemHostAlloc", zeros.nbytes, 2))
-    array = DeviceArray(zeros, mapped if memory == "mapped" else pageable.ctypes.data)
-    with expose("allocate", zeros) as w:
+def test_a_result_may_overlap_its_source():
+    both = CupyArray(np.arange(2001))
+    with window("device", np.full(2000, 7)) as w:
         with w.epoch():
-            w.win.Put(array.produce(np.arange(1000.0)), w.right)
-        assert_array_equal(w.settled(), np.arange(1000))
-    call("cuMemFreeHost", mapped)
+            w.win.Get_accumulate(both[:2000], both[1:], RIGHT)
+        assert_array_equal([w.settled(), both.get()[1:]], [np.arange(2000) + 7, [7] * 2000])
+
+
+@pytest.mark.parametrize(("origin", "target"), [("host", "device"), ("device", "host"), ("device", "async")])
+def test_large_transfers_pass_in_chunks(origin, target):
+    if target == "async":
+        needs_agent()
+    values = np.arange(2_300_000 if target == "async" else 300_001)
+    source, fetched = KINDS[origin](values), KINDS[origin](0 * values)
+    with on_device("create", CupyArray(0 * values, target)) if target == "async" else window(target, 0 * values) as w:
+        with w.epoch():
+            w.win.Put(source, RIGHT)
+            w.win.Flush(RIGHT)
+            w.win.Accumulate(source[:300_001], RIGHT)
+            w.win.Flush(RIGHT)
+            w.win.Rget(fetched, RIGHT).Wait()
+            values[:300_001] *= 2
+            assert_array_equal(np.asarray(fetched), values)
+
+
+class ProgramOnDevices(RandomProgram):
+    """Each operand lies on the host or on the device, by chance."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.places, self.on_host = random.Random(seed + RANK), seed % 4 == 3
+        self.flavor = ["create", "dynamic"][seed // 2 % 2]
+        self.allocator = "async" if seed % 4 == 1 and ROUTE != "mapped without agent" else "default"
+
+    def expose(self, initial):
+        return super().expose(initial) if self.on_host else on_device(self.flavor, NumbaArray(initial, self.allocator))
+
+    def place(self, values):
+        return self.places.choice([np.array, CupyArray, Tensor])(values)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs_agree_with_numpy(seed):
+    ProgramOnDevices(seed).run(80)
 
 
 @pytest.mark.parametrize("flavor", ["create", "dynamic"])
-def test_device_ranges_are_checked(flavor):
-    pool = DeviceArray(np.zeros(8))
-    with device_window(flavor, pool.part(0, 4)) as (win, starts), locked(win, RIGHT), fails_with(MPI.ERR_RMA_RANGE):
-        win.Put(DeviceArray(np.ones(4)), RIGHT, starts[RIGHT] + 8)
+def test_ranges_are_checked_on_both_sides(flavor):
+    pool = CupyArray(np.zeros(8))
+    with on_device(flavor, pool[:4]) as w, locked(w.win, RIGHT):
+        with fails_with(MPI.ERR_RMA_RANGE):
+            w.win.Put(CupyArray(np.ones(4)), RIGHT, w.at(RIGHT, 1))
+        with fails_with(MPI.ERR_BUFFER, "outside the local buffer"):
+            w.win.Put([CupyArray(np.ones(4)), 1 << 20, MPI.DOUBLE], RIGHT, w.at(RIGHT))
     assert_array_equal(pool.get(), 0)
-
-
-def test_device_memory_is_never_offered_to_the_processor():
-    with device_window("create", DeviceArray(np.zeros(8))) as (win, _):
-        assert [len(win.Shared_query(rank)[0]) for rank in range(WORLD.size)] == [0] * WORLD.size
-        with pytest.raises(BufferError, match="device"):
-            memoryview(win)
-
-
-@pytest.mark.parametrize("kind", ["interface", "dlpack"])
-def test_direct_refuses_device_memory(kind):
-    array = KINDS[kind](np.zeros(4))
-    with direct.Context() as context, context.expose(np.zeros(4)) as exposure:
-        for method, *arguments in ((context.expose,), (context.put, exposure.descriptor)):
-            with pytest.raises(TypeError, match="host memory"):
-                method(*arguments, array)

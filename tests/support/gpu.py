@@ -7,34 +7,24 @@ import contextlib
 import ctypes
 import functools
 import os
-import subprocess
 import threading
 import types
-from pathlib import Path
 
 import numpy as np
 import pytest
 from cuda.bindings import driver
 
 import osc_rdma
+from support.windows import WORLD, describe
 
+# How ranks reach each other's exportable memory: "mapped", "mapped without atomics" or "without agent", or "served".
+ROUTE = os.environ.get("EXPECTED_ROUTE", "mapped")
 ALLOCATORS = ("default", "expandable", "async", "managed")
 _PIECE = 2 << 20
 _api = ctypes.pythonapi
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", _api))
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(("PyCapsule_New", _api))
 _current = threading.local()
-
-
-def build_stand_in(folder):
-    """Return the environment in which the bindings load the stand-in."""
-    package, source = Path(osc_rdma.__file__).parent, Path(__file__).parents[1] / "gpu" / "stand_in_driver.cpp"
-    options = ["-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-fPIC", "-ftls-model=local-dynamic"]
-    includes = [f"-I{package / '_memory' / 'device'}", f"-I{package / '_datatypes'}"]
-    subprocess.run(["c++", "-c", *options, *includes, "-o", folder / "driver.o", source], check=True)
-    link = ["-shared", "-pthread", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1", folder / "driver.o", "-ldl"]
-    subprocess.run(["c++", *link], check=True)
-    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))}
 
 
 def call(name, *arguments):
@@ -81,27 +71,19 @@ class Stream:
     def sleep(self, seconds=0.03):
         """Like a slow kernel."""
         usleep = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
-        launch = driver_function("cuLaunchHostFunc")
+        launch = ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc
         assert not launch(ctypes.c_void_p(self.ptr), ctypes.c_void_p(usleep), ctypes.c_void_p(int(seconds * 1e6)))
 
     @contextlib.contextmanager
     def held(self):
         """Nothing that is put on the stream runs within this. A host that waits for it hangs."""
-        word = _gates()
+        word = ctypes.c_int64.from_address(Memory(8, "pinned").address)
         word.value = 0
         call("cuStreamWaitValue64", self.ptr, ctypes.addressof(word), 1, 0)
         try:
             yield
         finally:
             word.value = 1
-
-
-def driver_function(name):
-    return getattr(ctypes.CDLL("libcuda.so.1"), name)
-
-
-def _gates():
-    return ctypes.c_int64.from_address(int(call("cuMemHostAlloc", 8, 3)))
 
 
 def current_stream(device=None):
@@ -147,7 +129,8 @@ class Array:
     """A flat array, which offers nothing yet. Its operations go on the current stream."""
 
     def __init__(self, values, allocator="default", memory=None, address=None):
-        self.dtype, self.size, self.nbytes = values.dtype, values.size, values.nbytes
+        self.dtype, self.size, self.nbytes, self.itemsize = values.dtype, values.size, values.nbytes, values.itemsize
+        self.is_bfloat16 = False
         self.memory, self.allocator = memory or Memory(max(self.nbytes, 1), allocator), allocator
         self.address, self.device, self._sources = address or self.memory.address, int(call("cuCtxGetDevice")), []
         if memory is None:
@@ -165,6 +148,12 @@ class Array:
         current_stream().synchronize()
         return values
 
+    def __array__(self, dtype=None, copy=None):
+        return self.get()
+
+    def copy(self):
+        return self.get()
+
     def copy_from(self, other):
         self._sources.append(other)
         call("cuMemcpyAsync", self.address, other.address, self.nbytes, current_stream().ptr)
@@ -179,10 +168,11 @@ class Array:
 
     def _capsule(self, kind, **options):
         """NumPy makes it, and is told afterwards that its memory is a device's."""
-        capsule = np.frombuffer((ctypes.c_char * self.nbytes).from_address(self.address), self.dtype).__dlpack__(**options)
+        values = np.frombuffer((ctypes.c_char * self.nbytes).from_address(self.address), self.dtype)
+        capsule = values.__dlpack__(**options)
         tensor = _pointer_in(capsule, b"dltensor_versioned") + 32 if options else _pointer_in(capsule, b"dltensor")
         (ctypes.c_int * 2).from_address(tensor + 8)[:] = kind, self.device if kind == 2 else 0
-        if getattr(self, "is_bfloat16", False):
+        if self.is_bfloat16:
             ctypes.c_uint8.from_address(tensor + 20).value = 4
         return capsule, tensor
 
@@ -260,5 +250,17 @@ class Tensor(Array):
         raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
 
 
-def values_of(array):
-    return array if isinstance(array, np.ndarray) else array.get()
+def needs_agent():
+    if ROUTE == "mapped without agent":
+        pytest.skip("no allowed transport reaches the target's agent")
+
+
+@contextlib.contextmanager
+def on_device(flavor, memory):
+    """Collective: a window over a device array."""
+    win = osc_rdma.Win.Create(memory, comm=WORLD) if flavor == "create" else osc_rdma.Win.Create_dynamic(comm=WORLD)
+    if flavor == "dynamic":
+        win.Attach(memory)
+    yield describe(win, memory, memory.address if flavor == "dynamic" else 0)
+    WORLD.Barrier()
+    win.Free()

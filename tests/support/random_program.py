@@ -79,7 +79,7 @@ class RandomProgram:
     def run(self, operations):
         """Collective: run about this many operations, over all ranks, and check every result."""
         initial = self._sample(self.length)
-        with expose(self.flavor, initial) as w:
+        with self.expose(initial) as w:
             model = np.tile(initial, (w.size, 1))
             regions = [w.local]
             for number in range(EPOCHS_PER_PROGRAM):
@@ -90,6 +90,13 @@ class RandomProgram:
                 self._run_epoch(w, kind, model, blocks, -(-operations // EPOCHS_PER_PROGRAM))
                 assert_array_equal(w.settled(), model[w.rank], f"memory after epoch {number} ({kind})")
             self._reattach(w, regions, [w.local])
+
+    def expose(self, initial):
+        return expose(self.flavor, initial)
+
+    def place(self, values):
+        """An operand with these values. `np.asarray` reads it."""
+        return values
 
     def _sample(self, count):
         if self.is_integer:
@@ -158,6 +165,7 @@ class RandomProgram:
                     blocks.remove(block)
             MPI.Request.Waitall([request for *_, request in issued if request is not None])
         for operation, _source, result, _request in issued:
+            result = np.asarray(result)
             expected = np.zeros_like(result)
             if operation.call not in ("Put", "Accumulate"):
                 expected[operation.shapes[1].indices] = operation.held
@@ -167,6 +175,7 @@ class RandomProgram:
         """Start the operation. Returns its source and result arrays, and its request if it has one."""
         source, result = np.zeros((2, 2 * len(operation.offered)), self.dtype)
         source[operation.shapes[0].indices] = operation.offered
+        source, result = self.place(source), self.place(result)
         described = [shape.describe(self.basic) for shape in operation.shapes]
         origin, fetched = (
             [array[first:], *rest] for array, (first, *rest) in zip((source, result), described, strict=False)
@@ -179,7 +188,7 @@ class RandomProgram:
             "Accumulate": (origin, rank, target, op),
             "Get_accumulate": (origin, fetched, rank, target, op),
             "Fetch_and_op": (origin, fetched, rank, target[0], op),
-            "Compare_and_swap": (origin, operation.compare, fetched, rank, target[0]),
+            "Compare_and_swap": (origin, self.place(operation.compare), fetched, rank, target[0]),
         }[operation.call]
         call = (
             WITH_REQUEST.get(operation.call, operation.call) if passive and operation.with_request else operation.call

@@ -62,7 +62,6 @@ cdef class DeviceEndpoint(Endpoint):
     cdef dict tickets    # by stream: the last that a flush must wait for
     cdef Stream updater  # of the last accumulate, and its ticket
     cdef i64 update
-    cdef bint is_far
     cdef bint has_sent_updates  # to the agent
 
     def statistics(self):
@@ -139,7 +138,6 @@ cdef Endpoint device_of(Peer peer, Step step):
         devices = peer.domain.devices()
         endpoint = DeviceEndpoint(devices, peer.rank)
         endpoint.peer, endpoint.step, endpoint.staging, endpoint.tickets = peer, step, new_staging(peer, step), {}
-        endpoint.is_far = not devices.team.is_near(peer.rank)
         endpoint.mappings = devices.own if peer.rank == (<Domain>peer.domain).rank else {}
         if peer.device is None:  # or another thread was quicker
             poke(&peer.target.has_other_queues, True)
@@ -190,8 +188,6 @@ cdef object map_target(DeviceEndpoint self, Transfer *transfer, const Span *oper
     if mapping.withdrawn and self.mappings.setdefault(descriptor, mapping) is not mapping:  # another thread was quicker
         mapping.close()
         return self.mappings[descriptor]
-    if not mapping.withdrawn and self.is_far and self.peer.regions is None:
-        self.mappings[descriptor] = mapping
     return mapping
 
 

@@ -8,6 +8,7 @@ import mmap
 import operator
 
 cimport cython
+from cpython.ref cimport PyObject
 
 from osc_rdma._core.domain cimport peer_of
 from osc_rdma._core.submit cimport start_transfer
@@ -108,6 +109,8 @@ cdef class Counters:
         cdef RemoteCounters words = self.words_of(peer.rank)
         transfer.notify, transfer.counters = offset, words.remote
         start_transfer(peer, transfer)
+        if self.domain.observer is not None:
+            self.domain.observer.note("notifying", peer.rank, offset)
         if count_mapped(&peer.target, transfer, words.mapped) == DONE:
             return 0
         if not peer.endpoint.applies:
@@ -133,6 +136,7 @@ cdef class Counters:
             known = self.words
             own = self.words_of(self.domain.rank)  # held, and with it the bell
             begin(&waiter, <Bell *>own.mapped)
+            waiter.cause, waiter.word = <PyObject *>self, 0
             try:
                 while current < value and self.words is known:
                     pause(&waiter, self.domain.team, ANYONE)
@@ -151,6 +155,8 @@ cdef class Counters:
             if self.watched is None:
                 self.watched = WatchedWords(waiting.gpu, self.block)
             (<WatchedWords>self.watched).add_wait(waiting, self.offset(self.domain.rank, index), value, stream)
+        if self.domain.observer is not None:
+            self.domain.observer.note("awaited_by_stream")
         return current
 
     cdef int end_stream_waits(self, bint for_good) except -1:
@@ -168,11 +174,11 @@ cdef inline i64 fetch(Counters self, i64 index, bint reset) except? -1:
     self.domain.require_open()
     cdef i64 offset = self.offset(self.domain.rank, index)
     cdef RemoteCounters own = self.words_of(self.domain.rank)
-    if reset and own.mapped:
-        return atomics.exchange(<i64 *>(own.mapped + offset), 0)
-    cdef i64 value = read(own, offset)
-    if reset:  # under the domain's guard, so no other thread takes the same
+    cdef i64 value = atomics.exchange(<i64 *>(own.mapped + offset), 0) if reset and own.mapped else read(own, offset)
+    if reset and not own.mapped:  # under the domain's guard, so no other thread takes the same
         fetch_add(own, offset, -value)  # so that a notification in between is kept
+    if value and self.domain.observer is not None:
+        self.domain.observer.note("notified", offset)
     return value
 
 

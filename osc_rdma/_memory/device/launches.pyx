@@ -41,7 +41,7 @@ cdef i64 add_operand(Stream stream, Work work, Job *job, Side *side, const Span 
     cdef Cursor cursor
     if span == NULL or not span.bytes:
         return 0
-    if span.owner and (span.device or not is_read):
+    if span.owner != NULL and (span.device != 0 or not is_read):
         work.held.append(<object>span.owner)
     if span.device:
         return add_side(stream, work, job, side, span, 0)
@@ -61,7 +61,7 @@ cdef i64 launch(Stream stream, Operator operator, const Span *target, i64 shift,
     """
     cdef Job job
     cdef Side compared = Side(0, 0, 0, 0)
-    cdef Work work = new_work(<object>target.owner if target.owner else None)
+    cdef Work work = new_work(<object>target.owner if target.owner != NULL else None)
     begin_job(&job, operator, target.bytes)
     add_side(stream, work, &job, &job.target, target, shift)
     add_operand(stream, work, &job, &job.source, source, True)

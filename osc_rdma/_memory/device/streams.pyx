@@ -61,7 +61,7 @@ cdef class Gpu:
             raise Error(MPI.ERR_OTHER, f"more than {<int>TIMELINES} streams have unfinished transfers: flush them")
         cdef i64 number = self.free_timelines.pop(), word = self.words + 64 * number
         (<i64 *>word)[0] = 0
-        timeline[0] = Timeline(self.context, stream, self.kernels, number, word, 0, 0, 0)
+        timeline[0] = Timeline(self.context, stream, &self.kernels[0], number, word, 0, 0, 0)
         return 0
 
     cdef Stream stream(self, i64 handle):
@@ -112,6 +112,7 @@ cpdef Gpu current_gpu():
 
 @cython.final
 @cython.internal
+@cython.no_gc
 cdef class Pinned:
     cdef tuple block
     cdef i64 address, size, used

@@ -133,7 +133,7 @@ cdef i64 flatten(const Shape *root, i64 *table, i64 room, i64 *bits) noexcept no
                 branch = &shape.branches[index]
                 entry[index] = Entry(branch.start, branch.offset, branch.shape.size, branch.stride, used)
                 bits[0] |= branch.offset | branch.stride * (branch.count > 1)
-                if index and branch.shape == branch[-1].shape:
+                if index and branch.shape == shape.branches[index - 1].shape:
                     entry[index].child = entry[index - 1].child
                 elif used + node_size(branch.shape) > room:
                     return -1

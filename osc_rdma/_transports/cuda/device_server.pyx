@@ -129,17 +129,17 @@ cdef Status read_fragment(const DeviceExposure *exposure, const Request *request
                           const char *data, Job *job) noexcept nogil:
     """The buffer takes the source, the values to compare with, the result and the table of blocks, as far as needed."""
     cdef Server *server = <Server *>exposure.device
-    cdef Operator operator = operator_of(request)
+    cdef Operator operation = operator_of(request)
     cdef Span span
     cdef Shape shape
     cdef Status status
     cdef i64 low, high, each = (request.size + 127) & -128
-    cdef i64 copies = 2 if operator.op == OP_SWAP_IF_EQUAL else operator.op != OP_NO_OP
+    cdef i64 copies = 2 if operation.op == OP_SWAP_IF_EQUAL else operation.op != OP_NO_OP
     cdef i64 table = (16 + fragment.blocks * sizeof(Entry) + 127) & -128 if fragment.blocks else 0
     cdef i64 room = (copies + (request.flags & FETCH != 0)) * each + table
     if not (bounds(fragment, &low, &high) and exposure.address <= low and high <= exposure.address + exposure.size):
         return OUT_OF_RANGE
-    if not has_kernel(operator) or not table < room <= BUFFER:
+    if not has_kernel(operation) or not table < room <= BUFFER:
         return OUT_OF_RANGE
     if server.used + room > BUFFER:
         if server.results:
@@ -149,7 +149,7 @@ cdef Status read_fragment(const DeviceExposure *exposure, const Request *request
         server.used = 0
     cdef i64 start = server.buffer + server.used
     server.used += room
-    begin_job(job, operator, request.size)
+    begin_job(job, operation, request.size)
     cover_fragment(&span, &shape, fragment)
     describe(job, &job.target, &span, 0, <i64 *>start, table // 8)
     if copies:

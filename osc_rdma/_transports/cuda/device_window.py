@@ -31,7 +31,8 @@ from osc_rdma._transports.interface import DeviceMapping, Registration, Transpor
 _DESCRIPTOR = struct.Struct("2q16s3q")
 _LARGEST_SLOT, _ALL_SLOTS = 16 << 20, 128 << 20  # each neighbour has two slots
 _WORTH_A_BOUNCE = 1 << 20
-_UNMAPPED = DeviceMapping()
+_NEVER = ctypes.c_int64()
+_UNMAPPED = DeviceMapping(withdrawn=ctypes.addressof(_NEVER))  # holds for any of a rank's memory
 
 
 @dataclasses.dataclass
@@ -135,7 +136,7 @@ class DeviceWindow(Transport):
         *_, uuid, bounce, slot, size = _DESCRIPTOR.unpack(ctypes.string_at(here, _DESCRIPTOR.size))
         gpu = gpu or next((each.gpu for each in self.own.values()), None) or _current_gpu()
         if gpu is None and is_served:  # a context would take much memory, and the program has yet to choose its device
-            return _UNMAPPED
+            return DeviceMapping()
         mapping = DeviceMapping(withdrawn=here + 8, reader=View(here, _DESCRIPTOR.size, segment, here))
         with contextlib.suppress(MPI.Exception, OSError):  # the agent serves what can't be mapped
             if size and (reach := _reach(gpu, uuid)):

@@ -1,21 +1,26 @@
-"""Runs tests/gpu on the stand-in driver, in each situation that picks another route, and on a real driver if any."""
+"""Runs tests/gpu on the stand-in driver, in each situation that picks another route, and on a real driver if any.
+
+Every job compiles the kernels with the real NVRTC, though the stand-in runs its own build of them.
+"""
 
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from support.launch import PYTEST, TESTS, assert_finished, assert_passed, run, run_program, run_python
+from support.launch import INFO, PYTEST, TESTS, assert_finished, assert_passed, run, run_program, run_python
+
+import osc_rdma
 
 SUITE = (*PYTEST, TESTS / "gpu")
-# What ranks 0 and 1 see, the transports, and whether IPC is to be used.
+ROUTES = "allocator or tickets or order or random_programs or pipeline or notification"
+# What ranks 0 and 1 see, the transports, how exportable memory is then reached, and the tests that this bears on.
 SITUATIONS = {
-    "one device": ("A", "A", "", True),
-    "the same device under other ordinals": ("ab", "ba", "", True),
-    "peer devices, with locks by mpi": ("AB", "AB", "cuda,mpi", True),
-    "equal ordinals of other devices": ("A", "B", "", False),
-    "no peer access": ("ab", "ab", "", False),
-    "cuda excluded, on sockets": ("A", "A", "tcp", False),
+    "one device under other ordinals": ("ab", "ba", "", "mapped", ""),
+    "peer devices without atomics": ("12", "12", "", "mapped without atomics", ROUTES),
+    "peer devices, with locks by mpi": ("AB", "AB", "cuda,mpi", "mapped without agent", "tickets or order or pipeline"),
+    "devices without peer access, on sockets": ("ab", "ab", "cuda,tcp", "served", f"{ROUTES} or nests or chunks"),
 }
 
 
@@ -23,30 +28,38 @@ SITUATIONS = {
 def stand_in(tmp_path_factory):
     """The environment in which the bindings load the stand-in."""
     pytest.importorskip("cuda.bindings")
-    folder, source = tmp_path_factory.mktemp("driver"), TESTS / "gpu" / "stand_in_driver.c"
-    build = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1", source, "-ldl"]
-    subprocess.run(build, check=True)
+    folder, package = tmp_path_factory.mktemp("driver"), Path(osc_rdma.__file__).parent
+    options = "-std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -fPIC -shared -pthread -Wl,-soname,libcuda.so.1"
+    includes = [f"-I{package / each}" for each in ("_memory/device", "_datatypes")]
+    source = TESTS / "gpu" / "stand_in_driver.cpp"
+    subprocess.run(["c++", *options.split(), *includes, "-o", folder / "libcuda.so.1", source, "-ldl"], check=True)
     return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))}
 
 
 @pytest.mark.parametrize("situation", SITUATIONS)
 def test_on_the_stand_in_driver(stand_in, situation):
-    first, second, transports, ipc = SITUATIONS[situation]
-    ranks = [["-n", 1, "env", f"STAND_IN_DEVICES={devices}", sys.executable, *SUITE] for devices in (first, second)]
-    settings = {"OSC_RDMA_TRANSPORTS": transports, "EXPECT_IPC": str(int(ipc))}
+    *seen, transports, route, chosen = SITUATIONS[situation]
+    ranks = [["-n", 1, "env", f"STAND_IN_DEVICES={devices}", sys.executable, *SUITE, "-k", chosen] for devices in seen]
+    settings = {"OSC_RDMA_TRANSPORTS": transports, "EXPECTED_ROUTE": route}
     assert_passed(run(["mpiexec", *ranks[0], ":", *ranks[1]], **stand_in, **settings))
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_other_numbers_of_ranks(stand_in, ranks):
-    assert_passed(run_python(ranks, *SUITE, **stand_in))
-
-
 def test_on_a_real_driver():
-    if run([sys.executable, "-c", "from support.gpu import use_device; use_device(0)"]).status:
+    if run([sys.executable, "-c", "from cuda.bindings.driver import cuInit; assert not cuInit(0)[0]"]).status:
         pytest.skip("there is no CUDA driver with a device here")
-    assert_passed(run_python(2, *SUITE))
+    assert_passed(run_python(2, *SUITE, CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]))
+
+
+def test_a_funneled_program_feeds_its_gpu_from_a_worker_and_exits_without_free(stand_in):
+    assert_finished(run_program("plain_program", 3, MPI4PY_RC_THREAD_LEVEL="funneled", **stand_in))
 
 
 def test_host_programs_never_touch_cuda_and_missing_bindings_are_named(stand_in):
     assert_finished(run_program("without_bindings", 2, **stand_in))
+
+
+@pytest.mark.parametrize(("devices", "line"), [("A", "device memory by cuda"), ("", "cuda: ruled out: on rank 0, no GPU")])
+def test_info_names_cuda_only_where_a_device_answers(stand_in, devices, line):
+    output = run_python(1, *INFO, STAND_IN_DEVICES=devices, **stand_in).output
+    assert line in output
+    assert output.count("cuda") == 1

@@ -13,7 +13,7 @@ from support.windows import expose, fails_with
 with expose("create", np.zeros(4)) as w, w.epoch():
     w.win.Put(np.ones(4), w.right)
     assert "cuda.bindings" not in sys.modules
-    assert "cuda/bindings" not in Path("/proc/self/maps").read_text()
+    assert not any(name in Path("/proc/self/maps").read_text() for name in ("cuda/bindings", "libcuda", "libnvrtc"))
 
     ctypes.CDLL("libcuda.so.1")
     sys.modules["cuda.bindings.driver"] = None
