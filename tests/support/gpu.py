@@ -92,7 +92,7 @@ def current_stream(device=None):
 
 class Memory:
     def __init__(self, size, allocator):
-        self.frees = allocator in ("default", "async", "managed")
+        self.frees, self.device = allocator in ("default", "async", "managed"), int(call("cuCtxGetDevice"))
         if allocator == "expandable":
             self.address = _map_pieces(-(-size // _PIECE))
         else:
@@ -132,7 +132,7 @@ class Array:
         self.dtype, self.size, self.nbytes, self.itemsize = values.dtype, values.size, values.nbytes, values.itemsize
         self.is_bfloat16 = False
         self.memory, self.allocator = memory or Memory(max(self.nbytes, 1), allocator), allocator
-        self.address, self.device, self._sources = address or self.memory.address, int(call("cuCtxGetDevice")), []
+        self.address, self.device, self._sources = address or self.memory.address, self.memory.device, []
         if memory is None:
             call("cuMemcpyAsync", self.address, np.ascontiguousarray(values).ctypes.data, self.nbytes, 0)
             call("cuStreamSynchronize", 0)
