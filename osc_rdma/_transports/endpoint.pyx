@@ -11,6 +11,7 @@ cimport cython
 
 from osc_rdma._system.atomics cimport fence_acq_rel
 from osc_rdma._system.wait cimport begin, end, pause
+from osc_rdma._transports.messages.devices cimport DEVICE_ERRORS
 from osc_rdma._transports.transfer cimport (
     DONE, LOCK_BUSY, LOST, NEEDS_PYTHON, NO_CREDIT, NOT_CONNECTED, ORDINARY, OUT_OF_RANGE, QUEUED, UNREACHABLE, aim_at,
     describe_bytes, holds_gil,
@@ -18,6 +19,7 @@ from osc_rdma._transports.transfer cimport (
 
 from mpi4py import MPI
 
+from osc_rdma._memory.device import driver
 from osc_rdma._system.errors import Error, lost
 
 cdef dict LOSSES = {-1: "it closed the connection", errno.ESRCH: "its process has ended"}
@@ -273,6 +275,8 @@ cdef int raise_error(int status, int rank, i64 number, const Span *span) except 
         raise Error(MPI.ERR_RMA_RANGE, cause)
     if status == UNREACHABLE:
         raise Error(MPI.ERR_UNSUPPORTED_OPERATION, f"no allowed transport reaches ordinary memory of rank {rank}")
+    if status == LOST and number >= DEVICE_ERRORS:
+        raise lost(rank, f"its GPU has failed: {driver.name_of(number - DEVICE_ERRORS)}")
     if status == LOST:
         raise lost(rank, LOSSES.get(number) or os.strerror(number))
     kind = MPI.ERR_NO_MEM if number == errno.ENOMEM else MPI.ERR_OTHER

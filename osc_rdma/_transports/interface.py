@@ -87,7 +87,7 @@ UNREGISTERED = Registration(0, lambda: None)
 
 @dataclass(slots=True)
 class DeviceMapping:
-    """How this rank reaches one stretch of device memory. With no `gpu`, or with a `bounce`, the target's agent does."""
+    """How this rank reaches one stretch of device memory. With no `gpu`, or with a `bounce`, its agent does."""
 
     gpu: Gpu | None = None
     shift: int = 0  # from the target's addresses to those on that GPU
@@ -123,6 +123,7 @@ class Transport:
     own: dict[int, DeviceMapping]  # what it exposes, by descriptor
     withdrawn: list[Any]  # what `sweep` has yet to release
     memory_kinds: set[str]  # in MPI's words
+    is_served = False  # some rank's puts may need the agent
 
     def __init__(self, team: Team) -> None:
         self.team = team

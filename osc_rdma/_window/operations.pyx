@@ -173,7 +173,8 @@ cdef Operator substitute_for(Epochs window, Operator operator) except *:
 cdef inline object keep_apart(Transfer *transfer):
     """Copy the source if the result would overwrite it before it is read. Return the copy."""
     cdef const Span *source = &transfer.source
-    if source.device or transfer.result.device or source.low >= transfer.result.high or transfer.result.low >= source.high:
+    cdef const Span *result = &transfer.result
+    if source.device or result.device or source.low >= result.high or result.low >= source.high:
         return None
     return move_to_copy(&transfer.source)
 

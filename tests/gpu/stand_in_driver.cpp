@@ -236,6 +236,11 @@ static void copy(Address to, Address from, Address size, bool to_pageable, bool 
     }
 }
 
+// What the driver does before it changes what kernels can reach.
+static void wait_for_streams(std::unique_lock<std::mutex> &held) {
+    for (auto &each : streams) changed.wait(held, [&] { return each.second.work.empty(); });
+}
+
 static int refusal_of(const char *name) {
     calls++;
     if (running_on >= 0) return NOT_PERMITTED;
@@ -372,6 +377,7 @@ int cuMemcpyAsync(Address to, Address from, Address size, Address handle) {
 
 int cuModuleLoadData(Address *module, const char *image) {
     ENTER_CONTEXT;
+    wait_for_streams(held);
     *module = CONTEXTS + CURRENT;
     return memcmp(image, "\177ELF", 4) ? INVALID_IMAGE : OK;
 }
@@ -408,7 +414,7 @@ int cuMemAllocManaged(Address *address, Address size, unsigned) { ENTER_CONTEXT;
 int cuMemAllocAsync(Address *address, Address size, Address) { ENTER_CONTEXT; return allocate(POOLED, address, size); }
 int cuMemHostAlloc(Address *address, Address size, unsigned) { ENTER_CONTEXT; return allocate(PINNED, address, size); }
 int cuMemFree(Address address) { ENTER_CONTEXT; return drop(address, 1 << DEVICE | 1 << MANAGED | 1 << POOLED); }
-int cuMemFreeHost(Address address) { ENTER_CONTEXT; return drop(address, 1 << PINNED); }
+int cuMemFreeHost(Address address) { ENTER_CONTEXT; wait_for_streams(held); return drop(address, 1 << PINNED); }
 
 int cuMemHostRegister(Address host, Address size, unsigned flags) {
     ENTER_CONTEXT;
@@ -487,7 +493,7 @@ int cuIpcOpenMemHandle(Address *address, IpcHandle handle, unsigned flags) {
     return OK;
 }
 
-int cuIpcCloseMemHandle(Address address) { ENTER_CONTEXT; return drop(address, 1 << OPENED); }
+int cuIpcCloseMemHandle(Address address) { ENTER_CONTEXT; wait_for_streams(held); return drop(address, 1 << OPENED); }
 
 // Virtual memory. A file's last byte, after those of the allocation, names its device.
 

@@ -140,8 +140,14 @@ def test_publishing_waits_for_a_kernel_that_writes_the_window(allocator, call):
 @pytest.mark.parametrize("window", ["device", "host"])
 def test_no_operation_blocks_the_host_behind_a_kernel(window):
     source, fives, results = Tensor(np.zeros(300_000)), Tensor(np.full(300_000, 5.0)), Tensor(np.zeros(4))
-    with on_device("create", Tensor(np.zeros(300_004))) if window == "device" else expose("allocate", np.zeros(300_004)) as w:
+    with (
+        on_device("create", Tensor(np.zeros(300_004)))
+        if window == "device"
+        else expose("allocate", np.zeros(300_004)) as w
+    ):
         with w.epoch(), Stream() as stream:
+            w.win.Rput(source, RIGHT).Wait()  # a first access may wait for all streams
+            w.win.Flush(RIGHT)
             with stream.held():
                 source.copy_from(fives)
                 w.win.Put(source, RIGHT, 32)
@@ -169,7 +175,10 @@ def test_a_pinned_source_that_is_still_being_filled_is_waited_for(kind):
 @pytest.mark.parametrize("allocator", ["default", "expandable", "async"])
 def test_a_first_access_needs_nothing_of_a_target_that_holds_the_gil(allocator):
     needs_agent()
-    with on_device("create", memory := Tensor(np.zeros(1000), allocator)) as w, expose("shared", np.zeros(1, "i4")) as flag:
+    with (
+        on_device("create", memory := Tensor(np.zeros(1000), allocator)) as w,
+        expose("shared", np.zeros(1, "i4")) as flag,
+    ):
         word = flag.win.Shared_query(1)[0].address
         if RANK == 1:  # a lock of the C library's that is held, and that rank 0 will release
             ctypes.PyDLL(None).pthread_spin_init(ctypes.c_void_p(word), 1)

@@ -28,6 +28,7 @@ def test_a_pipeline_of_kernels_needs_no_host_synchronisation():
     with on_device("create", memory) as w:
         w.win.Set_num_notify(1)
         with w.epoch(), Stream() as stream:
+            w.win.Rput(carried, RIGHT).Wait()  # a first access may wait for all streams
             with stream.held() if ROUTE in ("mapped", "mapped without atomics") else contextlib.nullcontext():
                 for turn in range(turns):
                     w.win.Put_notify(carried, RIGHT, 800 * turn)
@@ -127,7 +128,9 @@ def test_a_warm_operation_runs_none_of_our_python():
         operations()
         sys.setprofile(None)
     # A wait that lasts gives MPI progress.
-    assert {name for file, name in files if "/osc_rdma/_" in file and "/_team/" not in file and "/hangs/" not in file} == set()
+    assert {
+        name for file, name in files if "/osc_rdma/_" in file and "/_team/" not in file and "/hangs/" not in file
+    } == set()
 
 
 @contextlib.contextmanager
@@ -160,7 +163,16 @@ def test_a_lack_of_memory_is_named():
         every_other = MPI.SHORT.Create_resized(0, 4).Commit()
         with refusing("cuMemHostAlloc", OUT_OF_MEMORY), fails_with(MPI.ERR_NO_MEM, "cuMemHostAlloc.*OUT_OF_MEMORY"):
             w.win.Put(np.ones(1 << 22, "i2"), RIGHT, (0, 1 << 22, every_other))
+            w.win.Flush(RIGHT)
         every_other.Free()
+
+
+@mapped
+def test_a_device_with_no_room_for_a_bounce_buffer_is_served_through_the_host():
+    memory, source = Tensor(np.zeros(140_000), "async"), Tensor(np.ones(140_000))
+    with refusing("cuMemCreate", OUT_OF_MEMORY), on_device("create", memory) as w, w.epoch("fence"):
+        w.win.Put(source, RIGHT)
+    assert_array_equal(memory.get(), 1)
 
 
 def test_a_creation_that_fails_on_one_rank_fails_on_all():

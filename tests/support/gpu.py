@@ -23,7 +23,9 @@ ALLOCATORS = ("default", "expandable", "async", "managed")
 _PIECE = 2 << 20
 _api = ctypes.pythonapi
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", _api))
-_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(("PyCapsule_New", _api))
+_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
+    ("PyCapsule_New", _api)
+)
 _current = threading.local()
 
 
@@ -220,7 +222,9 @@ class JaxArray(Array):
 @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(ctypes.c_void_p))
 def _export(tensor, out):
     capsule, address = tensor._capsule(1 if tensor.allocator == "pinned" else 2, max_version=(1, 0))
-    assert not ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_SetName", _api))(capsule, _USED)
+    assert not ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_SetName", _api))(
+        capsule, _USED
+    )
     out[0] = address - 32
     return 0
 

@@ -82,8 +82,8 @@ cdef class DeviceEndpoint(Endpoint):
         cdef bint needs_lock = updates and not (
             transfer.is_locked or is_atomic(transfer.operator, &transfer.target, transfer.aim.remote.address))
         if not (is_mapped or is_served(self.peer)):
-            raise Error(MPI.ERR_UNSUPPORTED_OPERATION, f"the device memory of rank {self.rank} can't be mapped for this "
-                                                       "operation, and no allowed transport reaches that rank's agent")
+            raise Error(MPI.ERR_UNSUPPORTED_OPERATION, f"the device memory of rank {self.rank} can't be mapped for "
+                                                       "this operation, and no allowed transport reaches its agent")
         if operand and not (is_mapped and suits_kernel(transfer, operand, gpu)):
             may_bounce = (
                 mapping.bounce and operand.device == gpu.number and is_contiguous(transfer) and not needs_lock

@@ -146,10 +146,15 @@ cdef class Counters:
         return current
 
     cdef i64 wait_in_stream(self, i64 index, i64 value, stream) except? -1:
-        """Likewise, but only the stream waits, if it can read the counters. Return the value as it is now."""
+        """Likewise, but only the stream waits, and this returns the value as it is now.
+
+        The host waits where the stream can't read the counters, and where the awaited data may need the agent: a call
+        that waits for all streams, as the first launch of a kernel can, would keep the agent out of the driver.
+        """
         cdef Stream waiting = stream_named(stream)
         cdef i64 current = self.value_of(index)
-        if current >= value or self.domain.has_own_atomics:
+        devices = self.domain.opened_devices
+        if current >= value or self.domain.has_own_atomics or (devices is not None and devices.is_served):
             return self.wait_for(index, value)
         with self.domain.guard:
             if self.watched is None:

@@ -43,9 +43,15 @@ def api(name: str = "driver") -> Any:
         raise Error(MPI.ERR_UNSUPPORTED_OPERATION, "GPU buffers need cuda-bindings: install osc_rdma[cuda]") from None
 
 
+def name_of(status: int) -> str:
+    """A rank may hear of a peer's error without having the bindings."""
+    with contextlib.suppress(Error, ValueError):
+        return str(api().CUresult(status).name)
+    return f"CUDA error {status}"
+
+
 def error(status: int, what: str) -> Error:
-    name = next((each.name for each in api().CUresult if each == status), f"CUDA error {status}")
-    return Error(MPI.ERR_NO_MEM if status == _OUT_OF_MEMORY else MPI.ERR_OTHER, f"{what} failed: {name}")
+    return Error(MPI.ERR_NO_MEM if status == _OUT_OF_MEMORY else MPI.ERR_OTHER, f"{what} failed: {name_of(status)}")
 
 
 def call(name: str, *arguments: object) -> Any:
@@ -79,7 +85,9 @@ def _nvrtc(name: str, *arguments: object) -> Any:
     try:
         status, *results = getattr(api("nvrtc"), name)(*arguments)
     except RuntimeError as cause:  # the bindings have found no library
-        raise Error(MPI.ERR_UNSUPPORTED_OPERATION, f"GPU buffers need NVRTC: install osc_rdma[cuda] ({cause})") from None
+        raise Error(
+            MPI.ERR_UNSUPPORTED_OPERATION, f"GPU buffers need NVRTC: install osc_rdma[cuda] ({cause})"
+        ) from None
     if status:
         raise Error(MPI.ERR_OTHER, f"{name} failed: {status.name}")
     return results[0] if results else None

@@ -82,15 +82,16 @@ cdef class ServedMemory:
         return functools.partial(self.owner.has_reached, ticket)
 
 
-cdef Status wait_briefly(Server *server, i64 ticket) noexcept nogil:
+cdef Status wait_briefly(Server *server, DeviceWork *work, i64 ticket) noexcept nogil:
     cdef int status
     while (status := poll(&server.timeline, ticket)) == NOT_READY and now() - server.timeline.checked < SPIN:
         relax()
+    work.status = status
     return LOCK_BUSY if status == NOT_READY else FAILED if status else DONE
 
 
 cdef Status poll_work(DeviceWork *work) noexcept nogil:
-    cdef Status status = wait_briefly(<Server *>work.device, work.ticket)
+    cdef Status status = wait_briefly(<Server *>work.device, work, work.ticket)
     if status == DONE and work.result == NULL:
         work.device = NULL
     return status
@@ -125,8 +126,8 @@ cdef Status read_order(const DeviceExposure *exposure, const Request *request, c
     return DONE
 
 
-cdef Status read_fragment(const DeviceExposure *exposure, const Request *request, const Fragment *fragment,
-                          const char *data, Job *job) noexcept nogil:
+cdef Status read_fragment(const DeviceExposure *exposure, DeviceWork *work, const Request *request,
+                          const Fragment *fragment, const char *data, Job *job) noexcept nogil:
     """The buffer takes the source, the values to compare with, the result and the table of blocks, as far as needed."""
     cdef Server *server = <Server *>exposure.device
     cdef Operator operation = operator_of(request)
@@ -144,7 +145,7 @@ cdef Status read_fragment(const DeviceExposure *exposure, const Request *request
     if server.used + room > BUFFER:
         if server.results:
             return LOCK_BUSY
-        if (status := wait_briefly(server, server.timeline.issued)) != DONE:
+        if (status := wait_briefly(server, work, server.timeline.issued)) != DONE:
             return status
         server.used = 0
     cdef i64 start = server.buffer + server.used
@@ -169,12 +170,13 @@ cdef Status begin_request(const DeviceExposure *exposure, DeviceWork *work, cons
     if request.kind == REQUEST_ACCUMULATE and request.offset == 0 and not request.blocks:
         status = read_order(exposure, request, data, &job)
     elif request.kind == REQUEST_ACCUMULATE:
-        status = read_fragment(exposure, request, fragment, data, &job)
+        status = read_fragment(exposure, work, request, fragment, data, &job)
     if status != DONE:
         return status
     cdef const char *result = <const char *>job.result.address if request.flags & FETCH else NULL
-    if run(&server.timeline, &job):
+    work.status = run(&server.timeline, &job)
+    if work.status:
         return FAILED
-    work[0] = DeviceWork(&server.device, server.timeline.issued, result)
+    work[0] = DeviceWork(&server.device, server.timeline.issued, result, 0)
     server.results += result != NULL
     return DONE

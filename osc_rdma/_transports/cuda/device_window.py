@@ -69,6 +69,8 @@ class DeviceWindow(Transport):
         is_managed = driver.call(
             "cuPointerGetAttribute", driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_MANAGED, address
         )
+        others = [device for device in driver.devices().values() if device != gpu.device]
+        has_peers = all(driver.call("cuDeviceCanAccessPeer", device, gpu.device) for device in others)
         uuid = bytes(driver.call("cuDeviceGetUuid", gpu.device).bytes)
         with contextlib.ExitStack() as undo:
             if export := _export(gpu, address, size) if self._maps else None:
@@ -82,6 +84,7 @@ class DeviceWindow(Transport):
             undo.pop_all()
         self._exposed[descriptor.address] = _Exposed(buffer, served, descriptor, export)
         self.own[descriptor.address] = DeviceMapping(gpu, has_atomics=True, buffer=buffer)
+        self.is_served |= self.team.spans_hosts or (self.team.size > 1 and not (export and has_peers))
         self.memory_kinds.add("cuda:managed" if is_managed else "cuda:device")
         return Registration(served.key, functools.partial(self._withdraw, descriptor.address), descriptor.address)
 
@@ -140,7 +143,9 @@ class DeviceWindow(Transport):
         mapping = DeviceMapping(withdrawn=here + 8, reader=View(here, _DESCRIPTOR.size, segment, here))
         with contextlib.suppress(MPI.Exception, OSError):  # the agent serves what can't be mapped
             if size and (reach := _reach(gpu, uuid)):
-                opened = Import(reach[0], ctypes.string_at(here + _DESCRIPTOR.size, size), self.team.addresses[rank].open)
+                opened = Import(
+                    reach[0], ctypes.string_at(here + _DESCRIPTOR.size, size), self.team.addresses[rank].open
+                )
                 mapping.gpu, mapping.has_atomics, mapping.shift, mapping.close = *reach, opened.shift, opened.close
                 mapping.bounce, mapping.slot = bounce and bounce + 2 * slot * self.team.position, slot
         return mapping

@@ -17,7 +17,7 @@ SUITE = (*PYTEST, TESTS / "gpu")
 ROUTES = "allocator or tickets or order or random_programs or pipeline or notification"
 # What ranks 0 and 1 see, the transports, how exportable memory is then reached, and the tests that this bears on.
 SITUATIONS = {
-    "one device under other ordinals": ("ab", "ba", "", "mapped", ""),
+    "one device under other ordinals": ("AB", "BA", "", "mapped", ""),
     "peer devices without atomics": ("12", "12", "", "mapped without atomics", ROUTES),
     "peer devices, with locks by mpi": ("AB", "AB", "cuda,mpi", "mapped without agent", "tickets or order or pipeline"),
     "devices without peer access, on sockets": ("ab", "ab", "cuda,tcp", "served", f"{ROUTES} or nests or chunks"),
@@ -54,11 +54,18 @@ def test_a_funneled_program_feeds_its_gpu_from_a_worker_and_exits_without_free(s
     assert_finished(run_program("plain_program", 3, MPI4PY_RC_THREAD_LEVEL="funneled", **stand_in))
 
 
+@pytest.mark.parametrize("transports", ["", "cuda,tcp"], ids=["rings", "sockets"])
+def test_a_gpu_that_fails_under_its_agent_is_reported_on_both_sides(stand_in, transports):
+    assert_finished(run_program("failing_target", 2, OSC_RDMA_TRANSPORTS=transports, **stand_in))
+
+
 def test_host_programs_never_touch_cuda_and_missing_bindings_are_named(stand_in):
     assert_finished(run_program("without_bindings", 2, **stand_in))
 
 
-@pytest.mark.parametrize(("devices", "line"), [("A", "device memory by cuda"), ("", "cuda: ruled out: on rank 0, no GPU")])
+@pytest.mark.parametrize(
+    ("devices", "line"), [("A", "device memory by cuda"), ("", "cuda: ruled out: on rank 0, no GPU")]
+)
 def test_info_names_cuda_only_where_a_device_answers(stand_in, devices, line):
     output = run_python(1, *INFO, STAND_IN_DEVICES=devices, **stand_in).output
     assert line in output
