@@ -1,6 +1,6 @@
 """Windows on GPU memory, beside the bare driver. It needs the extra `cuda` and a GPU, which the ranks may share.
 
-The first rank is the origin, and the last the target. A figure includes the flush. The column `driver` is no window:
+The first rank is the origin, and the last the target. A figure includes the flush. The column `native` is no window:
 it is one `cuMemcpyAsync` of as many bytes within the origin's own GPU, and a wait for the stream. That is the least
 that a layout or an accumulate could cost, too. Native windows are left out, since most crash on GPU memory.
 """
@@ -20,7 +20,7 @@ from osc_rdma._memory.device import driver
 from osc_rdma._memory.device.driver import call
 
 from ..harness import Batch, Bench
-from ..results import OURS, Case, size_name
+from ..results import NATIVE, OURS, Case, size_name
 from ..windows import idle
 
 Floats = NDArray[np.float32]
@@ -96,7 +96,7 @@ def run(bench: Bench) -> None:
     if not driver.exists():
         raise SystemExit("the suite `gpu` needs a CUDA driver")
     devices = list(driver.devices().values())
-    bench.windows = {"driver": None, OURS: osc_rdma.Win}  # type: ignore[dict-item]
+    bench.windows = {NATIVE: None, OURS: osc_rdma.Win}  # type: ignore[dict-item]
     with driver.within(call("cuDevicePrimaryCtxRetain", devices[bench.comm.rank % len(devices)])):
         for size in bench.choose(full=[8, 1 << 20, 64 << 20], quick=[8, 1 << 16]):
             places = np.arange(size // 4)

@@ -6,12 +6,13 @@ import itertools
 import mmap
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
 
 from mpi4py import MPI
 
 from osc_rdma._core.window_memory import WindowMemory
 from osc_rdma._memory import capacity, files
+from osc_rdma._memory.device.foreign import DeviceBuffer
 from osc_rdma._memory.segments import SharedBlock
 from osc_rdma._memory.view import View
 from osc_rdma._system import limits
@@ -154,7 +155,7 @@ def _register(creation: Creation) -> None:
     creation.registered = plan.keyed
     if memory.on_device:
         creation.devices = plan.devices.open(creation.number, plan.ruled_out)
-        creation.on_device = creation.devices.expose(memory.view.owner)
+        creation.on_device = creation.devices.expose(cast(DeviceBuffer, memory.view.owner))
 
 
 def _serve_host_lock(creation: Creation) -> None:

@@ -101,6 +101,7 @@ cdef int run_in_python(Peer peer, Transfer *transfer) except -1 with gil:
     """The protocols and the endpoints that need it. They may wait."""
     cdef Regions regions = <Regions>peer.regions
     if transfer.protocol == AFTER_STAGED:
+        transfer.is_staged = True
         return finish_staged(peer)
     if regions is not None and regions.needs_round_trips(transfer):
         transfer.advance.is_submitted = regions.with_round_trips(peer, transfer, run_in_python)

@@ -1,6 +1,7 @@
 """Notifications in stream order, the number of driver calls, and failures of the driver."""
 
 import contextlib
+import re
 import sys
 
 import numpy as np
@@ -127,10 +128,8 @@ def test_a_warm_operation_runs_none_of_our_python():
         sys.setprofile(lambda frame, *_: files.add((frame.f_code.co_filename, frame.f_code.co_name)))
         operations()
         sys.setprofile(None)
-    # A wait that lasts gives MPI progress.
-    assert {
-        name for file, name in files if "/osc_rdma/_" in file and "/_team/" not in file and "/hangs/" not in file
-    } == set()
+    ours = re.compile("/osc_rdma/(_window|_core|_memory|_transports/cuda)/")  # a wait that lasts runs that of others
+    assert [(file, name) for file, name in files if ours.search(file)] == []
 
 
 @contextlib.contextmanager

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
-from support.gpu import ROUTE, CupyArray, NumbaArray, Stream, Tensor, needs_agent, on_device
+from support.gpu import ROUTE, CupyArray, NumbaArray, Stream, Tensor, call, needs_agent, on_device, use_device
 from support.layouts import SELECTED, SPAN, make_layouts
 from support.nests import random_nest
 from support.operators import BASIC_TYPES, combined
 from support.random_program import RandomProgram
-from support.windows import WORLD, expose, fails_with, locked
+from support.windows import WORLD, dynamic_over, expose, fails_with, locked
 
 RANK, RIGHT, LEFT = WORLD.rank, (WORLD.rank + 1) % WORLD.size, (WORLD.rank - 1) % WORLD.size
 KINDS = {"host": np.array, "device": CupyArray}
@@ -181,3 +181,37 @@ def test_ranges_are_checked_on_both_sides(flavor):
         with fails_with(MPI.ERR_BUFFER, "outside the local buffer"):
             w.win.Put([CupyArray(np.ones(4)), 1 << 20, MPI.DOUBLE], RIGHT, w.at(RIGHT))
     assert_array_equal(pool.get(), 0)
+
+
+def test_operands_on_another_gpu_than_the_window_keep_their_order():
+    use_device(RANK + 1)
+    far, old = CupyArray(np.full(3, 2)), CupyArray(np.zeros(3, int))
+    call("cuCtxPopCurrent")
+    near = CupyArray(np.full(3, 5))
+    with window("device", np.ones(3, int)) as w:
+        with w.epoch():
+            w.win.Accumulate(near, RIGHT)
+            w.win.Accumulate(far, RIGHT, op=MPI.PROD)
+            w.win.Get_accumulate(near, old, RIGHT)
+        assert_array_equal(w.settled(), 17)
+    use_device(RANK + 1)
+    assert_array_equal(old.get(), 12)
+    call("cuCtxPopCurrent")
+
+
+def test_a_transfer_may_span_several_regions():
+    memory, fetched = CupyArray(np.zeros(8, int)), CupyArray(np.zeros(8, int))
+    with dynamic_over(NumbaArray(np.zeros(8, int), memory=memory.memory)) as w:
+        w.win.Attach(memory[:3])
+        w.win.Attach(memory[3:])
+        with w.epoch("fence"):
+            w.win.Accumulate(CupyArray(np.arange(8)), RIGHT, w.at(RIGHT))
+            w.win.Get_accumulate(CupyArray(np.arange(8)), fetched, RIGHT, w.at(RIGHT))
+    assert_array_equal([2 * fetched.get(), memory.get()], [2 * np.arange(8)] * 2)
+
+
+@pytest.mark.skipif(ROUTE != "mapped without agent", reason="an agent serves what can't be mapped")
+def test_memory_that_nothing_reaches_is_refused():
+    with on_device("create", CupyArray(np.zeros(1), "async")) as w, locked(w.win, RIGHT):
+        with fails_with(MPI.ERR_UNSUPPORTED_OPERATION, "agent"):
+            w.win.Put(CupyArray(np.ones(1)), RIGHT)

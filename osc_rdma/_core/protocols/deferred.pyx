@@ -48,7 +48,7 @@ cdef class Queue(Endpoint):
         if not self.queued:
             return 0
         with self.peer.fragment_lock:
-            if self.peer.in_transfer:  # this very thread is, and its transfer has come to a flush
+            if self.peer.in_transfer or self.peer.is_staging:  # this very thread is, and has come to a flush
                 return 0
             while self.queued:
                 with Deferral() as deferral:  # a flush that is interrupted can be repeated; half of an accumulate can't

@@ -123,6 +123,7 @@ cdef class DeviceEndpoint(Endpoint):
             if (all or peek(<i64 *><i64>mapping.withdrawn)) and not (self.tickets or self.staging.chunks):
                 if self.mappings.pop(descriptor, None) is not None:
                     mapping.close()
+                    mapping.reader = None
         return 0
 
     cdef bint drive(self, Part part, Completion completion, bint block) except -1:

@@ -31,6 +31,7 @@ from osc_rdma._transports.interface import DeviceMapping, Registration, Transpor
 _DESCRIPTOR = struct.Struct("2q16s3q")
 _LARGEST_SLOT, _ALL_SLOTS = 16 << 20, 128 << 20  # each neighbour has two slots
 _WORTH_A_BOUNCE = 1 << 20
+_still_read: list[object] = []  # of closed windows
 _NEVER = ctypes.c_int64()
 _UNMAPPED = DeviceMapping(withdrawn=ctypes.addressof(_NEVER))  # holds for any of a rank's memory
 
@@ -120,10 +121,11 @@ class DeviceWindow(Transport):
                     exposed.export.close()
 
     def close(self) -> None:
-        """All neighbours have let go."""
+        """All neighbours have let go, unless a thread of theirs was amid a transfer."""
         for descriptor in list(self._exposed):
             self._withdraw(descriptor)
         self.sweep()
+        _still_read.extend(self.withdrawn)
         while self._bounces:
             for each in reversed(self._bounces.popitem()[1]):
                 each.close()

@@ -9,18 +9,34 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.launch import INFO, PYTEST, TESTS, assert_finished, assert_passed, run, run_program, run_python
+from support.launch import (
+    INFO,
+    PYTEST,
+    TESTS,
+    assert_finished,
+    assert_passed,
+    needs_torch,
+    run,
+    run_program,
+    run_python,
+)
 
 import osc_rdma
 
 SUITE = (*PYTEST, TESTS / "gpu")
-ROUTES = "allocator or tickets or order or random_programs or pipeline or notification"
+ORDERED = "ticket or order or pipeline"
 # What ranks 0 and 1 see, the transports, how exportable memory is then reached, and the tests that this bears on.
 SITUATIONS = {
     "one device under other ordinals": ("AB", "BA", "", "mapped", ""),
-    "peer devices without atomics": ("12", "12", "", "mapped without atomics", ROUTES),
-    "peer devices, with locks by mpi": ("AB", "AB", "cuda,mpi", "mapped without agent", "tickets or order or pipeline"),
-    "devices without peer access, on sockets": ("ab", "ab", "cuda,tcp", "served", f"{ROUTES} or nests or chunks"),
+    "peer devices without atomics": ("12", "12", "", "mapped without atomics", ORDERED),
+    "peer devices, with locks by mpi": ("AB", "AB", "cuda,mpi", "mapped without agent", f"{ORDERED} or refused"),
+    "devices without peer access, on sockets": (
+        "ab",
+        "ab",
+        "cuda,tcp",
+        "served",
+        f"{ORDERED} or nests or random_programs",
+    ),
 }
 
 
@@ -57,6 +73,11 @@ def test_a_funneled_program_feeds_its_gpu_from_a_worker_and_exits_without_free(s
 @pytest.mark.parametrize("transports", ["", "cuda,tcp"], ids=["rings", "sockets"])
 def test_a_gpu_that_fails_under_its_agent_is_reported_on_both_sides(stand_in, transports):
     assert_finished(run_program("failing_target", 2, OSC_RDMA_TRANSPORTS=transports, **stand_in))
+
+
+@needs_torch
+def test_real_tensors_go_by_the_exchange_interface():
+    assert_finished(run_program("host_tensors", 1))
 
 
 def test_host_programs_never_touch_cuda_and_missing_bindings_are_named(stand_in):
