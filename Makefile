@@ -15,6 +15,7 @@ BOUND := $(if $(filter 1,$(shell nproc)),,--bind-to core)
 SANITIZED := $(abspath build/sanitized)
 THREAD_SANITIZED := $(abspath build/thread-sanitized)
 FREE_THREADED := $(abspath build/python3.14t)
+STANDARD_ABI := $(abspath build/standard-abi)
 TOOLCHAIN := $(abspath build/toolchain)
 INTERPRETERS := $(WHEEL_PYTHONS:%=$(abspath build)/python%/bin/python)
 CONDA_PLATFORM := linux-$(subst x86_,,$(shell uname -m))
@@ -31,7 +32,7 @@ export FI_PROVIDER_PATH := $(abspath $(VENV))/lib/libfabric
 endif
 
 .PHONY: demo test test-transports test-diagnosis test-compiled test-free-threaded test-windows test-unprivileged
-.PHONY: test-rdma test-card test-slurm test-aarch64 wheels test-wheels
+.PHONY: test-abi test-rdma test-card test-slurm test-aarch64 wheels test-wheels
 .PHONY: soak sanitize sanitize-threads lint model bench clean
 
 demo: $(READY)
@@ -56,6 +57,12 @@ test-free-threaded: $(FREE_THREADED)/bin/python
 
 test-windows: $(READY)
 	tools/run-tests windows beneath
+
+test-abi: $(VENV)/installed $(VENV)/mpi-mpich
+	MPI4PY_BUILD_MPICC=$(BIN)/mpicc_abi CFLAGS=-O0 \
+	  $(PIP) install --upgrade --no-deps --no-cache-dir --no-binary mpi4py --target $(STANDARD_ABI) mpi4py
+	ldd $(STANDARD_ABI)/mpi4py/MPI.*.so | grep libmpi_abi
+	PYTHONPATH=$(STANDARD_ABI) tools/run-tests windows beneath
 
 test-unprivileged: $(READY)
 	tools/run-tests unprivileged

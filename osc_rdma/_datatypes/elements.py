@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import string
 from typing import Any
 
 import numpy as np
@@ -68,22 +70,28 @@ def type_of_dtype(dtype: np.dtype[Any]) -> int:
 
 
 @functools.cache
-def _named_types() -> dict[int, tuple[int, MPI.Datatype]]:
-    types: dict[int, tuple[int, MPI.Datatype]] = {}
+def _named_datatypes() -> dict[int, tuple[str, MPI.Datatype]]:
+    """With their kinds, by handle. Their sizes are asked only at need: for an optional one, some MPIs end the job."""
+    named: dict[int, tuple[str, MPI.Datatype]] = {}
     for kind, names in _NAMED.items():
-        for name in names.split():
-            datatype = getattr(MPI, name, MPI.DATATYPE_NULL)
-            try:
-                if datatype and datatype.size:
-                    types.setdefault(datatype.handle, (sized_type(kind, datatype.size), datatype))
-            except MPI.Exception:  # an optional type that this MPI names but was built without
-                continue
-    return types
+        for datatype in filter(None, (getattr(MPI, name, None) for name in names.split())):
+            named.setdefault(datatype.handle, (kind, datatype))
+    return named
 
 
 def named_type(datatype: MPI.Datatype) -> int:
     """The kernels' number for a named datatype that is no pair; 0 if there is none."""
-    return _named_types().get(datatype.handle, (0,))[0]
+    with contextlib.suppress(KeyError, MPI.Exception):  # or an optional type that this MPI was built without
+        return datatype.size and sized_type(_named_datatypes()[datatype.handle][0], datatype.size)
+    return 0
+
+
+@functools.cache
+def _representative(number: int) -> MPI.Datatype:
+    """Null if there is none."""
+    kind = {"quad": "f", "cquad": "c"}.get(_TYPES[number], _TYPES[number].rstrip(string.digits))
+    candidates = (datatype for its_kind, datatype in _named_datatypes().values() if its_kind == kind)
+    return next((datatype for datatype in candidates if named_type(datatype) == number), MPI.DATATYPE_NULL)
 
 
 def basic_type(datatype: MPI.Datatype) -> int:
@@ -110,9 +118,8 @@ def pair_members(datatype: MPI.Datatype) -> tuple[MPI.Datatype, MPI.Datatype] | 
     return (member, member) if member else None
 
 
-@functools.cache
 def has_datatype(number: int) -> bool:
-    return any(number == named for named, _ in _named_types().values())
+    return bool(_representative(number))
 
 
 @functools.cache
@@ -120,7 +127,7 @@ def datatype_of(element: Element) -> MPI.Datatype:
     """A predefined datatype that stands for `element`."""
     value, index = element
     if not index:
-        return next(datatype for number, datatype in _named_types().values() if number == value)
+        return _representative(value)
     for name, member in _PAIRS.items():
         if (named_type(member), named_type(MPI.INT)) == element:
             pair: MPI.Datatype = getattr(MPI, name)

@@ -19,7 +19,8 @@ signal.signal(signal.SIGUSR1, lambda *details: None)
 signal.set_wakeup_fd(alarm_writer)
 
 vendor, version = MPI.get_vendor()
-has_hook = vendor == "Open MPI" or (vendor == "MPICH" and version >= (4, 3))
+is_own_abi = MPI._sizeof(MPI.Comm) == 4  # the library of the standard's ABI exports no hook
+has_hook = vendor == "Open MPI" or (vendor == "MPICH" and version >= (4, 3) and is_own_abi)
 
 with expose("create", np.zeros(1, "i8")) as w, w.epoch():
     for rounds in itertools.count():
