@@ -69,7 +69,7 @@ cdef enum:
 
 cdef struct Ring:
     # One writer and one reader. Both counts only grow; the data follows.
-    # A small batch also stands beside the tail, so that one cache line carries it, where two would double the latency.
+    # A small batch also stands beside the tail, so that it moves one cache line between cores, and not two in turn.
     i64 tail  # plus the number of words in `inlined`, which are the last before the tail
     i64[INLINE_WORDS] inlined
     i64[8] padding0
