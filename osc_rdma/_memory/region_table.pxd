@@ -3,7 +3,7 @@ from osc_rdma._system.atomics cimport fetch_add, i64, load
 cdef enum:
     LEAF = 64
     SHAREABLE = 1  # region flags
-    DEVICE = 2
+    DEVICE = 2     # the other bits are then the address of the region's descriptor
 
 cdef enum Search:
     FOUND

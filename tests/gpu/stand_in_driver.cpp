@@ -208,7 +208,8 @@ static int allocate(Kind kind, Address *address, Address size) {
 static int drop(Address address, unsigned kinds) {
     Block *block = find(address);
     if (!block || block->address != address || !(kinds >> block->kind & 1)) return INVALID_VALUE;
-    if (block->kind == DEVICE && flock(block->fd, LOCK_EX | LOCK_NB)) undefined("memory is freed that is open elsewhere");
+    if (block->kind == DEVICE && flock(block->fd, LOCK_EX | LOCK_NB))
+        undefined("memory is freed that is open elsewhere");
     if (block->kind != REGISTERED) munmap(block->bytes, block->size), close(block->fd);
     blocks.erase(address);
     generation++;
@@ -281,7 +282,11 @@ int cuDriverGetVersion(int *version) { *version = 13000; return OK; }
 int cuDeviceGetCount(int *count) { ENTER; *count = strlen(devices); return OK; }
 int cuDeviceGet(int *device, int ordinal) { ENTER; *device = ordinal; return is_device(ordinal) ? OK : INVALID_DEVICE; }
 int cuDeviceGetUuid(char *uuid, int device) { ENTER; memset(uuid, devices[device], 16); return OK; }
-int cuDeviceCanAccessPeer(int *can, int a, int b) { ENTER; *can = a != b && are_peers(devices[a], devices[b]); return OK; }
+int cuDeviceCanAccessPeer(int *can, int a, int b) {
+    ENTER;
+    *can = a != b && are_peers(devices[a], devices[b]);
+    return OK;
+}
 
 int cuDeviceGetAttribute(int *value, int attribute, int) {
     ENTER;
@@ -352,7 +357,9 @@ int cuLaunchHostFunc(Address handle, void (*function)(void *), void *argument) {
     return enqueue(handle, [=] { function(argument); });
 }
 
-static bool takes_stream_operations(Address address) { return !(address % 8) && find(address) && find(address)->kind != MANAGED; }
+static bool takes_stream_operations(Address address) {
+    return !(address % 8) && find(address) && find(address)->kind != MANAGED;
+}
 
 int cuStreamWriteValue64(Address handle, Address address, i64 value, unsigned flags) {
     ENTER_CONTEXT;
@@ -395,7 +402,8 @@ int cuLaunchKernel(Address function, unsigned grid, unsigned grid_y, unsigned gr
                    unsigned z, unsigned shared, Address handle, void **parameters, void **extra) {
     ENTER_CONTEXT;
     if (function / 4 != CONTEXTS + CURRENT) return INVALID_HANDLE;
-    if (!grid || grid >> 31 || threads != OSC_THREADS || grid_y * grid_z * y * z != 1 || shared || extra) return INVALID_VALUE;
+    if (!grid || grid >> 31 || threads != OSC_THREADS || grid_y * grid_z * y * z != 1 || shared || extra)
+        return INVALID_VALUE;
     int kernel = function % 4;
     osc_job job = kernel == 2 ? osc_job{} : *(osc_job *)parameters[0];
     i64 list = *(i64 *)parameters[0];
@@ -410,7 +418,7 @@ int cuLaunchKernel(Address function, unsigned grid, unsigned grid_y, unsigned gr
 }
 
 int cuMemAlloc(Address *address, Address size) { ENTER_CONTEXT; return allocate(DEVICE, address, size); }
-int cuMemAllocManaged(Address *address, Address size, unsigned) { ENTER_CONTEXT; return allocate(MANAGED, address, size); }
+int cuMemAllocManaged(Address *to, Address size, unsigned) { ENTER_CONTEXT; return allocate(MANAGED, to, size); }
 int cuMemAllocAsync(Address *address, Address size, Address) { ENTER_CONTEXT; return allocate(POOLED, address, size); }
 int cuMemHostAlloc(Address *address, Address size, unsigned) { ENTER_CONTEXT; return allocate(PINNED, address, size); }
 int cuMemFree(Address address) { ENTER_CONTEXT; return drop(address, 1 << DEVICE | 1 << MANAGED | 1 << POOLED); }
