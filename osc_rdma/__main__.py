@@ -17,20 +17,24 @@ from osc_rdma._system import defaults
 from osc_rdma._system.missing import naming_missing_mpi
 
 _USAGE = """\
-usage: python -m osc_rdma [--share-numpy] [--check] [--profile[=FILE]] (script | -m module | -c code | -) [args]
+usage: python -m osc_rdma [options] (script | -m module | -c code | -) [args]
        python -m osc_rdma (--info | --version | --help)
 
   --share-numpy     allocate NumPy arrays in memory that the ranks of a host can map
+  --torchrun        set the variables that torchrun would, for a script that uses torch.distributed
   --check           report races and false assertions, and end the job at a deadlock
   --profile[=FILE]  show calls, bytes and waiting time by line and by peer; and write a trace for Perfetto
   --info            under mpiexec: show the transport for each peer, and why others are ruled out"""
 
 
 def main(arguments: list[str]) -> None:
+    as_torchrun = False
     while arguments and arguments[0].startswith("-") and arguments[0] != "-" and arguments[0][1] not in "mc":
         option = arguments.pop(0)
         if option in ("--share-numpy", "--check"):
             launcher_options.append(option)
+        elif option == "--torchrun":
+            as_torchrun = True
         elif option.partition("=")[0] == "--profile":
             path = option.partition("=")[2]
             defaults.profile = path and os.path.abspath(path)
@@ -54,6 +58,11 @@ def main(arguments: list[str]) -> None:
 
     if "--check" in launcher_options:
         os.environ["OSC_RDMA_CHECK"] = "1"
+    if as_torchrun:  # before `install`, which then imports NumPy
+        with naming_missing_mpi():
+            from osc_rdma._launcher.torchrun import set_environment
+
+        set_environment()
     osc_rdma.install()
     if "--share-numpy" in launcher_options:
         from osc_rdma._memory import numpy_allocator

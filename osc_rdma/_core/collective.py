@@ -30,7 +30,8 @@ def require_job(comm: MPI.Intracomm) -> None:
         raise Error(
             MPI.ERR_COMM,
             f"torchrun or its like has started {int(count)} processes, but each is alone in its MPI.COMM_WORLD: "
-            f"start the job with `mpiexec -n {int(count)} python ...` or srun, or pass MPI.COMM_SELF to work alone",
+            f"start the job with `mpiexec -n {int(count)} python -m osc_rdma --torchrun ...` or srun, "
+            "or pass MPI.COMM_SELF to work alone",
         )
 
 

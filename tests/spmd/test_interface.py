@@ -32,6 +32,6 @@ def test_under_torchrun_the_world_is_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "8")
     calls = osc_rdma.share, osc_rdma.shared_zeros, osc_rdma.tasks, GlobalArray, GlobalArray.load, Store.from_local
     for call in (*calls, GlobalArray.from_local, lambda _: direct.Context()):
-        with fails_with(MPI.ERR_COMM, "torchrun.*mpiexec -n 8"):
+        with fails_with(MPI.ERR_COMM, "torchrun.*mpiexec -n 8 python -m osc_rdma --torchrun"):
             call(1)
     assert osc_rdma.share(5, MPI.COMM_SELF) == 5

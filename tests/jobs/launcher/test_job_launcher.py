@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support.launch import LAUNCHER, assert_finished, program, run, run_program, run_python
+from support.launch import LAUNCHER, YIELDING, assert_finished, needs_torch, program, run, run_program, run_python
 
 import osc_rdma
 
@@ -107,3 +107,16 @@ def test_share_numpy_makes_ordinary_arrays_shareable():
 def test_a_public_name_may_be_the_programs_first_import(name):
     code = f"from osc_rdma import {name}; from mpi4py import MPI; print('ours:', hasattr(MPI.Win, 'stats'))"
     assert run_python(1, *LAUNCHER, "-c", code).reports("ours:") == ["True"]
+
+
+@needs_torch
+def test_torchrun_runs_a_script_for_torch_distributed_on_two_hosts():
+    outcome = run_program("torch_script", 4, runner=(*LAUNCHER, "--torchrun"), two_hosts=(), **YIELDING)
+    assert outcome.status == 0
+    assert sorted(outcome.reports("joined:")) == [f"{rank} {rank % 2} 2 {rank // 2} 2 host0 6" for rank in range(4)]
+
+
+def test_torchrun_keeps_the_users_settings():
+    code = "import os; print('set:', *map(os.getenv, 'LOCAL_RANK MASTER_ADDR MASTER_PORT OMP_NUM_THREADS'.split()))"
+    outcome = run_python(2, *LAUNCHER, "--torchrun", "-c", code, MASTER_PORT="29517", OMP_NUM_THREADS="3")
+    assert sorted(outcome.reports("set:")) == ["0 127.0.0.1 29517 3", "1 127.0.0.1 29517 3"]
