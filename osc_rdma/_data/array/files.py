@@ -9,9 +9,8 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
-import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,22 +20,11 @@ from osc_rdma._core.collective import require_equal
 from osc_rdma._data.array import npy
 from osc_rdma._data.array.grids import checked_form
 from osc_rdma._data.array.reading import Readable
-from osc_rdma._data.array.slabs import slabs
-from osc_rdma._system import limits
-from osc_rdma._system.errors import Error
+from osc_rdma._data.sources import Storage, file_errors, opened
 from osc_rdma._system.permissions import inherit_access
 from osc_rdma._team.agreement import agree, broadcast, gather_values
 
 _T = TypeVar("_T")
-_SLAB_BYTES = 8 << 20
-_ERROR_CLASSES = {
-    errno.ENOENT: MPI.ERR_NO_SUCH_FILE,
-    errno.EACCES: MPI.ERR_ACCESS,
-    errno.EROFS: MPI.ERR_READ_ONLY,
-    errno.ENOSPC: MPI.ERR_NO_SPACE,
-    errno.EFBIG: MPI.ERR_NO_SPACE,
-    errno.EDQUOT: MPI.ERR_QUOTA,
-}
 
 
 def agreed_path(path: Any, comm: MPI.Intracomm) -> str:
@@ -49,6 +37,7 @@ def agreed_path(path: Any, comm: MPI.Intracomm) -> str:
 def save(array: Readable, path: str, comm: MPI.Intracomm) -> None:
     """Collective. The values go into a new file beside the old, which takes its name only once it is whole."""
     header, action = npy.encode(array.shape, array.dtype), f"save {path}"
+    storage = Storage(array.shape, array.dtype)
     final = _on_all(comm, action, lambda: os.path.realpath(path))
     folder, name = os.path.split(final)
     temporary = broadcast(comm, os.path.join(folder, f".{name[:40]}.{os.urandom(6).hex()}.part"), 0)
@@ -69,8 +58,8 @@ def save(array: Readable, path: str, comm: MPI.Intracomm) -> None:
 
     def write() -> None:
         with open(temporary, "r+b") as file:
-            for start, slab in _own_slabs(array.shape, array.dtype, comm):
-                file.seek(len(header) + start)
+            for slab in storage.share(comm.rank, comm.size):
+                file.seek(len(header) + storage.offset_of(slab))
                 file.write(array.take(slab).reshape(-1).view(np.uint8))
             file.flush()
             os.fsync(file.fileno())
@@ -85,61 +74,23 @@ def save(array: Readable, path: str, comm: MPI.Intracomm) -> None:
         raise
 
 
-def load(path: str, comm: MPI.Intracomm, create: Callable[[tuple[int, ...], np.dtype[Any]], _T]) -> _T:
-    """Collective: fill the array that `create(shape, dtype)` makes. Its bytes have this machine's order."""
-    action = f"load {path}"
-
-    def read_header() -> npy.Header:
-        header = npy.read(file)
-        checked_form(header.shape, header.dtype)
-        return header
+def load(given: Any, comm: MPI.Intracomm, create: Callable[[tuple[int, ...], np.dtype[Any]], _T]) -> _T:
+    """Collective: fill the array that `create(shape, dtype)` makes."""
 
     def read(array: Any) -> None:
-        order = slice(None, None, -1 if header.is_fortran else 1)
-        for start, slab in _own_slabs(header.shape[order], header.dtype, comm):
-            values = np.empty([each.stop - each.start for each in slab], header.dtype)
-            file.seek(header.size + start)
-            if file.readinto(values.reshape(-1).view(np.uint8).data) != values.nbytes:
-                raise ValueError("it was truncated while it was being read")
-            array[slab[order]] = values.T if header.is_fortran else values
+        for slab in source.share(comm.rank, comm.size):
+            array[slab] = source.read(slab)
 
-    with contextlib.ExitStack() as stack:
-        file = _on_all(comm, action, lambda: stack.enter_context(open(path, "rb")))
-        header = _on_all(comm, action, read_header)
-        require_equal(f"the header of {path}", gather_values(comm, header))
-        array: Any = create(header.shape, header.dtype.newbyteorder("="))
+    with opened(given, comm) as source:
+        _on_all(comm, f"load {given}", lambda: checked_form(source.shape, source.dtype))
+        array: Any = create(source.shape, source.dtype)
         try:
-            _on_all(comm, action, lambda: read(array))
+            agree(comm, lambda: read(array))
         except MPI.Exception:  # on all ranks
             array.free()
             raise
     return array  # type: ignore[no-any-return]
 
 
-def _own_slabs(
-    shape: tuple[int, ...], dtype: np.dtype[Any], comm: MPI.Intracomm
-) -> Iterator[tuple[int, tuple[slice, ...]]]:
-    """The slabs that begin in this rank's share of the elements, after the offsets of their bytes."""
-    size, start = math.prod(shape), 0
-    first, end = (size * rank // comm.size for rank in (comm.rank, comm.rank + 1))
-    for *slab, _ in slabs(shape, min(_SLAB_BYTES // dtype.itemsize, -(-size // comm.size))):
-        if start >= end:
-            return
-        if start >= first:
-            yield start * dtype.itemsize, tuple(slab)
-        start += math.prod(each.stop - each.start for each in slab)
-
-
 def _on_all(comm: MPI.Intracomm, action: str, step: Callable[[], _T]) -> _T:
-    """`agree`, where what is wrong with a file gets one of MPI's classes for files."""
-
-    def run() -> _T:
-        try:
-            return step()
-        except OSError as error:
-            cause = f"cannot {action}: {error.strerror or error}{limits.cause(error.errno)}"
-            raise Error(_ERROR_CLASSES.get(error.errno or 0, MPI.ERR_IO), cause) from None
-        except (ValueError, TypeError) as error:
-            raise Error(MPI.ERR_IO, f"cannot {action}: {error}") from None
-
-    return agree(comm, run)
+    return agree(comm, file_errors(action)(step))
