@@ -2,7 +2,8 @@
 
     mpiexec -n 4 python examples/breadth_first_search.py
 
-Each rank holds the edges of its own vertices, and claims their unvisited neighbours wherever those lie.
+Each rank holds the edges of its own vertices, and offers the next level to their neighbours wherever those lie.
+A batch collects those updates, and sends them by the thousand.
 """
 
 import numba
@@ -16,7 +17,7 @@ Numbers = NDArray[np.int64]
 
 VERTICES = 1 << 16
 DEGREE = 8
-UNSEEN = 0  # levels count from 1
+UNSEEN = VERTICES  # above any level
 
 
 def edges_of(vertices: slice) -> Numbers:
@@ -28,19 +29,19 @@ def edges_of(vertices: slice) -> Numbers:
 def visit(levels: osc_rdma.GlobalArray, frontier: Numbers, edges: Numbers, level: int) -> None:
     for vertex in frontier:
         for neighbour in edges[vertex]:
-            levels.compare_swap(neighbour, UNSEEN, level)
+            levels.accumulate(neighbour, level, np.minimum)
 
 
 def run(comm: MPI.Intracomm, edges: Numbers) -> Numbers:
     """Return the levels of this rank's vertices."""
     with osc_rdma.GlobalArray(VERTICES, np.int64, comm) as levels:
-        level = 1
+        levels.local, level = UNSEEN, 1
         if comm.rank == 0:
             levels[0] = level
-        levels.sync()
         while comm.allreduce(len(frontier := np.flatnonzero(levels.local == level))):
             level += 1
-            visit(levels, frontier, edges, level)
+            with levels.batch():
+                visit(levels, frontier, edges, level)
             levels.sync()
         return levels.local
 
@@ -51,9 +52,9 @@ def own_vertices(comm: MPI.Intracomm) -> slice:
 
 
 def check(found: Numbers, comm: MPI.Intracomm) -> None:
-    edges, levels, frontier = edges_of(slice(None)), np.zeros(VERTICES, np.int64), np.array([0])
+    edges, levels, frontier, level = edges_of(slice(None)), np.full(VERTICES, UNSEEN), np.array([0]), 0
     while len(frontier):
-        levels[frontier] = levels.max() + 1
+        levels[frontier] = level = level + 1
         neighbours = np.unique(edges[frontier])
         frontier = neighbours[levels[neighbours] == UNSEEN]
     np.testing.assert_array_equal(found, levels[own_vertices(comm)])
@@ -63,6 +64,6 @@ if __name__ == "__main__":
     world = MPI.COMM_WORLD
     levels = run(world, edges_of(own_vertices(world)))
     check(levels, world)
-    depth = world.allreduce(levels.max(), MPI.MAX)
+    depth = world.allreduce(levels.max(where=levels != UNSEEN, initial=0), MPI.MAX)
     if world.rank == 0:
         print(f"breadth-first search: {depth} levels of {VERTICES} vertices match NumPy")

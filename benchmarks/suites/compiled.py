@@ -1,6 +1,7 @@
-"""Loops that Numba has compiled, from rank 0. The column "native" holds what a group is named after.
+"""Loops that Numba has compiled, on windows and arrays. The column "native" holds what a group is named after.
 
-The native MPI is called from the same loop, through the addresses of its functions. Without Numba the suite is empty.
+All ranks work on an array, and only rank 0 on a window. The native MPI is called from the same loop, through the
+addresses of its functions. Without Numba the suite is empty.
 """
 
 import ctypes
@@ -21,6 +22,12 @@ from ..results import Case
 from ..windows import NativeWin, idle
 
 WORDS = 1 << 16
+ADDITIONS = (  # how many, into how many bins, and beside what
+    (1_000, 1 << 14, "no batch"),
+    (1_000, 1 << 14, "one call"),
+    (1_000_000, 1 << 14, "one call"),
+    (1_000_000, 1 << 20, "one call"),
+)
 
 
 def put_and_flush(win: Any, rank: int, count: int, one: Any, old: Any, places: Any) -> None:
@@ -123,13 +130,13 @@ def sort_by_owner(frontier: Any, edges: Any, part: int, counts: Any) -> Any:
 
 def mark(levels: Any, vertices: Any, level: int) -> None:
     for vertex in vertices:
-        if not levels[vertex]:
-            levels[vertex] = level
+        levels[vertex] = min(levels[vertex], level)
 
 
 def search_by_alltoallv(comm: MPI.Intracomm, edges: Any) -> Any:
-    levels, level = np.zeros(len(edges), np.int64), 1
-    levels[0] = comm.rank == 0
+    levels, level = np.full(len(edges), import_module("examples.breadth_first_search").UNSEEN), 1
+    if comm.rank == 0:
+        levels[0] = level
     while comm.allreduce(len(frontier := np.flatnonzero(levels == level))):
         level += 1
         sent, received = np.zeros((2, comm.size), np.int64)
@@ -152,11 +159,38 @@ def searching(window_class: type[MPI.Win], comm: MPI.Intracomm) -> Iterator[Batc
     example.check(results[-1], comm)
 
 
+def add_each(array: Any, places: Any, values: Any) -> None:
+    for turn in range(len(places)):
+        array.accumulate(places[turn], values[turn])
+
+
+@contextmanager
+def adding(window_class: type[MPI.Win], comm: MPI.Intracomm, size: int, bins: int, rival: str) -> Iterator[Batch]:
+    places, ones, counts = np.random.default_rng(comm.rank).integers(bins, size=size), np.ones(size, np.int64), []
+    with osc_rdma.GlobalArray(bins, np.int64, comm) as array:
+
+        def batch(count: int) -> None:
+            counts.append(count)
+            for _ in range(count):
+                if window_class is not NativeWin:
+                    with array.batch():
+                        compiled(add_each)(array, places, ones)
+                else:
+                    (compiled(add_each) if rival == "no batch" else type(array).accumulate)(array, places, ones)
+
+        yield batch
+        expected = comm.allreduce(np.bincount(places, minlength=bins)) * sum(counts)
+        assert (array.reduce(np.add, ()) == expected).all()
+
+
 def run(bench: Bench) -> None:
     if not find_spec("numba"):
         return
     case = Case("breadth-first search", "beside its form with Alltoallv")
     bench.compare(case, partial(searching, comm=bench.comm), count=1)
+    for size, bins, rival in ADDITIONS:
+        case = Case(f"{size:,} additions into {bins:,} bins, in a batch", f"beside {rival}")
+        bench.compare(case, partial(adding, comm=bench.comm, size=size, bins=bins, rival=rival), per=size)
     for group, beside_python in (("beside the native MPI, compiled", False), ("beside osc_rdma from Python", True)):
         for name in LOOPS:
             bench.compare(Case(group, name), partial(looping, comm=bench.comm, name=name, beside_python=beside_python))

@@ -1,4 +1,4 @@
-"""A `GlobalArray`'s accesses of an element or a row, for callers without the GIL."""
+"""A `GlobalArray`'s calls for Numba. An element or a row takes no GIL; all else goes to the array's methods."""
 
 cimport cython
 cimport numpy as cnp
@@ -6,19 +6,22 @@ from cpython.ref cimport PyObject
 from libc.string cimport memcpy, memset
 
 from osc_rdma._compiled.handles cimport (
-    ACCUMULATE, FETCH, GET, PUT, Buffer, Handle, Operation, adopt, describe, is_time_to_make_progress, known_target,
-    make_progress, run_mapped, view_of,
+    ACCUMULATE, FETCH, GET, PUT, SWAP, Handle, Operation, adopt, data_of, describe, is_time_to_make_progress,
+    known_target, make_progress, numba_keeper, run_mapped,
 )
 from osc_rdma._core.flush cimport flush, order_mapped
 from osc_rdma._core.submit cimport start_transfer, submit_waiting
 from osc_rdma._core.target cimport Peer, Target
-from osc_rdma._data.array.distribution cimport Distribution, Location, descend, from_start
+from osc_rdma._data.array.distribution cimport MOST_AXES, Distribution, Location, descend, from_start
+from osc_rdma._data.array.write_buffer cimport WriteBuffer, append, count_bypass, may_bypass
 from osc_rdma._data.ranks cimport require_usable
 from osc_rdma._datatypes.layout cimport Operator, contiguous
-from osc_rdma._system.atomics cimport i64
+from osc_rdma._system.atomics cimport acquire, i64, release
 from osc_rdma._system.package_lock cimport package_lock
-from osc_rdma._transports.keeper cimport Kept, let_go, new_block
+from osc_rdma._transports.keeper cimport Kept, as_object, let_go, new_block
 from osc_rdma._transports.transfer cimport MAPPED, Transfer
+
+import numpy as np
 
 from osc_rdma._compiled import handles as _handles
 from osc_rdma._data.array import operators
@@ -26,60 +29,111 @@ from osc_rdma._data.array import operators
 cnp.import_array()
 
 cdef enum:
-    DECLINED = -1  # in place of a status: nothing is done
-    IS_ROW = 128
+    NOT_DONE = -1  # in place of a status: the call needs `call_method`
+    OWNER = SWAP + 1  # a further action
+    ARRAY_WORDS = 5   # of one of Numba's arrays, before its shape and strides. The first is its keeper's record
 
 cdef tuple ops = operators.OPS, dtypes = _handles.DTYPES
+cdef int (*adapt)(object array, void *native) noexcept
+
+
+cdef struct Argument:
+    # A number or an array. All fields are words, so that Numba can fill them in.
+    i64 type, ndim  # the first is a place in `DTYPES`; the second is negative for a number
+    char *data
+    void *owner
+    cnp.npy_intp *shape
+    cnp.npy_intp *strides
+
+
+@cython.final
+@cython.internal
+cdef class Client:
+    cdef Distribution distribution
+    cdef WriteBuffer buffer
+    cdef i64 has_local
+    cdef i64[ARRAY_WORDS + 2 * MOST_AXES] local  # as Numba's array
+
+    def __dealloc__(self):
+        if self.has_local:
+            numba_keeper.let_go(<void *>self.local[0])
 
 
 def handle_of(array):
-    domain, distribution = array._domain, array._distribution
+    cdef Client client = Client.__new__(Client)
+    domain, client.distribution, client.buffer = array._domain, array._distribution, array._buffer
     with cython.critical_section(package_lock):
-        return Handle(array, domain, distribution)
+        return Handle(array, domain, client)
+
+
+def use_adapter(size_t address):
+    """That of the function which makes one of Numba's arrays from one of NumPy's."""
+    global adapt
+    adapt = <int (*)(object, void *) noexcept>address
+
+
+cdef inline bint locate(Distribution distribution, const i64 *index, i64 named, Location *place) noexcept nogil:
+    """False if the index is out of bounds."""
+    cdef i64 axis, number
+    place[0] = Location(0, 0)
+    for axis in range(named):
+        number = from_start(&distribution.axes[axis].parts, index[axis])
+        if number < 0:
+            return False
+        descend(place, &distribution.axes[axis], number)
+    return True
+
+
+cdef inline bint is_in_bounds(Distribution distribution, const i64 *index, i64 named) noexcept nogil:
+    cdef i64 axis
+    for axis in range(named):
+        if from_start(&distribution.axes[axis].parts, index[axis]) < 0:
+            return False
+    return True
 
 
 cdef int access(Handle handle, const Operation *operation, const i64 *index, i64 named, i64 kernel) noexcept nogil:
-    """Of all that the first `named` axes' indices select. Return 0, or an MPI error class.
+    """Of all that the first `named` axes' indices select. Return 0, an MPI error class, or NOT_DONE.
 
-    `operation.op` is a place in `operators.OPS`. `kernel` has the operator's number and, from bit 8, the type's; it is
-    negative if the operation needs more than a kernel, and only then may an operand have another dtype than the
-    array. `operation.type` has a byte for `origin` and one for `compare`: a place in `DTYPES`, plus `ROW` for a row.
+    `kernel` has the operator's number and, from bit 8, the type's. The operands have the array's dtype.
     """
     cdef int status = make_progress(handle) if is_time_to_make_progress() else 0
-    cdef Operator numbers
-    memset(&numbers, 0, sizeof(numbers))
-    numbers.op, numbers.type = kernel & 255, kernel >> 8
-    if not status:
-        status = locate_and_run(handle, operation, index, named, numbers) if kernel >= 0 else DECLINED
-    return access_with_gil(handle, operation, index, named) if status == DECLINED else status
+    cdef i64 size = operation.count * (<Client>handle.client).distribution.itemsize
+    cdef bint is_batched = operation.action in (PUT, ACCUMULATE) and acquire(&(<Client>handle.client).buffer.batches)
+    if status or not size or handle.peers == NULL or handle.domain.closed is not None:
+        return status or NOT_DONE
+    if is_batched and not may_bypass((<Client>handle.client).buffer):
+        if not is_in_bounds((<Client>handle.client).distribution, index, named):
+            return NOT_DONE
+        kernel = (<Client>handle.client).buffer.replace if operation.action == PUT else kernel
+        if append((<Client>handle.client).buffer, kernel, index, named, data_of(&operation.origin), size):
+            return 0
+        return NOT_DONE
+    if acquire(&(<Client>handle.client).buffer.is_dirty):
+        return NOT_DONE
+    return locate_and_run(handle, operation, index, named, kernel, size, is_batched)
 
 
-cdef int access_with_gil(Handle handle, const Operation *operation, const i64 *index, i64 named) noexcept with gil:
-    try:
-        return by_method(handle.owner, operation, tuple([index[axis] for axis in range(named)]))
-    except BaseException as error:
-        return handle.fail(error)
-
-
-cdef inline int locate_and_run(Handle handle, const Operation *operation, const i64 *index, i64 named,
-                               Operator operator) noexcept nogil:
-    """Return a status. The elements must lie in a row in one owner's memory."""
-    cdef Location place = Location(0, 0)
-    cdef i64 axis, number, itemsize = (<Distribution>handle.client).itemsize
-    for axis in range(named):
-        number = from_start(&(<Distribution>handle.client).axes[axis].parts, index[axis])
-        if number < 0:
-            return DECLINED
-        descend(&place, &(<Distribution>handle.client).axes[axis], number)
-    for axis in range(named, (<Distribution>handle.client).ndim):
-        if not (<Distribution>handle.client).axes[axis].is_whole:
-            return DECLINED
+cdef inline int locate_and_run(Handle handle, const Operation *operation, const i64 *index, i64 named, i64 kernel,
+                               i64 size, bint is_batched) noexcept nogil:
+    """The elements must lie in a row in one owner's memory."""
+    cdef Location place
+    cdef Operator operator
+    cdef i64 axis
+    memset(&operator, 0, sizeof(operator))
+    operator.op, operator.type = kernel & 255, kernel >> 8
+    if is_batched:
+        count_bypass((<Client>handle.client).buffer)
+    if not locate((<Client>handle.client).distribution, index, named, &place):
+        return NOT_DONE
+    for axis in range(named, (<Client>handle.client).distribution.ndim):
+        if not (<Client>handle.client).distribution.axes[axis].is_whole:
+            return NOT_DONE
     cdef Target *target = known_target(handle, place.owner)
-    cdef i64 size = operation.count * itemsize
-    if target == NULL or not size:
-        return DECLINED
+    if target == NULL:
+        return NOT_DONE
     if not run_mapped(target, operation, operator, place.element * size, size):
-        return run_transfer(handle, target, operation, operator, place.element * size, size)
+        return NOT_DONE if is_batched else run_transfer(handle, target, operation, operator, place.element * size, size)
     order_mapped(operation.action == GET)
     return 0
 
@@ -93,7 +147,7 @@ cdef int run_transfer(Handle handle, Target *target, const Operation *operation,
     if transfer.result.bytes and target.memory != MAPPED:  # the caller's buffer may have gone when the bytes arrive
         reply = new_block(size)
         if reply.owner == NULL:
-            return DECLINED
+            return NOT_DONE
         transfer.keeper, transfer.source.owner = reply.keeper, NULL  # the source of a fetch is copied at once
         contiguous(&transfer.result, <i64>reply.owner, size, <PyObject *>reply.owner)
     if submit_waiting(target, &transfer) or flush(target, False, False):
@@ -115,35 +169,89 @@ cdef int go_on_with_gil(Handle handle, Peer peer, Transfer *transfer) noexcept w
         return handle.fail(error)
 
 
-cdef int by_method(array, const Operation *operation, tuple index) except -1:
-    cdef cnp.dtype dtype = array.dtype
-    cdef i64 action = operation.action, count = operation.count
-    shape = array.shape[len(index):]
-    if action == GET:
-        result = array[index]
-    else:
-        values = operand(operation.origin, operation.type & 255, count, shape)
-        if action == PUT:
-            array[index] = values
-        elif action == ACCUMULATE:
-            array.accumulate(index, values, ops[operation.op])
-        elif action == FETCH:
-            result = array.fetch_op(index, values, ops[operation.op])
-        else:
-            result = array.compare_swap(index, operand(operation.compare, operation.type >> 8, count, shape), values)
-    if action != PUT and action != ACCUMULATE:
-        view_of(operation.result, count, dtype).reshape(shape)[...] = result
+cdef int find_owner(Handle handle, const i64 *index, i64 named) noexcept nogil:
+    """The rank, or NOT_DONE."""
+    cdef Location place
+    if (<Client>handle.client).distribution.axes[named - 1].rank_step != 1:  # a later axis is split
+        return NOT_DONE
+    return place.owner if locate((<Client>handle.client).distribution, index, named, &place) else NOT_DONE
+
+
+cdef int find_local(Handle handle, void *native) noexcept nogil:
+    """Give the caller a reference to the view of this rank's block."""
+    cdef bint is_ready = acquire(&(<Client>handle.client).has_local)  # pairs with the release in `adapt_local`
+    is_ready = is_ready and handle.domain is not None and handle.domain.closed is None
+    if not is_ready or acquire(&(<Client>handle.client).buffer.is_dirty):
+        if adapt_local(handle):
+            return 1
+    numba_keeper.hold(<void *>(<Client>handle.client).local[0])
+    memcpy(native, (<Client>handle.client).local, (ARRAY_WORDS + 2 * (<Client>handle.client).distribution.ndim) * 8)
     return 0
 
 
-cdef object operand(Buffer buffer, i64 form, i64 count, shape):
+cdef int adapt_local(Handle handle) noexcept with gil:
+    cdef Client client = <Client>handle.client
+    try:
+        local = handle.owner.local
+        with cython.critical_section(package_lock):
+            if not client.has_local:
+                adapt(local, client.local)
+                release(&client.has_local, True)
+        return 0
+    except BaseException as error:
+        return handle.fail(error)
+
+
+cdef int call_method(Handle handle, i64 action, i64 op, const Argument *arguments, i64 named, void *result,
+                     i64 ndim) noexcept with gil:
+    """The arguments are the index's `named` entries, and then any operands. `op` is a place in `operators.OPS`.
+
+    `result` has room for a number, or with `ndim` for one of Numba's arrays.
+    """
+    cdef cnp.ndarray found
+    try:
+        array, index = handle.owner, tuple([object_of(&arguments[axis]) for axis in range(named)])
+        if action == PUT:
+            array[index] = object_of(&arguments[named])
+            return 0
+        if action == ACCUMULATE:
+            array.accumulate(index, object_of(&arguments[named]), ops[op])
+            return 0
+        if action == GET:
+            value = array[index]
+        elif action == FETCH:
+            value = array.fetch_op(index, object_of(&arguments[named]), ops[op])
+        elif action == SWAP:
+            value = array.compare_swap(index, object_of(&arguments[named + 1]), object_of(&arguments[named]))
+        elif np.ndim(value := array.owner(index)) != ndim:
+            raise ValueError(f"in compiled code `owner` needs an index for each axis that {array.grid} splits")
+        found = np.asarray(value, order="C")
+        if ndim:
+            adapt(found, result)
+        else:
+            memcpy(result, cnp.PyArray_DATA(found), cnp.PyArray_ITEMSIZE(found))
+        return 0
+    except BaseException as error:
+        return handle.fail(error)
+
+
+cdef object object_of(const Argument *argument):
     """Numba gives Python's numbers the types of NumPy's widest. They count as Python's, which never wrap around."""
-    if form & IS_ROW:
-        return view_of(buffer, count, dtypes[form - IS_ROW]).reshape(shape)
-    number = view_of(buffer, 1, dtypes[form])[0]
-    return number.item() if number.dtype.kind != "c" and number.itemsize == 8 else number
+    cdef cnp.dtype dtype = dtypes[argument.type]
+    cdef cnp.ndarray view = cnp.PyArray_New(
+        cnp.ndarray, max(argument.ndim, 0), argument.shape, dtype.type_num, argument.strides, argument.data, 0, 0, None)
+    if argument.ndim < 0:
+        return view.item() if dtype.kind != b"c" and cnp.PyArray_ITEMSIZE(view) == 8 else view[()]
+    if argument.owner:
+        cnp.set_array_base(view, as_object(argument.owner, &numba_keeper))
+    return view
 
 
 # For Numba, which links by name.
-ADDRESSES = {"osc_rdma_access": <size_t>access}
-ROW = IS_ROW
+ADDRESSES = {
+    "osc_rdma_access": <size_t>access,
+    "osc_rdma_find_owner": <size_t>find_owner,
+    "osc_rdma_find_local": <size_t>find_local,
+    "osc_rdma_call_method": <size_t>call_method,
+}
+DECLINED = NOT_DONE

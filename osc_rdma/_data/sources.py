@@ -125,7 +125,7 @@ class _Sliced(Source):
 @contextlib.contextmanager
 def opened(given: Any, comm: MPI.Intracomm) -> Iterator[Source]:
     """Collective: the same source on all ranks, from a path or from each rank's own object for the same array."""
-    path = os.fsdecode(given) if isinstance(given, (str, bytes, os.PathLike)) else None
+    path = agreed_path(given, comm)
 
     def begin() -> Source:
         if path is None:
@@ -134,16 +134,21 @@ def opened(given: Any, comm: MPI.Intracomm) -> Iterator[Source]:
             return _File(files.enter_context(open(path, "rb")), f"load {path}")
 
     with contextlib.ExitStack() as files:
-        require_equal("the path", gather_values(comm, path))
         source = agree(comm, begin)
-        require_same_storage("the source", source, comm)
+        form = source.shape, source.dtype, source.chunks, "F" if source.is_fortran else "C"
+        require_equal("the shape, dtype, chunks and order of the source", gather_values(comm, form))
         yield source
 
 
-def require_same_storage(what: str, storage: Storage, comm: MPI.Intracomm) -> None:
-    """Collective: or else the ranks' shares would not cover the array."""
-    form = storage.shape, storage.dtype, storage.chunks, "F" if storage.is_fortran else "C"
-    require_equal(f"the shape, dtype, chunks and order of {what}", gather_values(comm, form))
+def is_path(given: Any) -> bool:
+    return isinstance(given, (str, bytes, os.PathLike))
+
+
+def agreed_path(given: Any, comm: MPI.Intracomm) -> str | None:
+    """Collective. None if it is no path."""
+    path = os.fsdecode(given) if is_path(given) else None
+    require_equal("the path", gather_values(comm, path))
+    return path
 
 
 def require_sliceable(array: Any, demand: str) -> None:

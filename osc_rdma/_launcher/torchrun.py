@@ -30,7 +30,7 @@ def set_environment() -> None:
     require_job(world)
     firsts = sorted(set(gather(world, [first_of_host])))
     address, port, run = broadcast(world, agree(world, lambda: world.rank or _rendezvous(len(firsts) > 1)), 0)
-    agree(world, lambda: local_rank or _require_known(address))
+    agree(world, lambda: None if local_rank else _require_known(address))
     variables = {
         "RANK": world.rank,
         "WORLD_SIZE": world.size,

@@ -1,4 +1,8 @@
-"""A `GlobalArray`'s elements and rows, in Numba."""
+"""A `GlobalArray` in Numba.
+
+An access of an element or a row is first tried without the GIL, if a kernel can take its operands. Otherwise, and with
+index arrays, it is made by the array's own method, which so decides what it means.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ from numba.extending import (
     make_attribute_wrapper,
     models,
     overload,
+    overload_attribute,
     overload_method,
     register_jitable,
     register_model,
@@ -29,16 +34,17 @@ from osc_rdma._data.array import operators
 from osc_rdma._data.array.global_array import GlobalArray
 from osc_rdma._datatypes import elements
 from osc_rdma._numba import calls
-from osc_rdma._numba.calls import ACCUMULATE, FETCH, GET, PUT, SWAP, WORD, OpType
+from osc_rdma._numba.calls import ACCUMULATE, FETCH, GET, OWNER, POINTER, PUT, SWAP, WORD, OpType
 
-_NO_KERNEL = -1
+_SLICE = types.slice2_type
 _INLINED = {"forceinline": True}  # LLVM would judge by the size of the rare branch
 
 
 class ArrayType(calls.HandleType):
     def __init__(self, dtype: Any, ndim: int) -> None:
         self.dtype, self.ndim = dtype, ndim
-        super().__init__(f"GlobalArray({dtype}, {ndim}d)")
+        self.members = {"shape": types.UniTuple(types.int64, ndim), "local_slices": types.UniTuple(_SLICE, ndim)}
+        super().__init__(f"GlobalArray[{dtype}, {ndim}d]")
 
 
 @typeof_impl.register(GlobalArray)
@@ -56,25 +62,30 @@ def _array_type(dtype: np.dtype[Any], ndim: int) -> ArrayType:
 @register_model(ArrayType)
 class _Model(models.StructModel):
     def __init__(self, manager: Any, kind: ArrayType) -> None:
-        super().__init__(manager, kind, [*calls.MEMBERS, ("shape", types.UniTuple(types.int64, kind.ndim))])
+        super().__init__(manager, kind, [*calls.MEMBERS, *kind.members.items()])
 
 
 make_attribute_wrapper(ArrayType, "shape", "shape")
+make_attribute_wrapper(ArrayType, "local_slices", "local_slices")
 
 
 @unbox(ArrayType)
 def _unbox(kind: ArrayType, array: Any, c: Any) -> Any:
     native = cgutils.create_struct_proxy(kind)(c.context, c.builder)
-    shape = c.pyapi.object_getattr_string(array, "shape")
-    native.shape = c.unbox(types.UniTuple(types.int64, kind.ndim), shape).value
-    c.pyapi.decref(shape)
+    for name, member in kind.members.items():
+        value = c.pyapi.object_getattr_string(array, name)
+        setattr(native, name, c.unbox(member, value).value)
+        c.pyapi.decref(value)
     return calls.unboxed(c, native, array, arrays.__name__)
 
 
 def _keep_write(write: Any, _lives: Any, live_aliases: set[str], *rest: Any) -> Any:
-    """Numba drops a write that it sees no read of. After inlining a closure it does so before it knows any type."""
+    """Numba drops a write that it sees no read of. After inlining a closure it does so before it knows any type.
+
+    Beside a global array, any NumPy array may be its `local`.
+    """
     typemap = rest[-1]
-    if typemap is None or isinstance(typemap.get(write.target.name), ArrayType):
+    if typemap is None or any(isinstance(kind, ArrayType) for kind in typemap.values()):
         live_aliases.add(write.target.name)
     return write
 
@@ -82,41 +93,112 @@ def _keep_write(write: Any, _lives: Any, live_aliases: set[str], *rest: Any) -> 
 ir_utils.remove_dead_extensions[ir.SetItem] = _keep_write
 
 
+def _entries(index: Any) -> list[Any]:
+    return list(index) if isinstance(index, types.BaseTuple) else [index]
+
+
+def _entry_values(builder: Any, index: Any, given: Any) -> list[tuple[Any, Any]]:
+    values = cgutils.unpack_tuple(builder, given) if isinstance(index, types.BaseTuple) else [given]
+    return list(zip(values, _entries(index), strict=True))
+
+
+def _in_memory(builder: Any, words: list[Any]) -> Any:
+    return builder.bitcast(cgutils.alloca_once_value(builder, cgutils.pack_array(builder, words)), POINTER)
+
+
+def _index_words(context: Any, builder: Any, index: Any, given: Any) -> tuple[Any, Any]:
+    """A pointer to them, and their number."""
+    words = [calls.word(context, builder, *pair) for pair in _entry_values(builder, index, given)]
+    return _in_memory(builder, words), WORD(len(words))
+
+
+def _data_of(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """Of a number or an array."""
+    if isinstance(kind, types.Array):
+        return context.make_array(kind)(context, builder, value).data
+    data = cgutils.alloca_once(builder, context.get_data_type(kind))
+    context.pack_value(builder, kind, value, data)
+    return data
+
+
 @intrinsic
-def _access(
-    _: Any, a: Any, action: Any, op: Any, kernel: Any, index: Any, values: Any, expected: Any, rows: Any
-) -> Any:
-    """The last three are each None, a number or a packed row. Return the fetched number, if that is no row."""
+def _try_access(_: Any, a: Any, action: Any, kernel: Any, index: Any, values: Any, expected: Any, rows: Any) -> Any:
+    """The last three are each None, a number or a packed row. Return whether it is done, and any fetched number."""
 
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        fetched, buffers = cgutils.alloca_once(builder, context.get_data_type(a.dtype), zfill=True), []
-        for kind, value in zip((values, expected, rows), given[5:], strict=True):
-            if isinstance(kind, types.Array):
-                data = context.make_array(kind)(context, builder, value).data
-            elif kind == types.none:
-                data = None
-            else:
-                data = cgutils.alloca_once(builder, context.get_data_type(kind))
-                context.pack_value(builder, kind, value, data)
-            buffers.append((data, None))
-        if rows == types.none and _named(a, index) == a.ndim:
+        fetched = cgutils.alloca_once(builder, context.get_data_type(a.dtype), zfill=True)
+        buffers = [
+            None if kind == types.none else (_data_of(context, builder, kind, value), None)
+            for kind, value in zip((values, expected, rows), given[4:], strict=True)
+        ]
+        if rows == types.none and len(_entries(index)) == a.ndim:
             buffers[2] = fetched, None
         shape = cgutils.unpack_tuple(builder, cgutils.create_struct_proxy(a)(context, builder, given[0]).shape)
-        count = functools.reduce(builder.mul, shape[_named(a, index) :], WORD(1))
-        kinds = list(index) if isinstance(index, types.BaseTuple) else [index]
-        numbers = cgutils.unpack_tuple(builder, given[4]) if isinstance(index, types.BaseTuple) else [given[4]]
-        words = [calls.word(context, builder, *pair) for pair in zip(numbers, kinds, strict=True)]
-        first = builder.bitcast(cgutils.alloca_once_value(builder, cgutils.pack_array(builder, words)), calls.POINTER)
-        action_word, op_word, kernel_word = (
-            calls.word(context, builder, given[n], signature.args[n]) for n in (1, 2, 3)
-        )
-        described = calls.operation(
-            builder, (action_word, _form(values) | _form(expected) << 8, op_word, count), buffers
-        )
-        calls.call(context, builder, "osc_rdma_access", a, given[0], described, first, WORD(len(words)), kernel_word)
-        return context.unpack_value(builder, a.dtype, fetched)
+        count = functools.reduce(builder.mul, shape[len(_entries(index)) :], WORD(1))
+        action_word, kernel_word = (calls.word(context, builder, given[n], signature.args[n]) for n in (1, 2))
+        described = calls.operation(builder, (action_word, 0, 0, count), buffers)
+        arguments = described, *_index_words(context, builder, index, given[3]), kernel_word
+        status = calls.call_on_handle(context, builder, "osc_rdma_access", a, given[0], *arguments)
+        is_done = builder.icmp_signed("!=", status, status.type(arrays.DECLINED))
+        calls.throw_if(context, builder, builder.select(is_done, status, status.type(0)))
+        number = context.unpack_value(builder, a.dtype, fetched)
+        return context.make_tuple(builder, signature.return_type, [is_done, number])
 
-    return a.dtype(a, action, op, kernel, index, values, expected, rows), generate
+    return types.Tuple([types.boolean, a.dtype])(a, action, kernel, index, values, expected, rows), generate
+
+
+@intrinsic
+def _try_owner(_: Any, a: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        words = _index_words(context, builder, index, given[1])
+        return builder.sext(calls.call_on_handle(context, builder, "osc_rdma_find_owner", a, given[0], *words), WORD)
+
+    return types.int64(a, index), generate
+
+
+@intrinsic
+def _local(_: Any, a: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        native = cgutils.alloca_once(builder, context.get_value_type(signature.return_type))
+        calls.call(context, builder, "osc_rdma_find_local", a, given[0], builder.bitcast(native, POINTER))
+        return builder.load(native)
+
+    return types.Array(a.dtype, a.ndim, "A")(a), generate
+
+
+@functools.cache
+def _method(action: int, op: int, dtype: Any, ndim: int) -> Any:
+    """A function that calls the array's method. What that returns has this dtype, and so many axes."""
+    result = types.Array(dtype, ndim, "C") if ndim else dtype
+
+    @intrinsic
+    def call_method(_: Any, a: Any, index: Any, values: Any, expected: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+            entries = [
+                (calls.word(context, builder, value, kind), types.int64)
+                if isinstance(kind, types.Integer)
+                else (value, kind)
+                for value, kind in _entry_values(builder, index, given[1])
+            ]
+            operands = [pair for pair in zip(given[2:], (values, expected), strict=True) if pair[1] != types.none]
+            words = [word for pair in entries + operands for word in _argument(context, builder, *pair)]
+            room = cgutils.alloca_once(builder, context.get_data_type(result), zfill=True)
+            arguments = _in_memory(builder, words), WORD(len(entries)), builder.bitcast(room, POINTER), WORD(ndim)
+            calls.call(context, builder, "osc_rdma_call_method", a, given[0], WORD(action), WORD(op), *arguments)
+            return context.unpack_value(builder, result, room)
+
+        return result(a, index, values, expected), generate
+
+    return call_method
+
+
+def _argument(context: Any, builder: Any, value: Any, kind: Any) -> list[Any]:
+    """The words of an `Argument` of arrays.pyx."""
+    pointers, ndim = [_data_of(context, builder, kind, value), *[POINTER(None)] * 3], -1
+    if isinstance(kind, types.Array):
+        array, ndim = context.make_array(kind)(context, builder, value), kind.ndim
+        pointers[1:] = array.meminfo, *(cgutils.alloca_once_value(builder, x) for x in (array.shape, array.strides))
+    return [WORD(DTYPES.index(_dtype(kind))), WORD(ndim), *(builder.ptrtoint(each, WORD) for each in pointers)]
 
 
 def _dtype(kind: Any) -> Any:
@@ -124,27 +206,22 @@ def _dtype(kind: Any) -> Any:
     return as_dtype(kind.dtype if isinstance(kind, types.Array) else types.unliteral(kind))
 
 
-def _form(kind: Any) -> int:
-    return 0 if kind == types.none else DTYPES.index(_dtype(kind)) + arrays.ROW * isinstance(kind, types.Array)
+def _point_axes(a: ArrayType, index: Any) -> int:
+    """How many axes the index's arrays give the result."""
+    kinds = _entries(index)
+    numbers = [kind.dtype if isinstance(kind, types.Array) and kind.ndim else kind for kind in kinds]
+    if not (0 < len(kinds) <= a.ndim and all(isinstance(kind, types.Integer) for kind in numbers)):
+        raise TypingError(f"in compiled code an index is 1 to {a.ndim} integers or arrays of integers, not {index}")
+    return max(getattr(kind, "ndim", 0) for kind in kinds)
 
 
-def _named(a: ArrayType, index: Any) -> int:
-    """How many axes the index names."""
-    kinds = list(index) if isinstance(index, types.BaseTuple) else [index]
-    if not (0 < len(kinds) <= a.ndim and all(isinstance(kind, types.Integer) for kind in kinds)):
-        raise TypingError(f"in compiled code an index is 1 to {a.ndim} integers, not {index}")
-    return len(kinds)
-
-
-def _operand(a: ArrayType, named: int, kind: Any, is_atomic: bool) -> tuple[Any, Any]:
-    """Two functions of the array and an operand, which give that to `_access` with the array's dtype and its own."""
-    dtype, number = as_dtype(a.dtype), kind.dtype if isinstance(kind, types.Array) and named < a.ndim else kind
+def _check_operand(a: ArrayType, ndim: int, kind: Any, is_atomic: bool) -> None:
+    """`ndim` is that of what the index selects."""
+    number = kind.dtype if isinstance(kind, types.Array) and ndim else kind
     if not isinstance(number, (types.Number, types.Boolean)):
-        raise TypingError(f"the values must be a number{'' if named == a.ndim else ' or an array'}, not {kind}")
+        raise TypingError(f"the values must be a number{' or an array' if ndim else ''}, not {kind}")
     if is_atomic or isinstance(number, types.Complex):
-        _as_typing(operators.check_operands, np.ones(1, _dtype(number)), dtype, None)
-    own = _packer(_dtype(kind), named, a.ndim) if isinstance(kind, types.Array) else _unchanged
-    return _packer(dtype, named, a.ndim), own
+        _as_typing(operators.check_operands, np.ones(1, _dtype(number)), as_dtype(a.dtype), None)
 
 
 @register_jitable
@@ -153,14 +230,16 @@ def _unchanged(a: Any, values: Any) -> Any:
 
 
 @functools.cache
-def _packer(dtype: np.dtype[Any], named: int, ndim: int) -> Any:
+def _packer(dtype: Any, named: int, ndim: int, negates: bool = False) -> Any:
+    """A function of the array and an operand, which gives that to `_try_access`."""
+
     def row(a: Any, values: Any) -> Any:
         packed = np.empty(a.shape[named:], dtype)
         packed[...] = values
         return packed
 
-    cast = from_dtype(dtype)
-    return register_jitable((lambda a, values: cast(values)) if named == ndim else row)
+    pack = register_jitable((lambda a, values: dtype(values)) if named == ndim else row)
+    return register_jitable(lambda a, values: np.negative(pack(a, values))) if negates else pack
 
 
 def _plainness(a: ArrayType, kind: Any, misses_nans: bool = False) -> Any:
@@ -210,7 +289,8 @@ def _operator(a: ArrayType, op: Any) -> tuple[int, int, bool]:
         given = elements.OPERATORS[elements.OPERATOR_NAMES.index(op.op_name)]
     else:
         given = getattr(op, "typing_key", op)
-    number, type_number = _as_typing(operators.operator_of, given, as_dtype(a.dtype))
+    added = _as_typing(operators.as_addition, given, as_dtype(a.dtype))
+    number, type_number = _as_typing(operators.operator_of, added, as_dtype(a.dtype))
     place = next(place for place, each in enumerate(operators.OPS) if each is given)
     return place, number | type_number << 8, operators.misses_nans(given, as_dtype(a.dtype))
 
@@ -220,30 +300,55 @@ def _length(a: Any) -> Any:
     return (lambda a: a.shape[0]) if isinstance(a, ArrayType) else None
 
 
+@overload_attribute(ArrayType, "local", jit_options=_INLINED, strict=False)
+def _get_local(a: Any) -> Any:
+    return lambda a: _local(a)
+
+
+@overload_attribute(ArrayType, "local_slice", jit_options=_INLINED, strict=False)
+def _local_slice(a: Any) -> Any:
+    return lambda a: a.local_slices[0]
+
+
+@overload_method(ArrayType, "owner", jit_options=_INLINED, strict=False)
+def _owner(a: Any, index: Any) -> Any:
+    def owner(a: Any, index: Any) -> Any:
+        rank = _try_owner(a, index)
+        return rank if rank >= 0 else by_method(a, index, None, None)
+
+    by_method = _method(OWNER, 0, types.int64, ndim := _point_axes(a, index))
+    return (lambda a, index: by_method(a, index, None, None)) if ndim else owner
+
+
 def _accessor(a: ArrayType, action: int, index: Any, values: Any, expected: Any = types.none, op: Any = None) -> Any:
     """A function of the array, an index, `values` and `expected`, which returns what it has fetched."""
 
     def access(a: Any, index: Any, values: Any, expected: Any) -> Any:
-        rows = new_rows(a)
-        if is_always_plain or (is_plain(values) and is_plain_guess(expected)):
-            number = _access(a, action, place, kernel, index, cast(a, values), cast_guess(a, expected), rows)
-        else:
-            number = _access(a, action, place, _NO_KERNEL, index, own(a, values), own_guess(a, expected), rows)
-        return chosen(number, rows)
+        if is_plain(values) and is_plain_guess(expected):
+            rows = new_rows(a)
+            is_done, number = _try_access(a, action, kernel, index, cast(a, values), cast_guess(a, expected), rows)
+            if is_done:
+                return chosen(number, rows)
+        return by_method(a, index, values, expected)
 
-    named, place, kernel, misses_nans = _named(a, index), 0, 0, False
-    cast, own = _operand(a, named, values, is_atomic=action >= ACCUMULATE) if action != GET else [_unchanged] * 2
-    cast_guess, own_guess = _operand(a, named, expected, is_atomic=True) if action == SWAP else [_unchanged] * 2
-    dtype, has_rows = as_dtype(a.dtype), named < a.ndim and action not in (PUT, ACCUMULATE)
-    new_rows = register_jitable((lambda a: np.empty(a.shape[named:], dtype)) if has_rows else lambda a: None)
-    chosen = register_jitable((lambda number, rows: rows) if has_rows else lambda number, rows: number)
+    points, named, place, kernel, misses_nans = _point_axes(a, index), len(_entries(index)), 0, 0, False
+    ndim, dtype = points + a.ndim - named, as_dtype(a.dtype)
+    for operand in (values, expected)[: (action != GET) + (action == SWAP)]:
+        _check_operand(a, ndim, operand, is_atomic=action >= ACCUMULATE)
     if action == SWAP:
         number, type_number = _as_typing(operators.swap_of, dtype)
         kernel = number | type_number << 8
     elif action >= ACCUMULATE:
         place, kernel, misses_nans = _operator(a, op)
+    has_rows = ndim and action not in (PUT, ACCUMULATE)
+    by_method = _method(action, place, a.dtype, ndim if has_rows else 0)
+    if points:
+        return by_method
+    cast = _unchanged if action == GET else _packer(a.dtype, named, a.ndim, operators.OPS[place] is np.subtract)
+    cast_guess = _packer(a.dtype, named, a.ndim) if action == SWAP else _unchanged
+    new_rows = register_jitable((lambda a: np.empty(a.shape[named:], dtype)) if has_rows else lambda a: None)
+    chosen = register_jitable((lambda number, rows: rows) if has_rows else lambda number, rows: number)
     is_plain, is_plain_guess = _plainness(a, values, misses_nans), _plainness(a, expected)
-    is_always_plain = is_plain is is_plain_guess is _always  # spares Numba the typing of the other branch
     return register_jitable(**_INLINED)(access)
 
 

@@ -23,7 +23,7 @@ from osc_rdma._compiled import arrays, handles, windows
 from osc_rdma._datatypes import elements
 from osc_rdma._system import numba_errors
 
-PUT, GET, ACCUMULATE, FETCH, SWAP = range(5)  # as in handles.pxd
+PUT, GET, ACCUMULATE, FETCH, SWAP, OWNER = range(6)  # as in handles.pxd and arrays.pyx
 # The members of a compiled window or array. A generator or a container may keep them past the handle's end, and then
 # the word at `ticket` no longer equals `uses`.
 MEMBERS = [("handle", types.voidptr), ("ticket", types.CPointer(types.int64)), ("uses", types.int64)]
@@ -35,6 +35,7 @@ for _name, _address in (windows.ADDRESSES | arrays.ADDRESSES | numba_errors.ADDR
 # The table of nrt_external.h, whose fourth and fifth functions are `acquire` and `release`.
 _TABLE = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_size_t))(_nrt_python.c_helpers["get_api"])()
 handles.use_keepers(_TABLE[3], _TABLE[4])
+arrays.use_adapter(_nrt_python.c_helpers["adapt_ndarray_from_python"])
 
 
 class HandleType(types.Type):
@@ -114,13 +115,18 @@ def operation(builder: Any, numbers: Sequence[Any], buffers: Sequence[tuple[Any,
 
 
 def call(context: Any, builder: Any, name: str, kind: Any, owner: Any, *others: Any) -> None:
+    throw_if(context, builder, call_on_handle(context, builder, name, kind, owner, *others))
+
+
+def call_on_handle(context: Any, builder: Any, name: str, kind: Any, owner: Any, *others: Any) -> Any:
+    """Return what the function does."""
     native = cgutils.create_struct_proxy(kind)(context, builder, owner)
     never = cgutils.global_constant(builder, "osc_rdma_no_ticket", WORD(-1))
     ticket = builder.select(cgutils.is_null(builder, native.ticket), never, native.ticket)  # a field that was never set
     with builder.if_then(builder.icmp_signed("!=", builder.load(ticket), native.uses), likely=False):
         cause = "compiled code can use a window or an array only during the call that was given it"
         context.call_conv.return_user_exc(builder, RuntimeError, (cause,))
-    throw_if(context, builder, by_name(builder, name, ir.IntType(32), native.handle, *others))
+    return by_name(builder, name, ir.IntType(32), native.handle, *others)
 
 
 def by_name(builder: Any, name: str, result: Any, *arguments: Any) -> Any:

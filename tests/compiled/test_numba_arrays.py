@@ -1,6 +1,8 @@
 """GlobalArray in Numba's functions, which must do what they do undecorated."""
 
+import contextlib
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 from mpi4py import MPI
 from numba.core.errors import TypingError
 from numpy.testing import assert_array_equal
-from support.arrays import settled
+from support.arrays import is_slow, settled
 from support.windows import WORLD, fails_with
 
 from osc_rdma import GlobalArray
@@ -28,10 +30,12 @@ def every_call(a):
 
 @pytest.mark.parametrize("options", [{}, {"grid": (1, 0)}, {"ghosts": (1, 0)}, {"ghosts": 1}], ids=str)
 @pytest.mark.parametrize("function", [every_call, every_call.py_func], ids=["compiled", "plain"])
-def test_every_call_has_pythons_meaning(options, function):
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_every_call_has_pythons_meaning(options, function, is_batched):
     with GlobalArray((3, 3), "i4", **options) as a:
         if WORLD.rank == 0:
-            elements, *rows = function(a)
+            with a.batch() if is_batched else contextlib.nullcontext():
+                elements, *rows = function(a)
             assert elements == (11, 7, 0, 4)
             assert_array_equal(np.array(rows), np.array([[2, 5, 3], [0, 11, 2], [2, 5, 3]], "i4"), strict=True)
         assert_array_equal(settled(a), np.array([[6, 5, 3], [4, 0, 21], [1, 12, 3]])[a.local_slices])
@@ -180,10 +184,108 @@ def test_a_huge_unsigned_index_does_not_count_from_the_end():
     [
         (lambda a: a[1:], "an index is 1 to 1 integers"),
         (lambda a: a.accumulate(0, 1.5), "same_kind"),
-        (lambda a: a.accumulate(0, 1, np.subtract), "op must be"),
+        (lambda a: a.accumulate(0, 1, np.divide), "op must be"),
+        (lambda a: a[np.zeros(1)], "arrays of integers"),
         (lambda a: a.accumulate(0, 1, MPI.NO_OP), "for fetch_op"),
     ],
 )
 def test_what_compiled_code_cannot_do_is_refused_when_it_is_compiled(function, text):
     with GlobalArray(4, int) as a, pytest.raises(TypingError, match=text):
         numba.njit(function)(a)
+
+
+@numba.njit(nogil=True)
+def with_index_arrays(a, rows):
+    a[rows] = np.arange(3)
+    a.accumulate((rows, 1), 10)
+    a.accumulate((rows.reshape(-1, 1), np.arange(2)), 1, np.subtract)
+    a.accumulate((0, 0), 3, np.subtract)
+    a.accumulate(-1, np.arange(3), np.subtract)
+    swapped = a.compare_swap((rows[::2], 2), 2, np.array([7, 8]))
+    return a.fetch_op((0, rows % 3), 1), swapped, a[rows[::-1]], a.owner((rows, 2)), a.owner((-1, -1))
+
+
+@pytest.mark.parametrize("options", [{}, {"grid": (1, 0), "ghosts": 1}], ids=str)
+def test_index_arrays_and_owners_mean_what_they_do_undecorated(options):
+    outcomes = []
+    for function in (with_index_arrays, with_index_arrays.py_func):
+        with GlobalArray((5, 3), "i2", **options) as a:
+            if WORLD.rank == 0:
+                outcomes.append([np.asarray(each).tolist() for each in function(a, np.array([4, 0, 4], "u1"))])
+                assert a[:].tolist() == [[-3, 12, 2], [0] * 3, [0] * 3, [0] * 3, [-2, 18, 0]]
+                with pytest.raises(IndexError, match="index 5 is out of bounds"):
+                    function(a, np.array([0, 5], "u1"))
+    assert outcomes[:1] == outcomes[1:]
+
+
+@numba.njit(nogil=True)
+def number_own_rows(arrays):
+    for a in arrays:
+        local, rows = a.local, [row for row in range(a.local_slice.start, a.local_slices[0].stop)]  # noqa: C416
+        for place in range(len(rows)):
+            local[place, 0] = rows[place] + a.owner(rows[place])
+    return arrays[0].local
+
+
+def test_local_is_the_block_and_outlives_the_array():
+    with GlobalArray((7, 2), int, ghosts=1) as a:
+        local, rows = number_own_rows((a, a)), np.arange(7)[a.local_slice]
+        assert_array_equal(settled(a)[:, 0], rows + WORLD.rank)
+    assert_array_equal(local[:, 0], rows + WORLD.rank)
+    with fails_with(MPI.ERR_WIN, "freed"):
+        number_own_rows((a, a))
+
+
+@numba.njit(nogil=True)
+def mixed_writes(a, places, rounds):
+    """Each round's writes are many enough to be buffered."""
+    for _ in range(rounds):
+        for turn, place in enumerate(places):
+            a[place] = turn
+        for place in places:
+            a.accumulate(place, 3)
+        for place in places[:20]:
+            a.accumulate(place, 2, np.multiply)
+            a.accumulate(place, 1, np.subtract)
+    for place in places:
+        a.accumulate(place, 1)
+    return a[places[-1]], a.local.sum()
+
+
+def test_a_batch_keeps_the_order_and_its_reads_see_all():
+    places = np.random.default_rng(0).integers(-50, 50, 600 if is_slow() else 40_000)
+    with GlobalArray(50, int) as a, GlobalArray(50, int, MPI.COMM_SELF) as unbatched:
+        if WORLD.rank == 0:
+            last, _ = mixed_writes(unbatched, places, 2)
+            with a.batch():
+                assert mixed_writes(a, places, 2) == (last, unbatched[a.local_slice].sum())
+            assert_array_equal(a[:], unbatched[:])
+
+
+@numba.njit(nogil=True)
+def count_up(a, count):
+    for turn in range(count):
+        a.accumulate(turn % len(a), 1)
+
+
+def test_threads_lose_nothing_while_batches_begin_and_end():
+    count = 100 if is_slow() else 20_000
+
+    def work(_):
+        for _ in range(5):
+            with a.batch():
+                count_up(a, count)
+            count_up(a, 10)
+            a.take(0)
+
+    with GlobalArray(10, int) as a, ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(3)))
+        assert (settled(a) == 15 * (count // 10 + 1) * WORLD.size).all()
+
+
+def test_a_bad_index_in_a_batch_raises_at_once_and_keeps_the_earlier_writes():
+    with GlobalArray(4, int) as a:
+        with pytest.raises(IndexError, match="index 4 "), a.batch():
+            count_up(a, 1000)
+            write(a, 4, 1)
+        assert (settled(a) == 250 * WORLD.size).all()

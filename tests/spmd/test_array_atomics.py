@@ -116,7 +116,7 @@ def test_repeated_compare_swaps_see_each_other():
 def test_undefined_operations_are_refused():
     with GlobalArray(4, int) as integers, GlobalArray(4, complex) as numbers, GlobalArray(4, ">i4") as swapped:
         for use, text in [
-            (lambda: integers.accumulate([0], 1, np.subtract), "op must be"),
+            (lambda: integers.accumulate([0], 1, np.divide), "op must be"),
             (lambda: integers.accumulate([0], 1, MPI.OP_NULL), "op must be"),
             (lambda: integers.accumulate([0], 1, MPI.MINLOC), "MINLOC is not defined"),
             (lambda: integers.accumulate([0], 1, MPI.NO_OP), "for fetch_op"),
@@ -235,3 +235,45 @@ def test_operands_of_any_size_or_in_another_array_are_checked():
             with pytest.raises(OverflowError):
                 a.accumulate(slice(None), operand, np.minimum)
         assert settled(a) == 1
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u2", "f4", "c16"])
+def test_subtraction_is_numpys(dtype):
+    expected = np.zeros(3, dtype)
+    with GlobalArray(3, dtype, MPI.COMM_SELF) as a:
+        for index, values in [(0, 1), (1, 0), (2, np.int8(5)), ([0, 0], np.array([1, 2], dtype)), ((..., [1]), 127)]:
+            given = np.copy(values)
+            a.accumulate(index, values, np.subtract)
+            np.subtract.at(expected, index, given.astype(dtype))
+            assert_array_equal(values, given)
+        assert_array_equal(a.fetch_op(..., 1, np.subtract), expected, strict=True)
+        assert_array_equal(a.local, expected - 1)
+    with GlobalArray(1, bool, MPI.COMM_SELF) as a, pytest.raises(TypeError, match="booleans"):
+        a.accumulate(0, True, np.subtract)
+
+
+def test_row_locks_keep_out_each_other_and_the_whole_lock():
+    turns = 2 if is_slow() else 10
+    indices = [(-1, 0), [69, 3, 69], slice(60, None), None]  # all have the last row
+
+    def count(thread):
+        for turn in range(turns):
+            with a.lock(indices[(thread + turn + WORLD.rank) % len(indices)]), a.lock(69):
+                a[69] = a[69] + 1
+
+    with GlobalArray((70, 2), int, grid=(0, 0)) as a:
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(count, range(2)))
+        a.sync()
+        assert a[69].tolist() == [2 * turns * WORLD.size] * 2
+
+
+def test_different_rows_are_locked_at_once_and_an_error_releases_them():
+    with GlobalArray(8 * WORLD.size) as a:
+        with pytest.raises(IndexError), a.lock(WORLD.rank):
+            WORLD.Barrier()
+            with fails_with(MPI.ERR_RMA_SYNC, "lock is held"):
+                a.free()
+            a.lock(len(a)).__enter__()
+        with a.lock(...):
+            pass

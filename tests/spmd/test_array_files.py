@@ -1,6 +1,7 @@
 """GlobalArray's files against NumPy's."""
 
 import io
+import itertools
 import os
 import shutil
 import tempfile
@@ -149,3 +150,64 @@ def test_a_save_keeps_the_old_files_owner_and_group(path):
     with spread(CUBE) as a:
         a.save(path)
     assert (path.stat().st_uid, path.stat().st_gid, path.stat().st_mode & 0o777) == (1234, 4321, 0o640)
+
+
+class Chunked:
+    """A library's array, which notes the chunks that it is asked for."""
+
+    def __init__(self, values, chunks):
+        self.values, self.shape, self.dtype, self.chunks, self.touched = values, values.shape, values.dtype, chunks, []
+
+    def __getitem__(self, slab):
+        ranges = (range(s.start // n, -(-s.stop // n)) for s, n in zip(slab, self.chunks, strict=True))
+        self.touched += itertools.product(*ranges)
+        return self.values[slab]
+
+
+@pytest.mark.parametrize("grid", [None, (1, 0)])
+def test_each_chunk_of_a_source_is_read_once(grid):
+    source = Chunked(CUBE.astype(">i2"), (2, 3, 3))
+    with GlobalArray.from_array(source, grid=grid, ghosts=(0, 1, 0), periodic=True) as a:
+        assert_array_equal(a[:], CUBE.astype("i2"), strict=True)
+        assert (a.nbytes, a.comm, a.ghosts, a.periodic) == (2 * CUBE.size, WORLD, (0, 1, 0), (True,) * 3)
+    assert sorted(WORLD.allreduce(source.touched)) == list(itertools.product(range(3), range(3), [0]))
+
+
+@pytest.mark.parametrize("source", [np.asfortranarray(CUBE), CUBE[::-1, ::2], CUBE[:, :0]], ids=["F", "view", "empty"])
+def test_a_numpy_array_is_a_source_and_a_target_of_each_rank(source):
+    with GlobalArray.from_array(source) as a:
+        a.write_to(target := np.zeros_like(source))
+    assert_array_equal(target, source)
+
+
+def test_a_source_or_a_target_that_is_bad_on_one_rank_fails_on_all():
+    short = Chunked(CUBE[:, :, :2], CUBE.shape)
+    short.shape = CUBE.shape
+    for source, error, text in [([1], TypeError, "a shape, a dtype"), (CUBE.astype(object), TypeError, "objects")]:
+        with pytest.raises(error if WORLD.rank == 0 else MPI.Exception, match=text):
+            GlobalArray.from_array(source if WORLD.rank == 0 else CUBE)
+    with pytest.raises(ValueError if WORLD.rank == WORLD.size - 1 else MPI.Exception, match="should have the shape"):
+        GlobalArray.from_array(short)
+    with spread(CUBE) as a:
+        with pytest.raises(ValueError if WORLD.rank == 0 else MPI.Exception, match="the target has the shape"):
+            a.write_to(CUBE[1:] if WORLD.rank == 0 else None)
+        with pytest.raises(ValueError, match="None on all ranks"):
+            a.write_to(None)
+
+
+@pytest.mark.parametrize(("shape", "ghosts"), [((5, 7), (1, 2)), ((1, 3), (2, 0))])
+def test_boundary_values_come_back_in_every_halo_that_has_them(path, shape, ghosts):
+    whole = np.arange(np.prod(np.add(shape, 2 * np.array(ghosts)))).reshape(shape[0] + 2 * ghosts[0], -1)
+
+    def padded_block(a):
+        return whole[tuple(slice(s.start, s.stop + 2 * width) for s, width in zip(a.local_slices, ghosts, strict=True))]
+
+    with GlobalArray(shape, int, grid=(0, 0), ghosts=ghosts) as a:
+        a.padded = padded_block(a) if a.local.size else -1
+        a.save(path, boundary=True)
+    assert_array_equal(np.load(path), whole)
+    with GlobalArray.load(path, ghosts=ghosts, boundary=True) as a:
+        assert a.shape == shape
+        assert_array_equal(a.padded, padded_block(a))
+    with pytest.raises(ValueError, match="too small"):
+        GlobalArray.load(path, ghosts=9, boundary=True)

@@ -16,6 +16,7 @@ from osc_rdma._data.access cimport Access
 from osc_rdma._data.array.distribution cimport Distribution, Location, descend
 from osc_rdma._data.array.selection cimport Selection, read_integer, select
 from osc_rdma._data.array.selection_transfers cimport start
+from osc_rdma._data.array.write_buffer cimport WriteBuffer, may_bypass
 from osc_rdma._data.ranks cimport RankOwners, require_usable
 from osc_rdma._datatypes.layout cimport OP_NO_OP, Operator
 from osc_rdma._datatypes.reduction cimport Operands
@@ -34,7 +35,7 @@ cdef extern from "numpy/arrayobject.h":
 
 cnp.import_array()
 
-cdef object ADD = np.add, INT64 = np.int64
+cdef object ADD = np.add, SUBTRACT = np.subtract, INT64 = np.int64
 cdef i64 SLAB_BYTES = slabs.SLAB_BYTES
 
 ctypedef long double complex Element  # room for any number
@@ -43,6 +44,7 @@ ctypedef long double complex Element  # room for any number
 cdef class FastPath:
     cdef readonly Distribution _distribution
     cdef readonly RankOwners _owners
+    cdef readonly WriteBuffer _buffer
     cdef Domain domain
     cdef cnp.ndarray cell     # an array of the dtype, for NumPy's conversions
     cdef object scalar_type   # None unless the elements are plain numbers
@@ -57,6 +59,7 @@ cdef class FastPath:
     def _connect(self, Distribution distribution not None, RankOwners owners not None):
         dtype, view = distribution.dtype, owners.domain.memory.view
         self._distribution, self._owners, self.domain = distribution, owners, owners.domain
+        self._buffer = WriteBuffer(distribution, owners)
         self.cell, self.takes_floats = np.empty(1, dtype), dtype.kind in "fc"
         self.scalar_type = dtype.type if cnp.PyArray_ISNUMBER(self.cell) and dtype.isnative else None
         least, most = operators.integer_range(dtype) if dtype.kind in "biu" else (INT64_MIN, INT64_MAX)
@@ -92,7 +95,7 @@ cdef class FastPath:
 
 cdef inline object get(FastPath self, index):
     cdef Element element
-    if in_place(self, index, GET, None, Operands(NULL, NULL, <char *>&element)):
+    if in_place(self, index, GET, None, Operands(NULL, NULL, <char *>&element), True):
         return PyArray_Scalar(&element, self.cell.descr, NULL)
     cdef Selection selection = select(self._distribution, index)
     if selection is None:
@@ -102,8 +105,9 @@ cdef inline object get(FastPath self, index):
 
 cdef inline object put(FastPath self, index, values):
     cdef Element element
-    if read_scalar(self, values, &element) and in_place(self, index, PUT, None, Operands(<char *>&element, NULL, NULL)):
-        return
+    if read_scalar(self, values, &element):
+        if in_place(self, index, PUT, None, Operands(<char *>&element, NULL, NULL), False):
+            return
     cdef Selection selection = select(self._distribution, index)
     cdef cnp.ndarray source = packed(self, selection, values, False, None)
     if source is None:
@@ -119,7 +123,7 @@ cdef inline object swap(FastPath self, index, expected, values):
         self.swap_operator = operators.swap_of(self._distribution.dtype)
     if read_scalar(self, values, &source) and read_scalar(self, expected, &compare):
         operands = Operands(<char *>&source, <char *>&compare, <char *>&result)
-        if in_place(self, index, ACCUMULATE, self.swap_operator, operands):
+        if in_place(self, index, ACCUMULATE, self.swap_operator, operands, True):
             return PyArray_Scalar(&result, self.cell.descr, NULL)
     cdef Selection selection = select(self._distribution, index)
     cdef cnp.ndarray sources = packed(self, selection, values, True, None)
@@ -133,19 +137,27 @@ cdef object combine(FastPath self, index, values, op, bint fetches):
     cdef Element source, result
     if op is not self.last_op or self.last_operator is None:
         dtype = self._distribution.dtype
-        found, misses_nans = operators.operator_of(op, dtype), operators.misses_nans(op, dtype)
+        found = operators.operator_of(operators.as_addition(op, dtype), dtype)
+        misses_nans = operators.misses_nans(op, dtype)
         self.last_op, self.last_operator, self.misses_nans = op, found, misses_nans
     cdef tuple numbers = self.last_operator
     if <int>numbers[0] == OP_NO_OP or (self.misses_nans and may_have_nan(self, values)):
         return self._combine(index, values, op, fetches)
-    if read_scalar(self, values, &source):
-        if in_place(self, index, ACCUMULATE, numbers, Operands(<char *>&source, NULL, <char *>&result)):
+    if read_scalar(self, values, &source) and (op is not SUBTRACT or read_negated(self, values, &source)):
+        if in_place(self, index, ACCUMULATE, numbers, Operands(<char *>&source, NULL, <char *>&result), fetches):
             return PyArray_Scalar(&result, self.cell.descr, NULL) if fetches else None
     cdef Selection selection = select(self._distribution, index)
-    cdef cnp.ndarray sources = packed(self, selection, values, True, op)
+    cdef cnp.ndarray sources = packed(self, selection, values, True, ADD if op is SUBTRACT else op)
     if sources is None:
         return self._combine(index, values, op, fetches)
+    if op is SUBTRACT:
+        sources = np.negative(sources, out=selection.new_result())
     return run(self, selection, sources, selection.new_result() if fetches else None, numbers, None)
+
+
+cdef inline bint read_negated(FastPath self, value, Element *element) except -1:
+    """Only Python's numbers, which neither wrap nor warn. The int 0 has no sign to give a float."""
+    return type(value) in (int, float) and value != 0 and read_scalar(self, -value, element)
 
 
 cdef inline bint may_have_nan(FastPath self, values) except -1:
@@ -154,13 +166,17 @@ cdef inline bint may_have_nan(FastPath self, values) except -1:
 
 cdef object run(FastPath self, Selection selection, cnp.ndarray source, cnp.ndarray result, tuple operator,
                 cnp.ndarray compare):
+    if result is None and self._buffer.defer(selection, source, operator):
+        return None
+    self._buffer.settle()
     cdef Access access = self._owners.begin()
     start(access, selection, source, result, operator, compare)
     access.wait()
     return result if result is None or cnp.PyArray_NDIM(result) else result[()]
 
 
-cdef inline bint in_place(FastPath self, index, Kind kind, tuple operator, Operands operands) except -1:
+cdef inline bint in_place(FastPath self, index, Kind kind, tuple operator, Operands operands,
+                          bint reads) except -1:
     """Access the one number that an index names, if that is mapped."""
     cdef Distribution distribution = self._distribution
     cdef bint is_tuple = type(index) is tuple
@@ -169,6 +185,11 @@ cdef inline bint in_place(FastPath self, index, Kind kind, tuple operator, Opera
     cdef int at
     if self.scalar_type is None or (PyTuple_GET_SIZE(index) if is_tuple else 1) != distribution.ndim:
         return False
+    if self._buffer.batches and not reads:
+        if not may_bypass(self._buffer):
+            return False
+    elif self._buffer.is_dirty:
+        self._buffer.settle()
     for at in range(distribution.ndim):
         entry = <object>PyTuple_GET_ITEM(index, at) if is_tuple else index
         number = read_integer(entry, &distribution.axes[at].parts)

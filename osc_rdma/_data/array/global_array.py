@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, cast
@@ -17,10 +16,10 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from osc_rdma._core import connect
 from osc_rdma._core.collective import collective_call, require_equal
 from osc_rdma._core.sync.fence import Fences
-from osc_rdma._core.sync.locks import Locks
 from osc_rdma._core.sync.notify import Counters
-from osc_rdma._data import memory
-from osc_rdma._data.array import files, grids, halos
+from osc_rdma._data import memory, sources
+from osc_rdma._data.array import collective_reduce, files, grids, halos, locking
+from osc_rdma._data.array.boundary import WithBoundary, inner_shape
 from osc_rdma._data.array.distribution import Distribution
 from osc_rdma._data.array.fast_path import FastPath
 from osc_rdma._data.array.ghosts import Ghosts, Update
@@ -54,6 +53,7 @@ class GlobalArray(Writable, FastPath):
     """
 
     __module__ = "osc_rdma"
+    _owners: RankOwners
     _numba_type_ = numba_type("osc_rdma._numba.arrays")
 
     def __init__(
@@ -106,11 +106,47 @@ class GlobalArray(Writable, FastPath):
         grid: Sequence[SupportsIndex] | None = None,
         ghosts: _Integers = 0,
         periodic: _Flags = False,
+        *,
+        boundary: bool = False,
     ) -> Self:
-        """Collective: a new array with the values of a `.npy` file. Its halo is zeros."""
-        with collective_call(comm):
-            path = files.agreed_path(path, comm)
-            return files.load(path, comm, lambda shape, dtype: cls(shape, dtype, comm, grid, ghosts, periodic))
+        """Collective: `from_array` for a `.npy` file."""
+        return cls.from_array(path, comm, grid, ghosts, periodic, boundary=boundary)
+
+    @classmethod
+    def from_array(
+        cls,
+        source: Any,
+        comm: MPI.Intracomm = MPI.COMM_WORLD,
+        grid: Sequence[SupportsIndex] | None = None,
+        ghosts: _Integers = 0,
+        periodic: _Flags = False,
+        *,
+        boundary: bool = False,
+    ) -> Self:
+        """Collective: a new array with the values of a `.npy` file, or of anything with `shape`, `dtype` and slices.
+
+        Each rank reads a share of those. The halo is zeros; with `boundary`, it is filled from a source that includes
+        the outer ghost cells.
+        """
+
+        def shape_of() -> tuple[int, ...]:
+            with sources.file_errors(f"load {source}") if sources.is_path(source) else contextlib.nullcontext():
+                lengths = grids.checked_form(opened.shape, opened.dtype)[0]
+            return (
+                inner_shape(lengths, grids.checked_halo(len(lengths), ghosts, periodic).ghosts) if boundary else lengths
+            )
+
+        with collective_call(comm), sources.opened(source, comm) as opened:
+            require_equal("boundary", gather_values(comm, bool(boundary)))
+            self = cls(agree(comm, shape_of), opened.dtype, comm, grid, ghosts, periodic)
+            try:
+                own = None if boundary else (self.local_slices, self.local)
+                agree(comm, lambda: files.fill(self._whole(boundary), opened, comm, own))
+            except Exception:  # on all ranks
+                self.free()
+                raise
+            self.sync()
+        return self
 
     def _open(self, starts: Sequence[ArrayLike], dtype: np.dtype[Any], halo: grids.Halo, comm: MPI.Intracomm) -> None:
         def plan_halo() -> halos.Mailbox:
@@ -119,11 +155,12 @@ class GlobalArray(Writable, FastPath):
 
         distribution = Distribution(starts, halo.ghosts, dtype)
         mailbox = agree(comm, plan_halo) if any(halo.ghosts) else None
-        domain = self._domain = memory.allocate(mailbox.end if mailbox else distribution.padded_bytes(comm.rank), comm)
+        size = mailbox.end if mailbox else distribution.padded_bytes(comm.rank)
+        domain = self._domain = memory.allocate(locking.with_table(size, distribution, comm.rank), comm)
         owners = RankOwners(domain)
         self._connect(distribution, owners)
-        self._fences, self._locks = Fences(domain), Locks(domain)
-        self._thread_lock, self._lock_depth = threading.RLock(), 0
+        self._fences, self._locks = Fences(domain), locking.ArrayLocks(distribution, owners)
+        self._comm, self._periodic, self._block = comm, halo.periodic, distribution.block_of(comm.rank)
         padded: NDArray[Any] = np.ndarray(
             distribution.padded_shape(comm.rank), self.dtype, memoryview(domain.memory.view)
         )
@@ -135,6 +172,21 @@ class GlobalArray(Writable, FastPath):
             counters = Counters(domain)
             counters.replace(2)
             self._ghosts = agree(comm, lambda: Ghosts(distribution, counters, halo.periodic, mailbox))
+
+    @property
+    def comm(self) -> MPI.Intracomm:
+        """The communicator that it was made on."""
+        return self._comm
+
+    @property
+    def ghosts(self) -> tuple[int, ...]:
+        """The width of the halo along each axis."""
+        return self._distribution.ghosts
+
+    @property
+    def periodic(self) -> tuple[bool, ...]:
+        """For each axis, whether the halo wraps around its ends."""
+        return self._periodic
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -162,7 +214,7 @@ class GlobalArray(Writable, FastPath):
     @property
     def local_slices(self) -> tuple[slice, ...]:
         """Which block `local` is."""
-        return self._distribution.block_of(self._domain.rank)
+        return self._block
 
     @property
     def local_slice(self) -> slice:
@@ -186,6 +238,24 @@ class GlobalArray(Writable, FastPath):
         """Begin `accumulate`. The values may change as soon as this returns."""
         return cast("Pending", self._combine(index, values, op, fetches=False, overlaps=True))
 
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """Buffer the small writes and accumulates of all of this rank's threads, in order. They are complete at its end.
+
+        Any other access first sends what is buffered.
+        """
+        self._buffer.open()
+        try:
+            yield
+        finally:
+            self._buffer.close()
+
+    def reduce(self, op: Op, axis: SupportsIndex | tuple[SupportsIndex, ...] | None = None) -> Any:
+        """Collective: `op.reduce(self, axis)` on all ranks, after a `sync`. The order must not matter to `op`."""
+        self.sync()
+        with together(comm := self._domain.team.comm):
+            return collective_reduce.reduce(self._distribution, self.local, op, axis, comm)
+
     @polling
     def wait_until(self, index: Any, condition: Callable[[Any], Any], timeout: float | None = None) -> Any:
         """Return `self[index]` once `condition` of it is all true. Raise `TimeoutError` after `timeout` seconds."""
@@ -205,10 +275,12 @@ class GlobalArray(Writable, FastPath):
         """Collective: a barrier, after which every rank sees all earlier writes, those to `local` too."""
         self._domain.require_open()
         self._domain.team.poll()
+        self._buffer.settle()
         self._fences.cross()
 
     def update_ghosts(self) -> None:
         """Collective: fill the halo of `padded` from the blocks around. It waits only for the ranks that hold those."""
+        self._buffer.settle()
         if self._ghosts:
             self._ghosts.update()
         else:
@@ -217,20 +289,31 @@ class GlobalArray(Writable, FastPath):
     def update_ghosts_async(self) -> Update:
         """Begin `update_ghosts`. `local` may change at once; the halo is filled by the result's `wait` or `test`."""
         self._domain.require_open()
+        self._buffer.settle()
         return self._ghosts.begin_update(self._holder) if self._ghosts else Update()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Collective: write a `.npy` file. An older one stays whole until the new one is."""
+    def save(self, path: str | os.PathLike[str], *, boundary: bool = False) -> None:
+        """Collective: `write_to` for a `.npy` file."""
+        self._domain.require_open()
+        with together(comm := self._domain.team.comm):
+            path = agree(comm, lambda: os.fspath(path))
+        self.write_to(path, boundary=boundary)
+
+    def write_to(self, target: Any, *, boundary: bool = False) -> None:
+        """Collective: write a `.npy` file, or into an array with this shape and slices; ranks without that give None.
+
+        An older file stays whole until the new one is. `boundary` includes the outer ghost cells.
+        """
         self.sync()
-        comm = self._domain.team.comm
-        with together(comm):
-            files.save(self, files.agreed_path(path, comm), comm)
+        with together(comm := self._domain.team.comm):
+            require_equal("boundary", gather_values(comm, bool(boundary)))
+            files.write(self._whole(boundary), target, comm)
 
     def reader(self) -> Reader:
         """An object that reads this array, and that worker processes can use: after a fork, or pickled."""
         self._domain.require_open()
         self._holder.admit_workers()
-        return Reader(self._distribution, self._holder)
+        return Reader(self._distribution, self._holder, self._buffer)
 
     def stats(self) -> dict[str, dict[str, int]]:
         """For each transport, what this rank has sent through it, as `Win.stats` has it."""
@@ -238,19 +321,15 @@ class GlobalArray(Writable, FastPath):
         return connect.statistics(self._domain)
 
     @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
-        """Hold the array's one mutex, which is fair and may be nested. It keeps out only those who also take it."""
+    def lock(self, index: Any = None) -> Iterator[None]:
+        """Hold a mutex on the whole array, or on the rows that `index` touches. It keeps out only those who take one."""
         self._domain.require_open()
-        with self._thread_lock:
-            self._lock_depth += 1
+        self._settle()
+        with self._locks.whole() if index is None else self._locks.rows(index):
             try:
-                if self._lock_depth == 1:
-                    self._take_mutex()
                 yield
             finally:
-                self._lock_depth -= 1
-                if not self._lock_depth:
-                    self._release_mutex()
+                self._settle()
 
     def free(self) -> None:
         """Collective: end the array, unless it has ended. Views of `local` stay valid."""
@@ -281,21 +360,19 @@ class GlobalArray(Writable, FastPath):
             raise Error(MPI.ERR_WIN, "the array has been freed")
         if not self._domain.closed:
             self._domain.team.poll()
+            self._buffer.settle()
         return views
 
     def _overlaps_own(self, array: NDArray[Any]) -> bool:
-        return np.may_share_memory(array, self.padded)
+        return np.may_share_memory(array, (self._views or self._own_views())[0])
 
-    def _take_mutex(self) -> None:
-        self._domain.team.poll()
-        self._locks.acquire_mutex()
+    def _whole(self, boundary: bool) -> Any:
+        return WithBoundary(self._distribution, self._owners) if boundary else self
 
-    def _release_mutex(self) -> None:
+    def _settle(self) -> None:
         """A method, since the body of a generator runs without the package lock."""
-        self._locks.release_mutex()
+        self._buffer.settle()
 
     def _check_free(self) -> None:
-        if self._lock_depth:
-            raise Error(MPI.ERR_RMA_SYNC, "an epoch is open: the array's lock is held")
-        self._locks.release_mutex()  # after an interrupt
-        self._locks.wait_for_releases()
+        self._buffer.settle()
+        self._locks.check_free()

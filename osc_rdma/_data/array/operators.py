@@ -25,7 +25,7 @@ _UFUNCS = {
     np.logical_or: "LOR",
     np.logical_xor: "LXOR",
 }
-OPS: tuple[np.ufunc | MPI.Op, ...] = (*_UFUNCS, *elements.OPERATORS)  # all that `op` may be
+OPS: tuple[np.ufunc | MPI.Op, ...] = (*_UFUNCS, *elements.OPERATORS, np.subtract)  # all that `op` may be
 _ON_BOOLEANS = {"SUM": "LOR", "MAX": "LOR", "BOR": "LOR", "PROD": "LAND", "MIN": "LAND", "BAND": "LAND", "BXOR": "LXOR"}
 _MODULAR = "SUM", "PROD", "BAND", "BOR", "BXOR"  # give the same bits whether an integer is wrapped before or after
 _OF_TRUTHS = "LAND", "LOR", "LXOR", "REPLACE"  # give the same boolean whether an integer is made one before or after
@@ -35,12 +35,29 @@ def operator_of(op: np.ufunc | MPI.Op, dtype: np.dtype[Any]) -> tuple[int, int]:
     return _named(_name_of(op), dtype)
 
 
+def as_addition(op: np.ufunc | MPI.Op, dtype: np.dtype[Any]) -> np.ufunc | MPI.Op:
+    """No kernel subtracts. For `np.subtract` the caller adds, with operands that it has converted and then negated."""
+    if op is np.subtract and dtype.kind == "b":
+        raise TypeError("booleans cannot be subtracted: use np.logical_xor")
+    return np.add if op is np.subtract else op
+
+
+def ufunc_of(op: np.ufunc | MPI.Op) -> np.ufunc:
+    """For a reduction, which NumPy computes."""
+    if isinstance(op, np.ufunc):
+        return op
+    name = _name_of(op) if isinstance(op, MPI.Op) else None
+    if name not in _UFUNCS.values():
+        raise TypeError(f"op must be a ufunc of NumPy's, or an MPI.Op that one stands for, not {name or repr(op)}")
+    return next(ufunc for ufunc in _UFUNCS if _UFUNCS[ufunc] == name)
+
+
 def _name_of(op: np.ufunc | MPI.Op) -> str:
     if isinstance(op, np.ufunc) and op in _UFUNCS:
         return _UFUNCS[op]
     if isinstance(op, MPI.Op) and op in elements.OPERATORS:
         return elements.OPERATOR_NAMES[elements.OPERATORS.index(op)]
-    known = ", ".join(ufunc.__name__ for ufunc in _UFUNCS)
+    known = ", ".join(ufunc.__name__ for ufunc in OPS if isinstance(ufunc, np.ufunc))
     raise TypeError(f"op must be a predefined MPI.Op or one of NumPy's {known}, not {op!r}")
 
 

@@ -13,14 +13,7 @@ from osc_rdma._data.array.distribution cimport MOST_AXES, Axis, from_start, padd
 from osc_rdma._data.array.selection cimport Along, Share, first_shares, next_shares
 from osc_rdma._data.batch cimport Batch, Entry, enter, sort_entry
 from osc_rdma._datatypes.layout cimport Fragment, Shape, contiguous, copy, gather, list_blocks, listed_fragment, place
-from osc_rdma._system.atomics cimport i64
 from osc_rdma._transports.transfer cimport APPLY, PUT
-
-cdef enum:
-    CHUNK = 16384        # blocks
-    LEAST_A_PEER = 1024  # in a chunk, on average
-    LARGEST_CHUNK = 262144
-    BYTES_A_BLOCK = 40   # in a batch
 
 
 cdef struct Walk:
@@ -38,7 +31,7 @@ cdef struct Walk:
 cdef int start_points(Access access, Selection selection, const Transfer *whole) except -1:
     """`whole` has the packed arrays, and the selection is not empty."""
     cdef int ranks = selection.distribution.ranks, number
-    cdef i64 chunk = min(max(<i64>CHUNK, <i64>LEAST_A_PEER * ranks), <i64>LARGEST_CHUNK), count
+    cdef i64 chunk = chunk_for(ranks), count
     cdef Batch batch
     cdef Walk walk
     walk.axes, walk.along, walk.ndim = selection.distribution.axes, selection.along, selection.distribution.ndim

@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -13,12 +13,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from osc_rdma._data.access import Access
 from osc_rdma._data.array.distribution import Distribution
+from osc_rdma._data.array.functions import BOUNDED
 from osc_rdma._data.array.indexing import resolve
 from osc_rdma._data.array.selection_transfers import start
 from osc_rdma._system.package_lock import locked_methods
 
 if TYPE_CHECKING:
     from osc_rdma._data.access import Owners
+    from osc_rdma._data.array.write_buffer import WriteBuffer
 
 _VALUES = numbers.Number, Sequence, datetime.date, datetime.timedelta
 
@@ -58,6 +60,7 @@ class Equality:
 class Readable:
     _distribution: Distribution
     _owners: Owners
+    _buffer: WriteBuffer | None  # None in a worker
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -75,25 +78,38 @@ class Readable:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
     def __len__(self) -> int:
         return self.shape[0]
 
     def take(self, index: Any, out: NDArray[Any] | None = None) -> Any:
         """`self[index]`; or with `out`, which must have its shape and dtype, that array filled with it."""
-        access = self._owners.begin()
+        access = self._begin(False)
         result = self._read(access, index, out)
         access.wait()
         return unwrapped(result) if out is None else out
 
     def take_async(self, index: Any) -> Pending:
         """Begin to read `self[index]`. The method `wait` of the result returns the values."""
-        access = self._owners.begin(True)
+        access = self._begin(True)
         return Pending(access, self._read(access, index, None))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a GlobalArray can only be copied; `local` is a view of this rank's block")
         return np.asarray(self.take(...), dtype)
+
+    def __array_function__(self, function: Callable[..., Any], types: Collection[Any], args: Any, kwargs: Any) -> Any:
+        """Those that are not `BOUNDED` work as on any other sequence, by reading all."""
+        if function in BOUNDED and (args[0] if args else kwargs.get("a")) is self:
+            return BOUNDED[function](*args, **kwargs)
+        others = [each for each in types if not issubclass(each, Readable)]
+        if any(each.__array_function__ is not np.ndarray.__array_function__ for each in others):
+            return NotImplemented
+        return np.empty(0).__array_function__(function, (), args, kwargs)
 
     def __eq__(self, other: object, ufunc: np.ufunc = np.equal) -> Any:
         """Comparing with values would read all, so it is refused. But lists and weak containers find arrays by `==`."""
@@ -109,6 +125,12 @@ class Readable:
 
     __le__ = __gt__ = __ge__ = __lt__
     __hash__ = object.__hash__
+
+    def _begin(self, overlaps: bool) -> Access:
+        """An access that follows the writes of a batch."""
+        if self._buffer:
+            self._buffer.settle()
+        return self._owners.begin(overlaps)
 
     def _overlaps_own(self, array: NDArray[Any]) -> bool:
         """Whether the array may be a view of this process's block."""
@@ -139,8 +161,11 @@ class Readable:
 class Reader(Readable):
     """What `GlobalArray.reader` returns. A worker process can use it too: after a fork, or pickled."""
 
-    def __init__(self, distribution: Distribution, owners: Owners) -> None:
-        self._distribution, self._owners = distribution, owners
+    def __init__(self, distribution: Distribution, owners: Owners, buffer: WriteBuffer | None = None) -> None:
+        self._distribution, self._owners, self._buffer = distribution, owners, buffer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reader, (self._distribution, self._owners)
 
     def __getitem__(self, index: Any) -> Any:
         return self.take(index)

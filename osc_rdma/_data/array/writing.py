@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,15 @@ from numpy.typing import NDArray
 
 from osc_rdma._data.access import Access
 from osc_rdma._data.array import operators
+from osc_rdma._data.array.distribution import Distribution
+from osc_rdma._data.array.fast_path import FastPath
 from osc_rdma._data.array.indexing import resolve
 from osc_rdma._data.array.reading import Pending, Readable, unwrapped
+from osc_rdma._data.array.selection import Selection
 from osc_rdma._data.array.selection_transfers import start
 from osc_rdma._data.array.slabs import SLAB_BYTES, Slab, slabs
+from osc_rdma._data.array.write_buffer import LARGEST_DEFERRED, WriteBuffer
+from osc_rdma._data.ranks import RankOwners
 from osc_rdma._system.package_lock import locked_methods
 
 Op = np.ufunc | MPI.Op
@@ -23,17 +29,20 @@ Op = np.ufunc | MPI.Op
 class Writable(Readable):
     """The general case of the calls that write. If one `overlaps`, it returns a `Pending`."""
 
+    _buffer: WriteBuffer
+
     def _put(self, index: Any, values: Any, overlaps: bool = False) -> Any:
         return self._write(index, [values], None, False, overlaps)
 
     def _combine(self, index: Any, values: Any, op: Op, fetches: bool, overlaps: bool = False) -> Any:
+        negates, op = op is np.subtract, operators.as_addition(op, self.dtype)
         operator = operators.operator_of(op, self.dtype)
         if isinstance(op, MPI.Op) and op == MPI.NO_OP:
             if not fetches:
                 raise TypeError("NO_OP is for fetch_op")
             return self._write(index, [], operator, fetches, overlaps)
         operators.check_operands(values, self.dtype, op)
-        return self._write(index, [values], operator, fetches, overlaps, operators.misses_nans(op, self.dtype))
+        return self._write(index, [values], operator, fetches, overlaps, operators.misses_nans(op, self.dtype), negates)
 
     def _swap(self, index: Any, expected: Any, values: Any) -> Any:
         operator = operators.swap_of(self.dtype)
@@ -42,21 +51,35 @@ class Writable(Readable):
         return self._write(index, [values, expected], operator, True, False)
 
     def _write(
-        self, index: Any, operands: list[Any], operator: Any, fetches: bool, overlaps: bool, adds_nans: bool = False
+        self,
+        index: Any,
+        operands: list[Any],
+        operator: Any,
+        fetches: bool,
+        overlaps: bool,
+        adds_nans: bool = False,
+        negates: bool = False,
     ) -> Any:
         """Every mistake is found before the first transfer."""
+
+        def begin(selection: Selection, source: Any, fetched: Any, operator: Any, compare: Any = None) -> None:
+            if not (may_defer and self._buffer.defer(selection, source, operator)):
+                self._buffer.settle()
+                start(access, selection, source, fetched, operator, compare)
+
         access, dtype = self._owners.begin(overlaps), self.dtype
         index = tuple(map(self._apart, index)) if isinstance(index, tuple) else self._apart(index)
         shape, parts = resolve(self._distribution, index, whole=False)
-        packers = [_Packer(each, shape, self, access, may_lend=not overlaps) for each in operands]
+        may_defer = not (fetches or overlaps) and math.prod(shape) * dtype.itemsize <= LARGEST_DEFERRED
+        packers = [_Packer(each, shape, self, access, not (overlaps or negates), negates) for each in operands]
         result = np.empty(shape, dtype) if fetches else None
         for slab, selection in parts:
             source, compare, *_ = *(each.pack(slab) for each in packers), None, None
-            start(access, selection, source, None if result is None else result[slab], operator, compare)
+            begin(selection, source, None if result is None else result[slab], operator, compare)
             if adds_nans and source is not None and (nans := np.isnan(source)).any():
                 added = np.where(nans, source, np.full(1, -0.0, dtype))  # adding -0.0 changes nothing
                 access.hold(added.nbytes)
-                start(access, selection, added, None, operators.operator_of(np.add, dtype))
+                begin(selection, added, None, operators.operator_of(np.add, dtype))
         if overlaps:
             return Pending(access)
         access.wait()
@@ -66,12 +89,21 @@ class Writable(Readable):
         return thing.copy() if isinstance(thing, np.ndarray) and self._overlaps_own(thing) else thing
 
 
+class Alias(Writable, FastPath):
+    """An array's memory, indexed by another distribution. It knows nothing of that array's batches."""
+
+    def __init__(self, distribution: Distribution, owners: RankOwners) -> None:
+        self._connect(distribution, owners)
+
+
 class _Packer:
     """What it packs is no array of the caller's, unless `may_lend`."""
 
-    def __init__(self, values: Any, shape: tuple[int, ...], array: Writable, access: Access, may_lend: bool) -> None:
+    def __init__(
+        self, values: Any, shape: tuple[int, ...], array: Writable, access: Access, may_lend: bool, negates: bool
+    ) -> None:
         dtype = array.dtype
-        self._dtype, self._access = dtype, access
+        self._dtype, self._access, self._negates = dtype, access, negates
         self._filled = np.empty(0, dtype)  # with a single value, for all slabs
         given: Any = values
         is_other = isinstance(values, Readable) and values._distribution is not array._distribution
@@ -98,6 +130,8 @@ class _Packer:
         self._access.hold(part.size * self._dtype.itemsize)
         packed = np.empty(part.shape, self._dtype)
         packed[...] = part
+        if self._negates:
+            np.negative(packed, out=packed)
         if self._is_single:
             self._filled = packed.reshape(-1)
         return packed

@@ -35,6 +35,10 @@ def bounded():
             a.accumulate(np.s_[::-1, 1], picks)
             a.accumulate_async(picks, [0, 1]).wait()
             a.take(..., out=out[::-1])
+            assert (np.sum(a), np.max(a), np.take(a, 0)) == (out.sum(), 7 + rows - 1, 1)
+            with a.batch():
+                for start in range(0, rows, 2048):
+                    a.accumulate(np.s_[start : start + 2048], 0)
             assert tracemalloc.get_traced_memory()[1] < 64 * MIB
             assert out[[0, -1]].tolist() == [[1, 7 + rows - 1], [1, 7]]
             assert out.sum() == 8 * rows + rows * (rows - 1) // 2

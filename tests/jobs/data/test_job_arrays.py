@@ -23,6 +23,12 @@ def test_a_free_under_a_thread_that_copies_is_an_error_there(shared, kind):
     assert_finished(shared.run_program("large_arrays", 2, "freed_under_a_thread", kind))
 
 
+def test_arrays_come_from_and_go_to_zarr_and_hdf5(tmp_path):
+    if not os.environ.get("CI"):
+        pytest.importorskip("h5py"), pytest.importorskip("zarr")
+    assert_finished(run_program("array_libraries", 3, tmp_path))
+
+
 @pytest.fixture
 def old_file(tmp_path):
     np.save(tmp_path / "a.npy", np.arange(5))

@@ -1,0 +1,14 @@
+from typing import Any, final
+
+from numpy.typing import NDArray
+
+from osc_rdma._data.array.selection import Selection
+
+LARGEST_DEFERRED: int
+
+@final
+class WriteBuffer:
+    def open(self) -> None: ...
+    def close(self) -> None: ...
+    def defer(self, selection: Selection, source: NDArray[Any], operator: tuple[int, int] | None) -> bool: ...
+    def settle(self) -> int: ...
