@@ -32,9 +32,9 @@ def visit(levels: osc_rdma.GlobalArray, frontier: Numbers, edges: Numbers, level
             levels.accumulate(neighbour, level, np.minimum)
 
 
-def run(comm: MPI.Intracomm, edges: Numbers) -> Numbers:
+def run(comm: MPI.Intracomm, edges: Numbers) -> NDArray[np.int32]:
     """Return the levels of this rank's vertices."""
-    with osc_rdma.GlobalArray(VERTICES, np.int64, comm) as levels:
+    with osc_rdma.GlobalArray(VERTICES, np.int32, comm) as levels:
         levels.local, level = UNSEEN, 1
         if comm.rank == 0:
             levels[0] = level
@@ -51,7 +51,7 @@ def own_vertices(comm: MPI.Intracomm) -> slice:
     return slice(part[0], part[-1] + 1)
 
 
-def check(found: Numbers, comm: MPI.Intracomm) -> None:
+def check(found: NDArray[np.int32], comm: MPI.Intracomm) -> None:
     edges, levels, frontier, level = edges_of(slice(None)), np.full(VERTICES, UNSEEN), np.array([0]), 0
     while len(frontier):
         levels[frontier] = level = level + 1

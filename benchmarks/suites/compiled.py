@@ -5,6 +5,7 @@ addresses of its functions. Without Numba the suite is empty.
 """
 
 import ctypes
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -134,7 +135,7 @@ def mark(levels: Any, vertices: Any, level: int) -> None:
 
 
 def search_by_alltoallv(comm: MPI.Intracomm, edges: Any) -> Any:
-    levels, level = np.full(len(edges), import_module("examples.breadth_first_search").UNSEEN), 1
+    levels, level = np.full(len(edges), import_module("examples.breadth_first_search").UNSEEN, np.int32), 1
     if comm.rank == 0:
         levels[0] = level
     while comm.allreduce(len(frontier := np.flatnonzero(levels == level))):
@@ -153,7 +154,7 @@ def searching(window_class: type[MPI.Win], comm: MPI.Intracomm) -> Iterator[Batc
     example = import_module("examples.breadth_first_search")
     if window_class is NativeWin and example.VERTICES % comm.size:
         raise Skip("the ranks must have equally many vertices")
-    search, results = search_by_alltoallv if window_class is NativeWin else example.run, []
+    search, results = search_by_alltoallv if window_class is NativeWin else example.run, deque(maxlen=1)
     edges = example.edges_of(example.own_vertices(comm))
     yield lambda count: results.extend(search(comm, edges) for _ in range(count))
     example.check(results[-1], comm)
@@ -187,7 +188,7 @@ def run(bench: Bench) -> None:
     if not find_spec("numba"):
         return
     case = Case("breadth-first search", "beside its form with Alltoallv")
-    bench.compare(case, partial(searching, comm=bench.comm), count=1)
+    bench.compare(case, partial(searching, comm=bench.comm), count=4, repeats=21)
     for size, bins, rival in ADDITIONS:
         case = Case(f"{size:,} additions into {bins:,} bins, in a batch", f"beside {rival}")
         bench.compare(case, partial(adding, comm=bench.comm, size=size, bins=bins, rival=rival), per=size)

@@ -2,6 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.ref cimport PyObject
 from libc.string cimport memcpy, memset
 
@@ -13,7 +14,7 @@ from osc_rdma._core.flush cimport flush, order_mapped
 from osc_rdma._core.submit cimport start_transfer, submit_waiting
 from osc_rdma._core.target cimport Peer, Target
 from osc_rdma._data.array.distribution cimport MOST_AXES, Distribution, Location, descend, from_start
-from osc_rdma._data.array.write_buffer cimport WriteBuffer, append, count_bypass, may_bypass
+from osc_rdma._data.array.write_buffer cimport WriteBuffer, append, count_bypass, is_settled, may_bypass
 from osc_rdma._data.ranks cimport require_usable
 from osc_rdma._datatypes.layout cimport Operator, contiguous
 from osc_rdma._system.atomics cimport acquire, i64, release
@@ -48,6 +49,7 @@ cdef struct Argument:
 
 @cython.final
 @cython.internal
+@cython.no_gc
 cdef class Client:
     cdef Distribution distribution
     cdef WriteBuffer buffer
@@ -57,12 +59,19 @@ cdef class Client:
     def __dealloc__(self):
         if self.has_local:
             numba_keeper.let_go(<void *>self.local[0])
+        if self.buffer is not None:
+            with cython.critical_section(package_lock):
+                self.buffer.handles -= 1
+                if not self.buffer.batches:  # another thread may have ended the batch during this caller's last write
+                    self.buffer.settle()
 
 
 def handle_of(array):
     cdef Client client = Client.__new__(Client)
-    domain, client.distribution, client.buffer = array._domain, array._distribution, array._buffer
+    domain, client.distribution, buffer = array._domain, array._distribution, array._buffer
     with cython.critical_section(package_lock):
+        client.buffer = buffer
+        client.buffer.handles += 1
         return Handle(array, domain, client)
 
 
@@ -84,12 +93,13 @@ cdef inline bint locate(Distribution distribution, const i64 *index, i64 named, 
     return True
 
 
-cdef inline bint is_in_bounds(Distribution distribution, const i64 *index, i64 named) noexcept nogil:
+cdef inline bint add_record(Client client, i64 kernel, const i64 *index, i64 named, const char *values,
+                            i64 size) noexcept nogil:
     cdef i64 axis
     for axis in range(named):
-        if from_start(&distribution.axes[axis].parts, index[axis]) < 0:
+        if from_start(&client.distribution.axes[axis].parts, index[axis]) < 0:
             return False
-    return True
+    return append(client.buffer, kernel, index, named, values, size)
 
 
 cdef int access(Handle handle, const Operation *operation, const i64 *index, i64 named, i64 kernel) noexcept nogil:
@@ -97,29 +107,31 @@ cdef int access(Handle handle, const Operation *operation, const i64 *index, i64
 
     `kernel` has the operator's number and, from bit 8, the type's. The operands have the array's dtype.
     """
-    cdef int status = make_progress(handle) if is_time_to_make_progress() else 0
     cdef i64 size = operation.count * (<Client>handle.client).distribution.itemsize
     cdef bint is_batched = operation.action in (PUT, ACCUMULATE) and acquire(&(<Client>handle.client).buffer.batches)
-    if status or not size or handle.peers == NULL or handle.domain.closed is not None:
-        return status or NOT_DONE
-    if is_batched and not may_bypass((<Client>handle.client).buffer):
-        if not is_in_bounds((<Client>handle.client).distribution, index, named):
-            return NOT_DONE
-        kernel = (<Client>handle.client).buffer.replace if operation.action == PUT else kernel
-        if append((<Client>handle.client).buffer, kernel, index, named, data_of(&operation.origin), size):
-            return 0
-        return NOT_DONE
-    if acquire(&(<Client>handle.client).buffer.is_dirty):
-        return NOT_DONE
-    return locate_and_run(handle, operation, index, named, kernel, size, is_batched)
+    cdef bint is_taken
+    if not size or handle.peers == NULL or handle.domain.closed is not None:
+        return make_progress(handle) or NOT_DONE
+    if not is_batched or may_bypass((<Client>handle.client).buffer):
+        return access_at_once(handle, operation, index, named, kernel, is_batched)
+    if operation.action == PUT:
+        kernel = (<Client>handle.client).buffer.replace
+    if named == 1:  # the same call, which the compiler makes anew without its loops
+        is_taken = add_record(<Client>handle.client, kernel, index, 1, data_of(&operation.origin), size)
+    else:
+        is_taken = add_record(<Client>handle.client, kernel, index, named, data_of(&operation.origin), size)
+    return 0 if is_taken else make_progress(handle) or NOT_DONE
 
 
-cdef inline int locate_and_run(Handle handle, const Operation *operation, const i64 *index, i64 named, i64 kernel,
-                               i64 size, bint is_batched) noexcept nogil:
+cdef inline int access_at_once(Handle handle, const Operation *operation, const i64 *index, i64 named, i64 kernel,
+                               bint is_batched) noexcept nogil:
     """The elements must lie in a row in one owner's memory."""
+    cdef int status = make_progress(handle) if is_time_to_make_progress() else 0
+    cdef i64 axis, size = operation.count * (<Client>handle.client).distribution.itemsize
     cdef Location place
     cdef Operator operator
-    cdef i64 axis
+    if status or not is_settled((<Client>handle.client).buffer):
+        return status or NOT_DONE
     memset(&operator, 0, sizeof(operator))
     operator.op, operator.type = kernel & 255, kernel >> 8
     if is_batched:
@@ -181,7 +193,7 @@ cdef int find_local(Handle handle, void *native) noexcept nogil:
     """Give the caller a reference to the view of this rank's block."""
     cdef bint is_ready = acquire(&(<Client>handle.client).has_local)  # pairs with the release in `adapt_local`
     is_ready = is_ready and handle.domain is not None and handle.domain.closed is None
-    if not is_ready or acquire(&(<Client>handle.client).buffer.is_dirty):
+    if not is_ready or not is_settled((<Client>handle.client).buffer):
         if adapt_local(handle):
             return 1
     numba_keeper.hold(<void *>(<Client>handle.client).local[0])
@@ -210,6 +222,7 @@ cdef int call_method(Handle handle, i64 action, i64 op, const Argument *argument
     """
     cdef cnp.ndarray found
     try:
+        PyErr_CheckSignals()  # the methods may run no bytecode
         array, index = handle.owner, tuple([object_of(&arguments[axis]) for axis in range(named)])
         if action == PUT:
             array[index] = object_of(&arguments[named])

@@ -16,7 +16,7 @@ from osc_rdma._data.access cimport Access
 from osc_rdma._data.array.distribution cimport Distribution, Location, descend
 from osc_rdma._data.array.selection cimport Selection, read_integer, select
 from osc_rdma._data.array.selection_transfers cimport start
-from osc_rdma._data.array.write_buffer cimport WriteBuffer, may_bypass
+from osc_rdma._data.array.write_buffer cimport WriteBuffer, is_settled, may_bypass
 from osc_rdma._data.ranks cimport RankOwners, require_usable
 from osc_rdma._datatypes.layout cimport OP_NO_OP, Operator
 from osc_rdma._datatypes.reduction cimport Operands
@@ -188,7 +188,7 @@ cdef inline bint in_place(FastPath self, index, Kind kind, tuple operator, Opera
     if self._buffer.batches and not reads:
         if not may_bypass(self._buffer):
             return False
-    elif self._buffer.is_dirty:
+    elif not is_settled(self._buffer):
         self._buffer.settle()
     for at in range(distribution.ndim):
         entry = <object>PyTuple_GET_ITEM(index, at) if is_tuple else index

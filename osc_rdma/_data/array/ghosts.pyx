@@ -82,6 +82,12 @@ cdef class Ghosts:
             if halos.is_worth_bypassing(distribution, planned):
                 message.bypass = halos.moves_of(distribution, planned.boxes, partner, rank)
             self.outgoing.append(message)
+        self.domain.held.append(self)
+
+    def awaited_words(self):
+        """For the search for deadlocks: this rank's last update, and the rank and offset of each partner's."""
+        cdef HaloMessage message
+        return self.begun, [(message.rank, message.mailbox - sizeof(i64)) for message in self.outgoing]
 
     def update(self):
         """It waits for its partners anyway. So each gets its message as soon as it has begun."""
@@ -89,6 +95,7 @@ cdef class Ghosts:
         cdef int late
         self.open_update()
         begin(&waiter, NULL)
+        waiter.cause, waiter.word = <PyObject *>self.counters, 0
         while (late := self.send(True)) >= 0:
             pause(&waiter, self.domain.team, late)
             self.domain.require_open()

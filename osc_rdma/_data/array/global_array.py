@@ -164,6 +164,8 @@ class GlobalArray(Writable, FastPath):
         padded: NDArray[Any] = np.ndarray(
             distribution.padded_shape(comm.rank), self.dtype, memoryview(domain.memory.view)
         )
+        if domain.observer is not None and (watched := domain.observer.note("watched", padded)) is not None:
+            padded = watched
         inside = tuple(slice(width, length - width) for width, length in zip(halo.ghosts, padded.shape, strict=True))
         self._views: tuple[NDArray[Any], NDArray[Any]] | None = padded, padded[inside]
         self._holder = Holder(domain, "array", self._locks.wait_for_releases)

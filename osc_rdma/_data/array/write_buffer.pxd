@@ -6,26 +6,50 @@ from osc_rdma._data.array.selection cimport Selection
 from osc_rdma._data.ranks cimport RankOwners
 from osc_rdma._datatypes.layout cimport copy
 from osc_rdma._system cimport spin_lock
-from osc_rdma._system.atomics cimport acquire, i64, peek, poke
+from osc_rdma._system.atomics cimport acquire, i64, peek, poke, release
 from osc_rdma._system.guard cimport Guard
+
+cdef extern from * nogil:
+    """
+    /* A number for each thread, as from `pthread_self`, whose call would be a sixth of a record's time. */
+    static inline int64_t osc_this_thread(void) {
+    #if defined(__x86_64__)
+        int64_t self;
+        __asm__("movq %%fs:0, %0" : "=r"(self));
+        return self;
+    #else
+        return (int64_t)__builtin_thread_pointer();
+    #endif
+    }
+    """
+    i64 this_thread "osc_this_thread"()
+
+
+cdef struct Lane:
+    # Records of one form. There is no room unless it is open.
+    i64 form, count, room
+    i64 *indices  # a row of `room` for each axis that a record names
+    char *values
 
 
 cdef class WriteBuffer:
-    # These are read without the GIL, and without a lock.
-    cdef i64 batches   # that are open
-    cdef i64 is_dirty  # some write may be incomplete
+    # These are read without the GIL.
+    cdef i64 batches     # that are open
+    cdef i64 replace     # the kernel of a put
+    cdef i64 is_dirty    # a lane is open, or transfers may be incomplete
     cdef i64 unbuffered  # writes to mapped memory that compiled code may yet make at once
-    cdef i64 replace   # the kernel of a put
-    # `lock` guards these. Only the holder of `guard` changes more than `count`.
-    cdef i64 lock
-    cdef i64 form, count, room  # of the records; there is no room while they are being sent
-    cdef i64 *indices           # a row of `room` for each axis that a record names
-    cdef char *values
-    # `guard` guards these.
+    cdef i64 writer      # the thread that may go on writing to `own`, or 0
+    cdef i64 sent        # of the records of `own`
+    cdef Lane own
+    cdef i64 lock        # guards `shared`
+    cdef Lane shared
+    # `guard` is held to send, and to open a lane.
     cdef Guard guard
-    cdef cnp.ndarray index_array, value_array
-    cdef i64 held      # bytes that unfinished transfers may hold
+    cdef i64 last_writer  # the thread that may be in the middle of a record of `own`, or 0
+    cdef tuple own_arrays, shared_arrays  # the lanes' indices and values
+    cdef i64 held        # bytes that unfinished transfers may hold
 
+    cdef i64 handles     # of compiled callers; the GIL guards this
     cdef Distribution distribution
     cdef RankOwners owners
     cdef Domain domain
@@ -39,36 +63,47 @@ cdef inline i64 form_of(i64 kernel, i64 named) noexcept nogil:
     return kernel | named << 16
 
 
-cdef inline bint reserve(WriteBuffer buffer, i64 form, i64 count) noexcept nogil:
-    """If true, the caller holds `lock`. It must write so many records from `buffer.count`, and then `commit`."""
-    spin_lock.lock(&buffer.lock)
-    if buffer.form == form and buffer.count + count <= buffer.room:
-        return True
-    spin_lock.unlock(&buffer.lock)
-    return False
+cdef inline Lane *reserve(WriteBuffer buffer, i64 form, i64 count) noexcept nogil:
+    """Unless this is null, the caller must write the indices of so many records from `lane.count`, and `commit`."""
+    cdef Lane *lane = &buffer.own if peek(&buffer.writer) == this_thread() else &buffer.shared
+    if lane == &buffer.shared:
+        spin_lock.lock(&buffer.lock)
+    if lane.form == form and lane.count + count <= lane.room:
+        return lane
+    if lane == &buffer.shared:
+        spin_lock.unlock(&buffer.lock)
+    return NULL
 
 
-cdef inline void commit(WriteBuffer buffer, const char *values, i64 count, i64 length) noexcept nogil:
-    copy(buffer.values + buffer.count * length, values, count * length)
-    buffer.count += count
-    spin_lock.unlock(&buffer.lock)
+cdef inline void commit(WriteBuffer buffer, Lane *lane, const char *values, i64 count, i64 length) noexcept nogil:
+    cdef i64 first = lane.count
+    copy(lane.values + first * length, values, count * length)
+    release(&lane.count, first + count)  # pairs with the acquire in `send`
+    if lane == &buffer.shared:
+        spin_lock.unlock(&buffer.lock)
 
 
 cdef inline bint append(WriteBuffer buffer, i64 kernel, const i64 *index, i64 named, const char *values,
                         i64 length) noexcept nogil:
     """One record, whose index is in bounds. False, with nothing done, if it needs `defer`."""
+    cdef Lane *lane = reserve(buffer, form_of(kernel, named), 1)
     cdef i64 axis
-    if not reserve(buffer, form_of(kernel, named), 1):
+    if lane == NULL:
         return False
     for axis in range(named):
-        buffer.indices[axis * buffer.room + buffer.count] = index[axis]
-    commit(buffer, values, 1, length)
+        lane.indices[axis * lane.room + lane.count] = index[axis]
+    commit(buffer, lane, values, 1, length)
     return True
+
+
+cdef inline bint is_settled(WriteBuffer buffer) noexcept nogil:
+    # `is_dirty` is read last, since it is set before the other two are made equal.
+    return acquire(&buffer.own.count) == acquire(&buffer.sent) and not acquire(&buffer.is_dirty)
 
 
 cdef inline bint may_bypass(WriteBuffer buffer) noexcept nogil:
     """Whether a write of a batch may go straight to mapped memory."""
-    return not acquire(&buffer.is_dirty) and peek(&buffer.unbuffered) > 0
+    return peek(&buffer.unbuffered) > 0 and is_settled(buffer)
 
 
 cdef inline void count_bypass(WriteBuffer buffer) noexcept nogil:

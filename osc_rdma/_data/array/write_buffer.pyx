@@ -1,9 +1,13 @@
 """The writes of `GlobalArray.batch`, from all of a rank's threads, in the one order in which they were made.
 
-A *record* is an element or a row, with the indices of the axes that name it. The buffer has records of one *form*: the
-same operator, and as many indices. They leave as one accumulate with index arrays, when the buffer is full or another
+A *record* is an element or a row, with the indices of the axes that name it. A *lane* has records of one *form*: the
+same operator, and as many indices. They leave as one accumulate with index arrays, when the lane is full or another
 form comes. Puts leave as accumulates too, since only those keep their order without a wait. Whatever else accesses the
 array must `settle` first.
+
+At most one lane is open: `own` to one thread, which takes no lock; or, if threads compete, `shared` to all. A thread that
+closes another's `own` can't stop a record that is being written. So that lane stays until its writer sends, or no
+compiled caller is left, and each `send` looks at it first.
 
 Sending costs as much as some dozens of writes to mapped memory. So after each `settle` that many are made at once, and
 a loop that reads between its writes is hardly slower for being in a batch.
@@ -16,20 +20,21 @@ from osc_rdma._data.array.points cimport BYTES_A_BLOCK, chunk_for
 from osc_rdma._data.array.selection cimport Along, select
 from osc_rdma._data.array.selection_transfers cimport start
 from osc_rdma._datatypes.layout cimport OP_REPLACE
-from osc_rdma._system.atomics cimport release
 from osc_rdma._system.package_lock cimport package_lock
 
 import numpy as np
 
 from osc_rdma._datatypes import elements
+from osc_rdma._system import settings
 
 cnp.import_array()
 
 cdef enum:
     LARGEST = 65536       # bytes of a write; a larger one hardly notices its round trip
-    MOST_VALUES = 2097152  # bytes in the buffer
+    MOST_VALUES = 2097152  # bytes in a lane
     MOST_HELD = 16777216  # bytes
-    UNBUFFERED = 256
+    UNBUFFERED = 128
+    UNBUFFERED_AT_FIRST = 8
 
 LARGEST_DEFERRED = LARGEST
 
@@ -38,13 +43,13 @@ LARGEST_DEFERRED = LARGEST
 cdef class WriteBuffer:
     def __init__(self, Distribution distribution not None, RankOwners owners not None):
         self.distribution, self.owners, self.domain = distribution, owners, owners.domain
-        self.unbuffered = UNBUFFERED
 
     def open(self):
         with cython.critical_section(package_lock):
             self.domain.require_open()
             self.replace = self.replace or OP_REPLACE | type_for_puts(self.distribution.dtype) << 8
             self.guard = self.guard or Guard(self.domain.team)
+            poke(&self.unbuffered, UNBUFFERED_AT_FIRST)
             release(&self.batches, self.batches + 1)  # pairs with the compiled caller's acquire, for `replace`
 
     def close(self):
@@ -63,23 +68,28 @@ cdef class WriteBuffer:
         with self.guard:
             if not self.batches:  # it has ended during the wait
                 return False
-            poke(&self.is_dirty, True)
+            is_alone = self.last_writer in (0, this_thread())
             if 0 < send(self) < UNBUFFERED and not peek(&self.domain.origin.dirty_count):
                 finish(self)  # forms alternate on mapped memory, where writing at once is faster
                 return False
-            if not named or selection.points > chunk_for(self.distribution.ranks):
-                begin(self, selection, source, kernel)
+            if not named or selection.points > chunk_for(self.distribution.ranks) or is_checked(self.domain):
+                begin(self, selection, source.copy(), kernel)
                 return True
-            make_room(self, form_of(kernel, named), length)
+            open_lane(self, form_of(kernel, named), length, is_alone)
         return self.defer(selection, source, operator)
 
     cpdef int settle(self) except -1:
         """Complete all writes that have been taken."""
-        if acquire(&self.is_dirty) and self.domain.closed is None:
+        if not is_settled(self) and self.domain.closed is None:
             with self.guard:
                 send(self)
                 finish(self)
         return 0
+
+
+cdef inline bint is_checked(Domain domain) except -1:
+    """The checker must see each write where it is made. It holds them back itself."""
+    return domain.observer is not None and settings.checks_races()
 
 
 cdef int type_for_puts(dtype) except -1:
@@ -101,49 +111,73 @@ cdef i64 axes_named(Selection selection) noexcept:
 
 
 cdef bint append_points(WriteBuffer self, Selection selection, i64 form, cnp.ndarray source) noexcept:
+    cdef Lane *lane = reserve(self, form, selection.points)
     cdef i64 axis, at
     cdef i64 *indices
     cdef Along along
-    if not reserve(self, form, selection.points):
+    if lane == NULL:
         return False
     for axis in range(form >> 16):
-        indices, along = self.indices + axis * self.room + self.count, selection.along[axis]
+        indices, along = lane.indices + axis * lane.room + lane.count, selection.along[axis]
         for at in range(selection.points):
             indices[at] = along.picks[at] if along.picks else along.start
-    commit(self, <char *>cnp.PyArray_DATA(source), selection.points, selection.nbytes // selection.points)
+    commit(self, lane, <char *>cnp.PyArray_DATA(source), selection.points, selection.nbytes // selection.points)
     return True
 
 
-cdef int make_room(WriteBuffer self, i64 form, i64 length) except -1:
-    """For an empty buffer."""
+cdef int open_lane(WriteBuffer self, i64 form, i64 length, bint is_alone) except -1:
+    """After `send`. The arrays are new, since transfers may still hold the last."""
     cdef i64 room = min(chunk_for(self.distribution.ranks), MOST_VALUES // length)
-    self.index_array, self.value_array = np.empty((form >> 16, room), np.int64), np.empty((room, length), np.uint8)
+    indices, values = np.empty((form >> 16, room), np.int64), np.empty((room, length), np.uint8)
+    cdef Lane lane = Lane(form, 0, room, <i64 *>cnp.PyArray_DATA(indices), <char *>cnp.PyArray_DATA(values))
+    if is_alone:
+        self.own.form, self.own.room, self.own.indices, self.own.values = form, room, lane.indices, lane.values
+        self.own_arrays, self.last_writer = (indices, values), this_thread()
+        poke(&self.writer, this_thread())
+        return 0
+    self.shared_arrays = indices, values
     spin_lock.lock(&self.lock)
-    self.form, self.room = form, room
-    self.indices, self.values = <i64 *>cnp.PyArray_DATA(self.index_array), <char *>cnp.PyArray_DATA(self.value_array)
+    self.shared = lane
     spin_lock.unlock(&self.lock)
     return 0
 
 
 cdef i64 send(WriteBuffer self) except -1:
-    """Begin the records' transfers, and leave no room. Return how many there were."""
+    """Close the lanes, and begin their records' transfers. Return how many records there were."""
+    poke(&self.is_dirty, True)
+    poke(&self.writer, 0)
     spin_lock.lock(&self.lock)
-    cdef i64 count = self.count
-    self.count = self.room = 0
+    cdef Lane shared = self.shared
+    self.shared.count = self.shared.room = 0
     spin_lock.unlock(&self.lock)
-    indices, values, self.index_array, self.value_array = self.index_array, self.value_array, None, None
-    if count:
-        begin(self, select(self.distribution, tuple(indices[:, :count])), values[:count], self.form)
-    return count
+    # This follows the look at `shared`, so it includes any record that one of those was made after.
+    cdef i64 first = self.sent, end = acquire(&self.own.count)
+    own_arrays, shared_arrays, self.shared_arrays = self.own_arrays, self.shared_arrays, None
+    release(&self.sent, end)  # pairs with `is_settled`
+    if self.last_writer == this_thread() or not self.handles:
+        self.own_arrays, self.last_writer = None, 0
+        release(&self.own.count, 0)
+        release(&self.sent, 0)
+    send_records(self, own_arrays, first, end, self.own.form)
+    send_records(self, shared_arrays, 0, shared.count, shared.form)
+    return end - first + shared.count
+
+
+cdef int send_records(WriteBuffer self, tuple arrays, i64 first, i64 end, i64 form) except -1:
+    if first == end:
+        return 0
+    indices, values = arrays
+    source = values[first:end] if 2 * (end - first) > len(values) else values[first:end].copy()  # lest it hold the rest
+    return begin(self, select(self.distribution, tuple(indices[:, first:end])), source, form)
 
 
 cdef int begin(WriteBuffer self, Selection selection, cnp.ndarray source, i64 kernel) except -1:
-    """The transfers get a copy of the source. No access waits for them, but the flush in `finish`."""
+    """No access waits for the transfers, but the flush in `finish`."""
     if self.held > MOST_HELD:
         self.domain.flush_all(False, COMPLETE | REPORT)
         self.held = 0
     self.held += selection.nbytes + (selection.points + 16) * BYTES_A_BLOCK
-    return start(self.owners.begin(), selection, source.copy(), None, (kernel & 255, kernel >> 8 & 255))
+    return start(self.owners.begin(), selection, source, None, (kernel & 255, kernel >> 8 & 255))
 
 
 cdef int finish(WriteBuffer self) except -1:
