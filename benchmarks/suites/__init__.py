@@ -17,6 +17,7 @@ NAMES = (
     "regions",
     "creation",
     "arrays",
+    "array_calls",
     "indexing",
     "grids",
     "sharing",

@@ -14,7 +14,9 @@ from osc_rdma._core.flush cimport flush, order_mapped
 from osc_rdma._core.submit cimport start_transfer, submit_waiting
 from osc_rdma._core.target cimport Peer, Target
 from osc_rdma._data.array.distribution cimport MOST_AXES, Distribution, Location, descend, from_start
-from osc_rdma._data.array.write_buffer cimport WriteBuffer, append, count_bypass, is_settled, may_bypass
+from osc_rdma._data.array.write_buffer cimport (
+    Lane, WriteBuffer, append, count_bypass, enter_lane, is_settled, leave_lane, may_bypass,
+)
 from osc_rdma._data.ranks cimport require_usable
 from osc_rdma._datatypes.layout cimport Operator, contiguous
 from osc_rdma._system.atomics cimport acquire, i64, release
@@ -35,6 +37,7 @@ cdef enum:
     ARRAY_WORDS = 5   # of one of Numba's arrays, before its shape and strides. The first is its keeper's record
 
 cdef tuple ops = operators.OPS, dtypes = _handles.DTYPES
+cdef Lane closed_lane
 cdef int (*adapt)(object array, void *native) noexcept
 
 
@@ -93,33 +96,36 @@ cdef inline bint locate(Distribution distribution, const i64 *index, i64 named, 
     return True
 
 
-cdef inline bint add_record(Client client, i64 kernel, const i64 *index, i64 named, const char *values,
+cdef inline bint add_record(Client client, Lane *lane, i64 kernel, const i64 *index, i64 named, const char *values,
                             i64 size) noexcept nogil:
+    """A put has a negative `kernel`."""
     cdef i64 axis
     for axis in range(named):
         if from_start(&client.distribution.axes[axis].parts, index[axis]) < 0:
             return False
-    return append(client.buffer, kernel, index, named, values, size)
+    return append(lane, client.buffer.replace if kernel < 0 else kernel, index, named, values, size)
+
+
+cdef const Lane *lane_of(Handle handle) noexcept nogil:
+    """That to which Numba's code may add records itself."""
+    return &(<Client>handle.client).buffer.own if handle.peers else &closed_lane
 
 
 cdef int access(Handle handle, const Operation *operation, const i64 *index, i64 named, i64 kernel) noexcept nogil:
     """Of all that the first `named` axes' indices select. Return 0, an MPI error class, or NOT_DONE.
 
-    `kernel` has the operator's number and, from bit 8, the type's. The operands have the array's dtype.
+    `kernel` has the operator's number and, from bit 8, the type's; a put's is negative. The operands
+    have the array's dtype.
     """
     cdef i64 size = operation.count * (<Client>handle.client).distribution.itemsize
     cdef bint is_batched = operation.action in (PUT, ACCUMULATE) and acquire(&(<Client>handle.client).buffer.batches)
-    cdef bint is_taken
     if not size or handle.peers == NULL or handle.domain.closed is not None:
         return make_progress(handle) or NOT_DONE
     if not is_batched or may_bypass((<Client>handle.client).buffer):
         return access_at_once(handle, operation, index, named, kernel, is_batched)
-    if operation.action == PUT:
-        kernel = (<Client>handle.client).buffer.replace
-    if named == 1:  # the same call, which the compiler makes anew without its loops
-        is_taken = add_record(<Client>handle.client, kernel, index, 1, data_of(&operation.origin), size)
-    else:
-        is_taken = add_record(<Client>handle.client, kernel, index, named, data_of(&operation.origin), size)
+    cdef Lane *lane = enter_lane((<Client>handle.client).buffer)
+    cdef bint is_taken = add_record(<Client>handle.client, lane, kernel, index, named, data_of(&operation.origin), size)
+    leave_lane((<Client>handle.client).buffer, lane)
     return 0 if is_taken else make_progress(handle) or NOT_DONE
 
 
@@ -133,7 +139,8 @@ cdef inline int access_at_once(Handle handle, const Operation *operation, const 
     if status or not is_settled((<Client>handle.client).buffer):
         return status or NOT_DONE
     memset(&operator, 0, sizeof(operator))
-    operator.op, operator.type = kernel & 255, kernel >> 8
+    if kernel >= 0:
+        operator.op, operator.type = kernel & 255, kernel >> 8
     if is_batched:
         count_bypass((<Client>handle.client).buffer)
     if not locate((<Client>handle.client).distribution, index, named, &place):
@@ -263,6 +270,7 @@ cdef object object_of(const Argument *argument):
 # For Numba, which links by name.
 ADDRESSES = {
     "osc_rdma_access": <size_t>access,
+    "osc_rdma_lane_of": <size_t>lane_of,
     "osc_rdma_find_owner": <size_t>find_owner,
     "osc_rdma_find_local": <size_t>find_local,
     "osc_rdma_call_method": <size_t>call_method,

@@ -30,10 +30,10 @@ from numba.np.numpy_support import as_dtype, from_dtype
 
 from osc_rdma._compiled import arrays
 from osc_rdma._compiled.handles import DTYPES
-from osc_rdma._data.array import operators
+from osc_rdma._data.array import operators, write_buffer
 from osc_rdma._data.array.global_array import GlobalArray
 from osc_rdma._datatypes import elements
-from osc_rdma._numba import calls
+from osc_rdma._numba import calls, lanes
 from osc_rdma._numba.calls import ACCUMULATE, FETCH, GET, OWNER, POINTER, PUT, SWAP, WORD, OpType
 
 _SLICE = types.slice2_type
@@ -62,7 +62,7 @@ def _array_type(dtype: np.dtype[Any], ndim: int) -> ArrayType:
 @register_model(ArrayType)
 class _Model(models.StructModel):
     def __init__(self, manager: Any, kind: ArrayType) -> None:
-        super().__init__(manager, kind, [*calls.MEMBERS, *kind.members.items()])
+        super().__init__(manager, kind, [*calls.MEMBERS, *kind.members.items(), ("lane", types.voidptr)])
 
 
 make_attribute_wrapper(ArrayType, "shape", "shape")
@@ -76,7 +76,11 @@ def _unbox(kind: ArrayType, array: Any, c: Any) -> Any:
         value = c.pyapi.object_getattr_string(array, name)
         setattr(native, name, c.unbox(member, value).value)
         c.pyapi.decref(value)
-    return calls.unboxed(c, native, array, arrays.__name__)
+    unboxed = calls.unboxed(c, native, array, arrays.__name__)
+    with c.builder.if_then(c.builder.not_(unboxed.is_error)):
+        native.lane = calls.by_name(c.builder, "osc_rdma_lane_of", POINTER, native.handle)
+    unboxed.value = native._getvalue()
+    return unboxed
 
 
 def _keep_write(write: Any, _lives: Any, live_aliases: set[str], *rest: Any) -> Any:
@@ -239,7 +243,9 @@ def _packer(dtype: Any, named: int, ndim: int, negates: bool = False) -> Any:
         return packed
 
     pack = register_jitable((lambda a, values: dtype(values)) if named == ndim else row)
-    return register_jitable(lambda a, values: np.negative(pack(a, values))) if negates else pack
+    if negates:
+        return register_jitable((lambda a, x: dtype(-pack(a, x))) if named == ndim else lambda a, x: -pack(a, x))
+    return pack
 
 
 def _plainness(a: ArrayType, kind: Any, misses_nans: bool = False) -> Any:
@@ -326,12 +332,14 @@ def _accessor(a: ArrayType, action: int, index: Any, values: Any, expected: Any 
     def access(a: Any, index: Any, values: Any, expected: Any) -> Any:
         if is_plain(values) and is_plain_guess(expected):
             rows = new_rows(a)
+            if is_batched(a, index, values):
+                return chosen(zero, rows)
             is_done, number = _try_access(a, action, kernel, index, cast(a, values), cast_guess(a, expected), rows)
             if is_done:
                 return chosen(number, rows)
         return by_method(a, index, values, expected)
 
-    points, named, place, kernel, misses_nans = _point_axes(a, index), len(_entries(index)), 0, 0, False
+    points, named, place, kernel, misses_nans = _point_axes(a, index), len(_entries(index)), 0, -1, False
     ndim, dtype = points + a.ndim - named, as_dtype(a.dtype)
     for operand in (values, expected)[: (action != GET) + (action == SWAP)]:
         _check_operand(a, ndim, operand, is_atomic=action >= ACCUMULATE)
@@ -348,6 +356,14 @@ def _accessor(a: ArrayType, action: int, index: Any, values: Any, expected: Any 
     cast_guess = _packer(a.dtype, named, a.ndim) if action == SWAP else _unchanged
     new_rows = register_jitable((lambda a: np.empty(a.shape[named:], dtype)) if has_rows else lambda a: None)
     chosen = register_jitable((lambda number, rows: rows) if has_rows else lambda number, rows: number)
+    is_element = isinstance(index, types.Integer) and not ndim
+    form = write_buffer.form_of_element(dtype, kernel)
+    is_batched = register_jitable(**_INLINED)(
+        (lambda a, index, values: lanes.try_append(a, form, index, cast(a, values)))
+        if is_element and action in (PUT, ACCUMULATE)
+        else lambda a, index, values: False
+    )
+    zero = dtype.type(0)
     is_plain, is_plain_guess = _plainness(a, values, misses_nans), _plainness(a, expected)
     return register_jitable(**_INLINED)(access)
 

@@ -120,13 +120,18 @@ def call(context: Any, builder: Any, name: str, kind: Any, owner: Any, *others: 
 
 def call_on_handle(context: Any, builder: Any, name: str, kind: Any, owner: Any, *others: Any) -> Any:
     """Return what the function does."""
+    return by_name(builder, name, ir.IntType(32), checked(context, builder, kind, owner).handle, *others)
+
+
+def checked(context: Any, builder: Any, kind: Any, owner: Any) -> Any:
+    """The members of a window or an array, whose handle must not have ended."""
     native = cgutils.create_struct_proxy(kind)(context, builder, owner)
     never = cgutils.global_constant(builder, "osc_rdma_no_ticket", WORD(-1))
     ticket = builder.select(cgutils.is_null(builder, native.ticket), never, native.ticket)  # a field that was never set
     with builder.if_then(builder.icmp_signed("!=", builder.load(ticket), native.uses), likely=False):
         cause = "compiled code can use a window or an array only during the call that was given it"
         context.call_conv.return_user_exc(builder, RuntimeError, (cause,))
-    return by_name(builder, name, ir.IntType(32), native.handle, *others)
+    return native
 
 
 def by_name(builder: Any, name: str, result: Any, *arguments: Any) -> Any:

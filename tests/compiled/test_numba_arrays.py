@@ -289,3 +289,21 @@ def test_a_bad_index_in_a_batch_raises_at_once_and_keeps_the_earlier_writes():
             count_up(a, 1000)
             write(a, 4, 1)
         assert (settled(a) == 250 * WORLD.size).all()
+
+
+@numba.njit(parallel=True)
+def fill_then_count(a, count):
+    for place in numba.prange(len(a)):
+        a[place] = 1
+    for turn in numba.prange(count):
+        a.accumulate(turn % len(a), 1)
+    a[0] = -1
+    return a[1]
+
+
+def test_a_batch_keeps_the_order_of_parallel_loops():
+    with GlobalArray(500, int) as a:
+        if WORLD.rank == 0:
+            with a.batch():
+                assert fill_then_count(a, 200_000) == 401
+            assert a[:].tolist() == [-1, *[401] * 499]

@@ -11,7 +11,7 @@ from osc_rdma._system.guard cimport Guard
 
 cdef extern from * nogil:
     """
-    /* A number for each thread, as from `pthread_self`, whose call would be a sixth of a record's time. */
+    /* The thread pointer, which Numba's code too can read without a call. */
     static inline int64_t osc_this_thread(void) {
     #if defined(__x86_64__)
         int64_t self;
@@ -26,7 +26,8 @@ cdef extern from * nogil:
 
 
 cdef struct Lane:
-    # Records of one form. There is no room unless it is open.
+    # Records of one form. There is no room unless it is open. All fields are words, which _numba/lanes.py knows.
+    i64 writer  # the thread that may go on writing to it without a lock, or 0
     i64 form, count, room
     i64 *indices  # a row of `room` for each axis that a record names
     char *values
@@ -38,7 +39,6 @@ cdef class WriteBuffer:
     cdef i64 replace     # the kernel of a put
     cdef i64 is_dirty    # a lane is open, or transfers may be incomplete
     cdef i64 unbuffered  # writes to mapped memory that compiled code may yet make at once
-    cdef i64 writer      # the thread that may go on writing to `own`, or 0
     cdef i64 sent        # of the records of `own`
     cdef Lane own
     cdef i64 lock        # guards `shared`
@@ -63,36 +63,38 @@ cdef inline i64 form_of(i64 kernel, i64 named) noexcept nogil:
     return kernel | named << 16
 
 
-cdef inline Lane *reserve(WriteBuffer buffer, i64 form, i64 count) noexcept nogil:
-    """Unless this is null, the caller must write the indices of so many records from `lane.count`, and `commit`."""
-    cdef Lane *lane = &buffer.own if peek(&buffer.writer) == this_thread() else &buffer.shared
-    if lane == &buffer.shared:
-        spin_lock.lock(&buffer.lock)
-    if lane.form == form and lane.count + count <= lane.room:
-        return lane
+cdef inline Lane *enter_lane(WriteBuffer buffer) noexcept nogil:
+    """That which this thread may write to, until `leave_lane`."""
+    if peek(&buffer.own.writer) == this_thread():
+        return &buffer.own
+    spin_lock.lock(&buffer.lock)
+    return &buffer.shared
+
+
+cdef inline void leave_lane(WriteBuffer buffer, Lane *lane) noexcept nogil:
     if lane == &buffer.shared:
         spin_lock.unlock(&buffer.lock)
-    return NULL
 
 
-cdef inline void commit(WriteBuffer buffer, Lane *lane, const char *values, i64 count, i64 length) noexcept nogil:
-    cdef i64 first = lane.count
+cdef inline bint has_room(const Lane *lane, i64 form, i64 count) noexcept nogil:
+    return lane.form == form and lane.count + count <= lane.room
+
+
+cdef inline void commit(Lane *lane, i64 first, const char *values, i64 count, i64 length) noexcept nogil:
+    """Of the records from `first`, whose indices are written."""
     copy(lane.values + first * length, values, count * length)
     release(&lane.count, first + count)  # pairs with the acquire in `send`
-    if lane == &buffer.shared:
-        spin_lock.unlock(&buffer.lock)
 
 
-cdef inline bint append(WriteBuffer buffer, i64 kernel, const i64 *index, i64 named, const char *values,
+cdef inline bint append(Lane *lane, i64 kernel, const i64 *index, i64 named, const char *values,
                         i64 length) noexcept nogil:
     """One record, whose index is in bounds. False, with nothing done, if it needs `defer`."""
-    cdef Lane *lane = reserve(buffer, form_of(kernel, named), 1)
-    cdef i64 axis
-    if lane == NULL:
+    cdef i64 axis, at = lane.count
+    if not has_room(lane, form_of(kernel, named), 1):
         return False
     for axis in range(named):
-        lane.indices[axis * lane.room + lane.count] = index[axis]
-    commit(buffer, lane, values, 1, length)
+        lane.indices[axis * lane.room + at] = index[axis]
+    commit(lane, at, values, 1, length)
     return True
 
 

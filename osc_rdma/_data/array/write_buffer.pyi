@@ -1,10 +1,13 @@
 from typing import Any, final
 
+import numpy as np
 from numpy.typing import NDArray
 
 from osc_rdma._data.array.selection import Selection
 
 LARGEST_DEFERRED: int
+
+def form_of_element(dtype: np.dtype[Any], kernel: int) -> int: ...
 
 @final
 class WriteBuffer:

@@ -33,6 +33,7 @@ cdef enum:
     LARGEST = 65536       # bytes of a write; a larger one hardly notices its round trip
     MOST_VALUES = 2097152  # bytes in a lane
     MOST_HELD = 16777216  # bytes
+    CHUNKS_A_LANE = 4
     UNBUFFERED = 128
     UNBUFFERED_AT_FIRST = 8
 
@@ -47,7 +48,7 @@ cdef class WriteBuffer:
     def open(self):
         with cython.critical_section(package_lock):
             self.domain.require_open()
-            self.replace = self.replace or OP_REPLACE | type_for_puts(self.distribution.dtype) << 8
+            self.replace = self.replace or kernel_of_puts(self.distribution.dtype)
             self.guard = self.guard or Guard(self.domain.team)
             poke(&self.unbuffered, UNBUFFERED_AT_FIRST)
             release(&self.batches, self.batches + 1)  # pairs with the compiled caller's acquire, for `replace`
@@ -87,13 +88,18 @@ cdef class WriteBuffer:
         return 0
 
 
+def form_of_element(dtype, i64 kernel):
+    """On an array with one axis. A put has a negative kernel."""
+    return form_of(kernel if kernel >= 0 else kernel_of_puts(dtype), 1)
+
+
 cdef inline bint is_checked(Domain domain) except -1:
     """The checker must see each write where it is made. It holds them back itself."""
     return domain.observer is not None and settings.checks_races()
 
 
-cdef int type_for_puts(dtype) except -1:
-    return elements.type_of_dtype(dtype) or elements.sized_type("u", 1)
+cdef i64 kernel_of_puts(dtype) except -1:
+    return OP_REPLACE | (elements.type_of_dtype(dtype) or elements.sized_type("u", 1)) << 8
 
 
 cdef i64 axes_named(Selection selection) noexcept:
@@ -111,29 +117,30 @@ cdef i64 axes_named(Selection selection) noexcept:
 
 
 cdef bint append_points(WriteBuffer self, Selection selection, i64 form, cnp.ndarray source) noexcept:
-    cdef Lane *lane = reserve(self, form, selection.points)
-    cdef i64 axis, at
+    cdef Lane *lane = enter_lane(self)
+    cdef bint fits = has_room(lane, form, selection.points)
+    cdef i64 axis, at, points = selection.points
     cdef i64 *indices
     cdef Along along
-    if lane == NULL:
-        return False
-    for axis in range(form >> 16):
-        indices, along = lane.indices + axis * lane.room + lane.count, selection.along[axis]
-        for at in range(selection.points):
-            indices[at] = along.picks[at] if along.picks else along.start
-    commit(self, lane, <char *>cnp.PyArray_DATA(source), selection.points, selection.nbytes // selection.points)
-    return True
+    if fits:
+        for axis in range(form >> 16):
+            indices, along = lane.indices + axis * lane.room + lane.count, selection.along[axis]
+            for at in range(points):
+                indices[at] = along.picks[at] if along.picks else along.start
+        commit(lane, lane.count, <char *>cnp.PyArray_DATA(source), points, selection.nbytes // points)
+    leave_lane(self, lane)
+    return fits
 
 
 cdef int open_lane(WriteBuffer self, i64 form, i64 length, bint is_alone) except -1:
     """After `send`. The arrays are new, since transfers may still hold the last."""
-    cdef i64 room = min(chunk_for(self.distribution.ranks), MOST_VALUES // length)
+    cdef i64 room = min(CHUNKS_A_LANE * chunk_for(self.distribution.ranks), MOST_VALUES // length)
     indices, values = np.empty((form >> 16, room), np.int64), np.empty((room, length), np.uint8)
-    cdef Lane lane = Lane(form, 0, room, <i64 *>cnp.PyArray_DATA(indices), <char *>cnp.PyArray_DATA(values))
+    cdef Lane lane = Lane(0, form, 0, room, <i64 *>cnp.PyArray_DATA(indices), <char *>cnp.PyArray_DATA(values))
     if is_alone:
         self.own.form, self.own.room, self.own.indices, self.own.values = form, room, lane.indices, lane.values
         self.own_arrays, self.last_writer = (indices, values), this_thread()
-        poke(&self.writer, this_thread())
+        poke(&self.own.writer, this_thread())
         return 0
     self.shared_arrays = indices, values
     spin_lock.lock(&self.lock)
@@ -145,7 +152,7 @@ cdef int open_lane(WriteBuffer self, i64 form, i64 length, bint is_alone) except
 cdef i64 send(WriteBuffer self) except -1:
     """Close the lanes, and begin their records' transfers. Return how many records there were."""
     poke(&self.is_dirty, True)
-    poke(&self.writer, 0)
+    poke(&self.own.writer, 0)
     spin_lock.lock(&self.lock)
     cdef Lane shared = self.shared
     self.shared.count = self.shared.room = 0
