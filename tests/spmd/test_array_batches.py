@@ -10,17 +10,18 @@ from support.windows import WORLD
 from osc_rdma import GlobalArray
 
 S = np.s_
+OPS = None, np.add, np.subtract, np.maximum
 INDICES = [(3, 2), (-1, 0), 4, [0, 5, 0], ([1, 1], [2, 2]), S[1:5], S[:, 1], S[..., 0], S[::-1, ::-1], S[2, ::-1]]
 
 
 @pytest.mark.parametrize("options", [{}, {"grid": (1, 0), "ghosts": 1}], ids=str)
 def test_random_writes_keep_their_order_and_reads_see_them(options):
-    random, expected = np.random.default_rng(0), np.zeros((6, 3))
+    random, expected, turns = np.random.default_rng(0), np.zeros((6, 3)), 15 if is_slow() else 150
     with GlobalArray((6, 3), **options) as a:
         reads = [lambda: a[:], lambda: a.fetch_op(..., 0), lambda: a.take_async(...).wait(), lambda: a.reader()[:]]
         with a.batch():
-            for _ in range(0 if WORLD.rank else 15 if is_slow() else 150):
-                index, op = INDICES[random.integers(len(INDICES))], [None, np.add, np.subtract, np.maximum][_ % 7 % 4]
+            for turn in range(0 if WORLD.rank else turns):
+                index, op = INDICES[random.integers(len(INDICES))], OPS[turn % 7 % 4]
                 for _ in range(random.integers(1, 4)):
                     values = random.integers(-9, 9, np.shape(expected[index])) * 1.0
                     if op is None:

@@ -67,7 +67,7 @@ CALLS = [
 
 
 def test_one_rank_gets_numpys_result_from_slabs(monkeypatch):
-    monkeypatch.setattr(functions, "SLAB_BYTES", 80)
+    monkeypatch.setattr(functions, "SLAB_BYTES", 56)
     with GlobalArray.from_array(CUBE, grid=(0, 0)) as a:
         for call in CALLS if WORLD.rank == 0 else ():
             assert_same(call(a), call(CUBE))

@@ -20,6 +20,11 @@ if TYPE_CHECKING:
     from osc_rdma._data.array.reading import Readable
 
 
+def bounded_form(function: Callable[..., Any], a: Readable) -> Callable[..., Any] | None:
+    """None if there is none, or if all of the array is no more than a slab."""
+    return _BOUNDED.get(function) if a.nbytes > SLAB_BYTES or function is np.take else None
+
+
 def reduced_axes(axis: Any, ndim: int) -> tuple[int, ...]:
     """Raise NumPy's errors."""
     lengths = np.add.reduce(np.empty((0,) * ndim, np.uint8), axis, keepdims=True).shape
@@ -70,7 +75,7 @@ def _mean(
     if where is True:
         count = np.intp(math.prod(a.shape[number] for number in reduced_axes(axis, a.ndim)))
     else:
-        count = np.add.reduce(np.broadcast_to(where, a.shape), axis, np.intp, keepdims=keepdims)
+        count = np.broadcast_to(where, a.shape).sum(axis, np.intp, keepdims=keepdims)
     np.true_divide(total, count, out=total, casting="unsafe")
     return _delivered(total.astype(np.float16) if is_half else total, out)
 
@@ -101,7 +106,7 @@ def _delivered(result: NDArray[Any], out: NDArray[Any] | None) -> Any:
     return out
 
 
-BOUNDED: dict[Callable[..., Any], Callable[..., Any]] = {
+_BOUNDED: dict[Callable[..., Any], Callable[..., Any]] = {
     np.sum: functools.partial(_reduce, np.add),
     np.prod: functools.partial(_reduce, np.multiply),
     **dict.fromkeys([np.min, np.amin], functools.partial(_without_dtype, np.minimum)),

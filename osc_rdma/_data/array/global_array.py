@@ -242,7 +242,7 @@ class GlobalArray(Writable, FastPath):
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
-        """Buffer the small writes and accumulates of all of this rank's threads, in order. They are complete at its end.
+        """Buffer the small writes and accumulates of this rank's threads, in order. They are complete at its end.
 
         Any other access first sends what is buffered.
         """
@@ -324,7 +324,7 @@ class GlobalArray(Writable, FastPath):
 
     @contextlib.contextmanager
     def lock(self, index: Any = None) -> Iterator[None]:
-        """Hold a mutex on the whole array, or on the rows that `index` touches. It keeps out only those who take one."""
+        """Hold a mutex on the whole array, or on the rows that `index` touches. It binds only those who take one."""
         self._domain.require_open()
         self._settle()
         with self._locks.whole() if index is None else self._locks.rows(index):

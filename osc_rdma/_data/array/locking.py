@@ -3,8 +3,8 @@
 The bits lie in a table at the end of the memory of the rank that has the row's first element. A caller waits for a bit
 only while all that it has taken in this call are lower, so calls can't deadlock on each other.
 
-Once any rank has locked a row, the holder of the mutex takes all bits too. A mark in the last word of each rank's memory
-tells it so. Ranks write those only under the mutex.
+Once any rank has locked a row, the holder of the mutex takes all bits too. A mark in the last word of each rank's
+memory tells it so. Ranks write those only under the mutex.
 """
 
 from __future__ import annotations
@@ -125,7 +125,7 @@ class ArrayLocks:
     def _tables(self) -> tuple[NDArray[np.int64], ...]:
         """For each part of the rows: the first word of its table, and `_table_form`."""
         parts = np.arange(self._distribution.grid[0])
-        words, shifts = np.transpose([_table_form(self._distribution, part) for part in parts])
+        words, shifts = np.transpose([_table_form(self._distribution, part) for part in parts.tolist()])
         return self._ends[self._distribution.rank_at([parts])] - 1 - words, words, shifts
 
     def _all_bits(self) -> _Bits:

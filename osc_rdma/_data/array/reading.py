@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from osc_rdma._data.access import Access
 from osc_rdma._data.array.distribution import Distribution
-from osc_rdma._data.array.functions import BOUNDED
+from osc_rdma._data.array.functions import bounded_form
 from osc_rdma._data.array.indexing import resolve
 from osc_rdma._data.array.selection_transfers import start
 from osc_rdma._system.package_lock import locked_methods
@@ -103,9 +103,9 @@ class Readable:
         return np.asarray(self.take(...), dtype)
 
     def __array_function__(self, function: Callable[..., Any], types: Collection[Any], args: Any, kwargs: Any) -> Any:
-        """Those that are not `BOUNDED` work as on any other sequence, by reading all."""
-        if function in BOUNDED and (args[0] if args else kwargs.get("a")) is self:
-            return BOUNDED[function](*args, **kwargs)
+        """Those that have no bounded form work as on any other sequence, by reading all."""
+        if (args[0] if args else kwargs.get("a")) is self and (bounded := bounded_form(function, self)):
+            return bounded(*args, **kwargs)
         others = [each for each in types if not issubclass(each, Readable)]
         if any(each.__array_function__ is not np.ndarray.__array_function__ for each in others):
             return NotImplemented

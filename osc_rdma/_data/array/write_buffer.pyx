@@ -5,8 +5,8 @@ same operator, and as many indices. They leave as one accumulate with index arra
 form comes. Puts leave as accumulates too, since only those keep their order without a wait. Whatever else accesses the
 array must `settle` first.
 
-At most one lane is open: `own` to one thread, which takes no lock; or, if threads compete, `shared` to all. A thread that
-closes another's `own` can't stop a record that is being written. So that lane stays until its writer sends, or no
+At most one lane is open: `own` to one thread, which takes no lock; or, if threads compete, `shared` to all. A thread
+that closes another's `own` can't stop a record that is being written. So that lane stays until its writer sends, or no
 compiled caller is left, and each `send` looks at it first.
 
 Sending costs as much as some dozens of writes to mapped memory. So after each `settle` that many are made at once, and
