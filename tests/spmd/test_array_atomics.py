@@ -275,5 +275,5 @@ def test_different_rows_are_locked_at_once_and_an_error_releases_them():
             with fails_with(MPI.ERR_RMA_SYNC, "lock is held"):
                 a.free()
             a.lock(len(a)).__enter__()
-        with a.lock(...):
+        with a.lock(...), a.lock([]):
             pass

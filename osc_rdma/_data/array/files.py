@@ -111,7 +111,7 @@ def _write_slabs(array: Any, target: Any, comm: MPI.Intracomm) -> None:
 def _location_of(target: Any) -> str:
     """The name of a zarr or HDF5 array that other processes may have open too. Empty for any other target."""
     if hasattr(target, "store_path"):
-        return "" if (location := str(target.store_path)).startswith("memory:") else location
+        return "" if "memory" in (location := str(target.store_path)).partition("://")[0].lower() else location
     file = getattr(target, "file", None)
     return "" if getattr(file, "driver", "core") in ("core", "fileobj") else f"{target.file.filename}:{target.name}"
 

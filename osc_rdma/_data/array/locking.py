@@ -66,17 +66,15 @@ class ArrayLocks:
         self._held: dict[int, _Bits] = {}  # by thread
         self.wait_for_releases = self._locks.wait_for_releases
 
-    @contextlib.contextmanager
-    def whole(self) -> Iterator[None]:
-        with self._mutex(), self._bits(self._all_bits() if self._mark() and self._depth == 1 else {}):
-            yield
+    def whole(self) -> contextlib.AbstractContextManager[None]:
+        return self._mutex(with_rows=True)
 
     def rows(self, index: Any) -> contextlib.AbstractContextManager[None]:
         wanted = self._bits_of(index)
         if self._mutex_holder == threading.get_ident():
             return contextlib.nullcontext()
         if self._mark() != _MARKED:
-            with self._mutex():
+            with self._mutex(with_rows=False):
                 for mark in () if self._mark() == _MARKED else (_BEING_MARKED, _MARKED):
                     self._words.accumulate(self._ends - 1, mark, MPI.REPLACE)
         return self._bits(wanted)
@@ -88,13 +86,17 @@ class ArrayLocks:
         self._locks.wait_for_releases()
 
     @contextlib.contextmanager
-    def _mutex(self) -> Iterator[None]:
+    def _mutex(self, with_rows: bool) -> Iterator[None]:
         with self._thread_lock:
             self._depth += 1
             try:
                 if self._depth == 1:
                     self._take_mutex()
-                yield
+                if with_rows and self._depth == 1 and self._mark():
+                    with self._bits(self._all_bits()):
+                        yield
+                else:
+                    yield
             finally:
                 self._depth -= 1
                 if not self._depth:
@@ -138,10 +140,11 @@ class ArrayLocks:
         rows: Any = int(index) % shape[0] if is_one else np.unique(Index(shape, index).coordinates()[0])
         parts = starts.searchsorted(rows, "right") - 1
         numbers = 64 * firsts[parts] + ((rows - starts[parts]) >> shifts[parts])
-        bits: _Bits = {}
-        for number in [int(numbers)] if is_one else numbers.tolist():
-            bits[number // 64] = bits.get(number // 64, 0) | 1 << number % 64
-        return bits
+        if is_one:
+            return {int(numbers) // 64: 1 << int(numbers) % 64}
+        words, places = np.unique(numbers // 64, return_index=True)
+        masks = np.bitwise_or.reduceat(np.uint64(1) << (numbers % 64).astype(_WORD), places)
+        return dict(zip(words.tolist(), masks.tolist(), strict=True))
 
     @contextlib.contextmanager
     def _bits(self, wanted: _Bits) -> Iterator[None]:

@@ -31,7 +31,7 @@ cnp.import_array()
 
 cdef enum:
     LARGEST = 65536       # bytes of a write; a larger one hardly notices its round trip
-    MOST_VALUES = 2097152  # bytes in a lane
+    LANE_BYTES = 4194304
     MOST_HELD = 16777216  # bytes
     CHUNKS_A_LANE = 4
     UNBUFFERED = 128
@@ -66,6 +66,7 @@ cdef class WriteBuffer:
         cdef i64 named = axes_named(selection), length = selection.nbytes // selection.points
         if named and append_points(self, selection, form_of(kernel, named), source):
             return True
+        cdef i64 room = min(CHUNKS_A_LANE * chunk_for(self.distribution.ranks), LANE_BYTES // (length + 8 * named))
         with self.guard:
             if not self.batches:  # it has ended during the wait
                 return False
@@ -73,10 +74,10 @@ cdef class WriteBuffer:
             if 0 < send(self) < UNBUFFERED and not peek(&self.domain.origin.dirty_count):
                 finish(self)  # forms alternate on mapped memory, where writing at once is faster
                 return False
-            if not named or selection.points > chunk_for(self.distribution.ranks) or is_checked(self.domain):
+            if not named or selection.points > room or is_checked(self.domain):
                 begin(self, selection, source.copy(), kernel)
                 return True
-            open_lane(self, form_of(kernel, named), length, is_alone)
+            open_lane(self, form_of(kernel, named), room, length, is_alone)
         return self.defer(selection, source, operator)
 
     cpdef int settle(self) except -1:
@@ -132,9 +133,8 @@ cdef bint append_points(WriteBuffer self, Selection selection, i64 form, cnp.nda
     return fits
 
 
-cdef int open_lane(WriteBuffer self, i64 form, i64 length, bint is_alone) except -1:
+cdef int open_lane(WriteBuffer self, i64 form, i64 room, i64 length, bint is_alone) except -1:
     """After `send`. The arrays are new, since transfers may still hold the last."""
-    cdef i64 room = min(CHUNKS_A_LANE * chunk_for(self.distribution.ranks), MOST_VALUES // length)
     indices, values = np.empty((form >> 16, room), np.int64), np.empty((room, length), np.uint8)
     cdef Lane lane = Lane(0, form, 0, room, <i64 *>cnp.PyArray_DATA(indices), <char *>cnp.PyArray_DATA(values))
     if is_alone:
@@ -175,7 +175,10 @@ cdef int send_records(WriteBuffer self, tuple arrays, i64 first, i64 end, i64 fo
         return 0
     indices, values = arrays
     source = values[first:end] if 2 * (end - first) > len(values) else values[first:end].copy()  # lest it hold the rest
-    return begin(self, select(self.distribution, tuple(indices[:, first:end])), source, form)
+    cdef Selection selection = select(self.distribution, tuple(indices[:, first:end]))
+    if selection is None:
+        raise IndexError("an index array has changed during a write of the batch, and is now out of bounds")
+    return begin(self, selection, source, form)
 
 
 cdef int begin(WriteBuffer self, Selection selection, cnp.ndarray source, i64 kernel) except -1:
