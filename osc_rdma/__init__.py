@@ -22,6 +22,7 @@ except ModuleNotFoundError:
 if TYPE_CHECKING:
     from osc_rdma import direct
     from osc_rdma._data.array.global_array import GlobalArray
+    from osc_rdma._data.share.arrays import share_array
     from osc_rdma._data.share.sharing import share, shared_zeros
     from osc_rdma._data.store.store import Store
     from osc_rdma._data.tasks import tasks
@@ -41,6 +42,7 @@ __all__ = [
     "get_include",
     "install",
     "share",
+    "share_array",
     "shared_zeros",
     "tasks",
     "zeros",
@@ -54,6 +56,7 @@ _HOMES = {
     "empty": "_memory.arrays",
     "install": "_launcher.install",
     "share": "_data.share.sharing",
+    "share_array": "_data.share.arrays",
     "shared_zeros": "_data.share.sharing",
     "tasks": "_data.tasks",
     "zeros": "_memory.arrays",
