@@ -1,9 +1,12 @@
-"""`share` beside the usual recipe on a native window, and random reads of its result beside a private array's."""
+"""`share` and `share_array` beside the recipe on a native window; and what they give beside a private array."""
 
+import multiprocessing
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from mpi4py import MPI
@@ -82,6 +85,39 @@ def reading(window_class: type[MPI.Win], comm: MPI.Intracomm, count: int) -> Ite
     assert (found == indices).all()
 
 
+@contextmanager
+def loading(window_class: type[MPI.Win], comm: MPI.Intracomm, count: int) -> Iterator[Batch]:
+    """From a file in the page cache. For the recipe, rank 0 maps it."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = comm.bcast(Path(folder, "table.npy"))
+        if comm.rank == 0:
+            np.save(path, np.arange(count))
+
+        def batch(repeats: int) -> None:
+            for _ in range(repeats):
+                if window_class is NativeWin:
+                    with by_recipe(np.load(path, "r") if comm.rank == 0 else None, comm) as shared:
+                        assert shared[-1] == count - 1
+                else:
+                    assert osc_rdma.share_array(path, comm)[-1] == count - 1
+
+        yield batch
+
+
+@contextmanager
+def handing(window_class: type[MPI.Win], comm: MPI.Intracomm, count: int) -> Iterator[Batch]:
+    """Each rank's worker sums the array."""
+    shared = osc_rdma.share(np.arange(count) if comm.rank == 0 else None, comm)
+    table = shared.copy() if window_class is NativeWin else shared
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+
+        def batch(repeats: int) -> None:
+            for _ in range(repeats):
+                assert pool.apply(np.sum, [table]) == count * (count - 1) // 2
+
+        yield batch
+
+
 def run(bench: Bench) -> None:
     nbytes = bench.choose(full=1 << 30, quick=64 << 20)
     group, options = size_name(nbytes), {"comm": bench.comm, "count": nbytes // 8}
@@ -89,3 +125,9 @@ def run(bench: Bench) -> None:
         trial = partial(sharing, rest=rest, **options)
         bench.compare(Case(group, f"share into {name}, beside the recipe"), trial, count=1, repeats=5)
     bench.compare(Case(group, f"{READS:,} random reads, beside a private array"), partial(reading, **options))
+    for nbytes in (1 << 20, bench.choose(full=256 << 20, quick=16 << 20)):
+        group, options = size_name(nbytes), {"comm": bench.comm, "count": nbytes // 8}
+        bench.compare(Case(group, "share_array of a file, beside the recipe"), partial(loading, **options), repeats=5)
+        bench.compare(
+            Case(group, "to a spawned worker, beside a private array"), partial(handing, **options), repeats=5
+        )

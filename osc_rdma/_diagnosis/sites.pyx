@@ -1,10 +1,12 @@
-"""A site is the line of the program that a call comes from: the innermost that is not this package's."""
+"""A site is the line of the program that a call comes from: the innermost that is not this package's or NumPy's."""
 
 import contextlib
 import os
 import sys
 import threading
 import zlib
+
+import numpy as np
 
 cimport cython
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
@@ -43,7 +45,7 @@ cdef dict sites = {}
 cdef dict files = {}  # by the high half of a key
 cdef set polling_codes = set()
 cdef str PACKAGE = os.path.dirname(__file__)  # the shared library of all compiled modules lies at its top
-cdef tuple OUR_FILES = (PACKAGE + os.sep, contextlib.__file__, threading.__file__)
+cdef tuple OUR_FILES = (PACKAGE + os.sep, os.path.dirname(np.__file__) + os.sep, contextlib.__file__, threading.__file__)
 
 
 @cython.final

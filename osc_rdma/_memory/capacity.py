@@ -3,11 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
+from collections.abc import Iterator
 
 from osc_rdma._memory.heap import Allocation
 from osc_rdma._system import limits
 
 LARGE = 16 << 20  # bytes, from which it is worth looking
+_replaced = contextvars.ContextVar("replaced", default=(0, 0))
+
+
+@contextlib.contextmanager
+def replacing(on_host: int, in_cgroup: int) -> Iterator[None]:
+    """What is required meanwhile takes the place of so many bytes, which are given up as it is filled."""
+    token = _replaced.set((on_host, in_cgroup))
+    try:
+        yield
+    finally:
+        _replaced.reset(token)
 
 
 def require(on_host: int, in_cgroup: int, sparse: bool = False) -> None:
@@ -15,6 +28,7 @@ def require(on_host: int, in_cgroup: int, sparse: bool = False) -> None:
 
     `sparse` memory is expected to stay mostly untouched, so it need only be within the limits themselves.
     """
+    on_host, in_cgroup = on_host - _replaced.get()[0], in_cgroup - _replaced.get()[1]
     with contextlib.suppress(OSError):  # no descriptor to look with
         for size, limit in [*((in_cgroup, each) for each in limits.of_cgroups()), (on_host, limits.of_host())]:
             if size > (limit.total if sparse else limit.available):

@@ -117,11 +117,11 @@ cdef class Mapping:
         if not self.address:
             raise refusal(errno, f"map {size} bytes of shared memory")
 
-    def make_private(self, int fd):
-        """Map the start of the file again, copy-on-write. It is read-only until `allow_writes`."""
+    def make_private(self, int fd, i64 offset=0):
+        """Map the file again, copy-on-write. It is read-only until `allow_writes`."""
         cdef void *start = <void *>self.address
         madvise(start, self.size, MADV_DONTNEED)  # an MPI watches this call too
-        if mmap(start, self.size, PROT_READ, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, fd, 0) == MAP_FAILED:
+        if mmap(start, self.size, PROT_READ, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, fd, offset) == MAP_FAILED:
             raise refusal(errno, f"map {self.size} bytes of shared memory")
         madvise(start, self.size, MADV_DONTDUMP)
 

@@ -9,7 +9,9 @@ import threading
 import numpy as np
 import pytest
 from mpi4py import MPI
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_array_equal
+from support.nested import assert_equal
 from support.process import is_shared
 from support.windows import WORLD, fails_with, host_comm
 
@@ -21,7 +23,6 @@ ARRAYS = {
     "plain": GRID,
     "fortran": GRID.T,
     "strided": GRID[::-2, 1::2],
-    "broadcast": np.broadcast_to(GRID[0], (3, 6)),
     "no axes": np.array(5),
     "swapped": GRID.astype(">i2"),
     "dates": np.arange(3).astype("M8[D]"),
@@ -51,6 +52,95 @@ def test_arrays_arrive_as_views_of_shared_memory(root):
     assert table.parts[0]["plain"].dtype is GRID.dtype  # or else NumPy takes slow paths
     assert table.parts[0]["fortran"].flags.f_contiguous
     assert_array_equal(table.parts[0]["masked"].mask, GRID > 20)
+
+
+def test_views_of_one_array_stay_views_of_one():
+    given = {"whole": GRID, "row": GRID[1], "turned": GRID[::-1, ::2].T, "windows": sliding_window_view(GRID, 2, 1)}
+    got = osc_rdma.share(given | {"repeated": np.broadcast_to(GRID[1], (5, 6))})
+    assert_equal({name: got[name] for name in given}, given)
+    got["whole"][1, 2] = -1
+    assert [got["row"][2], got["turned"][1, 2], *got["windows"][1, [1, 2], [1, 0]], *got["repeated"][:, 2]] == [-1] * 9
+    assert [each.flags.writeable for each in got.values()] == [True, True, True, False, False]
+
+
+def test_neither_repeats_nor_wide_gaps_take_memory():
+    column = np.arange(10_000.0).reshape(100, 100)[:, 1]
+    given = [np.broadcast_to(column[:, None], (1 << 40, 100, 3)), column, column.base[:100]]
+    repeated, *others = osc_rdma.share(given)
+    assert (repeated.shape, repeated.strides, repeated.flags.writeable) == (given[0].shape, (0, 8, 0), False)
+    assert_equal([repeated[-1, :, 2], *others], [column, *given[1:]])
+    assert max(abs(each.ctypes.data - repeated.ctypes.data) for each in others) < 2000
+
+
+class Tagged(np.ndarray):
+    """It pickles as NumPy's manual advises."""
+
+    def __reduce__(self):
+        make, arguments, state = super().__reduce__()
+        return make, arguments, (*state, self.tag)
+
+    def __setstate__(self, state):
+        np.ndarray.__setstate__(self, state[:-1])
+        self.tag, self.lock = state[-1], threading.Lock()
+
+
+class Summed(Tagged):
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        self.tag = float(np.asarray(self).sum())
+
+
+class Negated(Tagged):
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        np.negative(np.asarray(self), out=np.asarray(self))
+
+
+@pytest.mark.parametrize("kind", [Tagged, Summed, Negated])
+def test_a_subclass_arrives_as_its_own_pickling_makes_it_and_shared_unless_that_needs_the_elements(kind):
+    given = GRID.T.view(kind)
+    given.tag = "metres"
+    got, expected = osc_rdma.share(given), WORLD.bcast(given)
+    assert_equal([got, got.tag], [expected, expected.tag])
+    assert (is_shared(got.ctypes.data), got.lock.locked()) == (kind is Tagged, False)
+
+
+class Readings(np.ma.MaskedArray):
+    pass
+
+
+def test_a_subclass_of_a_masked_array_is_shared():
+    got = osc_rdma.share(Readings([1, 2], [0, 1], fill_value=7))
+    assert (type(got), got.filled().tolist(), is_shared(got.ctypes.data)) == (Readings, [1, 7], True)
+
+
+@pytest.mark.parametrize("name", ["plain", "fortran", "no axes", "swapped", "large"])
+def test_an_array_is_shared_from_a_file_or_from_slices(name, tmp_path):
+    given, path = ARRAYS[name], WORLD.bcast(tmp_path / "a.npy")
+    if WORLD.rank == 0:
+        np.save(path, given)
+    WORLD.Barrier()
+    for source in (path, given):
+        array = osc_rdma.share_array(source)
+        assert_array_equal(array, given.astype(given.dtype.newbyteorder("=")), strict=True)
+        assert is_shared(array.ctypes.data) and array.flags.fnc == given.flags.fnc
+        array[...] = WORLD.rank
+        WORLD.Barrier()
+        assert (array == WORLD.rank).all()
+
+
+def test_the_ranks_of_a_host_read_each_row_once():
+    class Rows:
+        shape, dtype = (40, 3), int
+
+        def __getitem__(self, index):
+            read.extend(range(40)[index[0]])
+            return np.arange(120).reshape(self.shape)[index]
+
+    read = []
+    assert osc_rdma.share_array(Rows()).ravel().tolist() == list(range(120))
+    assert host_comm().allreduce(read) == list(range(40))
+    assert osc_rdma.share_array(np.zeros((0, 2))).shape == (0, 2)
 
 
 def test_a_write_stays_with_its_rank():
@@ -116,7 +206,7 @@ def test_the_programs_pickler_need_not_be_a_pickle():
 def test_whatever_else_pickles_arrives_as_by_bcast():
     given = [None, np.zeros((0, 2)), np.array([{}, "x"], object), bytearray(b"abc"), pickle.PickleBuffer(b"raw")]
     nothing, empty, objects, mutable, raw = osc_rdma.share(given)
-    assert (nothing, empty.shape, objects.tolist(), mutable, bytes(raw)) == (None, (0, 2), [{}, "x"], b"abc", b"raw")
+    assert (nothing, empty.shape, objects.tolist(), mutable, raw) == (None, (0, 2), [{}, "x"], b"abc", b"raw")
     assert osc_rdma.share(WORLD.rank, root=LAST) == LAST
 
 
@@ -166,7 +256,9 @@ def test_an_error_on_one_rank_raises_on_all():
         with pytest.raises(error if WORLD.rank == failing else MPI.Exception, match=text):
             call()
     with fails_with(MPI.ERR_NO_MEM, "are available"):
-        osc_rdma.share(np.broadcast_to(0.0, 1 << 50))
+        osc_rdma.share_array(np.broadcast_to(0.0, 1 << 50))
+    with fails_with(MPI.ERR_NO_SUCH_FILE, "missing.npy"):
+        osc_rdma.share_array("missing.npy")
     with fails_with(MPI.ERR_COMM):
         osc_rdma.share(1, MPI.Intracomm())
 

@@ -3,6 +3,8 @@
 import collections
 import copy
 import pickle
+import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 from support.arrays import is_slow
+from support.nested import Box, Pair, assert_equal
 from support.samples import KINDS, assert_joined, assert_same, graph
 from support.windows import WORLD, fails_with
 
@@ -95,9 +98,6 @@ def test_masked_cells_in_lists_and_alone_come_back():
         assert [each.tolist() for each in (*store[0], *store[1])] == [[[1, None], [3, 4]], None, [[5, 6]], 7]
 
 
-Pair = collections.namedtuple("Pair", "x y")
-
-
 def test_a_named_tuple_keeps_its_names():
     with Store.from_local([Pair([1, 2.5], 3)]) as store:
         assert (type(store[0]), store[0].x.tolist(), store.take([0]).y.values.tolist()) == (Pair, [1, 2.5], [3])
@@ -119,13 +119,6 @@ def test_a_masked_arrays_settings_survive_a_list_and_a_row():
 class WithUnit(np.ndarray):
     def __array_finalize__(self, other):
         self.unit = "m"
-
-
-class Labelled:
-    labels = "a", "b"
-
-    def __array__(self, dtype=None, copy=None):
-        return np.zeros(2)
 
 
 def test_samples_are_copies_both_ways():
@@ -189,38 +182,158 @@ def test_bad_ids_are_refused():
         store[0]
 
 
+IRREGULAR = {
+    "sizes": [np.ones((2, 3), "u1"), np.ones((2, 3), "u1"), np.arange(8, dtype="u1").reshape(4, 2).T],
+    "dtypes": [np.zeros(2), np.zeros(2, "f4"), np.zeros(2, ">f4")],
+    "words": ["cat", "dog", "horse"],
+    "zeros at the end": [b"abc", b"abd", b"ab\0"],
+    "a missing number": [1, 2, None],
+    "a large number": [1, 2, 2**70],
+    "scalars": [np.float32(1), np.float32(2), np.int8(3)],
+    "an empty list": [[1, 2], [3], []],
+    "inexact lists": [[2**53 + 1, 0.5], [2**63 + 1, -1], [1, "a"]],
+    "units of time": [[np.datetime64("3000"), np.datetime64(1, "ns")]] * 3,
+    "nested": [{"a": [np.arange(3), "x"], "b": {}}, Pair(1, np.ones(1, "u1")), Box(np.eye(2))],
+    "attributes": [np.zeros(2).view(WithUnit)] * 3,
+}
+IRREGULAR["attributes"][0].unit = "km"
+
+
+@pytest.mark.parametrize("where", ["on each rank", "between ranks"])
+def test_a_field_that_is_not_regular_keeps_its_values_and_types(where):
+    """The odd value comes last, when the others have been taken for arrays."""
+    samples = [{"id": turn, **{name: each[turn] for name, each in IRREGULAR.items()}} for turn in range(3)]
+    is_apart = where == "between ranks" and WORLD.size > 1
+    own = samples if not is_apart else samples[2:] if WORLD.rank else samples[:2]
+    with Store.from_local(iter(own)) as store:
+        batch = copy.deepcopy(store).take([2, 0, 1])
+        assert (batch["id"].values.tolist(), store[0]["id"].dtype, store[0]["id"].shape) == ([2, 0, 1], int, ())
+        for name, values in IRREGULAR.items():
+            assert type(batch[name]) is list
+            for got, turn in zip([*batch[name], store[1][name]], [2, 0, 1, 1], strict=True):
+                assert_equal(got, values[turn])
+        assert batch["attributes"][0].unit == "km"
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [(1, [2.0]), (3, [4.0]), (1,)],
+        [{"a": 1}, {"a": 2}, {"b": "x"}],
+        [collections.Counter("a"), collections.Counter("aa"), collections.Counter("b")],
+        [[1, 2], [3, 4], (5, 6)],
+        [{}, {}, None],
+    ],
+    ids=["lengths", "keys", "counters", "containers", "nothing"],
+)
+def test_samples_with_different_fields_are_kept_whole(samples):
+    with Store.from_dataset(samples) as store:
+        assert_equal(store.take(range(3)), samples)
+
+
+def test_a_key_that_equals_no_copy_of_itself_is_kept():
+    with Store.from_local([{float("nan"): 1}]) as store:
+        assert repr(store[-1]) == "{nan: 1}"
+
+
+def test_regular_values_come_back_as_arrays_scalars_and_strings():
+    first = {
+        "number": 1,
+        "no axes": np.array(1),
+        "list": [1, 2],
+        "name": "cat",
+        "code": b"ab",
+        "view": memoryview(b"a"),
+    }
+    second = {**first, "number": np.int64(2), "list": (3,), "name": np.str_("dog")}
+    with Store.from_local([first, types.MappingProxyType(second), collections.OrderedDict(second)]) as store:
+        arrays = {"no axes": np.array(1), "list": np.array([3]), "view": np.array([97], "u1")}
+        assert_equal(store[-2], {"number": np.int64(2), "name": "dog", "code": b"ab", **arrays})
+        assert [each.values.tolist() for each in store.take([0, 1]).values()][2:4] == [[1, 2, 3], ["cat", "dog"]]
+
+
+def test_long_columns_survive_their_growth_and_a_late_change():
+    count = 30_000
+    with Store.from_local(([number] * (number % 3 + 1), number or None) for number in range(count)[::-1]) as store:
+        (values, offsets), numbers = store.take(range(count)[::-1])
+    assert_array_equal(values, np.repeat(np.arange(count), np.diff(offsets)))
+    assert numbers == [None, *range(1, count)]
+
+
+def test_each_rank_loads_its_share_of_a_data_set():
+    class Squares:
+        def __len__(self):
+            return 7
+
+        def __getitem__(self, number):
+            loaded.append(number)
+            return number**2, str(number) * number
+
+    loaded = []
+    with Store.from_dataset(Squares()) as store:
+        assert list(store) == [(number**2, str(number) * number) for number in range(7)]
+    assert WORLD.allreduce(loaded) == list(range(7)) and len(loaded) <= -(-7 // WORLD.size)
+
+
+@pytest.mark.parametrize("owners", OWNERS)
+def test_columns_give_the_samples_of_their_rows(owners):
+    table = np.arange(24.0).reshape(4, 6)
+    ragged = np.arange(20, dtype="i2").reshape(10, 2), np.array([1, 3, 3, 4, 9], "u1")
+    columns = {
+        "y": table[:, 0],
+        "rows": table.reshape(4, 3, 2),
+        "strided": table[:, ::2],
+        "no elements": np.zeros((4, 0, 2)),
+        "names": np.array(["a", "bc", "", "d"]),
+        "list": ["cat", None, [1], 2.5],
+        "objects": np.array([{}, "x", 1, 2], object),
+        "masked": np.ma.masked_greater(table, 20),
+    }
+    pairs = {"ragged": ragged, "even": (np.arange(8), [0, 2, 4, 6, 8]), "empty rows": (np.zeros((9, 0)), ragged[1])}
+    count = 4 * (WORLD.rank in OWNERS[owners])
+    given = {key: each[:count] for key, each in columns.items()}
+    with Store.from_arrays(given | {key: (values, at[: count + 1]) for key, (values, at) in pairs.items()}) as store:
+        assert len(store) == 4 * len(OWNERS[owners])
+        for row, sample in enumerate(store.__getitems__(range(-4, 0))):
+            expected = {key: each[row] for key, each in columns.items()} | {"names": str(columns["names"][row])}
+            assert_equal(sample, expected | {key: values[at[row] : at[row + 1]] for key, (values, at) in pairs.items()})
+
+
+def test_columns_may_be_a_tuple_or_one_and_may_differ_between_ranks():
+    last = WORLD.size - 1
+    with Store.from_arrays((np.full(2, "a" * (1 + WORLD.rank)), np.ones((2, WORLD.rank + 1)))) as store:
+        assert_equal(store[-1], ("a" * (1 + last), np.ones(last + 1)))
+        with Store.from_arrays(store.take([0, -1])[1]) as rows:
+            assert_equal(rows[1], np.ones(last + 1))
+
+
 def broken():
     yield np.zeros(1)
     raise OSError("the disk is gone")
 
 
 @pytest.mark.parametrize(
-    ("samples", "error", "text"),
+    ("make", "bad", "error", "text"),
     [
-        (lambda: [np.zeros(2), np.zeros(2, "f4")], ValueError, r"sample 0 is float64\[n\], and sample 1 is float32"),
-        (lambda: [np.zeros((2, 3)), np.zeros((2, 4))], ValueError, r"sample 1 is float64\[n, 4\]"),
-        (lambda: [(1, 2), (1,)], ValueError, "sample 1 is"),
-        (lambda: [{"a": 1}, {"b": 1}], ValueError, "'b'"),
-        (lambda: [{"a": None}], TypeError, "not one of object"),
-        (lambda: [np.zeros(2).view(WithUnit)], TypeError, "drop the rest of this WithUnit"),
-        (lambda: [{"a": [Labelled()]}], TypeError, "drop the rest of this Labelled"),
-        (lambda: [{"a": Pair(1, 2)}], TypeError, "drop the rest of this Pair"),
-        (lambda: [b"ab\0"], TypeError, "drop the rest of this bytes"),
-        (lambda: [[1, "a"]], TypeError, "can't hold all of a list's items"),
-        (lambda: [[2**53 + 1, 0.5]], TypeError, "can't hold all of a list's items"),
-        (lambda: [[2**63 + 1, -1]], TypeError, "can't hold all of a list's items"),
-        (lambda: [[np.datetime64("3000"), np.datetime64(1, "ns")]], TypeError, "can't hold all of a list's items"),
-        (lambda: [[np.ma.masked_equal([1], 1), np.ma.masked_equal([2], 2)]], TypeError, "differ in their fill value"),
-        (lambda: 5, TypeError, "not iterable"),
-        (broken, MPI.Exception, "the disk is gone"),
+        (Store.from_local, lambda: [(1, 2), (1, threading.Lock())], TypeError, "cannot pickle this rank's sample 1"),
+        (Store.from_local, lambda: 5, TypeError, "not iterable"),
+        (Store.from_local, broken, MPI.Exception, "the disk is gone"),
+        (Store.from_dataset, broken, TypeError, "must have a length and ids"),
+        (Store.from_arrays, lambda: {"x": np.ones(2), "y": [1]}, ValueError, "same number of samples.*'x': 2, 'y': 1"),
+        (Store.from_arrays, dict, ValueError, "there must be fields"),
+        (Store.from_arrays, lambda: {"x": "abc"}, TypeError, "'x' must be an array with axes"),
+        (Store.from_arrays, lambda: {"x": (np.ones(2), [0.0, 2.0])}, TypeError, "must be integers"),
+        (Store.from_arrays, lambda: {"x": (np.ones(2), [0, 3])}, ValueError, "from 0 to its 2 rows"),
+        (Store.from_arrays, lambda: {"x": (np.ones(2), [-1, 2])}, ValueError, "from 0 to its 2 rows"),
+        (Store.from_arrays, lambda: {"x": (np.ones(2), np.array([0, 2, 1], "u8"))}, ValueError, "never fall"),
     ],
 )
-def test_bad_samples_on_one_rank_fail_on_all(samples, error, text):
+def test_bad_samples_on_one_rank_fail_on_all(make, bad, error, text):
     with pytest.raises(error if WORLD.rank == 0 else MPI.Exception, match=text):
-        Store.from_local(samples() if WORLD.rank == 0 else [])
+        make(bad() if WORLD.rank == 0 else [])
 
 
 @pytest.mark.skipif(WORLD.size < 2, reason="needs ranks that disagree")
-def test_ranks_must_agree_on_the_form():
-    with pytest.raises(ValueError, match=r"rank 0 has float64\[n\], and rank 1 has \(float64\[n\]\)"):
-        Store.from_local([(np.zeros(1),) if WORLD.rank else np.zeros(1)])
+def test_ranks_must_agree_on_the_length_of_a_data_set():
+    with pytest.raises(ValueError, match="length of the data set must be the same"):
+        Store.from_dataset([1] * WORLD.rank)

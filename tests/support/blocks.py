@@ -6,7 +6,7 @@ import os
 from typing import NamedTuple
 
 import numpy as np
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
@@ -77,8 +77,11 @@ def with_indices(arrays):
     return arrays.flatmap(lambda each: st.tuples(st.just(each), st.lists(indices(each.shape), min_size=4, max_size=4)))
 
 
-def examples(strategy, count):
-    """Collective. They are drawn first, since ranks could not follow a rank 0 that replays and shrinks."""
+def examples(strategy, count, number=None):
+    """Collective. They are drawn first, since ranks could not follow a rank 0 that replays and shrinks.
+
+    With a `number` for a seed, they are always the same.
+    """
     count = int(os.environ.get("OSC_RDMA_TEST_EXAMPLES", count // 5 if is_slow() else count))
     drawn = []
 
@@ -88,7 +91,7 @@ def examples(strategy, count):
         drawn.append(example)
 
     if WORLD.rank == 0:
-        draw()
+        (draw if number is None else seed(number)(draw))()
     return WORLD.bcast(drawn)
 
 

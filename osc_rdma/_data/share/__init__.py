@@ -1,1 +1,1 @@
-"""One copy for each host: `share` and `shared_zeros`."""
+"""One copy for each host: `share`, `share_array` and `shared_zeros`."""

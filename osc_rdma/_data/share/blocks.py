@@ -1,6 +1,7 @@
 """A block of memory for each host: one nameless file, which all ranks of the host map.
 
-Only the mappings hold it, so the kernel frees it with the last of them, and no rank has to be told.
+Only the mappings hold it, and descriptors that end with them. So the kernel frees it with the last of those, and
+no rank has to be told.
 """
 
 from __future__ import annotations
@@ -10,8 +11,12 @@ import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 
+from osc_rdma._core.collective import collective_call
+from osc_rdma._data.share import handles
 from osc_rdma._memory import capacity, files, huge_pages
 from osc_rdma._memory.view import View
 from osc_rdma._system.errors import Error
@@ -25,6 +30,15 @@ class Block(NamedTuple):
     memory: memoryview
     mapping: files.Mapping
     descriptor: int  # open only within `host_block`
+
+
+@contextlib.contextmanager
+def team_of(comm: MPI.Intracomm) -> Iterator[Team]:
+    """Collective: a `collective_call`, and its team."""
+    with collective_call(comm), contextlib.ExitStack() as stack:
+        team = Team.of(comm)
+        stack.callback(team.release)
+        yield team
 
 
 @contextlib.contextmanager
@@ -56,7 +70,7 @@ def host_block(team: Team, size: int, map_file: Callable[[int, int, int], files.
         yield agree(team.comm, take)
 
 
-def copy_on_write(team: Team, block: Block) -> memoryview:
+def copy_on_write(team: Team, block: Block) -> NDArray[np.uint8]:
     """Collective, once the block is written: from now on a write stays with its rank.
 
     If a limit on private memory refuses that to one rank, the block is read-only on all. Under strict overcommit, the
@@ -67,11 +81,15 @@ def copy_on_write(team: Team, block: Block) -> memoryview:
         block.mapping.make_private(block.descriptor)
         block.mapping.allow_writes()
 
-    with contextlib.suppress(MPI.Exception):
+    memory = block.memory
+    try:
         agree(team.comm, remap)
-        return block.memory
-    agree(team.comm, lambda: block.mapping.make_private(block.descriptor))
-    return block.memory.toreadonly()
+    except MPI.Exception:
+        agree(team.comm, lambda: block.mapping.make_private(block.descriptor))
+        memory = memory.toreadonly()
+    handles.offer(block.mapping, block.descriptor, len(memory))
+    # Given the view itself, NumPy would look through it, and let the program make a read-only block writable.
+    return np.frombuffer(memory, np.uint8)
 
 
 def _own_part(team: Team, size: int) -> range:

@@ -1,69 +1,96 @@
-"""Reductions to plain NumPy arrays, for types whose own pickles would cost each rank a copy."""
+"""Reductions to plain NumPy arrays, for types whose own pickles would hold a copy. This module needs no MPI."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from osc_rdma._data.share import subclasses
+
 _PROTOCOL = 2  # of a type's own reduction, which so holds under any later one
 _COMPRESSED = [f"{layout}_{kind}" for layout in ("csr", "csc", "bsr") for kind in ("array", "matrix")]
+_BITS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}  # types that NumPy has too, by size
 
 
-def reducers() -> dict[type, Callable[[Any], Any]]:
-    """For the libraries that the program has imported."""
-    found: dict[type, Callable[[Any], Any]] = {}
-    if masked := sys.modules.get("numpy.ma"):
-        found[masked.MaskedArray] = _reduce_masked
-    if torch := sys.modules.get("torch"):
-        found[torch.Tensor] = _reduce_tensor
-    if sparse := sys.modules.get("scipy.sparse"):
-        found |= {getattr(sparse, name): _reduce_compressed for name in _COMPRESSED}
-    return found
+def known_types() -> list[type]:
+    """Those that `reduce` always takes, of the libraries that the program has imported."""
+    names = {"numpy.ma": ["MaskedArray"], "torch": ["Tensor"], "scipy.sparse": _COMPRESSED}
+    return [
+        getattr(sys.modules[module], name) for module in names.keys() & sys.modules.keys() for name in names[module]
+    ]
+
+
+def reduce(obj: Any, protocol: int = _PROTOCOL) -> Any:
+    """For anything but a plain array. NotImplemented leaves it to its own pickling."""
+    kind = type(obj)
+    if issubclass(kind, np.ndarray):
+        masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", None)
+        if kind is masked or (masked and obj.ndim and subclasses.pickles_as(kind, masked)):
+            return _reduce_masked(obj)
+        return subclasses.reduce(obj, protocol)
+    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return _reduce_tensor(obj) if kind is sys.modules["torch"].Tensor else _reduce_tensor_subclass(obj, protocol)
+    if kind.__name__ in _COMPRESSED and kind is getattr(sys.modules.get("scipy.sparse"), kind.__name__, None):
+        return _reduce_compressed(obj)
+    return NotImplemented
 
 
 def _reduce_masked(array: Any) -> Any:
     """Arrays may have one mask or fill value between them, but each arrives with its own."""
     mask = np.ma.getmask(array)
-    return _masked, (
-        array.data,
-        False if mask is np.ma.nomask else mask.view(),
-        copy.copy(array._fill_value),
-        array.hardmask,
-    )
+    own = False if mask is np.ma.nomask else mask.copy() if array.sharedmask else mask.view()
+    return _masked, (type(array), array.data, own, copy.copy(array._fill_value), array.hardmask)
 
 
-def _masked(data: NDArray[Any], mask: Any, fill_value: Any, is_hard: bool) -> NDArray[Any]:
+def _masked(kind: type[Any], data: NDArray[Any], mask: Any, fill_value: Any, is_hard: bool) -> Any:
     array: Any = np.ma.MaskedArray(data, np.ma.nomask if mask is False else mask, hard_mask=is_hard, shrink=False)
+    array = array if type(array) is kind else array.view(kind)
     array._fill_value = fill_value  # the constructor would cast it, and a default one may not fit the dtype
-    return array  # type: ignore[no-any-return]
+    return array
 
 
 def _reduce_tensor(tensor: Any) -> Any:
     torch = sys.modules["torch"]
-    is_special = tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided
-    is_placeholder = tensor.numel() <= 1  # which modules resize at their first use; a shared one can't grow
-    if tensor.device.type != "cpu" or is_special or is_placeholder:
+    if tensor.device.type != "cpu" or tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided:
         return tensor.__reduce_ex__(_PROTOCOL)
-    data = tensor.detach().resolve_conj().resolve_neg().unsqueeze(-1)
-    data = data.as_strided(data.shape, (*data.stride()[:-1], 1)).view(torch.uint8).numpy()
-    return _tensor, (data, tensor.dtype, tuple(tensor.shape), tensor.requires_grad, vars(tensor))
+    data = tensor.detach().resolve_conj().resolve_neg().view(getattr(torch, _BITS[tensor.element_size()])).numpy()
+    # Modules resize a placeholder at its first use, and a shared tensor can't grow.
+    values = data if data.size > 1 else data.reshape(-1).tobytes()
+    return _tensor, (values, tensor.dtype, data.shape, tensor.requires_grad, vars(tensor))
 
 
-def _tensor(data: NDArray[Any], dtype: Any, shape: tuple[int, ...], requires_grad: bool, state: dict[str, Any]) -> Any:
-    if not data.flags.writeable:
+def _tensor(values: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool, state: dict[str, Any]) -> Any:
+    torch = sys.modules["torch"]  # loading the dtype has imported it
+    if isinstance(values, bytes):
+        tensor = torch.tensor([*values], dtype=torch.uint8).view(dtype) if values else torch.empty(0, dtype=dtype)
+        tensor = tensor.reshape(shape)
+    elif values.flags.writeable:
+        tensor = torch.from_numpy(values).view(dtype)
+    else:
         raise MemoryError(
             "tensors have no read-only form, and a limit on private memory (ulimit -d, or strict overcommit) "
             "refuses a copy-on-write mapping of this size"
         )
-    tensor = sys.modules["torch"].frombuffer(np.ascontiguousarray(data), dtype=dtype).reshape(shape).detach()
+    tensor = tensor.detach()
     vars(tensor).update(state)
     return tensor.requires_grad_(requires_grad)
+
+
+def _reduce_tensor_subclass(tensor: Any, protocol: int) -> Any:
+    """PyTorch reduces one to a call that makes a plain tensor from its whole storage, its class, and its state."""
+    reduction = tensor.__reduce_ex__(protocol)
+    if getattr(reduction[0], "__name__", "") != "_rebuild_from_type_v2":
+        return reduction
+    rebuild, (make, kind, _, state), *rest = reduction
+    if make.__name__ not in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+        return reduction
+    make, arguments = _reduce_tensor(tensor.as_subclass(sys.modules["torch"].Tensor))
+    return rebuild, (make, kind, arguments, state), *rest
 
 
 def _reduce_compressed(matrix: Any) -> Any:

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
+import copyreg
 import functools
+import gc
+import io
 import math
 import operator
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any, SupportsIndex, TypeVar, cast
+import pickle
+from collections.abc import Sequence
+from typing import Any, NamedTuple, SupportsIndex, TypeVar, cast
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import DTypeLike, NDArray
 
-from osc_rdma._core.collective import collective_call, require_equal
-from osc_rdma._data.share import pickling
-from osc_rdma._data.share.blocks import Block, copy_on_write, host_block
+from osc_rdma._core.collective import require_equal
+from osc_rdma._data.share import pickling, reducers
+from osc_rdma._data.share.blocks import Block, copy_on_write, host_block, team_of
+from osc_rdma._data.share.placement import Layout, Place, lay_out
 from osc_rdma._memory.arrays import shareable_form
 from osc_rdma._memory.files import Mapping
 from osc_rdma._memory.segments import SharedBlock
+from osc_rdma._system import defaults
 from osc_rdma._system.errors import Error
 from osc_rdma._system.package_lock import locked
 from osc_rdma._team.agreement import agree, broadcast, gather_values
@@ -27,22 +32,28 @@ from osc_rdma._team.team import Team
 
 _T = TypeVar("_T")
 _MESSAGE = 256 << 20  # bytes; an MPI's counts may have 32 bits
+_ALIGNMENT = 64
+
+
+class _Pickled(NamedTuple):
+    stream: memoryview
+    layout: Layout
 
 
 @locked
 def share(obj: _T | None, comm: MPI.Intracomm = MPI.COMM_WORLD, root: SupportsIndex = 0) -> _T:
     """Collective: `comm.bcast`, but a page of the arrays in `obj` exists once a host, until a rank writes it."""
 
-    def prepare() -> tuple[int, pickling.Pickled | None]:
+    def prepare() -> tuple[int, _Pickled | None]:
         if not 0 <= (sender := operator.index(root)) < team.size:
             raise Error(MPI.ERR_ROOT, f"the root {sender} is not among the ranks 0..{team.size - 1}")
-        return sender, pickling.dump(obj) if team.rank == sender else None
+        return sender, _dump(obj) if team.rank == sender else None
 
-    with _team_of(comm) as team:
+    with team_of(comm) as team:
         sender, pickled = agree(team.comm, prepare)
         require_equal("the root", gather_values(team.comm, sender))
-        length, extents, size = broadcast(
-            team.comm, pickled and (len(pickled.stream), pickled.extents, pickled.size), sender
+        length, places, size = broadcast(
+            team.comm, pickled and (len(pickled.stream), pickled.layout.places, pickled.layout.size), sender
         )
         with host_block(team, size, Mapping) as block:
             stream = agree(team.comm, lambda: _write(pickled, block) if pickled else memoryview(bytearray(length)))
@@ -50,7 +61,7 @@ def share(obj: _T | None, comm: MPI.Intracomm = MPI.COMM_WORLD, root: SupportsIn
             if team.spans_hosts:
                 _send_to_hosts(team, block.memory, sender)
             memory = copy_on_write(team, block)
-        return cast("_T", agree(team.comm, lambda: pickling.load(stream, extents, memory)))
+        return cast("_T", agree(team.comm, lambda: _load(stream, places, memory)))
 
 
 @locked
@@ -58,7 +69,7 @@ def shared_zeros(
     shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike = float, comm: MPI.Intracomm = MPI.COMM_WORLD
 ) -> NDArray[Any]:
     """Collective: like `numpy.zeros`, but the ranks of a host get the same memory."""
-    with _team_of(comm) as team:
+    with team_of(comm) as team:
         lengths, kind = form = agree(team.comm, lambda: shareable_form(shape, dtype))
         require_equal("the shape and dtype", gather_values(team.comm, form))
         map_file = functools.partial(SharedBlock, merges=False)
@@ -66,24 +77,53 @@ def shared_zeros(
             return np.ndarray(lengths, kind, block.memory)
 
 
-@contextlib.contextmanager
-def _team_of(comm: MPI.Intracomm) -> Iterator[Team]:
-    with collective_call(comm), contextlib.ExitStack() as stack:
-        team = Team.of(comm)
-        stack.callback(team.release)
-        yield team
+def _dump(obj: object) -> _Pickled:
+    """A program's own `MPI.pickle` takes the place of our pickler."""
+    if gc.get_referents(MPI.pickle)[:2] == [pickle.dumps, pickle.loads]:  # mpi4py has no getter for them
+        pickler = pickling.Pickler(file := io.BytesIO())
+        pickler.dump(obj)
+        return _Pickled(file.getbuffer(), pickler.take_layout(_ALIGNMENT))
+    if not _has_out_of_band():
+        return _Pickled(memoryview(MPI.pickle.dumps(obj)), Layout([], [], 0))
+    # Any pickler looks into `copyreg`. What the reducers give is right in other threads' pickles too.
+    added = [kind for kind in reducers.known_types() if kind not in copyreg.dispatch_table]
+    copyreg.dispatch_table.update(dict.fromkeys(added, reducers.reduce))
+    try:
+        stream, buffers = MPI.pickle.dumps_oob(obj)
+    finally:
+        for kind in added:
+            del copyreg.dispatch_table[kind]
+    return _Pickled(memoryview(stream), lay_out([pickling.as_bytes(each) for each in buffers], _ALIGNMENT))
 
 
-def _write(pickled: pickling.Pickled, block: Block) -> memoryview:
+def _has_out_of_band() -> bool:
+    """Whether the functions of `MPI.pickle` take the arguments for that."""
+    try:
+        MPI.pickle.loads_oob(*MPI.pickle.dumps_oob(None))
+    except TypeError:
+        return False
+    return True
+
+
+def _load(stream: memoryview, places: list[Place], block: NDArray[np.uint8]) -> Any:
+    obj = MPI.pickle.loads_oob(stream, pickling.buffers(places, block)) if places else MPI.pickle.loads(stream)
+    if defaults.profile is not None:
+        from osc_rdma._diagnosis.profile import shares
+
+        shares.note(obj, block)
+    return obj
+
+
+def _write(pickled: _Pickled, block: Block) -> memoryview:
     """Return what is left to send."""
-    for array, extent in zip(pickled.arrays, pickled.extents, strict=True):
+    for offset, array in pickled.layout.parts:
         if not array.flags.c_contiguous:
-            np.ndarray(array.shape, array.dtype, block.memory, extent.start)[...] = array
+            np.ndarray(array.shape, array.dtype, block.memory, offset)[...] = array
             continue
         # Through the file: where the pages are small, a store would take a fault for each.
         data, done = array.reshape(-1).view(np.uint8), 0
         while done < array.nbytes:
-            done += os.pwrite(block.descriptor, data[done:].data, extent.start + done)
+            done += os.pwrite(block.descriptor, data[done:].data, offset + done)
     return pickled.stream
 
 

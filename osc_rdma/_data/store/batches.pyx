@@ -1,6 +1,6 @@
 """Read a batch of samples in two steps: their rows of the owners' indices, and then their bytes.
 
-forms.py has the owners' layout. This module needs no MPI.
+layout.py has the owners' layout. This module needs no MPI.
 """
 
 cimport cython
@@ -14,6 +14,7 @@ from libc.string cimport memcpy
 from osc_rdma._data.access cimport Access
 from osc_rdma._data.array.distribution cimport MOST_AXES, Distribution, Location, descend, from_start
 from osc_rdma._data.store.pieces cimport Piece, get_pieces
+from osc_rdma._data.store.records cimport ALIGNMENT, load_record
 from osc_rdma._memory.new_array cimport new_array
 from osc_rdma._system.atomics cimport i64, now
 from osc_rdma._system.package_lock cimport package_lock
@@ -23,6 +24,7 @@ from collections import namedtuple
 import numpy as np
 
 from osc_rdma._data.store import masks
+from osc_rdma._data.store.forms import Field
 from osc_rdma._datatypes.dtypes import canonical
 
 cnp.import_array()
@@ -33,6 +35,7 @@ cdef enum:
 
 Joined = namedtuple("Joined", ["values", "offsets"], module=__name__)
 cdef object new_tuple = tuple.__new__  # a named tuple's own constructor is bytecode
+cdef object RECORDS = Field(np.dtype(np.uint8), ())
 cdef cnp.dtype INT64 = np.dtype(np.int64)
 
 
@@ -50,19 +53,21 @@ cdef inline bytearray new_pieces(i64 count):
 
 @cython.final
 @cython.internal
-cdef class Column:
-    """One field of all samples."""
+cdef class StoredField:
+    """One field of all samples. A record's rows are its bytes."""
 
     cdef cnp.dtype dtype
     cdef int ndim                         # of a sample's array
     cdef cnp.npy_intp[MOST_AXES] shape    # from its second axis on
     cdef i64 row_bytes
     cdef i64 length                       # in all samples, or VARIES
-    cdef int place                        # of a length that varies, in a row of the index
+    cdef i64 place                        # its word in the index; if fixed, a sample's bytes in earlier such fields
+    cdef bint has_records, is_scalar
 
-    def __init__(self, field, length, int place):
-        self.dtype, self.row_bytes, self.place = canonical(field.dtype), field.row_bytes, place
-        self.length = VARIES if length is None else length
+    def __init__(self, field, length, i64 place):
+        self.has_records, field = field is None, field or RECORDS
+        self.dtype, self.row_bytes, self.is_scalar = canonical(field.dtype), field.row_bytes, field.is_scalar
+        self.length, self.place = VARIES if length is None else length, place
         self.ndim = 0 if field.row_shape is None else 1 + len(field.row_shape)
         for axis in range(1, self.ndim):
             self.shape[axis] = field.row_shape[axis - 1]
@@ -72,6 +77,19 @@ cdef class Column:
         memcpy(shape, self.shape, ndim * sizeof(cnp.npy_intp))
         shape[0] = length
         return new_array(self.dtype, ndim, shape, data)
+
+    cdef inline object value(self, cnp.ndarray joined, i64 start, i64 length):
+        """That of one sample, from its rows."""
+        cdef char *data = cnp.PyArray_BYTES(joined) + start * self.row_bytes
+        if self.has_records:
+            return load_record(data, length, joined)
+        if self.is_scalar:
+            if cnp.PyArray_ISSTRING(joined):
+                return cnp.PyArray_GETITEM(joined, data)
+            return cnp.PyArray_ToScalar(data, joined)
+        array = self.array(self.ndim, length, data)
+        cnp.set_array_base(array, joined)
+        return array
 
 
 @cython.final
@@ -84,17 +102,17 @@ cdef class Catalogue:
     cdef bint has_masks
     cdef list keys, columns  # the hidden fields come last
     cdef i64 width           # words in a row of the index
-    cdef i64 sample_bytes    # if there is no index
 
     def __init__(self, Distribution ids not None, form, lengths):
         self.ids, self.form, self.lengths, self.container = ids, form, lengths, form.container
         self.keys, self.columns, self.has_masks = list(form.fields), [], masks.Hidden in map(type, form.fields)
+        cdef i64 fixed_bytes = 0
+        cdef StoredField column
         for key, field in form.fields.items():
-            if lengths[key] is None:
-                self.width = max(self.width, 1) + 1
-            else:
-                self.sample_bytes += lengths[key] * field.row_bytes
-            self.columns.append(Column(field, lengths[key], self.width - 1))
+            column = StoredField(field, lengths[key], self.width if lengths[key] is None else fixed_bytes)
+            self.width += column.length == VARIES
+            fixed_bytes += max(column.length, 0) * column.row_bytes
+            self.columns.append(column)
 
     def __reduce__(self):
         return Catalogue, (self.ids, self.form, self.lengths)
@@ -120,7 +138,8 @@ cdef class Batch:
     cdef bint overlaps
     cdef Access access         # of the current step. Waiters hold it, since another thread may replace it
     cdef i64 count
-    cdef bytearray samples     # a `Piece` for each: its row of the index; without an index, its bytes
+    cdef bytearray samples     # a `Piece` for each: its row of the index, and the next
+    cdef cnp.ndarray numbers   # of each sample at its owner
     cdef cnp.ndarray rows
     cdef list values, offsets  # for each field; None during the first step
 
@@ -128,7 +147,7 @@ cdef class Batch:
         self.catalogue, self.owners, self.overlaps = catalogue, owners, overlaps
         cdef cnp.ndarray numbers = numbers_of(ids, catalogue.ids.axes[0].parts.count)
         self.count = cnp.PyArray_SIZE(numbers)
-        self.rows = new_words(self.count * catalogue.width)
+        self.numbers, self.rows = new_words(self.count), new_words(self.count * 2 * catalogue.width)
         self.samples = new_pieces(self.count)
         self.locate(words_of(numbers))
         cdef i64 deadline = now() + PATIENCE if overlaps else 0
@@ -138,60 +157,71 @@ cdef class Batch:
 
     cdef int locate(self, const i64 *ids) except -1:
         cdef Distribution distribution = self.catalogue.ids
-        cdef i64 width = self.catalogue.width, size = 8 * width or self.catalogue.sample_bytes, index, item
+        cdef i64 row = 8 * self.catalogue.width, index, item
         cdef Piece *samples = <Piece *><char *>self.samples
-        cdef i64 *rows = words_of(self.rows)
+        cdef char *rows = <char *>words_of(self.rows)
         cdef Location place
         for index in range(self.count):
             item, place = from_start(&distribution.axes[0].parts, ids[index]), Location(0, 0)
             if item < 0:
                 refuse(ids[index], distribution.shape[0])
             descend(&place, &distribution.axes[0], item)
-            samples[index] = Piece(place.element * size, size, <char *>(rows + index * width), place.owner, NULL)
+            words_of(self.numbers)[index] = place.element
+            samples[index] = Piece(place.element * row, 2 * row, rows + index * 2 * row, place.owner, NULL)
         return 0
+
+    cdef inline i64 length_of(self, StoredField column, i64 index) noexcept:
+        cdef i64 width = self.catalogue.width
+        cdef const i64 *row = words_of(self.rows) + index * 2 * width
+        return row[width + column.place] - row[column.place] if column.length == VARIES else column.length
 
     cdef int get_values(self) except -1:
         """Once the rows are here."""
         cdef list columns = self.catalogue.columns
         cdef list offsets = [self.offsets_of(column) for column in columns]
         cdef list values = []
-        cdef i64 fields = len(columns), width = self.catalogue.width, field, index, offset
+        cdef i64 fields = len(columns), width = self.catalogue.width, field, index, owned
+        cdef const i64 *firsts = self.catalogue.ids.axes[0].parts.starts
         cdef const i64 *starts
         cdef char *data
-        cdef Column column
+        cdef StoredField column
         cdef Piece *piece
-        for field in range(fields):
-            column = columns[field]
-            values.append(column.array(max(column.ndim, 1), words_of(offsets[field])[self.count], NULL))
         cdef bytearray room = new_pieces(self.count * fields)
         cdef Piece *pieces = <Piece *><char *>room
         cdef const Piece *samples = <Piece *><char *>self.samples
         for field in range(fields):
-            column, starts, data = columns[field], words_of(offsets[field]), <char *>words_of(values[field])
+            column, starts = columns[field], words_of(offsets[field])
+            values.append(column.array(max(column.ndim, 1), starts[self.count], NULL))
+            data = <char *>words_of(values[field])
             for index in range(self.count):
                 piece = &pieces[index * fields + field]
-                if field:
-                    offset = (piece - 1).offset + (piece - 1).size
+                piece.owner, piece.to = samples[index].owner, data + starts[index] * column.row_bytes
+                piece.size = self.length_of(column, index) * column.row_bytes
+                if column.length == VARIES:
+                    piece.offset = words_of(self.rows)[index * 2 * width + column.place] * column.row_bytes
                 else:
-                    offset = words_of(self.rows)[index * width] if width else samples[index].offset
-                piece.offset, piece.owner = offset, samples[index].owner
-                piece.size = (starts[index + 1] - starts[index]) * column.row_bytes
-                piece.to = data + starts[index] * column.row_bytes
+                    owned = firsts[piece.owner + 1] - firsts[piece.owner]
+                    piece.offset = 8 * width * (owned + 1) + owned * column.place
+                    piece.offset += words_of(self.numbers)[index] * piece.size
         access = self.get(pieces, self.count * fields, values)
         if self.values is None:  # or another thread was quicker
             self.access, self.values, self.offsets = access, values, offsets
         return 0
 
-    cdef cnp.ndarray offsets_of(self, Column column):
+    cdef cnp.ndarray offsets_of(self, StoredField column):
+        """Where each sample's rows go. Records lie apart, so that their arrays are aligned."""
         cdef cnp.ndarray offsets = new_words(self.count + 1)
         cdef i64 *starts = words_of(offsets)
-        cdef const i64 *rows = words_of(self.rows)
-        cdef i64 index, length, width = self.catalogue.width
+        cdef i64 index, spare = ALIGNMENT - 1 if column.has_records else 0
         starts[0] = 0
         for index in range(self.count):
-            length = rows[index * width + column.place] if column.length == VARIES else column.length
-            starts[index + 1] = starts[index] + length
+            starts[index + 1] = (starts[index] + self.length_of(column, index) + spare) & ~spare
         return offsets
+
+    cdef inline object value_of(self, i64 field, i64 index):
+        cdef StoredField column = <StoredField>self.catalogue.columns[field]
+        cdef i64 start = words_of(self.offsets[field])[index]
+        return column.value(<cnp.ndarray>self.values[field], start, self.length_of(column, index))
 
     cdef Access get(self, Piece *pieces, i64 count, held):
         cdef Access access = self.owners.begin(self.overlaps)
@@ -219,27 +249,29 @@ cdef class Batch:
 
     @cython.binding(True)
     def wait(self):
-        """Each field's values joined, with their offsets, once they are here."""
+        """Once they are here: each regular field's values joined, with their offsets, and a list for each other."""
+        cdef list columns = self.catalogue.columns, fields = []
+        cdef i64 field, index
         self.advance(True)
-        return self.catalogue.contain(tuple([new_tuple(Joined, pair) for pair in zip(self.values, self.offsets)]))
+        for field in range(len(columns)):
+            if (<StoredField>columns[field]).has_records:
+                fields.append([self.value_of(field, index) for index in range(self.count)])
+            else:
+                fields.append(new_tuple(Joined, (self.values[field], self.offsets[field])))
+        return self.catalogue.contain(tuple(fields))
 
     @cython.binding(True)
     def apart(self):
         """A list of the samples, whose arrays are views of the joined ones."""
-        cdef list columns = self.catalogue.columns, samples = []
-        cdef i64 fields = len(columns), index, field
-        cdef const i64 *starts
-        cdef Column column
+        cdef list samples = []
+        cdef i64 fields = len(self.catalogue.columns), index, field
         self.advance(True)
         for index in range(self.count):
             sample = PyTuple_New(fields)
             for field in range(fields):
-                column, joined, starts = columns[field], self.values[field], words_of(self.offsets[field]) + index
-                array = column.array(column.ndim, starts[1] - starts[0],
-                                     <char *>words_of(joined) + starts[0] * column.row_bytes)
-                cnp.set_array_base(array, joined)
-                Py_INCREF(array)  # the tuple takes it
-                PyTuple_SET_ITEM(sample, field, array)
+                value = self.value_of(field, index)
+                Py_INCREF(value)  # the tuple takes it
+                PyTuple_SET_ITEM(sample, field, value)
             samples.append(self.catalogue.contain(sample))
         return samples
 

@@ -37,8 +37,9 @@ def stacked(parts: list[NDArray[Any]]) -> NDArray[Any]:
     return _masked(array.data, np.ma.getmaskarray(array), _fill_of(masked[0]), _hardness_of(masked[0]))
 
 
-def hidden_columns(key: Hashable, column: list[NDArray[Any]]) -> dict[Hashable, list[NDArray[Any]]]:
-    return {Hidden(key, part): list(map(take, column)) for part, take in _PARTS.items()}
+def hidden_parts(key: Hashable) -> dict[Hashable, Callable[[Any], Any]]:
+    """For each hidden field, what takes its value from a masked or plain array."""
+    return {Hidden(key, part): take for part, take in _PARTS.items()}
 
 
 def joined(fields: dict[Hashable, Any]) -> dict[Hashable, Any]:

@@ -1,32 +1,71 @@
-"""Take a sample apart into arrays. What an array would not hold in full is refused. This module needs no MPI."""
+"""Find the fields of a sample, and which of their values an array holds in full. This module needs no MPI."""
 
 from __future__ import annotations
 
 import array as stdlib_array
+import contextlib
 import copyreg
 import functools
 import pickle
 from collections import namedtuple
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from osc_rdma._data.store.forms import WHOLE, Field, Form
 from osc_rdma._data.store.masks import is_masked, stacked, without_default_fill
 
+PICKLING_ERRORS = pickle.PicklingError, TypeError, AttributeError
 _NUMBERS = {bool, int, float, complex}
+_SCALARS = *_NUMBERS, np.generic, str, bytes
 _ONLY_VALUES = *_NUMBERS, np.generic, np.memmap, np.matrix, range, bytearray, memoryview, stdlib_array.array
 
 
-def taken_apart(sample: Any) -> tuple[type | None, dict[Hashable, NDArray[Any]]]:
-    """Its container, and its fields."""
+def outline_of(sample: Any) -> Form:
+    """Its container and its keys, with None for each field."""
     if isinstance(sample, Mapping):
-        return dict, {key: _array_of(value) for key, value in sample.items()}
+        return Form(dict, dict.fromkeys(sample))
     if isinstance(sample, tuple):
         container = _portable(sample.__class__) if hasattr(sample, "_fields") else tuple
-        return container, dict(enumerate(map(_array_of, sample)))
-    return None, {0: _array_of(sample)}
+        return Form(container, dict.fromkeys(range(len(sample))))
+    return WHOLE
+
+
+def field_of(value: Any) -> Field | None:
+    if (array := array_of(value)) is None:
+        return None
+    return Field(array.dtype, array.shape[1:] if array.ndim else None, isinstance(value, _SCALARS), is_masked(array))
+
+
+def common_field(first: Field | None, second: Field | None) -> Field | None:
+    if not (first and second and first[:2] == second[:2]):
+        return None
+    return Field(*first[:2], first.is_scalar and second.is_scalar, first.is_masked or second.is_masked)
+
+
+def array_of(value: Any) -> NDArray[Any] | None:
+    """A plain or masked array of elements of a fixed size; or None, if that would lose part of the value."""
+    try:
+        return _array_of(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None
+
+
+def picklable(value: Any) -> Any:
+    """The value, with plain containers and arrays in place of those mappings, tuples and buffers that don't pickle."""
+    with contextlib.suppress(*PICKLING_ERRORS):
+        pickle.dumps(value, 5, buffer_callback=lambda _: None)
+        return value
+    container, fields = outline_of(value)
+    if container is None:
+        return value if (array := array_of(value)) is None else array
+    return contained(container, fields, [picklable(value[key]) for key in fields])
+
+
+def contained(container: Any, keys: Iterable[Hashable], values: Iterable[Any]) -> Any:
+    return dict(zip(keys, values, strict=True)) if container is dict else tuple.__new__(container, values)
 
 
 class _StandIn(type):
@@ -50,7 +89,7 @@ def _portable(kind: Any) -> Any:
     """A named tuple's class; or if other processes can't import that, as with pandas' rows, one with its fields."""
     try:
         pickle.dumps(kind)
-    except (pickle.PicklingError, AttributeError):
+    except PICKLING_ERRORS:
         return _stand_in(kind.__name__, kind._fields)
     return kind
 
@@ -68,25 +107,22 @@ def _array_of(value: Any) -> NDArray[Any]:
         or (type(value) is np.ma.MaskedArray and _is_only_values(value.data))
     ):
         array = without_default_fill(value)
-    elif not (array := np.asarray(value)).dtype.hasobject and not _is_only_values(value):
-        raise TypeError(
-            f"a store keeps only the values of a field, and would drop the rest of this {type(value).__name__}: "
-            "convert it to a plain array, and give what else you need fields of its own"
-        )
+    elif _is_only_values(value):
+        array = np.asarray(value)
+    else:
+        raise TypeError("an array would drop part of the value")
     if array.dtype.hasobject or not array.itemsize:
-        rule = "a field of a sample must be an array whose elements have a fixed size"
-        raise TypeError(f"{rule}, not one of {array.dtype}")
+        raise TypeError("the elements have no fixed size")
     return array
 
 
 def _is_only_values(value: Any) -> bool:
     if isinstance(value, (str, bytes)):  # NumPy takes zeros at the end for padding
-        return value[-1:] not in ("\0" if isinstance(value, str) else b"\0",)
+        return value[-1:] not in ("\0" if isinstance(value, str) else b"\0",) and not getattr(value, "__dict__", None)
     if isinstance(value, _ONLY_VALUES):
         return True
-    if isinstance(value, np.ndarray):
-        return not getattr(value, "__dict__", None)  # where a subclass has its unit, say
-    return hasattr(value, "__dlpack__")
+    # A subclass has its unit, say, among its attributes.
+    return hasattr(type(value), "__dlpack__") and not getattr(value, "__dict__", None)
 
 
 def _stacked(items: Sequence[Any]) -> NDArray[Any]:
@@ -99,7 +135,7 @@ def _stacked(items: Sequence[Any]) -> NDArray[Any]:
     array = stacked(parts) if any(map(is_masked, parts)) else np.array(parts)
     for index, part in enumerate(parts):
         if part.dtype != array.dtype and not _holds(array[index, ...], part):
-            raise TypeError(f"an array of {array.dtype} can't hold all of a list's items, one of which is {part!r}")
+            raise TypeError("no dtype holds all items")
     return array
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Store:
     """A read-only data set that is spread over ranks. Any of them, and any of their workers, can read any sample.
 
-    A sample is an array, or a tuple or dict of arrays, whose first axes may differ in length from sample to sample.
+    A sample is anything that pickles. The items of a tuple or a dict are its fields.
     """
 
     __module__ = "osc_rdma"
@@ -30,15 +30,31 @@ class Store:
     _owners: Holder | Client
 
     def __init__(self) -> None:
-        raise TypeError("a Store is made by Store.from_local(samples, comm)")
+        raise TypeError("a Store is made by Store.from_local, Store.from_dataset or Store.from_arrays")
 
     @classmethod
     def from_local(cls, samples: Iterable[Any], comm: MPI.Intracomm | None = None) -> Self:
         """Collective: join copies of the ranks' samples, in the order of rank. The default is `MPI.COMM_WORLD`."""
-        from osc_rdma._data.store.creation import create
+        from osc_rdma._data.store import creation, shards
 
         self = cls.__new__(cls)
-        self._catalogue, self._owners = create(samples, comm)
+        self._catalogue, self._owners = creation.create(lambda: shards.of_samples(samples), comm)
+        return self
+
+    @classmethod
+    def from_dataset(cls, dataset: Any, comm: MPI.Intracomm | None = None) -> Self:
+        """Collective: `store[i]` is `dataset[i]`. All ranks give the same data set, and each loads its share."""
+        from osc_rdma._data.store import creation
+
+        return cls.from_local(creation.own_samples(dataset, comm), comm)
+
+    @classmethod
+    def from_arrays(cls, fields: Any, comm: MPI.Intracomm | None = None) -> Self:
+        """Collective: `from_local`, from a dict or tuple of columns: arrays, lists, or pairs `(values, offsets)`."""
+        from osc_rdma._data.store import creation, shards
+
+        self = cls.__new__(cls)
+        self._catalogue, self._owners = creation.create(lambda: shards.of_arrays(fields), comm)
         return self
 
     def __len__(self) -> int:
@@ -52,7 +68,7 @@ class Store:
         return Batch(self._catalogue, self._owners, ids, False).apart()
 
     def take(self, ids: ArrayLike) -> Any:
-        """Like one sample, with a pair `(values, offsets)` for each array: `values[offsets[i]:offsets[i + 1]]`."""
+        """Like one sample, with a pair `(values, offsets)` for each regular field, and a list for each other."""
         return Batch(self._catalogue, self._owners, ids, False).wait()
 
     def take_async(self, ids: ArrayLike) -> Batch:

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from osc_rdma._diagnosis import output
-from osc_rdma._diagnosis.profile import timing
+from osc_rdma._diagnosis.profile import shares, timing
 
 _MOST_LINES, _MOST_PEERS = 20, 10
 _HINTED_FROM = 100  # calls or transfers
 _SMALL = 256  # bytes of a call
 _FIGURES = "calls", "bytes", "nanoseconds", "unshared", "lone_flushes"
-Summary = dict[tuple[str, str] | int, Counter[str]]  # figures by place and call, and by peer
+Summary = dict[tuple[str, str] | int | str, Counter[str]]  # figures by place and call, by peer, and by place of `share`
 
 
 def of_this_rank() -> Summary:
     lines = [((output.place(site.key), name), tally) for (site, name), tally in list(timing.lines.items())]
     tallies: list[tuple[tuple[str, str] | int, timing.Tally]] = [*lines, *timing.peers.items()]
-    return {key: Counter({name: getattr(tally, name) for name in _FIGURES}) for key, tally in tallies}
+    summary: Summary = {key: Counter({name: getattr(tally, name) for name in _FIGURES}) for key, tally in tallies}
+    return joined(summary, shares.by_place)
 
 
-def joined(first: Summary, second: Summary) -> Summary:
+def joined(first: Summary, second: Mapping[Any, Counter[str]]) -> Summary:
     for key, figures in second.items():
         first.setdefault(key, Counter()).update(figures)
     return first
@@ -30,9 +32,11 @@ def joined(first: Summary, second: Summary) -> Summary:
 def table(total: Summary) -> list[str]:
     calls = {key: figures for key, figures in total.items() if isinstance(key, tuple)}
     lines = {f"{place} {call}": figures for (place, call), figures in calls.items()}
-    peers = {f"rank {key}": figures for key, figures in total.items() if key not in calls and any(figures.values())}
+    peers = {f"rank {key}": figures for key, figures in total.items() if type(key) is int and any(figures.values())}
     hints = [f"hint: {place}: {hint}" for (place, call), figures in calls.items() for hint in _hints(call, figures)]
-    return [*_rows(lines, "line", "calls", _MOST_LINES), *_rows(peers, "peer", "transfers", _MOST_PEERS), *hints]
+    shared = [shares.line(place, figures) for place, figures in total.items() if isinstance(place, str)]
+    rows = [*_rows(lines, "line", "calls", _MOST_LINES), *_rows(peers, "peer", "transfers", _MOST_PEERS)]
+    return [*rows, *shared, *hints]
 
 
 def _rows(rows: dict[str, Counter[str]], title: str, counted: str, most: int) -> Iterator[str]:

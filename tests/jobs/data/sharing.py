@@ -5,6 +5,7 @@ import gc
 import pickle
 import resource
 import tempfile
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,7 @@ def tensors():
     import torch
 
     tensor_bounds()
+    tied_tensors()
 
     def make():
         torch.manual_seed(0)
@@ -87,11 +89,30 @@ def tensors():
     torch.optim.SGD(model.parameters(), lr=WORLD.rank).step()
     WORLD.Barrier()
     torch.testing.assert_close(model.weight.detach(), start - WORLD.rank)
+    large = torch.empty(16 * MIB)
     with limited_to(resource.RLIMIT_DATA, status_bytes("VmData") + 32 * MIB), fails_with(MPI.ERR_NO_MEM, "ulimit -d"):
-        osc_rdma.share(torch.zeros(1).expand(16 * MIB))
+        osc_rdma.share(large)
     MPI.pickle.__init__(lambda *args, **kwargs: pickle.dumps(*args, **kwargs), pickle.loads)
     weights, turned = osc_rdma.share([torch.ones(MIB), torch.arange(6).reshape(2, 3).T])
     assert is_shared(weights.data_ptr()) and weights.sum() == MIB and turned.tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+def tied_tensors():
+    import torch
+
+    global Picture
+
+    class Picture(torch.Tensor):
+        pass
+
+    weights = torch.arange(12.0).reshape(3, 4).bfloat16()
+    picture = weights[1:].as_subclass(Picture)
+    picture.mode = "grey"
+    given = [weights, weights.detach(), weights.T, weights[0].expand(5, 4), picture]
+    first, tied, turned, repeated, picture = osc_rdma.share(given)
+    first[:2, 1] = -1
+    assert [tied[1, 1], turned[1, 0], repeated[4, 1], picture[0, 1]] == [-1] * 4 and weights.min() == 0
+    assert (type(picture), picture.mode, repeated.stride()) == (Picture, "grey", (0, 1))
 
 
 def tensor_bounds():
@@ -108,13 +129,36 @@ def tensor_bounds():
     assert values.tolist() == [0, 0, 0, 1]
 
 
+def from_other_formats():
+    """No rank makes a private copy."""
+    import h5py
+    import zarr
+
+    whole = np.arange(8 * MIB).reshape(-1, 1024)
+    with tempfile.TemporaryDirectory() as own:
+        folder = Path(WORLD.bcast(own))
+        if WORLD.rank == 0:
+            np.save(folder / "a.npy", whole)
+            zarr.save(folder / "a.zarr", whole)
+            with h5py.File(folder / "a.h5", "w") as file:
+                file.create_dataset("a", data=whole, chunks=(100, 300))
+        WORLD.Barrier()
+        for source in (folder / "a.npy", h5py.File(folder / "a.h5", locking=False)["a"], zarr.open(folder / "a.zarr")):
+            tracemalloc.start()
+            array = osc_rdma.share_array(source)
+            assert tracemalloc.get_traced_memory()[1] < whole.nbytes / 2
+            tracemalloc.stop()
+            assert is_shared(array.ctypes.data) and np.array_equal(array, whole)
+        WORLD.Barrier()
+
+
 def returned():
     size = 200 * MIB
     osc_rdma.share(0)
     gc.disable()  # no cycle may hold the memory
     before, usage = shared_on_host(), Usage.now()
     for make in (
-        lambda: osc_rdma.share([np.broadcast_to(np.uint8(0), size)])[0],
+        lambda: osc_rdma.share([np.zeros(size, "u1")])[0],
         lambda: osc_rdma.shared_zeros(size, "u1"),
     ):
         view = make()[-10:]
@@ -152,23 +196,24 @@ def over_2_gib():
 
 def shortage():
     osc_rdma.share(0)
-    before = Usage.now()
+    before, ones = Usage.now(), np.ones(16 * MIB)
     for kind, limit, text in [
         (resource.RLIMIT_AS, status_bytes("VmSize") + 32 * MIB, "ulimit -v"),
         (resource.RLIMIT_FSIZE, 32 * MIB, "ulimit -f"),
     ]:
         with limited_to(kind, limit):
             with fails_with(MPI.ERR_NO_MEM, text):
-                osc_rdma.share(np.broadcast_to(0.0, 16 * MIB))
+                osc_rdma.share(ones)
             with fails_with(MPI.ERR_NO_MEM, text):
                 osc_rdma.shared_zeros(16 * MIB)
     with limited_to(resource.RLIMIT_DATA, status_bytes("VmData") + 32 * MIB):
-        table = osc_rdma.share(np.broadcast_to(1.0, 16 * MIB))
+        table = osc_rdma.share(ones)
     assert table.sum() == 16 * MIB
     with pytest.raises(ValueError, match="WRITEABLE"):
         table.flags.writeable = True
+    del table
     assert before.growth().descriptors == 0
     assert osc_rdma.share(np.ones(1)) == 1
 
 
-play(scipy_and_pandas, tensors, returned, no_communicator_leaks, over_2_gib, shortage)
+play(scipy_and_pandas, tensors, from_other_formats, returned, no_communicator_leaks, over_2_gib, shortage)

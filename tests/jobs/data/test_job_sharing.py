@@ -24,3 +24,16 @@ def test_an_object_over_2_gib_is_shared_across_hosts_with_no_private_copy():
 
 def test_a_shortage_on_one_host_raises_on_all():
     assert_finished(run_program("sharing", 2, "shortage", two_hosts=()))
+
+
+def test_an_array_is_read_from_npy_hdf5_and_zarr_in_slabs():
+    assert_finished(run_program("sharing", 2, "from_other_formats"))
+
+
+@pytest.mark.parametrize(("ranks", "kind"), [(2, "arrays"), pytest.param(1, "tensors", marks=needs_torch)])
+def test_a_spawned_worker_maps_what_it_is_handed_with_its_ranks_writes(ranks, kind):
+    assert_finished(run_program("handed_arrays", ranks, kind))
+
+
+def test_only_a_rank_hands_out_mappings_and_only_to_its_workers():
+    assert_finished(run_program("handed_arrays", 1, "beyond_workers"))

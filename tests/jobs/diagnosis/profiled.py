@@ -22,6 +22,9 @@ win.Free()  # free
 with osc_rdma.GlobalArray(100) as array:
     if rank == 0:
         array[40:70] = 1  # slice
+    array.sync()
+    np.atleast_2d(array)  # numpy
+osc_rdma.share({"table": np.ones(1000), "words": [f"{each:01000}" for each in range(100)]})  # share
 with direct.Context() as context, context.expose(bytearray(64)) as exposure:
     theirs = comm.bcast(exposure.descriptor, 1)
     if rank == 0:

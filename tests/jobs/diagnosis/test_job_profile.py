@@ -33,8 +33,11 @@ def test_the_table_has_calls_bytes_and_time_by_line_and_by_peer(options, ending)
     assert row(report, f"{place('slice')} GlobalArray[] =")[:2] == (1, 240)
     assert row(report, f"{place('direct')} Context.get")[:2] == (1, 50)
     assert row(report, f"{place('free')} Win.Free")[::2] > (2, 0.1)
-    assert row(report, "rank 1")[:2] == (202, 3200 + 160 + 50)
-    assert row(report, "rank 0")[:2] == (1, 80)
+    assert row(report, "rank 1")[:2] == (204, 3200 + 160 + 50 + 800)
+    assert row(report, "rank 0")[:2] == (3, 80 + 800)
+    assert f"{place('numpy')} GlobalArray" in report
+    shared = rf"{place('share')}: 8,000 bytes once a host, and 10\d,\d+ on each rank: 10\d,\d+ in str, \d+ in list"
+    assert re.search(shared, report)
     assert f"{place('flush')}: a flush after every put" in report
     assert options or f"{place('put')}: this reaches ordinary memory" in report
     assert report.count("hint:") == 2 - len(options)

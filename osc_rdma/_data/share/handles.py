@@ -1,0 +1,158 @@
+"""Let `multiprocessing` hand a shared array to a worker as a place in its block's file. This module needs no MPI.
+
+Only that module's pickler is changed, so any other pickle stays whole. The worker maps the file copy-on-write, anew for
+each message, and gets the pages that the rank has written as bytes. So it has the array that a copy would be.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import mmap
+import os
+import resource
+import socket
+import stat
+import sys
+import traceback
+import weakref
+from multiprocessing import connection, reduction
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from osc_rdma._data.share import reducers
+from osc_rdma._data.share.placement import Place, array_at, bounds_of, place_of
+from osc_rdma._data.workers import start_methods
+from osc_rdma._memory.files import Mapping
+from osc_rdma._memory.view import View
+from osc_rdma._system.package_lock import locked
+
+_LARGE = 256 << 10  # bytes, below which a copy is quicker than a descriptor and a mapping
+_MOST_FILES = 128  # or an eighth of `ulimit -n`; the arrays of further blocks are copied
+_PAGE, _HUGE_PAGE = mmap.PAGESIZE, 2 << 20
+_SCANNED = 1 << 16  # pages at a time
+
+_files: dict[weakref.ref[Mapping], _File] = {}
+os.register_at_fork(after_in_child=_files.clear)  # a worker may have ended by the time that its message is read
+
+
+class _File:
+    """A descriptor of a block's file. A message has it once, however many arrays lie there."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self.mapped: dict[tuple[int, int], NDArray[np.uint8]] = {}  # in the worker, by range
+        weakref.finalize(self, os.close, descriptor).atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (reduction.DupFd(self.descriptor),)
+
+
+def offer(mapping: Mapping, descriptor: int, size: int) -> None:
+    """For as long as the block is mapped here."""
+    _install()
+    if size >= _LARGE and len(_files) < min(_MOST_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8):
+        with contextlib.suppress(OSError):  # no descriptor is left
+            _files[weakref.ref(mapping, _files.pop)] = _File(os.dup(descriptor))
+
+
+@functools.cache
+def _install() -> None:
+    """An override comes before the reducers that PyTorch registers, which would move a tensor to memory of its own."""
+    earlier = getattr(reduction.ForkingPickler, "reducer_override", lambda *_: NotImplemented)
+
+    def reducer_override(pickler: Any, obj: Any) -> Any:
+        reduced = _reduce(pickler, obj) if _files else NotImplemented
+        return earlier(pickler, obj) if reduced is NotImplemented else reduced
+
+    reduction.ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign,assignment]
+    start_methods.spare_children_mpi()
+
+
+@locked
+def _reduce(pickler: Any, obj: Any) -> Any:
+    address = _address_of(obj)
+    for reference, file in _files.copy().items() if address else ():
+        if (mapping := reference()) and 0 <= address - mapping.address < mapping.size:
+            return _reduce_array(pickler, obj, mapping, file) if type(obj) is np.ndarray else reducers.reduce(obj)
+    return NotImplemented
+
+
+def _address_of(obj: Any) -> int:
+    if issubclass(type(obj), np.ndarray):
+        return int(obj.ctypes.data) if obj.size else 0
+    if issubclass(type(obj), getattr(sys.modules.get("torch"), "Tensor", ())):
+        with contextlib.suppress(RuntimeError, ValueError):  # it has no plain storage
+            return int(obj.data_ptr())
+    return 0
+
+
+def _reduce_array(pickler: Any, array: NDArray[Any], mapping: Mapping, file: _File) -> Any:
+    """A large array gets a mapping of its own range. Many small ones in a message share one of the whole block."""
+    pickler.shared_bytes = getattr(pickler, "shared_bytes", 0) + array.nbytes
+    low, high, address = (each - mapping.address for each in bounds_of(array))
+    pages = range(low // _PAGE, -(-high // _PAGE))
+    if pickler.shared_bytes < _LARGE or len(pages) > array.nbytes:
+        return NotImplemented
+    if not hasattr(pickler, "is_for_worker"):
+        pickler.is_for_worker = _is_for_worker()
+    written = _written(mapping.address // _PAGE, pages) if pickler.is_for_worker else None
+    if written is None or len(written) * _PAGE > array.nbytes:
+        return NotImplemented
+    patch = np.asarray(View(mapping.address, mapping.size, mapping)).reshape(-1, _PAGE)[written]
+    start, end = (low - low % _HUGE_PAGE, pages.stop * _PAGE) if array.nbytes >= _LARGE else (0, mapping.size)
+    place = place_of(array, address - start, array.strides)
+    return _mapped, (file, start, end, place, (written - start // _PAGE, patch) if len(written) else None)
+
+
+def _is_for_worker() -> bool:
+    """False within the `send` of a connection that a listener has made: its other end may be on any host."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is connection.Connection.send.__code__:
+            sender = frame.f_locals["self"].fileno()
+            if stat.S_ISSOCK(os.fstat(sender).st_mode):
+                # This type keeps the program's default timeout, and so O_NONBLOCK, off the connection.
+                with socket.socket(
+                    socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, os.dup(sender)
+                ) as ends:
+                    return not (ends.getsockname() or ends.getpeername())
+    return True
+
+
+def _written(first: int, pages: range) -> NDArray[np.intp] | None:
+    """Those of the pages, counted from the `first` of a mapping, that are private by now. None if Linux doesn't say."""
+    found = []
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as table:
+            for start in pages[::_SCANNED]:
+                count = min(_SCANNED, pages.stop - start)
+                entries = np.frombuffer(os.pread(table.fileno(), 8 * count, 8 * (first + start)), np.uint64, count)
+                kinds = entries >> np.uint64(61)  # the bits say: present, swapped, and the file's own
+                found.append(start + np.flatnonzero((kinds == 4) | (kinds == 2)))
+    except (OSError, ValueError):
+        return None
+    return np.concatenate(found)
+
+
+def _received(duplicate: Any) -> _File:
+    os.set_inheritable(descriptor := duplicate.detach(), False)
+    return _File(descriptor)
+
+
+def _mapped(file: _File, start: int, end: int, place: Place, patch: tuple[Any, Any] | None) -> NDArray[Any]:
+    if (memory := file.mapped.get((start, end))) is None:
+        mapping = Mapping(file.descriptor, end - start, _HUGE_PAGE if end - start >= _HUGE_PAGE else 1, start)
+        mapping.make_private(file.descriptor, start)
+        view = memoryview(View(mapping.address, end - start, mapping))
+        try:
+            mapping.allow_writes()
+        except OSError:
+            if patch:
+                raise
+            view = view.toreadonly()
+        memory = file.mapped[start, end] = np.frombuffer(view, np.uint8)
+    if patch:
+        memory.reshape(-1, _PAGE)[patch[0]] = patch[1]
+    return array_at(place, memory)

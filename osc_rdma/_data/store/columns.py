@@ -1,0 +1,68 @@
+"""One field of a rank's samples, on its way into the store. This module needs no MPI."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from osc_rdma._data.store import records
+from osc_rdma._data.store.forms import Field
+
+
+def _keep(count: int) -> None:
+    """The program's own arrays are never given up."""
+
+
+@dataclasses.dataclass
+class Column:
+    """It can be read once: the reader gives up the bytes behind it, so that no value is held twice."""
+
+    values: NDArray[Any]  # the rows of all values, joined; or the bytes of their records
+    offsets: NDArray[Any] | int  # where each value's rows begin, from 0, and then their end; or the length of all
+    size: int  # the number of values
+    field: Field | None  # None if they are not regular
+    kind: Any  # their type; None for records
+    release: Callable[[int], None] = _keep  # gives up the first so many bytes of `values`
+    release_offsets: Callable[[int], None] = _keep
+
+    @property
+    def row_bytes(self) -> int:
+        return self.values[:1].nbytes
+
+    @property
+    def spooled(self) -> int:
+        """The bytes that it will give up."""
+        return 0 if self.release is _keep else self.values.nbytes
+
+    @property
+    def length(self) -> int | None:
+        return self.offsets if isinstance(self.offsets, int) else None
+
+    def starts(self, first: int, end: int) -> NDArray[Any]:
+        return np.arange(first, end) * self.offsets if isinstance(self.offsets, int) else self.offsets[first:end]
+
+    def __iter__(self) -> Iterator[Any]:
+        """The values as they were given. Each lasts only until the next is asked for."""
+        restore, row_bytes = _restorer(self.kind), self.row_bytes
+        has_axes = not (self.kind and self.field and self.field.row_shape is None)
+        for first in range(0, self.size, 4096):
+            start, *stops = self.starts(first, min(first + 4096, self.size) + 1).tolist()
+            self.release_offsets(8 * first)
+            for stop in stops:
+                self.release(start * row_bytes)
+                yield restore(self.values[start:stop] if has_axes else self.values[start, ...])
+                start = stop
+
+
+def _restorer(kind: Any) -> Callable[[Any], Any]:
+    if kind is None:
+        return records.load
+    if issubclass(kind, np.ndarray):
+        return np.asarray
+    if issubclass(kind, np.generic):
+        return lambda array: array[()]
+    return np.ndarray.tolist if kind.__module__ == "builtins" else records.tensor_of

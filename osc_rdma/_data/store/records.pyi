@@ -1,0 +1,6 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+def load(record: NDArray[Any]) -> Any: ...
+def tensor_of(array: NDArray[Any]) -> Any: ...
