@@ -3,7 +3,7 @@
     mpiexec -n 4 python examples/training_loop.py
 
 A sample is a sequence of any length and a label. Each rank fits a linear model to the sequences' means, and fetches its
-next batch while it works on the current one. With PyTorch, `DataLoader(store, num_workers=2)` would do the fetching.
+next batch while it works on the current one. For PyTorch, see pytorch/train_on_pictures.py.
 """
 
 from typing import Any

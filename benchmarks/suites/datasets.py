@@ -3,6 +3,7 @@
 Each case names its rival, whose figure stands in the column of the native window.
 """
 
+import ctypes
 import itertools
 import multiprocessing
 import pickle
@@ -120,13 +121,16 @@ def resident(way: str, dataset: Generated, comm: MPI.Intracomm) -> float:
     """The MiB of all ranks and workers, once each worker has read all samples. A page that several map counts once."""
     fork = multiprocessing.get_context("fork")
     barrier = fork.Barrier(WORKERS + 1)
+    trim = ctypes.CDLL(None).malloc_trim  # freed memory must not count
 
     def work() -> None:
         read_all(data, len(dataset))
+        trim(0)
         barrier.wait()
         barrier.wait()
 
     with held(way, dataset, comm) as data:
+        trim(0)
         workers = [fork.Process(target=work) for _ in range(WORKERS)]
         for worker in workers:
             worker.start()

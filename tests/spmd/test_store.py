@@ -191,6 +191,7 @@ IRREGULAR = {
     "a large number": [1, 2, 2**70],
     "scalars": [np.float32(1), np.float32(2), np.int8(3)],
     "an empty list": [[1, 2], [3], []],
+    "tuples": [(1, 2), (3,), ("a", 4)],
     "inexact lists": [[2**53 + 1, 0.5], [2**63 + 1, -1], [1, "a"]],
     "units of time": [[np.datetime64("3000"), np.datetime64(1, "ns")]] * 3,
     "nested": [{"a": [np.arange(3), "x"], "b": {}}, Pair(1, np.ones(1, "u1")), Box(np.eye(2))],
@@ -300,9 +301,9 @@ def test_columns_give_the_samples_of_their_rows(owners):
 
 
 def test_columns_may_be_a_tuple_or_one_and_may_differ_between_ranks():
-    last = WORLD.size - 1
-    with Store.from_arrays((np.full(2, "a" * (1 + WORLD.rank)), np.ones((2, WORLD.rank + 1)))) as store:
-        assert_equal(store[-1], ("a" * (1 + last), np.ones(last + 1)))
+    last, planes = WORLD.size - 1, np.arange(4 + 4 * WORLD.rank).reshape(2, -1, 2).transpose(2, 0, 1)
+    with Store.from_arrays((np.full(2, "a" * (1 + WORLD.rank)), np.ones((2, WORLD.rank + 1)), planes)) as store:
+        assert_equal(store[-1], ("a" * (1 + last), np.ones(last + 1), np.arange(1, 4 + 4 * last, 2).reshape(2, -1)))
         with Store.from_arrays(store.take([0, -1])[1]) as rows:
             assert_equal(rows[1], np.ones(last + 1))
 

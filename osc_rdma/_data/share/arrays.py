@@ -23,7 +23,7 @@ def share_array(source: Any, comm: MPI.Intracomm = MPI.COMM_WORLD) -> NDArray[An
         order: Literal["C", "F"] = "F" if stored.is_fortran else "C"
 
         def read() -> None:
-            array = np.ndarray(stored.shape, stored.dtype, block.memory, order=order)
+            array: Any = np.ndarray(stored.shape, stored.dtype, block.memory, order=order)
             for slab in stored.share(team.position, len(team.neighbours)):
                 stored.read_into(slab, array[(*slab, ...)])
 

@@ -6,6 +6,7 @@ each message, and gets the pages that the rank has written as bytes. So it has t
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
 import mmap
@@ -43,11 +44,57 @@ class _File:
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        self.mapped: dict[tuple[int, int], NDArray[np.uint8]] = {}  # in the worker, by range
         weakref.finalize(self, os.close, descriptor).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _received, (reduction.DupFd(self.descriptor),)
+
+    @functools.cached_property
+    def whole(self) -> NDArray[np.uint8]:
+        return self.map(0, os.fstat(self.descriptor).st_size, is_written=False)
+
+    def map(self, start: int, end: int, is_written: bool) -> NDArray[np.uint8]:
+        """Copy-on-write; or read-only, where a limit on private memory refuses that."""
+        mapping = Mapping(self.descriptor, end - start, _HUGE_PAGE if end - start >= _HUGE_PAGE else 1, start)
+        mapping.make_private(self.descriptor, start)
+        memory = memoryview(View(mapping.address, end - start, mapping))
+        try:
+            mapping.allow_writes()
+        except OSError:
+            if is_written:
+                raise
+            memory = memory.toreadonly()
+        return np.frombuffer(memory, np.uint8)
+
+
+class _Message:
+    """What one pickler has met so far."""
+
+    def __init__(self) -> None:
+        self.size = 0  # of the shared arrays
+        self._borders: list[int] = []  # of the claimed ranges, in order
+
+    def claim(self, low: int, high: int) -> bool:
+        """False if it overlaps an earlier range: a write to one array must not change another."""
+        at = bisect.bisect_right(self._borders, low)
+        if at % 2 or bisect.bisect_left(self._borders, high) > at:
+            return False
+        self._borders[at:at] = low, high
+        return True
+
+    @functools.cached_property
+    def is_for_worker(self) -> bool:
+        """False within the `send` of a connection that a listener has made, which may lead to any host."""
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_code is connection.Connection.send.__code__:
+                sender = frame.f_locals["self"].fileno()
+                if stat.S_ISSOCK(os.fstat(sender).st_mode):
+                    # This type keeps the program's default timeout, and so O_NONBLOCK, off the connection.
+                    with socket.socket(
+                        socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, os.dup(sender)
+                    ) as ends:
+                        return not (ends.getsockname() or ends.getpeername())
+        return True
 
 
 def offer(mapping: Mapping, descriptor: int, size: int) -> None:
@@ -67,7 +114,7 @@ def _install() -> None:
         reduced = _reduce(pickler, obj) if _files else NotImplemented
         return earlier(pickler, obj) if reduced is NotImplemented else reduced
 
-    reduction.ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign,assignment]
+    reduction.ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]
     start_methods.spare_children_mpi()
 
 
@@ -90,35 +137,24 @@ def _address_of(obj: Any) -> int:
 
 
 def _reduce_array(pickler: Any, array: NDArray[Any], mapping: Mapping, file: _File) -> Any:
-    """A large array gets a mapping of its own range. Many small ones in a message share one of the whole block."""
-    pickler.shared_bytes = getattr(pickler, "shared_bytes", 0) + array.nbytes
+    """A large array gets a mapping of its own range. Many small ones share one of the whole block."""
+    message = vars(pickler).setdefault("osc_rdma", _Message())
+    message.size += array.nbytes
     low, high, address = (each - mapping.address for each in bounds_of(array))
     pages = range(low // _PAGE, -(-high // _PAGE))
-    if pickler.shared_bytes < _LARGE or len(pages) > array.nbytes:
+    if message.size < _LARGE or len(pages) > array.nbytes or not message.is_for_worker:
         return NotImplemented
-    if not hasattr(pickler, "is_for_worker"):
-        pickler.is_for_worker = _is_for_worker()
-    written = _written(mapping.address // _PAGE, pages) if pickler.is_for_worker else None
+    written = _written(mapping.address // _PAGE, pages)
     if written is None or len(written) * _PAGE > array.nbytes:
         return NotImplemented
+    if array.nbytes < _LARGE:
+        if len(written) or not message.claim(mapping.address + low, mapping.address + high):
+            return NotImplemented
+        return _in_whole_block, (file, place_of(array, address, array.strides))
+    start = low - low % _HUGE_PAGE
     patch = np.asarray(View(mapping.address, mapping.size, mapping)).reshape(-1, _PAGE)[written]
-    start, end = (low - low % _HUGE_PAGE, pages.stop * _PAGE) if array.nbytes >= _LARGE else (0, mapping.size)
     place = place_of(array, address - start, array.strides)
-    return _mapped, (file, start, end, place, (written - start // _PAGE, patch) if len(written) else None)
-
-
-def _is_for_worker() -> bool:
-    """False within the `send` of a connection that a listener has made: its other end may be on any host."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is connection.Connection.send.__code__:
-            sender = frame.f_locals["self"].fileno()
-            if stat.S_ISSOCK(os.fstat(sender).st_mode):
-                # This type keeps the program's default timeout, and so O_NONBLOCK, off the connection.
-                with socket.socket(
-                    socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, os.dup(sender)
-                ) as ends:
-                    return not (ends.getsockname() or ends.getpeername())
-    return True
+    return _in_own_range, (file, start, pages.stop * _PAGE, place, written - start // _PAGE, patch)
 
 
 def _written(first: int, pages: range) -> NDArray[np.intp] | None:
@@ -141,18 +177,12 @@ def _received(duplicate: Any) -> _File:
     return _File(descriptor)
 
 
-def _mapped(file: _File, start: int, end: int, place: Place, patch: tuple[Any, Any] | None) -> NDArray[Any]:
-    if (memory := file.mapped.get((start, end))) is None:
-        mapping = Mapping(file.descriptor, end - start, _HUGE_PAGE if end - start >= _HUGE_PAGE else 1, start)
-        mapping.make_private(file.descriptor, start)
-        view = memoryview(View(mapping.address, end - start, mapping))
-        try:
-            mapping.allow_writes()
-        except OSError:
-            if patch:
-                raise
-            view = view.toreadonly()
-        memory = file.mapped[start, end] = np.frombuffer(view, np.uint8)
-    if patch:
-        memory.reshape(-1, _PAGE)[patch[0]] = patch[1]
+def _in_whole_block(file: _File, place: Place) -> NDArray[Any]:
+    return array_at(place, file.whole)
+
+
+def _in_own_range(file: _File, start: int, end: int, place: Place, pages: Any, patch: Any) -> NDArray[Any]:
+    memory = file.map(start, end, is_written=bool(len(pages)))
+    if len(pages):
+        memory.reshape(-1, _PAGE)[pages] = patch
     return array_at(place, memory)

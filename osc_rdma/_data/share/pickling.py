@@ -10,7 +10,7 @@ import copyreg
 import functools
 import pickle
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,16 +21,28 @@ from osc_rdma._data.share.placement import Layout, Place, array_at, lay_out
 _BYTES = np.dtype(np.uint8, metadata={"osc_rdma": "buffer"})  # marks another library's buffer, which is no array
 
 
+class _End(NamedTuple):
+    """Pickled after the value of an `Apart`."""
+
+    start: int  # the number of arrays before that value
+
+
 class Pickler(pickle.Pickler):
     def __init__(self, file: Any) -> None:
         self.arrays: list[NDArray[Any]] = []  # one for each out-of-band buffer
         self._stood_for: dict[pickle.PickleBuffer, NDArray[Any]] = {}
+        self._apart: set[int] = set()  # the numbers of those that were within an `Apart`
         # The callback must not refer to the pickler: a cycle would hold the program's arrays until a collection.
         super().__init__(file, 5, buffer_callback=functools.partial(_take_out, self.arrays, self._stood_for))
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) in copyreg.dispatch_table:
             return NotImplemented
+        if type(obj) is reducers.Apart:
+            return reducers.first, (obj.value, _End(len(self.arrays)))
+        if type(obj) is _End:
+            self._apart.update(range(obj.start, len(self.arrays)))
+            return bool, ()
         if type(obj) is not np.ndarray:
             return reducers.reduce(obj, 5)
         if not obj.nbytes or obj.dtype.hasobject:
@@ -41,8 +53,9 @@ class Pickler(pickle.Pickler):
 
     def take_layout(self, alignment: int) -> Layout:
         """Of the arrays that were dumped since the last call."""
-        layout = lay_out(self.arrays, alignment)
+        layout = lay_out(self.arrays, alignment, self._apart)
         self.arrays.clear()
+        self._apart.clear()
         return layout
 
 

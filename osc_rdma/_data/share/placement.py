@@ -6,7 +6,7 @@ No element of a broadcast is copied twice. Whatever stays a view in these ways a
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,10 +27,11 @@ class Layout(NamedTuple):
     size: int
 
 
-def lay_out(arrays: Sequence[NDArray[Any]], alignment: int) -> Layout:
+def lay_out(arrays: Sequence[NDArray[Any]], alignment: int, apart: Container[int]) -> Layout:
+    """The arrays whose numbers are in `apart` overlap no other there."""
     places: dict[int, Place] = {}
     parts, end = [], 0
-    for low, high, members in _overlapping(arrays):
+    for low, high, members in _overlapping(arrays, apart):
         cores: dict[object, tuple[NDArray[Any], list[int]]] = {}
         for number, address in members:
             core = _without_repeats(arrays[number])
@@ -79,11 +80,14 @@ def bounds_of(array: NDArray[Any]) -> tuple[int, int, int]:
     return low, high + array.itemsize, address
 
 
-def _overlapping(arrays: Sequence[NDArray[Any]]) -> Iterator[tuple[int, int, list[tuple[int, int]]]]:
+def _overlapping(arrays: Sequence[NDArray[Any]], apart: Container[int]) -> Iterator[tuple[int, int, list[Any]]]:
     """Spans of addresses, each with the number and the address of every array in it."""
     members: list[tuple[int, int]] = []
     start = end = 0
     for (low, high, address), number in sorted((bounds_of(array), number) for number, array in enumerate(arrays)):
+        if number in apart:
+            yield low, high, [(number, address)]
+            continue
         if members and low >= end:
             yield start, end, members
             members = []

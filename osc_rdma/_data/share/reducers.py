@@ -17,6 +17,20 @@ _COMPRESSED = [f"{layout}_{kind}" for layout in ("csr", "csc", "bsr") for kind i
 _BITS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}  # types that NumPy has too, by size
 
 
+class Apart:
+    """Part of a reduction, whose arrays must not stay views of others. It loads as its `value`."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return first, (self.value,)
+
+
+def first(*values: Any) -> Any:
+    return values[0]
+
+
 def known_types() -> list[type]:
     """Those that `reduce` always takes, of the libraries that the program has imported."""
     names = {"numpy.ma": ["MaskedArray"], "torch": ["Tensor"], "scipy.sparse": _COMPRESSED}
@@ -37,13 +51,17 @@ def reduce(obj: Any, protocol: int = _PROTOCOL) -> Any:
         return _reduce_tensor(obj) if kind is sys.modules["torch"].Tensor else _reduce_tensor_subclass(obj, protocol)
     if kind.__name__ in _COMPRESSED and kind is getattr(sys.modules.get("scipy.sparse"), kind.__name__, None):
         return _reduce_compressed(obj)
+    if issubclass(kind, getattr(sys.modules.get("pandas.core.generic"), "NDFrame", ())):
+        # Frames view each other's columns, and copy them before a write. Their pickles forget that they must.
+        reduction = obj.__reduce_ex__(protocol)
+        return *reduction[:2], *(each and Apart(each) for each in reduction[2:3]), *reduction[3:]
     return NotImplemented
 
 
 def _reduce_masked(array: Any) -> Any:
     """Arrays may have one mask or fill value between them, but each arrives with its own."""
     mask = np.ma.getmask(array)
-    own = False if mask is np.ma.nomask else mask.copy() if array.sharedmask else mask.view()
+    own = False if mask is np.ma.nomask else Apart(mask.view())
     return _masked, (type(array), array.data, own, copy.copy(array._fill_value), array.hardmask)
 
 

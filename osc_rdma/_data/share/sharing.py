@@ -93,7 +93,8 @@ def _dump(obj: object) -> _Pickled:
     finally:
         for kind in added:
             del copyreg.dispatch_table[kind]
-    return _Pickled(memoryview(stream), lay_out([pickling.as_bytes(each) for each in buffers], _ALIGNMENT))
+    arrays = [pickling.as_bytes(each) for each in buffers]
+    return _Pickled(memoryview(stream), lay_out(arrays, _ALIGNMENT, apart=range(len(arrays))))
 
 
 def _has_out_of_band() -> bool:

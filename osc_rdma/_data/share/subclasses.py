@@ -25,7 +25,7 @@ def pickles_as(kind: type, base: type) -> bool:
     return issubclass(kind, base) and all(getattr(kind, name, None) is getattr(base, name, None) for name in _METHODS)
 
 
-def reduce(array: NDArray[Any], protocol: int) -> Any:
+def reduce(array: Any, protocol: int) -> Any:
     kind, plain = type(array), np.asarray(array)
     if kind is np.memmap:
         return np.asarray, (plain,)

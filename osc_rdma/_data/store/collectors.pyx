@@ -117,11 +117,11 @@ cdef cnp.ndarray exact_array(value):
         return value
     if is_number(kind) or kind is str or kind is bytes or isinstance(value, generic):
         return None if isinstance(value, (str, bytes)) and is_cut(value) else cnp.PyArray_FROM_O(value)
-    if kind is not list:
+    if kind is not list and kind is not tuple:
         return plain_array(value)
     leaf = value
-    while type(leaf) is list and depth < DEEPEST:
-        leaf, depth = (<list>leaf)[0] if leaf else 0.0, depth + 1
+    while not depth or (type(leaf) is list and depth < DEEPEST):
+        leaf, depth = leaf[0] if leaf else 0.0, depth + 1
     if not (is_number(type(leaf)) and holds_only(value, type(leaf), depth)):
         return None
     try:
@@ -140,7 +140,7 @@ cdef inline bint is_cut(text) except -1:
     return len(text) >> 29 or (len(text) and text[len(text) - 1] == (0 if isinstance(text, bytes) else "\0"))
 
 
-cdef bint holds_only(list items, kind, int depth) except -1:
+cdef bint holds_only(items, kind, int depth) except -1:
     for item in items:
         if not (type(item) is kind if depth == 1 else type(item) is list and holds_only(item, kind, depth - 1)):
             return False

@@ -21,7 +21,7 @@ def _keep(count: int) -> None:
 class Column:
     """It can be read once: the reader gives up the bytes behind it, so that no value is held twice."""
 
-    values: NDArray[Any]  # the rows of all values, joined; or the bytes of their records
+    values: NDArray[Any]  # the values, stacked; or their rows, joined; or the bytes of their records
     offsets: NDArray[Any] | int  # where each value's rows begin, from 0, and then their end; or the length of all
     size: int  # the number of values
     field: Field | None  # None if they are not regular
@@ -31,7 +31,7 @@ class Column:
 
     @property
     def row_bytes(self) -> int:
-        return self.values[:1].nbytes
+        return self.field.row_bytes if self.kind and self.field else 1
 
     @property
     def spooled(self) -> int:
@@ -48,13 +48,14 @@ class Column:
     def __iter__(self) -> Iterator[Any]:
         """The values as they were given. Each lasts only until the next is asked for."""
         restore, row_bytes = _restorer(self.kind), self.row_bytes
-        has_axes = not (self.kind and self.field and self.field.row_shape is None)
+        row_shape = self.field.row_shape if self.kind and self.field else ()
+        is_stacked = row_shape is None or self.values.ndim > 1 + len(row_shape)
         for first in range(0, self.size, 4096):
             start, *stops = self.starts(first, min(first + 4096, self.size) + 1).tolist()
             self.release_offsets(8 * first)
-            for stop in stops:
+            for number, stop in enumerate(stops, first):
                 self.release(start * row_bytes)
-                yield restore(self.values[start:stop] if has_axes else self.values[start, ...])
+                yield restore(self.values[number, ...] if is_stacked else self.values[start:stop])
                 start = stop
 
 
@@ -65,4 +66,8 @@ def _restorer(kind: Any) -> Callable[[Any], Any]:
         return np.asarray
     if issubclass(kind, np.generic):
         return lambda array: array[()]
-    return np.ndarray.tolist if kind.__module__ == "builtins" else records.tensor_of
+    if kind is tuple:
+        return lambda array: tuple(array.tolist())
+    if kind.__module__ == "builtins":
+        return np.ndarray.tolist
+    return records.tensor_of

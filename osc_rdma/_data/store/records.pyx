@@ -83,7 +83,7 @@ cdef class RecordWriter:
         self.pickler.clear_memo()
         if not self.pickler.arrays:
             return 0
-        places, parts, size = self.pickler.take_layout(ALIGNMENT)
+        places, parts, _ = self.pickler.take_layout(ALIGNMENT)
         spool.data[start], trailer.block = WITH_ARRAYS, aligned(spool.size - start)
         for offset, array in parts:
             spool.extend(start + trailer.block + <i64>offset - spool.size)

@@ -41,7 +41,8 @@ class Shard(NamedTuple):
 
     def converted(self, form: Form) -> dict[Hashable, Column]:
         """Plain arrays for each regular field, and records for each other. Hidden fields for masks come last."""
-        columns, hidden = {}, {}
+        columns = {}
+        hidden: dict[Hashable, Column] = {}
         for key, field in form.fields.items() if self.size else ():
             column = self.columns[key]
             if field is None:
@@ -49,7 +50,7 @@ class Shard(NamedTuple):
             elif column.kind and not field.is_masked:
                 columns[key] = column
             else:
-                parts = {key: np.asarray, **(masks.hidden_parts(key) if field.is_masked else {})}
+                parts: dict[Hashable, Any] = {key: np.asarray, **(masks.hidden_parts(key) if field.is_masked else {})}
                 collectors = {name: Collector() for name in parts}
                 for array in map(array_of, column):
                     for name, take in parts.items():
@@ -122,13 +123,13 @@ def of_arrays(fields: Any) -> Shard:
 def _column_of(key: Hashable, given: Any) -> Column:
     is_pair = isinstance(given, tuple) and len(given) == 2
     values = given[0] if is_pair else given
-    if not (isinstance(values, list) or (hasattr(values, "dtype") and getattr(values, "shape", ()))):
+    if not (isinstance(values, list) or (hasattr(values, "dtype") and len(getattr(values, "shape", ())))):
         raise TypeError(
             f"the field {key!r} must be an array with axes, a list, or a pair of values and offsets, "
             f"not {type(values).__name__}"
         )
-    if isinstance(getattr(values, "dtype", None), np.dtype) and not isinstance(values, np.ndarray):
-        values = np.asarray(values)  # of pandas or h5py
+    if isinstance(getattr(values, "dtype", None), np.dtype) and hasattr(values, "__array__"):
+        values = values if isinstance(values, np.ndarray) else np.asarray(values)  # of pandas or h5py
     offsets = _checked_offsets(key, given[1], len(values)) if is_pair else None
     array = None if isinstance(values, list) else array_of(values)
     if array is None or masks.is_masked(array):
@@ -137,11 +138,8 @@ def _column_of(key: Hashable, given: Any) -> Column:
     if offsets is None and array.ndim == 1:
         kind = {"U": str, "S": bytes}.get(array.dtype.kind, np.generic)
         return Column(array, 1, len(array), Field(array.dtype, None, True), kind)
-    if offsets is None and not array.flags.c_contiguous:  # joining its first two axes would copy it whole
-        return _collected(array)
     if offsets is None:
-        rows = array.reshape(len(array) * array.shape[1], *array.shape[2:])
-        return Column(rows, array.shape[1], len(array), Field(array.dtype, array.shape[2:]), np.ndarray)
+        return Column(array, array.shape[1], len(array), Field(array.dtype, array.shape[2:]), np.ndarray)
     first, size = int(offsets[0]), len(offsets) - 1
     array, length = array[first : offsets[-1]], int(offsets[min(size, 1)]) - first
     is_fixed = len(array) == size * length and (np.diff(offsets) == length).all()

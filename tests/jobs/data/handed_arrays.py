@@ -16,10 +16,10 @@ SPAWN = multiprocessing.get_context("spawn")
 
 
 def inspected(arrays):
-    """Whether each is mapped, and its values. The worker then writes them, which nobody else may see."""
-    views = [np.asarray(each) for each in arrays]
-    found = [(is_shared(each.ctypes.data), each.copy()) for each in views]
-    for each in views:
+    """Whether each is mapped, and its values. The worker then writes them, which no other array may show."""
+    found = []
+    for each in map(np.asarray, arrays):
+        found.append((is_shared(each.ctypes.data), each.copy()))
         if each.flags.writeable:
             each[...] = -5
     return found
@@ -36,19 +36,24 @@ def assert_handed(found, arrays, is_mapped=True):
 
 
 def arrays():
-    table, *small = osc_rdma.share([np.arange(MIB).reshape(-1, 64), *(np.full(1000, n) for n in range(50))])
-    table[[0, 5000, -1], 3] = small[40][7] = -1
-    views = [table, table[9000:4000:-1, ::2], table.view(np.recarray), np.broadcast_to(table[0], (600, 64)), *small]
-    ours, theirs = SPAWN.Pipe()
-    worker = SPAWN.Process(target=report, args=(theirs, views))
-    worker.start()
-    assert_handed(ours.recv(), views)
-    worker.join()
+    table, rows = osc_rdma.share(np.arange(MIB).reshape(-1, 64)), osc_rdma.share(np.arange(MIB // 8).reshape(16, -1))
+    small = list(rows)
+    table[[0, 5000, -1], 3] = small[0][7] = -1
+    views = [table, table[9000:4000:-1, ::2], table.view(np.recarray), np.broadcast_to(table[0], (600, 64)), *small[2:]]
+    copied = [small[0], small[9][1:]]  # small, and written or overlapping another
+    for context in (SPAWN, multiprocessing.get_context("forkserver")):
+        ours, theirs = context.Pipe()
+        worker = context.Process(target=report, args=(theirs, views + copied))
+        worker.start()
+        found = ours.recv()
+        assert_handed(found[:-2], views)
+        assert_handed(found[-2:], copied, is_mapped=False)
+        worker.join()
     with SPAWN.Pool(1) as pool:
         for view in views[:4] * 2:
             assert_handed(pool.apply(inspected, [[view]]), [view])
-        for copied in (table[0], np.ones(MIB), osc_rdma.shared_zeros(MIB)):
-            assert_handed(pool.apply(inspected, [[copied]]), [copied], is_mapped=False)
+        for other in (table[1], np.ones(MIB), osc_rdma.shared_zeros(MIB)):
+            assert_handed(pool.apply(inspected, [[other]]), [other], is_mapped=False)
     assert table.min() == -1 and len(pickle.dumps(table)) > table.nbytes
 
 

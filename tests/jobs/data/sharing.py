@@ -61,6 +61,9 @@ def scipy_and_pandas():
     pd.testing.assert_frame_equal(frame, own)
     assert frame.groupby("word", observed=True).x.sum().tolist() == [9, 12, 15]
     assert all(is_shared(frame[name].to_numpy().ctypes.data) for name in ("x", "n", "when"))
+    frame, top, column = osc_rdma.share([own, own[:5], own.x])
+    frame.loc[0, "x"] = -1
+    assert (top.x[0], column[0], is_shared(column.to_numpy().ctypes.data)) == (0, 0, True)
 
 
 def tensors():
