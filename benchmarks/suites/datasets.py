@@ -4,6 +4,7 @@ Each case names its rival, whose figure stands in the column of the native windo
 """
 
 import ctypes
+import importlib.util
 import itertools
 import multiprocessing
 import pickle
@@ -24,7 +25,7 @@ from ..harness import Batch, Bench, meet, total
 from ..results import NATIVE, OURS, Case
 from ..windows import NativeWin
 
-BATCH, WORKERS = 64, 2
+BATCH, WORKERS, STEPS = 64, 2, 100
 LABELS = "cat", "horse", "goldfish"
 ROW = np.ones(4, np.float32)
 SAMPLES: dict[str, Callable[[int], Any]] = {
@@ -112,6 +113,27 @@ def reading(window_class: type[MPI.Win], comm: MPI.Intracomm, rival: str, datase
         assert np.array_equal(pixels, dataset[len(dataset) - 1][0]) and label == dataset[len(dataset) - 1][1]
 
 
+def corners(samples: list[Any]) -> Any:
+    return np.stack([pixels[:8, :8] for pixels, _ in samples]), [LABELS.index(label) for _, label in samples]
+
+
+@contextmanager
+def loading(window_class: type[MPI.Win], comm: MPI.Intracomm, rival: str, dataset: Generated) -> Iterator[Batch]:
+    """As the example for PyTorch does, with a model that takes no time."""
+    from torch.utils.data import DataLoader
+
+    ids = np.random.default_rng(comm.rank).integers(len(dataset), size=(STEPS, BATCH)).tolist()
+    with held(rival if window_class is NativeWin else "a store", dataset, comm) as data:
+        loader = DataLoader(data, batch_sampler=ids, num_workers=WORKERS, collate_fn=corners, persistent_workers=True)
+
+        def batch(count: int) -> None:
+            for _ in range(count):
+                assert [labels for _, labels in loader][-1] == [number % 3 for number in ids[-1]]
+
+        yield batch
+        loader = None  # which ends its workers
+
+
 def read_all(data: Any, count: int) -> None:
     for first in range(0, count, BATCH):
         data.__getitems__(list(range(first, min(first + BATCH, count))))
@@ -163,7 +185,7 @@ def building(window_class: type[MPI.Win], rival: Callable[[], Any], make: Callab
 def compare_building(bench: Bench, count: int) -> None:
     def compare(name: str, rival: Callable[[], Any], make: Callable[..., Any], given: Callable[[], Any]) -> None:
         trial = partial(building, rival=rival, make=lambda: make(given(), bench.comm))
-        bench.compare(Case(f"building from {count:,} samples a rank", name), trial, repeats=5)
+        bench.compare(Case(f"building from {count:,} samples a rank", name), trial, count=max(10_000 // count, 1))
 
     def pickled(sample: Callable[[int], Any]) -> bytes:
         return b"".join([pickle.dumps(each, 5) for each in map(sample, range(count))])
@@ -204,5 +226,8 @@ def run(bench: Bench) -> None:
         for rival in ("files", "a list"):
             trial = partial(reading, comm=comm, rival=rival, dataset=dataset)
             bench.compare(Case(group, f"a random batch of {BATCH}, beside {rival}"), trial)
+            if importlib.util.find_spec("torch"):
+                case = Case(group, f"such a batch through a DataLoader, beside {rival}")
+                bench.compare(case, partial(loading, comm=comm, rival=rival, dataset=dataset), count=1, per=STEPS)
     for count in (1000, 1_000_000 // scale):
         compare_building(bench, count)

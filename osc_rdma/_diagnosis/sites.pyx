@@ -45,7 +45,8 @@ cdef dict sites = {}
 cdef dict files = {}  # by the high half of a key
 cdef set polling_codes = set()
 cdef str PACKAGE = os.path.dirname(__file__)  # the shared library of all compiled modules lies at its top
-cdef tuple OUR_FILES = (PACKAGE + os.sep, os.path.dirname(np.__file__) + os.sep, contextlib.__file__, threading.__file__)
+cdef str NUMPY = os.path.dirname(np.__file__)
+cdef tuple OUR_FILES = (PACKAGE + os.sep, NUMPY + os.sep, contextlib.__file__, threading.__file__)
 
 
 @cython.final

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import pickle
+import tempfile
 import threading
 
 import numpy as np
@@ -115,13 +116,12 @@ def test_a_subclass_of_a_masked_array_is_shared():
 
 
 @pytest.mark.parametrize("name", ["plain", "fortran", "no axes", "swapped", "large"])
-def test_an_array_is_shared_from_a_file_or_from_slices(name, tmp_path):
-    given, path = ARRAYS[name], WORLD.bcast(tmp_path / "a.npy")
-    if WORLD.rank == 0:
-        np.save(path, given)
-    WORLD.Barrier()
-    for source in (path, given):
-        array = osc_rdma.share_array(source)
+def test_an_array_is_shared_from_a_file_or_from_slices(name):
+    given = ARRAYS[name]
+    with tempfile.NamedTemporaryFile(suffix=".npy") as file:
+        np.save(file.name, given)
+        arrays = [osc_rdma.share_array(source) for source in (WORLD.bcast(file.name), given)]
+    for array in arrays:
         assert_array_equal(array, given.astype(given.dtype.newbyteorder("=")), strict=True)
         assert is_shared(array.ctypes.data) and array.flags.fnc == given.flags.fnc
         array[...] = WORLD.rank

@@ -89,10 +89,8 @@ class _Message:
             if frame.f_code is connection.Connection.send.__code__:
                 sender = frame.f_locals["self"].fileno()
                 if stat.S_ISSOCK(os.fstat(sender).st_mode):
-                    # This type keeps the program's default timeout, and so O_NONBLOCK, off the connection.
-                    with socket.socket(
-                        socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, os.dup(sender)
-                    ) as ends:
+                    kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK  # or a default timeout would change its mode
+                    with socket.socket(socket.AF_UNIX, kind, 0, os.dup(sender)) as ends:
                         return not (ends.getsockname() or ends.getpeername())
         return True
 

@@ -26,6 +26,9 @@ cnp.import_array()
 cdef enum:
     TEXT, BYTES, ARRAY, TENSOR, PICKLE, WITH_ARRAYS
 
+cdef enum:
+    SMALL = 4096  # bytes of a pickle
+
 cdef object memmap = np.memmap, loads = pickle.loads
 cdef cnp.dtype BYTE = np.dtype(np.uint8)
 
@@ -76,14 +79,15 @@ cdef class RecordWriter:
         cdef Spool spool = self.spool
         cdef i64 start = spool.size
         cdef Trailer trailer
-        if self.pickler is None:
-            self.pickler = pickling.Pickler(spool)
+        pickler, self.pickler = self.pickler or pickling.Pickler(spool), None
         spool.extend(1)[0] = PICKLE
-        self.pickler.dump(value)
-        self.pickler.clear_memo()
-        if not self.pickler.arrays:
+        pickler.dump(value)
+        pickler.clear_memo()
+        if spool.size - start < SMALL:  # a memo never shrinks, and each later value would pay for clearing a large one
+            self.pickler = pickler
+        if not pickler.arrays:
             return 0
-        places, parts, _ = self.pickler.take_layout(ALIGNMENT)
+        places, parts, _ = pickler.take_layout(ALIGNMENT)
         spool.data[start], trailer.block = WITH_ARRAYS, aligned(spool.size - start)
         for offset, array in parts:
             spool.extend(start + trailer.block + <i64>offset - spool.size)
