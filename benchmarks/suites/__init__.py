@@ -21,6 +21,7 @@ NAMES = (
     "grids",
     "sharing",
     "store",
+    "datasets",
     "notify",
     "compiled",
     "checking",
@@ -28,6 +29,6 @@ NAMES = (
     "scale",
     "counts",
 )
-ON_REQUEST = ("demo", "checking", "scale", "counts")
+ON_REQUEST = ("demo", "datasets", "checking", "scale", "counts")
 
 SUITES = {name: import_module(f"{__name__}.{name}") for name in NAMES}
