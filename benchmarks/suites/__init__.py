@@ -22,6 +22,7 @@ NAMES = (
     "grids",
     "sharing",
     "store",
+    "datasets",
     "notify",
     "compiled",
     "gpu",
@@ -30,6 +31,6 @@ NAMES = (
     "scale",
     "counts",
 )
-ON_REQUEST = ("demo", "gpu", "checking", "scale", "counts")
+ON_REQUEST = ("demo", "datasets", "gpu", "checking", "scale", "counts")
 
 SUITES = {name: import_module(f"{__name__}.{name}") for name in NAMES}
