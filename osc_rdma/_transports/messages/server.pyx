@@ -4,7 +4,7 @@ Nothing in a request is trusted. One that is malformed ends the link; one that r
 rejected whole. A request that can't go on stays where it is, untouched, and is tried again: none is applied twice.
 """
 
-from libc.errno cimport ENOMEM, EPROTO
+from libc.errno cimport EIO, ENOMEM, EPROTO
 from libc.string cimport memcpy, memset
 from posix.uio cimport iovec
 
@@ -18,6 +18,7 @@ from osc_rdma._memory.region_table cimport ABSENT, DEVICE, FOUND, Anchor, Region
 from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, load, poke, ring
 from osc_rdma._system.linux cimport process_vm_readv, process_vm_writev
 from osc_rdma._transports.handlers cimport HANDLERS, Records, apply
+from osc_rdma._transports.messages.devices cimport DEVICE_EXPOSURE, DeviceExposure
 from osc_rdma._transports.messages.exposures cimport MEMORY, REGIONS, WORDS, Exposure, exposure_of
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, FETCH, GOODBYE, INDEXED, LEND, NO_PLACE, PLACES, PULLED, PULLED_FRAGMENT, RECALLED,
@@ -30,7 +31,7 @@ from osc_rdma._transports.messages.lock_proxy cimport cancel, contend, forget_pr
 from osc_rdma._transports.messages.stream cimport (
     consume, fill_sink, has_rings, is_flushed, peek_record, push, reserve, reserve_buffered, retract,
 )
-from osc_rdma._transports.transfer cimport DONE, LOCK_BUSY, Status
+from osc_rdma._transports.transfer cimport DONE, LOCK_BUSY, OUT_OF_RANGE, Status
 
 cdef enum:
     TURN = 1048576  # bytes' worth of work for one link, before the others have theirs
@@ -114,10 +115,26 @@ cdef i64 record_size(const Request *request, const Stream *stream) noexcept nogi
     return sizeof(Request) + described(request) + padded(copies * request.size)
 
 
+cdef inline bint goes_on(Session *session, Status status) noexcept nogil:
+    """After a GPU's answer. Its failure ends the link, since that may belong to any of the earlier requests."""
+    if status == LOCK_BUSY:
+        poke(&session.stall, FOR_LOCK)
+    elif status != DONE:
+        poke(&session.stream.error, EIO)
+    return status == DONE
+
+
+cdef inline bint is_settled(Session *session) noexcept nogil:
+    """Whether the requests so far have taken effect. No reply and no signal may overtake those that a GPU has."""
+    return session.work.device == NULL or goes_on(session, session.work.device.poll(&session.work))
+
+
 cdef char *reply(Session *session, i64 number, i64 size, i64 room) noexcept nogil:
     """Begin a reply that has `room` bytes after its head, or stall and return null."""
     cdef Stream *stream = &session.stream
     cdef i64 total = sizeof(Reply) + padded(room)
+    if not is_settled(session):
+        return NULL
     cdef char *record = reserve(stream, total)
     if record == NULL and not has_rings(stream) and push(stream):
         record = reserve_buffered(stream, total)
@@ -167,6 +184,8 @@ cdef bint execute(Session *session, const Request *request, const char *rest) no
     if request.kind <= REQUEST_APPLY:
         if is_ours(session, request, rest):
             done = transfer(session, request, exposure, rest)
+    elif not is_settled(session):
+        done = False
     elif request.kind == REQUEST_LOOK_UP:
         done = look_up(session, request, exposure)
     elif request.kind == REQUEST_LOCK:
@@ -337,6 +356,8 @@ cdef bint transfer(Session *session, const Request *request, const Exposure *exp
     if request.blocks and not read_blocks(&session.stream, request, rest, &fragment):
         return False
     rest += described(request)
+    if session.work.result or (exposure and exposure.size == DEVICE_EXPOSURE):
+        return on_device(session, request, exposure, &fragment, rest)
     if exposure == NULL or exposure.role == WORDS or (request.kind == REQUEST_APPLY and exposure.role != MEMORY):
         return reject(session, request)
     if request.kind == REQUEST_APPLY:  # its handler checks the keys
@@ -365,6 +386,31 @@ cdef bint transfer(Session *session, const Request *request, const Exposure *exp
     if not session.streaming:
         leave(anchor, detaches)
     return done
+
+
+cdef bint on_device(Session *session, const Request *request, const Exposure *exposure, const Fragment *fragment,
+                    const char *data) noexcept nogil:
+    """A request that fetches stays at the head of its link, begun, until its result has come."""
+    cdef const DeviceExposure *memory
+    cdef Status status
+    cdef char *answer
+    if session.work.result == NULL:
+        memory = <const DeviceExposure *>exposure.address
+        if request.flags & FETCH:  # or else its result would wait for the origin, in a buffer that all links share
+            if (answer := reply(session, 0, 0, request.size)) == NULL:
+                return False
+            retract(&session.stream, answer - sizeof(Reply), sizeof(Reply) + padded(request.size))
+        elif session.work.device != memory.device and not is_settled(session):
+            return False
+        status = memory.device.begin(memory, &session.work, request, fragment, data)
+        if status == OUT_OF_RANGE:
+            return reject(session, request)
+        if not goes_on(session, status) or session.work.result == NULL:
+            return status == DONE
+    if (answer := reply(session, session.served + 1, request.size, request.size)) != NULL:
+        memcpy(answer, session.work.result, request.size)
+        session.work.device.drop_result(&session.work)
+    return answer != NULL
 
 
 cdef bint access(Session *session, const Request *request, const Exposure *exposure, const Fragment *fragment,
@@ -435,4 +481,6 @@ cdef void end_streaming(Session *session) noexcept nogil:
 
 cdef void end_session(Session *session) noexcept nogil:
     end_streaming(session)
+    if session.work.result:
+        session.work.device.drop_result(&session.work)
     forget_proxies(&session.stream)
