@@ -22,9 +22,11 @@ except ModuleNotFoundError:
 if TYPE_CHECKING:
     from osc_rdma import direct
     from osc_rdma._data.array.global_array import GlobalArray
+    from osc_rdma._data.dict.global_dict import GlobalDict
     from osc_rdma._data.share.sharing import share, shared_zeros
     from osc_rdma._data.store.store import Store
-    from osc_rdma._data.tasks import tasks
+    from osc_rdma._data.tasks.counter import tasks
+    from osc_rdma._data.tasks.pool import TaskPool
     from osc_rdma._launcher.install import install
     from osc_rdma._memory.arrays import empty, zeros
     from osc_rdma._transports.plugin.base import Transport
@@ -33,7 +35,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "GlobalArray",
+    "GlobalDict",
     "Store",
+    "TaskPool",
     "Transport",
     "Win",
     "direct",
@@ -48,14 +52,16 @@ __all__ = [
 
 _HOMES = {
     "GlobalArray": "_data.array.global_array",
+    "GlobalDict": "_data.dict.global_dict",
     "Store": "_data.store.store",
+    "TaskPool": "_data.tasks.pool",
     "Transport": "_transports.plugin.base",
     "Win": "_window.win",
     "empty": "_memory.arrays",
     "install": "_launcher.install",
     "share": "_data.share.sharing",
     "shared_zeros": "_data.share.sharing",
-    "tasks": "_data.tasks",
+    "tasks": "_data.tasks.counter",
     "zeros": "_memory.arrays",
 }
 _WITHOUT_MPI = ("Store", "empty", "install", "zeros")

@@ -21,6 +21,7 @@ NAMES = (
     "grids",
     "sharing",
     "store",
+    "dicts",
     "notify",
     "compiled",
     "checking",

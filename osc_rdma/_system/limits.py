@@ -69,6 +69,15 @@ def of_cgroups() -> Iterator[MemoryLimit]:
         yield MemoryLimit(f"the cgroup's limit {file}", limit, limit - int(usage.read_text()) + cached)
 
 
+def terms() -> Iterator[list[tuple[bytes, bytes, int]]]:
+    """What is available under each limit, as a sum: each term is the number after a label in a file, and a factor."""
+    yield [(b"/proc/meminfo", label, 1024) for label in (b"MemAvailable:", b"SwapFree:")]
+    for file, _, usage, prefix in _limited_cgroups():
+        cached = [f"\n{prefix}{kind}_file ".encode() for kind in ("active", "inactive")]
+        statistics = bytes(file.with_name("memory.stat"))
+        yield [(bytes(file), b"", 1), (bytes(usage), b"", -1), *((statistics, label, 1) for label in cached)]
+
+
 @functools.cache
 def tightest() -> tuple[int, int]:
     """The most memory that this process may ever have; and a number for the cgroup that says so, or 0."""

@@ -6,7 +6,11 @@ from osc_rdma._transports.transfer cimport Status
 
 cdef enum:
     SCATTERED_ACCUMULATE  # a key is the offset of a block, and may repeat
+    TABLE_CALL            # the one key says which bytes of which call these are: see `Mailboxes`
     HANDLERS
+
+cdef enum:
+    TICKET_SHIFT = 40
 
 
 cdef struct Records:
@@ -16,4 +20,5 @@ cdef struct Records:
     Operands operands
 
 
-cdef Status apply(int handler, char *memory, i64 size, Control *control, const Records *records) noexcept nogil
+cdef Status apply(int handler, char *memory, i64 size, Control *control, const Records *records,
+                  i64 *answered=*) noexcept nogil

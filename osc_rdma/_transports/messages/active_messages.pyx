@@ -15,6 +15,7 @@ from osc_rdma._system.wait cimport Waiter
 from osc_rdma._transports.endpoint cimport (
     Completion, Part, add_to_statistic, count_transfer, empty_mark, fail, wait_for,
 )
+from osc_rdma._transports.handlers cimport TABLE_CALL
 from osc_rdma._transports.keeper cimport Kept, keep, let_go, new_block
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, FETCH, INDEXED, NO_PLACE, RECALLED, REQUEST_ADD, REQUEST_CANCEL, REQUEST_LOCK, REQUEST_LOOK_UP,
@@ -308,8 +309,8 @@ cdef object freed_by(int rank):
 
 cdef inline i64 commit_question(LinkState *link, Request *request, Kept kept, void *answer, i64 size) noexcept nogil:
     request.flags |= FETCH
-    cdef Cursor *result = &expect(link, kept, size, 0).result
-    result.shape, result.address = NULL, <i64>answer
+    cdef Expected *expected = expect(link, kept, size, 0)
+    expected.result.shape, expected.result.address, expected.may_be_short = NULL, <i64>answer, False
     return commit(link, request, False)
 
 
@@ -370,6 +371,7 @@ cdef inline void add_operands(LinkState *link, Request *request, Transfer *trans
     cdef PyObject *owner = transfer.result.owner if fetches else transfer.source.owner if in_place else NULL
     cdef Expected *expected = expect(
         link, keep(owner, transfer.keeper), size * fetches, transfer.advance.first * is_followed)
+    expected.may_be_short = transfer.handler == TABLE_CALL
     if is_followed:
         transfer.advance.last = expected.number
     if transfer.result.shape:

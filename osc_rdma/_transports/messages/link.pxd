@@ -17,6 +17,7 @@ cdef struct Expected:
     i64 size   # of the reply's data
     i64 first  # unless 0, a refusal is filed under this number of its transfer's, negated, in place of its key
     bint streamed
+    bint may_be_short  # the reply of a handler. Whoever expects data sets this
     Cursor result
     Kept kept
 

@@ -83,7 +83,7 @@ cdef inline bint read_replies(LinkState *link) noexcept nogil:
             moved = True
             continue
         expected = expected_for(link, reply.number) if reply.size > 0 else NULL
-        if expected and expected.size != reply.size:
+        if expected and expected.size != reply.size and not (reply.size < expected.size and expected.may_be_short):
             expected = NULL
         if not link.acknowledged <= reply.number <= link.sent or not (expected or REJECTED <= reply.size <= 0):
             stream.error = EPROTO

@@ -445,16 +445,19 @@ cdef bint update(Session *session, const Request *request, const Exposure *expos
     """An accumulate, or a handler."""
     cdef Records records = Records(fragment, operator_of(request), Operands(data, data + request.size, NULL))
     cdef Status status = LOCK_BUSY
+    cdef i64 answered = request.size
     if request.flags & FETCH:
         records.operands.result = reply(session, session.served + 1, request.size, request.size)
         if records.operands.result == NULL:
             return False
     if request.kind == REQUEST_APPLY:
-        status = apply(request.index, <char *>exposure.address, exposure.size, exposure.control, &records)
+        status = apply(request.index, <char *>exposure.address, exposure.size, exposure.control, &records, &answered)
     elif operate_locked(exposure.control, stripes, SERVER, records.operator, fragment, shift, records.operands):
         status = DONE
-    if status != DONE and records.operands.result:
+    if (status != DONE or answered < request.size) and records.operands.result:
         retract(&session.stream, records.operands.result - sizeof(Reply), sizeof(Reply) + padded(request.size))
+        if status == DONE:
+            reply(session, session.served + 1, answered, answered)  # in the same place, around the same bytes
     if status == LOCK_BUSY:
         poke(&session.stall, FOR_LOCK)
         return False

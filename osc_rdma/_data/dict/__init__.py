@@ -1,0 +1,1 @@
+"""`GlobalDict`: a hash table for each rank, and calls to them."""

@@ -1,0 +1,1 @@
+"""Work for whichever rank is free: `tasks` and `TaskPool`."""
