@@ -1,9 +1,9 @@
-"""Count the k-mers of a FASTA file in a `GlobalArray` with one counter for each possible k-mer.
+"""Count the k-mers of a FASTA file in a `GlobalDict`, which holds only those that occur.
 
     mpiexec -n 4 python examples/kmer_counting.py [FILE]
 
 Ranks draw stretches of the sequence as tasks, and add all the k-mers of a stretch with one call. Without a file, the
-sequence is a random one.
+reads are random ones.
 """
 
 import argparse
@@ -15,14 +15,15 @@ from numpy.typing import NDArray
 
 import osc_rdma
 
-K = 10
+K = 21
 STRETCH = 200_000
 UNKNOWN = 4  # the code of anything but A, C, G and T
 
 
 def generated_fasta() -> bytes:
-    bases = np.random.default_rng(0).choice(list(b"ACGTN"), (4, 500_000), p=[0.3, 0.2, 0.2, 0.299, 0.001])
-    return b"".join(b">random\n" + record.astype(np.uint8).tobytes() + b"\n" for record in bases)
+    """Overlapping reads of a random genome."""
+    genome = np.random.default_rng(0).choice(np.frombuffer(b"ACGT", np.uint8), 200_000).tobytes()
+    return b"".join(b">read\n" + genome[start : start + 150] + b"\n" for start in range(0, len(genome), 30))
 
 
 def encode(fasta: bytes) -> NDArray[np.uint8]:
@@ -42,37 +43,22 @@ def kmers(codes: NDArray[np.uint8]) -> NDArray[np.int64]:
     return numbers[known]
 
 
-def run(codes: NDArray[np.uint8], comm: MPI.Intracomm) -> NDArray[np.int64]:
-    """Return this rank's part of the counters."""
-    with osc_rdma.GlobalArray(4**K, np.int64, comm) as counts:
-        for task in osc_rdma.tasks(-(-len(codes) // STRETCH), comm):
-            counts.accumulate(kmers(codes[task * STRETCH : (task + 1) * STRETCH + K - 1]), 1)
-        counts.sync()
-        return counts.local
-
-
-def check(counts: NDArray[np.int64], codes: NDArray[np.uint8], comm: MPI.Intracomm) -> None:
-    expected = np.bincount(kmers(codes), minlength=4**K)
-    np.testing.assert_array_equal(counts, np.array_split(expected, comm.size)[comm.rank])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=f"Count the {K}-mers of a FASTA file.")
-    parser.add_argument("file", nargs="?", type=Path, help="default: a random sequence")
-    world, path = MPI.COMM_WORLD, parser.parse_args().file
+    parser.add_argument("file", nargs="?", type=Path, help="default: random reads")
+    path = parser.parse_args().file
     try:
         codes = encode(path.read_bytes() if path else generated_fasta())
     except OSError as error:
         parser.error(str(error))
-    world.Barrier()
-    begin = MPI.Wtime()
-    counts = run(codes, world)
-    elapsed = MPI.Wtime() - begin
-    check(counts, codes, world)
-    total, distinct = world.allreduce(np.array([counts.sum(), np.count_nonzero(counts)]))
-    if world.rank == 0:
-        print(f"{total:,} {K}-mers, {distinct:,} of them distinct, in {elapsed:.3f} s")
-        print("k-mer counting: the counts match NumPy")
+    with osc_rdma.GlobalDict(key_dtype=np.int64, value_dtype=np.int64) as counts:
+        for task in osc_rdma.tasks(-(-len(codes) // STRETCH)):
+            counts.accumulate(kmers(codes[task * STRETCH : (task + 1) * STRETCH + K - 1]), 1)
+        counts.sync()
+        if MPI.COMM_WORLD.rank == 0:
+            distinct, expected = np.unique(kmers(codes), return_counts=True)
+            np.testing.assert_array_equal([len(counts), *counts.take(distinct)], [len(distinct), *expected])
+            print(f"{expected.sum():,} {K}-mers, {len(counts):,} of them distinct: the counts match NumPy")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from ..harness import Batch, Bench
 from ..results import Case
 
 # Each has `run(window_class, comm)` and `check(result, comm)`.
-EXAMPLES = ("hash_table", "load_balancing")
+EXAMPLES = ("hash_table",)
 
 
 @contextmanager

@@ -45,6 +45,7 @@ def _begin_profile() -> None:
     from osc_rdma._data.array.ghosts import Update
     from osc_rdma._data.array.global_array import GlobalArray
     from osc_rdma._data.array.reading import Pending
+    from osc_rdma._data.dict.global_dict import GlobalDict
     from osc_rdma._data.store.store import Store
     from osc_rdma._diagnosis.profile import profiler
     from osc_rdma._launcher import replacement
@@ -53,7 +54,8 @@ def _begin_profile() -> None:
     from osc_rdma.direct import Context, Exposure, Transfer
 
     # The subclass comes first, or it would time again what it inherits.
-    profiler.begin((replacement.Win, Win, Request, GlobalArray, Pending, Update, Store, Context, Exposure, Transfer))
+    data = GlobalArray, Pending, Update, Store, GlobalDict
+    profiler.begin((replacement.Win, Win, Request, *data, Context, Exposure, Transfer))
 
 
 class _OnImport(importlib.abc.MetaPathFinder, importlib.abc.Loader):

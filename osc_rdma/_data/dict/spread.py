@@ -8,6 +8,8 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+from collections.abc import Callable
+from typing import TypeVar
 
 from mpi4py import MPI
 
@@ -20,6 +22,8 @@ from osc_rdma._memory import files
 from osc_rdma._memory.hash_table import Table
 from osc_rdma._team.agreement import agree, broadcast, gather
 from osc_rdma._transports.handlers import Mailboxes
+
+_T = TypeVar("_T")
 
 
 class Spread:
@@ -40,10 +44,18 @@ class Spread:
             self._closing.callback(service.free)
         self.shards: Shards = Shards(domain, self._open_table, service and service.ask)
         self._closing.callback(self.shards.forget)
-        self._files = gather(comm, agree(comm, self._make_table))
+        self._files = gather(comm, self.agree(comm, self._make_table))
         if service:
-            agree(comm, service.listen)
+            self.agree(comm, service.listen)
         self.seeds: list[int] = broadcast(comm, [secrets.randbits(64) for _ in range(3)], 0)
+
+    def agree(self, comm: MPI.Intracomm, step: Callable[[], _T]) -> _T:
+        """Collective: a step of the making. If it fails on one rank, all free the shards, and raise."""
+        try:
+            return agree(comm, step)
+        except Exception:
+            self.free()
+            raise
 
     def free(self) -> None:
         """Collective: end the shards, unless they have ended."""

@@ -23,7 +23,6 @@ from osc_rdma._data.dict.spread import Spread
 from osc_rdma._system.errors import Error, Lost, lost
 from osc_rdma._system.package_lock import locked_methods
 from osc_rdma._system.wait import until
-from osc_rdma._team.agreement import agree
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -55,7 +54,7 @@ class TaskPool(Generic[_Task]):
             self._numbers, self._random = itertools.count(), random.Random()
             self._is_busy, self._is_looping = True, False
             self._mark, self._rest, self._due = 0, 0.0, 0.0
-            agree(comm, lambda: [self.put(task) for task in reversed([] if initial is None else list(initial))])
+            spread.agree(comm, lambda: list(map(self.put, reversed([] if initial is None else list(initial)))))
 
     def put(self, task: _Task) -> None:
         """Add a copy of a picklable task: before this rank's loop, or from inside it."""
