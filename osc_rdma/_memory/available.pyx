@@ -1,11 +1,13 @@
 """How much memory this process could still take, for callers without the GIL. `limits.terms` says where to look."""
 
-from cpython.bytes cimport PyBytes_AsString
+from cpython.ref cimport Py_INCREF
 from libc.stdint cimport INT64_MAX
 from libc.stdlib cimport strtoll
 from libc.string cimport strlen, strstr
 from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open
 from posix.unistd cimport close, read
+
+from osc_rdma._system.atomics cimport acquire, release
 
 from osc_rdma._system import limits
 
@@ -19,12 +21,24 @@ cdef struct Term:
     i64 factor  # 0 ends a sum
 
 
-cdef list listed = [term for each in limits.terms() for term in (*each, (b"", b"", 0))][:MOST_TERMS]
-cdef int count = len(listed)
 cdef Term[MOST_TERMS] terms
-cdef int number
-for number in range(count):
-    terms[number] = Term(PyBytes_AsString(listed[number][0]), PyBytes_AsString(listed[number][1]), listed[number][2])
+cdef list listed = []  # holds their strings
+cdef i64 count = 0
+
+
+cdef int find_limits() except -1:
+    """Before `available` is first needed."""
+    cdef int index
+    if listed:
+        return 0
+    found = [term for each in limits.terms() for term in (*each, (b"", b"", 0))][:MOST_TERMS]
+    if not listed:  # or another thread was quicker
+        listed.extend(found)
+        Py_INCREF(listed)  # peers may make a table grow after the interpreter has freed its objects
+        for index, (path, label, factor) in enumerate(found):
+            terms[index] = Term(<bytes>path, <bytes>label, factor)
+        release(&count, len(found))  # pairs with the acquire in `available`
+    return 0
 
 
 cdef i64 available() noexcept nogil:
@@ -34,7 +48,7 @@ cdef i64 available() noexcept nogil:
     cdef i64 least = INT64_MAX, total = 0, size
     cdef bint is_known = True
     cdef int index, fd
-    for index in range(count):
+    for index in range(acquire(&count)):
         if not terms[index].factor:
             least, total, is_known = min(least, total) if is_known else least, 0, True
             continue

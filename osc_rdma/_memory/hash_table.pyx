@@ -15,9 +15,9 @@ from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy, memmove, memset
 from posix.mman cimport MADV_REMOVE, MAP_FAILED, madvise, mremap, munmap
 
-from osc_rdma._datatypes.layout cimport OP_REPLACE
-from osc_rdma._datatypes.reduction cimport Operands, allows, element_size, operate_block
-from osc_rdma._memory.available cimport available
+from osc_rdma._datatypes.layout cimport OP_MINLOC, Operator
+from osc_rdma._datatypes.reduction cimport allows, element_size
+from osc_rdma._memory.available cimport available, find_limits
 from osc_rdma._memory.files cimport HUGE_PAGE, largest_file, map_file, page, whole_pages
 from osc_rdma._memory.table_format cimport (
     ABSENT, ADD, CLEAR, COMBINE, KEY_SHIFT, LIST, LOOK_UP, MARK, REMOVE, SET_DEFAULT, STORE, TAKE_OLDEST, VERBS, Order,
@@ -31,30 +31,33 @@ from osc_rdma._system.robust_mutex cimport EOWNERDEAD, make_robust, recover
 from osc_rdma._memory import files
 from osc_rdma._system.limits import refusal
 
-cdef extern from * nogil:
+cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
     """
+    #define osc_combine(operation, target, source) osc_kernel_of(operation)->strided(target, 0, source, 0, 1)
     #define osc_scale(hash, count) ((int64_t)((unsigned __int128)(hash) * (uint64_t)(count) >> 64))
     """
+    void combine "osc_combine"(Operator operator, char *target, const char *source)
     i64 scale "osc_scale"(uint64_t hash, i64 count)
     enum: MREMAP_MAYMOVE
 
 cdef enum:
     PLACE_BITS = 40   # of a slot: where its entry lies, plus 8. The low bits of the hash are above them
-    SMALL = 262144    # bytes of a body that is not worth shrinking, or prefetching from
+    SMALL = 1048576   # bytes of a body that is not worth shrinking, or prefetching from
     LARGE = 67108864  # bytes of entries, from which the table grows by a half, and no longer doubles
     TIGHT = 4         # it grows by a sixteenth, if there is no memory for more
     SPARE = 33554432  # bytes
     GROUP = 32        # records, whose cache misses overlap
+    FORESEEN = 16384  # further entries of a request, at most, for which room is made at once
     SPINS = 64
 
 
 @cython.final
 cdef class Table:
-    """As constructed, it is private to one thread."""
+    """As constructed, it is private to one thread, and has room for about so many small entries."""
 
-    def __init__(self):
+    def __init__(self, i64 count=0):
         self.header = &self.own_header
-        if rebuild(self, 0):
+        if rebuild(self, count, count * sizeof(Record)):
             raise MemoryError("no memory for a hash table")
 
     def __dealloc__(self):
@@ -67,10 +70,11 @@ cdef class Table:
     def create(int fd, int rank, int sharers):
         """In an empty file. So many tables of this host may be growing at once."""
         cdef i64 size = min(largest_file() & -page, <i64>1 << (PLACE_BITS - 1))
+        find_limits()
         files.resize(fd, max(size, 2 * page))
         cdef Table table = Table.open(fd, rank)
         table.header.largest, table.header.spare = size - page, SPARE + sharers * <i64>HUGE_PAGE
-        cdef int error = make_robust(&table.header.lock) or rebuild(table, 0)
+        cdef int error = make_robust(&table.header.lock) or rebuild(table, 0, 0)
         if error:
             raise refusal(error, "make a hash table")
         return table
@@ -124,13 +128,13 @@ cdef class Table:
             error = walk_log(self, order, answer)
         elif order.verb == CLEAR:
             header.first = header.end = header.count = header.live = 0
-            error = rebuild(self, 0)
+            error = rebuild(self, 0, 0)
         elif order.verb == ADD:
             header.word += order.number
         elif order.verb == MARK:
             poke(&header.mark, header.mark or order.number)
-        if header.size > SMALL and header.size > 4 * header.live + 64 * header.count + SMALL // 2:
-            rebuild(self, 0)
+        if order.verb in (REMOVE, STORE, TAKE_OLDEST) and header.size > 4 * header.live + 64 * header.count + SMALL:
+            rebuild(self, 0, 0)
         (<Outcome *>answer.data)[0] = Outcome(answer.size, error, header.count, header.word, header.mark)
 
 
@@ -138,7 +142,7 @@ cdef bint is_well_formed(const Bytes *request) noexcept nogil:
     cdef const Order *order = <const Order *>request.data
     if request.size < <i64>sizeof(Order) or not 0 <= order.verb < VERBS:
         return False
-    if order.verb == COMBINE and not (order.operator.op <= OP_REPLACE and allows(order.operator)):
+    if order.verb == COMBINE and not (order.operator.op < OP_MINLOC and allows(order.operator)):
         return False
     cdef const Record *record = <const Record *>(order + 1)
     while record + 1 <= end_of(request):
@@ -198,7 +202,8 @@ cdef inline void enter_last(Table self, uint64_t *slot) noexcept nogil:
     header.end += size_of(entry)
 
 
-cdef inline int store(Table self, uint64_t *slot, const Record *record) noexcept nogil:
+cdef inline int store(Table self, uint64_t *slot, const Record *record, i64 rest) noexcept nogil:
+    """`rest` has the bytes of the request from this record on."""
     cdef Header *header = self.header
     cdef Record *entry = entry_in(self, slot[0])
     cdef i64 size = size_of(record)
@@ -207,7 +212,7 @@ cdef inline int store(Table self, uint64_t *slot, const Record *record) noexcept
         memcpy(entry, record, size)
         return 0
     if header.end + size > header.capacity or 2 * header.used >= header.slots:
-        if error := rebuild(self, size):
+        if error := rebuild(self, min(rest // size, <i64>FORESEEN), rest):
             return error
         slot = find(self, record)
         entry = entry_in(self, slot[0])
@@ -260,14 +265,14 @@ cdef int for_records(Table self, const Order *order, const Record *end, Bytes *a
         slot = find(self, record)
         entry = entry_in(self, slot[0])
         if verb == COMBINE and entry and entry.value_size == record.value_size:
-            operate_block(order.operator, value_of(entry), Operands(value_of(record), NULL, NULL), record.value_size)
+            combine(order.operator, value_of(entry), value_of(record))
         elif verb < STORE and not add_to_answer(answer, record if verb == SET_DEFAULT and not entry else entry, False,
                                                 order.number):
             error = ENOMEM
         elif verb == REMOVE and entry:
             erase(self, entry)
         elif verb >= STORE or (verb == SET_DEFAULT and not entry):
-            error = store(self, slot, record)
+            error = store(self, slot, record, <char *>end - <char *>record)
         record = after(record)
     return error
 
@@ -292,14 +297,14 @@ cdef int walk_log(Table self, const Order *order, Bytes *answer) noexcept nogil:
 
 # Memory
 
-cdef int rebuild(Table self, i64 room) noexcept nogil:
-    """Make room for one more entry, of that size. Unless this returns an error, slots and entries have moved."""
+cdef int rebuild(Table self, i64 more, i64 room) noexcept nogil:
+    """Make room for so many more entries, and bytes. Unless this returns an error, slots and entries have moved."""
     cdef Header *header = self.header
-    cdef i64 needed = header.live + room, capacity, slots, size
+    cdef i64 needed = header.live + room, count = header.count + more, capacity, slots, size
     cdef int error, shift = needed >= LARGE
     while True:
         capacity = whole_words(needed + (needed >> shift)) + 1024
-        slots = 2 * (header.count + (header.count >> shift)) + 64
+        slots = 2 * (count + (count >> shift)) + 64
         size = whole_pages(capacity + 8 * slots)
         if size <= header.size or not (error := grow(self, size)):
             break

@@ -72,10 +72,11 @@ def of_cgroups() -> Iterator[MemoryLimit]:
 def terms() -> Iterator[list[tuple[bytes, bytes, int]]]:
     """What is available under each limit, as a sum: each term is the number after a label in a file, and a factor."""
     yield [(b"/proc/meminfo", label, 1024) for label in (b"MemAvailable:", b"SwapFree:")]
-    for file, _, usage, prefix in _limited_cgroups():
-        cached = [f"\n{prefix}{kind}_file ".encode() for kind in ("active", "inactive")]
-        statistics = bytes(file.with_name("memory.stat"))
-        yield [(bytes(file), b"", 1), (bytes(usage), b"", -1), *((statistics, label, 1) for label in cached)]
+    with contextlib.suppress(FileNotFoundError):  # a kernel without cgroups
+        for file, _, usage, prefix in _limited_cgroups():
+            cached = [f"\n{prefix}{kind}_file ".encode() for kind in ("active", "inactive")]
+            statistics = bytes(file.with_name("memory.stat"))
+            yield [(bytes(file), b"", 1), (bytes(usage), b"", -1), *((statistics, label, 1) for label in cached)]
 
 
 @functools.cache

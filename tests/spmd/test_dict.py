@@ -162,7 +162,7 @@ def test_a_mistake_writes_nothing(objects, counts):
         (ValueError, counts.accumulate, [1, float("nan")], 1),
         (ValueError, counts.accumulate, [1, 2], [1, 2, 3]),
         (TypeError, counts.accumulate, [1], 0.5),
-        (TypeError, counts.accumulate, [1], 1, np.subtract),
+        (TypeError, counts.accumulate, [1], 1, np.divide),
         (TypeError, counts.accumulate, np.ma.array([1, 2], mask=[0, 1]), 1),
         (TypeError, counts.__setitem__, 1, [1, 2]),
         (TypeError, counts.setdefault, 1),

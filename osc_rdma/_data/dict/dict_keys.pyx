@@ -123,6 +123,8 @@ cdef inline uint64_t first_word(const char *data, i64 size) noexcept:
 
 cdef object plain(key):
     """The equal key of the plainest types. A fraction that is no float becomes a list, which marshal can take."""
+    if type(key) is float and key == key:
+        return int(key) if key.is_integer() else key
     if isinstance(key, str):
         return str.__str__(key)
     if isinstance(key, tuple):
@@ -138,13 +140,13 @@ cdef object plain(key):
     if key.imag:
         return complex(key) + 0  # which makes a real part of -0.0 positive
     try:
-        top, bottom = key.real.as_integer_ratio()
+        top, bottom = map(int, key.real.as_integer_ratio())
     except OverflowError:  # an infinity
         return float(key.real)
     if bottom == 1:
-        return int(top)
+        return top
     is_float = abs(top) >> 53 == 0 and (top / bottom).as_integer_ratio() == (top, bottom)
-    return top / bottom if is_float else [int(top), int(bottom)]
+    return top / bottom if is_float else [top, bottom]
 
 
 cdef object restored(key):
@@ -154,6 +156,8 @@ cdef object restored(key):
 
 
 cdef int require_fit(key, dtype) except -1:
+    if dtype.char == "d" and (type(key) is float or (type(key) is int and abs(key) >> 53 == 0)):
+        return 0
     if not isinstance(key, {"S": bytes, "U": str, "f": (int, float)}.get(dtype.kind, int)):
         raise TypeError(f"the key {restored(key)!r} is not of the dict's key_dtype, {dtype}")
     with np.errstate(over="ignore"):

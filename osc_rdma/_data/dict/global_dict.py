@@ -89,6 +89,7 @@ class GlobalDict(Entries, MutableMapping[Any, Any]):
 
     def update(self, other: Any = (), /, **named: Any) -> None:
         """As a dict's, in one batch for each owner."""
+        self._domain.require_open()
         if isinstance(other, Mapping):
             other = other.items()
         elif hasattr(other, "keys"):

@@ -13,7 +13,7 @@ from osc_rdma._data.batch cimport Batch, Group, enter, sort_entry
 from osc_rdma._data.dict.dict_keys cimport Keys, owner_of
 from osc_rdma._data.dict.shards cimport Call, check, first_answered, first_asked, new_call
 from osc_rdma._data.dict.single_keys cimport Entries
-from osc_rdma._datatypes.layout cimport Operator, copy
+from osc_rdma._datatypes.layout cimport OP_REPLACE, Operator, copy
 from osc_rdma._memory.hash_table cimport Table
 from osc_rdma._memory.table_format cimport (
     ABSENT, COMBINE, LOOK_UP, SET_DEFAULT, STORE, Order, Outcome, Record, after, end_of, extend, size_of, value_of,
@@ -28,6 +28,7 @@ cnp.import_array()
 cdef enum:
     BLOCK = 256       # keys that are encoded at a time
     AHEAD = 16        # objects that are prefetched
+    EXPECTED = 8192   # distinct keys, at most, for which a private table has room from the start
     REQUEST = 262144  # bytes, past which a call takes no more records: its shard is locked for all of them
 
 
@@ -42,7 +43,7 @@ def update(Entries entries not None, items):
 
 def accumulate(Entries entries not None, keys, cnp.ndarray values not None, tuple operator):
     """`values` has one axis, as long as `keys`."""
-    cdef Call call = new_call(entries._shards.domain.rank, COMBINE, False)
+    cdef Call call = new_call(entries._shards.domain.rank, STORE if operator[0] == OP_REPLACE else COMBINE, False)
     (<Order *>call.request.data).operator = Operator(operator[0], operator[1], 0)
     send(entries, combine(entries._keys, call, keys, values, NULL), call, None, None)
 
@@ -66,7 +67,7 @@ cdef int run_privately(Table table, Call call) except -1:
 
 cdef Table combine(Keys encoder, Call call, keys, cnp.ndarray values, i64 *answers):
     """Without `answers`, the keys are to be stored."""
-    cdef Table table = Table()
+    cdef Table table = Table(min(len(values), <i64>EXPECTED))
     cdef i64 count = len(values), size = cnp.PyArray_ITEMSIZE(values), stride = cnp.PyArray_STRIDE(values, 0), start, at
     cdef const char *value = cnp.PyArray_BYTES(values)
     cdef list objects = keys if type(keys) is list else None

@@ -55,3 +55,9 @@ def test_a_forked_child_cannot_touch_what_there_is_no_room_to_copy(cgroup):
     outcome = run_program("snapshots", 1, "no_room", total, around_rank=within(cgroup, total))
     assert_finished(outcome)
     assert outcome.output.count("no room to copy") == 4
+
+
+@pytest.mark.parametrize("transports", ["", "tcp"], ids="through-{}".format)
+def test_a_dict_stops_growing_before_its_cgroup_is_full(cgroup, transports):
+    options = {"around_rank": within(cgroup, 400 << 20), "OSC_RDMA_TRANSPORTS": transports}
+    assert_finished(run_program("full_dict", 2, **options))
