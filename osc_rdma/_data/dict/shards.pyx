@@ -48,7 +48,7 @@ cdef class Shards:
 
     cdef int call(self, Call call) except -1:
         require_usable(self.domain)
-        cdef Table table = table_of(self, call.rank)
+        cdef Table table = table_of(self, call.rank) if self.domain.observer is None else None
         return check(call) if table is not None and attempt(table, call) else self.call_all([call])
 
     cdef int call_all(self, list calls) except -1:
@@ -56,6 +56,7 @@ cdef class Shards:
         cdef Call call
         cdef list near = [], far = []
         require_usable(self.domain)
+        note(self.domain, "calling", calls)
         for call in calls:
             (far if table_of(self, call.rank) is None else near).append(call)
         if far and self.ask is None:
@@ -64,6 +65,7 @@ cdef class Shards:
             run_near(self, near)
             for call in far:
                 fill(&call.answer, self.ask(call.rank, call.request.data[:call.request.size]))
+        note(self.domain, "called", calls)
         for call in calls:
             check(call)
         return 0
@@ -101,6 +103,13 @@ cdef class Shards:
 
 cdef inline Outcome *outcome_of(Call call) noexcept:
     return <Outcome *>call.answer.data
+
+
+cdef int note(Domain domain, str event, list calls) except -1:
+    """A call orders the program's other accesses, which `--check` must know."""
+    if domain.observer is not None:
+        domain.observer.note(event, [(<Call>call).rank for call in calls])
+    return 0
 
 
 cdef inline Table table_of(Shards self, rank):

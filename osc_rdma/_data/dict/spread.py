@@ -34,7 +34,7 @@ class Spread:
         if isinstance(spec, WindowSpec):  # a call is no accumulate, whichever way those are to take
             settings = spec.settings._replace(accumulate="auto")
             spec = spec._replace(settings=settings, digest=settings.digest())
-        domain = self.domain = create_domain(comm, spec, is_written=False)
+        domain = self.domain = create_domain(comm, spec, is_written=False, synchronises=True)
         self._noun, self._closing = noun, contextlib.ExitStack()
         self._watcher = dropped.watch(holder, dropped.Note(domain, lambda: False, self.free))
         has_servers = domain.plan.keyed.capabilities.applies if domain.plan.keyed else domain.plan.maps
