@@ -2,6 +2,7 @@ from typing import final
 
 @final
 class Table:
+    def __init__(self, count: int = 0) -> None: ...
     @staticmethod
     def create(fd: int, rank: int, sharers: int) -> Table: ...
     @staticmethod

@@ -20,8 +20,8 @@ from osc_rdma._datatypes.reduction cimport allows, element_size
 from osc_rdma._memory.available cimport available, find_limits
 from osc_rdma._memory.files cimport HUGE_PAGE, largest_file, map_file, page, whole_pages
 from osc_rdma._memory.table_format cimport (
-    ABSENT, ADD, CLEAR, COMBINE, KEY_SHIFT, LIST, LOOK_UP, MARK, REMOVE, SET_DEFAULT, STORE, TAKE_OLDEST, VERBS, Order,
-    Outcome, Record, after, end_of, extend, size_of, value_of, whole_words,
+    ABSENT, ADD, CLEAR, COMBINE, KEY_SHIFT, LIST, MARK, REMOVE, SET_DEFAULT, STORE, TAKE_OLDEST, VERBS, Order, Outcome,
+    Record, after, end_of, extend, size_of, value_of, whole_words,
 )
 from osc_rdma._system cimport mutex
 from osc_rdma._system.atomics cimport fence_release, peek, poke, prefetch, relax, release
@@ -52,6 +52,7 @@ cdef enum:
 
 
 @cython.final
+@cython.no_gc
 cdef class Table:
     """As constructed, it is private to one thread, and has room for about so many small entries."""
 

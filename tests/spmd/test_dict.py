@@ -146,8 +146,10 @@ def test_operators_and_dtypes():
         d.accumulate([1, 2, 1, 2], [RANK, 3, -5, np.nan], np.maximum)
         d.accumulate(np.array([3, 3]), [7, 8], MPI.REPLACE)
         d.accumulate(4, 2, np.multiply)
+        d.accumulate([5, 5], 3, np.subtract)
         d.sync()
-        np.testing.assert_array_equal(d.take(range(1, 5)), np.float32([SIZE - 1, np.nan, 8, 2**SIZE]), strict=True)
+        expected = np.float32([SIZE - 1, np.nan, 8, 2**SIZE, -6 * SIZE])
+        np.testing.assert_array_equal(d.take(range(1, 6)), expected, strict=True)
         assert (type(d[3]), d.get("three"), 2**40 in d) == (np.float32, None, False)
         for key, error in [("three", TypeError), (1.5, TypeError), (2**15, OverflowError)]:
             with pytest.raises(error):

@@ -63,13 +63,18 @@ class GlobalDict(Entries, MutableMapping[Any, Any]):
         return self._dtype
 
     def accumulate(self, keys: Any, values: ArrayLike, op: np.ufunc | MPI.Op = np.add) -> None:
-        """`self[key] = op(self[key], value)` for each key of an array or a list. A new key takes its first value."""
+        """`self[key] = op(self[key], value)` for each key of an array or a list.
+
+        A new key takes its first value; or with `np.subtract`, the negative of that.
+        """
         dtype = self._numbers("accumulate")
         if op == MPI.NO_OP:
             raise TypeError("NO_OP accumulates nothing: use `take`")
+        negates, op = op is np.subtract, operators.as_addition(op, dtype)
         operator, (flat, shape) = operators.operator_of(op, dtype), _flattened(keys)
         operators.check_operands(values, dtype, op)
-        operands = np.broadcast_to(np.asarray(values).astype(dtype, copy=False), shape).reshape(-1)
+        operands = np.asarray(values).astype(dtype, copy=False)
+        operands = np.broadcast_to(-operands if negates else operands, shape).reshape(-1)
         many_keys.accumulate(self, flat, operands, operator)
         if operators.misses_nans(op, dtype) and len(nans := np.flatnonzero(np.isnan(operands))):
             self.accumulate([flat[place] for place in nans], operands[nans], MPI.REPLACE)
@@ -196,5 +201,5 @@ def _flattened(keys: Any) -> tuple[list[Any] | NDArray[Any], tuple[int, ...]]:
         raise TypeError("times and masked elements cannot be keys")
     flat = np.asarray(array).reshape(-1)
     if flat.dtype.kind in "biu":
-        return np.require(flat, np.uint64 if flat.dtype.kind == "u" else np.int64, "CA"), array.shape
+        return np.require(flat, np.uint64 if flat.dtype.kind == "u" else np.int64, ("C", "A")), array.shape
     return flat.tolist(), array.shape

@@ -31,14 +31,15 @@ class Service(Rpc):
         super().listen()
 
     def stop(self) -> None:
-        """Collective, at exit too: other ranks may still be calling. Unless this exit is to abort the job."""
+        """At the end of MPI: wait for the other ranks, which may still be calling; unless the job is to abort."""
         if self._thread.is_alive() and not any(_abort_statuses):
             with contextlib.suppress(Lost):
                 finish(self._comm.Ibarrier(), self._team)
         super().stop()
 
     def free(self) -> None:
-        self.stop()
+        """When all ranks have made their last call."""
+        super().stop()
         self._comm.Free()
 
 

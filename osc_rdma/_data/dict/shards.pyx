@@ -8,7 +8,7 @@ import os
 
 cimport cython
 from cpython.ref cimport PyObject
-from libc.errno cimport EFBIG, ENOMEM
+from libc.errno cimport EFBIG, EINTR, ENOMEM
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 
@@ -128,8 +128,8 @@ cdef int check(Call call) except -1:
     if error < 0:
         raise lost(-error - 1, f"its process has ended while it was changing the entries that rank {call.rank} holds")
     if error:
-        cause = f"the entries that rank {call.rank} holds need more memory: {os.strerror(error)}{limits.cause(error)}"
-        raise Error(MPI.ERR_NO_MEM if error == ENOMEM or error == EFBIG else MPI.ERR_INTERN, cause)
+        cause = f"the access to the entries that rank {call.rank} holds has failed: {os.strerror(error)}"
+        raise Error(MPI.ERR_NO_MEM if error in (ENOMEM, EFBIG) else MPI.ERR_OTHER, cause + limits.cause(error))
     return 0
 
 
@@ -174,6 +174,7 @@ cdef int apply_far(Shards self, list calls, list near) except -1:
         for call in calls:
             call.room = max(call.room, call.request.size)  # or the read might take a quicker lane, and have to wait
             resize(&call.answer, call.room)
+            outcome_of(call)[0] = Outcome(sizeof(Outcome), EINTR, 0, 0, 0)  # stands if the owner refuses the call
             start(access, call, ticket, OP_REPLACE, 0, call.request.size)
             start(access, call, ticket, OP_NO_OP, 0, call.room)
         if near:

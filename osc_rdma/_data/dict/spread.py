@@ -42,7 +42,7 @@ class Spread:
         if comm.size > 1 and not has_servers:
             service = Service(domain.team, comm, lambda *call: self.shards.serve(*call))
             self._closing.callback(service.free)
-        self.shards: Shards = Shards(domain, self._open_table, service and service.ask)
+        self.shards: Shards = Shards(domain, self._open_table, service.ask if service else None)
         self._closing.callback(self.shards.forget)
         self._files = gather(comm, self.agree(comm, self._make_table))
         if service:
@@ -71,7 +71,7 @@ class Spread:
         self._closing.callback(os.close, fd)
         self.own = Table.create(fd, self.domain.rank, len(self.domain.team.neighbours))
         self._closing.callback(delattr, self, "own")
-        self.domain.held.append(Mailboxes(self.domain.memory.control_address, self.own))
+        self.domain.held.append(Mailboxes(self.domain.memory.control.address, self.own))
         return fd, inode
 
     def _open_table(self, rank: int) -> Table | None:

@@ -29,10 +29,10 @@ if TYPE_CHECKING:
 
 _Task = TypeVar("_Task")
 _NO_TASK: Any = object()
-_FINISHED = -1  # a mark. One above 0 is a rank that has left its loop, plus one; one below is -2 less a rank that is lost
+_FINISHED = -1  # a mark. The others are `1 + rank` for one that has left its loop, and `-2 - rank` for a lost one
 _LOOT = 1 << 18  # bytes, past which a thief takes no more tasks
 _FAR_VICTIMS = 4  # that a round of stealing draws
-_REST = 2e-5  # seconds after the first round that finds nothing. That doubles, up to as much for each of 50 ranks or more
+_REST = 2e-5  # seconds after a round that finds nothing. It doubles, up to 1 ms, or to this much for each rank
 
 
 @locked_methods

@@ -13,7 +13,9 @@ from osc_rdma import GlobalDict
 
 
 def value_of(key):
-    return bytes([key % 251]) * (1000 if "RLIMIT_AS" in sys.argv else 100_000)  # Python must not be the first to run out
+    return bytes([key % 251]) * (
+        1000 if "RLIMIT_AS" in sys.argv else 100_000
+    )  # Python must not be the first to run out
 
 
 with GlobalDict(WORLD) as first:  # sets up all that is not a dict's own
