@@ -1,7 +1,7 @@
 """Calls to the ranks' hash tables, the shards. Each call is atomic, and the owner's program takes no part.
 
 The table's own code runs every call: here, if the shard is mapped; else in the owner's server, by *apply*; or, on a
-transport without one, in the owner's thread of service.py.
+transport without one, in the owner's thread of shard_service.pyx.
 """
 
 import os
@@ -70,12 +70,6 @@ cdef class Shards:
             check(call)
         return 0
 
-    def serve(self, sender, bytes request):
-        cdef Call call = new_call(self.domain.rank, 0, 0)
-        fill(&call.request, request)
-        run_near(self, [call])
-        return call.answer.data[:call.answer.size]
-
     def counts(self, ranks):
         calls = [new_call(rank, ADD, 0) for rank in ranks]
         self.call_all(calls)
@@ -139,7 +133,7 @@ cdef int resize(Bytes *buffer, i64 size) except -1:
     return 0
 
 
-cdef int fill(Bytes *buffer, bytes data) except -1:
+cdef int fill(Bytes *buffer, bytearray data) except -1:
     resize(buffer, len(data))
     memcpy(buffer.data, <char *>data, len(data))
     return 0

@@ -15,7 +15,7 @@ from mpi4py import MPI
 
 from osc_rdma._core import dropped
 from osc_rdma._core.window_spec import WindowSpec, default_spec
-from osc_rdma._data.dict.service import Service
+from osc_rdma._data.dict.shard_service import Service
 from osc_rdma._data.dict.shards import Shards
 from osc_rdma._diagnosis.domains import create_domain
 from osc_rdma._memory import files
@@ -40,13 +40,14 @@ class Spread:
         has_servers = domain.plan.keyed.capabilities.applies if domain.plan.keyed else domain.plan.maps
         service = None
         if comm.size > 1 and not has_servers:
-            service = Service(domain.team, comm, lambda *call: self.shards.serve(*call))
+            service = Service(domain.team, comm)
+            domain.held.append(service)
             self._closing.callback(service.free)
-        self.shards: Shards = Shards(domain, self._open_table, service.ask if service else None)
+        self.shards = Shards(domain, self._open_table, service.ask if service else None)
         self._closing.callback(self.shards.forget)
         self._files = gather(comm, self.agree(comm, self._make_table))
         if service:
-            self.agree(comm, service.listen)
+            self.agree(comm, lambda: service.start(self.own))
         self.seeds: list[int] = broadcast(comm, [secrets.randbits(64) for _ in range(3)], 0)
 
     def agree(self, comm: MPI.Intracomm, step: Callable[[], _T]) -> _T:

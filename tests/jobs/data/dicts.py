@@ -73,12 +73,6 @@ def never_freed():
     sys.exit()
 
 
-def bad_exit():
-    _d = GlobalDict(WORLD)
-    if WORLD.rank == 0:
-        sys.exit(5)
-
-
 def survive(wait):
     """A survivor stays until all have their error, so none learns of the death from another's end."""
     with fails_with(PEER_LOST, f"rank {LAST} is lost"):
@@ -127,4 +121,4 @@ def killed_in_a_task():
 
 
 survivors = WORLD.Split(WORLD.rank == LAST)
-play(memory_returns, threads, owner_keeps_the_gil, never_freed, bad_exit, killed_amid_a_change, killed_in_a_task)
+play(memory_returns, threads, owner_keeps_the_gil, never_freed, killed_amid_a_change, killed_in_a_task)

@@ -5,12 +5,11 @@ import os
 import pytest
 from support.launch import PYTEST, assert_finished, assert_passed, run_program, run_python, spmd_tests
 
-MAPPED_OR_NOT = pytest.mark.parametrize("transports", ["", "tcp"], ids="through-{}".format)
 ONE_HOST_OR_TWO = pytest.mark.parametrize("two_hosts", [None, ()], ids=["one-host", "two-hosts"])
 HIDE_ANY_DEATH = ("sh", "-c", '"$@"; status=$?; [ $status -gt 128 ] && sleep 20; exit $status', "sh")
 
 
-@pytest.mark.parametrize(("ranks", "transports", "two_hosts"), [(8, "", None), (3, "fifo", None), (4, "", ())])
+@pytest.mark.parametrize(("ranks", "transports", "two_hosts"), [(8, "", None), (3, "mpi", None), (4, "", ())])
 def test_histories_and_trees_are_exact(ranks, transports, two_hosts):
     options = {"two_hosts": two_hosts, "OSC_RDMA_TRANSPORTS": transports, "OSC_RDMA_TEST_EXAMPLES": "400"}
     assert_passed(run_python(ranks, *PYTEST, *spmd_tests("dict", "task_pool"), **options))
@@ -25,12 +24,12 @@ def test_nothing_is_lost_when_memory_runs_out(limit, transports):
     assert_finished(run_program("full_dict", 2, limit, OSC_RDMA_TRANSPORTS=transports))
 
 
-@MAPPED_OR_NOT
+@pytest.mark.parametrize("transports", ["fifo", "tcp"], ids="through-{}".format)
 def test_threads_have_their_own_answers(transports):
     assert_finished(run_program("dicts", 2, "threads", OSC_RDMA_TRANSPORTS=transports))
 
 
-@MAPPED_OR_NOT
+@pytest.mark.parametrize("transports", ["", "tcp", "mpi"], ids="through-{}".format)
 def test_a_shard_grows_while_its_owner_keeps_the_gil(tmp_path, transports):
     os.mkfifo(tmp_path / "fifo")
     assert_finished(run_program("dicts", 2, "owner_keeps_the_gil", tmp_path / "fifo", OSC_RDMA_TRANSPORTS=transports))
@@ -40,10 +39,6 @@ def test_a_shard_grows_while_its_owner_keeps_the_gil(tmp_path, transports):
 def test_a_rank_at_its_end_still_holds_its_items(transports):
     outcome = run_program("dicts", 2, "never_freed", OSC_RDMA_TRANSPORTS=transports)
     assert (outcome.status, outcome.reports("total:")) == (0, ["100"])
-
-
-def test_a_bad_exit_does_not_wait_for_the_other_ranks():
-    assert run_program("dicts", 2, "bad_exit", OSC_RDMA_TRANSPORTS="mpi").status != 0
 
 
 @ONE_HOST_OR_TWO

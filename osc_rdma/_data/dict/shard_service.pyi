@@ -1,0 +1,13 @@
+from typing import final
+
+from mpi4py import MPI
+
+from osc_rdma._memory.hash_table import Table
+from osc_rdma._team.team import Team
+
+@final
+class Service:
+    def __init__(self, team: Team, comm: MPI.Intracomm) -> None: ...
+    def start(self, table: Table) -> None: ...
+    def ask(self, rank: int, request: bytes) -> bytearray: ...
+    def free(self) -> None: ...
