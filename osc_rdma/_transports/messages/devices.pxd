@@ -8,6 +8,8 @@ from osc_rdma._transports.transfer cimport Status
 
 cdef enum:
     DEVICE_EXPOSURE = -1  # as the size of an `Exposure`, whose address is then that of a `DeviceExposure`
+    DEVICE_FAILED = -4    # as the size of a link's last reply, whose number is then the driver's status
+    DEVICE_ERRORS = 100000  # that status is added to this, in place of the link's error number
 
 
 cdef struct DeviceWork:
@@ -15,6 +17,7 @@ cdef struct DeviceWork:
     Device *device
     i64 ticket
     const char *result  # of the request at the link's head, which has been begun
+    int status          # the driver's, after FAILED
 
 
 cdef struct Device:
