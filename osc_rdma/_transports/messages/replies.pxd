@@ -6,6 +6,7 @@ from libc.stdlib cimport realloc
 
 from osc_rdma._datatypes.layout cimport copy, unpack
 from osc_rdma._system.atomics cimport i64, poke, release
+from osc_rdma._transports.messages.devices cimport DEVICE_ERRORS, DEVICE_FAILED
 from osc_rdma._transports.messages.format cimport GRANTED, REJECTED, WITHDRAWN, Reply, Request, padded
 from osc_rdma._transports.messages.link cimport CREDITS, Expected, LinkState
 from osc_rdma._transports.messages.stream cimport Stream, consume, fill_sink, peek_record
@@ -82,6 +83,9 @@ cdef inline bint read_replies(LinkState *link) noexcept nogil:
             consume(stream, sizeof(Reply))
             moved = True
             continue
+        if reply.size == DEVICE_FAILED:
+            stream.error = DEVICE_ERRORS + (reply.number & 0xffff)
+            break
         expected = expected_for(link, reply.number) if reply.size > 0 else NULL
         if expected and expected.size != reply.size and not (reply.size < expected.size and expected.may_be_short):
             expected = NULL

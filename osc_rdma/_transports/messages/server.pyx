@@ -18,7 +18,7 @@ from osc_rdma._memory.region_table cimport ABSENT, DEVICE, FOUND, Anchor, Region
 from osc_rdma._system.atomics cimport Bell, acquire, compare_swap, fetch_add, load, poke, ring
 from osc_rdma._system.linux cimport process_vm_readv, process_vm_writev
 from osc_rdma._transports.handlers cimport HANDLERS, Records, apply
-from osc_rdma._transports.messages.devices cimport DEVICE_EXPOSURE, DeviceExposure
+from osc_rdma._transports.messages.devices cimport DEVICE_EXPOSURE, DEVICE_FAILED, DeviceExposure
 from osc_rdma._transports.messages.exposures cimport MEMORY, REGIONS, WORDS, Exposure, exposure_of
 from osc_rdma._transports.messages.format cimport (
     ACKNOWLEDGE, FETCH, GOODBYE, INDEXED, LEND, NO_PLACE, PLACES, PULLED, PULLED_FRAGMENT, RECALLED,
@@ -119,7 +119,8 @@ cdef inline bint goes_on(Session *session, Status status) noexcept nogil:
     """After a GPU's answer. Its failure ends the link, since that may belong to any of the earlier requests."""
     if status == LOCK_BUSY:
         poke(&session.stall, FOR_LOCK)
-    elif status != DONE:
+    elif status != DONE and begin_reply(session, session.work.status, DEVICE_FAILED, 0):
+        push(&session.stream)
         poke(&session.stream.error, EIO)
     return status == DONE
 
@@ -129,12 +130,14 @@ cdef inline bint is_settled(Session *session) noexcept nogil:
     return session.work.device == NULL or goes_on(session, session.work.device.poll(&session.work))
 
 
-cdef char *reply(Session *session, i64 number, i64 size, i64 room) noexcept nogil:
+cdef inline char *reply(Session *session, i64 number, i64 size, i64 room) noexcept nogil:
+    return begin_reply(session, number, size, room) if is_settled(session) else NULL
+
+
+cdef char *begin_reply(Session *session, i64 number, i64 size, i64 room) noexcept nogil:
     """Begin a reply that has `room` bytes after its head, or stall and return null."""
     cdef Stream *stream = &session.stream
     cdef i64 total = sizeof(Reply) + padded(room)
-    if not is_settled(session):
-        return NULL
     cdef char *record = reserve(stream, total)
     if record == NULL and not has_rings(stream) and push(stream):
         record = reserve_buffered(stream, total)
