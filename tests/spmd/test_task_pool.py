@@ -1,10 +1,13 @@
 """`TaskPool` runs each task once, and all loops end together."""
 
+import gc
+
 import pytest
 from mpi4py import MPI
 from support.windows import WORLD, fails_with
 
 from osc_rdma import TaskPool
+from osc_rdma._core import domain
 
 LAST = WORLD.size - 1
 
@@ -53,10 +56,12 @@ def test_an_exception_ends_the_other_loops_with_an_error():
             if comm.rank == LAST:
                 raise ZeroDivisionError
 
-    comm = WORLD.Dup()
+    comm, before = WORLD.Dup(), set(domain.live)
     with pytest.raises(ZeroDivisionError) if comm.rank == LAST else fails_with(MPI.ERR_OTHER, f"rank {LAST} has left"):
         loop_for_ever()
+    gc.collect()
     assert list(TaskPool([], comm)) == []
+    assert domain.live <= before  # the pool that failed was dropped, and so is freed
     comm.Free()
 
 

@@ -22,6 +22,7 @@ cnp.import_array()
 
 cdef enum:
     ROOM = 32760  # bytes, for an answer of unknown size: the most that a link takes as a small transfer
+    NUMBER_ROOM = 96  # for an outcome, and a record with any one number
 
 cdef object dumps = pickle.dumps, loads = pickle.loads, PROTOCOL = pickle.HIGHEST_PROTOCOL, as_array = np.asarray
 cdef object MISSING = object()
@@ -106,7 +107,7 @@ cdef object access(Entries self, int verb, key, value, bint wants_value):
             self._keys.append(&call.request, key, 0, False)
         if self.home < 0:
             call.rank = owner_of(first_asked(call), self._shards.domain.size)
-        call.room = ROOM if wants_value and self._dtype is None else 128
+        call.room = ROOM if wants_value and self._dtype is None else NUMBER_ROOM
         self._shards.call(call)
     if verb != STORE and first_answered(call).key & ABSENT:
         return MISSING
