@@ -22,10 +22,12 @@ except ModuleNotFoundError:
 if TYPE_CHECKING:
     from osc_rdma import direct
     from osc_rdma._data.array.global_array import GlobalArray
+    from osc_rdma._data.dict.global_dict import GlobalDict
     from osc_rdma._data.share.arrays import share_array
     from osc_rdma._data.share.sharing import share, shared_zeros
     from osc_rdma._data.store.store import Store
-    from osc_rdma._data.tasks import tasks
+    from osc_rdma._data.tasks.counter import tasks
+    from osc_rdma._data.tasks.pool import TaskPool
     from osc_rdma._launcher.install import install
     from osc_rdma._memory.arrays import empty, zeros
     from osc_rdma._transports.plugin.base import Transport
@@ -34,7 +36,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "GlobalArray",
+    "GlobalDict",
     "Store",
+    "TaskPool",
     "Transport",
     "Win",
     "direct",
@@ -50,7 +54,9 @@ __all__ = [
 
 _HOMES = {
     "GlobalArray": "_data.array.global_array",
+    "GlobalDict": "_data.dict.global_dict",
     "Store": "_data.store.store",
+    "TaskPool": "_data.tasks.pool",
     "Transport": "_transports.plugin.base",
     "Win": "_window.win",
     "empty": "_memory.arrays",
@@ -58,7 +64,7 @@ _HOMES = {
     "share": "_data.share.sharing",
     "share_array": "_data.share.arrays",
     "shared_zeros": "_data.share.sharing",
-    "tasks": "_data.tasks",
+    "tasks": "_data.tasks.counter",
     "zeros": "_memory.arrays",
 }
 _WITHOUT_MPI = ("Store", "empty", "install", "zeros")

@@ -23,6 +23,7 @@ NAMES = (
     "sharing",
     "store",
     "datasets",
+    "dicts",
     "notify",
     "compiled",
     "gpu",
