@@ -113,7 +113,10 @@ class _Sliced(Source):
         self._array = array
 
     def read(self, slab: Box) -> NDArray[Any]:
-        values = np.asarray(self._array[slab])
+        given = self._array[slab]
+        if isinstance(given, np.ma.MaskedArray):  # netCDF's missing values, which must not pass for measurements
+            given = given.filled(np.nan if given.dtype.kind in "fc" else None)
+        values: NDArray[Any] = np.asarray(given)
         if values.shape != lengths_of(slab) or not np.can_cast(values.dtype, self.dtype):
             raise ValueError(
                 f"a slice of the source should have the shape {lengths_of(slab)} and the dtype {self.dtype}, "
