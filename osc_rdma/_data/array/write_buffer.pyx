@@ -75,7 +75,7 @@ cdef class WriteBuffer:
                 finish(self)  # forms alternate on mapped memory, where writing at once is faster
                 return False
             if not named or selection.points > room or is_checked(self.domain):
-                begin(self, selection, source.copy(), kernel)
+                begin(self, selection, source, kernel)
                 return True
             open_lane(self, form_of(kernel, named), room, length, is_alone)
         return self.defer(selection, source, operator)
@@ -134,8 +134,10 @@ cdef bint append_points(WriteBuffer self, Selection selection, i64 form, cnp.nda
 
 
 cdef int open_lane(WriteBuffer self, i64 form, i64 room, i64 length, bint is_alone) except -1:
-    """After `send`. The arrays are new, since transfers may still hold the last."""
-    indices, values = np.empty((form >> 16, room), np.int64), np.empty((room, length), np.uint8)
+    """After `send`. A lane keeps its arrays, since new ones would take a page fault for each few hundred records."""
+    indices, values = (self.own_arrays if is_alone else self.shared_arrays) or (None, None)
+    if indices is None or (len(indices), values.shape) != (form >> 16, (room, length)):
+        indices, values = np.empty((form >> 16, room), np.int64), np.empty((room, length), np.uint8)
     cdef Lane lane = Lane(0, form, 0, room, <i64 *>cnp.PyArray_DATA(indices), <char *>cnp.PyArray_DATA(values))
     if is_alone:
         self.own.form, self.own.room, self.own.indices, self.own.values = form, room, lane.indices, lane.values
@@ -159,35 +161,37 @@ cdef i64 send(WriteBuffer self) except -1:
     spin_lock.unlock(&self.lock)
     # This follows the look at `shared`, so it includes any record that one of those was made after.
     cdef i64 first = self.sent, end = acquire(&self.own.count)
-    own_arrays, shared_arrays, self.shared_arrays = self.own_arrays, self.shared_arrays, None
     release(&self.sent, end)  # pairs with `is_settled`
     if self.last_writer == this_thread() or not self.handles:
-        self.own_arrays, self.last_writer = None, 0
+        self.last_writer = 0
         release(&self.own.count, 0)
         release(&self.sent, 0)
-    send_records(self, own_arrays, first, end, self.own.form)
-    send_records(self, shared_arrays, 0, shared.count, shared.form)
+    send_records(self, self.own_arrays, first, end, self.own.form)
+    send_records(self, self.shared_arrays, 0, shared.count, shared.form)
     return end - first + shared.count
 
 
 cdef int send_records(WriteBuffer self, tuple arrays, i64 first, i64 end, i64 form) except -1:
-    if first == end:
-        return 0
-    indices, values = arrays
-    source = values[first:end] if 2 * (end - first) > len(values) else values[first:end].copy()  # lest it hold the rest
-    cdef Selection selection = select(self.distribution, tuple(indices[:, first:end]))
-    if selection is None:
-        raise IndexError("an index array has changed during a write of the batch, and is now out of bounds")
-    return begin(self, selection, source, form)
+    cdef Selection selection
+    cdef i64 stop
+    while first < end:
+        indices, values = arrays
+        stop = min(first + chunk_for(self.distribution.ranks), end)
+        selection = select(self.distribution, tuple(indices[:, first:stop]))
+        if selection is None:
+            raise IndexError("an index array has changed during a write of the batch, and is now out of bounds")
+        begin(self, selection, values[first:stop], form)
+        first = stop
+    return 0
 
 
 cdef int begin(WriteBuffer self, Selection selection, cnp.ndarray source, i64 kernel) except -1:
-    """No access waits for the transfers, but the flush in `finish`."""
+    """The transfers get a copy of the source. No access waits for them, but the flush in `finish`."""
     if self.held > MOST_HELD:
         self.domain.flush_all(False, COMPLETE | REPORT)
         self.held = 0
     self.held += selection.nbytes + (selection.points + 16) * BYTES_A_BLOCK
-    return start(self.owners.begin(), selection, source, None, (kernel & 255, kernel >> 8 & 255))
+    return start(self.owners.begin(), selection, source.copy(), None, (kernel & 255, kernel >> 8 & 255))
 
 
 cdef int finish(WriteBuffer self) except -1:
