@@ -208,6 +208,24 @@ cdef void advance_compactly(Cursor *cursor, i64 budget, Fragment *fragment, Run 
     cursor.left -= fragment.bytes
 
 
+cdef extern from * nogil:
+    """
+    /* Only AVX2 has vectors' comparisons of words. The loader picks a clone, as for the kernels. */
+    #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+    __attribute__((target_clones("avx2", "default")))
+    #endif
+    static void osc_find_extremes(const int64_t *words, int64_t count, int64_t *least, int64_t *most) {
+        int64_t low = INT64_MAX, high = INT64_MIN;
+        for (int64_t i = 0; i < count; i++) {
+            low = words[i] < low ? words[i] : low;
+            high = words[i] > high ? words[i] : high;
+        }
+        *least = low, *most = high;
+    }
+    """
+    void find_extremes "osc_find_extremes"(const i64 *words, i64 count, i64 *least, i64 *most)
+
+
 cdef bint bounds(const Fragment *fragment, i64 *low, i64 *high) noexcept nogil:
     """Find the addresses that a fragment touches. False if it is malformed: it may come from a message."""
     cdef i64 first = INT64_MAX, last = INT64_MIN, total = 0, index, size, end
@@ -219,8 +237,7 @@ cdef bint bounds(const Fragment *fragment, i64 *low, i64 *high) noexcept nogil:
         return False
     cdef i64 once = fragment.bytes // fragment.repeats
     if fragment.offsets:
-        for index in range(fragment.blocks):
-            first, last = min(first, fragment.offsets[index]), max(last, fragment.offsets[index])
+        find_extremes(fragment.offsets, fragment.blocks, &first, &last)
         if once % fragment.blocks or add_overflows(last, once // fragment.blocks, &last):
             return False
     else:
