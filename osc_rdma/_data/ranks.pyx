@@ -34,6 +34,7 @@ cdef class RankAccess(Access):
     cdef Domain domain
     cdef object mappings     # of the domain, while the caller may be copying without the GIL; or None
     cdef bint overlaps
+    cdef bint is_held        # `--check` has some of its transfers, and keeps them until the program asks
     cdef dict peers          # the keys: those to flush; or None
     cdef Completion gets     # or None
     cdef bytearray flushes   # one for each of those peers; None until they have begun
@@ -46,13 +47,14 @@ cdef class RankAccess(Access):
     cdef int start(self, int rank, Transfer *transfer) except -1:
         cdef Peer peer = peer_of(self.domain, rank)
         cdef i64 issued = peek(&peer.target.issued)
-        if self.overlaps and transfer.kind == GET and peer.target.memory != MAPPED:
+        cdef bint follows = self.overlaps and transfer.kind == GET and peer.target.memory != MAPPED
+        if follows:
             if self.gets is None:
                 self.gets = new_completion(True, self.domain)
             transfer.completion = <PyObject *>self.gets
-            return start_transfer(peer, transfer)
         start_transfer(peer, transfer)
-        if peek(&peer.target.issued) != issued:
+        self.is_held |= peer.holds_back
+        if peek(&peer.target.issued) != issued and not follows:
             if self.peers is None:
                 self.peers = {}
             self.peers[peer] = None
@@ -108,13 +110,13 @@ cdef class RankAccess(Access):
         self.end_copies()
         if self.gets is not None:
             self.gets.push()
-        if self.peers is not None:
+        if self.peers is not None and not self.is_held:
             self.push_flushes()
         fence()
         return 0
 
     cpdef bint test(self) except -1:
-        if not self.domain.is_freed:
+        if not (self.domain.is_freed or self.is_held):
             require_usable(self.domain)
             if not (self.gets is None or self.gets.test()) or not (self.peers is None or self.push_flushes()):
                 return False

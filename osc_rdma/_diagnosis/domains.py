@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from mpi4py import MPI
 
 from osc_rdma._core.collective import require_communicator
@@ -11,17 +13,16 @@ from osc_rdma._diagnosis.hangs import long_waits
 from osc_rdma._system import defaults
 
 long_waits.watch()
+if os.environ.get("OSC_RDMA_CHECK") == "1":  # now, before the program can take a method of mpi4py that is not wrapped
+    from osc_rdma._diagnosis.races import messages
+
+    messages.watch()
 
 
 def create_domain(
-    comm: MPI.Intracomm,
-    spec: WindowSpec | Exception,
-    *,
-    is_written: bool = True,
-    synchronises: bool = False,
-    hides_offsets: bool = False,
+    comm: MPI.Intracomm, spec: WindowSpec | Exception, *, is_written: bool = True, hides_offsets: bool = False
 ) -> Domain:
-    """Collective. The last three are for `--check`: see `observed_domain`."""
+    """Collective. The last two are for `--check`: see `observed_domain`."""
     require_communicator(comm)
     if isinstance(spec, Exception) or not (spec.settings.checks_races or defaults.profile is not None):
         return Domain(comm, spec)

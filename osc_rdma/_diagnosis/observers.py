@@ -11,10 +11,12 @@ from osc_rdma._core.domain import Domain
 from osc_rdma._core.target import Peer
 from osc_rdma._core.window_spec import WindowSpec
 from osc_rdma._diagnosis.profile.timing import Counting
-from osc_rdma._diagnosis.races import ledger, overdue
+from osc_rdma._diagnosis.races import ledger, messages, overdue
 from osc_rdma._diagnosis.races.checker import Scope
 from osc_rdma._diagnosis.races.epoch_checks import EpochChecks
+from osc_rdma._diagnosis.races.order import Board
 from osc_rdma._diagnosis.races.reports import Races
+from osc_rdma._diagnosis.races.steps import Steps
 from osc_rdma._memory.view import View
 from osc_rdma._system import defaults
 from osc_rdma._transports.endpoint import Endpoint
@@ -25,19 +27,20 @@ _creating: set[int] = set()  # the threads that are in `observed_domain`
 class Observers:
     """Of one domain. It has a `scope` if races are checked."""
 
-    def __init__(self, scope: Scope | None, is_profiled: bool) -> None:
-        self._scope, self._is_profiled = scope, is_profiled
+    def __init__(self, scope: Scope | None, is_written: bool, is_profiled: bool) -> None:
+        self._scope, self._is_written, self._is_profiled = scope, is_written, is_profiled
+        self._steps = None if scope is None else Steps(scope)
 
     def for_peer(self, peer: Peer) -> Endpoint | None:
-        checker = None if self._scope is None else self._scope.for_peer(peer)
+        checker = self._scope.for_peer(peer) if self._scope is not None and self._is_written else None
         return Counting(peer, checker) if self._is_profiled else checker
 
     def epoch_checks(self) -> EpochChecks | None:
         return None if self._scope is None else EpochChecks(self._scope)
 
-    def note(self, event: str, *details: object) -> Any:
-        """Tell `--check` of a step that orders accesses, or that lets the program at its own memory."""
-        return None
+    def note(self, step: str, *details: object) -> Any:
+        """Tell `--check` of a step that orders accesses, or that lets the program at its own memory: see steps.pyx."""
+        return None if self._steps is None else getattr(self._steps, step)(*details)
 
     def close(self) -> None:
         if self._scope is not None:
@@ -45,7 +48,7 @@ class Observers:
 
 
 def observed_domain(comm: MPI.Intracomm, spec: WindowSpec, is_written: bool, hides_offsets: bool) -> Domain:
-    """Collective. A domain that is never written can have no race.
+    """Collective. A domain that is never written can have no race, though it can order the accesses to others.
 
     One that is made during the creation of another is a plug-in's, to move bytes by. Nobody observes that, since its
     transfers are not the program's.
@@ -55,12 +58,12 @@ def observed_domain(comm: MPI.Intracomm, spec: WindowSpec, is_written: bool, hid
     _creating.add(thread)
     try:
         domain = Domain(comm, spec)
-        scope = _new_scope(domain, comm, hides_offsets) if is_written and spec.settings.checks_races else None
+        scope = _new_scope(domain, comm, hides_offsets) if spec.settings.checks_races else None
     finally:
         _creating.remove(thread)
     is_profiled = defaults.profile is not None
     if scope is not None or is_profiled:
-        domain.observer = Observers(scope, is_profiled)
+        domain.observer = Observers(scope, is_written, is_profiled)
     return domain
 
 
@@ -70,4 +73,5 @@ def _new_scope(domain: Domain, comm: MPI.Intracomm, hides_offsets: bool) -> Scop
     )
     ledgers = Domain(comm, spec)
     overdue.start()
-    return Scope(domain, ledgers, Races(domain, ledgers, hides_offsets))
+    messages.watch()
+    return Scope(Board(domain, ledgers, Races(ledgers, hides_offsets)))

@@ -35,20 +35,29 @@ def source(site_key: int) -> str:
     return f"{place(site_key)}: {plain(text)}" if text else place(site_key)
 
 
-def job_rank(domain: Domain, rank: int) -> int:
-    """Reports name ranks as `COMM_WORLD` does, if it has them."""
+def job_ranks(comm: MPI.Comm, ranks: list[int] | None = None) -> list[int] | None:
+    """Some or all of its ranks, as `COMM_WORLD` names them; None unless that has them."""
     if not MPI.Is_initialized():
-        return rank
-    own, world = domain.team.comm.Get_group(), MPI.COMM_WORLD.Get_group()
-    (found,) = own.Translate_ranks([rank], world)
+        return None
+    own, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
+    found = own.Translate_ranks(ranks, world)
     own.Free()
     world.Free()
-    return rank if found == MPI.UNDEFINED else found
+    return None if MPI.UNDEFINED in found else found
+
+
+def job_rank(domain: Domain, rank: int) -> int:
+    """Reports name ranks as `COMM_WORLD` does, if it has them."""
+    return (job_ranks(domain.team.comm, [rank]) or [rank])[0]
 
 
 def say(heading: str, *lines: str) -> None:
+    write("".join([f"osc_rdma: {heading}\n", *(f"  {line}\n" for line in lines)]))
+
+
+def write(text: str) -> None:
     """In one write, so that the ranks' reports don't mix."""
-    text = "".join([f"osc_rdma: {heading}\n", *(f"  {line}\n" for line in lines)]).encode(errors="backslashreplace")
+    data = text.encode(errors="backslashreplace")
     with contextlib.suppress(OSError):
-        while text:
-            text = text[os.write(2, text) :]
+        while data:
+            data = data[os.write(2, data) :]

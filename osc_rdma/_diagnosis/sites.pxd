@@ -8,4 +8,3 @@ cdef class Site:
 
 cdef Site find_site(bint *polls)
 cpdef Site current_site()
-cdef i64 delay_for(Site site) noexcept

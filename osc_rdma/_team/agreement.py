@@ -74,16 +74,16 @@ def first_objection(comm: MPI.Intracomm, step: Callable[[], str | None]) -> tupl
 def broadcast(comm: MPI.Intracomm, value: object, root: int) -> Any:
     data = bytearray(pickle.dumps(value) if comm.rank == root else b"")
     size = array("q", [len(data)])
-    finish(comm.Ibcast(size, root))
+    finish(comm.Ibcast(size, root), comm=comm)
     data += bytes(size[0] - len(data))
-    finish(comm.Ibcast(data, root))
+    finish(comm.Ibcast(data, root), comm=comm)
     return pickle.loads(data)
 
 
 def gather(comm: MPI.Intracomm, row: Sequence[int], progress: Progress | None = None) -> array[int]:
     """Collective: a row of 64-bit integers from every rank, one after the other."""
     table = array("q", row) * comm.size
-    finish(comm.Iallgather(MPI.IN_PLACE, table), progress)
+    finish(comm.Iallgather(MPI.IN_PLACE, table), progress, comm=comm)
     return table
 
 
@@ -99,12 +99,12 @@ def gather_values(comm: MPI.Intracomm, value: _T) -> Gathered[_T]:
     counts[senders] = sizes[senders]
     starts = np.cumsum(counts) - counts
     table = bytearray(int(counts.sum()))
-    finish(comm.Iallgatherv(data[: counts[comm.rank]], [table, counts, starts, MPI.UNSIGNED_CHAR]))
+    finish(comm.Iallgatherv(data[: counts[comm.rank]], [table, counts, starts, MPI.UNSIGNED_CHAR]), comm=comm)
     values = [pickle.loads(table[starts[rank] : starts[rank] + counts[rank]]) for rank in senders]
     return Gathered(values, numbers.astype(np.int32))
 
 
 def _is_same_everywhere(comm: MPI.Intracomm, number: int) -> bool:
     least = array("q", [number, ~number])  # the least complement is that of the greatest number
-    finish(comm.Iallreduce(MPI.IN_PLACE, least, MPI.MIN))
+    finish(comm.Iallreduce(MPI.IN_PLACE, least, MPI.MIN), comm=comm)
     return least[0] == ~least[1]

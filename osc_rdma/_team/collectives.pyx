@@ -31,9 +31,10 @@ cdef Progress unknown_ranks = Progress()
 cdef list abandoned = []  # requests that may still use their buffers
 
 
-def finish(request, Progress progress=None):
+def finish(request, Progress progress=None, *, comm=None, bint is_arrival=False):
+    """`comm` and `is_arrival` are for the search for deadlocks."""
     try:
-        until(request.Test, unknown_ranks if progress is None else progress, cause=request)
+        until(request.Test, unknown_ranks if progress is None else progress, cause=(comm, is_arrival))
     except BaseException:
         abandoned.append(request)
         raise
@@ -47,7 +48,7 @@ cdef tuple begin_lowest_rank(comm, bint yes):
 def lowest_rank(comm, bint yes):
     """Collective: the lowest rank that says `yes`, or -1."""
     request, lowest = begin_lowest_rank(comm, yes)
-    finish(request)
+    finish(request, comm=comm)
     return lowest[0] if lowest[0] < comm.size else -1
 
 
@@ -66,7 +67,7 @@ def together(comm):
     """Collective: wait for all ranks. Signals are then deferred until the end of the `with` that takes the result."""
     arrival = comm.Ibarrier()
     try:
-        finish(arrival)
+        finish(arrival, comm=comm, is_arrival=True)
         deferral = Deferral()
     except BaseException:
         leave(comm)

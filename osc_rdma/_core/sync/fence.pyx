@@ -98,6 +98,8 @@ cdef class Fences:
             self.reclaims = not call and len(notes) and max(notes) > self.last_note
             if self.reclaims:
                 self.last_note = max(notes)
+        if domain.observer is not None and not (self.round or self.signalled):
+            domain.observer.note("fencing", self.count)
         if not self.finished:
             self.finish_transfers(peer_of(domain, (domain.rank + 1) % domain.size), fence_word(self.count, 0))
         try:
@@ -105,6 +107,8 @@ cdef class Fences:
         except Lost as loss:
             self.spread_loss(loss.rank)
             raise
+        if domain.observer is not None:
+            domain.observer.note("fenced", self.count)
         if self.reclaims and not (self.failed or self.meets_free):
             self.reclaiming = self.reclaiming or dropped.Reclaiming.among(domain)
             self.reclaiming.finish()

@@ -137,11 +137,15 @@ cdef class Locks:
             self.unlock(first)
         self.lock(first, True)
         first.target.access = SHARED  # others may still accumulate
+        if self.domain.observer is not None:
+            self.domain.observer.note("acquired_mutex")
 
     def release_mutex(self):
         """Unless it is not held."""
         cdef Peer first = peer_of(self.domain, 0)
         if first.target.access != CLOSED:
+            if self.domain.observer is not None:
+                self.domain.observer.note("releasing_mutex")
             self.unlock(first)
 
 

@@ -43,6 +43,7 @@ class Want(NamedTuple):
     kind: str
     rank: int  # whose lock, host lock or exposure it is; or else whom the wait is for
     is_reader: bool = False
+    step: str = ""  # of the package's code, in a collective call that has several
 
     def describe(self, successor: int | None = None) -> str:
         rank = output.job_rank(self.domain, self.rank)
@@ -55,9 +56,10 @@ class Want(NamedTuple):
             return f"wants an exclusive lock, while {other} holds those of all ranks"
         if self.kind == "complete":
             return f"waits for {other} to call Complete"
-        if self.kind == "anyone":
+        if self.kind in ("anyone", "arrival"):
             return f"waits for all ranks to make this collective call, {other} among them"
         call = {"fence": "reach this fence", "post": "call Post", "free": "free this too"}
+        call["ghosts"] = "begin this update of the ghost cells"
         return f"waits for rank {rank} to {call.get(self.kind, 'make this collective call')}"
 
 
@@ -147,7 +149,7 @@ class Search:
         entry = {
             "wait": self._wait,
             "want": [domain.number, want.kind, want.rank, want.is_reader],
-            "team": hash(tuple(domain.team.nonces)),
+            "step": want.step or hash(tuple(domain.team.nonces)),
             "rank": output.job_rank(domain, domain.rank),
             "source": output.source(self._site_key),
             "why": want.describe(output.job_rank(domain, self._successor)),
@@ -195,8 +197,8 @@ def _is_kept_waiting(domains: list[Domain], number: int, kind: str, rank: int, i
 
 
 def _is_one_collective(lap: list[Any]) -> bool:
-    """Then all ranks have come, and it is the collective that takes long."""
-    return all((entry["want"][1], entry["team"]) == ("anyone", lap[0]["team"]) for entry in lap)
+    """Then all ranks have come, and it is the collective that takes long. The barrier of an arrival never does."""
+    return all((entry["want"][1], entry["step"]) == ("anyone", lap[0]["step"]) for entry in lap)
 
 
 def _report(lap: list[Any], domain: Domain) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from typing import Any
 
@@ -51,7 +52,10 @@ def _on_long_wait(progress: wait.Progress, rank: int, cause: Any, word: int, beg
 def _look_into(progress: wait.Progress, rank: int, cause: Any, word: int, began: int) -> None:
     seconds = wait.seconds_since(began)
     domains = [domain for domain in list(live) if not domain.closed]
-    want = None if cause is None else _want_of([each for each in domains if each.team is progress], rank, cause, word)
+    if isinstance(cause, tuple) and cause[0] is not None:
+        want = _want_in_collective(domains, *cause)
+    else:
+        want = cause and _want_of([each for each in domains if each.team is progress], rank, cause, word)
     if seconds >= settings.hang_report() and _thread.reported != began:
         _thread.reported = began
         _report_long_wait(progress, want, seconds)
@@ -78,6 +82,8 @@ def _want_of(domains: list[Domain], rank: int, cause: Any, word: int) -> Want | 
         if awaited := wait_state.awaited(domain, cause, word):
             kind, owner, is_reader = awaited
             return Want(domain, kind, rank if kind in ("fence", "post") else owner, is_reader)
+        if (late := wait_state.late_partner(domain, cause)) is not None:
+            return Want(domain, "ghosts", late) if late >= 0 else None
         if domain.closing is cause:  # a peer may close the window's own transport while we read through it
             return None if domain.plan.atomic_domain else Want(domain, "free", rank)
     if not domains:
@@ -85,6 +91,22 @@ def _want_of(domains: list[Domain], rank: int, cause: Any, word: int) -> Want | 
     # The MPI doesn't say whom its collective waits for. The rank before this one is either late, or waits for the same.
     oldest = min(domains, key=lambda domain: domain.number)
     return Want(oldest, "collective", rank) if rank >= 0 else Want(oldest, "anyone", (oldest.rank - 1) % oldest.size)
+
+
+def _want_in_collective(domains: list[Domain], comm: MPI.Intracomm, is_arrival: bool) -> Want | None:
+    """A step of a collective call, on any communicator. The oldest domain that has the rank before this one serves."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    step = f"{frame.f_code.co_name}:{frame.f_lineno}"
+    for domain in sorted(domains, key=lambda domain: domain.number):
+        own, theirs = comm.Get_group(), domain.team.comm.Get_group()
+        (rank,) = own.Translate_ranks([(comm.rank - 1) % comm.size], theirs)
+        own.Free()
+        theirs.Free()
+        if rank != MPI.UNDEFINED:
+            return Want(domain, "arrival" if is_arrival else "anyone", rank, step=step)
+    return None
 
 
 def _report_long_wait(progress: wait.Progress, want: Want | None, seconds: float) -> None:

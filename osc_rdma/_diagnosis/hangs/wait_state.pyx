@@ -1,12 +1,18 @@
 """Where a waiting rank stands among the others: what it holds, what it awaits, and the words that tell peers so."""
 
+from cpython.ref cimport PyObject
+
 from osc_rdma._core.domain cimport Domain, peer_of
+from osc_rdma._core.submit cimport start_unobserved
 from osc_rdma._core.sync.locks cimport Locks
+from osc_rdma._core.sync.notify cimport Counters
 from osc_rdma._core.sync.pscw cimport post_bit, post_word
 from osc_rdma._core.sync.remote_counters cimport HOST_LOCK, LOCK, RemoteCounters, layout, offset_of, read
 from osc_rdma._core.target cimport STARTED, Peer
 from osc_rdma._memory.control cimport Control
 from osc_rdma._system.atomics cimport i64, peek, poke
+from osc_rdma._transports.endpoint cimport Completion, new_completion
+from osc_rdma._transports.transfer cimport GET, Transfer, describe_bytes
 
 cdef i64 COMPLETES = offset_of(&layout().completes), POSTS = offset_of(&layout().posts)
 
@@ -33,6 +39,30 @@ def awaited(Domain domain not None, cause, i64 word):
     if word & ~1 in (LOCK, HOST_LOCK):
         return "lock" if word & ~1 == LOCK else "host lock", rank, word & 1 == 1
     return "complete" if word == COMPLETES else "post" if word >= POSTS else "fence", rank, False
+
+
+def late_partner(Domain domain not None, cause):
+    """For a wait on this domain's counters: a rank that has not begun the update of ghost cells, or -1. Else None."""
+    if type(cause) is not Counters or (<Counters>cause).domain is not domain:
+        return None
+    for client in domain.held:
+        if hasattr(client, "awaited_words"):
+            begun, words = client.awaited_words()
+            for rank, offset in words:
+                if read_word(domain, rank, offset) < begun:
+                    return rank
+    return -1
+
+
+cdef i64 read_word(Domain domain, int rank, i64 offset) except? -1:
+    cdef bytearray word = bytearray(sizeof(i64))
+    cdef Completion completion = new_completion(True, domain)
+    cdef Transfer transfer
+    describe_bytes(&transfer, GET, offset, <i64><char *>word, len(word), <PyObject *>word)
+    transfer.completion, transfer.is_uncounted = <PyObject *>completion, True
+    start_unobserved(peer_of(domain, rank), &transfer)
+    completion.wait()
+    return (<i64 *><char *>word)[0]
 
 
 def held(Domain domain not None):

@@ -1,4 +1,4 @@
-"""The bytes of one target that operations touch, and the search for those that conflict."""
+"""The bytes of one target that operations touch, and the search for those that race."""
 
 cimport cython
 from libc.stdlib cimport free, realloc
@@ -7,8 +7,7 @@ from libc.string cimport memcpy
 from osc_rdma._datatypes.layout cimport MAX_RUNS, Cursor, Fragment, Run, advance, rewind
 
 cdef enum:
-    WORK_AN_ACCESS = 64   # comparisons. Thousands of accesses that all overlap would take their square
-    LEAST_WORK = 1000000
+    MOST_REACHING = 128  # accesses that one is compared with. Thousands that all overlap would take their square
 
 
 @cython.final
@@ -28,7 +27,7 @@ cdef class Accesses:
         return &self.items[self.count - count]
 
     cdef bint add_blocks(self, const Access *model, const Span *span, i64 most) except -1:
-        """Add accesses like `model` for exactly the span's bytes. False, with none added, if that takes over `most`."""
+        """Add accesses like `model` for exactly the span's bytes. False if only `most` of them are added."""
         cdef Run[MAX_RUNS] runs
         cdef Fragment fragment
         cdef Cursor cursor
@@ -42,31 +41,25 @@ cdef class Accesses:
                 cover(self.extend(1), model, fragment.address, runs[index])
         if self.count - before <= most:
             return True
-        self.count = before
-        return False
-
-    cdef bint has_foreign_write(self, const Access *own) noexcept:
-        """Whether the ledger has got a write to some of these bytes since `own` began."""
-        cdef const Access *other
-        cdef Overlap found
-        cdef i64 index
-        for index in range(self.count):
-            other = &self.items[index]
-            if not other.is_own and other.moment >= own.moment and writes(other) and overlap(own, other, &found):
-                return True
+        self.count = before + most
         return False
 
     cdef int find_conflicts(self, report) except -1:
-        """Call `report(first, second, low, high)` with pairs that conflict. It sweeps them by their lowest bytes."""
+        """Call `report(first, second, low, high, is_certain)` with pairs that race. It sweeps them by address."""
         if self.count < 2 or are_all_alike(self.items, self.count):
             return 0
-        cdef bytearray room = bytearray(2 * self.count * sizeof(Access *))
-        cdef Access **order = <Access **><char *>room
+        cdef bytearray room = bytearray(2 * self.count * sizeof(Start))
+        cdef Start *order = <Start *><char *>room
         cdef i64 index
         for index in range(self.count):
-            order[index] = &self.items[index]
+            order[index] = Start(self.items[index].low, &self.items[index])
         sort(order, order + self.count, self.count)
-        return sweep(order, order + self.count, self.count, report)
+        return sweep(order, self.count, report)
+
+
+cdef struct Start:
+    i64 low
+    Access *access
 
 
 cdef inline void cover(Access *access, const Access *model, i64 address, Run run) noexcept:
@@ -105,12 +98,8 @@ cdef bint overlap(const Access *first, const Access *second, Overlap *found) noe
     return False
 
 
-cdef inline bint is_atomic(const Access *access) noexcept:
-    return access.use == ATOMIC_READ or access.use == ATOMIC_WRITE
-
-
 cdef inline bint only_reads(const Access *access) noexcept:
-    return access.use == READ or access.use == ATOMIC_READ or access.use == SHARED_HOLD
+    return access.use in (READ, ATOMIC_READ, SHARED_HOLD, LOAD, VIEW)
 
 
 cdef inline bint have_same_elements(const Access *first, const Access *second, i64 distance) noexcept:
@@ -123,17 +112,32 @@ cdef inline bint have_same_elements(const Access *first, const Access *second, i
     return first.index or distance % first.element_size == 0  # a pair's parts are blocks of their own
 
 
-cdef inline bint conflict(const Access *first, const Access *second, Overlap *found) noexcept:
-    if (only_reads(first) and only_reads(second)) or first.use == UNSEEN_WRITE or second.use == UNSEEN_WRITE:
+cdef inline bint is_harmless(const Access *plain, const Access *other) noexcept:
+    """The exceptions for what a target does to its own memory."""
+    if plain.use == VIEW:  # which bytes it has used is not known
+        return other.low > plain.low or other.high < plain.high or other.length < other.stride
+    return (plain.use == STORE or plain.use == FOUND_STORE) and other.use == ATOMIC_READ  # a flag
+
+
+cdef inline bint is_certain(const Access *first, const Access *second) noexcept:
+    """Of two that conflict: whether they race however their ranks may have synchronised."""
+    if first.rank == second.rank:
+        return not are_ordered(first, second)
+    if first.use >= FOUND_STORE or second.use >= FOUND_STORE:
+        return False
+    if first.epoch != PASSIVE and first.epoch == second.epoch:
+        return True
+    return second.moment <= first.position if first.position < second.position else first.moment <= second.position
+
+
+cdef inline bint race(const Access *first, const Access *second, Overlap *found) noexcept:
+    if (only_reads(first) and only_reads(second)) or (are_ordered(first, second) and not is_certain(first, second)):
         return False
     if first.rank == second.rank and first.operation == second.operation:
         return False
-    if not (first.is_own and second.is_own):
-        if first.is_own == second.is_own:
-            return False
-        if first.moment > second.moment if first.is_own else second.moment > first.moment:
-            return False  # the other one had taken effect before ours began
-    if not overlap(first, second, found):
+    if first.high == 0 and not (first.is_unchecked or second.is_unchecked):  # locks that are truly taken never meet
+        return False
+    if is_harmless(first, second) or is_harmless(second, first) or not overlap(first, second, found):
         return False
     return not (is_atomic(first) and is_atomic(second) and have_same_elements(first, second, found.distance))
 
@@ -152,7 +156,7 @@ cdef bint are_all_alike(const Access *items, i64 count) noexcept:
     return all_read or all_atomic
 
 
-cdef void sort(Access **order, Access **spare, i64 count) noexcept:
+cdef void sort(Start *order, Start *spare, i64 count) noexcept:
     """By merging, which takes no time over what is in order already."""
     cdef i64 half = count // 2, left = 0, right = half, index = 0, takes_right
     if count < 2:
@@ -161,50 +165,57 @@ cdef void sort(Access **order, Access **spare, i64 count) noexcept:
     sort(order + half, spare, count - half)
     if order[half - 1].low <= order[half].low:
         return
-    memcpy(spare, order, half * sizeof(Access *))
+    memcpy(spare, order, half * sizeof(Start))
     while left < half and right < count:  # without a branch, which would be guessed wrong half of the time
         takes_right = order[right].low < spare[left].low
         order[index] = (&order[right] if takes_right else &spare[left])[0]
         left += 1 - takes_right
         right += takes_right
         index += 1
-    memcpy(order + index, spare + left, (half - left) * sizeof(Access *))
+    memcpy(order + index, spare + left, (half - left) * sizeof(Start))
 
 
-cdef inline bint stands_for(const Access *kept, const Access *other) noexcept:
-    """Whether every later access that conflicts with `other` does with `kept` too."""
-    return (
-        kept.low == other.low and kept.high == other.high and kept.length == other.length
-        and kept.stride == other.stride and kept.use == other.use and kept.type == other.type
-        and kept.site == other.site and kept.is_own == other.is_own
-        and (kept.moment <= other.moment if kept.is_own else kept.moment >= other.moment)
-    )
+cdef inline bint stands_for(const Access *later, const Access *earlier) noexcept:
+    """Whether what comes still later, and races with `earlier`, does with `later` too."""
+    if later.low != earlier.low or later.high != earlier.high:
+        return False
+    if later.length != earlier.length or later.stride != earlier.stride or later.is_unchecked != earlier.is_unchecked:
+        return False
+    if later.rank == earlier.rank and later.site == earlier.site:
+        return later.use == earlier.use and later.type == earlier.type
+    return (later.use == WRITE or later.use == EXCLUSIVE_HOLD) and are_ordered(later, earlier)
 
 
-cdef int sweep(Access **order, Access **reaching, i64 count, report) except -1:
-    """`reaching` has those earlier accesses that reach as far as the current one begins."""
-    cdef i64 index, at, reached = 0, work = LEAST_WORK + WORK_AN_ACCESS * count, last_first = -1, last_second = -1
+cdef int sweep(const Start *order, i64 count, report) except -1:
+    """`reaching` has earlier accesses that reach as far as the current one begins: of too many, the newest."""
+    cdef (Access *)[MOST_REACHING] reaching
+    cdef i64 index, at, oldest, reached = 0, following = 0
     cdef Access *access
     cdef Access *other
     cdef Overlap found
-    cdef bint is_needed
+    cdef bint may_forget, certain
+    cdef set reported = set()
     for index in range(count):
-        access, is_needed, at = order[index], True, 0
-        work -= reached
+        access, at, oldest = order[index].access, 0, 0
+        if access.use == UNSEEN_WRITE:
+            continue
+        while following < count and order[following].low <= access.low:
+            following += 1
+        # Accesses that begin at one byte come in the ledger's order. One that begins later may be older than they.
+        may_forget = following == count or order[following].low >= access.high or reached > MOST_REACHING // 2
         while at < reached:
             other = reaching[at]
-            if conflict(other, access, &found) and (other.site != last_first or access.site != last_second):
-                last_first, last_second = other.site, access.site
-                report(other[0], access[0], found.low, found.high)
-            is_needed &= not stands_for(other, access)
-            if other.high <= access.low or (is_needed and stands_for(access, other)):
+            if other.high > access.low and race(other, access, &found):
+                certain = is_certain(other, access)
+                if (other.site, access.site, certain) not in reported:
+                    reported.add((other.site, access.site, certain))
+                    report(other[0], access[0], found.low, found.high, certain)
+            if other.high <= access.low or (may_forget and stands_for(access, other)):
                 reached -= 1
                 reaching[at] = reaching[reached]
             else:
+                oldest = at if other.position < reaching[oldest].position else oldest
                 at += 1
-        if work < 0:
-            reached = 0
-        if is_needed:
-            reaching[reached] = access
-            reached += 1
+        reaching[oldest if reached == MOST_REACHING else reached] = access
+        reached += reached < MOST_REACHING
     return 0

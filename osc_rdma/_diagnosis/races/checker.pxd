@@ -4,6 +4,7 @@ from osc_rdma._datatypes.layout cimport Span
 from osc_rdma._diagnosis.races.accesses cimport Accesses
 from osc_rdma._diagnosis.races.ledger cimport Ledger
 from osc_rdma._diagnosis.races.operation cimport Operation
+from osc_rdma._diagnosis.races.order cimport Board
 from osc_rdma._diagnosis.sites cimport Site
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.guard cimport Guard
@@ -11,8 +12,8 @@ from osc_rdma._transports.endpoint cimport Endpoint
 
 
 cdef class Scope:
-    cdef Domain domain, ledgers
-    cdef object races
+    cdef Domain domain
+    cdef Board board
     cdef dict checkers     # by rank
 
     # A window's epochs, as epoch_checks.pyx keeps them:
@@ -35,11 +36,12 @@ cdef class Checker(Endpoint):
     cdef i64 held_since    # when the thread of overdue.pyx first saw them, or 0
     cdef Operation hold    # stands for the target's lock, while that is held
     cdef Accesses accesses
+    cdef int exposure      # the target's epoch, since the last `Start`
+    cdef i64[3] last_poll  # its site, its first byte, and the events before it
 
     cdef int begin_hold(self, Site site, bint is_exclusive, bint is_unchecked) except -1
     cdef int end_hold(self) except -1
 
 
-cdef int wait_until(Domain domain, i64 time) except -1
 cdef bint holds_any() noexcept nogil
 cdef int release_overdue() except -1

@@ -1,11 +1,11 @@
 """Checks one origin's operations on one target. It holds each back for as long as MPI allows.
 
-At a flush they *take effect*: their accesses go into the target's ledger, are compared with each other and with what
-others have entered meanwhile, and only then move their bytes. Taking effect early can hide a race, but never feign one.
+At a flush they *take effect*: they are stamped, release what others may learn through them, move their bytes, acquire
+what they may have learnt, and go into the target's ledger. Taking effect early can hide a race, but never feign one.
 So that is what happens when too much is held, or for too long.
 
-Some operations are *careful*: they are drawn out, and they read the ledger and the target's bytes as they begin, even
-if that costs round trips.
+The first operations of a line, and ever fewer later ones, are *careful*: they read the target's bytes, to find stores,
+even if that costs round trips.
 """
 
 cimport cython
@@ -15,45 +15,50 @@ from cpython.ref cimport PyObject
 from osc_rdma._core.flush cimport complete_transfers
 from osc_rdma._core.submit cimport check_range, start_unobserved
 from osc_rdma._core.target cimport STARTED, mark_dirty
-from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_REPLACE
+from osc_rdma._datatypes.layout cimport OP_NO_OP, OP_REPLACE, Span, contiguous
 from osc_rdma._datatypes.reduction cimport element_size
+from osc_rdma._diagnosis.races cimport order
 from osc_rdma._diagnosis.races.accesses cimport (
-    ATOMIC_READ, ATOMIC_WRITE, EXCLUSIVE_HOLD, EXPOSED, PASSIVE, READ, SHARED_HOLD, UNSEEN_WRITE, WRITE, Access, writes,
+    ATOMIC_READ, ATOMIC_WRITE, EXCLUSIVE_HOLD, PASSIVE, READ, SHARED_HOLD, UNSEEN_WRITE, WRITE, Access, cover_bytes,
+    is_atomic, writes,
 )
-from osc_rdma._diagnosis.races.ledger cimport CAPACITY
-from osc_rdma._diagnosis.races.operation cimport bytes_at, differs, ends_in_poison, is_all_poison
-from osc_rdma._diagnosis.sites cimport current_site, delay_for, find_site
+from osc_rdma._diagnosis.races.ledger cimport CAPACITY, CURRENT, FLAGS, MOST_JOINED, WIDE, WRITTEN, slot_for
+from osc_rdma._diagnosis.races.operation cimport bytes_at, differs, ends_in_poison, is_all_poison, is_surely_poison
+from osc_rdma._diagnosis.races.stores cimport hash_of
+from osc_rdma._diagnosis.sites cimport current_site, find_site
 from osc_rdma._system.atomics cimport now, peek, poke
 from osc_rdma._transports.endpoint cimport Completion, Part, new_completion
 from osc_rdma._transports.transfer cimport GET, MAPPED, ON_DEVICE, PUT, Transfer, describe_bytes
 
-import functools
-
 from mpi4py import MPI
 
-from osc_rdma._system.wait import until
+from osc_rdma._diagnosis import intent
 
 cdef enum:
     MOST_HELD = 4096              # operations on one target
+    FIRST_USES = 16               # of a line, which are all careful
     MOST_RUNS = 256               # of an operation that is not careful
-    MOST_SUSPECTS = 64            # among those of one flush
-    MOST_WATCHED = 65536          # bytes of the target, of an operation that is not careful
+    MOST_HASHED = 64              # bytes of mapped memory, likewise
+    LONGEST_FLAG = 16             # bytes
     MOST_GUARDED = 16777216       # bytes of one operation
     MOST_HELD_BYTES = 134217728   # of this process
     LONGEST_HELD = 1_000_000_000  # nanoseconds
 
-cdef i64 operations = 0, held_bytes = 0
+cdef i64 held_bytes = 0
+cdef i64 asked = 0        # so many operations had begun when the program last asked after a request
+cdef bint may_find_poison = True  # false once that may lie about for a known cause
 cdef set holding = set()  # the checkers that may have operations
+cdef set intending = intent.threads
 
 
 @cython.final
 cdef class Scope:
     """What the checkers of one domain share."""
 
-    def __init__(self, Domain domain not None, Domain ledgers not None, races):
-        self.domain, self.ledgers, self.races = domain, ledgers, races
+    def __init__(self, Board board not None):
+        self.domain, self.board = board.domain, board
         self.checkers, self.under_all = {}, []
-        domain.defers = False  # its thread would take a target's locks in the other order than a checker does
+        self.domain.defers = False  # its thread would take a target's locks in the other order than a checker does
 
     def for_peer(self, Peer peer not None):
         return self.checkers.get(peer.rank) or self.checkers.setdefault(peer.rank, Checker(self, peer))
@@ -61,13 +66,13 @@ cdef class Scope:
     def close(self):
         holding.difference_update(self.checkers.values())
         self.checkers.clear()
-        self.ledgers.close("the window has been freed")
+        self.board.close()
 
 
 @cython.final
 cdef class Checker(Endpoint):
     def __init__(self, Scope scope not None, Peer peer not None):
-        self.scope, self.peer, self.rank, self.ledger = scope, peer, peer.rank, Ledger(scope.ledgers, peer.rank)
+        self.scope, self.peer, self.rank, self.ledger = scope, peer, peer.rank, scope.board.ledger(peer.rank)
         self.guard = Guard(scope.domain.team, reentrant=True, compiled=not scope.domain.has_own_atomics)
         self.held, self.accesses = [], Accesses()
 
@@ -75,13 +80,11 @@ cdef class Checker(Endpoint):
         cdef bint polls = False
         cdef Site site = find_site(&polls)
         check_range(self.peer, transfer)
-        if polls and transfer.kind == GET:
-            return start_unobserved(self.peer, transfer)
         self.guard.acquire()
         try:
             if self.is_busy:  # this is a signal handler
                 return start_unobserved(self.peer, transfer)
-            return hold_back(self, transfer, site)
+            return hold_back(self, transfer, site, polls or (len(intending) and intent.is_intended()))
         finally:
             self.guard.release()
 
@@ -89,19 +92,17 @@ cdef class Checker(Endpoint):
         return finish(self, local) if self.peer.holds_back else 0
 
     cdef bint drive(self, Part part, Completion completion, bint block) except -1:
+        """Our own threads and tests leave a careful operation unfinished, so that a missing wait shows."""
         cdef Operation operation = <Operation>part.request
-        if not (block or operation.is_done or operation.due <= now()):
+        if operation.is_careful and not (block or operation.is_done or operation.access.operation <= asked):
             return False
         finish(self, completion.local)
         return True
 
     cdef int begin_hold(self, Site site, bint is_exclusive, bint is_unchecked) except -1:
-        """Locks that are truly taken never meet. So two holds that conflict show a false MODE_NOCHECK."""
+        """Two holds that race show a false MODE_NOCHECK."""
         cdef Operation hold = new_operation(self, site, EXCLUSIVE_HOLD if is_exclusive else SHARED_HOLD, -1, 0)
-        cdef i64 delay = delay_for(site)
-        note_moment(self, hold, is_careful=delay != 0)
-        if delay and is_unchecked:
-            hold.due = now() + delay
+        hold.access.is_unchecked = is_unchecked
         self.hold = hold
         return 0
 
@@ -123,23 +124,12 @@ cdef inline bint is_mapped(Checker self) noexcept:
 
 
 cdef Operation new_operation(Checker self, Site site, int use, i64 low, i64 high):
-    global operations
     cdef Operation operation = Operation.__new__(Operation)
-    cdef Access *access = &operation.access
-    operations += 1
-    access.low, access.high, access.length, access.stride = low, high, high - low, high - low
-    access.site, access.operation, access.rank = site.key, operations, self.scope.domain.rank
-    access.use, access.is_own = use, True
-    return operation
-
-
-cdef inline int note_moment(Checker self, Operation operation, bint is_careful) except -1:
-    """Unless it waits for the answer, the target may count entries that others make after this call has returned."""
-    if is_careful or self.ledger.words.mapped:
+    self.scope.board.describe(&operation.access, use, site.key)
+    cover_bytes(&operation.access, low, high)
+    if self.ledger.words.mapped:
         operation.access.moment = self.ledger.length()
-    else:
-        operation.length = self.ledger.begin_length()
-    return 0
+    return operation
 
 
 cdef inline int use_of(const Transfer *transfer) noexcept:
@@ -148,47 +138,40 @@ cdef inline int use_of(const Transfer *transfer) noexcept:
     return ATOMIC_READ if transfer.operator.op == OP_NO_OP else ATOMIC_WRITE
 
 
-cdef int hold_back(Checker self, const Transfer *transfer, Site site) except -1:
+cdef int hold_back(Checker self, const Transfer *transfer, Site site, bint is_intended) except -1:
     cdef bint on_host = not (self.peer.target.memory == ON_DEVICE or transfer.source.device or transfer.result.device)
     cdef bint is_guarded = on_host and transfer.target.bytes <= MOST_GUARDED
-    cdef i64 delay = delay_for(site)
     cdef Operation operation = new_operation(self, site, use_of(transfer), transfer.target.low, transfer.target.high)
     cdef Access *access = &operation.access
+    site.uses += 1
+    operation.is_careful = site.uses <= FIRST_USES or site.uses & (site.uses - 1) == 0
+    operation.is_intended = is_intended
     access.element_size = 1  # the arrays' atomics all go together, whatever types stand for their dtype
     if self.scope.is_window:
         access.epoch = enter_epoch(self, site, transfer)
         if access.use >= ATOMIC_READ:
             access.type = 0 if transfer.operator.op >= OP_REPLACE else transfer.operator.type  # those only move bits
             access.index, access.element_size = transfer.operator.index, element_size(transfer.operator)
-    cdef bint may_reuse = is_guarded and (ends_in_poison(&transfer.source) or ends_in_poison(&transfer.result))
-    cdef bint reuses = may_reuse and report_reuse(transfer, site)
-    if is_guarded and access.use != ATOMIC_READ and (delay or is_cheap_to_watch(self, transfer)):
+    cdef bint reuses = is_guarded and report_reuse(self.scope.board, &transfer.source, &transfer.result, site)
+    if is_guarded and operation.is_careful and not (is_intended or access.use == ATOMIC_READ):
         if self.ledger.is_quiet(&access.moment):
             operation.before = read_target(self, &transfer.target)
-    else:
-        note_moment(self, operation, is_careful=delay != 0)
+    if is_guarded and writes(access) and transfer.target.shape == NULL and not is_intended:
+        access.is_hashed = operation.is_careful or (is_mapped(self) and transfer.target.bytes <= MOST_HASHED)
     operation.take(transfer, is_guarded)
-    if delay:  # only now: the reads above may have had to connect, which can take longer than the delay
-        operation.due = now() + delay
     if reuses:  # its origin will change, but that is the same race
         operation.origin.bytes = 0
     keep(self, operation)
     if not is_guarded or len(self.held) >= MOST_HELD or held_bytes > MOST_HELD_BYTES:
         take_effect(self, False)
-    elif operation.completion is not None and is_mapped(self) and not delay:
+    elif operation.completion is not None and is_mapped(self) and not operation.is_careful:
         take_effect(self, operation.completion.local)
     elif operation.completion is not None:
         operation.completion.add(self).request = operation
     return 0
 
 
-cdef inline bint is_cheap_to_watch(Checker self, const Transfer *transfer) noexcept:
-    if not (is_mapped(self) and self.ledger.words.mapped):
-        return False
-    return transfer.target.shape == NULL and transfer.target.bytes <= MOST_WATCHED
-
-
-cdef i64 enter_epoch(Checker self, Site site, const Transfer *transfer) except -2:
+cdef int enter_epoch(Checker self, Site site, const Transfer *transfer) except? -1:
     """Return the active epoch that alone can complete this transfer, or PASSIVE."""
     cdef Scope scope = self.scope
     cdef bint has_own_completion = transfer.completion or transfer.notify
@@ -198,12 +181,12 @@ cdef i64 enter_epoch(Checker self, Site site, const Transfer *transfer) except -
     if scope.lock_all is not None or self.peer.target.access > STARTED:
         return PASSIVE
     if self.peer.target.access == STARTED:
-        return PASSIVE if has_own_completion else EXPOSED
+        return PASSIVE if has_own_completion else self.exposure
     scope.fenced = site
     if scope.lock is not None:
         rank = scope.domain.rank
-        scope.races.misuse("an operation has no epoch: a lock has ended that of the last Fence, and MPICH refuses this",
-                           (rank, "locks", scope.lock.key), (rank, "begins an operation", site.key))
+        heading = "an operation has no epoch: a lock has ended that of the last Fence, and MPICH refuses this"
+        scope.board.races.misuse(heading, (rank, "locks", scope.lock.key), (rank, "begins an operation", site.key))
     return PASSIVE if has_own_completion else scope.fence
 
 
@@ -218,19 +201,36 @@ cdef int keep(Checker self, Operation operation) except -1:
     return 0
 
 
-cdef bint report_reuse(const Transfer *transfer, Site site) except -1:
-    """Whether a buffer of the new transfer is the result of an unfinished one."""
+cdef bint report_reuse(Board board, const Span *source, const Span *result, Site site) except -1:
+    """Whether one of a new call's buffers is the result of an unfinished operation, or its source a copy of that."""
     cdef Checker checker
     cdef Operation earlier
-    for checker in list(holding):
+    for checker in list(holding) if ends_in_poison(source) or ends_in_poison(result) else ():
         for earlier in checker.held[:]:
             if earlier.is_poisoned and (
-                meet(&earlier.transfer.result, &transfer.source) or meet(&earlier.transfer.result, &transfer.result)
+                meet(&earlier.transfer.result, source) or meet(&earlier.transfer.result, result)
             ):
                 earlier.is_poisoned = False
                 report_buffer(checker, earlier, "a result buffer is reused", "reuses its buffer", site)
                 return True
+    if may_find_poison and is_surely_poison(source):
+        heading = "a result has been read before its operation was complete"
+        board.races.misuse(heading, (board.domain.rank, "passes its poison on", site.key))
     return False
+
+
+def check_sent(Board board not None, data):
+    """For a contiguous buffer that the program gives to mpi4py."""
+    cdef Span source, nothing
+    contiguous(&source, data.address, data.nbytes, NULL)
+    contiguous(&nothing, 0, 0, NULL)
+    report_reuse(board, &source, &nothing, current_site())
+
+
+def note_test():
+    """The program asks after a request of ours."""
+    global asked
+    asked = order.operations
 
 
 cdef inline bint meet(const Span *first, const Span *second) noexcept:
@@ -238,7 +238,9 @@ cdef inline bint meet(const Span *first, const Span *second) noexcept:
 
 
 cdef int report_buffer(Checker self, Operation operation, str fault, str verb, Site site) except -1:
-    self.scope.races.buffer(fault, self.rank, operation.access, verb, site.key)
+    global may_find_poison
+    may_find_poison = False
+    self.scope.board.races.buffer(fault, self.rank, operation.access, verb, site.key)
     return 0
 
 
@@ -260,19 +262,19 @@ cdef bytes read_target(Checker self, const Span *span):
     return found
 
 
-cdef bint has_target_changed(Checker self, Operation operation) except -1:
-    cdef const Span *span = &operation.transfer.target
-    if is_mapped(self):
-        return differs(span, self.peer.target.shift, operation.before)
+cdef bytes read_if_possible(Checker self, Operation operation):
     try:
-        return read_target(self, span) != operation.before
-    except MPI.Exception:  # the operation itself will fail too
-        return False
+        return read_target(self, &operation.transfer.target)
+    except MPI.Exception:  # the operation itself fails too
+        operation.access.is_hashed, operation.before = False, None
+        return b""
 
 
-cdef int wait_until(Domain domain, i64 time) except -1:
-    until(lambda: now() >= time, domain.team)
-    return 0
+cdef inline unsigned int hash_target(Checker self, Operation operation) except? 0:
+    if is_mapped(self):
+        return hash_of(<char *>(operation.access.low + self.peer.target.shift), operation.access.length)
+    cdef bytes found = read_if_possible(self, operation)
+    return hash_of(found, len(found))
 
 
 cdef int finish(Checker self, bint local) except -1:
@@ -296,24 +298,37 @@ cdef list due_at_origin(Checker self):
     return due
 
 
+cdef struct Links:
+    # How the operations of one flush may synchronise.
+    bint writes, sets_flag, writes_atomically, fetches, polls
+    int words  # that its atomic accesses touch; MOST_JOINED stands for more than a few
+    i64[MOST_JOINED] slots
+
+
 cdef int take_effect(Checker self, bint local) except -1:
     """With the guard. After an interrupt, this may be called again."""
     cdef list due = due_at_origin(self) if local else self.held
     cdef Operation operation
-    cdef i64 entered = 0
+    cdef Links links
+    cdef i64 position = -1
     self.is_busy = True
     try:
         if due:
-            compare(self, due, &entered)
+            list_all(self, due, &links)
+            position = announce(self, &links)
+            look_at_target(self, due)
             for operation in due:
                 apply(self, operation)
             if not is_mapped(self) or self.scope.domain.has_own_atomics:
                 complete_transfers(&self.peer.target, False, True)  # the target's counts stay, as it `holds_back`
+            learn(self, due, &links)
     finally:
-        self.is_busy = False
-        drop_done(self)
-        if entered:
-            self.ledger.confirm(entered)
+        try:
+            if position >= 0:
+                self.ledger.fill(position, self.accesses)
+        finally:
+            self.is_busy = False
+            drop_done(self)
     for operation in self.held:
         release_origin(self, operation)
     return 0
@@ -332,52 +347,112 @@ cdef inline int drop_done(Checker self) except -1:
     return 0
 
 
-cdef int compare(Checker self, list due, i64 *entered) except -1:
-    """Enter the operations' accesses, and report what they conflict with."""
-    cdef Accesses accesses = self.accesses
+cdef int list_all(Checker self, list due, Links *links) except -1:
     cdef Operation operation
-    cdef list suspects = []
-    cdef i64 latest = 0, oldest = -1, position
+    cdef const Access *access
+    cdef i64 index
+    links.writes = links.sets_flag = links.writes_atomically = links.fetches = links.polls = links.words = 0
+    self.accesses.count = 0
     for operation in due:
-        latest = max(latest, operation.due)
-    if latest:
-        wait_until(self.scope.domain, latest)
-    accesses.count = 0
-    for operation in due:
-        if operation.is_entered:
-            continue
-        if operation.length is not None:
-            operation.access.moment = self.ledger.words.endpoint.finish(operation.length)
-        oldest = operation.access.moment if oldest < 0 else min(oldest, operation.access.moment)
-        list_accesses(accesses, operation)
-        # Before the entry, so that any operation which has made the change precedes that in the ledger.
-        if operation.before is not None and has_target_changed(self, operation):
-            suspects.append(operation)
-    if oldest < 0:
-        return 0
-    position = self.ledger.enter(accesses)
-    entered[0] = accesses.count
-    for operation in due:
-        operation.is_entered = True
-    cdef bint is_whole = oldest >= position or self.ledger.add_entries(oldest, position, accesses, True)
-    if accesses.count > 1:
-        accesses.find_conflicts(functools.partial(self.scope.races.conflict, self.rank))
-    for operation in suspects[:MOST_SUSPECTS] if is_whole and suspects else ():
-        if not accesses.has_foreign_write(&operation.access):
-            self.scope.races.store(self.rank, operation.access, current_site().key)
+        access, operation.listed = &operation.access, self.accesses.count
+        if writes(access):
+            links.writes = True
+            links.sets_flag |= operation.transfer.target.bytes <= LONGEST_FLAG and access.epoch == PASSIVE
+            links.writes_atomically |= access.use == ATOMIC_WRITE or operation.is_intended
+        if operation.transfer.result.bytes:
+            links.fetches |= access.use != READ or operation.is_intended
+            links.polls |= access.use == ATOMIC_READ or operation.is_intended
+        if operation.is_intended or not list_accesses(self, operation):
+            links.words = MOST_JOINED
+            if writes(access):
+                self.accesses.extend(1)[0] = access[0]
+                self.accesses.items[self.accesses.count - 1].use = UNSEEN_WRITE
+        elif is_atomic(access):
+            if self.accesses.count == operation.listed:
+                add_words(links, access)
+            for index in range(operation.listed, self.accesses.count):
+                add_words(links, &self.accesses.items[index])
     return 0
 
 
-cdef int list_accesses(Accesses accesses, Operation operation) except -1:
-    """What has too many blocks for the ledger is not seen."""
-    cdef i64 most = min(CAPACITY // 2 if operation.due else MOST_RUNS, CAPACITY // 2 - accesses.count)
+cdef bint list_accesses(Checker self, Operation operation) except -1:
+    """False if it has too many blocks to list them all. A read that only repeats the last needs no entry."""
+    cdef Access *access = &operation.access
+    cdef i64 most = min(CAPACITY // 4 if operation.is_careful else MOST_RUNS, CAPACITY // 2 - self.accesses.count)
+    cdef i64 *last = self.last_poll
+    if operation.transfer.target.shape:
+        return self.accesses.add_blocks(access, &operation.transfer.target, max(most, 0))
+    if access.use == ATOMIC_READ:
+        if last[0] == access.site and last[1] == access.low and last[2] == order.events:
+            return True
+        last[0], last[1], last[2] = access.site, access.low, order.events
+    self.accesses.extend(1)[0] = access[0]
+    return True
+
+
+cdef inline void add_words(Links *links, const Access *access) noexcept:
+    cdef i64 word
+    if links.words + (access.high - access.low) // 8 > MOST_JOINED // 2:
+        links.words = MOST_JOINED
+        return
+    for word in range(access.low >> 3, (access.high + 7) >> 3):
+        links.slots[links.words] = slot_for(0, word)
+        links.words += 1
+
+
+cdef i64 announce(Checker self, const Links *links) except -2:
+    """Stamp the accesses, release, and return their position in the ledger; or -1 if there are none.
+
+    Whoever sees an atomic write knows that it is complete, but not that the other operations of its flush are.
+    """
+    cdef Ledger ledger = self.ledger
     cdef Access *access
-    if operation.transfer.target.shape == NULL:
-        accesses.extend(1)[0] = operation.access
-    elif not accesses.add_blocks(&operation.access, &operation.transfer.target, most) and writes(&operation.access):
-        access = accesses.extend(1)
-        access[0] = operation.access
-        access.use = UNSEEN_WRITE
+    cdef i64 index
+    cdef int atomic_stamp = 0
+    if links.sets_flag:
+        ledger.release(FLAGS, &order.clock)
+    if links.writes_atomically:
+        atomic_stamp = order.tick()
+        if links.words == MOST_JOINED:
+            ledger.release(WIDE, &order.clock)
+        for index in range(links.words % MOST_JOINED):
+            ledger.release(links.slots[index], &order.clock)
+    cdef int stamp = order.tick()
+    if links.writes:
+        ledger.release(WRITTEN, &order.clock)
+    for index in range(self.accesses.count):
+        access = &self.accesses.items[index]
+        access.stamp = atomic_stamp if access.use == ATOMIC_WRITE else stamp
+        access.ended, access.is_hashed = order.operations, False
+    return ledger.reserve(self.accesses.count) if self.accesses.count else -1
+
+
+cdef int look_at_target(Checker self, list due) except -1:
+    """Between `announce` and the effects. Bytes that change with no entry in the ledger have been stored to."""
+    cdef Operation operation
+    for operation in due:
+        if operation.before is not None and read_if_possible(self, operation) != operation.before:
+            if operation.before is not None and self.ledger.length() == operation.access.moment + self.accesses.count:
+                self.scope.board.races.store(self.rank, operation.access, current_site().key)
+        if operation.access.is_hashed:
+            self.accesses.items[operation.listed].before = hash_target(self, operation)
+    return 0
+
+
+cdef int learn(Checker self, list due, Links *links) except -1:
+    """After the effects."""
+    cdef Operation operation
+    cdef int count = links.words % MOST_JOINED
+    for operation in due:
+        if operation.access.is_hashed:
+            self.accesses.items[operation.listed].after = hash_target(self, operation)
+            self.accesses.items[operation.listed].is_hashed = operation.access.is_hashed
+    if not links.fetches:
+        return 0
+    links.slots[count] = WRITTEN if links.words == MOST_JOINED else WIDE
+    links.slots[count + 1] = CURRENT  # the target may have stored a flag
+    self.ledger.acquire(links.slots, count + 1 + links.polls, &order.clock)
+    order.tick()
     return 0
 
 
@@ -389,6 +464,7 @@ cdef int release_origin(Checker self, Operation operation) except -1:
 
 
 cdef int apply(Checker self, Operation operation) except -1:
+    global may_find_poison
     cdef Completion own = None
     release_origin(self, operation)
     if operation.is_poisoned and not is_all_poison(&operation.transfer.result):
@@ -403,6 +479,7 @@ cdef int apply(Checker self, Operation operation) except -1:
         start_unobserved(self.peer, &operation.transfer)
         return 0 if own is None else own.wait()
     except MPI.Exception as error:
+        may_find_poison = False
         if operation.completion is not None:
             operation.completion.error = error
         elif self.peer.late_error is None:

@@ -1,27 +1,24 @@
-"""Checks of a window's epochs: its assertions, and the accesses of each active epoch, which its target reviews.
-
-All operations of one active epoch are unfinished together, even if they are far apart in time.
-"""
-
-import functools
+"""A window's epochs: the order that its locks, posts and completes give, and whether its assertions are true."""
 
 cimport cython
+from libc.string cimport memcmp, memset
 
 from osc_rdma._core.domain cimport Domain, peer_of
 from osc_rdma._core.sync cimport pscw
-from osc_rdma._core.sync.remote_counters cimport read
 from osc_rdma._core.target cimport Peer
-from osc_rdma._diagnosis.races.accesses cimport EXPOSED, Access, Accesses, writes
-from osc_rdma._diagnosis.races.checker cimport Checker, Scope, wait_until
-from osc_rdma._diagnosis.races.ledger cimport Ledger
-from osc_rdma._diagnosis.sites cimport Site, current_site, delay_for
-from osc_rdma._system.atomics cimport i64, now
+from osc_rdma._diagnosis.races cimport order
+from osc_rdma._diagnosis.races.accesses cimport Access, Accesses, Clock, writes
+from osc_rdma._diagnosis.races.checker cimport Checker, Scope
+from osc_rdma._diagnosis.races.ledger cimport (
+    ALL_UNLOCKS, ANY_UNLOCKS, COMPLETED, EXCLUSIVE_UNLOCKS, EXPOSURES, POSTED, SHARED_UNLOCKS,
+)
+from osc_rdma._diagnosis.races.order cimport Board
+from osc_rdma._diagnosis.sites cimport Site, current_site
+from osc_rdma._system.atomics cimport i64
 
 from mpi4py import MPI
 
-cdef enum:
-    STEPS = 4   # in which ranks leave a fence
-    PARTS = 10  # of a delay, of which a step is one
+from osc_rdma._diagnosis.races import unseen
 
 cdef int NOCHECK = MPI.MODE_NOCHECK, NOPUT = MPI.MODE_NOPUT, NOPRECEDE = MPI.MODE_NOPRECEDE
 
@@ -38,110 +35,126 @@ cdef class EpochChecks:
     """`Epochs` calls each method before or after its own step, as the name says; `post` and `start` in its place."""
 
     cdef Scope scope
-    cdef Ledger own
+    cdef Board board
     cdef Exposure fence, posted
     cdef i64 next_first  # of the fence epoch that is about to begin
+    cdef Clock posts     # its first time counts them
 
     def __init__(self, Scope scope not None):
-        self.scope, self.own, scope.is_window = scope, Ledger(scope.ledgers, scope.domain.rank), True
+        self.scope, self.board, scope.is_window = scope, scope.board, True
 
     def locked(self, Peer peer not None, bint is_exclusive, int assertion):
         cdef Checker checker = self.scope.checkers[peer.rank]
+        cdef i64[2] unlocks = [EXCLUSIVE_UNLOCKS, SHARED_UNLOCKS]
+        if not assertion & NOCHECK:
+            order.begin_event()
+            checker.ledger.acquire(unlocks, 1 + is_exclusive, &order.clock)
+            if is_exclusive:
+                self.board.acquire(0, ALL_UNLOCKS)
+            order.end_event()
         self.scope.lock = current_site()
-        checker.begin_hold(self.scope.lock, is_exclusive, assertion & NOCHECK)
+        checker.begin_hold(self.scope.lock, is_exclusive, assertion & NOCHECK != 0)
 
     def unlocking(self, Peer peer not None):
-        (<Checker>self.scope.checkers[peer.rank]).end_hold()
+        cdef Checker checker = self.scope.checkers[peer.rank]
+        checker.end_hold()
+        if not peer.unchecked:
+            checker.complete_all(False)
+            order.begin_event()
+            self.board.release(peer.rank, EXCLUSIVE_UNLOCKS if peer.holds_alone else SHARED_UNLOCKS)
+            if peer.holds_alone:
+                self.board.release(0, ANY_UNLOCKS)
+            order.end_event()
 
     def locked_all(self, int assertion):
         """Each target's hold begins with the first operation on it."""
         self.scope.lock = self.scope.lock_all = current_site()
-        self.scope.is_all_unchecked = assertion & NOCHECK
+        self.scope.is_all_unchecked = assertion & NOCHECK != 0
+        if not assertion & NOCHECK:
+            order.begin_event()
+            self.board.acquire(0, ANY_UNLOCKS)
+            order.end_event()
 
     def unlocking_all(self):
         while self.scope.under_all:
             (<Checker>self.scope.under_all.pop()).end_hold()
         self.scope.lock_all = None
+        if not self.scope.is_all_unchecked:
+            self.scope.domain.complete_all(False)
+            order.begin_event()
+            self.board.release(0, ALL_UNLOCKS)
+            order.end_event()
 
     def fencing(self):
-        self.next_first = self.own.length()
+        self.next_first = self.board.own.length()
 
     def fenced(self, i64 number, int assertion):
         cdef Scope scope = self.scope
         cdef Site site = current_site()
-        self.leave_in_steps(site)
-        found = self.review(self.fence, scope.fence) if scope.fence else None
-        if scope.fenced is not None:
+        cdef bint is_asked = scope.fence and (self.fence.assertion & NOPUT or assertion & NOPRECEDE)
+        found = self.review(self.fence, scope.fence) if is_asked else None
+        if scope.fenced is not None and assertion & NOPRECEDE:
             found = scope.domain.rank, "begins an operation", scope.fenced.key
         if found and assertion & NOPRECEDE:
             heading = "MODE_NOPRECEDE is false: the fence completes an operation"
-            scope.races.misuse(heading, found, (scope.domain.rank, "asserts it", site.key))
+            self.board.races.misuse(heading, found, (scope.domain.rank, "asserts it", site.key))
         scope.fence, scope.fenced, scope.lock = number % 0x7fffffff + 1, None, None
         self.fence = Exposure(self.next_first, site.key, assertion)
 
-    cdef int leave_in_steps(self, Site site) except -1:
-        """A store is seen only if it follows the start of the operation that it meets. So the ranks go on in steps."""
-        cdef i64 delay = delay_for(site), step = self.scope.domain.rank % STEPS
-        if site.uses > 1:  # for an origin whose rank is higher than its target's
-            step = STEPS - 1 - step
-        return wait_until(self.scope.domain, now() + delay // PARTS * step) if delay else 0
-
     def post(self, tuple origins not None, int assertion):
-        """Even with MODE_NOCHECK a post is sent, and has arrived when this returns."""
+        """Even with MODE_NOCHECK a post is sent."""
         cdef Domain domain = self.scope.domain
         cdef Site site = current_site()
-        cdef i64 delay = delay_for(site) // 2
-        cdef int rank
-        self.posted = Exposure(self.own.length(), site.key, assertion)
-        self.own.set_unchecked_post(site.key if assertion & NOCHECK else 0)
-        if assertion & NOCHECK:
-            wait_until(domain, now() + delay)  # for a `Start` that doesn't truly wait for this
+        self.posted = Exposure(self.board.own.length(), site.key, assertion)
+        self.posts.times[0] += 1
+        self.board.own.set_unchecked_post(site.key if assertion & NOCHECK else 0)
+        self.board.own.release(EXPOSURES, &self.posts)
+        order.begin_event()
+        self.board.release(domain.rank, POSTED)
+        order.end_event()
         pscw.post(domain, origins)
-        for rank in origins if assertion & NOCHECK else ():
-            read(peer_of(domain, rank).control, pscw.post_word(domain.rank))
-        if delay:
-            wait_until(domain, now() + delay // 2)  # so that this rank's stores follow the start of operations
 
     def start(self, tuple targets not None, int assertion):
         cdef Domain domain = self.scope.domain
-        cdef Site site = current_site()
         cdef Checker checker
+        cdef Clock known, found
+        cdef i64 exposures = EXPOSURES
         cdef int rank
-        own = peer_of(domain, domain.rank).control
-        early = [rank for rank in targets if not read(own, pscw.post_word(rank)) & pscw.post_bit(rank)]
         pscw.start(domain, targets)
+        order.begin_event()
         for rank in targets:
-            checker = self.scope.for_peer(peer_of(domain, rank))
-            post = checker.ledger.unchecked_post()
+            checker, known = self.scope.for_peer(peer_of(domain, rank)), order.clock
+            memset(&found, 0, sizeof(Clock))
+            checker.ledger.acquire(&exposures, 1, &found)
+            checker.exposure, post = -found.times[0], checker.ledger.unchecked_post()
+            self.board.acquire(rank, POSTED)
             if bool(post) != bool(assertion & NOCHECK):
                 heading = "MODE_NOCHECK is false: only one of a Post and its Start has it"
-            elif post and rank in early:
-                heading = "MODE_NOCHECK is false: a Start comes before its Post"
+            elif post and memcmp(&known, &order.clock, sizeof(Clock)) and not unseen.reason():
+                heading = "MODE_NOCHECK is false: nothing orders a Post before its Start"
             else:
                 continue
-            self.scope.races.misuse(heading, (rank, "posts", post), (domain.rank, "starts", site.key))
+            self.board.races.misuse(heading, (rank, "posts", post), (domain.rank, "starts", current_site().key))
+        order.end_event()
 
     def waited(self):
-        self.review(self.posted, EXPOSED)
+        order.begin_event()
+        self.board.acquire(self.scope.domain.rank, COMPLETED)
+        order.end_event()
+        if self.posted.assertion & NOPUT:
+            self.review(self.posted, -self.posts.times[0])
 
     cdef object review(self, Exposure exposure, i64 epoch):
-        """Report the epoch's conflicts here. Return one of its accesses, as `misuse` takes it, or None."""
-        cdef Accesses accesses = Accesses.__new__(Accesses)
+        """Return one of the epoch's accesses here, as `misuse` takes it, or None."""
+        cdef Accesses accesses = self.board.own.entries(exposure.first, self.board.own.length())
         cdef Access *access
-        cdef i64 index, kept = 0
-        cdef int rank = self.scope.domain.rank
-        self.own.add_entries(exposure.first, self.own.length(), accesses, False)
+        cdef i64 index
+        found, asserts = None, (self.scope.domain.rank, "asserts it", exposure.site)
         for index in range(accesses.count):
             access = &accesses.items[index]
-            if access.epoch != epoch:
-                continue
-            if exposure.assertion & NOPUT and writes(access):
-                self.scope.races.misuse("MODE_NOPUT is false: the window is written in that epoch",
-                                        (rank, "asserts it", exposure.site), (access.rank, "writes", access.site))
-            access.is_own = True
-            accesses.items[kept] = access[0]
-            kept += 1
-        accesses.count = kept
-        if kept > 1:
-            accesses.find_conflicts(functools.partial(self.scope.races.conflict, rank))
-        return (accesses.items.rank, "begins an operation", accesses.items.site) if kept else None
+            if access.epoch == epoch:
+                found = access.rank, "begins an operation", access.site
+                if exposure.assertion & NOPUT and writes(access):
+                    heading = "MODE_NOPUT is false: the window is written in that epoch"
+                    self.board.races.misuse(heading, asserts, (access.rank, "writes", access.site))
+        return found

@@ -1,7 +1,7 @@
 from osc_rdma._datatypes.layout cimport Span
 from osc_rdma._diagnosis.races.accesses cimport Access
 from osc_rdma._system.atomics cimport i64
-from osc_rdma._transports.endpoint cimport Atomic, Completion
+from osc_rdma._transports.endpoint cimport Completion
 from osc_rdma._transports.transfer cimport Transfer
 
 
@@ -10,9 +10,8 @@ cdef class Operation:
     cdef object source_owner, result_owner, target_owner
     cdef Completion completion  # the caller's, or None
     cdef Access access          # the model of its accesses, with the bounds of all
-    cdef Atomic length          # tells `access.moment`, or None
-    cdef i64 due                # if not zero, the time before which it should not take effect
-    cdef bint is_entered, is_done
+    cdef i64 listed             # where those begin among the accesses of its flush
+    cdef bint is_careful, is_intended, is_done
 
     cdef Span origin            # the program's buffer, while that must not change; otherwise of no bytes
     cdef bytes source, compare
@@ -26,4 +25,5 @@ cdef class Operation:
 cdef bytes bytes_at(const Span *span, i64 shift)
 cdef bint differs(const Span *span, i64 shift, bytes expected) except -1
 cdef bint is_all_poison(const Span *span) except -1
+cdef bint is_surely_poison(const Span *span) noexcept
 cdef bint ends_in_poison(const Span *span) noexcept

@@ -3,7 +3,8 @@
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.ref cimport PyObject
-from libc.string cimport memcmp
+from libc.stdint cimport uint64_t
+from libc.string cimport memcmp, memcpy
 
 from osc_rdma._core.spans cimport owner_of, pack_span
 from osc_rdma._datatypes.layout cimport Cursor, contiguous, rewind, unpack
@@ -78,3 +79,14 @@ cdef bint ends_in_poison(const Span *span) noexcept:
     if span.shape or not size:
         return False
     return is_poison(<char *>span.low, size) or is_poison(<char *>span.high - size, size)
+
+
+cdef bint is_surely_poison(const Span *span) noexcept:
+    """Whether it has eight bytes of that at an end, but for the bit that arithmetic sets in a NaN."""
+    cdef uint64_t first, last, poison, quiet = <uint64_t>1 << 51
+    if span.shape or span.bytes < 8:
+        return False
+    memcpy(&poison, <char *>POISON, 8)
+    memcpy(&first, <char *>span.low, 8)
+    memcpy(&last, <char *>span.high - 8, 8)
+    return first & ~quiet == poison or last & ~quiet == poison

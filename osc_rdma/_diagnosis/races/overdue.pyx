@@ -1,6 +1,8 @@
 """The thread that lets operations take effect which `--check` has held back for a second.
 
-It is a thread of Python's only while something is held: a waiter that has such a neighbour serves no requests.
+It also reviews this rank's ledgers, so that a job which hangs still gets its reports.
+
+It is a thread of Python's only while it has work: a waiter that has such a neighbour serves no requests.
 """
 
 import contextlib
@@ -9,6 +11,7 @@ import threading
 from posix.unistd cimport usleep
 
 from osc_rdma._diagnosis.races.checker cimport holds_any, release_overdue
+from osc_rdma._diagnosis.races.order cimport review_own
 from osc_rdma._system.atomics cimport compare_swap, i64, release
 from osc_rdma._system.threads cimport start_thread
 
@@ -20,6 +23,7 @@ from osc_rdma._system.package_lock import locked
 
 cdef enum:
     PERIOD = 250_000  # microseconds
+    REVIEW_EVERY = 8  # periods
 
 cdef enum:
     UNSTARTED, IDLE, IN_PYTHON, STOPPED
@@ -28,21 +32,25 @@ cdef i64 state = UNSTARTED
 
 
 @locked
-def _release():
+def _release(reviews):
     threading.current_thread().name = "osc_rdma check"
     with contextlib.suppress(MPI.Exception):  # the program's own flush will meet it too
         release_overdue()
+        if reviews:
+            review_own()
 
 
-cdef void release_with_gil() noexcept with gil:
-    _release()
+cdef void release_with_gil(bint reviews) noexcept with gil:
+    _release(reviews)
 
 
 cdef void *run(void *unused) noexcept nogil:
+    cdef int period = 0
     while True:
         usleep(PERIOD)
-        if holds_any() and compare_swap(&state, IDLE, IN_PYTHON) == IDLE:
-            release_with_gil()
+        period = (period + 1) % REVIEW_EVERY
+        if (holds_any() or not period) and compare_swap(&state, IDLE, IN_PYTHON) == IDLE:
+            release_with_gil(not period)
             release(&state, IDLE)
 
 

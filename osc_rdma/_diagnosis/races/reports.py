@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
 from collections.abc import Mapping
 
+from mpi4py import MPI
+
 from osc_rdma._core.domain import Domain
 from osc_rdma._diagnosis import output
+from osc_rdma._diagnosis.races import unseen
 from osc_rdma._diagnosis.races.exit_status import fail_at_exit
 from osc_rdma._diagnosis.races.ledger import is_first_to_report
 
-_VERBS = "gets", "puts", "reads atomically", "accumulates", "holds it shared", "holds it exclusively"  # by `Use`
-_ATOMIC, _HOLDS = (2, 3), (4, 5)
+_VERBS = (  # by `Use`
+    *("gets", "puts", "reads atomically", "accumulates", "holds it shared", "holds it exclusively"),
+    *("reads its memory", "writes its memory", "writes its memory before its call", "uses its memory"),
+)
+_ATOMIC, _HOLDS, _FOUND_STORE = (2, 3), (4, 5), 8
+_UNSEEN = "most reads of a rank's own memory, and races that only another order of locks or atomics would show"
 
 _Step = tuple[int, str, int]  # a rank, what it does, and the site
 _reported: set[tuple[object, ...]] = set()
@@ -20,18 +28,22 @@ _reported: set[tuple[object, ...]] = set()
 class Races:
     """Of one domain. Sites are given by their keys. If its client `hides_offsets` from the program, so do reports."""
 
-    def __init__(self, domain: Domain, ledgers: Domain, hides_offsets: bool) -> None:
-        self._domain, self._ledgers, self._hides_offsets = domain, ledgers, hides_offsets
+    def __init__(self, ledgers: Domain, hides_offsets: bool) -> None:
+        self._ledgers, self._hides_offsets = ledgers, hides_offsets
 
-    def conflict(self, target: int, first: Mapping[str, int], second: Mapping[str, int], low: int, high: int) -> None:
-        if not self._is_new("conflict", *sorted((first["site"], second["site"]))):
+    def conflict(
+        self, target: int, first: Mapping[str, int], second: Mapping[str, int], low: int, high: int, is_certain: bool
+    ) -> None:
+        sites = sorted(access["site"] for access in (first, second) if access["use"] != _FOUND_STORE)
+        name = ("conflict", *sites) if len(sites) == 2 else ("store", *sites)
+        if name in _reported or (not is_certain and unseen.reason()) or not self._is_new(*name):
             return
         if first["use"] in _HOLDS:
-            heading = f"MODE_NOCHECK is false: two ranks hold the lock of {self._rank(target)} at once"
+            heading = f"MODE_NOCHECK is false: two ranks may hold the lock of {self._rank(target)} at once"
         elif first["use"] in _ATOMIC and second["use"] in _ATOMIC:
             heading = f"accumulates with different elements meet on {self._bytes(target, low, high)}"
         else:
-            heading = f"two operations touch {self._bytes(target, low, high)}, with no completion between them"
+            heading = f"two accesses touch {self._bytes(target, low, high)}, and nothing orders them"
         pair = sorted((first, second), key=lambda access: (access["rank"], access["operation"]))
         self._say(heading, *map(_step, pair))
 
@@ -48,19 +60,30 @@ class Races:
             steps = (access["rank"], what, access["site"]), (access["rank"], verb, site)
             self._say(f"{fault} before its operation is complete", *steps)
 
-    def misuse(self, heading: str, first: _Step, second: _Step) -> None:
-        if self._is_new(heading, first[2], second[2]):
-            self._say(heading, first, second)
+    def misuse(self, heading: str, *steps: _Step) -> None:
+        if self._is_new(heading, *(step[2] for step in steps)):
+            self._say(heading, *steps)
+
+    @staticmethod
+    def conclude(accesses: int, why_unordered: str | None) -> None:
+        """The job's closing line."""
+        if reason := why_unordered or unseen.reason():
+            blind = f"races between accesses that were not unfinished together, since {reason}"
+        else:
+            blind = _UNSEEN
+        output.write(f"osc_rdma --check: {accesses:,} accesses checked. Not seen: {output.plain(blind)}.\n")
 
     def _is_new(self, *name: object) -> bool:
         if name in _reported:
             return False
         _reported.add(name)
         fail_at_exit()
-        return is_first_to_report(self._ledgers, 1 + zlib.crc32(repr(name).encode()))
+        with contextlib.suppress(MPI.Exception):  # rank 0 has ended
+            return is_first_to_report(self._ledgers, 1 + zlib.crc32(repr(name).encode()))
+        return True
 
     def _rank(self, rank: int) -> str:
-        return f"rank {output.job_rank(self._domain, rank)}"
+        return f"rank {output.job_rank(self._ledgers, rank)}"
 
     def _bytes(self, target: int, low: int, high: int) -> str:
         if self._hides_offsets:
