@@ -1,7 +1,7 @@
-"""Write and read an array's `.npy` file in parallel.
+"""Fill an array from a source, and write it to a `.npy` file or a library's array, in parallel.
 
-Each rank takes one stretch of the file, a slab at a time, and moves those between the file and their owners by
-one-sided transfers. So the file system sees few large requests, whatever the grid.
+Each rank takes one stretch of the storage, a slab at a time, and moves those between there and their owners by
+one-sided transfers. So the file system sees few large requests, and each chunk has one writer, whatever the grid.
 """
 
 from __future__ import annotations
@@ -9,46 +9,41 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
-import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 
-from osc_rdma._core.collective import require_equal
 from osc_rdma._data.array import npy
-from osc_rdma._data.array.grids import checked_form
-from osc_rdma._data.array.reading import Readable
-from osc_rdma._data.array.slabs import slabs
-from osc_rdma._system import limits
-from osc_rdma._system.errors import Error
+from osc_rdma._data.sources import (
+    Box,
+    Source,
+    Storage,
+    agreed_path,
+    chunks_of,
+    file_errors,
+    is_fortran,
+    require_sliceable,
+)
 from osc_rdma._system.permissions import inherit_access
 from osc_rdma._team.agreement import agree, broadcast, gather_values
 
 _T = TypeVar("_T")
-_SLAB_BYTES = 8 << 20
-_ERROR_CLASSES = {
-    errno.ENOENT: MPI.ERR_NO_SUCH_FILE,
-    errno.EACCES: MPI.ERR_ACCESS,
-    errno.EROFS: MPI.ERR_READ_ONLY,
-    errno.ENOSPC: MPI.ERR_NO_SPACE,
-    errno.EFBIG: MPI.ERR_NO_SPACE,
-    errno.EDQUOT: MPI.ERR_QUOTA,
-}
 
 
-def agreed_path(path: Any, comm: MPI.Intracomm) -> str:
-    """Collective."""
-    paths = gather_values(comm, agree(comm, lambda: os.fsdecode(path)))
-    require_equal("the path", paths)
-    return str(paths[0])
+def write(array: Any, target: Any, comm: MPI.Intracomm) -> None:
+    """Collective. `array` has a shape, a dtype and slices."""
+    path = agreed_path(target, comm)
+    _write_slabs(array, target, comm) if path is None else _save(array, path, comm)
 
 
-def save(array: Readable, path: str, comm: MPI.Intracomm) -> None:
-    """Collective. The values go into a new file beside the old, which takes its name only once it is whole."""
+def _save(array: Any, path: str, comm: MPI.Intracomm) -> None:
+    """The values go into a new file beside the old, which takes its name only once it is whole."""
     header, action = npy.encode(array.shape, array.dtype), f"save {path}"
+    storage = Storage(array.shape, array.dtype)
     final = _on_all(comm, action, lambda: os.path.realpath(path))
     folder, name = os.path.split(final)
     temporary = broadcast(comm, os.path.join(folder, f".{name[:40]}.{os.urandom(6).hex()}.part"), 0)
@@ -67,17 +62,17 @@ def save(array: Readable, path: str, comm: MPI.Intracomm) -> None:
             inherit_access(temporary, final)
         os.replace(temporary, final)
 
-    def write() -> None:
+    def write_share() -> None:
         with open(temporary, "r+b") as file:
-            for start, slab in _own_slabs(array.shape, array.dtype, comm):
-                file.seek(len(header) + start)
-                file.write(array.take(slab).reshape(-1).view(np.uint8))
+            for slab in storage.share(comm.rank, comm.size):
+                file.seek(len(header) + storage.offset_of(slab))
+                file.write(array[slab].reshape(-1).view(np.uint8))
             file.flush()
             os.fsync(file.fileno())
 
     try:
         _on_all(comm, action, lambda: None if comm.rank else create())
-        _on_all(comm, action, write)
+        _on_all(comm, action, write_share)
         _on_all(comm, action, lambda: None if comm.rank else replace())
     except BaseException:
         with contextlib.suppress(OSError):
@@ -85,61 +80,51 @@ def save(array: Readable, path: str, comm: MPI.Intracomm) -> None:
         raise
 
 
-def load(path: str, comm: MPI.Intracomm, create: Callable[[tuple[int, ...], np.dtype[Any]], _T]) -> _T:
-    """Collective: fill the array that `create(shape, dtype)` makes. Its bytes have this machine's order."""
-    action = f"load {path}"
+def _write_slabs(array: Any, target: Any, comm: MPI.Intracomm) -> None:
+    """The ranks whose targets have the same location divide the work."""
 
-    def read_header() -> npy.Header:
-        header = npy.read(file)
-        checked_form(header.shape, header.dtype)
-        return header
+    def describe() -> tuple[str, tuple[int, ...]] | None:
+        if target is None:
+            return None
+        require_sliceable(target, "the target must be a path or None, or")
+        if tuple(target.shape) != array.shape:
+            raise ValueError(f"the target has the shape {tuple(target.shape)}, and needs {array.shape}")
+        return _location_of(target), getattr(target, "shards", None) or chunks_of(target)  # a shard is one file
 
-    def read(array: Any) -> None:
-        order = slice(None, None, -1 if header.is_fortran else 1)
-        for start, slab in _own_slabs(header.shape[order], header.dtype, comm):
-            values = np.empty([each.stop - each.start for each in slab], header.dtype)
-            file.seek(header.size + start)
-            if file.readinto(values.reshape(-1).view(np.uint8).data) != values.nbytes:
-                raise ValueError("it was truncated while it was being read")
-            array[slab[order]] = values.T if header.is_fortran else values
-
-    with contextlib.ExitStack() as stack:
-        file = _on_all(comm, action, lambda: stack.enter_context(open(path, "rb")))
-        header = _on_all(comm, action, read_header)
-        require_equal(f"the header of {path}", gather_values(comm, header))
-        array: Any = create(header.shape, header.dtype.newbyteorder("="))
-        try:
-            _on_all(comm, action, lambda: read(array))
-        except MPI.Exception:  # on all ranks
-            array.free()
-            raise
-    return array  # type: ignore[no-any-return]
-
-
-def _own_slabs(
-    shape: tuple[int, ...], dtype: np.dtype[Any], comm: MPI.Intracomm
-) -> Iterator[tuple[int, tuple[slice, ...]]]:
-    """The slabs that begin in this rank's share of the elements, after the offsets of their bytes."""
-    size, start = math.prod(shape), 0
-    first, end = (size * rank // comm.size for rank in (comm.rank, comm.rank + 1))
-    for *slab, _ in slabs(shape, min(_SLAB_BYTES // dtype.itemsize, -(-size // comm.size))):
-        if start >= end:
+    def write_share() -> None:
+        if own is None:
             return
-        if start >= first:
-            yield start * dtype.itemsize, tuple(slab)
-        start += math.prod(each.stop - each.start for each in slab)
+        location, chunks = own
+        writers = [rank for rank, each in enumerate(forms) if each == own] if location else [comm.rank]
+        if len(writers) > 1 and getattr(getattr(target, "file", None), "driver", "mpio") != "mpio":
+            raise ValueError("without the driver 'mpio', only one rank may write an HDF5 file: give None on the others")
+        storage = Storage(array.shape, array.dtype, chunks, is_fortran(target))
+        for slab in storage.share(writers.index(comm.rank), len(writers)):
+            target[slab] = array[slab]
+
+    forms = gather_values(comm, own := agree(comm, describe))
+    if forms.values == [None]:
+        raise ValueError("the target is None on all ranks")
+    agree(comm, write_share)
+
+
+def _location_of(target: Any) -> str:
+    """The name of a zarr or HDF5 array that other processes may have open too. Empty for any other target."""
+    if hasattr(target, "store_path"):
+        return "" if (location := str(target.store_path)).startswith("memory:") else location
+    file = getattr(target, "file", None)
+    return "" if getattr(file, "driver", "core") in ("core", "fileobj") else f"{target.file.filename}:{target.name}"
+
+
+def fill(array: Any, source: Source, comm: MPI.Intracomm, own: tuple[Box, NDArray[Any]] | None) -> None:
+    """This rank's share. `own` has its block and the view of that, into which a slab is read if it lies there."""
+    for slab in source.share(comm.rank, comm.size):
+        pairs = list(zip(slab, own[0], strict=True)) if own else []
+        if own and all(block.start <= each.start and each.stop <= block.stop for each, block in pairs):
+            source.read_into(slab, own[1][tuple(slice(s.start - b.start, s.stop - b.start) for s, b in pairs)])
+        else:
+            array[slab] = source.read(slab)
 
 
 def _on_all(comm: MPI.Intracomm, action: str, step: Callable[[], _T]) -> _T:
-    """`agree`, where what is wrong with a file gets one of MPI's classes for files."""
-
-    def run() -> _T:
-        try:
-            return step()
-        except OSError as error:
-            cause = f"cannot {action}: {error.strerror or error}{limits.cause(error.errno)}"
-            raise Error(_ERROR_CLASSES.get(error.errno or 0, MPI.ERR_IO), cause) from None
-        except (ValueError, TypeError) as error:
-            raise Error(MPI.ERR_IO, f"cannot {action}: {error}") from None
-
-    return agree(comm, run)
+    return agree(comm, file_errors(action)(step))
