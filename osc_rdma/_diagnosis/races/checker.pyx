@@ -28,7 +28,7 @@ from osc_rdma._diagnosis.races.stores cimport hash_of
 from osc_rdma._diagnosis.sites cimport current_site, find_site
 from osc_rdma._system.atomics cimport now, peek, poke
 from osc_rdma._transports.endpoint cimport Completion, Part, new_completion
-from osc_rdma._transports.transfer cimport GET, MAPPED, ON_DEVICE, PUT, Transfer, describe_bytes
+from osc_rdma._transports.transfer cimport GET, MAPPED, ON_DEVICE, PUT, Transfer, describe_bytes, has_device_operand
 
 from mpi4py import MPI
 
@@ -139,7 +139,7 @@ cdef inline int use_of(const Transfer *transfer) noexcept:
 
 
 cdef int hold_back(Checker self, const Transfer *transfer, Site site, bint is_intended) except -1:
-    cdef bint on_host = not (self.peer.target.memory == ON_DEVICE or transfer.source.device or transfer.result.device)
+    cdef bint on_host = not (self.peer.target.memory == ON_DEVICE or has_device_operand(transfer))
     cdef bint is_guarded = on_host and transfer.target.bytes <= MOST_GUARDED
     cdef Operation operation = new_operation(self, site, use_of(transfer), transfer.target.low, transfer.target.high)
     cdef Access *access = &operation.access
