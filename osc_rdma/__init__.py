@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from osc_rdma._data.store.store import Store
     from osc_rdma._data.tasks.counter import tasks
     from osc_rdma._data.tasks.pool import TaskPool
+    from osc_rdma._diagnosis.intent import intended_race
     from osc_rdma._launcher.install import install
     from osc_rdma._memory.arrays import empty, zeros
     from osc_rdma._transports.plugin.base import Transport
@@ -44,6 +45,7 @@ __all__ = [
     "empty",
     "get_include",
     "install",
+    "intended_race",
     "share",
     "shared_zeros",
     "tasks",
@@ -59,6 +61,7 @@ _HOMES = {
     "Win": "_window.win",
     "empty": "_memory.arrays",
     "install": "_launcher.install",
+    "intended_race": "_diagnosis.intent",
     "share": "_data.share.sharing",
     "shared_zeros": "_data.share.sharing",
     "tasks": "_data.tasks.counter",

@@ -81,7 +81,7 @@ def looping(window_class: type[MPI.Win], comm: MPI.Intracomm, flavor: str, loop:
         else:
             win = osc_rdma.Win.Create(np.zeros_like(LARGE), 8, comm=comm)
     batch = partial(loop, win, (comm.rank + 1) % comm.size)
-    batch(40)  # past the first turns, which the checker draws out
+    batch(300)  # past the first turns, at which the checker looks closer
     yield batch
     win.Free()
 

@@ -26,10 +26,6 @@ cdef extern from *:
 cdef enum:
     RECENT = 1024
 
-cdef enum:  # nanoseconds
-    FIRST_DELAY = 50_000_000
-    LATER_DELAY = 10_000_000
-
 
 cdef struct Recent:
     # Finding a frame's line takes longer than an operation does.
@@ -99,20 +95,6 @@ cdef Site find_site(bint *polls):
 cpdef Site current_site():
     cdef bint polls = False
     return find_site(&polls)
-
-
-cdef i64 delay_for(Site site) noexcept:
-    """Count a use, and say how long to draw it out, so that what races with it falls within it.
-
-    Only the first two uses of a site are, and ever rarer later ones. Ranks that run the same loop pick the same turns.
-    """
-    site.uses += 1
-    if site.uses == 1:
-        return FIRST_DELAY
-    cdef i64 rest = site.uses
-    while rest % 32 == 0:
-        rest //= 32
-    return LATER_DELAY if site.uses == 2 or rest == 1 else 0
 
 
 def place_of(i64 key):

@@ -234,13 +234,13 @@ def note_collective():
 
 
 cdef list one_of_each_team():
-    return list({board.ledgers.team: board for board in live if (<Board>board).ledgers.closed is None}.values())
+    return list({board.domain.team: board for board in live}.values())
 
 
 def tell():
     """This rank may be about to tell any other of all that it knows."""
     cdef Board board
-    if not live:
+    if not live or os.getpid() != process:
         return
     begin_event()
     for board in one_of_each_team():

@@ -73,6 +73,27 @@ def mutex_and_sync():
         array.sync()  # !
 
 
+def array_creation_and_sync():
+    array = osc_rdma.GlobalArray(4)
+    osc_rdma.GlobalArray(4) if rank else array.sync()  # !
+
+
+def share_and_save():
+    array = osc_rdma.GlobalArray(4)
+    array.save(os.devnull) if rank else osc_rdma.share(0)  # !
+
+
+def creation_among_fewer_ranks():
+    pair = comm.Split(rank == last)
+    osc_rdma.GlobalArray(4, comm=pair) if rank == 0 else win.Fence()  # !
+
+
+def unequal_updates():
+    array = osc_rdma.GlobalArray(4 * comm.size, ghosts=1)
+    array.update_ghosts()
+    array.sync() if rank == last else array.update_ghosts()  # !
+
+
 def mismatches():
     array = osc_rdma.GlobalArray(4)
     calls = [(win.Free, win.Fence), (win.Fence, lambda: win.Set_num_notify(1))]

@@ -1,8 +1,9 @@
 """Small programs for three ranks, each in a racy form and a correct one.
 
-    races.py (racy | correct) [NAME...]
+    races.py (racy | correct) [--late RANK SECONDS] [NAME...]
 
-`@finds` has a part of the racy form's report, which must name just the lines that end in `# !`.
+`@finds` has a part of the racy form's report, which must name the lines that end in `# !`. A late rank sleeps once its
+window or array has been made.
 """
 
 import contextlib
@@ -23,9 +24,10 @@ from osc_rdma import direct
 comm = MPI.COMM_WORLD
 rank = comm.rank
 TARGET = 2
-CONFLICT, STORE = "no completion between them", "change under an unfinished operation"
+CONFLICT, STORE = "nothing orders them", "change under an unfinished operation"
 ORIGIN, RESULT, REUSE = "origin buffer is changed", "result buffer is written", "result buffer is reused"
 PROGRAMS = {}
+lateness = 0.0
 
 
 def finds(text):
@@ -55,10 +57,18 @@ def window(ordinary=False, lock_all=False):
     if lock_all:
         win.Lock_all()
     comm.Barrier()
+    time.sleep(lateness)
     yield win, np.frombuffer(win.tomemory(), "i8")
     if lock_all:
         win.Unlock_all()
     win.Free()
+
+
+@contextlib.contextmanager
+def global_array(*args, **kwargs):
+    with osc_rdma.GlobalArray(*args, **kwargs) as array:
+        time.sleep(lateness)
+        yield array
 
 
 @contextlib.contextmanager
@@ -77,7 +87,7 @@ def exposed_to_the_others(win):
 # One origin
 
 
-@finds(f"bytes 0..8 of rank 2, with {CONFLICT}")
+@finds(f"bytes 0..8 of rank 2, and {CONFLICT}")
 def put_after_put(racy):
     with window(lock_all=True) as (win, _):
         if rank == 0:
@@ -86,7 +96,7 @@ def put_after_put(racy):
             win.Put(words(2), TARGET)  # !
 
 
-@finds(f"bytes 8..16 of rank 2, with {CONFLICT}")
+@finds(f"bytes 8..16 of rank 2, and {CONFLICT}")
 def get_after_put(racy):
     with window(ordinary=True, lock_all=True) as (win, _):
         if rank == 0:
@@ -123,10 +133,9 @@ def get_after_accumulate(racy):
 
 
 @finds(CONFLICT)
-def puts_in_a_fence_epoch_however_far_apart(racy):
+def puts_in_a_fence_epoch(racy):
     with window() as (win, _):
         win.Fence()
-        time.sleep(0.2 * (rank == 1))
         if rank != TARGET:
             win.Put(words(rank), TARGET, 0 if racy else rank)  # !
         win.Fence()
@@ -350,6 +359,14 @@ def accumulates_through_overlapping_windows(racy):
 # Local buffers
 
 
+@finds("passes its poison on")
+def copy_of_a_result_given_to_mpi(racy):
+    with window(lock_all=True) as (win, _):
+        win.Get(seen := np.zeros(1), TARGET)
+        racy or win.Flush(TARGET)
+        comm.allreduce(2 * float(seen[0]))  # !
+
+
 @finds(ORIGIN)
 def origin_changed_before_the_flush(racy):
     with window(lock_all=True) as (win, _):
@@ -408,7 +425,7 @@ def result_reused_by_a_put(racy):
 # The target's own stores
 
 
-@finds(STORE)
+@finds("bytes 0..16 of rank 2")
 def store_under_a_put_in_a_fence_epoch(racy):
     with window() as (win, memory):
         win.Fence()
@@ -417,10 +434,10 @@ def store_under_a_put_in_a_fence_epoch(racy):
         comm.Barrier()
         if rank == TARGET:
             memory[2 - racy] = 9
-        win.Fence()  # !
+        win.Fence()
 
 
-@finds(STORE)
+@finds("of rank 2")
 def store_under_a_get(racy):
     with window(ordinary=True, lock_all=True) as (win, memory):
         if rank == 0:
@@ -429,26 +446,222 @@ def store_under_a_get(racy):
         comm.Barrier()
         memory[0] = rank
         comm.Barrier()
-        win.Flush_all()  # !
 
 
-@finds(STORE)
-def store_under_an_accumulate_in_an_exposure(racy):
+@finds("of rank 2")
+def store_and_accumulate_in_an_exposure(racy):
     with window() as (win, memory), exposed_to_the_others(win):
         if rank == 0:
             win.Accumulate(words(1), TARGET)  # !
-            comm.sendrecv(None, TARGET, source=TARGET)
         if rank == TARGET:
-            comm.recv(source=0)  # a store is seen only after the operation has begun
             memory[1 - racy] = 9
-            comm.send(None, 0)
-        win.Wait() if rank == TARGET else win.Complete()  # !
+        win.Wait() if rank == TARGET else win.Complete()
+
+
+@finds("of rank 2")
+def store_without_the_lock(racy):
+    with window(ordinary=True) as (win, memory):
+        if rank == 0:
+            win.Lock(TARGET)
+            win.Put(words(1, 2, 3), TARGET)  # !
+            win.Unlock(TARGET)
+        if rank == TARGET:
+            racy or win.Lock(TARGET)
+            memory[1] = 9
+            racy or win.Unlock(TARGET)
+
+
+@finds("of rank 2")
+def get_of_memory_that_is_being_filled(racy):
+    with window(lock_all=True) as (win, memory):
+        memory[:] = 5
+        racy or comm.Barrier()
+        if rank == 0:
+            win.Get(words(0), TARGET, 60)  # !
+            win.Flush(TARGET)
+
+
+# Plain reads
+
+
+@finds(REUSE)
+def result_sent_by_mpi(racy):
+    with window(lock_all=True) as (win, _):
+        win.Get(seen := np.zeros(3, "i4"), TARGET, (0, 3, MPI.INT32_T))  # !
+        racy or win.Flush(TARGET)
+        comm.Sendrecv(seen, rank, recvbuf=seen.copy())  # !
+
+
+@finds("uses its memory")
+def tomemory_in_the_epoch_of_a_put(racy):
+    with window() as (win, _):
+        win.Fence()
+        if rank == 0:
+            win.Put(np.ones(64), TARGET)  # !
+        kept, size = win.tomemory(), len(win.tomemory())
+        racy or win.Fence()
+        total = np.frombuffer(win.tomemory()).sum()  # !
+        win.Fence()
+        assert size == len(kept) and (racy or total == 64 * (rank == TARGET))
+
+
+@finds("reads its memory")
+def local_read_without_a_sync(racy):
+    with global_array(30) as array:
+        mine = array.local
+        array.accumulate(np.arange(30), 1.0)  # !
+        racy or array.sync()
+        total = (mine * 0.85).sum()  # !
+        assert racy or np.isclose(total, 0.85 * 30)
+
+
+@finds("writes its memory")
+def local_write_without_a_sync(racy):
+    with global_array((6, 4)) as array:
+        array.local[:, 1] = rank  # !
+        array[2 * TARGET, 0 if rank else 2]
+        racy or array.sync()
+        array[2 * TARGET, 1]  # !
+
+
+# Order, by each means that gives it
+
+
+@finds(CONFLICT)
+def message_before_the_put(racy):
+    with window(lock_all=True) as (win, _):
+        if rank == 0:
+            racy and comm.send(None, 1)
+            win.Put(words(1), TARGET)  # !
+            win.Flush(TARGET)
+            racy or comm.send(None, 1)
+            comm.send(None, 1)
+        if rank == 1:
+            comm.recv()
+            win.Get(words(0), TARGET)  # !
+            win.Flush(TARGET)
+            comm.recv()
+
+
+@finds(CONFLICT)
+def chain_of_requests_through_a_third_rank(racy):
+    with window(lock_all=True) as (win, _):
+        if rank == 0:
+            win.Put(words(1), TARGET)  # !
+            win.Flush(TARGET)
+            comm.Isend(words(0), 2).Wait()
+        if rank == 2:
+            request = comm.Irecv(words(0))
+            racy or MPI.Request.Waitall([request])
+            (persistent := comm.Send_init(words(0), 1)).Start()
+            MPI.Request.Waitall([persistent, request])
+            persistent.Free()
+        if rank == 1:
+            comm.Mprobe(2).Recv(words(0))
+            win.Put(words(2), TARGET)  # !
+            win.Flush(TARGET)
+
+
+@finds(CONFLICT)
+def broadcast_from_the_wrong_root(racy):
+    with window(lock_all=True) as (win, _):
+        if rank == 0:
+            win.Put(words(1), TARGET)  # !
+            win.Flush(TARGET)
+        comm.bcast(None, root=int(racy))
+        if rank == 1:
+            win.Get(words(0), TARGET)  # !
+            win.Flush(TARGET)
+
+
+@finds(CONFLICT)
+def barrier_of_other_ranks(racy):
+    pair = comm.Split(rank == (1 if racy else 2))
+    with window(lock_all=True) as (win, _):
+        if rank == 0:
+            win.Put(words(1), TARGET)  # !
+            win.Flush(TARGET)
+        pair.Ibarrier().Wait()
+        if rank == 1:
+            win.Get(words(0), TARGET)  # !
+            win.Flush(TARGET)
+    pair.Free()
+
+
+@finds(CONFLICT)
+def synchronous_send_orders_its_receiver_first(racy):
+    with window(lock_all=True) as (win, _):
+        if rank == 0:
+            win.Put(words(1), TARGET)  # !
+            win.Flush(TARGET)
+            comm.recv()
+        if rank == 1:
+            comm.send(None, 0) if racy else comm.ssend(None, 0)
+            win.Get(words(0), TARGET)  # !
+            win.Flush(TARGET)
+
+
+@finds(CONFLICT)
+def flag_in_the_flush_of_its_data(racy):
+    with window(lock_all=True) as (win, _):
+        if rank == 0:
+            win.Put(np.ones(4), TARGET)  # !
+            racy or win.Flush(TARGET)
+            win.Accumulate(words(1), TARGET, 9)
+            win.Flush(TARGET)
+        if rank == 1:
+            flag = words(0)
+            while not flag:
+                win.Fetch_and_op(words(0), flag, TARGET, 9, MPI.NO_OP)
+                win.Flush(TARGET)
+            win.Get(np.zeros(4), TARGET)  # !
+            win.Flush(TARGET)
+
+
+@finds(CONFLICT)
+def flag_that_is_polled_in_memory(racy):
+    with window(lock_all=True) as (win, memory):
+        if rank == 0:
+            win.Put(words(4), TARGET)  # !
+            racy or win.Flush(TARGET)
+            win.Put(words(1), 1)
+            win.Flush(1)
+        if rank == 1:
+            while not memory[0]:
+                comm.Iprobe()
+            win.Get(words(0), TARGET)  # !
+            win.Flush(TARGET)
+        comm.Barrier()
+
+
+@finds(CONFLICT)
+def key_of_a_dict_as_a_flag(racy):
+    with osc_rdma.GlobalDict() as flags, global_array(3) as array:
+        if rank == 0:
+            pending = array.put_async(TARGET, 1.0)  # !
+            racy or pending.wait()
+            flags["done"] = True
+        if rank == 1:
+            while "done" not in flags:
+                pass
+            array[TARGET]  # !
+        comm.Barrier()
+
+
+@finds(CONFLICT)
+def update_of_ghosts_orders_neighbours(racy):
+    with global_array(6, ghosts=1) as array:
+        if rank == 0:
+            array[5] = 1  # !
+        racy or array.update_ghosts()
+        if rank == 1:
+            array[5]  # !
 
 
 # Assertions and epochs
 
 
-@finds("MODE_NOCHECK is false: two ranks hold the lock of rank 2")
+@finds("MODE_NOCHECK is false: two ranks may hold the lock of rank 2")
 def unchecked_lock_beside_a_holder(racy):
     with window() as (win, _):
         if rank == 0:
@@ -461,7 +674,7 @@ def unchecked_lock_beside_a_holder(racy):
             win.Unlock(TARGET)
 
 
-@finds("MODE_NOCHECK is false: two ranks hold")
+@finds("MODE_NOCHECK is false: two ranks may hold")
 def unchecked_lock_of_all_beside_a_holder(racy):
     with window() as (win, _):
         if rank == 0:
@@ -477,7 +690,7 @@ def unchecked_lock_of_all_beside_a_holder(racy):
             win.Unlock_all()
 
 
-@finds("a Start comes before its Post")
+@finds("nothing orders a Post before its Start")
 def unchecked_start_before_the_post(racy):
     with window() as (win, _), group_of(comm, [TARGET - rank]) as other:
         if rank == TARGET:
@@ -522,7 +735,7 @@ def put_after_fence_lock_and_unlock(racy):
 
 @finds(CONFLICT)
 def read_and_write_of_an_element(racy):
-    with osc_rdma.GlobalArray(6, int) as array, contextlib.nullcontext() if racy else array.lock():
+    with global_array(6, int) as array, contextlib.nullcontext() if racy else array.lock():
         if rank == 0:
             array[4] = 1  # !
         if rank == 1:
@@ -531,13 +744,13 @@ def read_and_write_of_an_element(racy):
 
 @finds(CONFLICT)
 def scattered_writes_to_an_array(racy):
-    with osc_rdma.GlobalArray(30, int) as array:
+    with global_array(30, int) as array:
         array[[rank, 10 + rank, 29 - rank * (not racy), rank]] = 1  # !
 
 
 @finds(CONFLICT)
 def polling_an_array(racy):
-    with osc_rdma.GlobalArray(3, int) as array:
+    with global_array(3, int) as array:
         if rank == 0:
             array[TARGET] = 1  # !
         elif racy:
@@ -545,6 +758,57 @@ def polling_an_array(racy):
                 pass
         else:
             array.wait_until(TARGET, bool)
+
+
+@finds(CONFLICT)
+def forgotten_sync_in_an_iteration(racy):
+    with global_array(12) as old, global_array(12) as new:
+        for _ in range(4):
+            new.accumulate([rank, 11 - rank], old[[4, 5]])  # !
+            racy or new.sync()
+            shares = new[new.local_slice]  # !
+            comm.Barrier()
+            old[old.local_slice] = shares
+            old.sync()
+
+
+@finds(CONFLICT)
+def missing_wait(racy):
+    with global_array((3, 1000)) as array:
+        if rank == 0:
+            pending = array.put_async(TARGET, 1.0)  # !
+            racy or pending.wait()
+        comm.Barrier()
+        if rank == 1:
+            array[TARGET]  # !
+        comm.Barrier()
+
+
+@finds(CONFLICT)
+def barrier_within_a_batch(racy):
+    with global_array(3) as array:
+        with array.batch():
+            if rank == 0:
+                array[TARGET] = 1  # !
+            racy and comm.Barrier()
+        racy or comm.Barrier()
+        if rank == 1:
+            array[TARGET]  # !
+
+
+@finds(CONFLICT)
+def row_without_its_lock(racy):
+    with global_array(300) as array:
+        with contextlib.nullcontext() if racy and rank else array.lock(250):
+            if rank != TARGET:
+                array[250] = rank  # !
+
+
+@finds(CONFLICT)
+def race_that_is_not_marked(racy):
+    with global_array(3) as array, contextlib.nullcontext() if racy else osc_rdma.intended_race():
+        array[TARGET] = rank  # !
+        racy or np.asarray(array.local).fill(7)
 
 
 @finds(CONFLICT)
@@ -572,6 +836,9 @@ def direct_source_changed(racy):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:] or PROGRAMS:
+    names = sys.argv[2:]
+    if names[:1] == ["--late"]:
+        lateness, names = float(names[2]) * (rank == int(names[1])), names[3:]
+    for name in names or PROGRAMS:
         run(name, sys.argv[1] == "racy")
     finish()

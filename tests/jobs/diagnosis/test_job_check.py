@@ -9,6 +9,7 @@ from support.reports import lines_named, marked_lines, reports_in
 
 EXAMPLES = TESTS.parent / "examples"
 RACES = marked_lines("races")
+MARKED = set().union(*RACES.values())
 
 
 def assert_one_report_each(outcome, names):
@@ -16,16 +17,17 @@ def assert_one_report_each(outcome, names):
     texts = dict(line.split(" ", 1) for line in outcome.reports("expects:"))
     for name in names:
         own = [report for report in reports if lines_named(report, "races") & RACES[name]]
-        assert [(texts[name] in report, lines_named(report, "races")) for report in own] == [(True, RACES[name])], name
+        found = [(texts[name] in report, lines_named(report, "races") & MARKED) for report in own]
+        assert found == [(True, RACES[name])], name
     assert len(reports) == len(names)
 
 
-@pytest.mark.parametrize("transports", ["", "tcp"], ids="through-{}".format)
+@pytest.mark.parametrize(("transports", "late"), [("", 0), ("", 1), ("", 2), ("tcp", 0)])
 @pytest.mark.alone
-def test_each_racy_program_gets_its_one_report(transports):
-    outcome = run_program("races", 3, "racy", runner=CHECKING, OSC_RDMA_TRANSPORTS=transports)
+def test_each_racy_program_gets_its_one_report(transports, late):
+    outcome = run_program("races", 3, "racy", "--late", late, 0.01, runner=CHECKING, OSC_RDMA_TRANSPORTS=transports)
     assert_one_report_each(outcome, RACES)
-    assert len(RACES) >= 40
+    assert len(RACES) >= 60
     assert outcome.status == 1
     assert FINISHED in outcome.output
 
@@ -46,8 +48,26 @@ def test_a_race_between_hosts_is_found_by_the_variable_alone():
     assert outcome.status
 
 
-def test_the_first_uses_of_a_line_are_drawn_out():
-    assert_finished(run_program("pauses", 4, runner=CHECKING))
+def test_the_closing_line_counts_the_accesses_of_all_ranks_and_a_window_need_not_be_freed():
+    code = (
+        "import osc_rdma\n"
+        "freed, kept = osc_rdma.GlobalArray(2), osc_rdma.GlobalArray(2)\n"
+        "for turn in range(500): freed[0], kept[1]\n"
+        "kept[0] = 1\n"
+        "freed.free()\n"
+    )
+    outcome = run_python(2, *CHECKING, "-c", code)
+    (line,) = outcome.reports("osc_rdma --check:")
+    assert line.startswith("2,002 accesses checked. Not seen: most reads")
+    assert (len(reports_in(outcome.output, "race")), outcome.status) == (1, 1)
+
+
+@pytest.mark.parametrize("means", ["a_socket", "a_native_window", "shared_zeros", "an_early_method", "a_log_file"])
+def test_a_means_of_order_that_cannot_be_followed_gets_no_report(means):
+    outcome = run_program("unseen_order", 2, means, runner=(), OSC_RDMA_CHECK="1")
+    assert_finished(outcome)
+    assert not outcome.reports("osc_rdma:")
+    assert ("since the program" in outcome.output) == (means != "a_log_file")
 
 
 def test_what_nobody_flushes_arrives_and_memory_stays_bounded():

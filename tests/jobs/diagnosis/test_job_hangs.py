@@ -24,6 +24,10 @@ def assert_one_deadlock(outcome, name, *texts):
         ("creation_and_free", 3, "", ["rank 0 to free this too", "this collective call"]),
         ("creation_and_free", 2, "tcp", ["rank 0 to free this too", "this collective call"]),
         ("windows_of_pairs", 4, "", ["4 ranks"]),
+        ("array_creation_and_sync", 2, "", ["rank 1 to reach this fence", "this collective call, rank 0 among them"]),
+        ("share_and_save", 3, "", ["this collective call"]),
+        ("creation_among_fewer_ranks", 3, "", ["this collective call, rank 1 among them"]),
+        ("unequal_updates", 3, "tcp", ["rank 2 to begin this update of the ghost cells"]),
         ("mutex_and_sync", 2, "", ["wants the lock of rank 0"]),
     ],
 )
