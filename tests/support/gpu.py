@@ -23,7 +23,9 @@ ALLOCATORS = ("default", "expandable", "async", "managed")
 _PIECE = 2 << 20
 _api = ctypes.pythonapi
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", _api))
-_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(("PyCapsule_New", _api))
+_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
+    ("PyCapsule_New", _api)
+)
 _current = threading.local()
 
 
@@ -92,7 +94,7 @@ def current_stream(device=None):
 
 class Memory:
     def __init__(self, size, allocator):
-        self.frees = allocator in ("default", "async", "managed")
+        self.frees, self.device = allocator in ("default", "async", "managed"), int(call("cuCtxGetDevice"))
         if allocator == "expandable":
             self.address = _map_pieces(-(-size // _PIECE))
         else:
@@ -132,7 +134,7 @@ class Array:
         self.dtype, self.size, self.nbytes, self.itemsize = values.dtype, values.size, values.nbytes, values.itemsize
         self.is_bfloat16 = False
         self.memory, self.allocator = memory or Memory(max(self.nbytes, 1), allocator), allocator
-        self.address, self.device, self._sources = address or self.memory.address, int(call("cuCtxGetDevice")), []
+        self.address, self.device, self._sources = address or self.memory.address, self.memory.device, []
         if memory is None:
             call("cuMemcpyAsync", self.address, np.ascontiguousarray(values).ctypes.data, self.nbytes, 0)
             call("cuStreamSynchronize", 0)
@@ -220,7 +222,9 @@ class JaxArray(Array):
 @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(ctypes.c_void_p))
 def _export(tensor, out):
     capsule, address = tensor._capsule(1 if tensor.allocator == "pinned" else 2, max_version=(1, 0))
-    assert not ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_SetName", _api))(capsule, _USED)
+    assert not ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_SetName", _api))(
+        capsule, _USED
+    )
     out[0] = address - 32
     return 0
 

@@ -31,6 +31,7 @@ from osc_rdma._transports.interface import DeviceMapping, Registration, Transpor
 _DESCRIPTOR = struct.Struct("2q16s3q")
 _LARGEST_SLOT, _ALL_SLOTS = 16 << 20, 128 << 20  # each neighbour has two slots
 _WORTH_A_BOUNCE = 1 << 20
+_still_read: list[object] = []  # of closed windows
 _NEVER = ctypes.c_int64()
 _UNMAPPED = DeviceMapping(withdrawn=ctypes.addressof(_NEVER))  # holds for any of a rank's memory
 
@@ -69,6 +70,8 @@ class DeviceWindow(Transport):
         is_managed = driver.call(
             "cuPointerGetAttribute", driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_MANAGED, address
         )
+        others = [device for device in driver.devices().values() if device != gpu.device]
+        has_peers = all(driver.call("cuDeviceCanAccessPeer", device, gpu.device) for device in others)
         uuid = bytes(driver.call("cuDeviceGetUuid", gpu.device).bytes)
         with contextlib.ExitStack() as undo:
             if export := _export(gpu, address, size) if self._maps else None:
@@ -82,6 +85,7 @@ class DeviceWindow(Transport):
             undo.pop_all()
         self._exposed[descriptor.address] = _Exposed(buffer, served, descriptor, export)
         self.own[descriptor.address] = DeviceMapping(gpu, has_atomics=True, buffer=buffer)
+        self.is_served |= self.team.spans_hosts or (self.team.size > 1 and not (export and has_peers))
         self.memory_kinds.add("cuda:managed" if is_managed else "cuda:device")
         return Registration(served.key, functools.partial(self._withdraw, descriptor.address), descriptor.address)
 
@@ -117,10 +121,11 @@ class DeviceWindow(Transport):
                     exposed.export.close()
 
     def close(self) -> None:
-        """All neighbours have let go."""
+        """All neighbours have let go, unless a thread of theirs was amid a transfer."""
         for descriptor in list(self._exposed):
             self._withdraw(descriptor)
         self.sweep()
+        _still_read.extend(self.withdrawn)
         while self._bounces:
             for each in reversed(self._bounces.popitem()[1]):
                 each.close()
@@ -140,7 +145,9 @@ class DeviceWindow(Transport):
         mapping = DeviceMapping(withdrawn=here + 8, reader=View(here, _DESCRIPTOR.size, segment, here))
         with contextlib.suppress(MPI.Exception, OSError):  # the agent serves what can't be mapped
             if size and (reach := _reach(gpu, uuid)):
-                opened = Import(reach[0], ctypes.string_at(here + _DESCRIPTOR.size, size), self.team.addresses[rank].open)
+                opened = Import(
+                    reach[0], ctypes.string_at(here + _DESCRIPTOR.size, size), self.team.addresses[rank].open
+                )
                 mapping.gpu, mapping.has_atomics, mapping.shift, mapping.close = *reach, opened.shift, opened.close
                 mapping.bounce, mapping.slot = bounce and bounce + 2 * slot * self.team.position, slot
         return mapping
