@@ -1,14 +1,14 @@
 """Calls to the ranks' hash tables, the shards. Each call is atomic, and the owner's program takes no part.
 
 The table's own code runs every call: here, if the shard is mapped; else in the owner's server, by *apply*; or, on a
-transport without one, in the owner's thread of service.py.
+transport without one, in the owner's thread of shard_service.pyx.
 """
 
 import os
 
 cimport cython
 from cpython.ref cimport PyObject
-from libc.errno cimport EFBIG, ENOMEM
+from libc.errno cimport EFBIG, EINTR, ENOMEM
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 
@@ -70,12 +70,6 @@ cdef class Shards:
             check(call)
         return 0
 
-    def serve(self, sender, bytes request):
-        cdef Call call = new_call(self.domain.rank, 0, 0)
-        fill(&call.request, request)
-        run_near(self, [call])
-        return call.answer.data[:call.answer.size]
-
     def counts(self, ranks):
         calls = [new_call(rank, ADD, 0) for rank in ranks]
         self.call_all(calls)
@@ -128,8 +122,8 @@ cdef int check(Call call) except -1:
     if error < 0:
         raise lost(-error - 1, f"its process has ended while it was changing the entries that rank {call.rank} holds")
     if error:
-        cause = f"the entries that rank {call.rank} holds need more memory: {os.strerror(error)}{limits.cause(error)}"
-        raise Error(MPI.ERR_NO_MEM if error == ENOMEM or error == EFBIG else MPI.ERR_INTERN, cause)
+        cause = f"the access to the entries that rank {call.rank} holds has failed: {os.strerror(error)}"
+        raise Error(MPI.ERR_NO_MEM if error in (ENOMEM, EFBIG) else MPI.ERR_OTHER, cause + limits.cause(error))
     return 0
 
 
@@ -139,7 +133,7 @@ cdef int resize(Bytes *buffer, i64 size) except -1:
     return 0
 
 
-cdef int fill(Bytes *buffer, bytes data) except -1:
+cdef int fill(Bytes *buffer, bytearray data) except -1:
     resize(buffer, len(data))
     memcpy(buffer.data, <char *>data, len(data))
     return 0
@@ -174,6 +168,7 @@ cdef int apply_far(Shards self, list calls, list near) except -1:
         for call in calls:
             call.room = max(call.room, call.request.size)  # or the read might take a quicker lane, and have to wait
             resize(&call.answer, call.room)
+            outcome_of(call)[0] = Outcome(sizeof(Outcome), EINTR, 0, 0, 0)  # stands if the owner refuses the call
             start(access, call, ticket, OP_REPLACE, 0, call.request.size)
             start(access, call, ticket, OP_NO_OP, 0, call.room)
         if near:
