@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from osc_rdma import direct
     from osc_rdma._data.array.global_array import GlobalArray
     from osc_rdma._data.dict.global_dict import GlobalDict
+    from osc_rdma._data.share.arrays import share_array
     from osc_rdma._data.share.sharing import share, shared_zeros
     from osc_rdma._data.store.store import Store
     from osc_rdma._data.tasks.counter import tasks
@@ -47,6 +48,7 @@ __all__ = [
     "install",
     "intended_race",
     "share",
+    "share_array",
     "shared_zeros",
     "tasks",
     "zeros",
@@ -63,6 +65,7 @@ _HOMES = {
     "install": "_launcher.install",
     "intended_race": "_diagnosis.intent",
     "share": "_data.share.sharing",
+    "share_array": "_data.share.arrays",
     "shared_zeros": "_data.share.sharing",
     "tasks": "_data.tasks.counter",
     "zeros": "_memory.arrays",

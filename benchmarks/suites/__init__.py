@@ -23,6 +23,7 @@ NAMES = (
     "sharing",
     "store",
     "dicts",
+    "datasets",
     "notify",
     "compiled",
     "gpu",
@@ -32,5 +33,6 @@ NAMES = (
     "counts",
 )
 ON_REQUEST = ("demo", "gpu", "checking", "scale", "counts")
+ON_REQUEST = ("demo", "datasets", "checking", "scale", "counts")
 
 SUITES = {name: import_module(f"{__name__}.{name}") for name in NAMES}

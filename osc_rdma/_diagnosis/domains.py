@@ -20,9 +20,14 @@ if os.environ.get("OSC_RDMA_CHECK") == "1":  # now, before the program can take 
 
 
 def create_domain(
-    comm: MPI.Intracomm, spec: WindowSpec | Exception, *, is_written: bool = True, hides_offsets: bool = False
+    comm: MPI.Intracomm,
+    spec: WindowSpec | Exception,
+    *,
+    is_written: bool = True,
+    synchronises: bool = False,
+    hides_offsets: bool = False,
 ) -> Domain:
-    """Collective. The last two are for `--check`: see `observed_domain`."""
+    """Collective. The last three are for `--check`: see `observed_domain`."""
     require_communicator(comm)
     if isinstance(spec, Exception) or not (spec.settings.checks_races or defaults.profile is not None):
         return Domain(comm, spec)
@@ -30,4 +35,4 @@ def create_domain(
         from osc_rdma._diagnosis.observers import observed_domain
     except Exception as error:  # which the other ranks must hear of
         return Domain(comm, error)
-    return observed_domain(comm, spec, is_written, hides_offsets)
+    return observed_domain(comm, spec, is_written, synchronises, hides_offsets)

@@ -11,7 +11,7 @@ from osc_rdma._core.domain import Domain
 from osc_rdma._core.target import Peer
 from osc_rdma._core.window_spec import WindowSpec
 from osc_rdma._diagnosis.profile.timing import Counting
-from osc_rdma._diagnosis.races import ledger, messages, overdue
+from osc_rdma._diagnosis.races import ledger, messages, order, overdue
 from osc_rdma._diagnosis.races.checker import Scope
 from osc_rdma._diagnosis.races.epoch_checks import EpochChecks
 from osc_rdma._diagnosis.races.order import Board
@@ -45,10 +45,14 @@ class Observers:
     def close(self) -> None:
         if self._scope is not None:
             self._scope.close()
+        else:  # its ranks have just met
+            order.listen()
 
 
-def observed_domain(comm: MPI.Intracomm, spec: WindowSpec, is_written: bool, hides_offsets: bool) -> Domain:
-    """Collective. A domain that is never written can have no race, though it can order the accesses to others.
+def observed_domain(
+    comm: MPI.Intracomm, spec: WindowSpec, is_written: bool, synchronises: bool, hides_offsets: bool
+) -> Domain:
+    """Collective. A domain that is never written can have no race, though its client may say that it `synchronises`.
 
     One that is made during the creation of another is a plug-in's, to move bytes by. Nobody observes that, since its
     transfers are not the program's.
@@ -58,12 +62,11 @@ def observed_domain(comm: MPI.Intracomm, spec: WindowSpec, is_written: bool, hid
     _creating.add(thread)
     try:
         domain = Domain(comm, spec)
-        scope = _new_scope(domain, comm, hides_offsets) if spec.settings.checks_races else None
+        is_checked = spec.settings.checks_races and (is_written or synchronises)
+        scope = _new_scope(domain, comm, hides_offsets) if is_checked else None
     finally:
         _creating.remove(thread)
-    is_profiled = defaults.profile is not None
-    if scope is not None or is_profiled:
-        domain.observer = Observers(scope, is_written, is_profiled)
+    domain.observer = Observers(scope, is_written, defaults.profile is not None)
     return domain
 
 
