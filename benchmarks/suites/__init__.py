@@ -32,7 +32,6 @@ NAMES = (
     "scale",
     "counts",
 )
-ON_REQUEST = ("demo", "gpu", "checking", "scale", "counts")
-ON_REQUEST = ("demo", "datasets", "checking", "scale", "counts")
+ON_REQUEST = ("demo", "gpu", "datasets", "checking", "scale", "counts")
 
 SUITES = {name: import_module(f"{__name__}.{name}") for name in NAMES}
