@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from osc_rdma._data.store.store import Store
     from osc_rdma._data.tasks.counter import tasks
     from osc_rdma._data.tasks.pool import TaskPool
+    from osc_rdma._diagnosis.intent import intended_race
     from osc_rdma._launcher.install import install
     from osc_rdma._memory.arrays import empty, zeros
     from osc_rdma._transports.plugin.base import Transport
@@ -45,6 +46,7 @@ __all__ = [
     "empty",
     "get_include",
     "install",
+    "intended_race",
     "share",
     "share_array",
     "shared_zeros",
@@ -61,6 +63,7 @@ _HOMES = {
     "Win": "_window.win",
     "empty": "_memory.arrays",
     "install": "_launcher.install",
+    "intended_race": "_diagnosis.intent",
     "share": "_data.share.sharing",
     "share_array": "_data.share.arrays",
     "shared_zeros": "_data.share.sharing",

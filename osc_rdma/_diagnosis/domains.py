@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from mpi4py import MPI
 
 from osc_rdma._core.collective import require_communicator
@@ -11,6 +13,10 @@ from osc_rdma._diagnosis.hangs import long_waits
 from osc_rdma._system import defaults
 
 long_waits.watch()
+if os.environ.get("OSC_RDMA_CHECK") == "1":  # now, before the program can take a method of mpi4py that is not wrapped
+    from osc_rdma._diagnosis.races import messages
+
+    messages.watch()
 
 
 def create_domain(
@@ -29,4 +35,4 @@ def create_domain(
         from osc_rdma._diagnosis.observers import observed_domain
     except Exception as error:  # which the other ranks must hear of
         return Domain(comm, error)
-    return observed_domain(comm, spec, is_written, hides_offsets)
+    return observed_domain(comm, spec, is_written, synchronises, hides_offsets)
