@@ -7,6 +7,7 @@ each message, and gets the pages that the rank has written as bytes. So it has t
 from __future__ import annotations
 
 import bisect
+import collections
 import contextlib
 import functools
 import mmap
@@ -17,14 +18,14 @@ import stat
 import sys
 import traceback
 import weakref
-from multiprocessing import connection, reduction
+from multiprocessing import connection, context, reduction, resource_sharer
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from osc_rdma._data.share import reducers
-from osc_rdma._data.share.placement import Place, array_at, bounds_of, place_of
+from osc_rdma._data.share.placement import array_at, bounds_of, place_of
 from osc_rdma._data.workers import start_methods
 from osc_rdma._memory.files import Mapping
 from osc_rdma._memory.view import View
@@ -32,22 +33,21 @@ from osc_rdma._system.package_lock import locked
 
 _LARGE = 256 << 10  # bytes, below which a copy is quicker than a descriptor and a mapping
 _MOST_FILES = 128  # or an eighth of `ulimit -n`; the arrays of further blocks are copied
+_MOST_RANGES = 16  # arrays of a message that get a mapping of their own
 _PAGE, _HUGE_PAGE = mmap.PAGESIZE, 2 << 20
 _SCANNED = 1 << 16  # pages at a time
 
+_sharer: Any = resource_sharer._resource_sharer  # type: ignore[attr-defined]
 _files: dict[weakref.ref[Mapping], _File] = {}
 os.register_at_fork(after_in_child=_files.clear)  # a worker may have ended by the time that its message is read
 
 
 class _File:
-    """A descriptor of a block's file. A message has it once, however many arrays lie there."""
+    """A descriptor of a block's file."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         weakref.finalize(self, os.close, descriptor).atexit = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (reduction.DupFd(self.descriptor),)
 
     @functools.cached_property
     def whole(self) -> NDArray[np.uint8]:
@@ -67,19 +67,40 @@ class _File:
         return np.frombuffer(memory, np.uint8)
 
 
+class _Sent:
+    """A file in a message, which holds it until the message is read. It loads as a `_File`."""
+
+    def __init__(self, file: _File) -> None:
+        if context.get_spawning_popen():
+            self._ticket = reduction.DupFd(file.descriptor)
+            return
+        # As `DupFd` does; but that takes a descriptor for each unread message, and a queue would run out of them.
+        self._ticket = object.__new__(resource_sharer.DupFd)
+        self._ticket._id = _sharer.register(lambda to, pid: reduction.send_handle(to, file.descriptor, pid), bool)
+        # At the exit, its socket must outlast the workers. It goes after them, with its folder.
+        if unlink := _sharer._listener._listener._unlink:
+            unlink.cancel()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (self._ticket,)
+
+
 class _Message:
     """What one pickler has met so far."""
 
     def __init__(self) -> None:
-        self.size = 0  # of the shared arrays
-        self._borders: list[int] = []  # of the claimed ranges, in order
+        self.size = self.ranges = 0  # of the shared arrays; how many of them have a mapping of their own
+        self.sent = functools.cache(_Sent)
+        self._borders = collections.defaultdict[int, list[int]](list)  # of the claimed ranges in each huge page
 
     def claim(self, low: int, high: int) -> bool:
         """False if it overlaps an earlier range: a write to one array must not change another."""
-        at = bisect.bisect_right(self._borders, low)
-        if at % 2 or bisect.bisect_left(self._borders, high) > at:
-            return False
-        self._borders[at:at] = low, high
+        for page in range(low // _HUGE_PAGE, -(-high // _HUGE_PAGE)):
+            borders = self._borders[page]
+            at = bisect.bisect_right(borders, low)
+            if at % 2 or bisect.bisect_left(borders, high) > at:
+                return False
+            borders[at:at] = low, high
         return True
 
     @functools.cached_property
@@ -121,7 +142,10 @@ def _reduce(pickler: Any, obj: Any) -> Any:
     address = _address_of(obj)
     for reference, file in _files.copy().items() if address else ():
         if (mapping := reference()) and 0 <= address - mapping.address < mapping.size:
-            return _reduce_array(pickler, obj, mapping, file) if type(obj) is np.ndarray else reducers.reduce(obj)
+            if type(obj) is not np.ndarray:
+                return reducers.reduce(obj)
+            with contextlib.suppress(OSError, ValueError, RuntimeError):  # no page map, socket or thread to be had
+                return _reduce_array(pickler, obj, mapping, file)
     return NotImplemented
 
 
@@ -135,38 +159,37 @@ def _address_of(obj: Any) -> int:
 
 
 def _reduce_array(pickler: Any, array: NDArray[Any], mapping: Mapping, file: _File) -> Any:
-    """A large array gets a mapping of its own range. Many small ones share one of the whole block."""
-    message = vars(pickler).setdefault("osc_rdma", _Message())
+    """A large array gets a mapping of its own range. Small ones, or many, share one of the whole block."""
+    message = vars(pickler).get("osc_rdma") or vars(pickler).setdefault("osc_rdma", _Message())
     message.size += array.nbytes
     low, high, address = (each - mapping.address for each in bounds_of(array))
     pages = range(low // _PAGE, -(-high // _PAGE))
     if message.size < _LARGE or len(pages) > array.nbytes or not message.is_for_worker:
         return NotImplemented
     written = _written(mapping.address // _PAGE, pages)
-    if written is None or len(written) * _PAGE > array.nbytes:
+    if len(written) * _PAGE > array.nbytes:
         return NotImplemented
+    is_one_of_many = array.nbytes < _LARGE or message.ranges >= _MOST_RANGES
+    if is_one_of_many and not len(written) and message.claim(mapping.address + low, mapping.address + high):
+        return _in_whole_block, (message.sent(file), place_of(array, address, array.strides))
     if array.nbytes < _LARGE:
-        if len(written) or not message.claim(mapping.address + low, mapping.address + high):
-            return NotImplemented
-        return _in_whole_block, (file, place_of(array, address, array.strides))
+        return NotImplemented
+    message.ranges += 1
     start = low - low % _HUGE_PAGE
     patch = np.asarray(View(mapping.address, mapping.size, mapping)).reshape(-1, _PAGE)[written]
     place = place_of(array, address - start, array.strides)
-    return _in_own_range, (file, start, pages.stop * _PAGE, place, written - start // _PAGE, patch)
+    return _in_own_range, (message.sent(file), start, pages.stop * _PAGE, place, written - start // _PAGE, patch)
 
 
-def _written(first: int, pages: range) -> NDArray[np.intp] | None:
-    """Those of the pages, counted from the `first` of a mapping, that are private by now. None if Linux doesn't say."""
+def _written(first: int, pages: range) -> NDArray[np.intp]:
+    """Those of the pages, counted from the `first` of a mapping, that are private by now."""
     found = []
-    try:
-        with open("/proc/self/pagemap", "rb", buffering=0) as table:
-            for start in pages[::_SCANNED]:
-                count = min(_SCANNED, pages.stop - start)
-                entries = np.frombuffer(os.pread(table.fileno(), 8 * count, 8 * (first + start)), np.uint64, count)
-                kinds = entries >> np.uint64(61)  # the bits say: present, swapped, and the file's own
-                found.append(start + np.flatnonzero((kinds == 4) | (kinds == 2)))
-    except (OSError, ValueError):
-        return None
+    with open("/proc/self/pagemap", "rb", buffering=0) as table:
+        for start in pages[::_SCANNED]:
+            count = min(_SCANNED, pages.stop - start)
+            entries = os.pread(table.fileno(), 8 * count, 8 * (first + start))
+            kinds = np.frombuffer(entries, np.uint64, count) >> np.uint64(61)  # present, swapped, the file's own
+            found.append(start + np.flatnonzero((kinds == 4) | (kinds == 2)))
     return np.concatenate(found)
 
 
@@ -175,11 +198,11 @@ def _received(duplicate: Any) -> _File:
     return _File(descriptor)
 
 
-def _in_whole_block(file: _File, place: Place) -> NDArray[Any]:
+def _in_whole_block(file: _File, place: Any) -> NDArray[Any]:
     return array_at(place, file.whole)
 
 
-def _in_own_range(file: _File, start: int, end: int, place: Place, pages: Any, patch: Any) -> NDArray[Any]:
+def _in_own_range(file: _File, start: int, end: int, place: Any, pages: Any, patch: Any) -> NDArray[Any]:
     memory = file.map(start, end, is_written=bool(len(pages)))
     if len(pages):
         memory.reshape(-1, _PAGE)[pages] = patch

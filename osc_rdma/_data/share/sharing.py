@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike, NDArray
 from osc_rdma._core.collective import require_equal
 from osc_rdma._data.share import pickling, reducers
 from osc_rdma._data.share.blocks import Block, copy_on_write, host_block, team_of
-from osc_rdma._data.share.placement import Layout, Place, lay_out
+from osc_rdma._data.share.placement import lay_out
 from osc_rdma._memory.arrays import shareable_form
 from osc_rdma._memory.files import Mapping
 from osc_rdma._memory.segments import SharedBlock
@@ -37,7 +37,9 @@ _ALIGNMENT = 64
 
 class _Pickled(NamedTuple):
     stream: memoryview
-    layout: Layout
+    places: list[Any]
+    parts: list[tuple[int, NDArray[Any]]]
+    size: int
 
 
 @locked
@@ -52,9 +54,7 @@ def share(obj: _T | None, comm: MPI.Intracomm = MPI.COMM_WORLD, root: SupportsIn
     with team_of(comm) as team:
         sender, pickled = agree(team.comm, prepare)
         require_equal("the root", gather_values(team.comm, sender))
-        length, places, size = broadcast(
-            team.comm, pickled and (len(pickled.stream), pickled.layout.places, pickled.layout.size), sender
-        )
+        length, places, size = broadcast(team.comm, pickled and (len(pickled[0]), pickled.places, pickled.size), sender)
         with host_block(team, size, Mapping) as block:
             stream = agree(team.comm, lambda: _write(pickled, block) if pickled else memoryview(bytearray(length)))
             _broadcast_bytes(team.comm, stream, sender)
@@ -82,9 +82,9 @@ def _dump(obj: object) -> _Pickled:
     if gc.get_referents(MPI.pickle)[:2] == [pickle.dumps, pickle.loads]:  # mpi4py has no getter for them
         pickler = pickling.Pickler(file := io.BytesIO())
         pickler.dump(obj)
-        return _Pickled(file.getbuffer(), pickler.take_layout(_ALIGNMENT))
+        return _Pickled(file.getbuffer(), *pickler.take_layout(_ALIGNMENT))
     if not _has_out_of_band():
-        return _Pickled(memoryview(MPI.pickle.dumps(obj)), Layout([], [], 0))
+        return _Pickled(memoryview(MPI.pickle.dumps(obj)), [], [], 0)
     # Any pickler looks into `copyreg`. What the reducers give is right in other threads' pickles too.
     added = [kind for kind in reducers.known_types() if kind not in copyreg.dispatch_table]
     copyreg.dispatch_table.update(dict.fromkeys(added, reducers.reduce))
@@ -94,7 +94,7 @@ def _dump(obj: object) -> _Pickled:
         for kind in added:
             del copyreg.dispatch_table[kind]
     arrays = [pickling.as_bytes(each) for each in buffers]
-    return _Pickled(memoryview(stream), lay_out(arrays, _ALIGNMENT, apart=range(len(arrays))))
+    return _Pickled(memoryview(stream), *lay_out(arrays, _ALIGNMENT, apart=range(len(arrays))))
 
 
 def _has_out_of_band() -> bool:
@@ -106,7 +106,7 @@ def _has_out_of_band() -> bool:
     return True
 
 
-def _load(stream: memoryview, places: list[Place], block: NDArray[np.uint8]) -> Any:
+def _load(stream: memoryview, places: list[Any], block: NDArray[np.uint8]) -> Any:
     obj = MPI.pickle.loads_oob(stream, pickling.buffers(places, block)) if places else MPI.pickle.loads(stream)
     if defaults.profile is not None:
         from osc_rdma._diagnosis.profile import shares
@@ -117,7 +117,7 @@ def _load(stream: memoryview, places: list[Place], block: NDArray[np.uint8]) -> 
 
 def _write(pickled: _Pickled, block: Block) -> memoryview:
     """Return what is left to send."""
-    for offset, array in pickled.layout.parts:
+    for offset, array in pickled.parts:
         if not array.flags.c_contiguous:
             np.ndarray(array.shape, array.dtype, block.memory, offset)[...] = array
             continue

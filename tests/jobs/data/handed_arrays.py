@@ -75,6 +75,21 @@ def beyond_workers():
     assert osc_rdma.share(table)[-1] == MIB - 1 and before.growth().descriptors == 0
 
 
+def add_up(pipe, count):
+    print("the worker has read", sum(pipe.recv()[-1] == MIB - 1 for _ in range(count)), flush=True)
+
+
+def unread():
+    """Messages that wait take no descriptors, and can be read while their rank is exiting."""
+    table, (ours, theirs) = osc_rdma.share(np.arange(MIB)), multiprocessing.Pipe()
+    ours.send(table)
+    before = Usage.now()
+    for _ in range(29):
+        ours.send(table)
+    assert before.growth().descriptors == 0
+    SPAWN.Process(target=add_up, args=(theirs, 30)).start()
+
+
 def tensors():
     import torch
 
@@ -85,4 +100,4 @@ def tensors():
 
 
 if __name__ == "__main__":
-    play(arrays, beyond_workers, tensors)
+    play(arrays, beyond_workers, unread, tensors)

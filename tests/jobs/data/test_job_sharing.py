@@ -37,3 +37,8 @@ def test_a_spawned_worker_maps_what_it_is_handed_with_its_ranks_writes(ranks, ki
 
 def test_only_a_rank_hands_out_mappings_and_only_to_its_workers():
     assert_finished(run_program("handed_arrays", 1, "beyond_workers"))
+
+
+def test_unread_messages_hold_no_descriptors_and_outlast_the_main_program():
+    outcome = run_program("handed_arrays", 1, "unread")
+    assert (outcome.status, outcome.reports("the worker has read")) == (0, ["30"])

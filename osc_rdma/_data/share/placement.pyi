@@ -1,0 +1,13 @@
+from collections.abc import Container
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+_Place: TypeAlias = tuple[Any, tuple[int, ...], int, tuple[int, ...] | None, bool]
+
+def lay_out(
+    arrays: list[NDArray[Any]], alignment: int, apart: Container[int]
+) -> tuple[list[_Place], list[tuple[int, NDArray[Any]]], int]: ...
+def place_of(array: NDArray[Any], offset: int, strides: tuple[int, ...] | None, is_own: bool = False) -> _Place: ...
+def array_at(place: _Place, block: NDArray[Any]) -> NDArray[Any]: ...
+def bounds_of(array: NDArray[Any]) -> tuple[int, int, int]: ...
