@@ -57,6 +57,8 @@ cdef void fill(char *start, i64 size) noexcept nogil:
 def take(i64 address, i64 size):
     """Give a range its huge pages now, if the kernel can. Nobody may be writing there."""
     with nogil:
+        if address % HUGE_PAGE and size >= HUGE_PAGE:  # a window's memory begins behind the heap's tag
+            merge_now(<char *>address, 1)
         fill(<char *>address, size)
 
 
