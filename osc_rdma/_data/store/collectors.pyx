@@ -1,7 +1,7 @@
 """Copy samples into columns as they come. This module needs no MPI.
 
 Only at the end is it known whether a field is regular on all ranks, so a collector must lose nothing. It keeps just the
-elements while all values have one type and form, and can be made again from those. From then on it keeps records.
+elements while all values have one form, and can be made again from those and their kinds. Then it keeps records.
 """
 
 cimport cython
@@ -12,6 +12,8 @@ from osc_rdma._data.store.records cimport RecordWriter, plain_array
 from osc_rdma._data.store.spool cimport Spool
 from osc_rdma._system.atomics cimport i64
 
+from collections import OrderedDict
+
 import numpy as np
 
 from osc_rdma._data.store import samples
@@ -20,7 +22,9 @@ from osc_rdma._data.store.columns import Column
 cnp.import_array()
 
 cdef enum:
-    DEEPEST = 32  # lists within lists
+    DEEPEST = 32     # lists within lists
+    MOST_KINDS = 256
+    LONGEST = 64     # string in a list, to whose length NumPy pads the others; see `samples._MOST_PADDING`
 
 cdef object generic = np.generic
 
@@ -32,23 +36,23 @@ cdef class Collector:
     cdef Spool values, offsets  # the latter is None while all values have the same `length`
     cdef i64 size, length, rows
     cdef object field           # that all values have so far, or None
-    cdef object kind            # of all values, while there are no `records`
+    cdef dict kinds             # the number of each, while there are no `records`
+    cdef bytearray choices      # such a number for each value, up to the last that is not 0
     cdef cnp.ndarray model      # no rows of the field
     cdef int ndim               # of a value
     cdef RecordWriter records
 
     def __init__(self, bint as_records=False):
         self.values, self.offsets, self.size, self.length, self.rows = Spool(), None, 0, 0, 0
-        if as_records:
-            self.kind, self.records = None, RecordWriter(self.values)
+        self.kinds, self.choices, self.records = {}, bytearray(), RecordWriter(self.values) if as_records else None
 
     cpdef int add(self, value) except -1:
         cdef cnp.ndarray array
         if self.records is None:
-            array = exact_array(value) if type(value) is self.kind or not self.size else None
             if not self.size:
-                self.begin(value, array)
-            if array is not None and self.kind is not None and self.fits(array):
+                self.field = samples.field_of(value)
+            array = None if self.field is None else exact_array(value)
+            if array is not None and self.fits(array) and self.choose_kind(value):
                 self.values.add_array(array)
                 return self.count(cnp.PyArray_DIM(array, 0) if self.ndim else 1)
             earlier = self.finish() if self.size else ()
@@ -59,15 +63,26 @@ cdef class Collector:
             self.field = samples.common_field(self.field, samples.field_of(value))
         return self.add_record(value)
 
-    cdef int begin(self, value, cnp.ndarray array) except -1:
-        self.field = samples.field_of(value)
-        if array is not None and self.field is not None:
-            self.kind, self.ndim = type(value), cnp.PyArray_NDIM(array)
-            self.model = np.empty((0, *(self.field.row_shape or ())), self.field.dtype)
-        return 0
+    cdef inline bint choose_kind(self, value) except -1:
+        cdef object kind = type(value)
+        if kind is list or kind is tuple:
+            kind = kind, inner_kind(value)
+        number = self.kinds.get(kind)
+        if number is None:
+            field = samples.common_field(self.field, samples.field_of(value))
+            if field is None or len(self.kinds) == MOST_KINDS:
+                return False
+            self.field, number = field, self.kinds.setdefault(kind, len(self.kinds))
+        if number:
+            self.choices += bytes(self.size - len(self.choices))
+            self.choices.append(number)
+        return True
 
     cdef inline bint fits(self, cnp.ndarray array) except -1:
         cdef int axis
+        if not self.size:
+            self.ndim = cnp.PyArray_NDIM(array)
+            self.model = np.empty((0, *(self.field.row_shape or ())), self.field.dtype)
         if cnp.PyArray_NDIM(array) != self.ndim:
             return False
         for axis in range(1, self.ndim):
@@ -100,16 +115,16 @@ cdef class Collector:
     def finish(self):
         """The column. No more may be added."""
         values = self.values.finish()
-        if self.kind is not None:
+        if self.kinds:
             values = np.ndarray((self.rows, *(<object>self.model).shape[1:]), self.model.dtype, values)
-        column = Column(values, self.length, self.size, self.field, self.kind, self.values.release)
+        column = Column(values, self.length, self.size, self.field, [*self.kinds], self.choices, self.values.release)
         if self.offsets is not None:
             column.offsets, column.release_offsets = self.offsets.finish().view(np.int64), self.offsets.release
         return column
 
 
 cdef cnp.ndarray exact_array(value):
-    """An array from which its type can make the value again, or None. `Column` does that."""
+    """An array from which its kind can make the value again, or None. `Column` does that."""
     cdef object kind = type(value)
     cdef cnp.ndarray array
     cdef int depth = 0
@@ -119,16 +134,21 @@ cdef cnp.ndarray exact_array(value):
         return None if isinstance(value, (str, bytes)) and is_cut(value) else cnp.PyArray_FROM_O(value)
     if kind is not list and kind is not tuple:
         return plain_array(value)
-    leaf = value
-    while not depth or (type(leaf) is list and depth < DEEPEST):
+    leaf, inner = value, inner_kind(value)
+    while not depth or (type(leaf) is inner and depth < DEEPEST):
         leaf, depth = leaf[0] if leaf else 0.0, depth + 1
-    if not (is_number(type(leaf)) and holds_only(value, type(leaf), depth)):
+    kind = type(leaf)
+    if not ((is_number(kind) or kind is str or kind is bytes) and holds_only(value, inner, kind, depth)):
         return None
     try:
         array = cnp.PyArray_FROM_O(value)
     except ValueError:  # the lists differ in length
         return None
-    return array if type(leaf) is not int or cnp.PyArray_ISINTEGER(array) else None
+    return array if kind is not int or cnp.PyArray_ISINTEGER(array) else None
+
+
+cdef inline object inner_kind(items):
+    return tuple if items and type(items[0]) is tuple else list
 
 
 cdef inline bint is_number(kind) noexcept:
@@ -140,16 +160,21 @@ cdef inline bint is_cut(text) except -1:
     return len(text) >> 29 or (len(text) and text[len(text) - 1] == (0 if isinstance(text, bytes) else "\0"))
 
 
-cdef bint holds_only(items, kind, int depth) except -1:
+cdef bint holds_only(items, inner, kind, int depth) except -1:
     for item in items:
-        if not (type(item) is kind if depth == 1 else type(item) is list and holds_only(item, kind, depth - 1)):
+        if type(item) is not (kind if depth == 1 else inner):
+            return False
+        if depth > 1:
+            if not holds_only(item, inner, kind, depth - 1):
+                return False
+        elif not is_number(kind) and (len(item) > LONGEST or is_cut(item)):
             return False
     return True
 
 
 @cython.final
 cdef class Splitter:
-    """A collector for each field of samples of one `kind`: dict, tuple or a named tuple."""
+    """A collector for each field of samples of one `kind`: dict, OrderedDict, tuple or a named tuple."""
 
     cdef object kind
     cdef list keys, collectors
@@ -159,10 +184,12 @@ cdef class Splitter:
         self.collectors = [Collector() for _ in self.keys]
 
     def add(self, sample):
-        """Return False, and add nothing, if it has another type or other keys."""
+        """Return False, and add nothing, if its kind, the keys and its values would not make it again."""
         cdef Py_ssize_t index
-        cdef bint is_dict = self.kind is dict
+        cdef bint is_dict = isinstance(sample, dict)
         if type(sample) is not self.kind or len(sample) != len(self.keys):
+            return False
+        if self.kind is OrderedDict and (sample.__dict__ or list(sample) != self.keys):
             return False
         if is_dict:
             for key in self.keys:

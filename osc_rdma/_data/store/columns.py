@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,13 +26,14 @@ class Column:
     offsets: NDArray[Any] | int  # where each value's rows begin, from 0, and then their end; or the length of all
     size: int  # the number of values
     field: Field | None  # None if they are not regular
-    kind: Any  # their type; None for records
+    kinds: list[Any]  # their types, or for sequences the outer and the inner one; none for records
+    choices: bytes = b""  # which of those each value has; past its end, the first
     release: Callable[[int], None] = _keep  # gives up the first so many bytes of `values`
     release_offsets: Callable[[int], None] = _keep
 
     @property
     def row_bytes(self) -> int:
-        return self.field.row_bytes if self.kind and self.field else 1
+        return self.field.row_bytes if self.kinds and self.field else 1
 
     @property
     def spooled(self) -> int:
@@ -47,27 +49,30 @@ class Column:
 
     def __iter__(self) -> Iterator[Any]:
         """The values as they were given. Each lasts only until the next is asked for."""
-        restore, row_bytes = _restorer(self.kind), self.row_bytes
-        row_shape = self.field.row_shape if self.kind and self.field else ()
+        restorers, row_bytes = [*map(_restorer, self.kinds)] or [records.load], self.row_bytes
+        choices = itertools.chain(self.choices, itertools.repeat(0))
+        row_shape = self.field.row_shape if self.kinds and self.field else ()
         is_stacked = row_shape is None or self.values.ndim > 1 + len(row_shape)
         for first in range(0, self.size, 4096):
             start, *stops = self.starts(first, min(first + 4096, self.size) + 1).tolist()
             self.release_offsets(8 * first)
             for number, stop in enumerate(stops, first):
                 self.release(start * row_bytes)
-                yield restore(self.values[number, ...] if is_stacked else self.values[start:stop])
+                yield restorers[next(choices)](self.values[number, ...] if is_stacked else self.values[start:stop])
                 start = stop
 
 
 def _restorer(kind: Any) -> Callable[[Any], Any]:
-    if kind is None:
-        return records.load
+    if isinstance(kind, tuple):
+        return np.ndarray.tolist if kind == (list, list) else lambda array: _nested(*kind, array.tolist())
     if issubclass(kind, np.ndarray):
-        return np.asarray
+        return np.asanyarray
     if issubclass(kind, np.generic):
         return lambda array: array[()]
-    if kind is tuple:
-        return lambda array: tuple(array.tolist())
     if kind.__module__ == "builtins":
         return np.ndarray.tolist
     return records.tensor_of
+
+
+def _nested(outer: Any, inner: Any, items: list[Any]) -> Any:
+    return outer([_nested(inner, inner, each) if type(each) is list else each for each in items])

@@ -3,6 +3,7 @@
 | tag           | what follows                                                                   |
 | TEXT, BYTES   | the UTF-8, or the bytes                                                        |
 | ARRAY, TENSOR | NumPy's type number, the number of axes, the shape, and the elements           |
+| SCALAR        | the same, for one of NumPy's numbers                                           |
 | PICKLE        | a pickle that has no arrays                                                    |
 | WITH_ARRAYS   | a pickle, its block of arrays, a pickle of their places, and a `Trailer`       |
 """
@@ -24,12 +25,13 @@ from osc_rdma._data.share import pickling
 cnp.import_array()
 
 cdef enum:
-    TEXT, BYTES, ARRAY, TENSOR, PICKLE, WITH_ARRAYS
+    TEXT, BYTES, ARRAY, TENSOR, SCALAR, PICKLE, WITH_ARRAYS
 
 cdef enum:
     SMALL = 4096  # bytes of a pickle
 
 cdef object memmap = np.memmap, loads = pickle.loads
+cdef set NUMBERS = {np.dtype(letter).type for letter in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
 cdef cnp.dtype BYTE = np.dtype(np.uint8)
 
 
@@ -67,6 +69,8 @@ cdef class RecordWriter:
                 return add_bytes(self.spool, TEXT, (<str>value).encode("utf-8", "surrogatepass"))
             if type(value) is bytes:
                 return add_bytes(self.spool, BYTES, value)
+            if type(value) in NUMBERS:
+                return add_numbers(self.spool, SCALAR, cnp.PyArray_FROM_O(value))
             array = plain_array(value)
             if array is not None and cnp.PyArray_ISNUMBER(array) and cnp.PyArray_ISNOTSWAPPED(array):
                 return add_numbers(self.spool, ARRAY if array is value else TENSOR, array)
@@ -138,7 +142,7 @@ cdef object load_record(char *record, i64 size, cnp.ndarray base):
         return loads(record[1:trailer.block], buffers=pickling.buffers(loads(record[trailer.places:size]), block))
     memcpy(shape, record + 3, 8 * record[2])
     array = view_of(base, cnp.PyArray_DescrFromType(record[1]), record[2], shape, record + aligned(3 + 8 * record[2]))
-    return array if tag == ARRAY else tensor_of(array)
+    return array if tag == ARRAY else array[()] if tag == SCALAR else tensor_of(array)
 
 
 def tensor_of(array):

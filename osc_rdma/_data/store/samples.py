@@ -7,6 +7,7 @@ import contextlib
 import copyreg
 import functools
 import pickle
+import sys
 from collections import namedtuple
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from osc_rdma._data.store.masks import is_masked, stacked, without_default_fill
 
 PICKLING_ERRORS = pickle.PicklingError, TypeError, AttributeError
 _NUMBERS = {bool, int, float, complex}
+_MOST_PADDING = 64  # times the bytes of a list's strings, which NumPy pads to the longest
 _SCALARS = *_NUMBERS, np.generic, str, bytes
 _ONLY_VALUES = *_NUMBERS, np.generic, np.memmap, np.matrix, range, bytearray, memoryview, stdlib_array.array
 
@@ -40,6 +42,8 @@ def field_of(value: Any) -> Field | None:
 
 
 def common_field(first: Field | None, second: Field | None) -> Field | None:
+    if first == second:
+        return first
     if not (first and second and first[:2] == second[:2]):
         return None
     return Field(*first[:2], first.is_scalar and second.is_scalar, first.is_masked or second.is_masked)
@@ -65,7 +69,9 @@ def picklable(value: Any) -> Any:
 
 
 def contained(container: Any, keys: Iterable[Hashable], values: Iterable[Any]) -> Any:
-    return dict(zip(keys, values, strict=True)) if container is dict else tuple.__new__(container, values)
+    if issubclass(container, tuple):
+        return tuple.__new__(container, values)
+    return container(zip(keys, values, strict=True))
 
 
 class _StandIn(type):
@@ -121,17 +127,21 @@ def _is_only_values(value: Any) -> bool:
         return value[-1:] not in ("\0" if isinstance(value, str) else b"\0",) and not getattr(value, "__dict__", None)
     if isinstance(value, _ONLY_VALUES):
         return True
-    # A subclass has its unit, say, among its attributes.
-    return hasattr(type(value), "__dlpack__") and not getattr(value, "__dict__", None)
+    if isinstance(value, (np.ndarray, getattr(sys.modules.get("torch"), "Tensor", ()))):
+        return not getattr(value, "__dict__", None)  # where a subclass has its unit, say
+    return hasattr(type(value), "__dlpack__")
 
 
 def _stacked(items: Sequence[Any]) -> NDArray[Any]:
     kinds = set(map(type, items))
-    if len(kinds) <= 1 and kinds <= _NUMBERS:
+    if kinds <= _NUMBERS:
         array = np.asarray(items)
-        if kinds != {int} or array.dtype.kind != "f":
+        if int not in kinds or array.dtype.kind in "iu" or array.tolist() == list(items):
             return array
     parts = [_array_of(item) for item in items]
+    sizes = [part.nbytes for part in parts]
+    if len(sizes) * max(sizes) > _MOST_PADDING * sum(sizes) + (1 << 20):
+        raise TypeError("an array would be mostly padding")
     array = stacked(parts) if any(map(is_masked, parts)) else np.array(parts)
     for index, part in enumerate(parts):
         if part.dtype != array.dtype and not _holds(array[index, ...], part):

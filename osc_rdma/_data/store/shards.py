@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import pickle
+from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -22,20 +24,20 @@ class Shard(NamedTuple):
     outline: Form | None  # the container and the keys of all samples, without their fields; None if they differ
     columns: dict[Hashable, Column]
     size: int
-    is_split: bool  # or else its one column has whole samples
+    kind: type | None  # of the samples, if they are split; or else its one column has whole samples
 
     def samples(self) -> Iterator[Any]:
         """Read the columns."""
-        if not (self.is_split and self.outline and (container := self.outline.container)):
+        if not self.kind:
             return iter(self.columns[0])
         rows = zip(*self.columns.values(), strict=True) if self.columns else itertools.repeat((), self.size)
-        return (contained(container, self.columns, row) for row in rows)
+        return (contained(self.kind, self.columns, row) for row in rows)
 
     def arranged(self, outline: Form | None) -> Shard:
         """By the outline that all ranks have in common: with a column for each field, or with whole samples."""
         if not (outline and outline.container):
-            return _whole(None, self.samples()) if self.is_split else self
-        if self.is_split or not self.size:
+            return _whole(None, self.samples()) if self.kind else self
+        if self.kind or not self.size:
             return self
         return of_samples(map(dict if outline.container is dict else tuple, self.samples()))
 
@@ -46,9 +48,12 @@ class Shard(NamedTuple):
         for key, field in form.fields.items() if self.size else ():
             column = self.columns[key]
             if field is None:
-                columns[key] = _collected(column, True) if column.kind else column
-            elif column.kind and not field.is_masked:
+                columns[key] = _collected(column, True) if column.kinds else column
+            elif column.kinds and not field.is_masked:
                 columns[key] = column
+            elif column.kinds == [np.ma.MaskedArray]:
+                columns[key] = dataclasses.replace(column, values=np.asarray(column.values))
+                hidden |= zip(masks.hidden_parts(key), _hidden_columns(column, field), strict=True)
             else:
                 parts: dict[Hashable, Any] = {key: np.asarray, **(masks.hidden_parts(key) if field.is_masked else {})}
                 collectors = {name: Collector() for name in parts}
@@ -57,30 +62,37 @@ class Shard(NamedTuple):
                         collectors[name].add(take(array))
                 columns[key] = collectors.pop(key).finish()
                 hidden |= {name: collector.finish() for name, collector in collectors.items()}
-                if not (columns[key].kind and common_field(field, columns[key].field)):
+                if not (columns[key].kinds and common_field(field, columns[key].field)):
                     raise TypeError(f"the values of the field {key!r} change their form when they are pickled")
         return columns | hidden
+
+
+def _hidden_columns(column: Column, field: Field) -> Iterator[Column]:
+    """Of one masked array."""
+    mask, *settings = (take(column.values) for take in masks.hidden_parts(None).values())
+    yield dataclasses.replace(column, values=mask, field=Field(mask.dtype, field.row_shape))
+    yield from (_column_of(None, np.broadcast_to(each, (column.size, *each.shape))) for each in settings)
 
 
 def of_samples(samples: Iterable[Any]) -> Shard:
     """Each is copied before the next is asked for: a generator may fill the same buffer again."""
     rest = iter(samples)
     if not (first := list(itertools.islice(rest, 1))):
-        return Shard(None, {}, 0, False)
+        return Shard(None, {}, 0, None)
     outline, kind, rest = outline_of(first[0]), type(first[0]), itertools.chain(first, rest)
     if not _finds_its_keys(outline):
         return _whole(None, rest)
     # A split would forget any other class, which the samples keep if they turn out to differ.
-    if not outline.container or (outline.container in (dict, tuple) and outline.container is not kind):
+    if not outline.container or (outline.container in (dict, tuple) and kind not in (dict, OrderedDict, tuple)):
         return _whole(outline, rest)
     splitter, size = Splitter(kind, outline.fields), 0
     add = splitter.add
     for sample in rest:
         if not add(sample):
-            earlier = Shard(outline, splitter.finish(), size, True).samples()
+            earlier = Shard(outline, splitter.finish(), size, kind).samples()
             return _whole(outline, itertools.chain(earlier, [sample], rest))
         size += 1
-    return Shard(outline, splitter.finish(), size, True)
+    return Shard(outline, splitter.finish(), size, kind)
 
 
 def _finds_its_keys(outline: Form) -> bool:
@@ -98,7 +110,7 @@ def _whole(outline: Form | None, samples: Iterable[Any]) -> Shard:
             bare = type(sample) if outline == WHOLE else None
         add(sample)
     column = collector.finish()
-    return Shard(outline, {0: column}, column.size, False)
+    return Shard(outline, {0: column}, column.size, None)
 
 
 def _collected(values: Iterable[Any], as_records: bool = False) -> Column:
@@ -116,7 +128,7 @@ def of_arrays(fields: Any) -> Shard:
     sizes = {key: column.size for key, column in columns.items()}
     if len(set(sizes.values())) != 1:
         raise ValueError(f"there must be fields, all with the same number of samples, not {sizes}")
-    shard = Shard(outline, columns, max(sizes.values()), outline.container is not None)
+    shard = Shard(outline, columns, max(sizes.values()), outline.container)
     return shard if _finds_its_keys(outline) else shard.arranged(None)
 
 
@@ -129,22 +141,24 @@ def _column_of(key: Hashable, given: Any) -> Column:
             f"not {type(values).__name__}"
         )
     if isinstance(getattr(values, "dtype", None), np.dtype) and hasattr(values, "__array__"):
-        values = values if isinstance(values, np.ndarray) else np.asarray(values)  # of pandas or h5py
+        values = np.asanyarray(values)  # of pandas, h5py or netCDF
     offsets = _checked_offsets(key, given[1], len(values)) if is_pair else None
     array = None if isinstance(values, list) else array_of(values)
-    if array is None or masks.is_masked(array):
+    if array is None:
         pairs = () if offsets is None else itertools.pairwise(map(int, offsets))
         return _collected(values if offsets is None else (values[start:stop] for start, stop in pairs))
-    if offsets is None and array.ndim == 1:
+    if offsets is None and array.ndim == 1 and not masks.is_masked(array):
         kind = {"U": str, "S": bytes}.get(array.dtype.kind, np.generic)
-        return Column(array, 1, len(array), Field(array.dtype, None, True), kind)
+        return Column(array, 1, len(array), Field(array.dtype, None, True), [kind])
+    row_shape = array.shape[1:] if is_pair else array.shape[2:] if array.ndim > 1 else None
+    field = Field(array.dtype, row_shape, is_masked=masks.is_masked(array))
     if offsets is None:
-        return Column(array, array.shape[1], len(array), Field(array.dtype, array.shape[2:]), np.ndarray)
+        return Column(array, array.shape[1] if array.ndim > 1 else 1, len(array), field, [type(array)])
     first, size = int(offsets[0]), len(offsets) - 1
     array, length = array[first : offsets[-1]], int(offsets[min(size, 1)]) - first
     is_fixed = len(array) == size * length and (np.diff(offsets) == length).all()
     starts = length if is_fixed else offsets - first if first else offsets
-    return Column(array, starts, size, Field(array.dtype, array.shape[1:]), np.ndarray)
+    return Column(array, starts, size, field, [type(array)])
 
 
 def _checked_offsets(key: Hashable, given: Any, rows: int) -> NDArray[Any]:
