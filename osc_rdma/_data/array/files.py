@@ -87,7 +87,11 @@ def _write_slabs(array: Any, target: Any, comm: MPI.Intracomm) -> None:
         if target is None:
             return None
         require_sliceable(target, "the target must be a path or None, or")
-        if tuple(target.shape) != array.shape:
+        shape = tuple(target.shape)
+        if hasattr(target, "get_dims") and len(shape) == len(array.shape):  # netCDF's unlimited axes grow when written
+            axes = zip(target.get_dims(), array.shape, strict=True)
+            shape = tuple(max(len(axis), needed * axis.isunlimited()) for axis, needed in axes)
+        if shape != array.shape:
             raise ValueError(f"the target has the shape {tuple(target.shape)}, and needs {array.shape}")
         return _location_of(target), getattr(target, "shards", None) or chunks_of(target)  # a shard is one file
 

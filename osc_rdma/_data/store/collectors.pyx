@@ -22,9 +22,9 @@ from osc_rdma._data.store.columns import Column
 cnp.import_array()
 
 cdef enum:
-    DEEPEST = 32     # lists within lists
-    MOST_KINDS = 256
-    LONGEST = 64     # string in a list, to whose length NumPy pads the others; see `samples._MOST_PADDING`
+    DEEPEST = 32      # lists within lists
+    MOST_KINDS = 256  # a choice is a byte
+    LONGEST = 64      # string in a list, to whose length NumPy pads the others; see `samples._MOST_PADDING`
 
 cdef object generic = np.generic
 
@@ -41,6 +41,7 @@ cdef class Collector:
     cdef cnp.ndarray model      # no rows of the field
     cdef int ndim               # of a value
     cdef RecordWriter records
+    cdef object last_type       # which is not lazy
 
     def __init__(self, bint as_records=False):
         self.values, self.offsets, self.size, self.length, self.rows = Spool(), None, 0, 0, 0
@@ -48,6 +49,9 @@ cdef class Collector:
 
     cpdef int add(self, value) except -1:
         cdef cnp.ndarray array
+        if type(value) is not self.last_type:
+            value = np.asanyarray(value) if samples.is_lazy(type(value)) else value
+            self.last_type = type(value)
         if self.records is None:
             if not self.size:
                 self.field = samples.field_of(value)

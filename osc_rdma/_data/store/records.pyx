@@ -9,6 +9,8 @@
 """
 
 cimport cython
+from cpython.buffer cimport PyBUF_READ
+from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.string cimport memcpy, memset
 
@@ -124,6 +126,10 @@ cdef inline cnp.ndarray view_of(cnp.ndarray base, cnp.dtype dtype, int ndim, con
     return array
 
 
+cdef inline object bytes_at(char *record, i64 start, i64 stop):
+    return PyMemoryView_FromMemory(record + start, stop - start, PyBUF_READ)
+
+
 cdef object load_record(char *record, i64 size, cnp.ndarray base):
     """The value, whose arrays are views of the `base` in which the record lies."""
     cdef cnp.npy_intp[MOST_AXES] shape
@@ -134,12 +140,13 @@ cdef object load_record(char *record, i64 size, cnp.ndarray base):
     if tag == BYTES:
         return record[1:size]
     if tag == PICKLE:
-        return loads(record[1:size])
+        return loads(bytes_at(record, 1, size))
     if tag == WITH_ARRAYS:
         memcpy(&trailer, record + size - sizeof(Trailer), sizeof(Trailer))
         shape[0] = trailer.places - trailer.block
         block = view_of(base, BYTE, 1, shape, record + trailer.block)
-        return loads(record[1:trailer.block], buffers=pickling.buffers(loads(record[trailer.places:size]), block))
+        buffers = pickling.buffers(loads(bytes_at(record, trailer.places, size)), block)
+        return loads(bytes_at(record, 1, trailer.block), buffers=buffers)
     memcpy(shape, record + 3, 8 * record[2])
     array = view_of(base, cnp.PyArray_DescrFromType(record[1]), record[2], shape, record + aligned(3 + 8 * record[2]))
     return array if tag == ARRAY else array[()] if tag == SCALAR else tensor_of(array)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import array as stdlib_array
 import contextlib
 import copyreg
+import ctypes
 import functools
 import pickle
 import sys
-from collections import namedtuple
+from collections import deque, namedtuple
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,11 +19,12 @@ from numpy.typing import NDArray
 from osc_rdma._data.store.forms import WHOLE, Field, Form
 from osc_rdma._data.store.masks import is_masked, stacked, without_default_fill
 
-PICKLING_ERRORS = pickle.PicklingError, TypeError, AttributeError
+PICKLING_ERRORS = pickle.PicklingError, TypeError, AttributeError, NotImplementedError
 _NUMBERS = {bool, int, float, complex}
 _MOST_PADDING = 64  # times the bytes of a list's strings, which NumPy pads to the longest
 _SCALARS = *_NUMBERS, np.generic, str, bytes
-_ONLY_VALUES = *_NUMBERS, np.generic, np.memmap, np.matrix, range, bytearray, memoryview, stdlib_array.array
+_BUFFERS = bytearray, memoryview, stdlib_array.array, ctypes.Array
+_ONLY_VALUES = *_NUMBERS, *_BUFFERS, np.generic, np.memmap, np.matrix, range
 
 
 def outline_of(sample: Any) -> Form:
@@ -55,6 +57,13 @@ def array_of(value: Any) -> NDArray[Any] | None:
         return _array_of(value)
     except (TypeError, ValueError, RuntimeError, OverflowError):
         return None
+
+
+@functools.lru_cache
+def is_lazy(kind: type) -> bool:
+    """An array of h5py, zarr, netCDF or dask, whose pickle would at best name a file. Xarray's have labels besides."""
+    has_chunks = hasattr(kind, "chunks") or hasattr(kind, "chunking")
+    return has_chunks and hasattr(kind, "dtype") and hasattr(kind, "__array__") and not hasattr(kind, "coords")
 
 
 def picklable(value: Any) -> Any:
@@ -105,7 +114,7 @@ def _array_of(value: Any) -> NDArray[Any]:
         array = value
     elif type(value) in _NUMBERS:
         array = np.asarray(value)
-    elif isinstance(value, (list, tuple)) and not hasattr(value, "_fields"):
+    elif isinstance(value, (list, tuple, deque)) and not hasattr(value, "_fields"):
         array = _stacked(value)
     elif (
         value is np.ma.masked
@@ -113,6 +122,8 @@ def _array_of(value: Any) -> NDArray[Any]:
         or (type(value) is np.ma.MaskedArray and _is_only_values(value.data))
     ):
         array = without_default_fill(value)
+    elif is_lazy(value.__class__):
+        array = _array_of(np.asanyarray(value))
     elif _is_only_values(value):
         array = np.asarray(value)
     else:

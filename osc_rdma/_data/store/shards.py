@@ -122,6 +122,7 @@ def _collected(values: Iterable[Any], as_records: bool = False) -> Column:
 
 def of_arrays(fields: Any) -> Shard:
     """Plain arrays are not copied."""
+    fields = dict(fields) if hasattr(fields, "columns") and hasattr(fields, "keys") else fields  # a data frame
     outline = WHOLE if isinstance(fields, Joined) else outline_of(fields)
     given = {key: fields[key] for key in outline.fields} if outline.container else {0: fields}
     columns = {key: _column_of(key, each) for key, each in given.items()}
@@ -134,8 +135,8 @@ def of_arrays(fields: Any) -> Shard:
 
 def _column_of(key: Hashable, given: Any) -> Column:
     is_pair = isinstance(given, tuple) and len(given) == 2
-    values = given[0] if is_pair else given
-    if not (isinstance(values, list) or (hasattr(values, "dtype") and len(getattr(values, "shape", ())))):
+    values = given[0] if is_pair else np.asarray(given) if isinstance(given, range) else given
+    if not (isinstance(values, list) or (hasattr(values, "dtype") and getattr(values, "shape", ()))):
         raise TypeError(
             f"the field {key!r} must be an array with axes, a list, or a pair of values and offsets, "
             f"not {type(values).__name__}"
