@@ -259,6 +259,13 @@ long stand_in_calls() { return calls; }
 long stand_in_launches() { return launches; }
 void stand_in_fail(int status) { failure = status; }
 
+// Where the processor finds a device's bytes, so that tests can imitate a library's own kernels.
+char *stand_in_bytes(Address address) {
+    std::lock_guard<std::mutex> held(lock);
+    Block *block = find(address);
+    return block ? block->bytes + (address - block->address) : nullptr;
+}
+
 void stand_in_refuse(const char *name, int status) {
     std::lock_guard<std::mutex> held(lock);
     refused = name ? strdup(name) : nullptr, refusal = status;
@@ -389,31 +396,39 @@ int cuModuleLoadData(Address *module, const char *image) {
     return memcmp(image, "\177ELF", 4) ? INVALID_IMAGE : OK;
 }
 
-static const char *const names[] = {"osc_copy_layout", "osc_accumulate", "osc_copy_list"};
+extern "C++" {
+// A launch copies its parameters.
+typedef std::function<void()> Thread;
+template <class T, void (*kernel)(T, osc_signal)> static Thread thread_of(void **parameters) {
+    return [argument = *(T *)parameters[0], signal = *(osc_signal *)parameters[1]] { kernel(argument, signal); };
+}
+}
+
+#define KERNEL(name, T) {#name, thread_of<T, name>}
+static const struct { const char *name; Thread (*thread)(void **); } kernels[] = {
+    KERNEL(osc_copy_layout, osc_job), KERNEL(osc_accumulate, osc_job), KERNEL(osc_copy_list, i64),
+    KERNEL(osc_gather, osc_selection), KERNEL(osc_scatter, osc_selection),
+};
 
 int cuModuleGetFunction(Address *function, Address module, const char *name) {
     ENTER_CONTEXT;
-    for (int index = 0; index < 3; index++)
-        if (!strcmp(name, names[index])) return *function = 4 * module + index, OK;
+    for (auto &kernel : kernels)
+        if (!strcmp(name, kernel.name)) return *function = 8 * module + (&kernel - kernels), OK;
     return NOT_FOUND;
 }
 
 int cuLaunchKernel(Address function, unsigned grid, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned y,
                    unsigned z, unsigned shared, Address handle, void **parameters, void **extra) {
     ENTER_CONTEXT;
-    if (function / 4 != CONTEXTS + CURRENT) return INVALID_HANDLE;
+    if (function / 8 != CONTEXTS + CURRENT) return INVALID_HANDLE;
     if (!grid || grid >> 31 || threads != OSC_THREADS || grid_y * grid_z * y * z != 1 || shared || extra)
         return INVALID_VALUE;
-    int kernel = function % 4;
-    osc_job job = kernel == 2 ? osc_job{} : *(osc_job *)parameters[0];
-    i64 list = *(i64 *)parameters[0];
-    osc_signal signal = *(osc_signal *)parameters[1];
+    Thread thread = kernels[function % 8].thread(parameters);
     unsigned first = ++launches * 7919;
     return enqueue(handle, [=] {
         gridDim.x = grid;
         for (unsigned block = grid; block--;)
-            for (blockIdx.x = (first % grid + block) % grid, threadIdx.x = threads; threadIdx.x--;)
-                kernel == 2 ? osc_copy_list(list, signal) : (kernel ? osc_accumulate : osc_copy_layout)(job, signal);
+            for (blockIdx.x = (first % grid + block) % grid, threadIdx.x = threads; threadIdx.x--;) thread();
     });
 }
 

@@ -16,6 +16,7 @@ from cpython.ref cimport PyObject
 from osc_rdma._core.domain cimport Domain
 from osc_rdma._core.flush cimport complete_transfers
 from osc_rdma._core.protocols.remote_accumulate cimport accumulate_in_fragments
+from osc_rdma._core.protocols.rounds cimport apply_in_rounds
 from osc_rdma._core.protocols.staging cimport Staging, cut, hand_to_agent, new_staging
 from osc_rdma._core.spans cimport owner_of
 from osc_rdma._core.target cimport counters_of
@@ -27,7 +28,7 @@ from osc_rdma._memory.device.timeline cimport Copy, byte_operator, has_kernel
 from osc_rdma._system.atomics cimport Bell, fetch_add, i64, peek, poke, ring
 from osc_rdma._transports.endpoint cimport Completion, Part, count_transfer, flush_now
 from osc_rdma._transports.transfer cimport (
-    ACCUMULATE, ON_DEVICE, PUT, Transfer, enter_region, is_contiguous, leave_region,
+    ACCUMULATE, APPLY, ON_DEVICE, PUT, Transfer, enter_region, is_contiguous, leave_region,
 )
 
 from mpi4py import MPI
@@ -73,6 +74,8 @@ cdef class DeviceEndpoint(Endpoint):
         cdef const Span *operand = first_on_device(transfer)
         if transfer.aim.memory != ON_DEVICE:
             return stage(self, transfer, None)
+        if transfer.kind == APPLY:
+            return apply_in_rounds(self.peer, transfer, self.step)
         mapping = self.mappings.get(transfer.aim.remote.rdma_key) or map_target(self, transfer, operand)
         if mapping is None:
             return 0

@@ -20,15 +20,17 @@ from osc_rdma._data.array import operators
 from osc_rdma._data.array.distribution import Distribution
 from osc_rdma._data.array.functions import reduced_axes
 from osc_rdma._data.array.reading import unwrapped
+from osc_rdma._data.libraries import on_host
 from osc_rdma._team.agreement import agree, gather_values
 from osc_rdma._team.collectives import finish
 
 
-def reduce(distribution: Distribution, local: NDArray[Any], op: Any, axis: Any, comm: MPI.Intracomm) -> Any:
+def reduce(distribution: Distribution, own: Any, op: Any, axis: Any, comm: MPI.Intracomm) -> Any:
     """Collective."""
     shape, grid = distribution.shape, distribution.grid
 
     def reduce_own() -> tuple[np.ufunc, tuple[int, ...], NDArray[Any]]:
+        local = on_host(own)
         ufunc, axes = operators.ufunc_of(op), reduced_axes(axis, len(shape))
         sample = ufunc.reduce(np.zeros((1, 1), local.dtype), (0, 1), keepdims=True)  # refuses one whose order matters
         if local.size or not math.prod(shape):

@@ -27,6 +27,7 @@ from osc_rdma._transports.transfer cimport ACCUMULATE, GET, PUT, Kind
 import numpy as np
 
 from osc_rdma._data.array import operators, slabs
+from osc_rdma._data.libraries import library_of
 
 cdef extern from "numpy/arrayobject.h":
     object PyArray_Scalar(void *data, cnp.dtype dtype, void *base)
@@ -46,6 +47,7 @@ cdef class FastPath:
     cdef readonly RankOwners _owners
     cdef readonly WriteBuffer _buffer
     cdef Domain domain
+    cdef bint is_foreign      # its results are another library's
     cdef cnp.ndarray cell     # an array of the dtype, for NumPy's conversions
     cdef object scalar_type   # None unless the elements are plain numbers
     cdef bint takes_floats
@@ -56,10 +58,10 @@ cdef class FastPath:
     cdef tuple swap_operator
     cdef bint misses_nans     # `last_op` does
 
-    def _connect(self, Distribution distribution not None, RankOwners owners not None):
+    def _connect(self, Distribution distribution not None, RankOwners owners not None, bint is_foreign=False):
         dtype, view = distribution.dtype, owners.domain.memory.view
         self._distribution, self._owners, self.domain = distribution, owners, owners.domain
-        self._buffer = WriteBuffer(distribution, owners)
+        self._buffer, self.is_foreign = WriteBuffer(distribution, owners), is_foreign
         self.cell, self.takes_floats = np.empty(1, dtype), dtype.kind in "fc"
         self.scalar_type = dtype.type if cnp.PyArray_ISNUMBER(self.cell) and dtype.isnative else None
         least, most = operators.integer_range(dtype) if dtype.kind in "biu" else (INT64_MIN, INT64_MAX)
@@ -95,6 +97,8 @@ cdef class FastPath:
 
 cdef inline object get(FastPath self, index):
     cdef Element element
+    if self.is_foreign:
+        return self.take(index)
     if in_place(self, index, GET, None, Operands(NULL, NULL, <char *>&element), True):
         return PyArray_Scalar(&element, self.cell.descr, NULL)
     cdef Selection selection = select(self._distribution, index)
@@ -105,6 +109,8 @@ cdef inline object get(FastPath self, index):
 
 cdef inline object put(FastPath self, index, values):
     cdef Element element
+    if self.is_foreign:
+        return self._put(index, values)
     if read_scalar(self, values, &element):
         if in_place(self, index, PUT, None, Operands(<char *>&element, NULL, NULL), False):
             return
@@ -119,6 +125,8 @@ cdef inline object put(FastPath self, index, values):
 cdef inline object swap(FastPath self, index, expected, values):
     cdef Element source, compare, result
     cdef Operands operands
+    if self.is_foreign:
+        return self._swap(index, expected, values)
     if self.swap_operator is None:
         self.swap_operator = operators.swap_of(self._distribution.dtype)
     if read_scalar(self, values, &source) and read_scalar(self, expected, &compare):
@@ -135,6 +143,8 @@ cdef inline object swap(FastPath self, index, expected, values):
 
 cdef object combine(FastPath self, index, values, op, bint fetches):
     cdef Element source, result
+    if self.is_foreign:
+        return self._combine(index, values, op, fetches)
     if op is not self.last_op or self.last_operator is None:
         dtype = self._distribution.dtype
         found = operators.operator_of(operators.as_addition(op, dtype), dtype)
@@ -229,7 +239,7 @@ cdef bint read_scalar(FastPath self, value, Element *element) except -1:
 
 
 cdef cnp.ndarray packed(FastPath self, Selection selection, values, bint is_operand, op):
-    """The values as the selection's packed array; None if that would take more than a slab."""
+    """The values as the selection's packed array; None if that would take more than a slab, or another library."""
     cdef Element element
     cdef cnp.ndarray array
     if selection is None:
@@ -242,6 +252,8 @@ cdef cnp.ndarray packed(FastPath self, Selection selection, values, bint is_oper
         if selection.has_shape_of(array) and cnp.PyArray_IS_C_CONTIGUOUS(array) and not is_own(self, array):
             if cnp.PyArray_EquivTypes(array.descr, self.cell.descr):
                 return array
+    elif not (cnp.PyArray_IsAnyScalar(values) or type(values) is list or library_of(values) is None):
+        return None
     if selection.nbytes > SLAB_BYTES:
         return None
     if is_operand and not read_scalar(self, values, &element):

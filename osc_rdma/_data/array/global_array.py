@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import time
@@ -20,12 +21,14 @@ from osc_rdma._core.sync.notify import Counters
 from osc_rdma._data import memory, sources
 from osc_rdma._data.array import collective_reduce, files, grids, halos, locking
 from osc_rdma._data.array.boundary import WithBoundary, inner_shape
+from osc_rdma._data.array.device_block import DeviceBlock
 from osc_rdma._data.array.distribution import Distribution
 from osc_rdma._data.array.fast_path import FastPath
 from osc_rdma._data.array.ghosts import Ghosts, Update
 from osc_rdma._data.array.indexing import coordinates
 from osc_rdma._data.array.reading import Pending, Reader
-from osc_rdma._data.array.writing import Op, Writable
+from osc_rdma._data.array.writing import Alias, Op, Writable
+from osc_rdma._data.libraries import library_like, library_of, on_host
 from osc_rdma._data.ranks import RankOwners
 from osc_rdma._data.workers.relay import Holder
 from osc_rdma._diagnosis.sites import polling
@@ -50,6 +53,7 @@ class GlobalArray(Writable, FastPath):
     Making one is collective, and it begins as zeros. Each access is complete, at its targets too, when it returns.
     `grid` has the number of blocks along each axis, or 0 to have that chosen; by default only the first is split.
     `ghosts` is the width of a halo around each block, and `periodic` says whether that wraps around the array's ends.
+    With `like`, an array of PyTorch or CuPy, this rank's block lies on its device, and results are of its library.
     """
 
     __module__ = "osc_rdma"
@@ -59,42 +63,53 @@ class GlobalArray(Writable, FastPath):
     def __init__(
         self,
         shape: _Integers,
-        dtype: DTypeLike = float,
+        dtype: DTypeLike | Any = float,
         comm: MPI.Intracomm = MPI.COMM_WORLD,
         grid: Sequence[SupportsIndex] | None = None,
         ghosts: _Integers = 0,
         periodic: _Flags = False,
+        *,
+        like: Any = None,
     ) -> None:
         def describe() -> tuple[Any, ...]:
             lengths, kind = grids.checked_form(shape, dtype)
             parts = grids.chosen_grid(lengths, grid, comm.size)
-            return lengths, kind, parts, grids.checked_halo(len(lengths), ghosts, periodic)
+            return (lengths, kind, parts, grids.checked_halo(len(lengths), ghosts, periodic)), self._adopt(like, kind)
 
         with collective_call(comm):
-            lengths, kind, parts, halo = form = agree(comm, describe)
-            require_equal("the shape, dtype, grid and halo", gather_values(comm, form))
-            self._open(list(map(grids.even_starts, lengths, parts)), kind, halo, comm)
+            told = gather_values(comm, agree(comm, describe))
+            if len(told.values) > 1:
+                require_equal("the shape, dtype, grid and halo", [form for form, _ in told])
+            lengths, kind, parts, halo = told[comm.rank][0]
+            any_gpu = any(on_gpu for _, on_gpu in told.values)
+            self._open(list(map(grids.even_starts, lengths, parts)), kind, halo, comm, any_gpu)
 
     @classmethod
     def from_local(
-        cls, array: ArrayLike, comm: MPI.Intracomm = MPI.COMM_WORLD, *, ghosts: _Integers = 0, periodic: _Flags = False
+        cls,
+        array: ArrayLike,
+        comm: MPI.Intracomm = MPI.COMM_WORLD,
+        *,
+        ghosts: _Integers = 0,
+        periodic: _Flags = False,
+        like: Any = None,
     ) -> Self:
         """Collective: join copies of the ranks' arrays, which may have any number of rows, in the order of rank."""
-        part = np.empty(0)
+        self = cls.__new__(cls)
+        part: Any = None
 
         def describe() -> tuple[Any, ...]:
             nonlocal part
-            part = np.asarray(array)
-            (rows, *row_shape), kind = grids.checked_form(part.shape, part.dtype)
-            return rows, (tuple(row_shape), kind, grids.checked_halo(part.ndim, ghosts, periodic))
+            part = array if library_of(array) else np.asarray(array)
+            (rows, *row_shape), kind = grids.checked_form(tuple(part.shape), part.dtype)
+            return rows, (tuple(row_shape), kind, grids.checked_halo(part.ndim, ghosts, periodic)), self._adopt(like, kind)
 
         with collective_call(comm):
-            counts, forms = zip(*gather_values(comm, agree(comm, describe)), strict=True)
+            counts, forms, on_gpus = zip(*gather_values(comm, agree(comm, describe)), strict=True)
             require_equal("the shape of a row, the dtype and the halo", forms)
-            row_shape, _, halo = forms[0]
-            self = cls.__new__(cls)
-            self._open([np.cumsum([0, *counts]), *([0, length] for length in row_shape)], part.dtype, halo, comm)
-            self.local[...] = part
+            row_shape, kind, halo = forms[comm.rank]
+            self._open([np.cumsum([0, *counts]), *([0, length] for length in row_shape)], kind, halo, comm, any(on_gpus))
+            self.local = part
             self.sync()
         return self
 
@@ -108,9 +123,10 @@ class GlobalArray(Writable, FastPath):
         periodic: _Flags = False,
         *,
         boundary: bool = False,
+        like: Any = None,
     ) -> Self:
         """Collective: `from_array` for a `.npy` file."""
-        return cls.from_array(path, comm, grid, ghosts, periodic, boundary=boundary)
+        return cls.from_array(path, comm, grid, ghosts, periodic, boundary=boundary, like=like)
 
     @classmethod
     def from_array(
@@ -122,6 +138,7 @@ class GlobalArray(Writable, FastPath):
         periodic: _Flags = False,
         *,
         boundary: bool = False,
+        like: Any = None,
     ) -> Self:
         """Collective: a new array with the values of a `.npy` file, or of anything with `shape`, `dtype` and slices.
 
@@ -138,9 +155,9 @@ class GlobalArray(Writable, FastPath):
 
         with collective_call(comm), sources.opened(source, comm) as opened:
             require_equal("boundary", gather_values(comm, bool(boundary)))
-            self = cls(agree(comm, shape_of), opened.dtype, comm, grid, ghosts, periodic)
+            self = cls(agree(comm, shape_of), opened.dtype, comm, grid, ghosts, periodic, like=like)
             try:
-                own = None if boundary else (self.local_slices, self.local)
+                own = None if boundary or self._device else (self.local_slices, on_host(self.local))
                 agree(comm, lambda: files.fill(self._whole(boundary), opened, comm, own))
             except Exception:  # on all ranks
                 self.free()
@@ -148,7 +165,16 @@ class GlobalArray(Writable, FastPath):
             self.sync()
         return self
 
-    def _open(self, starts: Sequence[ArrayLike], dtype: np.dtype[Any], halo: grids.Halo, comm: MPI.Intracomm) -> None:
+    def _adopt(self, like: Any, dtype: np.dtype[Any]) -> bool:
+        """Return whether this rank's block is to be on a GPU."""
+        if library := library_like(like):
+            library.native(dtype)
+            self._library = library
+        return bool(library and library.is_on_gpu)
+
+    def _open(
+        self, starts: Sequence[ArrayLike], dtype: np.dtype[Any], halo: grids.Halo, comm: MPI.Intracomm, any_gpu: bool
+    ) -> None:
         def plan_halo() -> halos.Mailbox:
             halos.require_feasible(distribution, halo.periodic, comm.rank)
             return halos.mailbox_of(distribution, halo.periodic, comm.rank)
@@ -156,24 +182,33 @@ class GlobalArray(Writable, FastPath):
         distribution = Distribution(starts, halo.ghosts, dtype)
         mailbox = agree(comm, plan_halo) if any(halo.ghosts) else None
         size = mailbox.end if mailbox else distribution.padded_bytes(comm.rank)
-        domain = self._domain = memory.allocate(locking.with_table(size, distribution, comm.rank), comm)
-        owners = RankOwners(domain)
-        self._connect(distribution, owners)
+        size, library = locking.with_table(size, distribution, comm.rank), self._library
+        on_gpu = library if library and library.is_on_gpu else None
+        domain, own = memory.allocate_with_gpus(size, comm, on_gpu) if any_gpu else (memory.allocate(size, comm), None)
+        self._domain, owners = domain, RankOwners(domain)
+        self._connect(distribution, owners, library is not None)
+        if any_gpu:
+            self._device = agree(comm, lambda: on_gpu and DeviceBlock(distribution, domain, on_gpu))
         self._fences, self._locks = Fences(domain), locking.ArrayLocks(distribution, owners)
         self._comm, self._periodic, self._block = comm, halo.periodic, distribution.block_of(comm.rank)
-        padded: NDArray[Any] = np.ndarray(
-            distribution.padded_shape(comm.rank), self.dtype, memoryview(domain.memory.view)
-        )
-        if domain.observer is not None and (watched := domain.observer.note("watched", padded)) is not None:
-            padded = watched
+        shape = distribution.padded_shape(comm.rank)
+        if on_gpu:
+            padded = on_gpu.view(own[: distribution.padded_bytes(comm.rank)], shape, self.dtype)
+        else:
+            padded = np.ndarray(shape, self.dtype, memoryview(domain.memory.view))
+            if library:
+                padded = library.from_numpy(padded)
+            elif domain.observer is not None and (watched := domain.observer.note("watched", padded)) is not None:
+                padded = watched
         inside = tuple(slice(width, length - width) for width, length in zip(halo.ghosts, padded.shape, strict=True))
-        self._views: tuple[NDArray[Any], NDArray[Any]] | None = padded, padded[inside]
-        self._holder = Holder(domain, "array", self._locks.wait_for_releases)
+        self._views: tuple[Any, Any] | None = padded, padded[inside]
         self._ghosts: Ghosts | None = None
         if mailbox:
             counters = Counters(domain)
             counters.replace(2)
-            self._ghosts = agree(comm, lambda: Ghosts(distribution, counters, halo.periodic, mailbox))
+            self._ghosts = agree(comm, lambda: Ghosts(distribution, counters, halo.periodic, mailbox, self._device))
+        self._leave = functools.partial(_leave, self._locks, self._device, self._ghosts)
+        self._holder = Holder(domain, "array", self._leave)
 
     @property
     def comm(self) -> MPI.Intracomm:
@@ -196,22 +231,22 @@ class GlobalArray(Writable, FastPath):
         return self._distribution.grid
 
     @property
-    def local(self) -> NDArray[Any]:
+    def local(self) -> Any:
         """A view of this rank's block. Assigning to it fills the block."""
         return self._own_views()[1]
 
     @local.setter
     def local(self, values: ArrayLike) -> None:
-        self.local[...] = values
+        self._fill(self.local, values)
 
     @property
-    def padded(self) -> NDArray[Any]:
+    def padded(self) -> Any:
         """A view of this rank's block with its halo of ghost cells."""
         return self._own_views()[0]
 
     @padded.setter
     def padded(self, values: ArrayLike) -> None:
-        self.padded[...] = values
+        self._fill(self.padded, values)
 
     @property
     def local_slices(self) -> tuple[slice, ...]:
@@ -256,7 +291,8 @@ class GlobalArray(Writable, FastPath):
         """Collective: `op.reduce(self, axis)` on all ranks, after a `sync`. The order must not matter to `op`."""
         self.sync()
         with together(comm := self._domain.team.comm):
-            return collective_reduce.reduce(self._distribution, self.local, op, axis, comm)
+            result = collective_reduce.reduce(self._distribution, self.local, op, axis, comm)
+        return self._library.from_numpy(np.asarray(result)) if self._library else result
 
     @polling
     def wait_until(self, index: Any, condition: Callable[[Any], Any], timeout: float | None = None) -> Any:
@@ -265,7 +301,7 @@ class GlobalArray(Writable, FastPath):
 
         def look() -> list[Any]:
             values = self[index]
-            if np.all(condition(values)):
+            if np.all(on_host(condition(values))):
                 return [values]
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"after {timeout} s, the condition is not true of {values}")
@@ -278,6 +314,11 @@ class GlobalArray(Writable, FastPath):
         self._domain.require_open()
         self._domain.team.poll()
         self._buffer.settle()
+        try:
+            if self._device:
+                self._device.wait()
+        except (IndexError, MPI.Exception) as error:
+            self._fences.cross(error)
         self._fences.cross()
 
     def update_ghosts(self) -> None:
@@ -314,6 +355,8 @@ class GlobalArray(Writable, FastPath):
     def reader(self) -> Reader:
         """An object that reads this array, and that worker processes can use: after a fork, or pickled."""
         self._domain.require_open()
+        if self._domain.peers.any_device:
+            raise Error(MPI.ERR_UNSUPPORTED_OPERATION, "worker processes cannot read an array that is on GPUs")
         self._holder.admit_workers()
         return Reader(self._distribution, self._holder, self._buffer)
 
@@ -327,7 +370,7 @@ class GlobalArray(Writable, FastPath):
         """Hold a mutex on the whole array, or on the rows that `index` touches. It binds only those who take one."""
         self._domain.require_open()
         self._settle()
-        with self._locks.whole() if index is None else self._locks.rows(index):
+        with self._locks.whole() if index is None else self._locks.rows(on_host(index)):
             try:
                 yield
             finally:
@@ -338,7 +381,9 @@ class GlobalArray(Writable, FastPath):
         if self._views and not MPI.Is_finalized():
             self._domain.require_open()
             self._holder.free(self._check_free)
-        self._views = None
+        self._views, device, self._device = None, self._device, None
+        if device:
+            device.end()
 
     def __enter__(self) -> Self:
         return self
@@ -356,7 +401,7 @@ class GlobalArray(Writable, FastPath):
     def __reduce__(self) -> NoReturn:
         raise TypeError("a GlobalArray cannot be pickled or copied; its `reader()` can, and `array[:]` has its values")
 
-    def _own_views(self) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _own_views(self) -> tuple[Any, Any]:
         views = self._views
         if not views:
             raise Error(MPI.ERR_WIN, "the array has been freed")
@@ -365,16 +410,41 @@ class GlobalArray(Writable, FastPath):
             self._buffer.settle()
         return views
 
-    def _overlaps_own(self, array: NDArray[Any]) -> bool:
-        return np.may_share_memory(array, (self._views or self._own_views())[0])
+    def _fill(self, view: Any, values: Any) -> None:
+        library = self._library
+        if library is None:
+            view[...] = on_host(values)
+        elif values is not view:  # as it is after `+=`
+            library.assign(view, self._in_library(library, self._operand(values), tuple(view.shape)))
+
+    def _overlaps_own(self, array: Any) -> bool:
+        if isinstance(array, np.ndarray):
+            padded = (self._views or self._own_views())[0]
+            return not self._device and np.may_share_memory(array, on_host(padded) if self._library else padded)
+        return bool(self._device and (library := library_of(array)) and self._device.holds(library.address_of(array)))
 
     def _whole(self, boundary: bool) -> Any:
-        return WithBoundary(self._distribution, self._owners) if boundary else self
+        """For files: the array with NumPy's results."""
+        if boundary:
+            return WithBoundary(self._distribution, self._owners)
+        return Alias(self._distribution, self._owners) if self._library else self
 
     def _settle(self) -> None:
         """A method, since the body of a generator runs without the package lock."""
         self._buffer.settle()
+        if self._device:
+            self._device.wait()
 
     def _check_free(self) -> None:
         self._buffer.settle()
         self._locks.check_free()
+        self._leave()
+
+
+def _leave(locks: locking.ArrayLocks, device: DeviceBlock | None, ghosts: Ghosts | None) -> None:
+    """Finish what this rank has under way, before its array ends."""
+    locks.wait_for_releases()
+    if device:
+        device.close()
+        if ghosts:
+            ghosts.end_stream_waits()

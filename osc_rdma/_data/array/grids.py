@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from osc_rdma._data.libraries import as_dtype
+
 _T = TypeVar("_T")
 
 
@@ -21,7 +23,7 @@ class Halo(NamedTuple):
 
 
 def checked_form(shape: Any, dtype: DTypeLike) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    kind = np.dtype(dtype)
+    kind = np.dtype(as_dtype(dtype))
     if kind.hasobject or kind.subdtype or not kind.itemsize:
         raise TypeError(f"a GlobalArray needs elements of a fixed size, without objects or a shape, not {kind}")
     lengths = np.broadcast_to(np.empty((), kind), shape).shape

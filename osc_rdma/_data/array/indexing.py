@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from osc_rdma._data.array.distribution import Distribution
 from osc_rdma._data.array.selection import Selection, select
 from osc_rdma._data.array.slabs import SLAB_BYTES, Slab, slabs
+from osc_rdma._data.libraries import on_host
 
 _STRETCH = 65536  # elements of a mask that are searched at a time
 _NEW, _POINTS = -1, -2  # in place of an axis of the array, for one of the result
@@ -26,7 +27,7 @@ Parts = Iterable[tuple[Slab, Selection]]
 
 def resolve(distribution: Distribution, index: Any, whole: bool) -> tuple[tuple[int, ...], Parts]:
     """The result's shape, and its parts. With `whole`, the caller needs no temporaries, so a part may be large."""
-    selection = select(distribution, index)
+    selection = select(distribution, index) or select(distribution, index := on_host(index))
     if selection and (whole or selection.nbytes <= SLAB_BYTES):
         return selection.shape, [((...,), selection)]
     general = Index(distribution.shape, index, is_checked=selection is not None)
@@ -35,8 +36,8 @@ def resolve(distribution: Distribution, index: Any, whole: bool) -> tuple[tuple[
 
 def coordinates(lengths: tuple[int, ...], index: Any, least: int) -> tuple[tuple[int, ...], list[NDArray[np.int64]]]:
     """The result's shape and `Index.coordinates`, for as many first axes as the index names, and `least` at least."""
-    entries = index if isinstance(index, tuple) else (index,)
-    general = Index(lengths[: max(sum(_axes_named(_entry(each)) for each in entries), least)], index)
+    entries = on_host(index if isinstance(index, tuple) else (index,))
+    general = Index(lengths[: max(sum(_axes_named(_entry(each)) for each in entries), least)], entries)
     return general.shape, general.coordinates()
 
 
@@ -122,6 +123,11 @@ class Index:
                 if axis >= 0:
                     ranges[axis] = ranges[axis][part]
             yield slab, Selection.of(distribution, ranges, self._picks_in(slab), self._place)
+
+    def at_once(self, distribution: Distribution) -> tuple[Selection, tuple[int, ...], int]:
+        """For an index with arrays: one selection of all, the result's shape, and the first of the points' axes there."""
+        picks = self._picks_in(tuple(slice(0, length) for length in self.shape))
+        return Selection.of(distribution, self._ranges, picks, self._place), self.shape, self._axes.index(_POINTS)
 
     def _picks_in(self, slab: Slab) -> dict[int, NDArray[np.int64]]:
         points = tuple(part for axis, part in zip(self._axes, slab, strict=False) if axis == _POINTS)

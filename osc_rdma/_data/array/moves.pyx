@@ -5,10 +5,11 @@ such narrow boxes take turns, and a line is fetched once for all of them.
 """
 
 cimport cython
+from cpython.ref cimport PyObject
 
 from osc_rdma._data.array.distribution cimport MOST_AXES
 from osc_rdma._data.array.strides cimport Level, Stride, cover_box
-from osc_rdma._datatypes.layout cimport Cursor, Span, contiguous, copy_span, pack, rewind, unpack
+from osc_rdma._datatypes.layout cimport Cursor, contiguous, copy_span, pack, rewind, unpack
 
 import math
 
@@ -47,6 +48,17 @@ cdef int cover(Span *span, Level *levels, i64 itemsize, lengths, side) except -1
         step *= shape[axis]
     cover_box(span, levels, offset, itemsize, strides, len(shape))
     return 0
+
+
+cdef void spans_of(move, Span *to, i64 to_shift, Span *source, i64 source_shift) noexcept:
+    """For a move that the processor can't run."""
+    shift(to, &(<Move>move).to, to_shift, move)
+    shift(source, &(<Move>move).source, source_shift, move)
+
+
+cdef inline void shift(Span *span, const Span *planned, i64 by, owner) noexcept:
+    span[0], span.owner = planned[0], <PyObject *>owner
+    span.address, span.low, span.high = planned.address + by, planned.low + by, planned.high + by
 
 
 cdef int run_moves(list moves, i64 to_shift, i64 source_shift) except -1:

@@ -70,6 +70,13 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or elements.is_bfloat16(dtype)
 
 
+@functools.cache
+def converts_plainly(given: np.dtype[Any], dtype: np.dtype[Any]) -> bool:
+    """Whether any library on a GPU has `dtype`, and every value becomes one of that: exactly, or as a rounded float."""
+    is_common = dtype.isnative and dtype.char in "?bhilBHILefdFD" and not elements.is_user_defined(dtype)
+    return given == dtype or (is_common and (np.can_cast(given, dtype) or (is_float(given) and is_float(dtype))))
+
+
 def swap_of(dtype: np.dtype[Any]) -> tuple[int, int]:
     """Floats are compared by their bits, as unsigned integers."""
     if not (dtype.kind in "biu" or is_float(dtype)) or dtype.itemsize > 8:

@@ -158,7 +158,7 @@ cdef inline bint fill(Entry *entries, i64 count, i64 first_offset, int first_own
 
 cdef inline bint carries_values(const Transfer *whole, i64 length) noexcept:
     """Values no larger than their places are sorted instead of those, which saves a pass."""
-    return whole.kind == APPLY and not whole.result.bytes and length <= <i64>sizeof(i64)
+    return whole.kind == APPLY and not (whole.result.bytes or whole.source.device) and length <= <i64>sizeof(i64)
 
 
 cdef void sort_places(Batch batch, const Entry *entries, i64 count, const i64 *firsts, i64 first, i64 step) noexcept:

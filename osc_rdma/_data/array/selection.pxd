@@ -15,6 +15,7 @@ cdef class Selection:
     cdef Distribution distribution
     cdef Along[MOST_AXES] along
     cdef i64 points, point_stride
+    cdef int place     # the axis before which the points come
     cdef list picks    # their arrays; None if the selection is a box
     cdef readonly i64 nbytes
     cdef int ndim      # of the result, where `select` has made the selection
@@ -25,6 +26,7 @@ cdef class Selection:
 
 
 cdef i64 read_integer(entry, const Parts *parts) except -2
+cdef Selection pack(Selection self, int place)
 cpdef Selection select(Distribution distribution, index)
 
 

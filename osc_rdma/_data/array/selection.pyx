@@ -96,6 +96,7 @@ cdef Selection pack(Selection self, int place):
     """Work out the strides of the packed values."""
     cdef i64 size = self.distribution.itemsize
     cdef int axis
+    self.place = place
     for axis in range(self.distribution.ndim - 1, -1, -1):
         self.along[axis].stride = size
         size *= self.along[axis].count

@@ -22,47 +22,59 @@ def is_defined(int op, int type):
     return allows(Operator(op, type, 0))
 
 
-cpdef int start(Access access, Selection selection, cnp.ndarray source, cnp.ndarray result, tuple operator=None,
+cdef class OnDevice:
+    """A packed array on a GPU, which device_block.pyx makes."""
+
+
+cpdef int start(Access access, Selection selection, source, result, tuple operator=None,
                 cnp.ndarray compare=None) except -1:
-    """Begin a put, a get, or with `operator` (its number, and the type's) an accumulate. The arrays are packed."""
+    """Begin a put, a get, or with `operator` (its number, and the type's) an accumulate.
+
+    The arrays are packed. `source` and `result` are NumPy's, `OnDevice` or None.
+    """
     cdef Transfer transfer
     cdef Share[MOST_AXES] shares
-    cdef i64 size = selection.nbytes
-    if not size:
+    cdef Span sources, results, compares
+    if not selection.nbytes:
         return 0
-    cdef i64 source_address = address_of(source, selection), result_address = address_of(result, selection)
     cdef Kind kind = ACCUMULATE if operator else GET if source is None else PUT
     arrays = source, result, compare
+    cover(&sources, source, selection, arrays)
+    cover(&results, result, selection, arrays)
     if operator:
         transfer.operator = Operator(operator[0], operator[1], 0)
     if selection.picks is not None or compare is not None:  # a swap of several elements needs listed offsets
         begin_transfer(&transfer, kind, NULL)
         contiguous(&transfer.target, 0, 0, NULL)
-        contiguous(&transfer.source, source_address, size if source_address else 0, <PyObject *>arrays)
-        contiguous(&transfer.result, result_address, size if result_address else 0, <PyObject *>arrays)
-        transfer.compare = <char *>address_of(compare, selection)
+        cover(&compares, compare, selection, arrays)
+        transfer.source, transfer.result, transfer.compare = sources, results, <char *>compares.address
         if operator:
             transfer.kind, transfer.handler = APPLY, SCATTERED_ACCUMULATE
         return start_points(access, selection, &transfer)
     first_shares(selection, shares)
     while True:
         begin_transfer(&transfer, kind, NULL)
-        start_box(access, selection, shares, &transfer, arrays, source_address, result_address)
+        start_box(access, selection, shares, &transfer, arrays, &sources, &results)
         if not next_shares(selection, shares):
             return 0
 
 
-cdef inline i64 address_of(cnp.ndarray array, Selection selection) except -1:
+cdef inline int cover(Span *span, array, Selection selection, owner) except -1:
+    contiguous(span, 0, 0, <PyObject *>owner)
     if array is None:
         return 0
-    if not cnp.PyArray_IS_C_CONTIGUOUS(array) or cnp.PyArray_NBYTES(array) != selection.nbytes:
+    if type(array) is OnDevice:
+        span[0], span.owner = (<OnDevice>array).span, <PyObject *>owner
+    elif cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray?>array):
+        contiguous(span, <i64>cnp.PyArray_DATA(<cnp.ndarray>array), cnp.PyArray_NBYTES(<cnp.ndarray>array), span.owner)
+    if span.bytes != selection.nbytes:
         raise IndexError("a mask has changed during the access")
-    return <i64>cnp.PyArray_DATA(array)
+    return 0
 
 
-cdef int start_box(Access access, Selection selection, const Share *shares, Transfer *transfer, arrays, i64 source,
-                   i64 result) except -1:
-    """The part of the box that lies in one block. The last two are the packed arrays' addresses, or 0."""
+cdef int start_box(Access access, Selection selection, const Share *shares, Transfer *transfer, arrays,
+                   const Span *source, const Span *result) except -1:
+    """The part of the box that lies in one block. The last two are the packed arrays, and may have no bytes."""
     cdef Stride[MOST_AXES] remote, local
     cdef int ndim = selection.distribution.ndim, owner = 0, depth = 0, number
     cdef i64 itemsize = selection.distribution.itemsize, step = itemsize, offset = 0, place = 0
@@ -81,9 +93,11 @@ cdef int start_box(Access access, Selection selection, const Share *shares, Tran
     cdef Level *levels = <Level *><char *>shapes
     held = arrays, shapes
     cover_box(&transfer.target, levels, offset, itemsize, remote, ndim)
-    if source:
-        cover_box(&transfer.source, levels + depth, source + place, itemsize, local, ndim)
-    if result:  # which has the same shapes
-        cover_box(&transfer.result, levels + depth, result + place, itemsize, local, ndim)
+    if source.bytes:
+        cover_box(&transfer.source, levels + depth, source.address + place, itemsize, local, ndim)
+        transfer.source.device, transfer.source.stream = source.device, source.stream
+    if result.bytes:  # which has the same shapes
+        cover_box(&transfer.result, levels + depth, result.address + place, itemsize, local, ndim)
+        transfer.result.device, transfer.result.stream = result.device, result.stream
     transfer.source.owner = transfer.result.owner = transfer.target.owner = <PyObject *>held
     return access.start(owner, transfer)

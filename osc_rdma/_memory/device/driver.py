@@ -17,7 +17,7 @@ from mpi4py import MPI
 
 from osc_rdma._system.errors import Error
 
-KERNELS = b"osc_copy_layout", b"osc_copy_list", b"osc_accumulate"  # in the order of timeline.pxd
+KERNELS = b"osc_copy_layout osc_copy_list osc_accumulate osc_gather osc_scatter".split()  # as in timeline.pxd
 _HERE = Path(__file__).parent
 _HEADERS = _HERE / "jobs.h", _HERE.parents[1] / "_datatypes" / "elements.h"
 # Without contraction, results equal the processor's.

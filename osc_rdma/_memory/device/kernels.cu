@@ -180,17 +180,14 @@ template <class Word> static u64 swap_in(const osc_job &job, i64 address, Bits v
 template <class T> static bool adds_exactly(T value) { return true; }
 template <> bool adds_exactly(float value) { return value >= 0x1p-100f || value <= -0x1p-100f; }
 
-template <class T> static void add_all(const osc_job &job) {
-    FOR_EACH(position, job.bytes, sizeof(T)) {
-        i64 address = locate(job.target, position);
-        T value = *at<T>(locate(job.source, position));
-        if (!adds_exactly(value))
-            store(job.result, position, 4, 4, swap_in<unsigned>(job, address, bits_of((float)value), 0));
-        else if (job.result.address)
-            *at<T>(locate(job.result, position)) = atomicAdd_system(at<T>(address), value);
-        else
-            atomicAdd_system(at<T>(address), value);
-    }
+template <class T> static void add(const osc_job &job, i64 address, i64 position) {
+    T value = *at<T>(locate(job.source, position));
+    if (!adds_exactly(value))
+        store(job.result, position, 4, 4, swap_in<unsigned>(job, address, bits_of((float)value), 0));
+    else if (job.result.address)
+        *at<T>(locate(job.result, position)) = atomicAdd_system(at<T>(address), value);
+    else
+        atomicAdd_system(at<T>(address), value);
 }
 
 // Of two values that are equal, or unordered, the one with the lower index wins.
@@ -209,9 +206,8 @@ static void update_pair(const osc_job &job, i64 position, int unit) {
     store(job.result, position + size, job.index_size, unit, old_index);
 }
 
-static void update(const osc_job &job, i64 position, int unit) {
+static void update(const osc_job &job, i64 address, i64 position, int unit) {
     int size = job.type_size;
-    i64 address = locate(job.target, position);
     Bits value = load(job.source, position, size, unit), compare = load({job.compare}, position, size, 1), old;
     if (size <= 8 && !(address & (size - 1))) {
         old = size == 8 ? swap_in<u64>(job, address, value, compare) : swap_in<unsigned>(job, address, value, compare);
@@ -222,17 +218,72 @@ static void update(const osc_job &job, i64 position, int unit) {
     store(job.result, position, size, unit, old);
 }
 
-// Aligned elements of up to 8 bytes change atomically. For any other, and for pairs, the caller holds a lock.
-extern "C" __global__ void osc_accumulate(osc_job job, osc_signal signal) {
+// `each(step, work)` calls `work(address, position)` for this thread's elements. So each operator has a loop of its own.
+template <class Each> static void accumulate(const osc_job &job, Each each) {
     int bits = job.unit | job.type_size | job.index_size | 8, unit = bits & -bits;
     bool adds = job.op == OP_SUM && unit == job.type_size && unit >= 4;
-    if (adds && job.type == TYPE_f4) add_all<float>(job);
-    else if (adds && job.type == TYPE_f8) add_all<double>(job);
-    else if (adds && job.type <= TYPE_u8 && unit == 4) add_all<unsigned>(job);
-    else if (adds && job.type <= TYPE_u8) add_all<u64>(job);
-    else FOR_EACH(position, job.bytes, job.type_size + job.index_size) {
+    if (adds && job.type == TYPE_f4) each(4, [&](i64 to, i64 position) { add<float>(job, to, position); });
+    else if (adds && job.type == TYPE_f8) each(8, [&](i64 to, i64 position) { add<double>(job, to, position); });
+    else if (adds && job.type <= TYPE_u8 && unit == 4) each(4, [&](i64 to, i64 position) { add<unsigned>(job, to, position); });
+    else if (adds && job.type <= TYPE_u8) each(8, [&](i64 to, i64 position) { add<u64>(job, to, position); });
+    else each(job.type_size + job.index_size, [&](i64 to, i64 position) {
         if (job.index_size) update_pair(job, position, unit);
-        else update(job, position, unit);
+        else update(job, to, position, unit);
+    });
+}
+
+// Aligned elements of up to 8 bytes change atomically. For any other, and for pairs, the caller holds a lock.
+extern "C" __global__ void osc_accumulate(osc_job job, osc_signal signal) {
+    accumulate(job, [&](int step, auto work) {
+        FOR_EACH(position, job.bytes, step) work(locate(job.target, position), position);
+    });
+    finish(signal);
+}
+
+// Selections of global arrays.
+
+// The address of the piece at a packed byte; or 0, if one of its picks is out of bounds.
+static i64 locate(const osc_selection &selection, i64 position) {
+    i64 point = position / selection.point_stride % selection.points, owner = 0, element = 0;
+    for (int number = 0; number < selection.ndim; number++) {
+        const osc_axis &axis = selection.axes[number];
+        i64 index = axis.start, part = 0, first = 0, end = axis.length;
+        if (axis.picks) {
+            i64 place = axis.picks + point * axis.pick_size;
+            index = axis.pick_size == 8 ? *at<i64>(place) : *at<int>(place);
+            if (index < -axis.length || index >= axis.length) return *at<i64>(selection.refused + 8 * number) = index, 0;
+            if (index < 0) index += axis.length;
+        } else if (axis.count > 1) {
+            index += position / axis.stride % axis.count * axis.step;
+        }
+        for (i64 after = axis.parts; after - part > 1;) {
+            i64 middle = (part + after) / 2, start = *at<i64>(axis.starts + 8 * middle);
+            if (start <= index) part = middle, first = start;
+            else after = middle, end = start;
+        }
+        owner += part * axis.rank_step;
+        element = element * (end - first + 2 * axis.ghosts) + index - first + axis.ghosts;
     }
+    return *at<i64>(selection.blocks + 8 * owner) + element * selection.itemsize;
+}
+
+template <class Work> static void each_selected(const osc_selection &selection, int step, Work work) {
+    FOR_EACH(thread, selection.job.bytes / selection.length * selection.lanes, 1) {
+        i64 position = thread / selection.lanes * selection.length, address = locate(selection, position);
+        for (i64 done = thread % selection.lanes * step; address && done < selection.length; done += selection.lanes * step)
+            work(address + done, position + done);
+    }
+}
+
+// To the job's result, which is contiguous.
+extern "C" __global__ void osc_gather(osc_selection selection, osc_signal signal) {
+    const osc_job &job = selection.job;
+    each_selected(selection, job.unit, [&](i64 from, i64 position) { move(job.result.address + position, from, job.unit); });
+    finish(signal);
+}
+
+// Only for elements that change atomically, since picks may repeat.
+extern "C" __global__ void osc_scatter(osc_selection selection, osc_signal signal) {
+    accumulate(selection.job, [&](int step, auto work) { each_selected(selection, step, work); });
     finish(signal);
 }

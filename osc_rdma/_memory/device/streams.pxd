@@ -41,6 +41,7 @@ cdef class Stream:
 
     cdef i64 add_copy(self, Copy copy, owner) except -1
     cdef i64 add_job(self, Job *job, Work work) except -1
+    cdef i64 add_kernel(self, int kernel, void *argument, i64 blocks, Work work) except -1
     cdef i64 add_step(self, Callback callback, i64 address, i64 value, owner) except -1
     cdef int push(self) except -1
     cdef bint has_reached(self, i64 ticket) except -1

@@ -11,7 +11,8 @@ from libc.string cimport memcpy
 
 from osc_rdma._datatypes.layout cimport Cursor, rewind, unpack
 from osc_rdma._memory.device.timeline cimport (
-    NOT_READY, TIMELINES, begin_job, byte_operator, context_of, load_driver, poll, query, run, run_list, run_step,
+    COPY_LIST, NOT_READY, TIMELINES, begin_job, byte_operator, context_of, load_driver, poll, query, run, run_kernel,
+    run_step,
 )
 from osc_rdma._system.atomics cimport peek
 from osc_rdma._system.wait cimport ANYONE, Waiter, begin, end, pause
@@ -208,7 +209,7 @@ cdef class Stream:
         else:
             memcpy(<void *>address, self.listed, self.count * sizeof(Copy))
             self.listing.held.append(owner)
-            status = run_list(&self.timeline, address, self.count)
+            status = run_kernel(&self.timeline, COPY_LIST, &address, self.count)
         work, self.listing, self.count = self.listing, None, 0
         note(self, work, status)
         return 0
@@ -217,6 +218,11 @@ cdef class Stream:
         self.gpu.load_kernels()
         self.push()
         return note(self, work, run(&self.timeline, job))
+
+    cdef i64 add_kernel(self, int kernel, void *argument, i64 blocks, Work work) except -1:
+        self.gpu.load_kernels()
+        self.push()
+        return note(self, work, run_kernel(&self.timeline, kernel, argument, blocks))
 
     cdef i64 add_step(self, Callback callback, i64 address, i64 value, owner) except -1:
         """See `run_step`."""

@@ -4,6 +4,7 @@ from osc_rdma._system.atomics cimport i64
 cdef extern from "osc_rdma/_memory/device/jobs.h" nogil:
     enum: THREADS "OSC_THREADS"
     enum: TIMELINES "OSC_TIMELINES"
+    enum: AXES "OSC_AXES"
     ctypedef struct Side "osc_side":
         i64 address, size, extent, table
     ctypedef struct Entry "osc_entry":
@@ -16,14 +17,23 @@ cdef extern from "osc_rdma/_memory/device/jobs.h" nogil:
         int unit, op, type, index, type_size, index_size
     ctypedef struct Copy "osc_copy":
         i64 to, source "from", size
+    ctypedef struct SelectedAxis "osc_axis":
+        i64 length, parts, starts, ghosts, rank_step, start, step, count, stride, picks, pick_size
+    ctypedef struct SelectionJob "osc_selection":
+        Job job
+        i64 blocks, refused, itemsize, points, point_stride, length, lanes, ndim
+        SelectedAxis[AXES] axes
 
 cdef enum:
-    NOT_READY = 600  # the driver's status
+    NOT_READY = 600     # the driver's status
+    MOST_BLOCKS = 2048  # of threads, in a kernel that loops
 
 cdef enum:  # kernels
     COPY_LAYOUT
     COPY_LIST
     ACCUMULATE_LAYOUT
+    GATHER
+    SCATTER
     KERNELS
 
 ctypedef void (*Callback)(void *argument) noexcept nogil
@@ -54,7 +64,7 @@ cdef i64 describe(Job *job, Side *side, const Span *span, i64 shift, i64 *table,
 
 # Each returns the driver's status. After success, the work has the ticket `issued`.
 cdef int run(Timeline *timeline, Job *job) noexcept nogil
-cdef int run_list(Timeline *timeline, i64 copies, int count) noexcept nogil
+cdef int run_kernel(Timeline *timeline, int kernel, void *argument, i64 blocks) noexcept nogil
 cdef int run_step(Timeline *timeline, Callback callback, i64 address, i64 value) noexcept nogil
 
 cdef int query(Timeline *timeline) noexcept nogil

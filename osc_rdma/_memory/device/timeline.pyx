@@ -22,7 +22,6 @@ cdef extern from "osc_rdma/_datatypes/kernels.h":
 
 cdef enum:
     CHECK_EVERY = 100_000_000  # nanoseconds
-    MOST_BLOCKS = 2048
     # Bytes of a contiguous copy from which the driver's own is worth a second call: aligned to 16 bytes, and not.
     LARGE = 4194304
     LARGE_UNALIGNED = 65536
@@ -189,7 +188,7 @@ cdef inline int store_ticket(Timeline *timeline) noexcept nogil:
     return issue(timeline, cuStreamWriteValue64(timeline.stream, timeline.word, timeline.issued + 1, 0))
 
 
-cdef int launch(Timeline *timeline, int kernel, void *argument, i64 blocks) noexcept nogil:
+cdef int run_kernel(Timeline *timeline, int kernel, void *argument, i64 blocks) noexcept nogil:
     cdef Signal signal = Signal(timeline.word, timeline.issued + 1, timeline.number)
     cdef void *parameters[2]
     cdef bint has_pushed
@@ -215,11 +214,7 @@ cdef int run(Timeline *timeline, Job *job) noexcept nogil:
             job.target.address, job.source.address, job.bytes, timeline.stream)
         return leave(has_pushed, status or store_ticket(timeline))
     cdef i64 blocks = (job.bytes // (job.unit if copies else step) + THREADS - 1) // THREADS
-    return launch(timeline, COPY_LAYOUT if copies else ACCUMULATE_LAYOUT, job, min(blocks, <i64>MOST_BLOCKS))
-
-
-cdef int run_list(Timeline *timeline, i64 copies, int count) noexcept nogil:
-    return launch(timeline, COPY_LIST, &copies, count)
+    return run_kernel(timeline, COPY_LAYOUT if copies else ACCUMULATE_LAYOUT, job, min(blocks, <i64>MOST_BLOCKS))
 
 
 cdef int run_step(Timeline *timeline, Callback callback, i64 address, i64 value) noexcept nogil:
