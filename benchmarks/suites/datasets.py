@@ -31,6 +31,8 @@ ROW = np.ones(4, np.float32)
 SAMPLES: dict[str, Callable[[int], Any]] = {
     "rows": lambda number: ROW,
     "dicts of an array, a number and a name": lambda number: {"x": ROW, "y": number, "name": LABELS[number % 3]},
+}
+PICKLED: dict[str, Callable[[int], Any]] = {
     "nested dicts": lambda number: {"y": number, "more": {"tags": [number, None]}},
     "nested dicts with an array": lambda number: {"y": number, "more": {"x": ROW}},
 }
@@ -185,12 +187,14 @@ def building(window_class: type[MPI.Win], rival: Callable[[], Any], make: Callab
 def compare_building(bench: Bench, count: int) -> None:
     def compare(name: str, rival: Callable[[], Any], make: Callable[..., Any], given: Callable[[], Any]) -> None:
         trial = partial(building, rival=rival, make=lambda: make(given(), bench.comm))
-        bench.compare(Case(f"building from {count:,} samples a rank", name), trial, count=max(10_000 // count, 1))
+        bench.compare(
+            Case(f"building from {count:,} samples a rank", name), trial, count=max(10_000 // count, 1), repeats=5
+        )
 
     def pickled(sample: Callable[[int], Any]) -> bytes:
         return b"".join([pickle.dumps(each, 5) for each in map(sample, range(count))])
 
-    for name, sample in SAMPLES.items():
+    for name, sample in (SAMPLES | PICKLED if count <= 100_000 else SAMPLES).items():
         given = partial(map, sample, range(count))
         compare(
             f"from_local of {name}, beside joined pickles", partial(pickled, sample), osc_rdma.Store.from_local, given
@@ -229,5 +233,5 @@ def run(bench: Bench) -> None:
             if importlib.util.find_spec("torch"):
                 case = Case(group, f"such a batch through a DataLoader, beside {rival}")
                 bench.compare(case, partial(loading, comm=comm, rival=rival, dataset=dataset), count=1, per=STEPS)
-    for count in (1000, 1_000_000 // scale):
+    for count in (1000, 100_000 // scale, 1_000_000 // scale):
         compare_building(bench, count)

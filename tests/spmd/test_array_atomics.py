@@ -277,3 +277,20 @@ def test_different_rows_are_locked_at_once_and_an_error_releases_them():
             a.lock(len(a)).__enter__()
         with a.lock(...), a.lock([]):
             pass
+
+
+@pytest.mark.parametrize("rows", [200, 600_001])  # in blocks of the latter, neighbours share a bit
+def test_a_slice_locks_the_same_rows_as_their_numbers(rows):
+    def taken(index):
+        a.sync()
+        with a.lock(index if WORLD.rank == 0 else []):
+            a.sync()
+            table = bytes(memoryview(a._domain.memory.view)[a.local.nbytes : -8])
+            a.sync()
+        return table
+
+    with GlobalArray(rows * WORLD.size, "u1") as a:
+        for stretch in (slice(0), slice(63, 65), slice(rows - 130, rows + 129), slice(-1, None)):
+            numbers = np.arange(*stretch.indices(len(a)))
+            assert (table := taken(stretch)) == taken(numbers[::-1])
+            assert any(table) == (WORLD.rank in a.owner(numbers))

@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import tempfile
+from collections import UserList
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,10 @@ import pytest
 from mpi4py import MPI
 from numpy.lib import format as npy
 from numpy.testing import assert_array_equal
-from support.arrays import is_slow
 from support.windows import WORLD, fails_with
 
 from osc_rdma import GlobalArray
+from osc_rdma._data import sources
 
 CUBE = np.arange(5 * 7 * 3).reshape(5, 7, 3)
 
@@ -77,8 +78,9 @@ def test_fields_of_any_name_and_byte_order_load(path):
         assert (a.dtype.names, a.dtype.isnative, a[:].tolist()) == (whole.dtype.names, True, whole.tolist())
 
 
-def test_a_large_array_comes_back_on_fewer_ranks_and_in_the_other_order(path):
-    whole = np.arange(3 * (1000 if is_slow() else 1_200_001), dtype="f8").reshape(3, -1)
+def test_an_array_of_many_slabs_comes_back_on_fewer_ranks_and_in_the_other_order(path, monkeypatch):
+    monkeypatch.setattr(sources, "_SLAB_BYTES", 4096)  # less than a row
+    whole = np.arange(3 * 601, dtype="f8").reshape(3, -1)
     with spread(whole) as a:
         a.save(path)
     if WORLD.rank == 0:
@@ -178,6 +180,37 @@ def test_a_numpy_array_is_a_source_and_a_target_of_each_rank(source):
     with GlobalArray.from_array(source) as a:
         a.write_to(target := np.zeros_like(source))
     assert_array_equal(target, source)
+
+
+class Axis(UserList):
+    """As netCDF's: one that is empty at first is unlimited."""
+
+    def isunlimited(self):
+        return not self
+
+
+class Growing:
+    dtype = CUBE.dtype
+
+    def __init__(self, shape):
+        self.shape, self.values = shape, np.zeros_like(CUBE)
+
+    def get_dims(self):
+        return [Axis(range(length)) for length in self.shape]
+
+    def __getitem__(self, slab):
+        return self.values[slab]
+
+    def __setitem__(self, slab, values):
+        self.values[slab] = values
+
+
+def test_only_an_unlimited_axis_of_a_target_may_be_too_short():
+    with spread(CUBE) as a:
+        a.write_to(target := Growing((0, 7, 3)))
+        with pytest.raises(ValueError, match="the target has the shape"):
+            a.write_to(Growing((0, 6, 3)))
+    assert_array_equal(target[...], CUBE)
 
 
 def test_a_source_or_a_target_that_is_bad_on_one_rank_fails_on_all():

@@ -188,16 +188,6 @@ def pickling_by(dumps, loads):
         MPI.pickle.__init__()
 
 
-def test_the_programs_pickler_takes_functions_and_leaves_large_arrays_shared():
-    cloudpickle = pytest.importorskip("numba.cloudpickle")
-    table = ARRAYS["large"]
-    with pickling_by(cloudpickle.dumps, cloudpickle.loads):
-        look_up, masked = osc_rdma.share((lambda: table, np.ma.masked_less(table + 1, 3)))
-    assert_array_equal(look_up(), table)
-    assert masked[:3].tolist() == [None, None, 3]
-    assert all(is_shared(each.ctypes.data) and each.flags.writeable for each in (look_up(), masked.data, masked.mask))
-
-
 def test_the_programs_pickler_need_not_be_a_pickle():
     with pickling_by(lambda obj: json.dumps(obj).encode(), lambda data: json.loads(bytes(data))):
         assert osc_rdma.share((1, WORLD.rank)) == WORLD.bcast((1, WORLD.rank)) == [1, 0]

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import ctypes
 import pickle
 import threading
 import types
@@ -190,6 +191,9 @@ IRREGULAR = {
     "a missing number": [1, 2, None],
     "a large number": [1, 2, 2**70],
     "scalars": [np.float32(1), np.float32(2), np.int8(3)],
+    "kinds of number": [1, np.int64(2), 0.5],
+    "kinds of sequence": [[(1, 2)], ([3, 4],), None],
+    "lists of words": [["a", "bc"], ("de", ""), ["horse"]],
     "an empty list": [[1, 2], [3], []],
     "tuples": [(1, 2), (3,), ("a", 4)],
     "inexact lists": [[2**53 + 1, 0.5], [2**63 + 1, -1], [1, "a"]],
@@ -222,10 +226,11 @@ def test_a_field_that_is_not_regular_keeps_its_values_and_types(where):
         [(1, [2.0]), (3, [4.0]), (1,)],
         [{"a": 1}, {"a": 2}, {"b": "x"}],
         [collections.Counter("a"), collections.Counter("aa"), collections.Counter("b")],
+        [collections.OrderedDict(a=1, b=2), collections.OrderedDict(b=3, a=4), {"c": 5}],
         [[1, 2], [3, 4], (5, 6)],
         [{}, {}, None],
     ],
-    ids=["lengths", "keys", "counters", "containers", "nothing"],
+    ids=["lengths", "keys", "counters", "orders", "containers", "nothing"],
 )
 def test_samples_with_different_fields_are_kept_whole(samples):
     with Store.from_dataset(samples) as store:
@@ -251,6 +256,17 @@ def test_regular_values_come_back_as_arrays_scalars_and_strings():
         arrays = {"no axes": np.array(1), "list": np.array([3]), "view": np.array([97], "u1")}
         assert_equal(store[-2], {"number": np.int64(2), "name": "dog", "code": b"ab", **arrays})
         assert [each.values.tolist() for each in store.take([0, 1]).values()][2:4] == [[1, 2, 3], ["cat", "dog"]]
+
+
+def test_sequences_and_buffers_of_numbers_come_back_as_arrays():
+    with Store.from_local([(collections.deque([1, 2]), (ctypes.c_int64 * 2)(1, 2), range(1, 3))]) as store:
+        assert_equal(store[-1], (np.array([1, 2]),) * 3)
+
+
+def test_one_long_text_does_not_pad_the_others_of_its_list():
+    words = ["a"] * 1000 + ["b" * 10_000]
+    with Store.from_local([words]) as store:
+        assert store[-1] == words
 
 
 def test_long_columns_survive_their_growth_and_a_late_change():
@@ -282,6 +298,7 @@ def test_columns_give_the_samples_of_their_rows(owners):
     ragged = np.arange(20, dtype="i2").reshape(10, 2), np.array([1, 3, 3, 4, 9], "u1")
     columns = {
         "y": table[:, 0],
+        "masked numbers": np.ma.masked_greater(table[:, :1], 5),
         "rows": table.reshape(4, 3, 2),
         "strided": table[:, ::2],
         "no elements": np.zeros((4, 0, 2)),

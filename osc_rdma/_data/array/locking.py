@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import math
 import threading
 from collections.abc import Iterator
@@ -31,9 +30,10 @@ from osc_rdma._system.package_lock import locked_methods
 from osc_rdma._system.signals import Deferral
 from osc_rdma._system.wait import until
 
-_Bits = dict[int, int]  # a mask for each word, which is numbered over the memories of all ranks; in rising order
+_Bits = tuple[NDArray[np.int64], NDArray[np.uint64]]  # rising words, numbered over all ranks' memories; their masks
 
 _WORD = np.dtype(np.uint64)
+_ALL = ~np.uint64(0)
 _FEW_ROWS = 1 << 19  # of a block: they take a table of 64 KiB
 _BYTES_A_BIT = 128  # in a block with more rows, where short ones share a bit
 _BEING_MARKED, _MARKED = 1, 2
@@ -63,7 +63,7 @@ class ArrayLocks:
         self._distribution, self._owners, self._domain = distribution, owners, owners.domain
         self._locks, self._thread_lock, self._depth = Locks(owners.domain), threading.RLock(), 0
         self._mutex_holder = 0  # a thread
-        self._held: dict[int, _Bits] = {}  # by thread
+        self._held: dict[int, dict[int, list[_Bits]]] = {}  # by thread, and by call
         self.wait_for_releases = self._locks.wait_for_releases
 
     def whole(self) -> contextlib.AbstractContextManager[None]:
@@ -80,7 +80,7 @@ class ArrayLocks:
         return self._bits(wanted)
 
     def check_free(self) -> None:
-        if self._depth or any(self._held.values()):
+        if self._depth or self._held:
             raise Error(MPI.ERR_RMA_SYNC, "an epoch is open: the array's lock is held")
         self._locks.release_mutex()  # after an interrupt
         self._locks.wait_for_releases()
@@ -93,7 +93,7 @@ class ArrayLocks:
                 if self._depth == 1:
                     self._take_mutex()
                 if with_rows and self._depth == 1 and self._mark():
-                    with self._bits(self._all_bits()):
+                    with self._bits(self._bits_between(0, self._distribution.shape[0])):
                         yield
                 else:
                     yield
@@ -125,71 +125,86 @@ class ArrayLocks:
 
     @functools.cached_property
     def _tables(self) -> tuple[NDArray[np.int64], ...]:
-        """For each part of the rows: the first word of its table, and `_table_form`."""
+        """For each part of the rows: the number of its table's first bit, and the shift from a row to its bit."""
         parts = np.arange(self._distribution.grid[0])
         words, shifts = np.transpose([_table_form(self._distribution, part) for part in parts.tolist()])
-        return self._ends[self._distribution.rank_at([parts])] - 1 - words, words, shifts
-
-    def _all_bits(self) -> _Bits:
-        tables = (range(first, first + words) for first, words, _ in zip(*self._tables, strict=True))
-        return dict.fromkeys(itertools.chain(*tables), (1 << 64) - 1)
+        return 64 * (self._ends[self._distribution.rank_at([parts])] - 1 - words), shifts
 
     def _bits_of(self, index: Any) -> _Bits:
-        shape, starts, (firsts, _, shifts) = self._distribution.shape, self._distribution.starts[0], self._tables
-        is_one = (type(index) is int or isinstance(index, np.signedinteger)) and -shape[0] <= index < shape[0]
-        rows: Any = int(index) % shape[0] if is_one else np.unique(Index(shape, index).coordinates()[0])
+        shape, starts, (firsts, shifts) = self._distribution.shape, self._distribution.starts[0], self._tables
+        if (type(index) is int or isinstance(index, np.signedinteger)) and -shape[0] <= index < shape[0]:
+            part = starts.searchsorted(row := int(index) % shape[0], "right") - 1
+            word, place = divmod(int(firsts[part] + (row - starts[part] >> shifts[part])), 64)
+            return np.array([word]), np.array([1 << place], _WORD)
+        checked, first = Index(shape, index), index[0] if isinstance(index, tuple) and index else index
+        if isinstance(first, slice) and (stretch := range(shape[0])[first]).step == 1:
+            return self._bits_between(stretch.start, stretch.stop)
+        rows = np.sort(checked.coordinates()[0], None)
         parts = starts.searchsorted(rows, "right") - 1
-        numbers = 64 * firsts[parts] + ((rows - starts[parts]) >> shifts[parts])
-        if is_one:
-            return {int(numbers) // 64: 1 << int(numbers) % 64}
-        words, places = np.unique(numbers // 64, return_index=True)
-        masks = np.bitwise_or.reduceat(np.uint64(1) << (numbers % 64).astype(_WORD), places)
-        return dict(zip(words.tolist(), masks.tolist(), strict=True))
+        words, places = np.divmod(firsts[parts] + (rows - starts[parts] >> shifts[parts]), 64)
+        edges = np.flatnonzero(np.diff(words, prepend=-1))
+        return words[edges], np.bitwise_or.reduceat(np.uint64(1) << places.astype(_WORD), edges)
+
+    def _bits_between(self, start: int, stop: int) -> _Bits:
+        """Of those rows, without a number for each."""
+        starts, (firsts, shifts) = self._distribution.starts[0], self._tables
+        lows, highs = np.maximum(starts[:-1], start) - starts[:-1], np.minimum(starts[1:], stop) - starts[:-1]
+        lows, lasts = ((firsts + (each >> shifts))[lows < highs] for each in (lows, highs - 1))
+        ends = np.cumsum(counts := lasts // 64 - lows // 64 + 1)
+        words = np.arange(counts.sum()) + np.repeat(lasts // 64 + 1 - ends, counts)
+        masks = np.full(len(words), _ALL)
+        masks[ends - counts] &= _ALL << (lows % 64).astype(_WORD)
+        masks[ends - 1] &= _ALL >> (63 - lasts % 64).astype(_WORD)
+        return words, masks
 
     @contextlib.contextmanager
     def _bits(self, wanted: _Bits) -> Iterator[None]:
-        taken: _Bits = {}
+        taken: list[_Bits] = []
         try:
-            while wanted and (busy := self._try(wanted, taken)):
-                self._wait_for(*busy)
+            while busy := self._try(wanted, taken):
+                bit, wanted = busy
+                self._wait_for(int(wanted[0][0]), bit)
             yield
         finally:
-            if taken:
-                self._release(taken)
+            self._release(taken)
 
-    def _try(self, wanted: _Bits, taken: _Bits) -> tuple[int, int] | None:
-        """Add to `taken` those that this thread lacks, up to the first that is another's. Return that word and bit."""
+    def _try(self, wanted: _Bits, taken: list[_Bits]) -> tuple[int, _Bits] | None:
+        """Add to `taken` those that this thread lacks, up to the first that is another's. Return that, and the rest."""
+        (words, masks), thread = wanted, threading.get_ident()
         with Deferral():  # a bit that was taken, but not noted, would stay so for good
-            held = self._held.setdefault(threading.get_ident(), {})
-            lacking = {word: rest for word, mask in wanted.items() if (rest := mask & ~held.get(word, 0))}
-            olds = self._words.fetch_op(*_arrays_of(lacking), np.bitwise_or).tolist() if lacking else []
-            busy, surplus = None, {}
-            for (word, mask), old in zip(lacking.items(), olds, strict=True):
-                kept = 0 if busy else mask
-                if not busy and (others := mask & old):
-                    busy = word, others & -others
-                    kept &= busy[1] - 1
-                if kept:
-                    held[word], taken[word] = held.get(word, 0) | kept, taken.get(word, 0) | kept
-                if extra := mask & ~old & ~kept:
-                    surplus[word] = extra
-            if surplus:
-                self._words.accumulate(*_arrays_of(surplus), np.bitwise_xor)
-            return busy
+            olds = self._words.fetch_op(words, masks, np.bitwise_or)
+            (calls := self._held.setdefault(thread, {}))[id(taken)] = taken
+            if np.count_nonzero(others := olds & masks):
+                for bits in (bits for call in calls.values() if call is not taken for bits in call):
+                    masks = _without((words, masks), bits)
+                others &= masks
+            if not np.count_nonzero(others):
+                taken.append((words, masks))
+                return None
+            at = int(np.flatnonzero(others)[0])
+            bit, kept, rest = int(others[at]) & -int(others[at]), masks[: at + 1].copy(), masks[at:].copy()
+            kept[-1] &= np.uint64(bit - 1)
+            rest[0] ^= kept[-1]
+            taken.append((words[: at + 1].copy(), kept))
+            self._words.accumulate(words[at:], rest & ~olds[at:], np.bitwise_xor)
+            return bit, (words[at:], rest)
 
     def _wait_for(self, word: int, bit: int) -> None:
         until(lambda: not int(self._words.fetch_op(word, 0, np.bitwise_or)) & bit, self._domain.team)
 
-    def _release(self, taken: _Bits) -> None:
+    def _release(self, taken: list[_Bits]) -> None:
         with Deferral():
-            held = self._held[threading.get_ident()]
-            for word, mask in taken.items():
-                if rest := held.pop(word) & ~mask:
-                    held[word] = rest
+            held = self._held.get(thread := threading.get_ident(), {})
+            held.pop(id(taken), None)
             if not held:
-                del self._held[threading.get_ident()]
-            self._words.accumulate(*_arrays_of(taken), np.bitwise_xor)
+                self._held.pop(thread, None)
+            for bits in taken:
+                self._words.accumulate(*bits, np.bitwise_xor)
 
 
-def _arrays_of(bits: _Bits) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
-    return np.fromiter(bits, np.int64), np.fromiter(bits.values(), _WORD)
+def _without(bits: _Bits, others: _Bits) -> NDArray[np.uint64]:
+    """The masks of `bits`, less the `others`."""
+    masks = bits[1].copy()
+    _, own, theirs = np.intersect1d(bits[0], others[0], assume_unique=True, return_indices=True)
+    masks[own] &= ~others[1][theirs]
+    return masks

@@ -1,4 +1,4 @@
-"""A GlobalArray from and to zarr and HDF5."""
+"""A GlobalArray from and to zarr and HDF5, and their arrays in a Store."""
 
 import sys
 from pathlib import Path
@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from support.reporting import finish
 from support.windows import WORLD
 
-from osc_rdma import GlobalArray
+from osc_rdma import GlobalArray, Store
 
 folder, whole = Path(sys.argv[1]), np.arange(23 * 17.0).reshape(23, 17)
 if WORLD.rank == 0:
@@ -40,4 +40,19 @@ with h5py.File(folder / "in.h5") as file, GlobalArray.from_array(file["a"], grid
 
 with GlobalArray.from_array(zarr.open_array(folder / "out.zarr")) as a:
     assert_array_equal(a[:], whole)
+
+with h5py.File(folder / "in.h5") as file, Store.from_local([file, {"a": private}]) as store:
+    private[:] = 0
+    assert_array_equal([sample["a"] for sample in store], [whole] * len(store))
+
+
+def refilled():
+    for number in (1, 2):
+        private[:] = number
+        yield private, file["a"]
+
+
+with h5py.File(folder / "in.h5") as file, Store.from_local(refilled()) as store:
+    numbers, rows = (each.values for each in store.take([0, -1]))
+    assert (numbers[[0, -1], 0].tolist(), rows.tolist()) == ([1, 2], 2 * whole.tolist())
 finish()

@@ -66,6 +66,18 @@ def scipy_and_pandas():
     assert (top.x[0], column[0], is_shared(column.to_numpy().ctypes.data)) == (0, 0, True)
 
 
+def own_pickler():
+    from numba import cloudpickle
+
+    table = np.arange(MIB // 2)
+    MPI.pickle.__init__(cloudpickle.dumps, cloudpickle.loads)
+    look_up, masked = osc_rdma.share((lambda: table, np.ma.masked_less(table + 1, 3)))
+    MPI.pickle.__init__()
+    assert_array_equal(look_up(), table)
+    assert masked[:3].tolist() == [None, None, 3]
+    assert all(is_shared(each.ctypes.data) and each.flags.writeable for each in (look_up(), masked.data, masked.mask))
+
+
 def tensors():
     import torch
 
@@ -219,4 +231,4 @@ def shortage():
     assert osc_rdma.share(np.ones(1)) == 1
 
 
-play(scipy_and_pandas, tensors, from_other_formats, returned, no_communicator_leaks, over_2_gib, shortage)
+play(scipy_and_pandas, own_pickler, tensors, from_other_formats, returned, no_communicator_leaks, over_2_gib, shortage)

@@ -73,6 +73,8 @@ def tensors():
         batch = store.take(range(5))
     torch.testing.assert_close(batch["tensor"], given, rtol=0, atol=0)
     assert batch["tensor"][-1].requires_grad and batch["y"].values.tolist() == [0, 1, 2, 3, 4]
+    with Store.from_arrays(pd.DataFrame({"y": [3, 4], "label": ["cat", "horse"]}, [9, 8])) as store:
+        assert store[1] == {"y": 4, "label": "horse"}
     with Store.from_local([pd.Series([1, 2], ["a", "b"])]) as store:
         assert store[-1].to_dict() == {"a": 1, "b": 2}
 

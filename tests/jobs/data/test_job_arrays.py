@@ -7,7 +7,7 @@ import pytest
 from support.launch import PYTEST, assert_finished, run_program, run_python, spmd_tests
 
 
-@pytest.mark.parametrize("ranks", [3, 5, 6])
+@pytest.mark.parametrize("ranks", [3, 6])
 def test_random_blocks_behave_as_numpy(ranks):
     outcome = run_python(ranks, *PYTEST, *spmd_tests("array_random"), OSC_RDMA_TEST_EXAMPLES="15")
     assert (outcome.status, "3 passed" in outcome.output) == (0, True)

@@ -4,9 +4,22 @@ import pytest
 from support.launch import assert_finished, needs_torch, run_program
 
 
-@pytest.mark.parametrize("objects", ["scipy_and_pandas", pytest.param("tensors", marks=needs_torch)])
-def test_the_arrays_of_other_libraries_are_shared(objects):
-    assert_finished(run_program("sharing", 2, objects))
+def test_the_arrays_of_scipy_and_pandas_are_shared(shared):
+    assert_finished(shared.run_program("sharing", 2, "scipy_and_pandas"))
+
+
+@needs_torch
+def test_tensors_are_shared():
+    assert_finished(run_program("sharing", 2, "tensors"))
+
+
+def test_the_programs_pickler_takes_functions_and_leaves_large_arrays_shared(shared):
+    pytest.importorskip("numba")
+    assert_finished(shared.run_program("sharing", 2, "own_pickler"))
+
+
+def test_an_array_is_read_from_npy_hdf5_and_zarr_in_slabs(shared):
+    assert_finished(shared.run_program("sharing", 2, "from_other_formats"))
 
 
 @pytest.mark.alone
@@ -24,10 +37,6 @@ def test_an_object_over_2_gib_is_shared_across_hosts_with_no_private_copy():
 
 def test_a_shortage_on_one_host_raises_on_all():
     assert_finished(run_program("sharing", 2, "shortage", two_hosts=()))
-
-
-def test_an_array_is_read_from_npy_hdf5_and_zarr_in_slabs():
-    assert_finished(run_program("sharing", 2, "from_other_formats"))
 
 
 @pytest.mark.parametrize(("ranks", "kind"), [(2, "arrays"), pytest.param(1, "tensors", marks=needs_torch)])

@@ -230,7 +230,8 @@ def data_loader(method):
     import torch
 
     with data() as (store, array):
-        options = {"num_workers": 2, "multiprocessing_context": method, "shuffle": True, "batch_size": 16}
+        workers = 2 if method == "fork" else 1  # each spawned one imports PyTorch
+        options = {"num_workers": workers, "multiprocessing_context": method, "shuffle": True, "batch_size": 16}
         seen = []
         for samples in torch.utils.data.DataLoader(store, collate_fn=list, **options):
             for sample in samples:
