@@ -3,11 +3,14 @@
 | tag           | what follows                                                                   |
 | TEXT, BYTES   | the UTF-8, or the bytes                                                        |
 | ARRAY, TENSOR | NumPy's type number, the number of axes, the shape, and the elements           |
+| SCALAR        | the same, for one of NumPy's numbers                                           |
 | PICKLE        | a pickle that has no arrays                                                    |
 | WITH_ARRAYS   | a pickle, its block of arrays, a pickle of their places, and a `Trailer`       |
 """
 
 cimport cython
+from cpython.buffer cimport PyBUF_READ
+from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.string cimport memcpy, memset
 
@@ -24,12 +27,13 @@ from osc_rdma._data.share import pickling
 cnp.import_array()
 
 cdef enum:
-    TEXT, BYTES, ARRAY, TENSOR, PICKLE, WITH_ARRAYS
+    TEXT, BYTES, ARRAY, TENSOR, SCALAR, PICKLE, WITH_ARRAYS
 
 cdef enum:
     SMALL = 4096  # bytes of a pickle
 
 cdef object memmap = np.memmap, loads = pickle.loads
+cdef set NUMBERS = {np.dtype(letter).type for letter in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
 cdef cnp.dtype BYTE = np.dtype(np.uint8)
 
 
@@ -67,6 +71,8 @@ cdef class RecordWriter:
                 return add_bytes(self.spool, TEXT, (<str>value).encode("utf-8", "surrogatepass"))
             if type(value) is bytes:
                 return add_bytes(self.spool, BYTES, value)
+            if type(value) in NUMBERS:
+                return add_numbers(self.spool, SCALAR, cnp.PyArray_FROM_O(value))
             array = plain_array(value)
             if array is not None and cnp.PyArray_ISNUMBER(array) and cnp.PyArray_ISNOTSWAPPED(array):
                 return add_numbers(self.spool, ARRAY if array is value else TENSOR, array)
@@ -120,6 +126,10 @@ cdef inline cnp.ndarray view_of(cnp.ndarray base, cnp.dtype dtype, int ndim, con
     return array
 
 
+cdef inline object bytes_at(char *record, i64 start, i64 stop):
+    return PyMemoryView_FromMemory(record + start, stop - start, PyBUF_READ)
+
+
 cdef object load_record(char *record, i64 size, cnp.ndarray base):
     """The value, whose arrays are views of the `base` in which the record lies."""
     cdef cnp.npy_intp[MOST_AXES] shape
@@ -130,15 +140,16 @@ cdef object load_record(char *record, i64 size, cnp.ndarray base):
     if tag == BYTES:
         return record[1:size]
     if tag == PICKLE:
-        return loads(record[1:size])
+        return loads(bytes_at(record, 1, size))
     if tag == WITH_ARRAYS:
         memcpy(&trailer, record + size - sizeof(Trailer), sizeof(Trailer))
         shape[0] = trailer.places - trailer.block
         block = view_of(base, BYTE, 1, shape, record + trailer.block)
-        return loads(record[1:trailer.block], buffers=pickling.buffers(loads(record[trailer.places:size]), block))
+        buffers = pickling.buffers(loads(bytes_at(record, trailer.places, size)), block)
+        return loads(bytes_at(record, 1, trailer.block), buffers=buffers)
     memcpy(shape, record + 3, 8 * record[2])
     array = view_of(base, cnp.PyArray_DescrFromType(record[1]), record[2], shape, record + aligned(3 + 8 * record[2]))
-    return array if tag == ARRAY else tensor_of(array)
+    return array if tag == ARRAY else array[()] if tag == SCALAR else tensor_of(array)
 
 
 def tensor_of(array):
