@@ -1,7 +1,18 @@
+from libc.stdint cimport uint64_t
+
+from osc_rdma._datatypes.layout cimport Operator
 from osc_rdma._memory.files cimport Mapping
 from osc_rdma._memory.table_format cimport Bytes
 from osc_rdma._system.atomics cimport i64
 from osc_rdma._system.mutex cimport Mutex
+
+cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
+    """
+    #define osc_combine(operation, target, source) osc_kernel_of(operation)->strided(target, 0, source, 0, 1)
+    #define osc_scale(hash, count) ((int64_t)((unsigned __int128)(hash) * (uint64_t)(count) >> 64))
+    """
+    void combine "osc_combine"(Operator operator, char *target, const char *source)
+    i64 scale "osc_scale"(uint64_t hash, i64 count)
 
 
 cdef struct Header:

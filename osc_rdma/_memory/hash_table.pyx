@@ -15,7 +15,7 @@ from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy, memmove, memset
 from posix.mman cimport MADV_REMOVE, MAP_FAILED, madvise, mremap, munmap
 
-from osc_rdma._datatypes.layout cimport OP_MINLOC, Operator
+from osc_rdma._datatypes.layout cimport OP_MINLOC
 from osc_rdma._datatypes.reduction cimport allows, element_size
 from osc_rdma._memory.available cimport available, find_limits
 from osc_rdma._memory.files cimport HUGE_PAGE, largest_file, map_file, page, whole_pages
@@ -31,13 +31,7 @@ from osc_rdma._system.robust_mutex cimport EOWNERDEAD, make_robust, recover
 from osc_rdma._memory import files
 from osc_rdma._system.limits import refusal
 
-cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
-    """
-    #define osc_combine(operation, target, source) osc_kernel_of(operation)->strided(target, 0, source, 0, 1)
-    #define osc_scale(hash, count) ((int64_t)((unsigned __int128)(hash) * (uint64_t)(count) >> 64))
-    """
-    void combine "osc_combine"(Operator operator, char *target, const char *source)
-    i64 scale "osc_scale"(uint64_t hash, i64 count)
+cdef extern from "<sys/mman.h>":
     enum: MREMAP_MAYMOVE
 
 cdef enum:
@@ -46,7 +40,7 @@ cdef enum:
     LARGE = 67108864  # bytes of entries, from which the table grows by a half, and no longer doubles
     TIGHT = 4         # it grows by a sixteenth, if there is no memory for more
     SPARE = 33554432  # bytes
-    GROUP = 32        # records, whose cache misses overlap
+    AHEAD = 32        # times 16 bytes of records, whose cache misses overlap
     FORESEEN = 16384  # further entries of a request, at most, for which room is made at once
     SPINS = 64
 
@@ -240,29 +234,31 @@ cdef inline bint add_to_answer(Bytes *answer, const Record *entry, bint with_key
     return True
 
 
-cdef inline const Record *prefetch_group(Table self, const Record *record, const Record *end) noexcept nogil:
-    """Return the record after the group."""
-    cdef (uint64_t *)[GROUP] slots
-    cdef int count = 0, number
-    while count < GROUP and record < end:
-        slots[count] = index_of(self) + scale(record.hash, self.header.slots)
-        prefetch(slots[count])
-        count, record = count + 1, after(record)
-    for number in range(count):
-        prefetch(record_in(self, slots[number][0]))
-        prefetch(<char *>record_in(self, slots[number][0]) + 31)
-    return record
+cdef inline void prefetch_entry(Table self, const Record *record) noexcept nogil:
+    cdef const uint64_t *index = index_of(self)
+    cdef i64 at = scale(record.hash, self.header.slots)
+    cdef uint64_t slot = index[at]
+    if at + 1 < self.header.slots:
+        slot = index[at + (((slot ^ record.hash << PLACE_BITS) >> PLACE_BITS) != 0)]
+    prefetch(record_in(self, slot))
+    prefetch(<char *>record_in(self, slot) + 31)
 
 
 cdef int for_records(Table self, const Order *order, const Record *end, Bytes *answer) noexcept nogil:
     cdef const Record *record = <const Record *>(order + 1)
-    cdef const Record *prefetched = record
+    cdef const Record *near = record
+    cdef const Record *far = record
     cdef Record *entry
     cdef uint64_t *slot
     cdef int error = 0, verb = order.verb
     while record < end and not error:
-        if record >= prefetched and self.header.size > SMALL:
-            prefetched = prefetch_group(self, record, end)
+        if self.header.size > SMALL:
+            while far < end and far < record + 2 * AHEAD:
+                prefetch(index_of(self) + scale(far.hash, self.header.slots))
+                far = after(far)
+            while near < end and near < record + AHEAD:
+                prefetch_entry(self, near)
+                near = after(near)
         slot = find(self, record)
         entry = entry_in(self, slot[0])
         if verb == COMBINE and entry and entry.value_size == record.value_size:
@@ -319,7 +315,7 @@ cdef int rebuild(Table self, i64 more, i64 room) noexcept nogil:
     cdef const Record *end = <Record *>(self.body + header.live)
     cdef const Record *ahead = entry
     while entry < end:
-        while ahead < end and ahead < entry + 2 * GROUP:
+        while ahead < end and ahead < entry + 2 * AHEAD:
             prefetch(index_of(self) + scale(ahead.hash, slots))
             ahead = after(ahead)
         enter_last(self, find(self, entry))

@@ -81,11 +81,11 @@ def _unbox_op(_kind: OpType, _op: Any, c: Any) -> Any:
 def unboxed(c: Any, native: Any, owner: Any, module: str) -> Any:
     """Give `native` its `MEMBERS`, from `module.handle_of(owner)`. The handle ends with the function's call."""
     api, builder = c.pyapi, c.builder
+    # That module is loaded, since it has given the argument its type. An import would take some microseconds.
+    loaded = by_name(builder, "PyImport_AddModule", api.pyobj, c.context.insert_const_string(builder.module, module))
     found = cgutils.alloca_once_value(builder, api.get_null_object())
-    loaded = api.import_module(c.context.insert_const_string(builder.module, module))
     with builder.if_then(cgutils.is_not_null(builder, loaded)):
         builder.store(api.call_method(loaded, "handle_of", [owner]), found)
-        api.decref(loaded)
     native.handle = handle = builder.load(found)
     with builder.if_then(cgutils.is_not_null(builder, handle)):
         address = api.object_getattr_string(handle, "ticket")

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from typing import Any
+
+_load = functools.cache(importlib.import_module)
 
 
 def numba_type(module: str) -> Any:
@@ -13,6 +16,6 @@ def numba_type(module: str) -> Any:
     def find(thing: object) -> Any:
         if "numba" not in sys.modules:  # whoever asks is listing attributes
             raise AttributeError("_numba_type_")
-        return importlib.import_module(module).type_of(thing)
+        return _load(module).type_of(thing)
 
     return property(find)

@@ -10,6 +10,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
 from osc_rdma._datatypes.layout cimport OP_NO_OP, bounds
+from osc_rdma._memory cimport segments
 from osc_rdma._memory.accumulate_lock cimport SERVER, operate_locked, stripes_of
 from osc_rdma._memory.hash_table cimport Table, is_well_formed
 from osc_rdma._memory.table_format cimport Bytes, Outcome, extend
@@ -74,6 +75,8 @@ cdef class Mailboxes:
 
     def __dealloc__(self):
         cdef Served **place = &served
+        if segments.forked:  # the parent's agent may have held the lock, or been amid a change of the mailboxes
+            return
         spin_lock.lock(&served_lock)
         while place[0] != &self.own:
             place = &place[0].next

@@ -154,8 +154,18 @@ def test_operators_and_dtypes():
         for key, error in [("three", TypeError), (1.5, TypeError), (2**15, OverflowError)]:
             with pytest.raises(error):
                 d[key] = 1
+            with pytest.raises(error):
+                d.accumulate(np.array([9, key], type(key)), 1)
+        assert 9 not in d
     with fails_with(MPI.ERR_WIN, "the dict has been freed"):
         d[1]
+
+
+def test_an_array_of_integers_must_fit_float_keys():
+    with GlobalDict(MPI.COMM_SELF, np.float32, int) as d:
+        with pytest.raises(ValueError, match="cannot hold the key 16777217"):
+            d.accumulate(np.array([0, 2**24 + 1, 2**25]), 1)
+        assert not d
 
 
 def test_a_mistake_writes_nothing(objects, counts):

@@ -26,6 +26,7 @@ import numpy as np
 
 from osc_rdma._datatypes import elements
 from osc_rdma._system import settings
+from osc_rdma._system.signals import Deferral
 
 cnp.import_array()
 
@@ -42,10 +43,12 @@ LARGEST_DEFERRED = LARGEST
 
 @cython.final
 cdef class WriteBuffer:
+    """A batch is a `with` on it. No signal handler can come between the start of that and its count."""
+
     def __init__(self, Distribution distribution not None, RankOwners owners not None):
         self.distribution, self.owners, self.domain = distribution, owners, owners.domain
 
-    def open(self):
+    def __enter__(self):
         with cython.critical_section(package_lock):
             self.domain.require_open()
             self.replace = self.replace or kernel_of_puts(self.distribution.dtype)
@@ -53,10 +56,20 @@ cdef class WriteBuffer:
             poke(&self.unbuffered, UNBUFFERED_AT_FIRST)
             release(&self.batches, self.batches + 1)  # pairs with the compiled caller's acquire, for `replace`
 
-    def close(self):
+    def __exit__(self, *details):
         with cython.critical_section(package_lock):
             poke(&self.batches, self.batches - 1)
-            self.settle()
+            try:
+                self.settle()
+            except KeyboardInterrupt:  # a second one ends the wait
+                self.settle()
+                raise
+
+    def open(self):
+        self.__enter__()
+
+    def close(self):
+        self.__exit__()
 
     cpdef bint defer(self, Selection selection, cnp.ndarray source, tuple operator) except -1:
         """Take a put, or with `operator` an accumulate. If this returns False, the caller must make it itself."""
@@ -154,6 +167,13 @@ cdef int open_lane(WriteBuffer self, i64 form, i64 room, i64 length, bint is_alo
 cdef i64 send(WriteBuffer self) except -1:
     """Close the lanes, and begin their records' transfers. Return how many records there were."""
     poke(&self.is_dirty, True)
+    if not (self.last_writer or self.shared.room):  # no lane has a record, or can get one
+        return 0
+    with Deferral():  # Ctrl-C would lose the records that have left the lanes and not yet begun
+        return close_lanes(self)
+
+
+cdef i64 close_lanes(WriteBuffer self) except -1:
     poke(&self.own.writer, 0)
     spin_lock.lock(&self.lock)
     cdef Lane shared = self.shared

@@ -10,7 +10,7 @@ from fractions import Fraction
 cimport cython
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
-from libc.stdint cimport INT64_MAX, INT64_MIN
+from libc.stdint cimport INT64_MAX
 from libc.string cimport memcpy
 
 from osc_rdma._memory.table_format cimport KEY_KINDS, KEY_SHIFT, after, extend, whole_words
@@ -19,15 +19,6 @@ import numpy as np
 from mpi4py import MPI
 
 from osc_rdma._system.errors import Error
-
-cdef extern from * nogil:
-    """
-    static inline uint64_t osc_fold(uint64_t a, uint64_t b) {
-        unsigned __int128 product = (unsigned __int128)a * b;
-        return (uint64_t)product ^ (uint64_t)(product >> 64);
-    }
-    """
-    uint64_t fold "osc_fold"(uint64_t a, uint64_t b)
 
 cdef object dumps = marshal.dumps, loads = marshal.loads, INTEGERS = (int, np.integer, np.bool_)
 cdef object WITHOUT_REFERENCES = 2  # marshal's last version in which an object's bytes follow from its value alone
@@ -64,8 +55,10 @@ cdef class Keys:
         elif type(key) is int:
             number = PyLong_AsLongLongAndOverflow(key, &overflow)
             if not overflow or (overflow > 0 and not key >> 64):
-                return self.append_integer(to, <i64><uint64_t>key if overflow else number, overflow, value_size,
-                                           is_stored)
+                if is_stored and self.dtype is not None:
+                    if self.kind != INTEGER or overflow or not self.low <= number <= self.high:
+                        require_fit(key, self.dtype)
+                return self.append_integer(to, <i64><uint64_t>key if overflow else number, overflow, value_size)
         if data == NULL:
             marshalled = dumps(key, WITHOUT_REFERENCES)
             data, size, kind = <bytes>marshalled, len(<bytes>marshalled), MARSHALLED
@@ -73,16 +66,9 @@ cdef class Keys:
             require_fit(key, self.dtype)
         return append_bytes(self, to, data, size, kind, value_size)
 
-    cdef Record *append_integer(self, Bytes *to, i64 key, bint is_unsigned, i64 value_size, bint is_stored) except NULL:
-        cdef int kind = UNSIGNED if is_unsigned and key < 0 else INTEGER
-        if is_stored and self.dtype is not None:
-            if self.kind != INTEGER or not (self.low <= key <= self.high if kind == INTEGER else is_uint64(self)):
-                require_fit(key if kind == INTEGER else <object><uint64_t>key, self.dtype)
-        return append_bytes(self, to, <char *>&key, 8, kind, value_size)
-
-
-cdef inline bint is_uint64(Keys self) noexcept:
-    return self.low != INT64_MIN and self.high == INT64_MAX
+    cdef Record *append_integer(self, Bytes *to, i64 key, bint is_unsigned, i64 value_size) except NULL:
+        """Whether it fits the dtype is left to the caller too."""
+        return append_bytes(self, to, <char *>&key, 8, UNSIGNED if is_unsigned and key < 0 else INTEGER, value_size)
 
 
 cdef inline Record *append_bytes(Keys self, Bytes *to, const char *data, i64 size, int kind,
@@ -157,6 +143,8 @@ cdef object restored(key):
 
 cdef int require_fit(key, dtype) except -1:
     if dtype.char == "d" and (type(key) is float or (type(key) is int and abs(key) >> 53 == 0)):
+        return 0
+    if dtype.kind == "u" and dtype.itemsize == 8 and type(key) is int and key >> 64 == 0:
         return 0
     if not isinstance(key, {"S": bytes, "U": str, "f": (int, float)}.get(dtype.kind, int)):
         raise TypeError(f"the key {restored(key)!r} is not of the dict's key_dtype, {dtype}")

@@ -71,7 +71,7 @@ class GlobalDict(Entries, MutableMapping[Any, Any]):
         if op == MPI.NO_OP:
             raise TypeError("NO_OP accumulates nothing: use `take`")
         negates, op = op is np.subtract, operators.as_addition(op, dtype)
-        operator, (flat, shape) = operators.operator_of(op, dtype), _flattened(keys)
+        operator, (flat, shape) = operators.operator_of(op, dtype), _flattened(keys, self.key_dtype)
         operators.check_operands(values, dtype, op)
         operands = np.asarray(values).astype(dtype, copy=False)
         operands = np.broadcast_to(-operands if negates else operands, shape).reshape(-1)
@@ -81,7 +81,7 @@ class GlobalDict(Entries, MutableMapping[Any, Any]):
 
     def take(self, keys: Any, default: Any = None) -> Any:
         """An array of the values of an array or a list of keys. Without `default`, a missing key is a `KeyError`."""
-        dtype, (flat, shape) = self._numbers("take"), _flattened(keys)
+        dtype, (flat, shape) = self._numbers("take"), _flattened(keys, None)
         defaults = None if default is None else np.broadcast_to(np.asarray(default, dtype), shape)
         values, found = np.zeros(len(flat), dtype), np.zeros(len(flat), bool)
         firsts = many_keys.take(self, flat, values, found)
@@ -190,8 +190,11 @@ def _checked_dtype(given: DTypeLike | None, kinds: str, rule: str) -> np.dtype[A
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def _flattened(keys: Any) -> tuple[list[Any] | NDArray[Any], tuple[int, ...]]:
-    """As many_keys.pyx takes them, and their shape. A tuple is one key."""
+def _flattened(keys: Any, dtype: np.dtype[Any] | None) -> tuple[list[Any] | NDArray[Any], tuple[int, ...]]:
+    """As many_keys.pyx takes them, and their shape. A tuple is one key.
+
+    Integers stay an array if the least and the greatest can tell whether all fit `dtype`.
+    """
     if isinstance(keys, (str, bytes, tuple, numbers.Number)):
         return [keys], ()
     if not hasattr(keys, "__array__"):
@@ -200,6 +203,6 @@ def _flattened(keys: Any) -> tuple[list[Any] | NDArray[Any], tuple[int, ...]]:
     if array.dtype.kind in "mM" or np.ma.is_masked(array):
         raise TypeError("times and masked elements cannot be keys")
     flat = np.asarray(array).reshape(-1)
-    if flat.dtype.kind in "biu":
+    if flat.dtype.kind in "biu" and (dtype is None or dtype.kind in "iu"):
         return np.require(flat, np.uint64 if flat.dtype.kind == "u" else np.int64, ("C", "A")), array.shape
     return flat.tolist(), array.shape

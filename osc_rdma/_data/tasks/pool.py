@@ -90,7 +90,7 @@ class TaskPool(Generic[_Task]):
         if not self._mark:
             self._rest = self._due = 0.0
             self._become_idle(1)
-            [task] = until(self._look_for_work, self._team)
+            [task] = until(self._look_for_work, self._team, cause=self._spread)
             if task is not _NO_TASK:
                 return task
         self._is_busy = False

@@ -1,4 +1,4 @@
-"""Scenarios for `GlobalDict` and `TaskPool`."""
+"""Scenarios for `GlobalDict`, `TaskPool` and `GlobalArray.batch`."""
 
 import ctypes
 import os
@@ -10,12 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support.process import MIB
 from support.reporting import abort, report
 from support.scenarios import play
 from support.windows import WORLD, fails_with
 
-from osc_rdma import GlobalDict, TaskPool
+from osc_rdma import GlobalArray, GlobalDict, TaskPool
 from osc_rdma._system.errors import PEER_LOST
 
 LAST = WORLD.size - 1
@@ -57,8 +58,10 @@ def owner_keeps_the_gil(fifo):
         if WORLD.rank:
             ctypes.PyDLL(None).open(fifo.encode(), os.O_RDONLY)  # until rank 0 opens it too
         else:
-            d.accumulate(np.arange(100_000), 1)
-            assert (len(d), d.pop(5), d.take(np.arange(9), 0).sum()) == (100_000, 1, 8)
+            keys = np.tile(np.arange(250_000), 2)  # more than are combined at a time
+            d.accumulate(keys, keys)
+            assert (len(d), d.pop(5)) == (250_000, 10)
+            assert (d.take(keys, 10) == 2 * keys).all()
             open(fifo, "w").close()
 
 
@@ -71,6 +74,22 @@ def never_freed():
         time.sleep(0.3)
         report("total:", sum(d.values()))
     sys.exit()
+
+
+def interrupted_batches():
+    """Two operators take turns, so that most of the time goes into sending."""
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with GlobalArray(WORLD.size, int) as a:
+        for turn in range(0 if WORLD.rank else 100):
+            a[LAST] = taken = 0
+            with pytest.raises(KeyboardInterrupt), a.batch():
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 * (10 + turn))
+                while True:
+                    a.accumulate(LAST, 1)
+                    taken += 1
+                    a.accumulate(LAST, 0, np.maximum)
+            assert taken <= a[LAST] <= taken + 1  # the call that was interrupted may have counted
+    signal.signal(signal.SIGALRM, before)
 
 
 def survive(wait):
@@ -121,4 +140,12 @@ def killed_in_a_task():
 
 
 survivors = WORLD.Split(WORLD.rank == LAST)
-play(memory_returns, threads, owner_keeps_the_gil, never_freed, killed_amid_a_change, killed_in_a_task)
+play(
+    memory_returns,
+    threads,
+    owner_keeps_the_gil,
+    never_freed,
+    interrupted_batches,
+    killed_amid_a_change,
+    killed_in_a_task,
+)

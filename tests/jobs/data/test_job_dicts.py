@@ -1,4 +1,4 @@
-"""`GlobalDict` and `TaskPool` on more ranks than the suite has, short of memory, and with ranks that end."""
+"""Dicts, task pools and batches: on many ranks, short of memory, interrupted, and with ranks that end."""
 
 import os
 
@@ -15,8 +15,8 @@ def test_histories_and_trees_are_exact(ranks, transports, two_hosts):
     assert_passed(run_python(ranks, *PYTEST, *spmd_tests("dict", "task_pool"), **options))
 
 
-def test_memory_returns_after_deletions():
-    assert_finished(run_program("dicts", 2, "memory_returns"))
+def test_memory_returns_after_deletions(shared):
+    assert_finished(shared.run_program("dicts", 2, "memory_returns"))
 
 
 @pytest.mark.parametrize(("limit", "transports"), [("RLIMIT_FSIZE", "tcp"), ("RLIMIT_AS", "")])
@@ -25,14 +25,18 @@ def test_nothing_is_lost_when_memory_runs_out(limit, transports):
 
 
 @pytest.mark.parametrize("transports", ["fifo", "tcp"], ids="through-{}".format)
-def test_threads_have_their_own_answers(transports):
-    assert_finished(run_program("dicts", 2, "threads", OSC_RDMA_TRANSPORTS=transports))
+def test_threads_have_their_own_answers(shared, transports):
+    assert_finished(shared.run_program("dicts", 2, "threads", OSC_RDMA_TRANSPORTS=transports))
+
+
+def test_ctrl_c_loses_no_write_that_a_batch_has_taken(shared):
+    assert_finished(shared.run_program("dicts", 2, "interrupted_batches", OSC_RDMA_TRANSPORTS="tcp"))
 
 
 @pytest.mark.parametrize("transports", ["", "tcp", "mpi"], ids="through-{}".format)
-def test_a_shard_grows_while_its_owner_keeps_the_gil(tmp_path, transports):
-    os.mkfifo(tmp_path / "fifo")
-    assert_finished(run_program("dicts", 2, "owner_keeps_the_gil", tmp_path / "fifo", OSC_RDMA_TRANSPORTS=transports))
+def test_a_shard_grows_while_its_owner_keeps_the_gil(shared, tmp_path, transports):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    assert_finished(shared.run_program("dicts", 2, "owner_keeps_the_gil", fifo, OSC_RDMA_TRANSPORTS=transports))
 
 
 @pytest.mark.parametrize("transports", ["", "mpi"], ids="through-{}".format)
