@@ -1,5 +1,6 @@
 """A site is the line of the program that a call comes from: the innermost that is not this package's or NumPy's."""
 
+import _collections_abc
 import contextlib
 import os
 import sys
@@ -42,7 +43,8 @@ cdef dict files = {}  # by the high half of a key
 cdef set polling_codes = set()
 cdef str PACKAGE = os.path.dirname(__file__)  # the shared library of all compiled modules lies at its top
 cdef str NUMPY = os.path.dirname(np.__file__)
-cdef tuple OUR_FILES = (PACKAGE + os.sep, NUMPY + os.sep, contextlib.__file__, threading.__file__)
+cdef tuple MIXINS = ("<frozen _collections_abc>", _collections_abc.__file__)  # such as a dict's `get`
+cdef tuple OUR_FILES = (PACKAGE + os.sep, NUMPY + os.sep, contextlib.__file__, threading.__file__, *MIXINS)
 
 
 @cython.final

@@ -12,6 +12,7 @@ from osc_rdma._diagnosis.profile import shares, timing
 _MOST_LINES, _MOST_PEERS = 20, 10
 _HINTED_FROM = 100  # calls or transfers
 _SMALL = 256  # bytes of a call
+_SINGLE_KEYS = {"GlobalDict[] =": "update` or `accumulate", "GlobalDict[]": "take", "GlobalDict.get": "take"}
 _FIGURES = "calls", "bytes", "nanoseconds", "unshared", "lone_flushes"
 Summary = dict[tuple[str, str] | int | str, Counter[str]]  # figures by place and call, by peer, and by place of `share`
 
@@ -55,9 +56,11 @@ def _hints(call: str, figures: Counter[str]) -> Iterator[str]:
             "this reaches ordinary memory of the same host, which is faster if it is shareable: "
             "use Allocate, osc_rdma.empty or --share-numpy"
         )
+    if call in _SINGLE_KEYS and figures["calls"] >= 10 * _HINTED_FROM:
+        yield f"each of these calls takes one key, and a round trip between hosts: give many to `{_SINGLE_KEYS[call]}`"
     if figures["lone_flushes"] < max(_HINTED_FROM, figures["calls"] // 2):
         return
     if call.startswith("Win.Flush"):
         yield "a flush after every put or accumulate costs a round trip each between hosts: flush once for many"
     elif call.startswith("GlobalArray") and figures["bytes"] <= _SMALL * figures["calls"]:
-        yield "each of these small writes costs a round trip: give many indices to one call"
+        yield "each of these small writes costs a round trip: loop within `batch()`, or give many indices to one call"

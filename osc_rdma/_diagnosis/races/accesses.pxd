@@ -11,6 +11,12 @@ cdef enum Use:  # as in reports.py
     VIEW                         # the target has used some of these bytes, through `tomemory`
     UNSEEN_WRITE                 # somewhere in these bytes; it explains a change, but conflicts with nothing
 
+cdef enum BlindSpot:  # as in reports.py
+    SHARED_LANES, ASSUMED_ORDER, SKIPPED_STORES, UNWATCHED_STORES, MANY_BLOCKS, FAR_APART, EARLY_EFFECTS
+    UNGUARDED_BUFFERS
+
+cdef int[1] blind_spots  # a bit for each that this process has hit, or has heard of
+
 cdef enum:
     PASSIVE = 0  # in place of the number of a fence; those of exposure epochs are negative
     LANES = 16
@@ -44,6 +50,10 @@ cdef class Accesses:
     cdef Access *extend(self, i64 count) except NULL
     cdef bint add_blocks(self, const Access *model, const Span *span, i64 most) except -1
     cdef int find_conflicts(self, report) except -1
+
+
+cdef inline void miss(BlindSpot spot) noexcept:
+    blind_spots[0] |= 1 << <int>spot
 
 
 cdef inline bint writes(const Access *access) noexcept:

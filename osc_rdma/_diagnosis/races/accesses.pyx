@@ -216,6 +216,8 @@ cdef int sweep(const Start *order, i64 count, report) except -1:
             else:
                 oldest = at if other.position < reaching[oldest].position else oldest
                 at += 1
+        if reached == MOST_REACHING:
+            miss(FAR_APART)
         reaching[oldest if reached == MOST_REACHING else reached] = access
         reached += reached < MOST_REACHING
     return 0

@@ -1,7 +1,6 @@
 from osc_rdma._core.domain cimport Domain
 from osc_rdma._core.target cimport Peer
-from osc_rdma._datatypes.layout cimport Span
-from osc_rdma._diagnosis.races.accesses cimport Accesses
+from osc_rdma._diagnosis.races.effects cimport Effects
 from osc_rdma._diagnosis.races.ledger cimport Ledger
 from osc_rdma._diagnosis.races.operation cimport Operation
 from osc_rdma._diagnosis.races.order cimport Board
@@ -31,13 +30,11 @@ cdef class Checker(Endpoint):
     cdef Peer peer
     cdef Ledger ledger
     cdef Guard guard
-    cdef bint is_busy      # the guard's holder is moving bytes, and the flushes that come are its own
+    cdef Effects effects
     cdef list held         # operations, oldest first
     cdef i64 held_since    # when the thread of overdue.pyx first saw them, or 0
     cdef Operation hold    # stands for the target's lock, while that is held
-    cdef Accesses accesses
     cdef int exposure      # the target's epoch, since the last `Start`
-    cdef i64[3] last_poll  # its site, its first byte, and the events before it
 
     cdef int begin_hold(self, Site site, bint is_exclusive, bint is_unchecked) except -1
     cdef int end_hold(self) except -1

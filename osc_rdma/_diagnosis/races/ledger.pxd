@@ -18,7 +18,7 @@ cdef enum Slot:
     WRITTEN  # all writes
     WIDE     # accumulates on more than a few words
     CURRENT  # the ledger's own rank, all the time
-    CHECKED  # no clock: how many accesses that rank has made
+    CHECKED  # no clock: how many accesses that rank has made, and its blind spots
     POSTED, COMPLETED
     EXPOSURES  # no clock: how many epochs `Post` has begun
     SHARED_UNLOCKS, EXCLUSIVE_UNLOCKS  # of this rank's lock

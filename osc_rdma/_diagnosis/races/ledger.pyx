@@ -20,7 +20,7 @@ from osc_rdma._core.flush cimport flush
 from osc_rdma._core.submit cimport start_transfer
 from osc_rdma._core.sync.remote_counters cimport begin_add, fetch_add, layout, offset_of, read, signal
 from osc_rdma._datatypes.layout cimport OP_SWAP_IF_EQUAL, TYPE_i8, Operator, contiguous
-from osc_rdma._diagnosis.races.accesses cimport LANES, Access, join
+from osc_rdma._diagnosis.races.accesses cimport FAR_APART, LANES, Access, join, miss
 from osc_rdma._system.atomics cimport fence_acquire
 from osc_rdma._transports.endpoint cimport Atomic
 from osc_rdma._transports.transfer cimport ACCUMULATE, GET, MAPPED, PUT, Kind, Transfer, describe_bytes
@@ -125,6 +125,8 @@ cdef class Ledger:
     cdef int review(self) except -1:
         cdef i64 end
         cdef bint is_whole = self.is_quiet(&end)
+        if end > CAPACITY:
+            miss(FAR_APART)
         if end > self.reviewed:
             self.entries(0, end).find_conflicts(functools.partial(self.races.conflict, self.peer.rank))
             self.reviewed = end if is_whole else self.reviewed

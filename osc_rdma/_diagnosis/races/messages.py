@@ -2,7 +2,7 @@
 
 A sender releases into a slot of the receiver's, which that acquires once it has the message. The members of a
 collective share a slot at the first of them. All use the oldest board that has them all, and count their calls from
-when it became so. Without such a board, a rank tells everybody.
+when it became so. Without such a board, a sender tells everybody, and a receiver listens to everybody.
 
 The package's own collective calls go through these methods too, so they count as the barriers that they are.
 """
@@ -36,10 +36,9 @@ from osc_rdma._team.collectives import DEADLOCK_TAG
 _Step = Callable[[], None] | None
 _Arguments = dict[str, Any]
 
-_COLLECTIVE = re.compile(
+_COLLECTIVE = (
     r"i?(neighbor_)?(barrier|bcast|(all)?gather|scatter|alltoall|(all)?reduce|(ex)?scan|agree)"
-    r"|i?dup|clone|split|sub$|merge|create(_cart|_graph|_dist_graph.*|_group|_intercomm)?$|spawn|accept|connect",
-    re.IGNORECASE,
+    r"|i?dup|clone|split|sub$|merge|create(_cart|_graph|_dist_graph.*|_group|_intercomm)?$|spawn|accept|connect"
 )
 _ANY, _LATEST, _NTH, _TOGETHER = range(4)  # the first numbers of keys
 
@@ -56,6 +55,7 @@ class _Channel:
         self.own = comm.rank
         self.name = hash(tuple(self.ranks or ()))
         self.is_in_order = True  # all of its receives have been blocking ones
+        self.is_the_programs = False  # and not only the package's
         self._boards: list[Board] = []
         self._chosen: dict[int | None, Board | None] = {}
         self._counts: dict[int, Counter[tuple[int, ...]]] = {}
@@ -76,9 +76,14 @@ class _Channel:
         counts[key] += 1
         return self.name, *key, counts[key]
 
+    def assume(self, step: Callable[[], None]) -> None:
+        if self.is_the_programs:
+            order.note_assumption()
+        step()
+
     def send(self, dest: int, tag: int) -> None:
         if not (self.ranks and (board := self.board(dest))):
-            return order.tell()
+            return self.assume(order.tell)
         _threads.add(threading.get_ident())
         source, dest = self.ranks[self.own], self.ranks[dest]
         nth = self.next_key(board, _NTH, source, dest, tag)
@@ -89,6 +94,8 @@ class _Channel:
         if source == MPI.ANY_SOURCE:
             for each in order.boards[:]:
                 each.acquire_key(each.domain.rank, (_ANY, 0))
+            if not self.board():
+                self.assume(order.listen)
         elif source != MPI.PROC_NULL and self.ranks and (board := self.board(source)):
             _threads.add(threading.get_ident())
             source, dest = self.ranks[source], self.ranks[self.own]
@@ -96,23 +103,38 @@ class _Channel:
                 if board.acquire_if_new(self.next_key(board, _NTH, source, dest, tag), source):
                     return
             board.acquire_key(board.domain.rank, (_LATEST, source, 0))
+        elif source != MPI.PROC_NULL:
+            self.assume(order.listen)
 
     def hear_from(self, dest: int) -> None:
         """A synchronous send tells that its receive has begun."""
         if self.ranks and (board := self.board(dest)):
             board.acquire_all_of(board.ranks[self.ranks[dest]])
         else:
-            order.listen()
+            self.assume(order.listen)
 
-    def gather(self, key: tuple[int, ...] | None, releases: bool) -> _Step:
-        """Arrive at a collective, and return how to leave it."""
+    def gather(self, key: tuple[int, ...] | None, releases: bool, is_barrier: bool = False) -> _Step:
+        """Arrive at a collective, and return how to leave it. At a barrier of the job, each board's ranks all meet."""
         order.note_collective()
-        if not (self.ranks and (board := self.board())):
-            return order.tell()
-        home, key = board.ranks[self.ranks[0]], key or self.next_key(board, _TOGETHER)
-        if releases:
-            board.release_keys(home, key)
-        return lambda: board.acquire_key(home, key)
+        if self.ranks and (board := self.board()):
+            homes = [(board, board.ranks[self.ranks[0]])]
+        elif is_barrier and self.ranks and len(self.ranks) == MPI.COMM_WORLD.size:
+            oldest = {tuple(each.ranks): each for each in reversed(self._boards)}
+            if oldest.pop((), None):  # it has ranks of another job
+                self.assume(order.tell)
+            homes = [(board, 0) for board in oldest.values()]
+        else:
+            self.assume(order.tell)
+            return order.listen
+        slots = [(board, home, key or self.next_key(board, _TOGETHER)) for board, home in homes]
+        for board, home, slot in slots if releases else ():
+            board.release_keys(home, slot)
+
+        def leave() -> None:
+            for board, home, slot in slots:
+                board.acquire_key(home, slot)
+
+        return leave
 
 
 @functools.cache
@@ -172,17 +194,19 @@ def _point_to_point(name: str, native: Any) -> Any:
     is_persistent, is_synchronous = name.endswith("_init"), "ssend" in name.lower()
     is_probe, is_matched = "probe" in name.lower(), "mprobe" in name.lower()
     is_blocking = not (is_persistent or name[0] in "Ii")
+    owner = "comm" if "comm" in names else "self"  # a `Message` has probes too
     status_at = names.index("status") if "status" in names and not is_probe else 0
 
     def method(*args: Any, **kwargs: Any) -> Any:
         given = bind(args, kwargs)
-        comm, dest, source = given["self"], given.get("dest", MPI.PROC_NULL), given.get("source", MPI.PROC_NULL)
+        comm, dest, source = given[owner], given.get("dest", MPI.PROC_NULL), given.get("source", MPI.PROC_NULL)
         tag = given.get("sendtag", given.get("tag"))
         if is_probe and not (found := native(*args, **kwargs)):
             return found
-        if not comm or tag == DEADLOCK_TAG:
+        if not (isinstance(comm, MPI.Comm) and comm) or tag == DEADLOCK_TAG:
             return found if is_probe else native(*args, **kwargs)
         channel, judges = _channel_of(comm), _is_the_programs_call()
+        channel.is_the_programs |= judges
         channel.is_in_order &= "source" not in given or bool(status_at) or (is_probe and not is_matched)
         send = None if dest == MPI.PROC_NULL else lambda: channel.send(dest, tag)
         if is_probe:
@@ -215,17 +239,19 @@ def _collective(name: str, native: Any) -> Any:
     is_blocking = not (is_persistent or kind.startswith("i"))
     spreads = "root" in names and ("bcast" in kind or "scatter" in kind)
     collects = "root" in names and ("gather" in kind or "reduce" in kind)
+    is_barrier = re.match("i?(barrier|all)", kind) is not None and not re.match("i?all.*[vw]$", kind)
     sent = next((each for each in names if each in ("sendbuf", "sendobj", "buf", "obj")), "")
 
     def method(*args: Any, **kwargs: Any) -> Any:
         given = bind(args, kwargs)
-        if not given["self"]:
+        if not (isinstance(given["self"], MPI.Comm) and given["self"]):
             return native(*args, **kwargs)
         channel, judges = _channel_of(given["self"]), _is_the_programs_call() or name == "Ibarrier"
+        channel.is_the_programs |= judges and name != "Ibarrier"
         is_root = given.get("root") == channel.own
         # Persistent ones may be started in any order, so they are not counted.
         key = (channel.name, _TOGETHER, 0) if is_persistent else None
-        arrive = order.tell if is_partial else lambda: channel.gather(key, is_root or not spreads)
+        arrive = order.tell if is_partial else lambda: channel.gather(key, is_root or not spreads, is_barrier)
         if is_persistent:
             request = native(*args, **kwargs)
             _when_complete(request, arrive, lambda: (channel.gather(key, False) or bool)())  # type: ignore[arg-type]
@@ -273,8 +299,9 @@ def _start(name: str, native: Any) -> Any:
     return method
 
 
-def _file_call(name: str, native: Any) -> Any:
+def _telling(name: str, native: Any) -> Any:
     def method(*args: Any, **kwargs: Any) -> Any:
+        order.note_assumption()
         _event(order.tell, False)
         return native(*args, **kwargs)
 
@@ -290,15 +317,15 @@ def _native_creation(name: str, native: Any) -> Any:
     return method
 
 
-def _wrapper_for(cls: type, name: str, native: Any) -> Callable[[str, Any], Any] | None:
-    if issubclass(cls, MPI.Comm):
-        if re.search("send|recv|probe", name, re.IGNORECASE):
-            return _point_to_point
-        return _collective if _COLLECTIVE.match(name) else None
+def _wrapper_for(cls: type, name: str) -> Callable[[str, Any], Any] | None:
     for kind, pattern, wrapper in (
+        (MPI.Comm, ".*(send|recv|probe)", _point_to_point),
+        (MPI.Comm, "create_from_group", _telling),
+        (MPI.Comm, _COLLECTIVE, _collective),
+        (MPI.Message, "i?probe", _point_to_point),
         (MPI.Request, "wait|test|get_status|parrived", _completion),
         (MPI.Prequest, "start|pready", _start),
-        (MPI.File, "open|close|sync|delete|set_size|preallocate|.*write|.*_(all|ordered|shared)", _file_call),
+        (MPI.File, "open|close|sync|delete|set_size|preallocate|.*write|.*_(all|ordered|shared)", _telling),
         (NativeWin, "create$|create_dynamic|allocate", _native_creation),
     ):
         if issubclass(cls, kind) and re.match(pattern, name, re.IGNORECASE):
@@ -311,7 +338,7 @@ def _wrap(cls: type, members: Mapping[str, Any]) -> set[Any]:
     wrapped, natives = {}, set()
     for name, member in members.items():
         native = member.__func__ if isinstance(member, classmethod) else member
-        if hasattr(native, "__code__") and name[0] != "_" and (wrapper := _wrapper_for(cls, name, native)):
+        if hasattr(native, "__code__") and name[0] != "_" and (wrapper := _wrapper_for(cls, name)):
             method = functools.wraps(native)(wrapper(name, native))
             wrapped[name] = method if native is member else classmethod(method)
             natives.add(native)
@@ -323,7 +350,8 @@ def _wrap(cls: type, members: Mapping[str, Any]) -> set[Any]:
 def watch() -> None:
     """The sooner the better: what the program has made before can't be followed."""
     comms = MPI.Comm, MPI.Intracomm, MPI.Topocomm, MPI.Cartcomm, MPI.Intercomm
-    natives = set().union(*(_wrap(cls, vars(cls)) for cls in (*comms, MPI.Request, MPI.Prequest, MPI.File, NativeWin)))
+    others = MPI.Message, MPI.Request, MPI.Prequest, MPI.File, NativeWin
+    natives = set().union(*(_wrap(cls, vars(cls)) for cls in (*comms, *others)))
     unseen.watch()
     for thing in gc.get_objects():
         if type(thing) is types.MethodType and type(thing.__func__) is type(next(iter(natives))):

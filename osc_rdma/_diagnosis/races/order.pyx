@@ -20,9 +20,12 @@ cimport cython
 from libc.stdint cimport INT32_MAX, INT64_MAX
 from libc.string cimport memcpy, memset
 
-from osc_rdma._diagnosis.races.accesses cimport FOUND_STORE, LANES, VIEW, Accesses, cover_bytes, join
+from osc_rdma._diagnosis.races.accesses cimport (
+    ASSUMED_ORDER, FOUND_STORE, LANES, SHARED_LANES, UNWATCHED_STORES, VIEW, Accesses, blind_spots, cover_bytes, join,
+    miss,
+)
 from osc_rdma._diagnosis.races.ledger cimport CHECKED, CURRENT, FLAGS, HEARD, clocks_at, slot_for
-from osc_rdma._diagnosis.sites cimport current_site
+from osc_rdma._diagnosis.sites cimport Site, current_site, is_careful_turn
 
 from mpi4py import MPI
 
@@ -55,11 +58,15 @@ cdef class Board:
         if lane < 0:
             lane = output.job_rank(domain, domain.rank) % LANES
             shutdown.register(functools.partial(finish, races.conclude), at_exit=True)
+        if len({rank % LANES for rank in self.ranks}) < domain.size:
+            miss(SHARED_LANES)
         view, flavor = domain.memory.view, domain.spec.flavor
         self.low, self.high = view.address, INT64_MAX if flavor == MPI.WIN_FLAVOR_DYNAMIC else view.address + view.size
         for other in live:
             if max(self.low, other.low) < min(self.high, other.high):
                 self.is_shared = other.is_shared = True
+        if self.is_shared or flavor == MPI.WIN_FLAVOR_DYNAMIC or domain.memory.on_device:
+            miss(UNWATCHED_STORES)
         if flavor in (MPI.WIN_FLAVOR_CREATE, MPI.WIN_FLAVOR_DYNAMIC):
             self.is_viewed = True
             self.take_snapshots(view.size)
@@ -89,7 +96,7 @@ cdef class Board:
     cdef int take_snapshots(self, i64 size) except -1:
         if self.snapshot is None and size and not self.domain.memory.on_device:
             self.snapshot, self.since = Snapshot(self.own, self.low, size), tick()
-            if self.snapshot.is_due():
+            if self.snapshot.is_due(True):
                 self.snapshot.renew(NULL)
         return 0
 
@@ -142,17 +149,18 @@ cdef inline i64 slot_of(tuple key) except -1:
 
 
 cdef int meet(Board self) except -1:
-    """Collective: all ranks learn each other's clocks and counts."""
-    cdef size_t width = sizeof(Clock) // sizeof(i64) + 1
+    """Collective: all ranks learn each other's clocks, blind spots and counts."""
+    cdef size_t width = sizeof(Clock) // sizeof(i64) + 2
     cdef Clock other
     note_collective()
-    row = array("q", (<char *>&clock)[:sizeof(Clock)]) + array("q", [operations])
+    row = array("q", (<char *>&clock)[:sizeof(Clock)]) + array("q", [blind_spots[0], operations])
     with Deferral():
         rows = Exchange(self.ledgers.team, self.ledgers.number, False, row).rows()
     cdef bytes table = rows.tobytes()
     for rank, nonce in enumerate(self.ledgers.team.nonces):
         memcpy(&other, <i64 *><char *>table + <size_t>rank * width, sizeof(Clock))
         join(&clock, &other)
+        blind_spots[0] |= rows[(rank + 1) * width - 2]
         if rank != self.ledgers.rank:
             counts[nonce] = rows[(rank + 1) * width - 1]
     return 0
@@ -181,6 +189,7 @@ cdef int tick() noexcept:
     for board in live:
         clocks_at(board.own.memory, CURRENT)[0] = clock
         clocks_at(board.own.memory, CHECKED).times[0] = min(operations, <i64>INT32_MAX)
+        clocks_at(board.own.memory, CHECKED).times[1] = blind_spots[0]
     return clock.times[lane]
 
 
@@ -189,12 +198,19 @@ cpdef int begin_event(bint judges=True) except -1:
     global events
     cdef Py_ssize_t index = 0
     cdef Board board
+    cdef Site site = None
+    cdef bint is_due
     events += 1
     hear()
     while judges and index < len(live):
         board, index = live[index], index + 1
-        if board.views or (board.snapshot is not None and not board.is_shared and board.snapshot.is_due()):
-            judge_plain_accesses(board)
+        is_due = board.snapshot is not None and not board.is_shared
+        if is_due and site is None:
+            site = current_site()
+            site.events += 1
+        is_due = is_due and board.snapshot.is_due(is_careful_turn(site.events))
+        if is_due or board.views:
+            judge_plain_accesses(board, is_due)
     return 0
 
 
@@ -206,7 +222,7 @@ cpdef int end_event() except -1:
     return 0
 
 
-cdef int judge_plain_accesses(Board self) except -1:
+cdef int judge_plain_accesses(Board self, bint with_stores) except -1:
     """Each counts as having begun now, and as having ended at the earliest time at which it may have."""
     global operations
     cdef Access access
@@ -221,7 +237,7 @@ cdef int judge_plain_accesses(Board self) except -1:
         view, access.site, access.stamp = self.views.pop()
         if sys.getrefcount(view) <= 2:  # one that the program has kept may be for later
             self.enter(&access)
-    if snapshot is not None and not self.is_shared and snapshot.is_due():
+    if with_stores:
         access.use, access.site, access.stamp, self.since = FOUND_STORE, current_site().key, self.since, 0
         snapshot.renew(&access if access.stamp and not is_intended() else NULL)
     return 0
@@ -235,6 +251,12 @@ def note_collective():
 
 cdef list one_of_each_team():
     return list({board.domain.team: board for board in live}.values())
+
+
+def note_assumption():
+    """A step of the program's makes this rank `tell` or `listen`, though it may order far less."""
+    if live:
+        miss(ASSUMED_ORDER)
 
 
 def tell():
@@ -300,6 +322,7 @@ def finish(conclude):
                     memset(&found, 0, sizeof(Clock))
                     ledger.acquire(&slot, 1, &found)
                     counts[board.domain.team.nonces[rank]] = found.times[0]
+                    blind_spots[0] |= found.times[1]
     if is_first and os.getpid() == process:
         reason = why_given_up or ("a rank may synchronise unseen" if clock.times[lane] == INT32_MAX else None)
-        conclude(operations + sum(counts.values()), reason)
+        conclude(operations + sum(counts.values()), reason, blind_spots[0])

@@ -20,6 +20,16 @@ _VERBS = (  # by `Use`
 )
 _ATOMIC, _HOLDS, _FOUND_STORE = (2, 3), (4, 5), 8
 _UNSEEN = "most reads of a rank's own memory, and races that only another order of locks or atomics would show"
+_BLIND_SPOTS = (  # by `BlindSpot`
+    "some races between ranks that are a multiple of 16 apart",
+    "races across the use of a file, or across a message between ranks that share no window",
+    "some stores in loops that do little but synchronise",
+    "most stores to memory that is dynamic, in two windows, on a GPU, or larger than 32 MiB",
+    "some blocks of operations that have hundreds",
+    "races with thousands of other accesses in between",
+    "a missing flush or wait, after thousands of operations or a second",
+    "misuse of buffers that are on a GPU, or larger than 16 MiB",
+)
 
 _Step = tuple[int, str, int]  # a rank, what it does, and the site
 _reported: set[tuple[object, ...]] = set()
@@ -65,12 +75,13 @@ class Races:
             self._say(heading, *steps)
 
     @staticmethod
-    def conclude(accesses: int, why_unordered: str | None) -> None:
+    def conclude(accesses: int, why_unordered: str | None, blind_spots: int) -> None:
         """The job's closing line."""
+        blind = _UNSEEN
         if reason := why_unordered or unseen.reason():
             blind = f"races between accesses that were not unfinished together, since {reason}"
-        else:
-            blind = _UNSEEN
+        elif hit := [text for bit, text in enumerate(_BLIND_SPOTS) if blind_spots >> bit & 1]:
+            blind += f". Nor, in this run: {'; '.join(hit)}"
         output.write(f"osc_rdma --check: {accesses:,} accesses checked. Not seen: {output.plain(blind)}.\n")
 
     def _is_new(self, *name: object) -> bool:

@@ -13,9 +13,10 @@ cdef class Snapshot:
     cdef bytes copy    # or None
     cdef i64 position  # the ledger's length when that was made
     cdef i64 credit    # bytes
+    cdef i64 paid      # the time up to which that has been earned
     cdef bint is_busy
 
-    cdef bint is_due(self) noexcept
+    cdef bint is_due(self, bint is_careful) noexcept
     cdef int renew(self, const Access *stores) except -1
 
 

@@ -3,14 +3,17 @@
 A byte that has changed, and that no entry of the ledger has written, was stored to. Where just one entry has written,
 its hashes tell whether it found the bytes of the copy, and left those that are there now.
 
-Copies are paid for from a credit. That lasts for the first synchronisations, and then for a share of them.
+Copies are paid for from a credit. That lasts for the first synchronisations, and for the first of each line. A program
+earns more while it computes, so only a loop that does little but synchronise runs out.
 """
 
 cimport cython
 from libc.stdint cimport uint8_t
 from libc.string cimport memchr, memcmp
 
-from osc_rdma._diagnosis.races.accesses cimport Accesses, are_ordered, cover_bytes, writes
+from osc_rdma._diagnosis.races.accesses cimport (
+    SKIPPED_STORES, UNWATCHED_STORES, Accesses, are_ordered, cover_bytes, miss, writes,
+)
 from osc_rdma._system.atomics cimport fence, now
 from osc_rdma._system.wait cimport ANYONE, Waiter, begin, pause
 
@@ -18,13 +21,14 @@ cdef enum:  # bytes
     LARGEST = 33554432
     MOST_COPIED = 134217728  # of this process
     FIRST_CREDIT = 268435456
-    EARNED = 512     # by a synchronisation
+    EARNED = 512     # by a synchronisation; and a byte for each nanosecond of a longer pause than SHORT_PAUSE
     OVERHEAD = 65536  # what a copy costs besides its size
     CHUNK = 1024
 
 cdef enum:
     ATTEMPTS = 8  # to copy while no operation takes effect
     MOST_FOUND = 256  # accesses for one copy
+    SHORT_PAUSE = 50_000  # nanoseconds
     PATIENCE = 500_000_000  # nanoseconds, with an origin amid an operation. It may only have lost its processor
 
 cdef i64 copied = 0
@@ -37,14 +41,20 @@ cdef class Snapshot:
         self.ledger, self.memory, self.credit = own, <char *>address, FIRST_CREDIT
         self.size = size if size <= min(<i64>LARGEST, MOST_COPIED - copied) else 0
         copied += self.size
+        if not self.size:
+            miss(UNWATCHED_STORES)
 
     def __dealloc__(self):
         global copied
         copied -= self.size
 
-    cdef bint is_due(self) noexcept:
-        self.credit += EARNED
-        return self.size and not self.is_busy and (self.copy is not None or self.credit >= 2 * (self.size + OVERHEAD))
+    cdef bint is_due(self, bint is_careful) noexcept:
+        cdef i64 time = now(), enough = 2 * (self.size + OVERHEAD)  # for both ends of an interval
+        if not self.size or self.is_busy:
+            return False
+        self.credit = min(self.credit + EARNED + max(time - self.paid - SHORT_PAUSE, 0), <i64>FIRST_CREDIT)
+        self.credit, self.paid = max(self.credit, enough) if is_careful else self.credit, time
+        return self.copy is not None or self.credit >= enough
 
     cdef int renew(self, const Access *stores) except -1:
         """`stores` is the model for those since the last copy; or null, if they are not to be judged."""
@@ -56,8 +66,10 @@ cdef class Snapshot:
             if fresh is not None and old is not None and stores:
                 compare(self, old, fresh, first, stores)
         finally:
-            self.is_busy = False
+            self.is_busy, self.paid = False, now()
         self.copy = fresh if self.credit >= self.size + OVERHEAD else None
+        if self.copy is None:
+            miss(SKIPPED_STORES)
         return 0
 
 
@@ -84,6 +96,7 @@ cdef int compare(Snapshot self, const char *old, const char *fresh, i64 first, c
     cdef const Access *access
     cdef i64 index, size
     if writers is None:
+        miss(SKIPPED_STORES)
         return 0
     for index in range(entries.count):
         access, size = &entries.items[index], entries.items[index].length

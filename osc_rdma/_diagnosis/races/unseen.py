@@ -61,17 +61,20 @@ def _note(event: str, details: tuple[Any, ...]) -> None:
     elif event in _LASTING:
         order.give_up(f"the program uses {_LASTING[event]}")
     else:
+        order.note_assumption()
         order.tell()
 
 
 def _note_open(path: Any, flags: int) -> None:
     if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
+        order.note_assumption()
         order.tell()
     with contextlib.suppress(OSError, TypeError, ValueError):
         status = os.stat(path)
         if stat.S_ISFIFO(status.st_mode) and not isinstance(path, int):
             order.give_up("the program uses a named pipe")
         elif status.st_size and status.st_mtime > _BEGAN:  # its writer may have had it open for long
+            order.note_assumption()
             order.listen()
 
 

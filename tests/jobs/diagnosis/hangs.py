@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 
+import numpy as np
 from mpi4py import MPI
 from support.reporting import finish
 from support.windows import fails_with, group_of, keep_progressing
@@ -92,6 +93,28 @@ def unequal_updates():
     array = osc_rdma.GlobalArray(4 * comm.size, ghosts=1)
     array.update_ghosts()
     array.sync() if rank == last else array.update_ghosts()  # !
+
+
+def ring_of_collective_calls():
+    """Each rank makes one with the next, which is in its own."""
+    pairs = [comm.Split((rank + shift) % comm.size // 2) for shift in (0, 1)]
+    arrays = [osc_rdma.GlobalArray(2, comm=pair) for pair in pairs]
+    dicts = [osc_rdma.GlobalDict(comm=pair) for pair in pairs]
+    pools = [osc_rdma.TaskPool(comm=pair) for pair in pairs]
+    pair, array, data = pairs[rank % 2], arrays[rank % 2], np.zeros(2)
+    calls = [
+        lambda: osc_rdma.GlobalDict(comm=pair),  # !
+        lambda: dicts[rank % 2].sync(),  # !
+        lambda: osc_rdma.TaskPool(comm=pair),  # !
+        lambda: list(pools[rank % 2]),  # !
+        lambda: osc_rdma.share_array(data, pair),  # !
+        lambda: osc_rdma.Store.from_dataset(data, pair),  # !
+        lambda: osc_rdma.Store.from_arrays({"x": data}, pair),  # !
+        lambda: osc_rdma.GlobalArray.from_array(data, pair),  # !
+        lambda: array.write_to(data),  # !
+        lambda: array.reduce(np.add),  # !
+    ]
+    calls[rank]()
 
 
 def mismatches():

@@ -24,6 +24,14 @@ with osc_rdma.GlobalArray(100) as array:
         array[40:70] = 1  # slice
     array.sync()
     np.atleast_2d(array)  # numpy
+with osc_rdma.GlobalArray(2) as array, osc_rdma.GlobalDict() as table:
+    for turn in range(500 * (sys.argv[1:] == ["loops"])):
+        array.accumulate(1 - rank, 1.0)  # lone
+        table[turn] = rank  # key
+        table.setdefault(turn)  # mixin
+    with array.batch():
+        for _ in range(500 * (sys.argv[1:] == ["loops"])):
+            array.accumulate(1 - rank, 1.0)  # batched
 osc_rdma.share({"table": np.ones(1000), "words": [f"{each:01000}" for each in range(100)]})  # share
 with direct.Context() as context, context.expose(bytearray(64)) as exposure:
     theirs = comm.bcast(exposure.descriptor, 1)

@@ -425,7 +425,7 @@ def result_reused_by_a_put(racy):
 # The target's own stores
 
 
-@finds("bytes 0..16 of rank 2")
+@finds("of rank 2")
 def store_under_a_put_in_a_fence_epoch(racy):
     with window() as (win, memory):
         win.Fence()
@@ -479,6 +479,20 @@ def get_of_memory_that_is_being_filled(racy):
         if rank == 0:
             win.Get(words(0), TARGET, 60)  # !
             win.Flush(TARGET)
+
+
+@finds("of rank 2")
+def store_after_a_long_loop_of_fences(racy):
+    memory = np.zeros(1 << 20, "i8")
+    win = MPI.Win.Create(memory[: None if rank == TARGET else 0], 8, comm=comm)
+    for _ in range(50):
+        win.Fence()
+    win.Fence()
+    if rank == 0:
+        win.Get(words(0), TARGET)  # !
+    memory[1 - racy] = 9
+    win.Fence()
+    win.Free()
 
 
 # Plain reads
@@ -585,6 +599,20 @@ def barrier_of_other_ranks(racy):
         if rank == 1:
             win.Get(words(0), TARGET)  # !
             win.Flush(TARGET)
+    pair.Free()
+
+
+@finds(CONFLICT)
+def barrier_of_more_ranks_than_the_array_has(racy):
+    pair = comm.Split(rank == TARGET)
+    with global_array(2, comm=pair) as array:
+        if rank == 0:
+            array[1] = 1  # !
+        request = comm.Ibarrier()
+        racy or request.Wait()
+        if rank == 1:
+            array[1]  # !
+        request.Wait()
     pair.Free()
 
 
@@ -781,6 +809,18 @@ def missing_wait(racy):
         comm.Barrier()
         if rank == 1:
             array[TARGET]  # !
+        comm.Barrier()
+
+
+@finds(CONFLICT)
+def missing_wait_for_a_put_too_large_to_hold_back(racy):
+    with global_array((1, 2_200_000)) as array:
+        if rank == 0:
+            pending = array.put_async(0, np.ones(2_200_000))  # !
+            racy or pending.wait()
+        comm.Barrier()
+        if rank == 1:
+            array[0, 7]  # !
         comm.Barrier()
 
 

@@ -1,5 +1,6 @@
 """`--check` reports each race of a program once, with its lines, and says nothing of a correct one."""
 
+import re
 import sys
 
 import pytest
@@ -59,6 +60,7 @@ def test_the_closing_line_counts_the_accesses_of_all_ranks_and_a_window_need_not
     outcome = run_python(2, *CHECKING, "-c", code)
     (line,) = outcome.reports("osc_rdma --check:")
     assert line.startswith("2,002 accesses checked. Not seen: most reads")
+    assert "in this run" not in line
     assert (len(reports_in(outcome.output, "race")), outcome.status) == (1, 1)
 
 
@@ -68,6 +70,30 @@ def test_a_means_of_order_that_cannot_be_followed_gets_no_report(means):
     assert_finished(outcome)
     assert not outcome.reports("osc_rdma:")
     assert ("since the program" in outcome.output) == (means != "a_log_file")
+
+
+@pytest.mark.parametrize("members", ["all", "ends"])
+def test_every_way_of_mpi4py_to_synchronise_gives_order(members):
+    outcome = run_program("orders", 3, members, runner=CHECKING)
+    assert_finished(outcome)
+    assert not outcome.reports("osc_rdma:")
+    assert "since" not in outcome.output
+
+
+def test_a_missing_wait_is_found_after_its_put_has_arrived_and_the_closing_line_names_what_was_hit():
+    code = (
+        "import os, numpy as np, osc_rdma; from mpi4py.MPI import COMM_WORLD as comm\n"
+        "with osc_rdma.GlobalArray((2, 9)) as array, osc_rdma.direct.Context():\n"
+        "    if comm.rank: open(os.devnull, 'w').close(); pending = array.put_async(0, 1.0)\n"
+        "    while not (comm.rank or np.asarray(array.local).any()): pass\n"
+        "    comm.Barrier()\n"
+        "    comm.rank or array[0]\n"
+        "    comm.Barrier()\n"
+    )
+    outcome = run_python(2, *CHECKING, "-c", code)
+    (line,) = outcome.reports("Nor, in this run:")
+    assert re.fullmatch("races across the use of a file[^;]*; most stores to memory that is dynamic[^;]*", line)
+    assert (len(reports_in(outcome.output, "race")), outcome.status) == (1, 1)
 
 
 def test_what_nobody_flushes_arrives_and_memory_stays_bounded():

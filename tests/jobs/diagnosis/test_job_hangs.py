@@ -28,6 +28,7 @@ def assert_one_deadlock(outcome, name, *texts):
         ("share_and_save", 3, "", ["this collective call"]),
         ("creation_among_fewer_ranks", 3, "", ["this collective call, rank 1 among them"]),
         ("unequal_updates", 3, "tcp", ["rank 2 to begin this update of the ghost cells"]),
+        ("ring_of_collective_calls", 10, "", ["10 ranks"]),
         ("mutex_and_sync", 2, "", ["wants the lock of rank 0"]),
     ],
 )

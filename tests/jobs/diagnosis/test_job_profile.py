@@ -43,6 +43,14 @@ def test_the_table_has_calls_bytes_and_time_by_line_and_by_peer(options, ending)
     assert report.count("hint:") == 2 - len(options)
 
 
+def test_hints_point_loops_of_small_updates_to_batches():
+    (report,) = reports_in(profiled("--profile", ending=["loops"]).output, "profile of 2 ranks")
+    hints = dict(re.findall(r"hint: \S*(profiled.py:\d+): (.*)", report))
+    assert "`batch()`" in hints[place("lone")] and "`update` or `accumulate`" in hints[place("key")]
+    assert place("batched") not in hints
+    assert not re.search(r"s  (?!\S*profiled.py|rank|\d+ more)", report)
+
+
 def test_the_trace_has_each_ranks_calls(tmp_path):
     assert profiled(f"--profile={tmp_path / 'trace.json'}").status == 0
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
