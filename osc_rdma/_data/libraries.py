@@ -21,6 +21,7 @@ Shape = tuple[int, ...]
 
 
 class Library:
+    name: str
     is_on_gpu: bool
     _module: Any
     _scope: Any = contextlib.nullcontext()  # in which the library works on this device
@@ -80,6 +81,11 @@ class Library:
         with self._scope:
             return -array
 
+    def has(self, dtype: np.dtype[Any]) -> bool:
+        with contextlib.suppress(TypeError):
+            return self.native(dtype) is not None
+        return False
+
     def view(self, memory: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
         """Of an array of as many bytes."""
         return memory.view(self.native(dtype)).reshape(shape)
@@ -94,6 +100,8 @@ class Library:
 
 
 class _Torch(Library):
+    name = "torch"
+
     def __init__(self, device: Any) -> None:
         self._module, self._device, self.is_on_gpu = sys.modules["torch"], device, device.type == "cuda"
 
@@ -133,7 +141,7 @@ class _Torch(Library):
 
 
 class _Cupy(Library):
-    is_on_gpu = True
+    name, is_on_gpu = "cupy", True
 
     def __init__(self, ordinal: int) -> None:
         self._module, self._ordinal = sys.modules["cupy"], ordinal
@@ -183,6 +191,14 @@ def library_of(thing: Any) -> Library | None:
     if isinstance(thing, getattr(sys.modules.get("cupy"), "ndarray", ())):
         return _cupy_on(thing.device.id)
     return None
+
+
+def current_library(name: str) -> Library:
+    """That with this `name`, on this thread's current GPU."""
+    module = importlib.import_module(name)
+    if name == "torch":
+        return _torch_on(module.device("cuda", module.cuda.current_device()))
+    return _cupy_on(module.cuda.Device().id)
 
 
 def library_like(like: Any) -> Library | None:

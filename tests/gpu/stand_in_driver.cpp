@@ -309,6 +309,8 @@ int cuDeviceGetP2PAttribute(int *value, int attribute, int a, int b) {
 
 int cuDevicePrimaryCtxRetain(Address *context, int device) { ENTER; *context = CONTEXTS + device; return OK; }
 int cuCtxGetCurrent(Address *context) { ENTER; *context = depth ? CONTEXTS + CURRENT : 0; return OK; }
+int cuCtxSynchronize() { ENTER_CONTEXT; wait_for_streams(held); return failure; }
+int cuCtxSynchronize_v2(Address) { return cuCtxSynchronize(); }
 int cuCtxGetDevice(int *device) { ENTER_CONTEXT; *device = CURRENT; return OK; }
 int cuCtxGetStreamPriorityRange(int *least, int *most) { ENTER_CONTEXT; *least = 0, *most = -5; return OK; }
 
@@ -556,9 +558,10 @@ int cuMemUnmap(Address address, Address size) {
 int cuMemSetAccess(Address address, Address size, const Access *access, size_t count) {
     ENTER;
     for (Address at = address; at < address + size; at += find(at)->size) {
-        if (!find(at) || count != 1 || access->location_type != 1 || access->flags != 3) return INVALID_VALUE;
+        if (!find(at) || count != 1 || access->location_type != 1 || (access->flags | 2) != 3) return INVALID_VALUE;
         if (may_map(find(at)->home, access->device)) return INVALID_DEVICE;
         find(at)->access |= 1u << access->device;
+        mprotect(find(at)->bytes, find(at)->size, access->flags);  // whose bits are the same
     }
     return OK;
 }

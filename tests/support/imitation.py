@@ -33,8 +33,8 @@ def _enqueue(array, work):
 
 
 class Device:
-    def __init__(self, ordinal):
-        self.id = ordinal
+    def __init__(self, ordinal=None):
+        self.id = int(gpu.call("cuCtxGetDevice")) if ordinal is None else ordinal
 
     def __enter__(self):
         gpu.use_device(self.id)
@@ -48,6 +48,7 @@ class ndarray:
         """`values` lie in the stand-in's own view of the `memory`, `shift` bytes before the device's addresses."""
         self._values, self._memory, self._shift, self.device = values, memory, shift, Device(memory.device)
         self.shape, self.dtype, self.ndim, self.size = values.shape, values.dtype, values.ndim, values.size
+        self.nbytes = values.nbytes
         self.flags, self.data = values.flags, types.SimpleNamespace(ptr=values.ctypes.data + shift)
 
     def _with(self, values):

@@ -103,6 +103,8 @@ class ArrayLocks:
                     self._release_mutex()
 
     def _mark(self) -> int:
+        if self._domain.peers.any_device:
+            return int(self._words[self._ends[self._domain.rank] - 1])
         return memoryview(self._domain.memory.view)[-_WORD.itemsize]
 
     def _take_mutex(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import copy
 import sys
 from typing import Any
@@ -15,6 +16,9 @@ from osc_rdma._data.share import subclasses
 _PROTOCOL = 2  # of a type's own reduction, which so holds under any later one
 _COMPRESSED = [f"{layout}_{kind}" for layout in ("csr", "csc", "bsr") for kind in ("array", "matrix")]
 _BITS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}  # types that NumPy has too, by size
+
+# What reduces the arrays on GPUs, in place of their own pickling.
+gpu_reducer: contextvars.ContextVar[Any] = contextvars.ContextVar("gpu_reducer", default=None)
 
 
 class Apart:
@@ -33,7 +37,7 @@ def first(*values: Any) -> Any:
 
 def known_types() -> list[type]:
     """Those that `reduce` always takes, of the libraries that the program has imported."""
-    names = {"numpy.ma": ["MaskedArray"], "torch": ["Tensor"], "scipy.sparse": _COMPRESSED}
+    names = {"numpy.ma": ["MaskedArray"], "torch": ["Tensor"], "cupy": ["ndarray"], "scipy.sparse": _COMPRESSED}
     return [
         getattr(sys.modules[module], name) for module in names.keys() & sys.modules.keys() for name in names[module]
     ]
@@ -49,6 +53,8 @@ def reduce(obj: Any, protocol: int = _PROTOCOL) -> Any:
         return subclasses.reduce(obj, protocol)
     if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
         return _reduce_tensor(obj) if kind is sys.modules["torch"].Tensor else _reduce_tensor_subclass(obj, protocol)
+    if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
+        return gpu_reducer.get()(obj) if gpu_reducer.get() and obj.size else obj.__reduce_ex__(protocol)
     if kind.__name__ in _COMPRESSED and kind is getattr(sys.modules.get("scipy.sparse"), kind.__name__, None):
         return _reduce_compressed(obj)
     if issubclass(kind, getattr(sys.modules.get("pandas.core.generic"), "NDFrame", ())):
@@ -74,7 +80,10 @@ def _masked(kind: type[Any], data: NDArray[Any], mask: Any, fill_value: Any, is_
 
 def _reduce_tensor(tensor: Any) -> Any:
     torch = sys.modules["torch"]
-    if tensor.device.type != "cpu" or tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided:
+    is_plain = not (tensor.is_quantized or tensor.is_nested) and tensor.layout == torch.strided
+    if is_plain and tensor.is_cuda and tensor.numel() and (reduce_on_gpu := gpu_reducer.get()):
+        return reduce_on_gpu(tensor)
+    if not is_plain or tensor.device.type != "cpu":
         return tensor.__reduce_ex__(_PROTOCOL)
     data = tensor.detach().resolve_conj().resolve_neg().view(getattr(torch, _BITS[tensor.element_size()])).numpy()
     # Modules resize a placeholder at its first use, and a shared tensor can't grow.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import functools
 import gc
@@ -20,6 +21,7 @@ from numpy.typing import DTypeLike, NDArray
 from osc_rdma._core.collective import require_equal
 from osc_rdma._data.share import pickling, reducers
 from osc_rdma._data.share.blocks import Block, copy_on_write, host_block, team_of
+from osc_rdma._data.share.gpu_arrays import GpuArrays
 from osc_rdma._data.share.placement import lay_out
 from osc_rdma._memory.arrays import shareable_form
 from osc_rdma._memory.files import Mapping
@@ -43,17 +45,22 @@ class _Pickled(NamedTuple):
 
 
 @locked
-def share(obj: _T | None, comm: MPI.Intracomm = MPI.COMM_WORLD, root: SupportsIndex = 0) -> _T:
-    """Collective: `comm.bcast`, but a page of the arrays in `obj` exists once a host, until a rank writes it."""
+def share(obj: _T | None, comm: MPI.Intracomm = MPI.COMM_WORLD, root: SupportsIndex = 0, *, gpu: bool = False) -> _T:
+    """Collective: `comm.bcast`, but a page of the arrays in `obj` exists once a host, until a rank writes it.
+
+    With `gpu`, its arrays on GPUs exist once on each rank's current GPU, and can only be read.
+    """
+    on_gpus = GpuArrays() if gpu else None
 
     def prepare() -> tuple[int, _Pickled | None]:
         if not 0 <= (sender := operator.index(root)) < team.size:
             raise Error(MPI.ERR_ROOT, f"the root {sender} is not among the ranks 0..{team.size - 1}")
-        return sender, _dump(obj) if team.rank == sender else None
+        with on_gpus.taking() if on_gpus else contextlib.nullcontext():
+            return sender, _dump(obj) if team.rank == sender else None
 
     with team_of(comm) as team:
         sender, pickled = agree(team.comm, prepare)
-        require_equal("the root", gather_values(team.comm, sender))
+        require_equal("the root and gpu", gather_values(team.comm, (sender, bool(on_gpus))))
         length, places, size = broadcast(team.comm, pickled and (len(pickled[0]), pickled.places, pickled.size), sender)
         with host_block(team, size, Mapping) as block:
             stream = agree(team.comm, lambda: _write(pickled, block) if pickled else memoryview(bytearray(length)))
@@ -61,7 +68,8 @@ def share(obj: _T | None, comm: MPI.Intracomm = MPI.COMM_WORLD, root: SupportsIn
             if team.spans_hosts:
                 _send_to_hosts(team, block.memory, sender)
             memory = copy_on_write(team, block)
-        return cast("_T", agree(team.comm, lambda: _load(stream, places, memory)))
+        with on_gpus.spread(team, sender) if on_gpus else contextlib.nullcontext():
+            return cast("_T", agree(team.comm, lambda: _load(stream, places, memory)))
 
 
 @locked

@@ -6,6 +6,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from osc_rdma._data.access import Owners
 from osc_rdma._data.array.distribution import Distribution
+from osc_rdma._data.libraries import Library
+from osc_rdma._data.store.delivery import Delivery
 from osc_rdma._data.store.forms import Form
 
 class Joined(NamedTuple):
@@ -23,7 +25,15 @@ class Catalogue:
 
 @final
 class Batch:
-    def __new__(cls, catalogue: Catalogue, owners: Owners, ids: ArrayLike, overlaps: bool) -> Batch: ...
+    def __new__(
+        cls,
+        catalogue: Catalogue,
+        owners: Owners,
+        ids: ArrayLike,
+        overlaps: bool,
+        library: Library | None = None,
+        delivery: Delivery | None = None,
+    ) -> Batch: ...
     def test(self) -> bool: ...
     def wait(self) -> Any: ...
     def apart(self) -> list[Any]: ...

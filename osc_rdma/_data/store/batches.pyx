@@ -23,6 +23,7 @@ from collections import namedtuple
 
 import numpy as np
 
+from osc_rdma._data.libraries import on_host
 from osc_rdma._data.store import masks
 from osc_rdma._data.store.forms import Field
 from osc_rdma._datatypes.dtypes import canonical
@@ -117,6 +118,12 @@ cdef class Catalogue:
     def __reduce__(self):
         return Catalogue, (self.ids, self.form, self.lengths)
 
+    cdef bint suits(self, i64 field, library) except -1:
+        """Whether another library can hold a field."""
+        cdef StoredField column = self.columns[field]
+        is_masked = type(self.keys[field]) is masks.Hidden or masks.Hidden(self.keys[field], "mask") in self.keys
+        return not (column.has_records or is_masked) and library.has(column.dtype)
+
     cdef object contain(self, tuple fields):
         """A sample or a batch, of a value for each field."""
         cdef Py_ssize_t index
@@ -131,7 +138,10 @@ cdef class Catalogue:
 
 @cython.final
 cdef class Batch:
-    """The reading of some samples, which begins at once. If it `overlaps`, it need not have ended on return."""
+    """The reading of some samples, which begins at once. If it `overlaps`, it need not have ended on return.
+
+    With a `library`, `wait` gives arrays of that. With a `delivery` too, they never lie in this process's own memory.
+    """
 
     cdef Catalogue catalogue
     cdef object owners
@@ -142,9 +152,11 @@ cdef class Batch:
     cdef cnp.ndarray numbers   # of each sample at its owner
     cdef cnp.ndarray rows
     cdef list values, offsets  # for each field; None during the first step
+    cdef object library, delivery
 
-    def __cinit__(self, Catalogue catalogue not None, owners, ids, bint overlaps):
+    def __cinit__(self, Catalogue catalogue not None, owners, ids, bint overlaps, library=None, delivery=None):
         self.catalogue, self.owners, self.overlaps = catalogue, owners, overlaps
+        self.library, self.delivery = library, delivery
         cdef cnp.ndarray numbers = numbers_of(ids, catalogue.ids.axes[0].parts.count)
         self.count = cnp.PyArray_SIZE(numbers)
         self.numbers, self.rows = new_words(self.count), new_words(self.count * 2 * catalogue.width)
@@ -191,8 +203,14 @@ cdef class Batch:
         cdef const Piece *samples = <Piece *><char *>self.samples
         for field in range(fields):
             column, starts = columns[field], words_of(offsets[field])
-            values.append(column.array(max(column.ndim, 1), starts[self.count], NULL))
-            data = <char *>words_of(values[field])
+            if self.delivery is not None and self.catalogue.suits(field, self.library):
+                shape = starts[self.count], *[column.shape[index] for index in range(1, column.ndim)]
+                pair, address = self.delivery.room(shape, column.dtype, offsets[field])
+                values.append(pair)
+                data = <char *><i64>address
+            else:
+                values.append(column.array(max(column.ndim, 1), starts[self.count], NULL))
+                data = <char *>words_of(values[field])
             for index in range(self.count):
                 piece = &pieces[index * fields + field]
                 piece.owner, piece.to = samples[index].owner, data + starts[index] * column.row_bytes
@@ -203,7 +221,9 @@ cdef class Batch:
                     owned = firsts[piece.owner + 1] - firsts[piece.owner]
                     piece.offset = 8 * width * (owned + 1) + owned * column.place
                     piece.offset += words_of(self.numbers)[index] * piece.size
-        access = self.get(pieces, self.count * fields, values)
+        if self.delivery is not None:
+            self.delivery.divert(room, bytes([type(each) is tuple for each in values]))
+        access = self.get(pieces, self.count * fields, values if self.delivery is None else (values, self.delivery))
         if self.values is None:  # or another thread was quicker
             self.access, self.values, self.offsets = access, values, offsets
         return 0
@@ -253,9 +273,15 @@ cdef class Batch:
         cdef list columns = self.catalogue.columns, fields = []
         cdef i64 field, index
         self.advance(True)
+        if self.delivery is not None:
+            self.delivery.launch()
         for field in range(len(columns)):
             if (<StoredField>columns[field]).has_records:
                 fields.append([self.value_of(field, index) for index in range(self.count)])
+            elif type(self.values[field]) is tuple:  # delivered
+                fields.append(new_tuple(Joined, self.values[field]))
+            elif self.library is not None and self.catalogue.suits(field, self.library):
+                fields.append(Joined(*map(self.library.from_numpy, (self.values[field], self.offsets[field]))))
             else:
                 fields.append(new_tuple(Joined, (self.values[field], self.offsets[field])))
         return self.catalogue.contain(tuple(fields))
@@ -297,7 +323,7 @@ cdef cnp.ndarray numbers_of(ids, i64 samples):
             except OverflowError:
                 refuse(each, samples)
         return numbers
-    numbers = ids if type(ids) is cnp.ndarray else np.asarray(ids)
+    numbers = ids if type(ids) is cnp.ndarray else np.asarray(on_host(ids))
     if cnp.PyArray_NDIM(numbers) != 1:
         raise TypeError(f"the ids of samples must have one axis, not {cnp.PyArray_NDIM(numbers)}")
     if cnp.PyArray_TYPE(numbers) == cnp.NPY_INT64 and cnp.PyArray_ISCARRAY_RO(numbers):

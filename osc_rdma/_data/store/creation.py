@@ -10,12 +10,14 @@ import numpy as np
 from mpi4py import MPI
 
 from osc_rdma._core.collective import collective_call, require_equal, require_job
+from osc_rdma._core.domain import Domain
 from osc_rdma._core.window_spec import default_spec
 from osc_rdma._data.array.distribution import Distribution
 from osc_rdma._data.share.blocks import team_of
 from osc_rdma._data.store import progress
 from osc_rdma._data.store.batches import Catalogue
 from osc_rdma._data.store.columns import Column
+from osc_rdma._data.store.delivery import StorePages
 from osc_rdma._data.store.forms import WHOLE, Form, Lengths
 from osc_rdma._data.store.layout import Layout
 from osc_rdma._data.store.samples import common_field
@@ -26,7 +28,13 @@ from osc_rdma._memory import capacity
 from osc_rdma._team.agreement import agree, gather, gather_values, raise_together
 
 
-def create(collect: Callable[[], Shard], comm: MPI.Intracomm | None) -> tuple[Catalogue, Holder]:
+class StoreHolder(Holder):
+    def __init__(self, domain: Domain) -> None:
+        self.pages = StorePages(domain)
+        super().__init__(domain, "store", self.pages.close)
+
+
+def create(collect: Callable[[], Shard], comm: MPI.Intracomm | None) -> tuple[Catalogue, StoreHolder]:
     """Collective."""
     comm = MPI.COMM_WORLD if comm is None else comm
     require_job(comm)
@@ -45,7 +53,7 @@ def create(collect: Callable[[], Shard], comm: MPI.Intracomm | None) -> tuple[Ca
         with capacity.replacing(on_host, on_host if team.is_one_cgroup else own):
             domain = create_domain(comm, default_spec(MPI.WIN_FLAVOR_ALLOCATE, layout.size), is_written=False)
         agree(comm, lambda: layout.write(domain.memory.view))
-        holder = Holder(domain, "store")
+        holder = StoreHolder(domain)
         holder.admit_workers()
         return Catalogue(Distribution([np.cumsum([0, *counts])], (0,), np.dtype(np.int64)), form, lengths), holder
 

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
+from osc_rdma._data.libraries import library_like
 from osc_rdma._data.store.batches import Batch, Catalogue
 from osc_rdma._system.package_lock import locked_methods
 
@@ -14,8 +15,8 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
     from typing_extensions import Self
 
+    from osc_rdma._data.store.creation import StoreHolder
     from osc_rdma._data.workers.client import Client
-    from osc_rdma._data.workers.relay import Holder
 
 
 @locked_methods
@@ -27,7 +28,7 @@ class Store:
 
     __module__ = "osc_rdma"
     _catalogue: Catalogue
-    _owners: Holder | Client
+    _owners: StoreHolder | Client
 
     def __init__(self) -> None:
         raise TypeError("a Store is made by Store.from_local, Store.from_dataset or Store.from_arrays")
@@ -67,9 +68,14 @@ class Store:
         """The samples, read as one batch. PyTorch's `DataLoader` calls this."""
         return Batch(self._catalogue, self._owners, ids, False).apart()
 
-    def take(self, ids: ArrayLike) -> Any:
-        """Like one sample, with a pair `(values, offsets)` for each regular field, and a list for each other."""
-        return Batch(self._catalogue, self._owners, ids, False).wait()
+    def take(self, ids: ArrayLike, *, like: Any = None) -> Any:
+        """Like one sample, with a pair `(values, offsets)` for each regular field, and a list for each other.
+
+        With `like`, an array of PyTorch or CuPy, the pairs that its library can hold are arrays of that, on its device.
+        """
+        library = None if like is None else library_like(like)
+        pages = getattr(self._owners, "pages", None) if library and library.is_on_gpu else None  # a worker has none
+        return Batch(self._catalogue, self._owners, ids, False, library, pages and pages.delivery(library)).wait()
 
     def take_async(self, ids: ArrayLike) -> Batch:
         """Begin `take(ids)`. The result's `wait()` returns it, and its `test()` says whether that would be at once."""

@@ -47,13 +47,13 @@ class Holder:
 
     def __init__(self, domain: Domain, noun: str, settle: Callable[[], object] = lambda: None) -> None:
         relay = self._relay = Relay(domain)
-        self.begin, self.admit_workers, self._noun = relay.begin, relay.admit_workers, noun
+        self.begin, self.admit_workers, self._noun, self._settle = relay.begin, relay.admit_workers, noun, settle
         free = functools.partial(relay.free, f"the {noun} has been freed, since all ranks had dropped it", settle)
         self._watcher = dropped.watch(self, dropped.Note(domain, relay.has_workers, free))
 
-    def free(self, check: Callable[[], object] = lambda: None) -> None:
-        """Collective: end the domain, unless it has ended or `check` raises on a rank."""
-        self._relay.free(f"the {self._noun} has been freed", check)
+    def free(self, check: Callable[[], object] | None = None) -> None:
+        """Collective: end the domain, unless it has ended or `check`, by default `settle`, raises on a rank."""
+        self._relay.free(f"the {self._noun} has been freed", check or self._settle)
         self._watcher.detach()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import mmap
 import os
 import resource
 import struct
@@ -31,6 +32,17 @@ class _Resource:
         with contextlib.suppress(MPI.Exception), within(self.gpu.context):
             self._undo.close()
 
+    def close_when_idle(self) -> None:
+        """For memory that kernels of any stream may still be using. The driver doesn't wait for those."""
+        with contextlib.suppress(MPI.Exception), within(self.gpu.context):
+            call("cuCtxSynchronize")
+        self.close()
+
+    def forbid_writes(self) -> None:
+        """Of memory that is mapped piece by piece."""
+        with within(self.gpu.context):
+            self._allow(api().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ)
+
     @contextlib.contextmanager
     def _making(self) -> Iterator[None]:
         with within(self.gpu.context), self._undo:
@@ -49,11 +61,15 @@ class _Resource:
                 call("cuMemRelease", handle)
             self._undo.callback(call, "cuMemUnmap", at, size)
             at += size
+        self._mapped = base, sum(sizes)
+        self._allow(api().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE)
+        return base
+
+    def _allow(self, flags: object) -> None:
         access = api().CUmemAccessDesc()
         access.location.type, access.location.id = api().CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, self.gpu.device
-        access.flags = api().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        call("cuMemSetAccess", base, sum(sizes), [access], 1)
-        return base
+        access.flags = flags
+        call("cuMemSetAccess", *self._mapped, [access], 1)
 
 
 def _by_descriptor() -> object:
@@ -74,6 +90,19 @@ class DeviceAllocation(_Resource):
             self.size = size + -size % call("cuMemGetAllocationGranularity", wanted, least)
             # A generator, so that no handle is made unless there are addresses for it.
             self.address = self._map((call("cuMemCreate", self.size, wanted, 0) for _ in range(1)), [self.size])
+
+
+class HostPages(_Resource):
+    """Pins a mapping, and keeps it until `close`. The GPU reaches its byte `offset` at `address`."""
+
+    def __init__(self, gpu: Gpu, mapping: mmap.mmap, offset: int) -> None:
+        super().__init__(gpu)
+        start = MPI.buffer(mapping).address
+        with self._making():
+            self._undo.callback(mapping.close)
+            call("cuMemHostRegister", start, len(mapping), api().CU_MEMHOSTREGISTER_DEVICEMAP)
+            self._undo.callback(call, "cuMemHostUnregister", start)
+            self.address = int(call("cuMemHostGetDevicePointer", start, 0)) + offset
 
 
 class Export(_Resource):
