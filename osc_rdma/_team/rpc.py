@@ -23,12 +23,11 @@ from osc_rdma._system.wait import until
 from osc_rdma._team.collectives import RPC_TAG
 from osc_rdma._team.team import Team
 
-_SHORTEST_REST, _LONGEST_REST = 5e-5, 4e-3
 _UNANSWERED = -1  # in place of a call's number
 
 
 class Doorbell(Protocol):
-    """Rung before each call, so that the thread can sleep. Without one, it polls."""
+    """Rung before each call, so that the thread can sleep."""
 
     def ring(self, rank: int) -> None: ...
     def rings(self) -> int: ...
@@ -38,15 +37,13 @@ class Doorbell(Protocol):
 class Rpc:
     """`handle(sender, *arguments)` serves each call. What it returns or raises is the answer."""
 
-    def __init__(
-        self, team: Team, comm: MPI.Intracomm, handle: Callable[..., Any], doorbell: Doorbell | None = None
-    ) -> None:
+    def __init__(self, team: Team, comm: MPI.Intracomm, handle: Callable[..., Any], doorbell: Doorbell) -> None:
         self._team, self._comm, self._handle, self._doorbell = team, comm, handle, doorbell
         self._thread = threading.Thread(target=self._run, name="osc_rdma calls", daemon=True)
         self._guard = Guard(team, reentrant=True)
         self._stopping = threading.Event()
         self._numbers = itertools.count()
-        self._awaited: dict[int, Callable[[Any], None]] = {}
+        self._answers: dict[int, Any] = {}
         self._sends: list[MPI.Request] = []
         self._failure: MPI.Exception | None = None
         self.sent = self.handled = 0
@@ -62,20 +59,19 @@ class Rpc:
         request = self._call(rank, _UNANSWERED, arguments)
         self._serve_until(lambda: not request, rank)
 
-    def ask(self, rank: int, *arguments: object, then: Callable[[Any], Any] = lambda answer: answer) -> Any:
-        """Wait for the answer. `then` gets it before any later message from that rank is handled."""
-        number, results = next(self._numbers), []
-        self._awaited[number] = lambda got: results.append(got if isinstance(got, Error) else _outcome(then, got))
+    def ask(self, rank: int, *arguments: object) -> Any:
+        """Wait for the answer."""
+        number = next(self._numbers)
         self._call(rank, number, arguments)
-        self._serve_until(lambda: bool(results), rank)
-        if isinstance(results[0], Error):
-            raise results[0]
-        return results[0]
+        self._serve_until(lambda: number in self._answers, rank)
+        if isinstance(answer := self._answers.pop(number), Error):
+            raise answer
+        return answer
 
     def drain(self) -> None:
         """Wait until all calls that have rung the doorbell are handled."""
-        if (doorbell := self._doorbell) and self._thread.ident is not None:
-            until(lambda: self._failure is not None or self.handled >= doorbell.rings(), self._team)
+        if self._thread.ident is not None:
+            until(lambda: self._failure is not None or self.handled >= self._doorbell.rings(), self._team)
             if self._failure is not None:
                 raise self._failure
 
@@ -83,8 +79,7 @@ class Rpc:
         shutdown.unregister(self.stop)
         if self._thread.is_alive():  # not so in a forked child
             self._stopping.set()
-            if self._doorbell:
-                self._doorbell.ring(self._team.rank)
+            self._doorbell.ring(self._team.rank)
             self._thread.join()
             MPI.Request.Waitall(self._sends)
 
@@ -92,8 +87,7 @@ class Rpc:
         with self._guard:
             self.sent += 1
         try:
-            if self._doorbell:
-                self._doorbell.ring(rank)
+            self._doorbell.ring(rank)
         finally:  # after an interrupt too, since the peer now expects a call
             request = self._send(rank, False, number, arguments)
         return request
@@ -112,34 +106,22 @@ class Rpc:
 
     @locked
     def _run(self) -> None:
+        def is_idle() -> bool:
+            return self._stopping.is_set() or (self.handled >= self._doorbell.rings() and not self._sends)
+
         try:
-            self._sleep_between_calls(self._doorbell) if self._doorbell else self._poll()
+            while not self._stopping.is_set():
+                self._doorbell.wait(self.handled)
+                self._serve_until(is_idle)
         except MPI.Exception as error:  # a rank is lost
             self._failure = error
 
-    def _sleep_between_calls(self, doorbell: Doorbell) -> None:
-        def is_idle() -> bool:
-            return self._stopping.is_set() or (self.handled >= doorbell.rings() and not self._sends)
-
-        while not self._stopping.is_set():
-            doorbell.wait(self.handled)
-            self._serve_until(is_idle)
-
-    def _poll(self) -> None:
-        rest = _SHORTEST_REST
-        while not self._stopping.wait(rest):
-            rest = _SHORTEST_REST if self._serve() else min(rest * 1.2, _LONGEST_REST)
-
-    def _serve(self) -> bool:
-        """Return whether there was, or still is, anything to do."""
-        worked = False
+    def _serve(self) -> None:
         with self._guard:
             while self._comm.Iprobe(tag=RPC_TAG):
-                worked = True
                 with Deferral():  # Ctrl-C must not lose a message that another rank waits on
                     self._receive()
             self._sends = [request for request in self._sends if not request.Test()]
-            return worked or bool(self._sends)
 
     def _receive(self) -> None:
         status = MPI.Status()
@@ -148,17 +130,14 @@ class Rpc:
         matched.Recv(data)
         is_answer, number, content = pickle.loads(data)
         if is_answer:
-            return self._awaited.pop(number)(content)
-        answer = _outcome(self._handle, status.source, *content)
+            self._answers[number] = content
+            return
+        try:
+            answer = self._handle(status.source, *content)
+        except Exception as error:
+            answer = as_error(error)
         if isinstance(answer, Error):
             answer = Error(answer.Get_error_class(), f"rank {self._team.rank} failed: {answer}")
         if number != _UNANSWERED:
             self._send(status.source, True, number, answer)
         self.handled += 1
-
-
-def _outcome(function: Callable[..., Any], *arguments: object) -> Any:
-    try:
-        return function(*arguments)
-    except Exception as error:
-        return as_error(error)

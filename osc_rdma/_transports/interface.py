@@ -123,7 +123,7 @@ class Transport:
     own: dict[int, DeviceMapping]  # what it exposes, by descriptor
     withdrawn: list[Any]  # what `sweep` has yet to release
     memory_kinds: set[str]  # in MPI's words
-    is_served = False  # some rank's puts may need the agent
+    is_served = False  # a rank that sees the same devices as this one may need the agent
 
     def __init__(self, team: Team) -> None:
         self.team = team
@@ -183,6 +183,10 @@ class Transport:
 
     def map_device(self, rank: int, descriptor: int, gpu: Gpu | None, is_served: bool) -> DeviceMapping:
         """On `gpu`, if the caller has one in mind. `is_served`: the target's agent would do instead."""
+        raise NotImplementedError
+
+    def visible_devices(self) -> int:
+        """A digest of those on which this rank would map device memory; 0 if it has yet to choose any."""
         raise NotImplementedError
 
     def sweep(self) -> None:

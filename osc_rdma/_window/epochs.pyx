@@ -75,7 +75,7 @@ cdef class Epochs:
         self.note_producer(domain.memory.view.owner)
 
     cdef int note_producer(self, owner) except -1:
-        if isinstance(owner, ForeignBuffer) and owner.gpu is not None:
+        if isinstance(owner, ForeignBuffer) and (owner.gpu or (<ForeignBuffer>owner).stream_owner) is not None:
             self.producers.setdefault(owner.address, []).append(owner)
         return 0
 

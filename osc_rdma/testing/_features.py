@@ -31,7 +31,7 @@ _ONE = np.ones(1, np.int64)
 
 
 def _lacks_atomics(transport: Transport) -> bool:
-    return transport.capabilities.atomics is Atomics.NONE and not transport.capabilities.devices
+    return transport.capabilities.atomics is Atomics.NONE
 
 
 class Subject:

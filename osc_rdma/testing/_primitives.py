@@ -219,18 +219,17 @@ def instances_are_independent(probe: Probe) -> None:
 def checks(transport: Transport) -> Iterator[tuple[str, Callable[[], None]]]:
     """Those of the abilities that a transport claims, with their labels."""
     able = transport.capabilities
-    moves = not able.devices
-    has_atomics = moves and able.atomics is not Atomics.NONE
+    has_atomics = able.atomics is not Atomics.NONE
     is_claimed = {
-        a_flushed_put_has_written_exactly_its_bytes: moves,
-        a_flushed_get_has_read_exactly_its_bytes: moves,
-        thousands_of_operations_may_be_pending: moves,
+        a_flushed_put_has_written_exactly_its_bytes: True,
+        a_flushed_get_has_read_exactly_its_bytes: True,
+        thousands_of_operations_may_be_pending: True,
         atomics_use_all_64_bits_and_no_more: has_atomics and not able.narrow_swap,
         atomics_are_atomic_with_each_other: has_atomics and not able.narrow_swap,
         compare_swap_is_atomic_with_the_targets_stores: has_atomics and not able.needs_target,
-        the_target_need_not_take_part: moves and not able.needs_target,
+        the_target_need_not_take_part: not able.needs_target,
         overlapping_registrations_end_one_at_a_time: has_atomics,
-        offsets_may_pass_32_bits: moves,
+        offsets_may_pass_32_bits: True,
         any_thread_may_call: has_atomics,
         instances_are_independent: has_atomics,
     }

@@ -27,6 +27,8 @@ def run(name: str, seconds: float) -> int:
     verdict = verdicts.get(name, f"it is not installed; the installed ones are {', '.join(verdicts)}")
     if team.size < 2:
         verdict = "a job of one rank uses no transport"
+    if not isinstance(verdict, str) and selection.transports[name].capabilities.devices:
+        verdict = "the checks use host memory. On a GPU, run `pytest tests/jobs/gpu` in the source tree"
     if not isinstance(verdict, str):
         transport = selection.transports[name]
         is_confined = transport.capabilities.reach is Reach.HOST and team.spans_hosts

@@ -101,10 +101,11 @@ def test_a_source_is_read_after_the_kernels_of_its_side_stream(kind, size):
         assert_array_equal(memory.get(), 5)
 
 
-def test_a_source_is_read_after_the_stream_that_its_interface_names():
+@pytest.mark.parametrize("handle", [None, 0], ids=["a side stream", "the default stream, as 0"])
+def test_a_source_is_read_after_the_stream_that_its_interface_names(handle):
     source = NumbaArray(np.zeros(10))
     with expose("allocate", np.zeros(10)) as w:
-        with Stream() as source.stream:
+        with Stream(handle) as source.stream:
             source.fill_slowly(5)
         with w.epoch():
             w.win.Put(source, RIGHT)

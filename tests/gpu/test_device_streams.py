@@ -3,12 +3,13 @@
 import contextlib
 import re
 import sys
+import time
 
 import numpy as np
 import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
-from support.gpu import ROUTE, CupyArray, NumbaArray, Stream, Tensor, on_device, stand_in
+from support.gpu import ROUTE, CupyArray, NumbaArray, Stream, Tensor, call, needs_agent, on_device, stand_in, use_device
 from support.nests import random_nest
 from support.windows import WORLD, expose, fails_with, locked
 
@@ -30,7 +31,7 @@ def test_a_pipeline_of_kernels_needs_no_host_synchronisation():
         w.win.Set_num_notify(1)
         with w.epoch(), Stream() as stream:
             w.win.Rput(carried, RIGHT).Wait()  # a first access may wait for all streams
-            with stream.held() if ROUTE in ("mapped", "mapped without atomics") else contextlib.nullcontext():
+            with stream.held() if ROUTE == "mapped" else contextlib.nullcontext():
                 for turn in range(turns):
                     w.win.Put_notify(carried, RIGHT, 800 * turn)
                     w.win.Wait_notify(0, turn + 1, stream=stream)
@@ -51,6 +52,40 @@ def test_a_notification_follows_its_data(window):
                 w.win.Put_notify(source, RIGHT)
             assert w.win.Wait_notify() == 1
             assert_array_equal(np.asarray(w.local), 5)
+
+
+@pytest.mark.parametrize("kind", [Tensor, CupyArray])
+def test_an_empty_notification_follows_the_kernels_of_its_stream(kind):
+    """As when a consumer hands a buffer back."""
+    out = np.zeros(10)
+    with on_device("create", memory := kind(np.zeros(10))) as w:
+        w.win.Set_num_notify(1)
+        with w.epoch(), Stream() as _stream:
+            memory.fill_slowly(5)
+            w.win.Put_notify(memory[:0], LEFT)
+            w.win.Wait_notify()
+            w.win.Get(out, RIGHT)
+    assert_array_equal(out, 5)
+
+
+@pytest.mark.skipif(WORLD.size < 2, reason="it takes a target and an origin")
+def test_the_host_waits_for_an_origin_that_must_go_through_the_agent():
+    """Here that is one with no GPU. A stream that waited could keep the agent out of the driver."""
+    needs_agent()
+    if RANK:
+        call("cuCtxPopCurrent")
+    win = Win.Create(memory := None if RANK else Tensor(np.zeros(4)), comm=WORLD)
+    win.Set_num_notify(1)
+    win.Lock_all()
+    if RANK:
+        time.sleep(0.02)
+        win.Put_notify(np.ones(4), 0)
+        use_device(RANK)
+    else:
+        assert win.Wait_notify(0, WORLD.size - 1, stream=0) == WORLD.size - 1
+        assert_array_equal(memory.get(), 1)
+    win.Unlock_all()
+    win.Free()
 
 
 def test_counters_are_reset_only_after_the_streams_have_seen_them():

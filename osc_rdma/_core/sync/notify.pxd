@@ -9,7 +9,7 @@ from osc_rdma._transports.transfer cimport DONE, NEEDS_PYTHON, Transfer, holds_g
 cdef class Counters:
     cdef Domain domain
     cdef object block
-    cdef object rows      # each rank's count, address and key
+    cdef object rows      # each rank's count, address, key and `visible_devices`
     cdef dict words       # by rank, once they have been needed
     cdef tuple replacing  # what `replace` needs to go on after an interrupt
     cdef bint must_cross

@@ -11,17 +11,18 @@ cimport cython
 from cpython.ref cimport PyObject
 
 from osc_rdma._core.domain cimport peer_of
+from osc_rdma._core.spans cimport owner_of
 from osc_rdma._core.submit cimport start_transfer
 from osc_rdma._core.sync.fence cimport Fences
 from osc_rdma._core.sync.remote_counters cimport fetch_add, read, signal
 from osc_rdma._core.target cimport CounterBlock, counter_offset, mark_dirty, set_counters
-from osc_rdma._memory.device.foreign cimport stream_named
+from osc_rdma._memory.device.foreign cimport ForeignBuffer, stream_named
 from osc_rdma._memory.device.streams cimport Stream
 from osc_rdma._memory.device.watched cimport WatchedWords
 from osc_rdma._system cimport atomics
 from osc_rdma._system.atomics cimport Bell, acquire, fence, futex_wait
 from osc_rdma._system.wait cimport ANYONE, Progress, Waiter, begin, end, pause
-from osc_rdma._transports.transfer cimport DONE, Remote
+from osc_rdma._transports.transfer cimport DONE, Remote, local_span
 
 from mpi4py import MPI
 
@@ -79,12 +80,12 @@ cdef class Counters:
             rows = exchange.rows()
             if domain.has_own_atomics:
                 registration = agree(domain.team.comm, lambda: register(domain, block))
-                rows[2::3] = gather(domain.team.comm, [registration.key])
+                rows[2::4] = gather(domain.team.comm, [registration.key])
             domain.memory.registrations[Role.COUNTERS] = registration
             self.block, self.rows, self.words = block, rows, {}
 
     cdef i64 offset(self, int rank, i64 index) except -1:
-        cdef i64 count = self.rows[3 * rank] if self.rows else 0
+        cdef i64 count = self.rows[4 * rank] if self.rows else 0
         if not 0 <= index < count:
             raise Error(MPI.ERR_ARG, f"rank {rank} has {count} notification counters, so none with index {index}")
         return counter_offset(index)
@@ -95,12 +96,12 @@ cdef class Counters:
         cdef RemoteCounters words = known.get(rank)
         cdef Peer peer
         if words is None:
-            address, key, block = self.rows[3 * rank + 1], self.rows[3 * rank + 2], self.block
+            address, key, block = self.rows[4 * rank + 1], self.rows[4 * rank + 2], self.block
             mapped = map_words(self.domain, rank, address)
             peer = peer_of(self.domain, rank)
             words = known[rank] = RemoteCounters(mapped, peer.endpoint, address, key, self.domain.team, block)
             if known is self.words:
-                set_counters(&peer.target, CounterBlock(self.rows[3 * rank], words.mapped, words.remote))
+                set_counters(&peer.target, CounterBlock(self.rows[4 * rank], words.mapped, words.remote))
         return words
 
     cdef int with_notification(self, Peer peer, Transfer *transfer, i64 index) except -1:
@@ -109,6 +110,8 @@ cdef class Counters:
         cdef RemoteCounters words = self.words_of(peer.rank)
         transfer.notify, transfer.counters = offset, words.remote
         start_transfer(peer, transfer)
+        if not transfer.target.bytes:
+            follow_kernels(peer, transfer)
         if self.domain.observer is not None:
             self.domain.observer.note("notifying", peer.rank, offset)
         if count_mapped(&peer.target, transfer, words.mapped) == DONE:
@@ -153,9 +156,9 @@ cdef class Counters:
         """
         cdef Stream waiting = stream_named(stream)
         cdef i64 current = self.value_of(index)
-        devices = self.domain.opened_devices
-        if current >= value or self.domain.has_own_atomics or (devices is not None and devices.is_served):
+        if current >= value or self.domain.has_own_atomics or may_need_agent(self):
             return self.wait_for(index, value)
+        waiting.make_room(self.domain.team)
         with self.domain.guard:
             if self.watched is None:
                 self.watched = WatchedWords(waiting.gpu, self.block)
@@ -173,6 +176,22 @@ cdef class Counters:
                 self.watched = None
                 watched.close()
         return 0
+
+
+cdef bint may_need_agent(Counters self) except -1:
+    """For this rank's device memory. A rank that sees other devices, or none, may be unable to map it."""
+    devices = self.domain.opened_devices
+    if devices is None or not devices.own or self.domain.size == 1:
+        return False
+    return devices.is_served or not self.rows[3] or self.rows[3::4].count(self.rows[3]) != self.domain.size
+
+
+cdef int follow_kernels(Peer peer, Transfer *transfer) except -1:
+    """An empty transfer does nothing, but its notification too comes after the work on its array's stream."""
+    owner = owner_of(local_span(transfer))
+    if type(owner) is tuple and isinstance(owner[0], ForeignBuffer):
+        (<ForeignBuffer>owner[0]).wait_for_kernels((<Domain>peer.domain).team)
+    return 0
 
 
 cdef inline i64 fetch(Counters self, i64 index, bint reset) except? -1:
@@ -203,9 +222,11 @@ cdef tuple offer(Domain domain, count):
         # Whole pages, which are what a GPU's driver registers.
         block = capacity.allocate((counter_offset(count) + mmap.PAGESIZE - 1) & -mmap.PAGESIZE, mmap.PAGESIZE)
         registration = UNREGISTERED if domain.has_own_atomics else register(domain, block)  # which would be collective
+        has_devices = domain.peers.any_device or domain.opened_devices is not None
+        visible = domain.devices().visible_devices() if has_devices else 0
     except (MPI.Exception, MemoryError, TypeError) as error:
-        return Exchange(domain.team, domain.number, True, (0, 0, 0)), None, UNREGISTERED, error
-    row = count, block.address, registration.key
+        return Exchange(domain.team, domain.number, True, (0, 0, 0, 0)), None, UNREGISTERED, error
+    row = count, block.address, registration.key, visible
     return Exchange(domain.team, domain.number, False, row), block, registration, None
 
 

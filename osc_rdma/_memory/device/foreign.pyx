@@ -3,6 +3,7 @@
 Where a library doesn't tell its stream, it is asked to order its work before the legacy stream's, which then stands in.
 """
 
+import functools
 import sys
 
 cimport cython
@@ -17,6 +18,7 @@ from osc_rdma._memory.device.timeline cimport context_of, load_driver, locate
 from mpi4py import MPI
 
 from osc_rdma._memory.device import driver
+from osc_rdma._system.wait import until
 
 cdef enum:  # DLPack's kinds of device
     HOST = 1
@@ -83,9 +85,12 @@ cdef class ForeignBuffer:
         return self.gpu, type(self.array) if is_shared else self
 
     cdef int wait_for_kernels(self, Progress progress=None) except -1:
-        if self.gpu is None:
-            return 0
-        return self.gpu.stream(self.stream).synchronize(no_progress if progress is None else progress)
+        progress = no_progress if progress is None else progress
+        if self.gpu is not None:
+            self.gpu.stream(self.stream).synchronize(progress)
+        elif self.stream_owner is not None:
+            until(self.stream_owner.query, progress)
+        return 0
 
 
 @cython.final
@@ -106,7 +111,7 @@ def may_be_on_device(array):
 cdef ForeignBuffer acquire(array, bint writable):
     """If the array is in host memory, the processor may use it when this returns."""
     cdef ForeignBuffer buffer = describe(array, writable)
-    if type(buffer) is not DeviceBuffer:
+    if buffer.nbytes and type(buffer) is not DeviceBuffer:
         buffer.wait_for_kernels()
     return buffer
 
@@ -138,15 +143,17 @@ cdef ForeignBuffer by_exchange_api(array, bint writable, const DLPackExchangeAPI
     if managed.tensor.code == COMPLEX and hasattr(array, "is_conj") and array.is_conj():
         return None
     cdef int kind = managed.tensor.kind
-    if kind == HOST:  # PyTorch tells only Python that a tensor is pinned
-        kind = array.__dlpack_device__()[0]
+    if kind == HOST and hasattr(array, "is_pinned") and array.is_pinned():  # which PyTorch's export doesn't tell
+        kind = CUDA_HOST
     buffer = of_tensor(&managed.tensor, kind, writable and managed.flags & READ_ONLY, holder)
     if buffer.gpu is not None:
         api.current_work_stream(CUDA, buffer.gpu.device, &buffer.stream)
+    elif kind == CUDA_HOST:
+        buffer.stream_owner = stream_of_library(array, None)
     return buffer
 
 
-cdef object stream_of_library(array, int ordinal):
+cdef object stream_of_library(array, ordinal):
     """The current stream, for the libraries that tell it in no standard way; or None."""
     if (cupy := modules.get("cupy")) is not None and isinstance(array, cupy.ndarray):
         return cupy.cuda.get_current_stream(ordinal)
@@ -180,6 +187,8 @@ cdef ForeignBuffer by_dlpack(array, bint writable):
         raise BufferError("dlpack: invalid capsule object")
     if stream is None and buffer.gpu is not None:
         stream = stream_of_library(array, buffer.gpu.device)
+    elif kind == CUDA_HOST:
+        stream = stream_of_library(array, None)
     buffer.stream, buffer.stream_owner = LEGACY_STREAM if stream is None else handle_of(stream), stream
     return buffer
 
@@ -212,8 +221,12 @@ cdef ForeignBuffer of_tensor(const DLTensor *tensor, int kind, bint is_refused, 
     if bits and kind == CUDA:
         buffer = DeviceBuffer.__new__(DeviceBuffer)
         buffer.gpu = primary_gpu(tensor.ordinal)
+    elif bits and (kind == CUDA_MANAGED or (kind == CUDA_HOST and can_ask_driver())):
+        buffer = by_pointer(tensor.data, False)
     else:
-        buffer = by_pointer(tensor.data if bits and kind in (CUDA_HOST, CUDA_MANAGED) else 0)
+        buffer = ForeignBuffer.__new__(ForeignBuffer)
+        if kind in (CUDA, CUDA_MANAGED) and can_ask_driver():  # it is empty, but a notification follows its stream
+            buffer.gpu = primary_gpu(tensor.ordinal)
     buffer.address, buffer.nbytes, buffer.held = tensor.data + tensor.byte_offset, (bits + 7) // 8, held
     buffer.element = tensor.code, tensor.bits, tensor.lanes
     return buffer
@@ -222,15 +235,25 @@ cdef ForeignBuffer of_tensor(const DLTensor *tensor, int kind, bint is_refused, 
 cdef ForeignBuffer by_interface(array, bint writable):
     held = MPI.buffer.frombuffer(array, not writable)
     interface = array.__cuda_array_interface__
-    if interface.get("stream") == 0:
-        raise BufferError("cuda_array_interface: stream 0 is ambiguous, and not allowed")
     cdef ForeignBuffer buffer = by_pointer(held.address if held.nbytes else 0, bool(interface.get("stream")))
+    if not held.nbytes and can_ask_driver():
+        buffer.gpu = current_gpu()
     buffer.address, buffer.nbytes, buffer.held, buffer.element = held.address, held.nbytes, held, interface["typestr"]
-    buffer.stream = interface.get("stream") or LEGACY_STREAM
+    buffer.stream = interface.get("stream") or LEGACY_STREAM  # Numba may say 0, for either default stream
     return buffer
 
 
-cdef ForeignBuffer by_pointer(i64 address, bint has_stream=False):
+@functools.cache
+def can_ask_driver():
+    """Pinned and empty arrays must also work without the bindings."""
+    try:
+        load_driver()
+    except MPI.Exception:
+        return False
+    return True
+
+
+cdef ForeignBuffer by_pointer(i64 address, bint has_stream):
     """An empty buffer of the kind that the driver says. Kernels may write even host memory that it doesn't know."""
     cdef int kind = 0, ordinal = 0, status
     cdef i64 context = 0
@@ -268,6 +291,8 @@ cdef Stream stream_named(thing):
     cdef i64 handle = handle_of(thing), context = 0
     if handle < 0 or 2 < handle < 4096:
         raise ValueError(f"{handle} is not the handle of a CUDA stream")
+    if handle <= 2 and hasattr(thing, "device_index"):  # PyTorch's default stream, of any device
+        return primary_gpu(thing.device_index).stream(handle)
     load_driver()
     cdef int status = context_of(handle or LEGACY_STREAM, &context)
     if status:

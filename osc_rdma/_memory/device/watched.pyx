@@ -25,7 +25,6 @@ cdef class WatchedWords:
             gpu.load_kernels()  # which would wait for all streams, and so for what our next launch may be needed for
             with driver.within(gpu.context):
                 self.addresses[gpu] = int(driver.call("cuMemHostGetDevicePointer", self.block.address, 0))
-        stream.has_reached(0)
         self.tickets[stream] = stream.add_step(NULL, self.addresses[gpu] + offset, value, (self, owner))
         return 0
 

@@ -27,7 +27,7 @@ class Cuda(Transport):
         return "cuda-bindings is missing: install osc_rdma[cuda]"
 
     def set_up(self) -> str | None:
-        """Windows need none, so only `--info` and the conformance suite start the driver by this."""
+        """Windows need none, so only `--info` starts the driver by this."""
         reasons = gather_values(self.team.comm, _why_no_device()).by_first_rank()
         return next((f"on rank {rank}, {reason}" for rank, reason in reasons.items() if reason), None)
 

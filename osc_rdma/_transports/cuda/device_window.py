@@ -14,6 +14,7 @@ import ctypes
 import dataclasses
 import functools
 import struct
+import zlib
 
 from mpi4py import MPI
 
@@ -70,8 +71,7 @@ class DeviceWindow(Transport):
         is_managed = driver.call(
             "cuPointerGetAttribute", driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_MANAGED, address
         )
-        others = [device for device in driver.devices().values() if device != gpu.device]
-        has_peers = all(driver.call("cuDeviceCanAccessPeer", device, gpu.device) for device in others)
+        has_peers = all(_has_atomics(device, gpu.device) for device in driver.devices().values())
         uuid = bytes(driver.call("cuDeviceGetUuid", gpu.device).bytes)
         with contextlib.ExitStack() as undo:
             if export := _export(gpu, address, size) if self._maps else None:
@@ -130,6 +130,9 @@ class DeviceWindow(Transport):
             for each in reversed(self._bounces.popitem()[1]):
                 each.close()
 
+    def visible_devices(self) -> int:
+        return 1 + zlib.crc32(b"".join(sorted(driver.devices()))) if self.own or _current_gpu() else 0
+
     def map_device(self, rank: int, descriptor: int, gpu: Gpu | None, is_served: bool) -> DeviceMapping:
         if not (self._maps and self.team.is_near(rank)):
             return _UNMAPPED
@@ -166,9 +169,15 @@ def _reach(gpu: Gpu | None, uuid: bytes) -> tuple[Gpu, bool] | None:
     if device is None:  # it is hidden from this process, and the driver may or may not map it all the same
         return gpu and (gpu, False)
     gpu = gpu or primary_gpu(device)
-    if gpu.device == device:
-        return gpu, True
-    if not driver.call("cuDeviceCanAccessPeer", gpu.device, device):
-        return None
+    return (gpu, _has_atomics(gpu.device, device)) if _has_access(gpu.device, device) else None
+
+
+def _has_access(device: int, home: int) -> bool:
+    return device == home or bool(driver.call("cuDeviceCanAccessPeer", device, home))
+
+
+def _has_atomics(device: int, home: int) -> bool:
     atomics = driver.api().CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
-    return gpu, bool(driver.call("cuDeviceGetP2PAttribute", atomics, gpu.device, device))
+    return device == home or (
+        _has_access(device, home) and bool(driver.call("cuDeviceGetP2PAttribute", atomics, device, home))
+    )

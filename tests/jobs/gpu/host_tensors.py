@@ -1,5 +1,7 @@
 """PyTorch's CPU tensors take the same way in as its GPU tensors do."""
 
+import sys
+import types
 import weakref
 from unittest.mock import patch
 
@@ -29,6 +31,26 @@ for call, tensor, cause in (
 ):
     with pytest.raises(BufferError, match=cause):
         call(tensor, 0)
+
+
+def finish_kernel():
+    pinned.fill_(next(values))
+    return True
+
+
+# Without the bindings, PyTorch itself is asked about a pinned tensor's stream.
+sys.modules["cuda.bindings.driver"] = None
+pinned, values = torch.zeros(4, 4, dtype=torch.bfloat16), iter(range(1, 10))
+pinned.is_pinned, stream = lambda: True, types.SimpleNamespace(cuda_stream=0, query=finish_kernel)
+with patch.object(torch.cuda, "current_stream", lambda _: stream):
+    win.Put(pinned, 0)
+    with patch.object(torch.Tensor, "__dlpack_c_exchange_api__", None, create=True):
+        win.Accumulate(pinned, 0)
+    assert (memory == 1 + 2).all()
+    over_pinned = osc_rdma.Win.Create(pinned)
+    over_pinned.Fence()
+    assert (pinned == 4).all()
+over_pinned.Free()
 win.Unlock(0)
 win.Free()
 finish()
