@@ -27,11 +27,12 @@ NAMES = (
     "notify",
     "compiled",
     "gpu",
+    "gpu_tables",
     "checking",
     "examples",
     "scale",
     "counts",
 )
-ON_REQUEST = ("demo", "datasets", "gpu", "checking", "scale", "counts")
+ON_REQUEST = ("demo", "datasets", "gpu", "gpu_tables", "checking", "scale", "counts")
 
 SUITES = {name: import_module(f"{__name__}.{name}") for name in NAMES}

@@ -90,6 +90,9 @@ class ndarray:
         gpu.current_stream().synchronize()
         return self._values.copy()
 
+    def tolist(self):
+        return self.get().tolist()
+
     def _compute(self, ufunc, *others):
         def operands():
             return [getattr(each, "_values", each) for each in (self, *others)]

@@ -1,14 +1,17 @@
-"""Arrays, stores and `share` with the arrays of the library in `LIBRARY`. pytest runs this on all ranks."""
+"""`GlobalArray` with the arrays of the library in `LIBRARY`. pytest runs this on all ranks."""
 
 import gc
 import math
 import os
+import runpy
+import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
+from support.launch import TESTS
 from support.libraries import IS_ON_GPU, LIKE, NAME, given, seen
 from support.windows import WORLD
 
@@ -294,3 +297,9 @@ def test_an_array_ends_with_work_under_way_and_leaves_no_memory(end):
 def test_workers_are_refused():
     with GlobalArray(3, like=LIKE) as a, pytest.raises(MPI.Exception, match="worker"):
         a.reader()
+
+
+@pytest.mark.parametrize("example", ["embedding_table", "halo_exchange"])
+def test_an_example_gets_the_answer_of_serial_numpy(example, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [example, "cupy" if NAME == "imitation" else os.environ["LIBRARY"]])
+    runpy.run_path(TESTS.parent / "examples" / f"{example}.py", run_name="__main__")

@@ -38,6 +38,13 @@ SITUATIONS = {
         f"{ORDERED} or nests or random_programs",
     ),
 }
+# The ranks, the devices that they see, the transports, and how blocks are then reached.
+ARRAY_SITUATIONS = {
+    "three ranks on two peer devices": (3, "AB", "", "mapped"),
+    "peer devices without atomics": (2, "12", "", "mapped without atomics"),
+    "devices without peer access, on sockets": (2, "ab", "cuda,tcp", "served"),
+}
+ARRAY_TESTS = [Path(__file__).with_name(f"{name}.py") for name in ("library_arrays", "library_data", "random_arrays")]
 
 
 @pytest.fixture(scope="module")
@@ -60,10 +67,34 @@ def test_on_the_stand_in_driver(stand_in, situation):
     assert_passed(run(["mpiexec", *ranks[0], ":", *ranks[1]], **stand_in, **settings))
 
 
-def test_on_a_real_driver():
+@pytest.mark.parametrize("situation", ARRAY_SITUATIONS)
+def test_arrays_and_data_on_the_stand_in_driver(stand_in, situation):
+    ranks, devices, transports, route = ARRAY_SITUATIONS[situation]
+    settings = {"STAND_IN_DEVICES": devices, "OSC_RDMA_TRANSPORTS": transports, "EXPECTED_ROUTE": route}
+    assert_passed(run_python(ranks, *PYTEST, *ARRAY_TESTS, LIBRARY="imitation", **stand_in, **settings))
+
+
+@needs_torch
+def test_arrays_and_data_on_pytorchs_cpu_tensors():
+    assert_passed(run_python(2, *PYTEST, *ARRAY_TESTS, LIBRARY="torch:cpu"))
+
+
+@pytest.fixture(scope="module")
+def real_driver():
+    """The environment in which ranks share one real GPU."""
     if run([sys.executable, "-c", "from cuda.bindings.driver import cuInit; assert not cuInit(0)[0]"]).status:
         pytest.skip("there is no CUDA driver with a device here")
-    assert_passed(run_python(2, *SUITE, CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]))
+    return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+
+
+def test_on_a_real_driver(real_driver):
+    assert_passed(run_python(2, *SUITE, **real_driver))
+
+
+@pytest.mark.parametrize("library", ["torch:cuda", "cupy"])
+def test_arrays_and_data_on_a_real_driver(real_driver, library):
+    pytest.importorskip(library.partition(":")[0])
+    assert_passed(run_python(2, *PYTEST, *ARRAY_TESTS, LIBRARY=library, EXPECTED_ROUTE="mapped", **real_driver))
 
 
 def test_a_funneled_program_feeds_its_gpu_from_a_worker_and_exits_without_free(stand_in):
