@@ -2,8 +2,8 @@
 
     mpiexec -n 4 python examples/halo_exchange.py [numpy | torch | torch:cuda | cupy]
 
-Each rank computes on its own block, and `update_ghosts` brings it the edges of its neighbours'. The argument chooses the
-memory. On the GPUs of one host, the loop only enqueues work.
+Each rank computes on its own block, and `update_ghosts` brings it the edges of its neighbours'. The argument chooses
+the memory. On the GPUs of one host, the loop only enqueues work.
 """
 
 import sys

@@ -84,4 +84,6 @@ def run(bench: Bench) -> None:
     for trial, title in (rivals | {loading: "Store.take(like=), beside take and a copy"}).items():
         for count in bench.choose(full=(64, 4096, 65536), quick=(1024,)):
             case = Case(f"{title}, on {device.type}", f"{count:,} rows of 512 B", nbytes=4 * WIDTH * count)
-            bench.compare(case, partial(trial, comm=comm, whole=whole, ids=torch.randint(len(whole), (count,)).to(device)))
+            bench.compare(
+                case, partial(trial, comm=comm, whole=whole, ids=torch.randint(len(whole), (count,)).to(device))
+            )

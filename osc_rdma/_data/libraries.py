@@ -116,7 +116,9 @@ class _Torch(Library):
     def to_numpy(self, array: Any) -> NDArray[Any]:
         dtype, values = self.dtype_of(array), self.plain(array).cpu()
         values = values.to(self.native(dtype))
-        return np.asarray((values if dtype.isbuiltin == 1 else values.view(self.native(_bits(dtype)))).numpy()).view(dtype)
+        return np.asarray((values if dtype.isbuiltin == 1 else values.view(self.native(_bits(dtype)))).numpy()).view(
+            dtype
+        )
 
     def from_numpy(self, array: NDArray[Any]) -> Any:
         if not array.flags.writeable or any(stride < 0 or stride % array.itemsize for stride in array.strides):
@@ -156,7 +158,8 @@ class _Cupy(Library):
         return dtype
 
     def dtype_of(self, array: Any) -> np.dtype[Any]:
-        return np.dtype(array.dtype)
+        dtype: np.dtype[Any] = array.dtype
+        return dtype
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         with self._scope:
@@ -186,9 +189,9 @@ _torch_on, _cupy_on = functools.cache(_Torch), functools.cache(_Cupy)
 
 def library_of(thing: Any) -> Library | None:
     """None for anything but an array of PyTorch or CuPy."""
-    if isinstance(thing, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if issubclass(type(thing), getattr(sys.modules.get("torch"), "Tensor", ())):
         return _torch_on(thing.device)
-    if isinstance(thing, getattr(sys.modules.get("cupy"), "ndarray", ())):
+    if issubclass(type(thing), getattr(sys.modules.get("cupy"), "ndarray", ())):
         return _cupy_on(thing.device.id)
     return None
 

@@ -26,7 +26,7 @@ def allocate(size: int, comm: MPI.Intracomm, *, is_written: bool = True) -> Doma
 
 
 def allocate_with_gpus(size: int, comm: MPI.Intracomm, library: Library | None) -> tuple[Domain, Any]:
-    """Collective: likewise, where some ranks' memory is on a GPU, and this rank's bytes. `library` is None elsewhere."""
+    """Collective: likewise, where some ranks' memory is on a GPU, and this rank's bytes. `library` is else None."""
 
     def take() -> tuple[View, Any]:
         if library:

@@ -127,6 +127,7 @@ static unsigned atomicAdd(unsigned *word, unsigned value) { return __atomic_fetc
 static void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 static void __syncthreads() {}  // thread 0 runs last, and only it goes on from there
 #define __global__
+#define __noinline__
 #define __device__ thread_local  // each stream has a thread, and a timeline has one stream at a time
 #include "kernels.cu"
 

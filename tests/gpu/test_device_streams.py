@@ -141,9 +141,9 @@ def test_any_datatype_takes_one_launch(seed):
     nest = random_nest(np.random.default_rng(seed), MPI.FLOAT, 4, 5000)
     datatype, source = nest.datatype.Commit(), Tensor(np.ones(nest.extent, "f4"))
     with on_device("create", Tensor(np.zeros(nest.extent, "f4"))) as w, w.epoch():
-        for call in (w.win.Put, w.win.Get, w.win.Accumulate):
+        for operation in (w.win.Put, w.win.Get, w.win.Accumulate):
             start = stand_in("launches")
-            call([source, 1, datatype], RIGHT, (0, 1, datatype))
+            operation([source, 1, datatype], RIGHT, (0, 1, datatype))
             w.win.Flush(RIGHT)
             assert stand_in("launches") == start + 1
     datatype.Free()
@@ -153,8 +153,8 @@ def test_any_datatype_takes_one_launch(seed):
 @unchecked
 def test_a_warm_operation_runs_none_of_our_python():
     def operations():
-        for call in (w.win.Put, w.win.Get, w.win.Accumulate):
-            call(source, RIGHT)
+        for operation in (w.win.Put, w.win.Get, w.win.Accumulate):
+            operation(source, RIGHT)
             w.win.Flush(RIGHT)
 
     source, files = Tensor(np.ones(2)), set()

@@ -246,6 +246,9 @@ class Tensor(Array):
     __dlpack_c_exchange_api__ = _capsule(ctypes.addressof(_TABLE), _API_NAME, None)
     requires_grad = False
 
+    def is_pinned(self):
+        return self.allocator == "pinned"
+
     def __dlpack_device__(self):
         return 3 if self.allocator == "pinned" else 2, self.device
 

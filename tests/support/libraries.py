@@ -49,7 +49,7 @@ LIKE = given([0.0])
 
 
 class Disguised:
-    """A `GlobalArray` of the library, for tests of NumPy's. It passes on two in three of their arrays as the library's."""
+    """A `GlobalArray` of the library, for tests of NumPy's. Two in three of their arrays become the library's."""
 
     def __init__(self, *arguments):
         self._array, self._turn = osc_rdma.GlobalArray(*arguments, like=LIKE), 0

@@ -177,8 +177,8 @@ cdef int raise_refusal(DeviceBlock self) except -1:
     for axis in range(AXES):
         if peek(&self.refused[axis]):
             index, size = exchange(&self.refused[axis], 0), self.distribution.shape[axis]
-            raise IndexError(f"index {index} is out of bounds for axis {axis} with size {size}, in an earlier access by "
-                             "an index on the GPU")
+            raise IndexError(f"index {index} is out of bounds for axis {axis} with size {size}, in an earlier access "
+                             "by an index on the GPU")
     return 0
 
 

@@ -198,7 +198,7 @@ cdef class Ghosts:
         return self.counters.with_notification(peer, &transfer, parity)
 
     cdef int send_in_stream(self, HaloMessage message, Peer peer, i64 place, i64 parity) except -1:
-        """A notification without bytes would leave at once. So an empty message is a get, of a word that nobody uses."""
+        """A notification without bytes would leave at once. So an empty message is a get of an unused word."""
         cdef Transfer transfer
         cdef ForeignBuffer buffer = self.device.renewed()
         owner = buffer, message

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, cast
 
 import numpy as np
 from mpi4py import MPI
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
 from osc_rdma._core import connect
 from osc_rdma._core.collective import collective_call, require_equal
@@ -102,13 +102,19 @@ class GlobalArray(Writable, FastPath):
             nonlocal part
             part = array if library_of(array) else np.asarray(array)
             (rows, *row_shape), kind = grids.checked_form(tuple(part.shape), part.dtype)
-            return rows, (tuple(row_shape), kind, grids.checked_halo(part.ndim, ghosts, periodic)), self._adopt(like, kind)
+            return (
+                rows,
+                (tuple(row_shape), kind, grids.checked_halo(part.ndim, ghosts, periodic)),
+                self._adopt(like, kind),
+            )
 
         with collective_call(comm):
             counts, forms, on_gpus = zip(*gather_values(comm, agree(comm, describe)), strict=True)
             require_equal("the shape of a row, the dtype and the halo", forms)
             row_shape, kind, halo = forms[comm.rank]
-            self._open([np.cumsum([0, *counts]), *([0, length] for length in row_shape)], kind, halo, comm, any(on_gpus))
+            self._open(
+                [np.cumsum([0, *counts]), *([0, length] for length in row_shape)], kind, halo, comm, any(on_gpus)
+            )
             self.local = part
             self.sync()
         return self
@@ -184,11 +190,12 @@ class GlobalArray(Writable, FastPath):
         size = mailbox.end if mailbox else distribution.padded_bytes(comm.rank)
         size, library = locking.with_table(size, distribution, comm.rank), self._library
         on_gpu = library if library and library.is_on_gpu else None
+        own: Any
         domain, own = memory.allocate_with_gpus(size, comm, on_gpu) if any_gpu else (memory.allocate(size, comm), None)
         self._domain, owners = domain, RankOwners(domain)
         self._connect(distribution, owners, library is not None)
         if any_gpu:
-            self._device = agree(comm, lambda: on_gpu and DeviceBlock(distribution, domain, on_gpu))
+            self._device = agree(comm, lambda: DeviceBlock(distribution, domain, on_gpu) if on_gpu else None)
         self._fences, self._locks = Fences(domain), locking.ArrayLocks(distribution, owners)
         self._comm, self._periodic, self._block = comm, halo.periodic, distribution.block_of(comm.rank)
         shape = distribution.padded_shape(comm.rank)
@@ -275,17 +282,12 @@ class GlobalArray(Writable, FastPath):
         """Begin `accumulate`. The values may change as soon as this returns."""
         return cast("Pending", self._combine(index, values, op, fetches=False, overlaps=True))
 
-    @contextlib.contextmanager
-    def batch(self) -> Iterator[None]:
+    def batch(self) -> contextlib.AbstractContextManager[None]:
         """Buffer the small writes and accumulates of this rank's threads, in order. They are complete at its end.
 
         Any other access first sends what is buffered.
         """
-        self._buffer.open()
-        try:
-            yield
-        finally:
-            self._buffer.close()
+        return self._buffer
 
     def reduce(self, op: Op, axis: SupportsIndex | tuple[SupportsIndex, ...] | None = None) -> Any:
         """Collective: `op.reduce(self, axis)` on all ranks, after a `sync`. The order must not matter to `op`."""

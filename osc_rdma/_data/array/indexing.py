@@ -125,7 +125,7 @@ class Index:
             yield slab, Selection.of(distribution, ranges, self._picks_in(slab), self._place)
 
     def at_once(self, distribution: Distribution) -> tuple[Selection, tuple[int, ...], int]:
-        """For an index with arrays: one selection of all, the result's shape, and the first of the points' axes there."""
+        """For an index with arrays: one selection of all, the result's shape, and where the points' axes begin."""
         picks = self._picks_in(tuple(slice(0, length) for length in self.shape))
         return Selection.of(distribution, self._ranges, picks, self._place), self.shape, self._axes.index(_POINTS)
 

@@ -65,12 +65,6 @@ cdef class WriteBuffer:
                 self.settle()
                 raise
 
-    def open(self):
-        self.__enter__()
-
-    def close(self):
-        self.__exit__()
-
     cpdef bint defer(self, Selection selection, cnp.ndarray source, tuple operator) except -1:
         """Take a put, or with `operator` an accumulate. If this returns False, the caller must make it itself."""
         if not self.batches or not 0 < selection.nbytes <= LARGEST or self.domain.closed is not None:

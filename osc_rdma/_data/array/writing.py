@@ -48,7 +48,11 @@ class Writable(Readable):
         values = self._operand(values, not (adds_nans or (negates and self.dtype.kind == "u")))
         if library_of(values) is None:
             operators.check_operands(values, self.dtype, op)
-        if self._device and not (fetches or adds_nans) and self._scatter(self._device, index, values, operator, negates):
+        if (
+            self._device
+            and not (fetches or adds_nans)
+            and self._scatter(self._device, index, values, operator, negates)
+        ):
             return Pending(self._device) if overlaps else None
         return self._write(index, [values], operator, fetches, overlaps, adds_nans, negates)
 
@@ -163,7 +167,9 @@ def _broadcast(library: Any, values: Any, shape: tuple[int, ...]) -> Any:
     try:
         return given if given.shape == shape else library.broadcast_to(given, shape)
     except (ValueError, RuntimeError):  # PyTorch raises the latter
-        raise ValueError(f"could not broadcast input array from shape {tuple(values.shape)} into shape {shape}") from None
+        raise ValueError(
+            f"could not broadcast input array from shape {tuple(values.shape)} into shape {shape}"
+        ) from None
 
 
 def _packed(library: Library, values: Any, dtype: np.dtype[Any], may_lend: bool, negates: bool) -> Any:

@@ -70,8 +70,7 @@ class GpuArrays:
     def _reduce(self, array: Any) -> tuple[Any, ...]:
         library = library_of(array)
         assert library
-        key = library, library.address_of(array), array.shape, array.dtype
-        key = key if library.is_packed(array) else (*key, id(array))
+        key = library, library.address_of(array), array.shape, array.dtype, library.is_packed(array) or id(array)
         if key not in self._taken:
             place = _Place(library.name, self._size, array.nbytes, tuple(array.shape), array.dtype)
             self._taken[key] = place, array
@@ -117,7 +116,7 @@ class GpuArrays:
 
         def take() -> _Memory:
             if (memory := made) is None:
-                address, description = offers[maker]  # type: ignore[misc]
+                address, description = offers[maker]
                 mapping = Import(gpu, description, team.addresses[maker].open)
                 memory = _Memory(mapping, address + mapping.shift, size)
             memory.mapping.forbid_writes()

@@ -76,7 +76,8 @@ class _Sent:
             return
         # As `DupFd` does; but that takes a descriptor for each unread message, and a queue would run out of them.
         self._ticket = object.__new__(resource_sharer.DupFd)
-        self._ticket._id = _sharer.register(lambda to, pid: reduction.send_handle(to, file.descriptor, pid), bool)
+        number = _sharer.register(lambda to, pid: reduction.send_handle(to, file.descriptor, pid), bool)
+        vars(self._ticket)["_id"] = number
         # At the exit, its socket must outlast the workers. It goes after them, with its folder.
         if unlink := _sharer._listener._listener._unlink:
             unlink.cancel()

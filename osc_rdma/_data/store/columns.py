@@ -64,7 +64,9 @@ class Column:
 
 def _restorer(kind: Any) -> Callable[[Any], Any]:
     if isinstance(kind, tuple):
-        return np.ndarray.tolist if kind == (list, list) else lambda array: _nested(*kind, array.tolist())
+        if kind == (list, list):
+            return np.ndarray.tolist
+        return lambda array: _nested(kind[0], kind[1], array.tolist())
     if issubclass(kind, np.ndarray):
         return np.asanyarray
     if issubclass(kind, np.generic):

@@ -136,7 +136,7 @@ def of_arrays(fields: Any) -> Shard:
 def _column_of(key: Hashable, given: Any) -> Column:
     is_pair = isinstance(given, tuple) and len(given) == 2
     values = given[0] if is_pair else np.asarray(given) if isinstance(given, range) else given
-    if not (isinstance(values, list) or (hasattr(values, "dtype") and getattr(values, "shape", ()))):
+    if not (isinstance(values, list) or (hasattr(values, "dtype") and len(getattr(values, "shape", ())))):
         raise TypeError(
             f"the field {key!r} must be an array with axes, a list, or a pair of values and offsets, "
             f"not {type(values).__name__}"

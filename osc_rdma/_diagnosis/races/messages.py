@@ -200,7 +200,7 @@ def _point_to_point(name: str, native: Any) -> Any:
     def method(*args: Any, **kwargs: Any) -> Any:
         given = bind(args, kwargs)
         comm, dest, source = given[owner], given.get("dest", MPI.PROC_NULL), given.get("source", MPI.PROC_NULL)
-        tag = given.get("sendtag", given.get("tag"))
+        tag: Any = given.get("sendtag", given.get("tag"))
         if is_probe and not (found := native(*args, **kwargs)):
             return found
         if not (isinstance(comm, MPI.Comm) and comm) or tag == DEADLOCK_TAG:
@@ -271,7 +271,7 @@ def _collective(name: str, native: Any) -> Any:
 
 
 def _requests_in(args: tuple[Any, ...], kwargs: _Arguments) -> list[MPI.Request]:
-    given = [args[0]] if isinstance(args[0], MPI.Request) else args[1] if len(args) > 1 else kwargs.get("requests")
+    given: Any = [args[0]] if isinstance(args[0], MPI.Request) else args[1] if len(args) > 1 else kwargs.get("requests")
     return [each for each in given if isinstance(each, MPI.Request)] if hasattr(given, "__len__") else []
 
 

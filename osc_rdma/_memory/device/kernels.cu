@@ -1,6 +1,7 @@
 // All that osc_rdma runs on a GPU. NVRTC compiles this on first use; the tests' stand-in driver builds it for the host.
 //
 // No kernel waits for anything: ranks that share a GPU take turns on it. Memory is touched only through `at`.
+// What plain additions don't need is `__noinline__`, which takes two thirds off the time of compiling.
 
 #include "elements.h"
 #include "jobs.h"
@@ -91,7 +92,7 @@ static unsigned narrowed(int type, float value) {
     return type == TYPE_f2 ? to_half(value) : type == TYPE_brain ? to_brain(value) : bits_of(value);
 }
 
-static bool less(int type, int size, Bits a, Bits b) {
+static __noinline__ bool less(int type, int size, Bits a, Bits b) {
     if (type == TYPE_f8) return double_of(a) < double_of(b);
     if (type >= TYPE_f2) return widened(type, a) < widened(type, b);
     Bits sign = (Bits)(type <= TYPE_i16) << (8 * size - 1);
@@ -105,7 +106,7 @@ template <class T> static void multiply(T &re, T &im, T other_re, T other_im) {
 }
 
 // The sum or the product of two floats, or of two complex numbers.
-static Bits compute(bool adds, int type, Bits a, Bits b) {
+static __noinline__ Bits compute(bool adds, int type, Bits a, Bits b) {
     if (type == TYPE_f8) return bits_of(adds ? double_of(a) + double_of(b) : double_of(a) * double_of(b));
     if (type <= TYPE_f4)
         return narrowed(type, adds ? widened(type, a) + widened(type, b) : widened(type, a) * widened(type, b));
@@ -143,7 +144,7 @@ static Bits combine(const osc_job &job, Bits old, Bits value, Bits compare) {
 
 // Accumulates.
 
-static Bits load(const osc_side &side, i64 position, int size, int unit) {
+static __noinline__ Bits load(osc_side side, i64 position, int size, int unit) {
     Bits bits = 0;
     for (int done = 0; side.address && done < size; done += unit) {
         i64 from = locate(side, position + done);
@@ -154,7 +155,7 @@ static Bits load(const osc_side &side, i64 position, int size, int unit) {
     return bits;
 }
 
-static void store(const osc_side &side, i64 position, int size, int unit, Bits bits) {
+static __noinline__ void store(osc_side side, i64 position, int size, int unit, Bits bits) {
     for (int done = 0; side.address && done < size; done += unit) {
         i64 to = locate(side, position + done);
         u64 part = bits >> 8 * done;

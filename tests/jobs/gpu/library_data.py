@@ -38,7 +38,7 @@ def assert_is_batch(batch, store, ids):
         for found, wanted in zip(batch[field], expected[field], strict=True):
             assert_array_equal(seen(found), wanted, strict=True)
     assert_array_equal(seen(batch["label"].values), ids)
-    assert list(batch["name"][0]) == list(expected["name"][0])
+    assert batch["name"] == [f"sample {number}" for number in ids]
 
 
 @pytest.mark.parametrize("count", [0, 1, 200])
@@ -136,5 +136,5 @@ def test_gpu_arrays_exist_once_a_device_and_go_with_their_last_view():
 
 
 def test_ranks_must_agree_on_the_argument():
-    with pytest.raises(MPI.Exception, match="gpu"):
+    with pytest.raises(ValueError, match="gpu must be the same"):
         share(weights() if RANK == 0 else None, gpu=RANK == 0)

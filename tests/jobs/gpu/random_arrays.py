@@ -1,4 +1,4 @@
-"""The tests of arrays on random shapes, grids and indices, on another library's memory. pytest runs this on all ranks."""
+"""The random tests of indexing, atomics and ghosts, on another library's memory. pytest runs this on all ranks."""
 
 import pytest
 from spmd import test_array_random as random_tests

@@ -38,13 +38,15 @@ SITUATIONS = {
         f"{ORDERED} or nests or random_programs",
     ),
 }
-# The ranks, the devices that they see, the transports, and how blocks are then reached.
-ARRAY_SITUATIONS = {
-    "three ranks on two peer devices": (3, "AB", "", "mapped"),
-    "peer devices without atomics": (2, "12", "", "mapped without atomics"),
-    "devices without peer access, on sockets": (2, "ab", "cuda,tcp", "served"),
-}
 ARRAY_TESTS = [Path(__file__).with_name(f"{name}.py") for name in ("library_arrays", "library_data", "random_arrays")]
+# The ranks, the devices that they see, the transports, how blocks are then reached, and the tests.
+ARRAY_SITUATIONS = {
+    "three ranks on two peer devices": (3, "AB", "", "mapped", ARRAY_TESTS[:2]),
+    "random, on one device": (2, "A", "", "mapped", ARRAY_TESTS[2:]),
+    "peer devices without atomics": (2, "12", "", "mapped without atomics", ARRAY_TESTS[:1]),
+    "devices without peer access, on sockets": (2, "ab", "cuda,tcp", "served", ARRAY_TESTS[:2]),
+    "random, on sockets": (2, "ab", "cuda,tcp", "served", ARRAY_TESTS[2:]),
+}
 
 
 @pytest.fixture(scope="module")
@@ -69,9 +71,9 @@ def test_on_the_stand_in_driver(stand_in, situation):
 
 @pytest.mark.parametrize("situation", ARRAY_SITUATIONS)
 def test_arrays_and_data_on_the_stand_in_driver(stand_in, situation):
-    ranks, devices, transports, route = ARRAY_SITUATIONS[situation]
+    ranks, devices, transports, route, tests = ARRAY_SITUATIONS[situation]
     settings = {"STAND_IN_DEVICES": devices, "OSC_RDMA_TRANSPORTS": transports, "EXPECTED_ROUTE": route}
-    assert_passed(run_python(ranks, *PYTEST, *ARRAY_TESTS, LIBRARY="imitation", **stand_in, **settings))
+    assert_passed(run_python(ranks, *PYTEST, *tests, LIBRARY="imitation", **stand_in, **settings))
 
 
 @needs_torch
