@@ -28,6 +28,7 @@ import numpy as np
 
 from osc_rdma._compiled import handles as _handles
 from osc_rdma._data.array import operators
+from osc_rdma._data.libraries import on_host
 
 cnp.import_array()
 
@@ -70,6 +71,8 @@ cdef class Client:
 
 
 def handle_of(array):
+    if array._device:
+        raise TypeError("compiled code cannot use an array whose block is on a GPU")
     cdef Client client = Client.__new__(Client)
     domain, client.distribution, buffer = array._domain, array._distribution, array._buffer
     with cython.critical_section(package_lock):
@@ -211,7 +214,7 @@ cdef int find_local(Handle handle, void *native) noexcept nogil:
 cdef int adapt_local(Handle handle) noexcept with gil:
     cdef Client client = <Client>handle.client
     try:
-        local = handle.owner.local
+        local = on_host(handle.owner.local)
         with cython.critical_section(package_lock):
             if not client.has_local:
                 adapt(local, client.local)

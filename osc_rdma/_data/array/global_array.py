@@ -30,6 +30,7 @@ from osc_rdma._data.array.reading import Pending, Reader
 from osc_rdma._data.array.writing import Alias, Op, Writable
 from osc_rdma._data.libraries import library_like, library_of, on_host
 from osc_rdma._data.ranks import RankOwners
+from osc_rdma._data.scoped import Scoped
 from osc_rdma._data.workers.relay import Holder
 from osc_rdma._diagnosis.sites import polling
 from osc_rdma._system.errors import Error
@@ -47,7 +48,7 @@ _Flags = bool | Sequence[bool]
 
 
 @locked_methods
-class GlobalArray(Writable, FastPath):
+class GlobalArray(Scoped, Writable, FastPath):
     """An array that is split into blocks over the ranks of a communicator. Each of them can read and write all of it.
 
     Making one is collective, and it begins as zeros. Each access is complete, at its targets too, when it returns.
@@ -386,13 +387,6 @@ class GlobalArray(Writable, FastPath):
         self._views, device, self._device = None, self._device, None
         if device:
             device.end()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is None:  # the other ranks may not have failed, and waiting for them would hide the error
-            self.free()
 
     def __repr__(self) -> str:
         block = [f"{each.start}:{each.stop}" for each in self.local_slices]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import ItemsView, Iterator, Mapping, MutableMapping, ValuesView
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from mpi4py import MPI
@@ -17,15 +17,13 @@ from osc_rdma._data.dict import many_keys
 from osc_rdma._data.dict.dict_keys import Keys
 from osc_rdma._data.dict.single_keys import Entries
 from osc_rdma._data.dict.spread import Spread
+from osc_rdma._data.scoped import Scoped
 from osc_rdma._system.package_lock import locked_methods
 from osc_rdma._team.agreement import agree, gather_values
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
-
 
 @locked_methods
-class GlobalDict(Entries, MutableMapping[Any, Any]):
+class GlobalDict(Entries, Scoped, MutableMapping[Any, Any]):
     """A dict that is spread over the ranks of a communicator. Each of them can read and write all of it.
 
     Making one is collective. Each access to a key is atomic, and complete when it returns. Keys are numbers, strings,
@@ -137,13 +135,6 @@ class GlobalDict(Entries, MutableMapping[Any, Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return self._walk(False)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is None:  # the other ranks may not have failed, and waiting for them would hide the error
-            self.free()
 
     def __repr__(self) -> str:
         state = "freed" if self._domain.is_freed else f"on rank {self._domain.rank} of {self._domain.size}"

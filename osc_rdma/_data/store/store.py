@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from osc_rdma._data.libraries import library_like
+from osc_rdma._data.scoped import Scoped
 from osc_rdma._data.store.batches import Batch, Catalogue
 from osc_rdma._system.package_lock import locked_methods
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @locked_methods
-class Store:
+class Store(Scoped):
     """A read-only data set that is spread over ranks. Any of them, and any of their workers, can read any sample.
 
     A sample is anything that pickles. The items of a tuple or a dict are its fields.
@@ -84,13 +85,6 @@ class Store:
     def free(self) -> None:
         """Collective: end the store, unless it has ended."""
         self._owners.free()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is None:  # the other ranks may not have failed, and waiting for them would hide the error
-            self.free()
 
     def __repr__(self) -> str:
         return f"<Store of {len(self)} samples {self._catalogue.form}>"

@@ -299,6 +299,25 @@ def test_workers_are_refused():
         a.reader()
 
 
+@pytest.mark.skipif(IS_ON_GPU and not IS_DIRECT, reason="the route has no bearing on it")
+def test_numba_takes_an_array_in_host_memory_and_refuses_one_on_a_gpu():
+    import numba
+
+    @numba.njit
+    def add_own(a, ids):
+        a.accumulate(0, a.local[-1])
+        return a[ids]
+
+    with filled(np.arange(2 * SIZE)) as a:
+        if IS_ON_GPU:
+            with pytest.raises(TypeError, match="on a GPU"):
+                add_own(a, np.array([1]))
+        else:
+            assert add_own(a, np.array([1, -1])).tolist() == [1, 2 * SIZE - 1]
+            a.sync()
+            assert a[0] == SIZE**2
+
+
 @pytest.mark.parametrize("example", ["embedding_table", "halo_exchange"])
 def test_an_example_gets_the_answer_of_serial_numpy(example, monkeypatch):
     monkeypatch.setattr(sys, "argv", [example, "cupy" if NAME == "imitation" else os.environ["LIBRARY"]])
