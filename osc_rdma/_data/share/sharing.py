@@ -60,7 +60,9 @@ def share(obj: _T | None, comm: MPI.Intracomm = MPI.COMM_WORLD, root: SupportsIn
 
     with team_of(comm) as team:
         sender, pickled = agree(team.comm, prepare)
-        require_equal("the root and gpu", gather_values(team.comm, (sender, bool(on_gpus))))
+        told = gather_values(team.comm, (sender, bool(on_gpus)))
+        for name, given in zip(("the root", "gpu"), zip(*told, strict=True), strict=True):
+            require_equal(name, given)
         length, places, size = broadcast(team.comm, pickled and (len(pickled[0]), pickled.places, pickled.size), sender)
         with host_block(team, size, Mapping) as block:
             stream = agree(team.comm, lambda: _write(pickled, block) if pickled else memoryview(bytearray(length)))

@@ -13,7 +13,8 @@ _MOST_LINES, _MOST_PEERS = 20, 10
 _HINTED_FROM = 100  # calls or transfers
 _SMALL = 256  # bytes of a call
 _SINGLE_KEYS = {"GlobalDict[] =": "update` or `accumulate", "GlobalDict[]": "take", "GlobalDict.get": "take"}
-_FIGURES = "calls", "bytes", "nanoseconds", "unshared", "lone_flushes"
+_BATCHED = "GlobalArray[] =", "GlobalArray.accumulate"
+_FIGURES = "calls", "bytes", "nanoseconds", "moving", "unshared", "lone_flushes"
 Summary = dict[tuple[str, str] | int | str, Counter[str]]  # figures by place and call, by peer, and by place of `share`
 
 
@@ -58,9 +59,8 @@ def _hints(call: str, figures: Counter[str]) -> Iterator[str]:
         )
     if call in _SINGLE_KEYS and figures["calls"] >= 10 * _HINTED_FROM:
         yield f"each of these calls takes one key, and a round trip between hosts: give many to `{_SINGLE_KEYS[call]}`"
-    if figures["lone_flushes"] < max(_HINTED_FROM, figures["calls"] // 2):
-        return
-    if call.startswith("Win.Flush"):
+    most = max(_HINTED_FROM, figures["calls"] // 2)
+    if call.startswith("Win.Flush") and figures["lone_flushes"] >= most:
         yield "a flush after every put or accumulate costs a round trip each between hosts: flush once for many"
-    elif call.startswith("GlobalArray") and figures["bytes"] <= _SMALL * figures["calls"]:
-        yield "each of these small writes costs a round trip: loop within `batch()`, or give many indices to one call"
+    if call in _BATCHED and figures["moving"] >= most and figures["bytes"] <= _SMALL * figures["calls"]:
+        yield "each of these small writes is a round trip between hosts: loop within `batch()`, or give many indices"

@@ -33,6 +33,7 @@ events = []  # the first calls: each one's name, site, thread, start, nanosecond
 @cython.freelist(4)
 cdef class Tally:
     cdef readonly i64 calls, bytes, nanoseconds
+    cdef readonly i64 moving        # calls that have made a transfer; in a batch, few do
     cdef readonly i64 unshared      # transfers to ordinary memory of this host
     cdef readonly i64 lone_flushes  # that have completed just one put or accumulate
     cdef dict peers                 # of a single call; the keys: their tallies
@@ -140,6 +141,7 @@ cdef int record(Tally call, Site site, str name, thread, i64 began, i64 nanoseco
     cdef Tally line = tally_of(lines, (site, name)), peer
     line.calls += 1
     line.bytes += call.bytes
+    line.moving += call.bytes > 0
     line.nanoseconds += nanoseconds
     line.unshared += call.unshared
     line.lone_flushes += call.lone_flushes
