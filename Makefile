@@ -52,7 +52,7 @@ test-compiled: $(READY)
 	tools/run-tests compiled
 
 test-free-threaded: $(FREE_THREADED)/bin/python
-	$< -m pip --quiet --disable-pip-version-check install '.[test]' mpich
+	CFLAGS=-O1 $< -m pip --quiet --disable-pip-version-check install '.[test-core]' mpich
 	PATH=$(FREE_THREADED)/bin:$$PATH tools/run-tests threads compiled
 
 test-windows: $(READY)

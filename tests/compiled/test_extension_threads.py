@@ -129,6 +129,8 @@ def test_transfers_and_flushes_of_any_size_go_on_while_another_thread_holds_the_
     places = start + np.arange(4) * regions.strides[0]
     if WORLD.rank == 0:
         win.Lock_all()
+        # This connects the rings, which the first turns would not if `cma` took all of their transfers.
+        win.Compare_and_swap(data[:1], data[:1], np.empty(1, "i8"), WORLD.size - 1, places[0])
         with ThreadPoolExecutor(1) as pool:
             moving = pool.submit(caller.keep_moving, win, WORLD.size - 1, places, data, state)
             is_warm = caller.watch_turns(state, 1, 3, 30, False)

@@ -76,6 +76,7 @@ def test_imports_point_down():
 def test_nothing_above_the_transports_imports_or_names_one():
     above = [path for path in SOURCES if HEIGHTS[part_of(path)] > HEIGHTS["_transports"]]
     known = {str(path.relative_to(PACKAGE)): transports_known_to(path.read_text()) for path in above}
+    known["_data/libraries.py"].remove("cuda")  # there it is PyTorch's and CuPy's word for their GPUs
     assert len(known) > 50
     assert {path: names for path, names in known.items() if names} == {}
 
