@@ -49,9 +49,9 @@ cdef class Epochs:
     cdef Peer fenced_peer(self, int rank)
     cdef int require_no_access(self) except -1
     cdef int lock(self, int rank, int kind, int assertion) except -1
-    cdef int unlock(self, int rank) except -1
+    cdef int unlock(self, int rank, bint is_checked=*) except -1
     cdef int lock_all(self, int assertion) except -1
-    cdef int unlock_all(self) except -1
+    cdef int unlock_all(self, bint is_checked=*) except -1
     cdef int flush_peer(self, int rank, bint local) except -1
     cdef int flush_all(self, bint local) except -1
     cdef int fence(self, int assertion) except -1

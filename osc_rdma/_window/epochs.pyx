@@ -176,20 +176,20 @@ cdef class Epochs:
         self.domain.origin.epoch += 1
         if self.checks is not None:
             try:
-                self.checks.locked(peer, kind == LOCK_EXCLUSIVE, assertion)  # it may wait for the target
+                self.checks.locked(peer, kind == LOCK_EXCLUSIVE, assertion)  # it may wait for the target, or rank 0
             except BaseException:
-                self.unlock(rank)
+                self.unlock(rank, False)
                 raise
         return 0
 
-    cdef int unlock(self, int rank) except -1:
+    cdef int unlock(self, int rank, bint is_checked=True) except -1:
         if rank == PROC_NULL:
             return 0
         cdef Peer peer = self.domain.checked(rank)
         if peer.target.access < SHARED and peer.target.access != UNLOCKING:
             wrong_epoch(f"rank {rank} is not locked by Lock: no such epoch is open")
         failure = publish_before_unlock(self)
-        if self.checks is not None:
+        if self.checks is not None and is_checked:
             self.checks.unlocking(peer)
         if peer.unchecked:
             complete_transfers(&peer.target, False, True)
@@ -220,14 +220,18 @@ cdef class Epochs:
         self.all_state = LOCKED
         self.domain.origin.epoch += 1
         if self.checks is not None:
-            self.checks.locked_all(assertion)
+            try:
+                self.checks.locked_all(assertion)  # it may wait for rank 0
+            except BaseException:
+                self.unlock_all(False)
+                raise
         return 0
 
-    cdef int unlock_all(self) except -1:
+    cdef int unlock_all(self, bint is_checked=True) except -1:
         if self.all_state != LOCKED:
             wrong_epoch("no Lock_all epoch is open")
         failure = publish_before_unlock(self)
-        if self.checks is not None:
+        if self.checks is not None and is_checked:
             self.checks.unlocking_all()
         self.domain.complete_all(False)
         self.all_state = UNLOCKED

@@ -68,12 +68,12 @@ cdef class EpochChecks:
 
     def locked_all(self, int assertion):
         """Each target's hold begins with the first operation on it."""
-        self.scope.lock = self.scope.lock_all = current_site()
-        self.scope.is_all_unchecked = assertion & NOCHECK != 0
         if not assertion & NOCHECK:
             order.begin_event()
             self.board.acquire(0, ANY_UNLOCKS)
             order.end_event()
+        self.scope.lock = self.scope.lock_all = current_site()
+        self.scope.is_all_unchecked = assertion & NOCHECK != 0
 
     def unlocking_all(self):
         while self.scope.under_all:

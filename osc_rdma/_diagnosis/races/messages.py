@@ -357,5 +357,7 @@ def watch() -> None:
         if type(thing) is types.MethodType and type(thing.__func__) is type(next(iter(natives))):
             if thing.__func__ in natives and not isinstance(thing.__self__, type):
                 order.give_up("the program took a method of mpi4py before osc_rdma was loaded")
-        elif issubclass(type(thing), MPI.Request | NativeWin | socket.socket) and thing:
+        elif (issubclass(type(thing), MPI.Request | socket.socket) and thing) or (
+            issubclass(type(thing), NativeWin) and NativeWin.__bool__(thing)  # ours have no handle, even half made
+        ):
             order.give_up("the program made a request, a window or a socket before osc_rdma was loaded")

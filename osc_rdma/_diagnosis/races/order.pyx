@@ -259,8 +259,8 @@ def note_assumption():
         miss(ASSUMED_ORDER)
 
 
-def tell():
-    """This rank may be about to tell any other of all that it knows."""
+def tell(bint may_wait=True):
+    """This rank may be about to tell any other of all that it knows. Only a mapped ledger needs no answer."""
     cdef Board board
     if not live or os.getpid() != process:
         return
@@ -268,7 +268,8 @@ def tell():
     for board in one_of_each_team():
         for rank in range(board.domain.size):
             with contextlib.suppress(MPI.Exception):  # that rank has ended
-                board.release(rank, HEARD)
+                if may_wait or (board.ledgers.plan.maps_rank(rank) and not board.ledgers.has_own_atomics):
+                    board.release(rank, HEARD)
     end_event()
 
 

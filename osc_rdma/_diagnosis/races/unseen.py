@@ -11,6 +11,7 @@ import ctypes
 import mmap
 import os
 import re
+import signal
 import stat
 import sys
 import sysconfig
@@ -62,7 +63,7 @@ def _note(event: str, details: tuple[Any, ...]) -> None:
         order.give_up(f"the program uses {_LASTING[event]}")
     else:
         order.note_assumption()
-        order.tell()
+        order.tell(event != "os.kill" or details[1] != signal.SIGCONT)  # a stopped rank would never answer
 
 
 def _note_open(path: Any, flags: int) -> None:

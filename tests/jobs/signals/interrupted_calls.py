@@ -102,14 +102,14 @@ def stopped_target():
 
 
 def checked_lock():
-    """Under `--check`, a `Lock` that has its lock may still wait for the target."""
+    """Under `--check`, an exclusive `Lock` that has its lock still waits for rank 0's clock."""
     with expose("create", np.zeros(1, "i8")) as w:
-        if w.rank == 0:
-            with locked(w.win, 1):  # connects
+        if w.rank == 1:
+            with locked(w.win, 1, MPI.LOCK_EXCLUSIVE):  # connects
                 pass
             with stopped(other_pid):
-                interrupt(w.win.Lock, 1, MPI.LOCK_EXCLUSIVE, MPI.MODE_NOCHECK)
-            with locked(w.win, 1):
+                interrupt(w.win.Lock, 1, MPI.LOCK_EXCLUSIVE)
+            with locked(w.win, 1, MPI.LOCK_EXCLUSIVE):
                 w.win.Put(one, 1)
         assert w.settled()[0] == w.rank
 
