@@ -32,7 +32,7 @@ export FI_PROVIDER_PATH := $(abspath $(VENV))/lib/libfabric
 endif
 
 .PHONY: demo test test-transports test-diagnosis test-compiled test-free-threaded test-windows test-unprivileged
-.PHONY: test-abi test-rdma test-card test-slurm test-aarch64 wheels test-wheels
+.PHONY: test-cluster test-abi test-rdma test-card test-slurm test-aarch64 wheels test-wheels
 .PHONY: soak sanitize sanitize-threads lint model bench clean
 
 demo: $(READY)
@@ -41,6 +41,9 @@ demo: $(READY)
 
 test: $(READY)
 	tools/run-tests windows other_sizes jobs
+
+test-cluster: $(READY)
+	tools/run-tests cluster
 
 test-transports: $(READY)
 	tools/run-tests transports

@@ -5,7 +5,7 @@ Every rank runs the loop on the next one, and none of the loops has a race.
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from unittest.mock import patch
 
@@ -17,6 +17,7 @@ import osc_rdma
 from ..harness import Batch, Bench
 from ..results import Case
 from ..windows import NativeWin
+from .examples import end_to_end
 
 WORDS = 1 << 17
 ONE, LARGE = np.ones(1, np.int64), np.ones(WORDS, np.int64)
@@ -73,9 +74,24 @@ LOOPS: dict[str, Loop] = {
 }
 
 
+def setting_of(window_class: type[MPI.Win]) -> AbstractContextManager[object]:
+    return patch.dict(os.environ, OSC_RDMA_CHECK="0" if window_class is NativeWin else "1")
+
+
+@contextmanager
+def whole_program(window_class: type[MPI.Win], comm: MPI.Intracomm) -> Iterator[Batch]:
+    with end_to_end(osc_rdma.Win, comm, "hash_table") as run:
+
+        def batch(count: int) -> float | None:
+            with setting_of(window_class):
+                return run(count)
+
+        yield batch
+
+
 @contextmanager
 def looping(window_class: type[MPI.Win], comm: MPI.Intracomm, flavor: str, loop: Loop) -> Iterator[Batch]:
-    with patch.dict(os.environ, OSC_RDMA_CHECK="0" if window_class is NativeWin else "1"):
+    with setting_of(window_class):
         if flavor == "allocate":
             win = osc_rdma.Win.Allocate(LARGE.nbytes, 8, comm=comm)
         else:
@@ -87,6 +103,7 @@ def looping(window_class: type[MPI.Win], comm: MPI.Intracomm, flavor: str, loop:
 
 
 def run(bench: Bench) -> None:
+    bench.compare(Case("a whole program", "hash_table"), partial(whole_program, comm=bench.comm), count=1)
     for flavor in ("allocate", "create"):
         for name, loop in LOOPS.items():
             bench.compare(Case(flavor, name), partial(looping, comm=bench.comm, flavor=flavor, loop=loop))

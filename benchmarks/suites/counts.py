@@ -146,4 +146,5 @@ def run(bench: Bench) -> None:
         win.Fence()
         steps.count_repeated("Fence, a swap on all targets of a Create window", partial(swap_with_all, win))
         win.Free()
-    count_crowd(bench, meter)
+    if not bench.quick:
+        count_crowd(bench, meter)
