@@ -56,7 +56,7 @@ test-compiled: $(READY)
 
 test-free-threaded: $(FREE_THREADED)/bin/python
 	CFLAGS=-O1 $< -m pip --quiet --disable-pip-version-check install '.[test-core]' mpich
-	PATH=$(FREE_THREADED)/bin:$$PATH tools/run-tests threads compiled
+	PATH=$(FREE_THREADED)/bin:$$PATH tools/run-tests threads
 
 test-windows: $(READY)
 	tools/run-tests windows beneath

@@ -63,7 +63,7 @@ cdef inline Target *known_target(Handle handle, i64 rank) noexcept nogil:
     """Null unless the domain is open, and this origin has connected to the rank."""
     if handle.peers == NULL or handle.domain.closed is not None or not 0 <= rank < handle.domain.size:
         return NULL
-    cdef PyObject *peer = <PyObject *>acquire(<i64 *>&handle.peers[rank])  # pairs with the fence in `Domain.add`
+    cdef PyObject *peer = <PyObject *>acquire(<i64 *>&handle.peers[rank])  # pairs with the release in `Domain.add`
     return NULL if peer == Py_None else &(<Peer>peer).target
 
 

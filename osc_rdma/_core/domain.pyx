@@ -7,12 +7,13 @@ import atexit
 import os
 
 cimport cython
-from cpython.ref cimport Py_INCREF, PyObject
+from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
 
 from osc_rdma._core.create cimport Creation, create
 from osc_rdma._core.flush cimport COMPLETE, flush_dirty
 from osc_rdma._system cimport progress_hook
-from osc_rdma._system.atomics cimport fence_release
+from osc_rdma._system.atomics cimport i64, release
 
 from mpi4py import MPI
 
@@ -62,8 +63,9 @@ cdef class Domain:
         peer.target.is_observed = peer.observer is not None
         peer.target.has_other_queues = peer.target.is_observed or self.defers
         if self.table[rank] is None:  # or another thread was quicker
-            fence_release()  # pairs with the acquire in `known_target`, for callers without the GIL
-            self.table[rank] = peer
+            Py_INCREF(peer)
+            release(<i64 *>PySequence_Fast_ITEMS(self.table) + rank, <i64><PyObject *>peer)  # for `known_target`
+            Py_DECREF(None)
             self.touched.append(peer)
         return self.table[rank]
 

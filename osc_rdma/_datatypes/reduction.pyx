@@ -6,6 +6,7 @@ from osc_rdma._datatypes.layout cimport (
     BOUNCE, OP_NO_OP, OP_REPLACE, OP_SWAP_IF_EQUAL, TYPE_NONE, Cursor, Run, Shape, copy, cover_fragment, gather, pack,
     rewind, scatter, unpack,
 )
+from osc_rdma._system.atomics cimport prefetch
 
 cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
     ctypedef struct Kernel "osc_kernel":
@@ -20,6 +21,8 @@ cdef extern from "osc_rdma/_datatypes/kernels.h" nogil:
 
 cdef enum:
     FEW_ELEMENTS = 8   # for which a plain loop is done before a vectorised one has begun
+    AHEAD = 4          # blocks at listed offsets, whose cache misses overlap
+    PREFETCHED = 512   # bytes of each
     WORTH_A_CALL = 64  # bytes for each call of a kernel; shorter blocks are gathered first
 
 
@@ -69,7 +72,7 @@ cdef inline void operate_next(Operator operator, const Kernel *kernel, i64 addre
 
 
 cdef void operate_offsets(Operator operator, const Fragment *fragment, i64 base, Operands *operands) noexcept nogil:
-    cdef i64 length = fragment.bytes // fragment.repeats // fragment.blocks, index
+    cdef i64 length = fragment.bytes // fragment.repeats // fragment.blocks, index, line
     cdef i64 count = length // element_size(operator)
     cdef const Kernel *kernel = kernel_of(operator)
     if kernel and count == 1:
@@ -77,6 +80,8 @@ cdef void operate_offsets(Operator operator, const Fragment *fragment, i64 base,
         step_over(operands, length * fragment.blocks)
         return
     for index in range(fragment.blocks):
+        for line in range(0, min(length, <i64>PREFETCHED) if index + AHEAD < fragment.blocks else 0, 64):
+            prefetch(<char *>base + fragment.offsets[index + AHEAD] + line)
         operate_next(operator, kernel, base + fragment.offsets[index], operands, length, count)
 
 

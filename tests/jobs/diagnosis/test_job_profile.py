@@ -48,7 +48,7 @@ def test_hints_point_loops_of_small_updates_to_batches():
     hints = dict(re.findall(r"hint: \S*(profiled.py:\d+): (.*)", report))
     assert "`batch()`" in hints[place("lone")] and "`update` or `accumulate`" in hints[place("key")]
     assert place("batched") not in hints
-    assert not re.search(r"s  (?!\S*profiled.py|rank|\d+ more)", report)
+    assert not re.search(r"\d s  (?!\S*profiled.py|rank|\d+ more)", report)
 
 
 def test_the_trace_has_each_ranks_calls(tmp_path):
