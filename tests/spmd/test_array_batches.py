@@ -39,6 +39,7 @@ def operations(a):
     return sum(each["operations"] for each in a.stats().values())
 
 
+@pytest.mark.unchecked("the checker sees each write by itself")
 def test_rows_travel_together_and_are_complete_at_the_end_of_a_batch():
     with GlobalArray((WORLD.size, 3), "S5") as a:
         before = operations(a)

@@ -182,6 +182,7 @@ class Mute(MPI.Intracomm):
     Iallgather = Iallreduce = Ibarrier = Ibcast = Isend = Irecv = None
 
 
+@pytest.mark.unchecked("the checker exchanges clocks through MPI")
 def test_ranks_of_a_host_that_know_each_other_make_and_free_windows_without_mpi():
     comm = host_comm().Dup()
     makers = [

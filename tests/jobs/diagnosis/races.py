@@ -813,15 +813,33 @@ def missing_wait(racy):
 
 
 @finds(CONFLICT)
-def missing_wait_for_a_put_too_large_to_hold_back(racy):
+def missing_wait_for_the_end_of_a_large_put(racy):
+    """The call itself waits for all the rest."""
     with global_array((1, 2_200_000)) as array:
         if rank == 0:
             pending = array.put_async(0, np.ones(2_200_000))  # !
             racy or pending.wait()
         comm.Barrier()
         if rank == 1:
-            array[0, 7]  # !
+            array[0, -1]  # !
         comm.Barrier()
+
+
+@finds(CONFLICT)
+def missing_flush_of_a_put_too_large_to_hold_back(racy):
+    win = MPI.Win.Allocate(8 * 2_200_000 * (rank == TARGET), 8, comm=comm)
+    win.Lock_all()
+    time.sleep(lateness)
+    if rank == 0:
+        win.Put(np.ones(2_200_000), TARGET)  # !
+        racy or win.Flush(TARGET)
+    comm.Barrier()
+    if rank == 1:
+        win.Get(np.empty(1), TARGET, 7)  # !
+        win.Flush(TARGET)
+    comm.Barrier()
+    win.Unlock_all()
+    win.Free()
 
 
 @finds(CONFLICT)
