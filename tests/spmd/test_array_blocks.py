@@ -254,7 +254,7 @@ def test_writes_that_overlap_end_by_wait_test_or_sync_and_have_copied_their_valu
         assert_array_equal(a[0, WORLD.rank], np.arange(count))
         while not pending[1].test():
             pass
-        assert (a[1, 0] >= np.arange(count)).all()
+        assert (a.fetch_op(S[1, 0], 0) >= np.arange(count)).all()  # other ranks may still be adding
         a.sync()
         fetch = a.take_async(S[1:, 0])
         while not fetch.test():
