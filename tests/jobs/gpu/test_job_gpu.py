@@ -78,7 +78,7 @@ def test_arrays_and_data_on_the_stand_in_driver(stand_in, situation):
 
 @needs_torch
 def test_arrays_and_data_on_pytorchs_cpu_tensors():
-    assert_passed(run_python(2, *PYTEST, *ARRAY_TESTS, LIBRARY="torch:cpu"))
+    assert_passed(run_python(2, *PYTEST, *ARRAY_TESTS, LIBRARY="torch:cpu", OMP_NUM_THREADS="1"))
 
 
 @pytest.fixture(scope="module")
