@@ -32,6 +32,7 @@ assert sizeof(Record) == ROW * sizeof(i64)
 
 cdef Creation create(comm, spec):
     cdef Creation creation
+    cdef bint settled
     team = Team.existing(comm)
     if team is None:
         with collectives.together(comm):
@@ -42,7 +43,8 @@ cdef Creation create(comm, spec):
     creation = Creation(comm, team, spec)
     try:
         creation.exchange()
-        if is_settled(creation):
+        settled = is_settled(creation)
+        if settled and not creation.plan.serves_host_locks:
             return creation
         deferral = Deferral()
     except BaseException:
@@ -50,7 +52,7 @@ cdef Creation create(comm, spec):
         raise
     with deferral:
         try:
-            negotiation.negotiate(creation)
+            negotiation.serve_host_locks(creation) if settled else negotiation.negotiate(creation)
         except Exception:
             undo(creation)
             raise
@@ -162,7 +164,7 @@ cdef int describe(Creation self, Record *record) except -1:
 
 
 cdef bint is_settled(Creation self) except -1:
-    """Whether the records are all that the domain needs. Every rank comes to the same answer."""
+    """Whether the records are all that the domain needs, but for host locks. Every rank comes to the same answer."""
     cdef PeerTable peers = self.peers
     if not peers.agreed or peers.lacks_comm or peers.any_device or self.team.may_get_shm:
         return False

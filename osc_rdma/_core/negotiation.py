@@ -48,9 +48,19 @@ def negotiate(creation: Creation) -> None:
     if creation.peers.any_device or (plan.keyed and plan.keyed is not creation.registered):
         _exchange_after(creation, _register)
     if plan.serves_host_locks:
-        _agree(creation, _serve_host_lock)  # before a rank of another host can lock
+        serve_host_locks(creation)
     if plan.settings.connect == "eager":
         _agree(creation, _connect_all)
+
+
+def serve_host_locks(creation: Creation) -> None:
+    """Before a rank of another host can lock. Its one barrier is a confirmation too."""
+    barrier = collectives.Exchange(creation.team, creation.number, _fails(creation, _serve_host_lock))
+    lowest = barrier.wait()
+    if barrier.was_left():
+        collectives.confirm(lowest)
+    if lowest >= 0:
+        raise_together(creation.comm, creation.failure)
 
 
 def _fails(creation: Creation, step: Callable[[Creation], None]) -> bool:

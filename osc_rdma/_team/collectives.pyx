@@ -24,7 +24,7 @@ DEADLOCK_TAG = RPC_TAG - 1  # windows have those below
 
 cdef enum:  # the words of an `Exchange`'s message
     WINDOW
-    LOWEST  # the lowest rank known to complain, or the number of ranks
+    LOWEST  # the lowest rank known to complain, or the number of ranks. One that has left is less that number
     ROWS    # of the sender and of the ranks after it
 
 cdef Progress unknown_ranks = Progress()
@@ -118,7 +118,11 @@ cdef class Exchange:
             self.known += self.received[ROWS:length]
             self.sending = self.receiving = None
             self.distance *= 2
-        return self.known[LOWEST] if self.known[LOWEST] < self.size else -1
+        return self.known[LOWEST] % self.size if self.known[LOWEST] < self.size else -1
+
+    def was_left(self):
+        """After `wait`: whether the complaining rank has left, and so takes part in nothing further."""
+        return self.known[LOWEST] < 0
 
     cdef int receive(self, int source) except -1:
         while True:
@@ -137,6 +141,7 @@ cdef class Exchange:
 
     def leave(self):
         """In place of `wait`, for a rank that complains. Every other hears of it, and this one does not wait."""
+        self.known[LOWEST] = self.rank - self.size
         while self.distance < self.size:
             abandoned.append(self.comm.Isend(self.known, (self.rank + self.size - self.distance) % self.size, self.tag))
             self.distance *= 2

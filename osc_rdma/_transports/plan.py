@@ -79,13 +79,13 @@ class Plan:
 
     @functools.cached_property
     def serves_host_locks(self) -> bool:
-        """Whether ranks must be told where their host lock is, because other hosts may ask any of them."""
-        return self.has_host_locks and self.team.spans_hosts
+        """Whether some rank's host lock lies in a neighbour's control block, and other hosts may ask it for that."""
+        return self.has_host_locks and 1 < len(self.team.hosts.values) < self.team.size
 
     @functools.cached_property
     def needs_set_up(self) -> bool:
-        """Whether each window has more to do than to exchange its records."""
-        return bool(self.atomic_domain) or self.settings.connect == "eager" or self.serves_host_locks
+        """Whether each window has more to do than to exchange its records, and to serve its host locks."""
+        return bool(self.atomic_domain) or self.settings.connect == "eager"
 
     @functools.cached_property
     def reaches_ordinary(self) -> bool:

@@ -29,9 +29,9 @@ def test_the_counts_on_three_hosts(transports, tmp_path):
     assert outcome.status == 0
     rows = json.loads((tmp_path / "counts-n6.json").read_text())["rows"]
     counts = {(row["case"]["group"], row["case"]["name"]): row["costs"]["osc_rdma"] for row in rows}
-    # An all-gather of 112 bytes a rank, a barrier of three rounds, and a reduction.
-    assert counts["a further window", "MPI calls"] == 5
-    assert counts["a further window", "MPI bytes"] == 6 * 112 + 3 * 16 + 4
+    # An all-gather of 112 bytes a rank, and a barrier of three rounds.
+    assert counts["a further window", "MPI calls"] == 4
+    assert counts["a further window", "MPI bytes"] == 6 * 112 + 3 * 16
     assert counts["Free", "MPI calls"] == 3
     assert counts["Fence, all targets", "MPI calls"] == counts["Lock_all", "MPI calls"] == 0
     assert counts["Lock_all", "messages"] >= 2 * 2  # the meter sees a question to each other host, and its answer

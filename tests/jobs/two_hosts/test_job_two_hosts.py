@@ -76,6 +76,11 @@ def test_a_link_that_goes_down_under_ofi_ends_the_wait():
     finished(["--second-link"], "link_down", "sending", **settings)
 
 
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_creation_that_one_rank_leaves_or_fails_in_is_an_error_on_the_others(ranks):
+    finished((), "troubled_creation", ranks=ranks, **YIELDING)
+
+
 def test_windows_work_over_two_hosts_with_two_ranks_each():
     tests = spmd_tests("win_operations", "win_synchronisation", "win_regions")
     assert_passed(run_python(4, *PYTEST, *tests, two_hosts=()))
