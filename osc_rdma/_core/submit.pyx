@@ -137,6 +137,8 @@ cdef inline int start_on(Peer peer, Endpoint endpoint, Transfer *transfer) excep
 
 cdef int check_range(Peer peer, const Transfer *transfer) except -1:
     """For a transfer that is to be submitted later."""
+    if peer.regions is None and is_in_range(&peer.target, transfer.target.low, transfer.target.high):
+        return 0
     cdef Transfer aimed = transfer[0]
     cdef Status status = aim(&peer.target, &aimed)
     if status == OUT_OF_RANGE:

@@ -1,12 +1,16 @@
 """The bytes of one target that operations touch, and the search for those that race."""
 
 cimport cython
+from libc.stdint cimport uint64_t
 from libc.stdlib cimport free, realloc
-from libc.string cimport memcpy
+from libc.string cimport memset
 
 from osc_rdma._datatypes.layout cimport MAX_RUNS, Cursor, Fragment, Run, advance, rewind
+from osc_rdma._system.atomics cimport prefetch, trailing_zeros
 
 cdef enum:
+    DIGIT = 8            # bits
+    AHEAD = 12           # accesses, which the sweep has the processor fetch
     MOST_REACHING = 128  # accesses that one is compared with. Thousands that all overlap would take their square
 
 
@@ -53,8 +57,7 @@ cdef class Accesses:
         cdef i64 index
         for index in range(self.count):
             order[index] = Start(self.items[index].low, &self.items[index])
-        sort(order, order + self.count, self.count)
-        return sweep(order, self.count, report)
+        return sweep(sort(order, order + self.count, self.count), self.count, report)
 
 
 cdef struct Start:
@@ -156,23 +159,34 @@ cdef bint are_all_alike(const Access *items, i64 count) noexcept:
     return all_read or all_atomic
 
 
-cdef void sort(Start *order, Start *spare, i64 count) noexcept:
-    """By merging, which takes no time over what is in order already."""
-    cdef i64 half = count // 2, left = 0, right = half, index = 0, takes_right
-    if count < 2:
-        return
-    sort(order, spare, half)
-    sort(order + half, spare, count - half)
-    if order[half - 1].low <= order[half].low:
-        return
-    memcpy(spare, order, half * sizeof(Start))
-    while left < half and right < count:  # without a branch, which would be guessed wrong half of the time
-        takes_right = order[right].low < spare[left].low
-        order[index] = (&order[right] if takes_right else &spare[left])[0]
-        left += 1 - takes_right
-        right += takes_right
-        index += 1
-    memcpy(order + index, spare + left, (half - left) * sizeof(Start))
+cdef Start *sort(Start *order, Start *spare, i64 count) noexcept:
+    """Stably, by the digits in which the addresses differ. Return whichever of the two arrays has the result."""
+    cdef i64[1 << DIGIT] places
+    cdef i64 index, total, least = order[0].low
+    cdef uint64_t differing = 0
+    cdef int shift
+    for index in range(count):
+        least = min(least, order[index].low)
+    for index in range(count):
+        differing |= order[index].low - least
+    while differing:
+        shift = trailing_zeros(differing)
+        differing &= ~(<uint64_t>((1 << DIGIT) - 1) << shift)
+        memset(places, 0, sizeof(places))
+        for index in range(count):
+            places[digit_of(order[index].low - least, shift)] += 1
+        total = 0
+        for index in range(1 << DIGIT):
+            places[index], total = total, total + places[index]
+        for index in range(count):
+            spare[places[digit_of(order[index].low - least, shift)]] = order[index]
+            places[digit_of(order[index].low - least, shift)] += 1
+        order, spare = spare, order
+    return order
+
+
+cdef inline uint64_t digit_of(uint64_t number, int shift) noexcept:
+    return number >> shift & ((1 << DIGIT) - 1)
 
 
 cdef inline bint stands_for(const Access *later, const Access *earlier) noexcept:
@@ -196,6 +210,9 @@ cdef int sweep(const Start *order, i64 count, report) except -1:
     cdef bint may_forget, certain
     cdef set reported = set()
     for index in range(count):
+        other = order[min(index + AHEAD, count - 1)].access
+        prefetch(&other.high)
+        prefetch(&other.use)
         access, at, oldest = order[index].access, 0, 0
         if access.use == UNSEEN_WRITE:
             continue

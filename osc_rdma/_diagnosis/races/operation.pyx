@@ -13,6 +13,7 @@ from osc_rdma._diagnosis.sites cimport current_site
 import struct
 
 cdef bytes POISON = struct.pack("I", 0x7ff5a5a5) * 4096  # as a float, and twice as a double, this is NaN
+cdef size_t DESCRIPTION = <size_t>&(<Transfer *>NULL).aim  # bytes; zeros will do for the rest of one that has not begun
 cdef bint is_poison_stray = False
 
 
@@ -21,7 +22,7 @@ cdef bint is_poison_stray = False
 @cython.freelist(4096)  # as many as a checker holds
 cdef class Operation:
     cdef int take(self, const Transfer *transfer) except -1:
-        self.transfer = transfer[0]
+        memcpy(&self.transfer, transfer, DESCRIPTION)
         self.transfer.notify, self.transfer.completion = 0, NULL
         self.source_owner, self.result_owner = owner_of(&transfer.source), owner_of(&transfer.result)
         self.target_owner = owner_of(&transfer.target)

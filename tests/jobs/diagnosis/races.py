@@ -51,9 +51,10 @@ def words(*values):
 
 
 @contextlib.contextmanager
-def window(ordinary=False, lock_all=False):
-    """Of 64 words."""
-    win = MPI.Win.Create(np.zeros(64, "i8"), 8, comm=comm) if ordinary else MPI.Win.Allocate(512, 8, comm=comm)
+def window(ordinary=False, lock_all=False, length=64):
+    """Of so many words."""
+    memory = np.zeros(length, "i8")
+    win = MPI.Win.Create(memory, 8, comm=comm) if ordinary else MPI.Win.Allocate(memory.nbytes, 8, comm=comm)
     if lock_all:
         win.Lock_all()
     comm.Barrier()
@@ -298,6 +299,15 @@ def scattered_words(racy):
         if rank != TARGET:
             win.Put(np.ones(4, "i8"), TARGET, (0, 1, scattered))  # !
         comm.Barrier()
+
+
+@finds(f"bytes 560000..560008 of rank 2, and {CONFLICT}")
+def one_word_among_thousands(racy):
+    places = np.random.default_rng(0).permutation(range(rank + 1, 1 << 17, 80)).tolist()
+    places.insert(500 * rank, 70_000 + (0 if racy else 4 * rank))
+    with window(lock_all=True, length=1 << 17) as (win, _):
+        for place in places if rank != TARGET else ():
+            win.Put(words(1), TARGET, place)  # !
 
 
 @finds(CONFLICT)
