@@ -4,6 +4,9 @@ A sender releases into a slot of the receiver's, which that acquires once it has
 collective share a slot at the first of them. All use the oldest board that has them all, and count their calls from
 when it became so. Without such a board, a sender tells everybody, and a receiver listens to everybody.
 
+Receives match a sender's messages in the order of their posting. So both sides count, for each tag and for all tags,
+and a receive acquires just what its own message released. If its turn isn't known, it takes the sender's latest one.
+
 The package's own collective calls go through these methods too, so they count as the barriers that they are.
 """
 
@@ -18,6 +21,7 @@ import socket
 import sys
 import threading
 import types
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -35,6 +39,7 @@ from osc_rdma._team.collectives import DEADLOCK_TAG
 
 _Step = Callable[[], None] | None
 _Arguments = dict[str, Any]
+_Key = tuple[int, ...]
 
 _COLLECTIVE = (
     r"i?(neighbor_)?(barrier|bcast|(all)?gather|scatter|alltoall|(all)?reduce|(ex)?scan|agree)"
@@ -50,19 +55,24 @@ _threads: set[int] = set()  # that have sent or received
 class _Channel:
     """What is known of one communicator."""
 
+    is_in_order = True  # all of its receives have been counted; for all channels, none has been cancelled
+
     def __init__(self, comm: MPI.Comm) -> None:
         self.ranks = None if comm.Is_inter() else output.job_ranks(comm)  # in the job
         self.own = comm.rank
         self.name = hash(tuple(self.ranks or ()))
-        self.is_in_order = True  # all of its receives have been blocking ones
+        self._takes_any_tag = self._knows_tags = True  # of all receives so far
+        self._posted: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()  # the steps of unfinished receives
         self.is_the_programs = False  # and not only the package's
         self._boards: list[Board] = []
         self._chosen: dict[int | None, Board | None] = {}
-        self._counts: dict[int, Counter[tuple[int, ...]]] = {}
+        self._counts: dict[int, Counter[_Key]] = {}
 
     def board(self, peer: int | None = None) -> Board | None:
         """For one peer, or for all."""
         if self._boards != order.boards:
+            if self._posted:  # their senders may count them on another board
+                self.is_in_order = False
             self._boards, self._chosen = order.boards[:], {}
             self._counts = {id(board): self._counts.get(id(board), Counter()) for board in self._boards}
         if peer not in self._chosen:
@@ -71,7 +81,7 @@ class _Channel:
             self._chosen[peer] = next(having, None)
         return self._chosen[peer]
 
-    def next_key(self, board: Board, *key: int) -> tuple[int, ...]:
+    def next_key(self, board: Board, *key: int) -> _Key:
         counts = self._counts[id(board)]
         counts[key] += 1
         return self.name, *key, counts[key]
@@ -86,11 +96,29 @@ class _Channel:
             return self.assume(order.tell)
         _threads.add(threading.get_ident())
         source, dest = self.ranks[self.own], self.ranks[dest]
-        nth = self.next_key(board, _NTH, source, dest, tag)
-        board.release_keys(board.ranks[dest], (_ANY, 0), (_LATEST, source, 0), *[nth] * (len(_threads) == 1))
+        turns = [self.next_key(board, _NTH, source, dest, each) for each in (tag, MPI.ANY_TAG)]
+        board.release_keys(board.ranks[dest], (_ANY, 0), (_LATEST, source, 0), *turns * (len(_threads) == 1))
 
-    def receive(self, source: int, tag: int | None = None) -> None:
-        """Without its tag, or if the counts don't agree, the message is taken to be the last that has been sent."""
+    def turn(self, source: int, tag: int, asked_tag: int) -> _Key | None:
+        """Count a receive, and return the key of its message. `tag` is ANY_TAG while that has yet to come."""
+        if not (self.ranks and 0 <= source < len(self.ranks) and (board := self.board(source))):
+            return None
+        _threads.add(threading.get_ident())
+        self._takes_any_tag &= asked_tag == MPI.ANY_TAG
+        self._knows_tags &= tag != MPI.ANY_TAG
+        pair = self.ranks[source], self.ranks[self.own]
+        of_all = self.next_key(board, _NTH, *pair, MPI.ANY_TAG) if self._takes_any_tag else None
+        return self.next_key(board, _NTH, *pair, tag) if self._knows_tags else of_all
+
+    @locked
+    def post(self, source: int, tag: int) -> Callable[[], None]:
+        """For a nonblocking receive: return the step of its completion."""
+        self.board()
+        self._posted.add(step := functools.partial(self.receive, source, self.turn(source, tag, tag)))
+        return step
+
+    def receive(self, source: int, turn: _Key | None = None) -> None:
+        """Without its turn, or if the counts don't agree, the message is taken to be the last that has been sent."""
         if source == MPI.ANY_SOURCE:
             for each in order.boards[:]:
                 each.acquire_key(each.domain.rank, (_ANY, 0))
@@ -98,11 +126,9 @@ class _Channel:
                 self.assume(order.listen)
         elif source != MPI.PROC_NULL and self.ranks and (board := self.board(source)):
             _threads.add(threading.get_ident())
-            source, dest = self.ranks[source], self.ranks[self.own]
-            if tag is not None and self.is_in_order and len(_threads) == 1:
-                if board.acquire_if_new(self.next_key(board, _NTH, source, dest, tag), source):
-                    return
-            board.acquire_key(board.domain.rank, (_LATEST, source, 0))
+            source = self.ranks[source]
+            if not (turn and self.is_in_order and len(_threads) == 1 and board.acquire_if_new(turn, source)):
+                board.acquire_key(board.domain.rank, (_LATEST, source, 0))
         elif source != MPI.PROC_NULL:
             self.assume(order.listen)
 
@@ -113,7 +139,7 @@ class _Channel:
         else:
             self.assume(order.listen)
 
-    def gather(self, key: tuple[int, ...] | None, releases: bool, is_barrier: bool = False) -> _Step:
+    def gather(self, key: _Key | None, releases: bool, is_barrier: bool = False) -> _Step:
         """Arrive at a collective, and return how to leave it. At a barrier of the job, each board's ranks all meet."""
         order.note_collective()
         if self.ranks and (board := self.board()):
@@ -194,6 +220,7 @@ def _point_to_point(name: str, native: Any) -> Any:
     is_persistent, is_synchronous = name.endswith("_init"), "ssend" in name.lower()
     is_probe, is_matched = "probe" in name.lower(), "mprobe" in name.lower()
     is_blocking = not (is_persistent or name[0] in "Ii")
+    is_posted = "source" in names and not (is_blocking or is_persistent or is_probe)
     owner = "comm" if "comm" in names else "self"  # a `Message` has probes too
     status_at = names.index("status") if "status" in names and not is_probe else 0
 
@@ -201,13 +228,15 @@ def _point_to_point(name: str, native: Any) -> Any:
         given = bind(args, kwargs)
         comm, dest, source = given[owner], given.get("dest", MPI.PROC_NULL), given.get("source", MPI.PROC_NULL)
         tag: Any = given.get("sendtag", given.get("tag"))
+        asked_tag: Any = given.get("recvtag", tag)
         if is_probe and not (found := native(*args, **kwargs)):
             return found
         if not (isinstance(comm, MPI.Comm) and comm) or tag == DEADLOCK_TAG:
             return found if is_probe else native(*args, **kwargs)
         channel, judges = _channel_of(comm), _is_the_programs_call()
         channel.is_the_programs |= judges
-        channel.is_in_order &= "source" not in given or bool(status_at) or (is_probe and not is_matched)
+        if "source" in given and (is_persistent or is_matched or (source == MPI.ANY_SOURCE and is_posted)):
+            channel.is_in_order = False
         send = None if dest == MPI.PROC_NULL else lambda: channel.send(dest, tag)
         if is_probe:
             _event(lambda: channel.receive(source), judges)
@@ -215,13 +244,15 @@ def _point_to_point(name: str, native: Any) -> Any:
         if send and not is_persistent:
             _check_sent(given[names[1]])
             _event(send, judges)
-        status = given.get("status")
+        status: Any = given.get("status")
         if status_at and status is None:
             args, kwargs = args[:status_at], {**kwargs, "status": (status := MPI.Status())}
         result = native(*args, **kwargs)
         step: _Step = (lambda: channel.hear_from(dest)) if is_synchronous else None
         if status_at:
-            step = lambda: channel.receive(status.source, status.tag)  # type: ignore[union-attr]  # noqa: E731
+            step = lambda: channel.receive(status.source, channel.turn(status.source, status.tag, asked_tag))  # noqa: E731
+        elif is_posted:
+            step = channel.post(int(source), int(asked_tag))
         elif "source" in given:
             step = functools.partial(channel.receive, source)
         if is_blocking:
@@ -299,6 +330,15 @@ def _start(name: str, native: Any) -> Any:
     return method
 
 
+def _cancelling(name: str, native: Any) -> Any:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if _is_the_programs_call():
+            _Channel.is_in_order = False
+        return native(*args, **kwargs)
+
+    return method
+
+
 def _telling(name: str, native: Any) -> Any:
     def method(*args: Any, **kwargs: Any) -> Any:
         order.note_assumption()
@@ -324,6 +364,7 @@ def _wrapper_for(cls: type, name: str) -> Callable[[str, Any], Any] | None:
         (MPI.Comm, _COLLECTIVE, _collective),
         (MPI.Message, "i?probe", _point_to_point),
         (MPI.Request, "wait|test|get_status|parrived", _completion),
+        (MPI.Request, "cancel", _cancelling),
         (MPI.Prequest, "start|pready", _start),
         (MPI.File, "open|close|sync|delete|set_size|preallocate|.*write|.*_(all|ordered|shared)", _telling),
         (NativeWin, "create$|create_dynamic|allocate", _native_creation),

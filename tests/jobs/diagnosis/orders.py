@@ -50,6 +50,48 @@ def chain(comm):
     rank == last or comm.send(None, rank + 1)
 
 
+def around_messages(*receives):
+    """Rank 0 writes again between two messages, which the last rank takes by these calls, in this order."""
+
+    def means(comm):
+        if rank == 0:
+            for tag, value in ((1, 2), (2, 1)):
+                array[index] = value
+                comm.send(None, last, tag)
+        requests = [receive(comm) for receive in receives] if rank == last else []
+        requests and requests[-1] and requests[-1].wait()
+        assert rank != last or array[index] == 1
+        Request.waitall([request for request in requests if request])
+
+    return means
+
+
+def posted_before_a_board(comm):
+    """The sender counts the first message on the board that has become the oldest."""
+    global array
+    request = comm.irecv(source=0, tag=1) if rank == last else None
+    (old := array).free()
+    array = osc_rdma.GlobalArray(old.shape, comm=old.comm)
+    for value in (2, 1) if rank == 0 else ():
+        array[index] = value
+        comm.send(None, last, 1)
+    if request:
+        comm.irecv(source=0, tag=1).wait()
+        assert array[index] == 1
+        request.wait()
+
+
+def cancelled_receive(comm):
+    (request := comm.irecv(source=0)).cancel()
+    request.wait()
+    comm.Barrier()
+    around_messages(of_any_tag, of_any_tag)(comm)
+
+
+def of_any_tag(comm):
+    return comm.irecv(source=0)
+
+
 ring = world.Create_cart([size], [True])
 across = world.Split(rank > 0).Create_intercomm(0, world, 0 if rank else 1)
 MEANS = [
@@ -65,6 +107,14 @@ MEANS = [
     pair(lambda comm: comm.Sendrecv_replace(word, last), lambda comm: comm.Sendrecv_replace(word, 0)),
     pair(lambda comm: pkl5.Intracomm(comm).send(word, last), lambda comm: pkl5.Intracomm(comm).recv(source=0)),
     pair(lambda comm: across.send(None, last - 1), lambda comm: across.recv()),
+    around_messages(of_any_tag, of_any_tag),
+    around_messages(of_any_tag, lambda comm: comm.recv(source=0)),
+    around_messages(of_any_tag, lambda comm: comm.irecv(source=0, tag=2)),
+    around_messages(lambda comm: comm.irecv(source=0, tag=1), of_any_tag),
+    around_messages(lambda comm: comm.recv(), of_any_tag),
+    around_messages(lambda comm: comm.irecv(), of_any_tag),
+    around_messages(lambda comm: comm.mprobe(0).recv(), of_any_tag),
+    posted_before_a_board,
     chain,
     lambda comm: across.Barrier(),
     lambda comm: repeat(comm.Ibarrier().Test),
@@ -78,16 +128,18 @@ MEANS = [
     lambda comm: comm.Create_group(comm.group).Free(),
     lambda comm: osc_rdma.share(word, comm),
     lambda comm: list(osc_rdma.TaskPool([None], comm)),
+    cancelled_receive,  # from here on, no receive is counted
     pair(lambda comm: in_thread(send, comm), lambda comm: in_thread(comm.recv)),
 ]
 
 if sys.argv[1] == "ends":
     other = osc_rdma.GlobalArray(2, comm=world.Split(rank == last))
-with osc_rdma.GlobalArray(len(MEANS), comm=world.Split(sys.argv[1] == "all" or rank in (0, last))) as array:
-    for index, means in enumerate(MEANS):
-        comm = world.Dup()
-        if rank == 0:
-            array[index] = 1
-        means(comm)
-        assert rank != last or array[index] == 1
+array = osc_rdma.GlobalArray(len(MEANS), comm=world.Split(sys.argv[1] == "all" or rank in (0, last)))
+for index, means in enumerate(MEANS):
+    comm = world.Dup()
+    if rank == 0:
+        array[index] = 1
+    means(comm)
+    assert rank != last or array[index] == 1
+array.free()
 finish()

@@ -586,6 +586,32 @@ def chain_of_requests_through_a_third_rank(racy):
             win.Flush(TARGET)
 
 
+def around_two_messages(racy, tags, put):
+    """Both messages have been sent before the first is taken."""
+    with window(lock_all=True) as (win, _), contextlib.ExitStack() as cleanup:
+        cleanup.callback((own := comm.Dup()).Free)
+        if rank == 0:
+            own.send(None, 1, 5)
+            put(win)
+            own.send(None, 1, 5)
+        if rank == 1:
+            requests = [own.irecv(source=0, tag=tag) for tag in tags]
+            time.sleep(0.05)
+            requests[0 if racy else 1].wait()
+            put(win)
+            MPI.Request.waitall(requests)
+
+
+@finds(CONFLICT)
+def first_of_two_posted_receives(racy):
+    around_two_messages(racy, (5, 5), lambda win: win.Put(words(1), TARGET) or win.Flush(TARGET))  # !
+
+
+@finds(CONFLICT)
+def first_of_two_posted_receives_of_any_tag(racy):
+    around_two_messages(racy, [MPI.ANY_TAG] * 2, lambda win: win.Put(words(1), TARGET) or win.Flush(TARGET))  # !
+
+
 @finds(CONFLICT)
 def broadcast_from_the_wrong_root(racy):
     with window(lock_all=True) as (win, _):
