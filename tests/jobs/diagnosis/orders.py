@@ -50,12 +50,12 @@ def chain(comm):
     rank == last or comm.send(None, rank + 1)
 
 
-def around_messages(*receives):
+def around_messages(*receives, tags=(1, 2)):
     """Rank 0 writes again between two messages, which the last rank takes by these calls, in this order."""
 
     def means(comm):
         if rank == 0:
-            for tag, value in ((1, 2), (2, 1)):
+            for tag, value in zip(tags, (2, 1), strict=True):
                 array[index] = value
                 comm.send(None, last, tag)
         requests = [receive(comm) for receive in receives] if rank == last else []
@@ -109,7 +109,7 @@ MEANS = [
     pair(lambda comm: across.send(None, last - 1), lambda comm: across.recv()),
     around_messages(of_any_tag, of_any_tag),
     around_messages(of_any_tag, lambda comm: comm.recv(source=0)),
-    around_messages(of_any_tag, lambda comm: comm.irecv(source=0, tag=2)),
+    around_messages(of_any_tag, lambda comm: comm.irecv(source=0, tag=1), tags=(1, 1)),
     around_messages(lambda comm: comm.irecv(source=0, tag=1), of_any_tag),
     around_messages(lambda comm: comm.recv(), of_any_tag),
     around_messages(lambda comm: comm.irecv(), of_any_tag),
