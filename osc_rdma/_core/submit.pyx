@@ -137,13 +137,12 @@ cdef inline int start_on(Peer peer, Endpoint endpoint, Transfer *transfer) excep
 
 cdef int check_range(Peer peer, const Transfer *transfer) except -1:
     """For a transfer that is to be submitted later."""
-    if peer.regions is None and is_in_range(&peer.target, transfer.target.low, transfer.target.high):
-        return 0
+    if peer.regions is None:
+        if is_in_range(&peer.target, transfer.target.low, transfer.target.high):
+            return 0
+        return fail(OUT_OF_RANGE, peer.rank, peer.target.size, &transfer.target, True)
     cdef Transfer aimed = transfer[0]
-    cdef Status status = aim(&peer.target, &aimed)
-    if status == OUT_OF_RANGE:
-        return fail(status, peer.rank, peer.target.size, &transfer.target, True)
-    if status == REGION_UNKNOWN:
+    if aim(&peer.target, &aimed) == REGION_UNKNOWN:
         (<Regions>peer.regions).locate(&peer.target, &aimed)
     return check_pieces(peer, transfer) if aimed.aim.memory == SPLIT else 0
 

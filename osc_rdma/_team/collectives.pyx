@@ -24,7 +24,7 @@ DEADLOCK_TAG = RPC_TAG - 1  # windows have those below
 
 cdef enum:  # the words of an `Exchange`'s message
     WINDOW
-    LOWEST  # the lowest rank known to complain, or the number of ranks. One that has left is less that number
+    LOWEST  # the lowest rank known to complain, or the number of ranks. That number is taken off a rank that has left
     ROWS    # of the sender and of the ranks after it
 
 cdef Progress unknown_ranks = Progress()

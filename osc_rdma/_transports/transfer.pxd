@@ -112,6 +112,7 @@ cdef struct Transfer:
     bint is_staged        # it is a chunk of a staged transfer, whose turn has come
     bint is_locked        # its caller holds the accumulate lock of device memory
 
+    # From here on: how far it has got. `--check` copies only what stands above, and takes zeros for these.
     Aim aim
     int protocol  # that the route has chosen
     i64 in_a_row  # about how many transfers its origin makes, to any targets, between two flushes

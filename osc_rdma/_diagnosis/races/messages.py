@@ -113,7 +113,7 @@ class _Channel:
     @locked
     def post(self, source: int, tag: int) -> Callable[[], None]:
         """For a nonblocking receive: return the step of its completion."""
-        self.board()
+        self.board()  # or else an earlier change of the boards would seem to have come after this receive
         self._posted.add(step := functools.partial(self.receive, source, self.turn(source, tag, tag)))
         return step
 
